@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.20)
+project(foveal LANGUAGES CXX)
+
+option(FOVEAL_EMULATE_BF16 "Add a test target that runs the BF16 kernels on plain AVX-512" OFF)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_kernels NOMINSIZE
+  csrc/bindings.cpp
+  csrc/device.cpp
+  csrc/isa.cpp
+  csrc/matrix.cpp
+  csrc/program.cpp
+  csrc/thread_pool.cpp
+  csrc/targets/portable.cpp)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(_kernels PRIVATE
+    csrc/targets/avx2.cpp
+    csrc/targets/avx512.cpp
+    csrc/targets/avx512_bf16.cpp)
+  if(FOVEAL_EMULATE_BF16)
+    target_sources(_kernels PRIVATE csrc/targets/avx512_bf16_emulated.cpp)
+    target_compile_definitions(_kernels PRIVATE FOVEAL_EMULATE_BF16)
+  endif()
+endif()
+
+target_compile_features(_kernels PRIVATE cxx_std_20)
+target_include_directories(_kernels PRIVATE csrc)
+# Only the multiply-adds that we write are fused: the compiler's own choice could differ between
+# two tile shapes, and so make a row's bits depend on its batch.
+target_compile_options(_kernels PRIVATE -ffp-contract=off -fno-math-errno -Wall -Wextra)
+target_link_libraries(_kernels PRIVATE Threads::Threads)
+
+install(TARGETS _kernels LIBRARY DESTINATION foveal/backends/native)

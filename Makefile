@@ -1,0 +1,46 @@
+# Every target sets up what it needs under .venv/.
+PYTHON ?= python3
+BASE := .venv/base
+DEV := .venv/dev
+NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
+
+.PHONY: demo test lint format bench clean
+
+demo: $(BASE)/installed
+	$(BASE)/bin/foveal chat HuggingFaceTB/SmolVLM-256M-Instruct --image examples/cat.jpg \
+		"Describe this photo in one sentence."
+
+test: $(DEV)/installed
+	$(DEV)/bin/pytest $(ARGS)
+
+lint: $(DEV)/installed
+	$(DEV)/bin/ruff check
+	$(DEV)/bin/ruff format --check
+	$(DEV)/bin/mypy
+	$(DEV)/bin/lint-imports
+	@$(DEV)/bin/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(DEV)/installed
+	$(DEV)/bin/ruff check --fix-only
+	$(DEV)/bin/ruff format
+	@$(DEV)/bin/clang-format -i $(NATIVE)
+
+bench: $(BASE)/installed
+	$(BASE)/bin/python benchmarks/run.py $(ARGS)
+
+clean:
+	rm -rf $(BASE) $(DEV) build
+
+# What a user gets from `pip install .`
+$(BASE)/installed: $(BUILD_INPUTS) $(shell find src -name '*.py')
+	$(PYTHON) -m venv $(BASE)
+	$(BASE)/bin/python -m pip install --quiet .
+	@touch $@
+
+# Editable, with the test oracles and the linters.
+$(DEV)/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv $(DEV)
+	$(DEV)/bin/python -m pip install --quiet --editable '.[dev]' \
+		--config-settings=cmake.define.FOVEAL_EMULATE_BF16=ON
+	@touch $@

@@ -1,0 +1,75 @@
+"""Reports the photo and chat workloads as shares of this machine's limits, in Markdown."""
+
+import argparse
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from statistics import median
+from typing import Any, TypeVar
+
+from engines import Timings, time_workload
+
+T = TypeVar("T")
+
+PEERS = ("transformers-bfloat16", "transformers-float32")
+
+
+def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def cell(seconds: list[float], limit: float) -> str:
+    scale, unit = (1, "s") if limit > 2 else (1000, "ms")
+    middle, low, high = (f"{f(seconds) * scale:.4g}" for f in (median, min, max))
+    return f"{middle} {unit} ({low} to {high}) | {limit / median(seconds):.0%}"
+
+
+def main() -> None:
+    # Imported here, because each new process imports this file before its clock starts.
+    from foveal import host
+    from foveal.backends.native import chosen_isa
+    from foveal.weights import hub
+    from limits import Limits, measure_limits
+    from workloads import WORKLOADS
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")
+    parser.add_argument("--peer", action="append", default=[], choices=PEERS)
+    parser.add_argument("--requests", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=host.usable_cores())
+    arguments = parser.parse_args()
+    threads = arguments.threads
+
+    trials = [in_new_process(measure_limits, threads)]
+    results: dict[tuple[str, str], Timings] = {}
+    for name in arguments.workload or WORKLOADS:
+        model = WORKLOADS[name].model
+        with (hub.locate(model) / "model.safetensors").open("rb") as weights:
+            while weights.read(1 << 24):  # Warms the disk cache.
+                pass
+        for engine in ["foveal", *arguments.peer]:
+            results[name, engine] = in_new_process(
+                time_workload, engine, model, name, threads, arguments.requests
+            )
+        trials.append(in_new_process(measure_limits, threads))
+    limits = Limits(*map(max, zip(*trials, strict=True)))
+
+    print(
+        f"{chosen_isa()}, {threads} threads: {limits.flops / 1e9:.0f} GFLOP/s, "
+        f"{limits.bandwidth / 1e9:.1f} GB/s. Medians of {arguments.requests}, with their range.\n"
+    )
+    print("| Workload | Engine | First token | Of limit | Per token | Of limit | Load | Peak RSS |")
+    print("|---|---|---|---|---|---|---|---|")
+    for (name, engine), timings in results.items():
+        workload = WORKLOADS[name]
+        print(
+            f"| {name} | {engine} "
+            f"| {cell(timings.first_token, workload.first_token_flops / limits.flops)} "
+            f"| {cell(timings.per_token, workload.bytes_per_token / limits.bandwidth)} "
+            f"| {timings.load:.2f} s | {timings.peak_resident / 1e9:.2f} GB |"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+// The Python module. Its types are spelled out in backends/native/_kernels.pyi.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "device.h"
+#include "isa.h"
+
+namespace foveal {
+namespace {
+
+using namespace nb::literals;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using DrawArguments = std::tuple<Device::Vector, float, float, Index, double, double>;
+
+void pack(const Device& device, Packed panels, nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig> rows,
+          Index first_output, Index first_panel, Index panel_step) {
+  const Matrix matrix = matrix_of(panels, extent(rows, 1));
+  const Index count = extent(rows);
+  require(first_output >= 0 && first_panel >= 0 && panel_step > 0 &&
+              first_panel + (first_output + count - 1) / kPanel * panel_step < matrix.panels,
+          "the rows do not fit the matrix");
+  const auto run = [&](auto stored) {
+    const nb::gil_scoped_release unlocked;
+    pack_rows(device.pool(), matrix, stored, count, first_output, first_panel, panel_step);
+  };
+  constexpr nb::dlpack::dtype kFloat16{static_cast<std::uint8_t>(nb::dlpack::dtype_code::Float), 16,
+                                       1};
+  if (rows.dtype() == kFloat16) return run(rows_as<const fp16>(rows));
+  holds_bf16(rows) ? run(rows_as<const bf16>(rows)) : run(rows_as<const float>(rows));
+}
+
+std::vector<std::int32_t> sample(const Device& device, const std::vector<DrawArguments>& requests) {
+  std::vector<Draw> draws;
+  for (const auto& [logits, temperature, min_p, top_k, top_p, uniform] : requests) {
+    require(logits.size() > 0 && temperature >= 0 && min_p <= 1 && top_p > 0 && uniform >= 0 &&
+                uniform < 1,
+            "a sampling setting is out of range");
+    draws.push_back({{logits.data(), logits.size()}, temperature, min_p, top_k, top_p, uniform});
+  }
+  std::vector<std::int32_t> tokens(draws.size());
+  device.kernels().sample(device.pool(), draws, tokens.data());
+  return tokens;
+}
+
+void score(const Device& device, Device::In logits, Device::Indices rows, Device::Indices tokens,
+           Array1<float> logprobs, Array1<std::int32_t> ranks, Array2<std::int32_t> top_tokens,
+           Device::Out top_logprobs) {
+  const Index count = extent(rows);
+  require(extent(tokens) == count && extent(logprobs) == count && extent(ranks) == count &&
+              extent(top_tokens) == count && extent(top_logprobs) == count &&
+              extent(top_tokens, 1) == extent(top_logprobs, 1) &&
+              extent(top_tokens, 1) <= extent(logits, 1),
+          "the outputs do not match the rows");
+  require_indices(rows.data(), {0, count}, extent(logits));
+  require_indices(tokens.data(), {0, count}, extent(logits, 1));
+  const Score args{rows_of(logits), rows.data(),         tokens.data(),        logprobs.data(),
+                   ranks.data(),    rows_of(top_tokens), rows_of(top_logprobs)};
+  const nb::gil_scoped_release unlocked;
+  device.kernels().score(device.pool(), args, count);
+}
+
+// An op reads its arrays later, so a converted copy would silently go stale.
+auto exact(const char* name) { return nb::arg(name).noconvert(); }
+
+}  // namespace
+
+NB_MODULE(_kernels, module) {
+  module.attr("PANEL") = kPanel;
+  module.attr("BLOCK_TOKENS") = kBlockTokens;
+  module.def("kv_block_size", kv_block_size);
+  module.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Isa& isa : supported_isas()) names.push_back(isa.name);
+    return names;
+  });
+
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("quick_gelu", Activation::kQuickGelu);
+
+  nb::class_<Op>(module, "Op")
+      .def("run", [](const Op& op) { op.run_rows(op.capacity); }, Unlocked());
+
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<>())
+      .def("append", &Program::append, "op"_a, "extent"_a.none())
+      .def("replay", &Program::replay, Unlocked())
+      .def("advance", &Program::advance, Unlocked())
+      .def_prop_ro("finished", &Program::finished);
+
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<const std::string&, int>())
+      .def_prop_ro("multiplies_bf16", [](const Device& d) { return d.kernels().multiplies_bf16; })
+      .def("pack", pack, exact("panels"), exact("rows"), "first_output"_a, "first_panel"_a,
+           "panel_step"_a)
+      .def("embed", &Device::embed, exact("table"), exact("ids"), exact("out"))
+      .def("linear", &Device::linear, exact("x"), exact("weight"), exact("bias").none(),
+           "activation"_a, "gated"_a, exact("residual").none(), exact("out"))
+      .def("norm", &Device::norm, exact("x"), exact("weight"), exact("bias").none(), "epsilon"_a,
+           exact("out"))
+      .def("rotary_angles", &Device::rotary_angles, exact("positions"), exact("frequencies"),
+           exact("out"))
+      .def("rotary", &Device::rotary, exact("x"), exact("angles"), exact("out"))
+      .def("gather_rows", &Device::gather_rows, exact("x"), exact("rows"), exact("out"))
+      .def("scatter_rows", &Device::scatter_rows, exact("values"), exact("rows"), exact("out"))
+      .def("attention", &Device::attention, exact("q"), exact("k"), exact("v"), exact("cache"),
+           exact("sequences"), exact("block_ids"), "head_dim"_a, "scale"_a, "causal"_a,
+           exact("out"))
+      .def("sample", sample)
+      .def("score", score, exact("logits"), exact("rows"), exact("tokens"), exact("logprobs"),
+           exact("ranks"), exact("top_tokens"), exact("top_logprobs"))
+      .def(
+          "multiply_only",
+          [](const Device& d, Index repeats) {
+            return d.kernels().multiply_only(d.pool(), repeats);
+          },
+          Unlocked())
+      .def("read_only", [](const Device& d, Device::Vector memory, Index streams) {
+        require(streams > 0, "at least one stream is needed");
+        const nb::gil_scoped_release unlocked;
+        d.kernels().read_only(d.pool(), {memory.data(), memory.size()}, streams);
+      });
+}
+
+}  // namespace foveal

@@ -1,0 +1,102 @@
+// The arguments of every kernel, and the table that an instruction set fills in.
+#pragma once
+
+#include <span>
+
+#include "matrix.h"
+#include "thread_pool.h"
+#include "types.h"
+
+namespace foveal {
+
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kQuickGelu };
+
+// out = activation(x W + bias) + residual. If gated, the activated gate multiplies its up value.
+struct Linear {
+  Rows<const float> x;
+  Matrix weight;
+  const float* bias;  // One value per packed output, or null.
+  Activation activation;
+  bool gated;
+  Rows<const float> residual;  // May be null.
+  Rows<float> out;
+};
+
+// A layer norm if there is a bias, else an RMS norm.
+struct Norm {
+  Rows<const float> x;
+  const float* weight;
+  const float* bias;
+  float epsilon;
+  Rows<float> out;
+};
+
+// Turns channels (i, i + head_dim / 2) of every head. A row of `angles` is cosines, then sines.
+struct Rotary {
+  Rows<const float> x;
+  Rows<const float> angles;
+  Rows<float> out;
+};
+
+// A block holds one panel's worth of tokens. Per head it stores the keys as one panel that is
+// head_dim deep, then the values as head_dim / 16 panels that are 16 tokens deep.
+inline constexpr Index kBlockTokens = kPanel;
+
+constexpr Index key_block_size(Index head_dim) { return head_dim * kPanel; }
+constexpr Index kv_block_size(Index head_dim) {
+  return key_block_size(head_dim) + round_up(head_dim, kPanel) * kBlockTokens;
+}
+
+// `rows` new tokens end a sequence of `length` tokens, whose blocks are listed from `first_block`.
+struct Sequence {
+  std::int32_t first_row, rows, length, first_block;
+};
+
+struct Attention {
+  Rows<const float> q, k, v;
+  Rows<float> out;
+  Index heads, kv_heads, head_dim;
+  float scale;
+  bool causal;
+  void* cache;
+  bool cache_is_bf16;
+  Index block_stride;  // Heads follow each other within a block.
+  const std::int32_t* block_ids;
+  std::span<const Sequence> sequences;  // By rising row.
+};
+
+// Temperature 0 is greedy, and top_k 0 is off. `uniform` in [0, 1) decides the draw.
+struct Draw {
+  std::span<const float> logits;
+  float temperature, min_p;
+  Index top_k;
+  double top_p, uniform;
+};
+
+// Finds the log-probability and rank of one token per row, and the row's most likely tokens.
+struct Score {
+  Rows<const float> logits;
+  const std::int32_t* rows;
+  const std::int32_t* tokens;
+  float* logprobs;
+  std::int32_t* ranks;
+  Rows<std::int32_t> top_tokens;
+  Rows<float> top_logprobs;
+};
+
+struct Kernels {
+  bool multiplies_bf16;
+  void (*linear)(ThreadPool&, const Linear&, Range rows);
+  void (*norm)(ThreadPool&, const Norm&, Range rows);
+  void (*rotary)(ThreadPool&, const Rotary&, Range rows);
+  void (*store_kv)(ThreadPool&, const Attention&);
+  void (*attend)(ThreadPool&, const Attention&, Range rows);
+  // A token is -1 if its row has no finite largest logit.
+  void (*sample)(ThreadPool&, std::span<const Draw>, std::int32_t* tokens);
+  void (*score)(ThreadPool&, const Score&, Index count);
+  // The machine's limits: multiplies in registers, which return their FLOPs, and a plain read.
+  double (*multiply_only)(ThreadPool&, Index repeats);
+  void (*read_only)(ThreadPool&, std::span<const float> memory, Index streams);
+};
+
+}  // namespace foveal

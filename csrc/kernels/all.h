@@ -1,0 +1,21 @@
+// Every kernel, compiled inside the namespace of the target that includes this file.
+#pragma once
+
+#include "kernels/attention.h"
+#include "kernels/limits.h"
+#include "kernels/linear.h"
+#include "kernels/rowwise.h"
+#include "kernels/sampling.h"
+
+constexpr Kernels kKernels = {
+    .multiplies_bf16 = std::is_same_v<Operand<bf16>, bf16>,
+    .linear = linear,
+    .norm = norm,
+    .rotary = rotary,
+    .store_kv = store_kv,
+    .attend = attend,
+    .sample = sample,
+    .score = score,
+    .multiply_only = multiply_only,
+    .read_only = read_only,
+};

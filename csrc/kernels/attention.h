@@ -1,0 +1,221 @@
+// Attention over blocks of keys and values, for prefill, decode and towers alike.
+//
+// Keys are cut into spans at fixed positions. A query takes a softmax within each span, and merges
+// the spans in order. Whether one thread walks the spans or several share them, the bits are equal.
+#pragma once
+
+#include "kernels/kv_store.h"
+#include "kernels/product.h"
+
+constexpr Index kSpanKeys = 256;
+constexpr Index kSpanBlocks = kSpanKeys / kBlockTokens;
+constexpr Index kTaskQueries = 48;
+
+// Some tokens of one sequence, with every query head that reads one KV head.
+struct QueryGroup {
+  const Attention* op;
+  const Sequence* sequence;
+  Range rows;
+  Index kv_head;
+
+  Index heads() const { return op->heads / op->kv_heads; }
+  Index queries() const { return rows.size() * heads(); }
+  Index spans() const { return ceil_div(visible_keys(rows.end - 1), kSpanKeys); }
+  Index column(Index head) const { return (kv_head * heads() + head) * op->head_dim; }
+  Index visible_keys(Index row) const {
+    const Index later_rows = sequence->first_row + sequence->rows - 1 - row;
+    return sequence->length - (op->causal ? later_rows : 0);
+  }
+};
+
+// Per query: the weighted sum of values, the largest score, and the sum of weights.
+struct Partials {
+  float* data;
+  Index width;  // Of the values, in whole panels.
+
+  static Index stride(Index head_dim) { return round_up(head_dim, kPanel) + kPanel; }
+  Rows<float> values() const { return {data, width + kPanel, width}; }
+  float& peak(Index query) const { return values()[query][width]; }
+  float& weight(Index query) const { return values()[query][width + 1]; }
+};
+
+// Turns the first `visible` scores into weights, and the rest up to `keys` into zeros.
+template <class A>
+FOVEAL_INLINE std::pair<float, float> softmax(float* scores, Index visible, Index keys, float scale,
+                                              A* weights) {
+  std::fill(scores + visible, scores + keys, -kInfinity);
+  F32 peaks = splat(-kInfinity);
+  for (Index i = 0; i < keys; i += kLanes) peaks = max(peaks, load(scores + i));
+  const float peak = max_lane(peaks);
+  const F32 shift = splat(visible > 0 ? peak : 0);
+  F32 sums{};
+  for (Index i = 0; i < keys; i += kLanes) {
+    const F32 weight = exp2((load(scores + i) - shift) * scale);
+    store_operand(weights + i, weight);
+    sums += weight;
+  }
+  return {peak, sum_lanes(sums)};
+}
+
+template <class W>
+class SpanAttender {
+  using A = Operand<W>;
+  static constexpr Index kScoreStride = kSpanKeys + 2 * kPanel;
+
+ public:
+  SpanAttender(const QueryGroup& group, Scratch& scratch)
+      : group_(group),
+        op_(*group.op),
+        width_(round_up(op_.head_dim, kPanel)),
+        queries_(scratch.take<A>(group.queries() * width_)),
+        scores_{scratch.take<float>(group.queries() * kScoreStride), kScoreStride},
+        weights_(scratch.take<A>(group.queries() * kScoreStride)),
+        value_panels_(scratch.take<Index>(width_ / kPanel)) {
+    A* query = queries_;
+    for (Index row = group.rows.begin; row < group.rows.end; ++row) {
+      for (Index head = 0; head < group.heads(); ++head, query += width_) {
+        copy_operands(op_.q[row] + group.column(head), op_.head_dim, query);
+      }
+    }
+    for (Index p = 0; p < width_ / kPanel; ++p) {
+      value_panels_[p] = key_block_size(op_.head_dim) + p * kPanel * kBlockTokens;
+    }
+  }
+
+  void attend(Index span, Partials out) const {
+    const Index first_key = span * kSpanKeys, heads = group_.heads();
+    const Index keys = std::min(kSpanKeys, group_.visible_keys(group_.rows.end - 1) - first_key);
+    const Index blocks = ceil_div(keys, kBlockTokens);
+    const std::int32_t* ids = op_.block_ids + group_.sequence->first_block + span * kSpanBlocks;
+    Index offsets[kSpanBlocks];
+    for (Index b = 0; b < blocks; ++b) offsets[b] = ids[b] * op_.block_stride;
+    const W* head = static_cast<const W*>(op_.cache) + group_.kv_head * kv_block_size(op_.head_dim);
+
+    multiply<W>({queries_, width_}, group_.queries(),
+                {.data = head,
+                 .offsets = offsets,
+                 .count = blocks,
+                 .piece_depth = op_.head_dim,
+                 .depth = op_.head_dim,
+                 .prefetch = key_block_size(op_.head_dim)},
+                scores_);
+    for (Index row = group_.rows.begin, q = 0; row < group_.rows.end; ++row) {
+      const Index visible = std::clamp<Index>(group_.visible_keys(row) - first_key, 0, keys);
+      for (Index h = 0; h < heads; ++h, ++q) {
+        const auto [peak, weight] = softmax(scores_[q], visible, blocks * kBlockTokens,
+                                            op_.scale * kLog2E, weights_ + q * kScoreStride);
+        out.peak(q) = peak;
+        out.weight(q) = weight;
+      }
+    }
+    multiply<W>({weights_, kScoreStride}, group_.queries(),
+                {.data = head,
+                 .offsets = value_panels_,
+                 .count = width_ / kPanel,
+                 .piece_depth = kBlockTokens,
+                 .depth = round_up(keys, kDepthStep<W>),
+                 .pieces = offsets},
+                out.values());
+  }
+
+ private:
+  const QueryGroup& group_;
+  const Attention& op_;
+  Index width_;
+  A* queries_;
+  Rows<float> scores_;
+  A* weights_;
+  Index* value_panels_;
+};
+
+// A span that a query cannot see has peak -inf, and leaves `total` exactly as it is.
+inline void merge(const QueryGroup& group, Partials total, Partials next) {
+  const float scale = group.op->scale * kLog2E;
+  for (Index q = 0, queries = group.queries(); q < queries; ++q) {
+    const F32 before = splat(total.peak(q)), added = splat(next.peak(q)), peak = max(before, added);
+    const F32 keep = exp2((before - peak) * scale), take = exp2((added - peak) * scale);
+    float* sums = total.values()[q];
+    const float* more = next.values()[q];
+    for (Index i = 0; i < total.width; i += kLanes) {
+      store(sums + i, fmadd(load(more + i), take, load(sums + i) * keep));
+    }
+    total.peak(q) = peak[0];
+    total.weight(q) = total.weight(q) * keep[0] + next.weight(q) * take[0];
+  }
+}
+
+inline void write_out(const QueryGroup& group, Partials total) {
+  const Index head_dim = group.op->head_dim, heads = group.heads();
+  for (Index row = group.rows.begin, q = 0; row < group.rows.end; ++row) {
+    for (Index head = 0; head < heads; ++head, ++q) {
+      const float scale = 1 / total.weight(q);
+      float* out = group.op->out[row] + group.column(head);
+      for (Index i = 0; i < head_dim; i += kLanes) {
+        store_up_to(out + i, head_dim - i, load(total.values()[q] + i) * scale);
+      }
+    }
+  }
+}
+
+template <class W>
+void attend_by_group(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
+  pool.for_each(std::ssize(groups), [&](Index task, Scratch& scratch) {
+    // Later tokens see more keys, so they go first.
+    const QueryGroup& group = groups[groups.size() - 1 - task];
+    const Index width = round_up(group.op->head_dim, kPanel);
+    const Index size = group.queries() * Partials::stride(group.op->head_dim);
+    const SpanAttender<W> attender(group, scratch);
+    const Partials total{scratch.take<float>(size), width}, next{scratch.take<float>(size), width};
+    attender.attend(0, total);
+    for (Index span = 1; span < group.spans(); ++span) {
+      attender.attend(span, next);
+      merge(group, total, next);
+    }
+    write_out(group, total);
+  });
+}
+
+// For too few groups to keep the threads busy. Whoever finishes a group's last span merges them.
+template <class W>
+void attend_by_span(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
+  const Index head_dim = groups[0].op->head_dim, width = round_up(head_dim, kPanel);
+  Index spans = 0, size = 0;
+  for (const QueryGroup& group : groups) {
+    spans = std::max(spans, group.spans());
+    size = std::max(size, group.queries() * Partials::stride(head_dim));
+  }
+  static thread_local Scratch shared;
+  shared.reset();
+  float* partials = shared.take<float>(std::ssize(groups) * spans * size);
+  std::vector<std::atomic<Index>> finished(groups.size());
+  pool.for_each(std::ssize(groups) * spans, [&](Index task, Scratch& scratch) {
+    const Index index = task % std::ssize(groups), span = task / std::ssize(groups);
+    const QueryGroup& group = groups[index];
+    if (span >= group.spans()) return;
+    float* first = partials + index * spans * size;
+    SpanAttender<W>(group, scratch).attend(span, {first + span * size, width});
+    if (++finished[index] < group.spans()) return;
+    for (Index s = 1; s < group.spans(); ++s)
+      merge(group, {first, width}, {first + s * size, width});
+    write_out(group, {first, width});
+  });
+}
+
+inline void attend(ThreadPool& pool, const Attention& op, Range rows) {
+  const Index tokens = std::max<Index>(1, kTaskQueries / (op.heads / op.kv_heads));
+  std::vector<QueryGroup> groups;
+  for (const Sequence& sequence : op.sequences) {
+    const Index begin = std::max<Index>(rows.begin, sequence.first_row);
+    const Index end = std::min<Index>(rows.end, sequence.first_row + sequence.rows);
+    for (Index kv_head = 0; kv_head < op.kv_heads; ++kv_head) {
+      for (Index row = begin; row < end; row += tokens) {
+        groups.push_back({&op, &sequence, {row, std::min(row + tokens, end)}, kv_head});
+      }
+    }
+  }
+  if (pool.size() > 1 && std::ssize(groups) < 4 * pool.size()) {
+    (op.cache_is_bf16 ? attend_by_span<bf16> : attend_by_span<float>)(pool, groups);
+  } else {
+    (op.cache_is_bf16 ? attend_by_group<bf16> : attend_by_group<float>)(pool, groups);
+  }
+}

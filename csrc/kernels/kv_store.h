@@ -1,0 +1,68 @@
+// Writes keys and values into their blocks, in panel order.
+#pragma once
+
+#include "kernels/vector.h"
+
+template <class W>
+void store_key(const float* key, Index head_dim, W* panel, Index slot) {
+  if constexpr (std::is_same_v<W, float>) {
+    for (Index d = 0; d < head_dim; ++d) panel[d * kPanel + slot] = key[d];
+  } else {
+    for (Index d = 0; d < head_dim; d += kLanes) {
+      std::uint32_t bits[kLanes];
+      store(bits, (F32)bf16_bits(load_up_to(key + d, head_dim - d)));
+      for (Index i = 0; i < std::min(kLanes, head_dim - d); i += 2) {
+        const std::uint32_t pair = bits[i] | bits[i + 1] << 16;
+        std::memcpy(panel + (d + i) * kPanel + 2 * slot, &pair, sizeof pair);
+      }
+    }
+  }
+}
+
+// An even slot clears its partner. Attention reads whole pairs, and a weight of zero would not
+// cancel a NaN that another request left there.
+template <class W>
+void store_value(const float* value, Index head_dim, W* panels, Index slot) {
+  for (Index d = 0; d < round_up(head_dim, kPanel); d += kLanes) {
+    const F32 x = d < head_dim ? load_up_to(value + d, head_dim - d) : F32{};
+    W* to = panels + d / kPanel * kPanel * kBlockTokens +
+            panel_index<W>(slot - slot % kDepthStep<W>, d % kPanel);
+    if constexpr (std::is_same_v<W, float>) {
+      store(to, x);
+    } else {
+      store(to, (F32)(slot % 2 ? ((U32)load(to) & 0xffffu) | bf16_bits(x) << 16 : bf16_bits(x)));
+    }
+  }
+}
+
+template <class W>
+void store_tokens(const Attention& op, const Sequence& sequence, Range positions) {
+  const Index head_dim = op.head_dim;
+  for (Index position = positions.begin; position < positions.end; ++position) {
+    const Index row = sequence.first_row + position - (sequence.length - sequence.rows);
+    const Index block = op.block_ids[sequence.first_block + position / kBlockTokens];
+    for (Index head = 0; head < op.kv_heads; ++head) {
+      W* keys =
+          static_cast<W*>(op.cache) + block * op.block_stride + head * kv_block_size(head_dim);
+      store_key(op.k[row] + head * head_dim, head_dim, keys, position % kBlockTokens);
+      store_value(op.v[row] + head * head_dim, head_dim, keys + key_block_size(head_dim),
+                  position % kBlockTokens);
+    }
+  }
+}
+
+inline void store_kv(ThreadPool& pool, const Attention& op) {
+  // A task is one block, since neighbouring tokens share words.
+  std::vector<std::pair<const Sequence*, Range>> tasks;
+  for (const Sequence& sequence : op.sequences) {
+    for (Index position = sequence.length - sequence.rows; position < sequence.length;) {
+      const Index end = std::min<Index>(round_up(position + 1, kBlockTokens), sequence.length);
+      tasks.push_back({&sequence, {position, end}});
+      position = end;
+    }
+  }
+  pool.for_each(std::ssize(tasks), [&](Index task, Scratch&) {
+    const auto [sequence, positions] = tasks[task];
+    (op.cache_is_bf16 ? store_tokens<bf16> : store_tokens<float>)(op, *sequence, positions);
+  });
+}

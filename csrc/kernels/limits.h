@@ -1,0 +1,58 @@
+// The most that the machine can multiply and read, which benchmarks hold the engine against.
+#pragma once
+
+#include "kernels/product.h"
+
+// Makes the compiler produce `x`, without an instruction that uses it.
+FOVEAL_INLINE void keep(F32& x) {
+#if defined(__x86_64__)
+  asm volatile("" : "+v"(x));
+#elif defined(__aarch64__)
+  asm volatile("" : "+w"(x));
+#else
+  asm volatile("" : "+m"(x));
+#endif
+}
+
+// The instruction that multiplies bf16 weights, on independent sums in registers.
+inline void multiply_in_registers(Index repeats) {
+  F32 sums[kTileVectors] = {}, x = splat(1);
+  for (Index i = 0; i < repeats; ++i) {
+    FOVEAL_UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      keep(x);
+#if defined(FOVEAL_BF16_DOT)
+      F32 sum = dot_pairs(x, x, sums[v]);
+#else
+      F32 sum = fmadd(x, x, sums[v]);
+#endif
+      keep(sum);
+      sums[v] = sum;
+    }
+  }
+}
+
+inline double multiply_only(ThreadPool& pool, Index repeats) {
+  pool.for_each(pool.size(), [&](Index, Scratch&) { multiply_in_registers(repeats); });
+  return 2.0 * kDepthStep<Operand<bf16>> * kLanes * kTileVectors * repeats * pool.size();
+}
+
+inline void read_streams(const float* data, Index length, Index streams) {
+  constexpr Index kLine = kLineBytes / sizeof(float), kAhead = 16 * kLine;
+  for (Index i = 0; i + kLine <= length; i += kLine) {
+    for (const float* line = data + i; line < data + streams * length; line += length) {
+      __builtin_prefetch(line + kAhead);
+      FOVEAL_UNROLL for (Index lane = 0; lane < kLine; lane += kLanes) {
+        F32 x = load(line + lane);
+        keep(x);
+      }
+    }
+  }
+}
+
+// Each thread reads its share as several interleaved streams, since one may not fill its buffers.
+inline void read_only(ThreadPool& pool, std::span<const float> memory, Index streams) {
+  const Index length = std::ssize(memory) / (pool.size() * streams) / kPanel * kPanel;
+  pool.for_each(pool.size(), [&](Index thread, Scratch&) {
+    read_streams(memory.data() + thread * streams * length, length, streams);
+  });
+}

@@ -1,0 +1,94 @@
+// Linear layers, with their bias, activation, gate and residual.
+#pragma once
+
+#include "kernels/product.h"
+
+// A task's inputs, sums and current weights stay in a core's own cache.
+constexpr Index kTaskRows = 96;
+constexpr Index kTaskPanels = 48;
+constexpr Index kDepthBlock = 768;
+constexpr Index kWeightPrefetchBytes = 1024;
+
+template <Activation Kind>
+void finish_rows(const Linear& op, Rows<float> sums, Range rows, Range panels) {
+  const Index step = op.gated ? 2 : 1;
+  const Range outputs{panels.begin / step * kPanel,
+                      std::min(panels.end / step * kPanel, op.out.width)};
+  const float* bias = op.bias ? op.bias + panels.begin * kPanel : nullptr;
+  const bool gated = op.gated;
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    const float* sum = sums[row - rows.begin];
+    const float* residual = op.residual.data ? op.residual[row] + outputs.begin : nullptr;
+    float* out = op.out[row] + outputs.begin;
+    for (Index i = 0; i < outputs.size(); i += kLanes) {
+      const Index at = gated ? i + (i & -kPanel) : i;
+      F32 y = load(sum + at);
+      y = activate<Kind>(bias ? y + load(bias + at) : y);
+      if (gated) {
+        const F32 up = load(sum + at + kPanel);
+        y *= bias ? up + load(bias + at + kPanel) : up;
+      }
+      if (residual) y += load_up_to(residual + i, outputs.size() - i);
+      store_up_to(out + i, outputs.size() - i, y);
+    }
+  }
+}
+
+// In the order of Activation.
+constexpr std::array kFinishRows = {
+    finish_rows<Activation::kNone>, finish_rows<Activation::kSilu>, finish_rows<Activation::kGelu>,
+    finish_rows<Activation::kGeluTanh>, finish_rows<Activation::kQuickGelu>};
+
+template <class W>
+void linear_task(const Linear& op, Range rows, Range panels, Scratch& scratch) {
+  const Index depth = op.weight.depth;
+  const Index block = rows.size() <= kTileRows ? depth : std::min(depth, kDepthBlock);
+  // One more line a row keeps a tile's rows in different cache sets.
+  const Index stride = round_up(block, kLineBytes) + kLineBytes / sizeof(Operand<W>);
+  auto* inputs = scratch.take<Operand<W>>(rows.size() * stride);
+  const Index sums_stride = (panels.size() + 1) * kPanel;
+  const Rows<float> sums{scratch.take<float>(rows.size() * sums_stride), sums_stride};
+  Index offsets[kTaskPanels];
+  for (Index p = 0; p < panels.size(); ++p)
+    offsets[p] = (panels.begin + p) * op.weight.panel_size();
+
+  for (Index k = 0; k < depth; k += block) {
+    const Index count = std::min(block, depth - k);
+    for (Index r = 0; r < rows.size(); ++r) {
+      copy_operands(op.x[rows.begin + r] + k, count, inputs + r * stride);
+    }
+    const Panels<W> weights{.data = static_cast<const W*>(op.weight.data) + k * kPanel,
+                            .offsets = offsets,
+                            .count = panels.size(),
+                            .piece_depth = round_up(count, kDepthStep<W>),
+                            .depth = round_up(count, kDepthStep<W>),
+                            .prefetch = kWeightPrefetchBytes / Index{sizeof(W)}};
+    multiply<W>({inputs, stride}, rows.size(), weights, sums, k > 0);
+  }
+  kFinishRows[static_cast<int>(op.activation)](op, sums, rows, panels);
+}
+
+// Part `index` of `range` cut into `parts` nearly equal parts, at multiples of `unit`.
+inline Range share(Range range, Index index, Index parts, Index unit) {
+  const Index units = ceil_div(range.size(), unit);
+  return {range.begin + units * index / parts * unit,
+          std::min(range.end, range.begin + units * (index + 1) / parts * unit)};
+}
+
+inline void linear(ThreadPool& pool, const Linear& op, Range rows) {
+  const Index panels = op.weight.panels;
+  // Few rows are bound by memory, where equal shares matter more than whole tiles.
+  const Index unit = rows.size() <= kTileRows ? 2 : kMaxTilePanels;
+  const Index row_parts = ceil_div(rows.size(), kTaskRows);
+  Index panel_parts = ceil_div(panels, kTaskPanels);
+  if (row_parts * panel_parts < 8 * pool.size()) {
+    while (row_parts * panel_parts % pool.size() != 0) ++panel_parts;
+    panel_parts = std::min(panel_parts, ceil_div(panels, unit));
+  }
+  pool.for_each(row_parts * panel_parts, [&](Index task, Scratch& scratch) {
+    (op.weight.is_bf16
+         ? linear_task<bf16>
+         : linear_task<float>)(op, share(rows, task % row_parts, row_parts, kTileRows),
+                               share({0, panels}, task / row_parts, panel_parts, unit), scratch);
+  });
+}

@@ -1,0 +1,125 @@
+// Loads, reductions and elementary functions on the target's vector.
+#pragma once
+
+using U32 = std::uint32_t __attribute__((vector_size(sizeof(F32))));
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLog2E = 1.44269504f;
+
+FOVEAL_INLINE F32 splat(float x) { return x - F32{}; }
+
+template <class T>
+FOVEAL_INLINE F32 load(const T* from) {
+  F32 x;
+  std::memcpy(&x, from, sizeof x);
+  return x;
+}
+
+template <class T>
+FOVEAL_INLINE void store(T* to, F32 x) {
+  std::memcpy(to, &x, sizeof x);
+}
+
+// The end of a row goes through the same vector code as the rest, so it rounds the same way.
+FOVEAL_INLINE F32 load_up_to(const float* from, Index count, float fill = 0) {
+  if (count >= kLanes) [[likely]] {
+    return load(from);
+  }
+  float lanes[kLanes];
+  store(lanes, splat(fill));
+  std::copy_n(from, count, lanes);
+  return load(lanes);
+}
+
+FOVEAL_INLINE void store_up_to(float* to, Index count, F32 x) {
+  if (count >= kLanes) [[likely]] {
+    return store(to, x);
+  }
+  float lanes[kLanes];
+  store(lanes, x);
+  std::copy_n(lanes, count, to);
+}
+
+// Both return `b` if either is NaN.
+FOVEAL_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
+FOVEAL_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
+
+// Lane i of the result is lane i ^ Distance.
+template <Index Distance, std::size_t... Lane>
+FOVEAL_INLINE F32 exchange(F32 x, std::index_sequence<Lane...>) {
+  return F32{x[Lane ^ Distance]...};
+}
+
+template <Index Distance = kLanes / 2>
+FOVEAL_INLINE float sum_lanes(F32 x) {
+  if constexpr (Distance == 0) {
+    return x[0];
+  } else {
+    return sum_lanes<Distance / 2>(x + exchange<Distance>(x, std::make_index_sequence<kLanes>{}));
+  }
+}
+
+template <Index Distance = kLanes / 2>
+FOVEAL_INLINE float max_lane(F32 x) {
+  if constexpr (Distance == 0) {
+    return x[0];
+  } else {
+    return max_lane<Distance / 2>(
+        max(x, exchange<Distance>(x, std::make_index_sequence<kLanes>{})));
+  }
+}
+
+// The first and the second of the two bf16 values in each lane.
+FOVEAL_INLINE F32 even_bf16(F32 pairs) { return (F32)((U32)pairs << 16); }
+FOVEAL_INLINE F32 odd_bf16(F32 pairs) { return (F32)((U32)pairs & 0xffff0000u); }
+
+// Each lane rounded to bf16, in its low half.
+FOVEAL_INLINE U32 bf16_bits(F32 x) {
+  const U32 bits = (U32)x;
+  return x == x ? (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16 : U32{} + 0x7fc0u;
+}
+
+// 2^x for x up to 127, to 2e-7. Exactly 1 at 0, and exactly 0 from -127 down.
+FOVEAL_INLINE F32 exp2(F32 x) {
+  // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  x = max(splat(-127), x);
+  const F32 rounded = x + kRounder;
+  const F32 fraction = x - (rounded - kRounder);
+  F32 power = splat(1.32647273e-3f);  // A minimax fit on [-1/2, 1/2].
+  power = fmadd(power, fraction, splat(9.67151299e-3f));
+  power = fmadd(power, fraction, splat(5.55073358e-2f));
+  power = fmadd(power, fraction, splat(2.40222424e-1f));
+  power = fmadd(power, fraction, splat(6.93147004e-1f));
+  power = fmadd(power, fraction, splat(1));
+  return power * (F32)((U32)rounded << 23);
+}
+
+// x * sigmoid(y), given -y / ln 2.
+FOVEAL_INLINE F32 times_sigmoid(F32 x, F32 exponent) {
+  return x / (exp2(min(splat(126), exponent)) + 1);
+}
+
+// x * Phi(x), by Abramowitz and Stegun's formula 7.1.26, good to 2e-7.
+FOVEAL_INLINE F32 exact_gelu(F32 x) {
+  const F32 t = 1 / fmadd(max(x, -x), splat(0.3275911f * 0.70710678f), splat(1));
+  F32 series = splat(1.061405429f);
+  series = fmadd(series, t, splat(-1.453152027f));
+  series = fmadd(series, t, splat(1.421413741f));
+  series = fmadd(series, t, splat(-0.284496736f));
+  series = fmadd(series, t, splat(0.254829592f));
+  const F32 tail = series * t * 0.5f * exp2(x * x * (-0.5f * kLog2E));
+  return x * (x > 0 ? 1 - tail : tail);
+}
+
+template <Activation Kind>
+FOVEAL_INLINE F32 activate(F32 x) {
+  if constexpr (Kind == Activation::kSilu) return times_sigmoid(x, x * -kLog2E);
+  if constexpr (Kind == Activation::kQuickGelu) return times_sigmoid(x, x * (-1.702f * kLog2E));
+  if constexpr (Kind == Activation::kGelu) return exact_gelu(x);
+  if constexpr (Kind == Activation::kGeluTanh) {
+    constexpr float kSlope = -2 * 0.79788456f * kLog2E;  // (1 + tanh y) / 2 is sigmoid(2y).
+    return times_sigmoid(x, x * fmadd(x * x, splat(kSlope * 0.044715f), splat(kSlope)));
+  }
+  return x;
+}

@@ -1,0 +1,77 @@
+#include "matrix.h"
+
+#include <algorithm>
+#include <cstring>
+#include <type_traits>
+
+namespace foveal {
+namespace {
+
+float widen(fp16 x) {
+  const auto bits = static_cast<std::uint32_t>(x);
+  const std::uint32_t magnitude = (bits & 0x7fff) << 13, sign = (bits & 0x8000) << 16;
+  std::uint32_t wide = magnitude + (112u << 23);  // 112 is the difference of the exponent biases.
+  if (magnitude >= 31u << 23) wide += 112u << 23;
+  if (magnitude < 1u << 23) wide = std::bit_cast<std::uint32_t>(float(bits & 0x3ff) * 0x1p-24f);
+  return std::bit_cast<float>(wide | sign);
+}
+
+template <class W, class Stored>
+W convert(Stored x) {
+  if constexpr (std::is_same_v<Stored, fp16>) {
+    return convert<W>(widen(x));
+  } else if constexpr (std::is_same_v<W, float>) {
+    return to_float(x);
+  } else {
+    return to_bf16(to_float(x));
+  }
+}
+
+template <class W, class Stored>
+void pack_row(const Stored* row, Index depth, W* panel, Index lane) {
+  Index k = 0;
+  if constexpr (std::is_same_v<W, Stored>) {
+    for (; k + kDepthStep<W> <= depth; k += kDepthStep<W>) {
+      std::memcpy(panel + k * kPanel + lane * kDepthStep<W>, row + k, sizeof(float));
+    }
+  }
+  for (; k < depth; ++k) panel[panel_index<W>(k, lane)] = convert<W>(row[k]);
+}
+
+template <class W>
+void unpack(const Matrix& matrix, Index output, float* row) {
+  const W* panel = static_cast<const W*>(matrix.data) + output / kPanel * matrix.panel_size();
+  for (Index k = 0; k < matrix.depth; ++k) {
+    row[k] = to_float(panel[panel_index<W>(k, output % kPanel)]);
+  }
+}
+
+}  // namespace
+
+template <class Stored>
+void pack_rows(ThreadPool& pool, const Matrix& matrix, Rows<const Stored> rows, Index count,
+               Index first_output, Index first_panel, Index panel_step) {
+  // One long run a thread, so that threads fault in different huge pages.
+  const Index grain = round_up(ceil_div(count, pool.size()), kPanel);
+  pool.for_each_range({0, count}, grain, [&](Range range, Scratch&) {
+    for (Index r = range.begin; r < range.end; ++r) {
+      const Index output = first_output + r;
+      const Index offset = (first_panel + output / kPanel * panel_step) * matrix.panel_size();
+      if (matrix.is_bf16) {
+        pack_row(rows[r], matrix.depth, static_cast<bf16*>(matrix.data) + offset, output % kPanel);
+      } else {
+        pack_row(rows[r], matrix.depth, static_cast<float*>(matrix.data) + offset, output % kPanel);
+      }
+    }
+  });
+}
+
+template void pack_rows(ThreadPool&, const Matrix&, Rows<const bf16>, Index, Index, Index, Index);
+template void pack_rows(ThreadPool&, const Matrix&, Rows<const fp16>, Index, Index, Index, Index);
+template void pack_rows(ThreadPool&, const Matrix&, Rows<const float>, Index, Index, Index, Index);
+
+void unpack_row(const Matrix& matrix, Index output, float* row) {
+  matrix.is_bf16 ? unpack<bf16>(matrix, output, row) : unpack<float>(matrix, output, row);
+}
+
+}  // namespace foveal

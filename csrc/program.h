@@ -1,0 +1,44 @@
+// Ops with their arguments bound, and lists of them that run in one call.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "types.h"
+
+namespace foveal {
+
+struct Op {
+  std::function<void(Range rows)> run;
+  Index capacity = 0;  // How many rows its buffers hold.
+  // An op with a cost may run in pieces of rows. One without always runs whole.
+  double flops_per_row = 0;
+
+  void run_rows(Index rows) const;
+};
+
+class Program {
+ public:
+  // A replay runs the op on as many rows as the input numbered `extent` has, or else on all.
+  void append(Op op, std::optional<std::size_t> extent);
+
+  void replay(const std::vector<Index>& extents) const;
+
+  // Goes on from where the last call paused, with every op at its full capacity, until about
+  // `flops` are spent. Always makes progress. Returns what it spent.
+  double advance(double flops);
+  bool finished() const { return next_step_ == steps_.size(); }
+
+ private:
+  struct Step {
+    Op op;
+    std::optional<std::size_t> extent;
+  };
+
+  std::vector<Step> steps_;
+  std::size_t next_step_ = 0;
+  Index next_row_ = 0;
+};
+
+}  // namespace foveal

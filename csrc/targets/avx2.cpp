@@ -1,0 +1,20 @@
+// AVX2 with FMA: Intel from Haswell on, and every AMD Zen.
+#include "targets/target.h"
+
+FOVEAL_BEGIN_TARGET("avx2,fma")
+namespace foveal::avx2 {
+
+using F32 = float __attribute__((vector_size(32)));
+constexpr Index kLanes = 8;
+constexpr int kTileRows = 6, kTileVectors = 12;
+
+FOVEAL_INLINE F32 fmadd(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+
+#include "kernels/all.h"
+
+}  // namespace foveal::avx2
+FOVEAL_END_TARGET
+
+namespace foveal {
+extern const Kernels kAvx2 = avx2::kKernels;
+}

@@ -1,0 +1,25 @@
+// AVX-512 with BF16: AMD from Zen 4 on, and Xeons from Sapphire Rapids on.
+#include "targets/target.h"
+
+FOVEAL_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
+namespace foveal::avx512_bf16 {
+
+#include "targets/avx512_vector.h"
+
+#define FOVEAL_BF16_DOT
+
+// Each lane of `a` and `b` holds two bf16 values. Adds both of their products to `sums`.
+FOVEAL_INLINE F32 dot_pairs(F32 a, F32 b, F32 sums) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+}
+
+FOVEAL_INLINE __m256i narrow_to_bf16(F32 x) { return (__m256i)_mm512_cvtneps_pbh(x); }
+
+#include "kernels/all.h"
+
+}  // namespace foveal::avx512_bf16
+FOVEAL_END_TARGET
+
+namespace foveal {
+extern const Kernels kAvx512Bf16 = avx512_bf16::kKernels;
+}

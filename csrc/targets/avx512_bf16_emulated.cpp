@@ -1,0 +1,31 @@
+// The BF16 target with its two instructions spelled out, so that its layouts and rounding are
+// tested on machines that lack them. Only test builds have it.
+#include "targets/target.h"
+
+FOVEAL_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")
+namespace foveal::avx512_bf16_emulated {
+
+#include "targets/avx512_vector.h"
+
+#include "kernels/vector.h"
+
+#define FOVEAL_BF16_DOT
+
+// The instruction adds the odd product first, and rounds after each.
+FOVEAL_INLINE F32 dot_pairs(F32 a, F32 b, F32 sums) {
+  return fmadd(even_bf16(a), even_bf16(b), fmadd(odd_bf16(a), odd_bf16(b), sums));
+}
+
+FOVEAL_INLINE __m256i narrow_to_bf16(F32 x) {
+  using U16 = std::uint16_t __attribute__((vector_size(32)));
+  return (__m256i) __builtin_convertvector(bf16_bits(x), U16);
+}
+
+#include "kernels/all.h"
+
+}  // namespace foveal::avx512_bf16_emulated
+FOVEAL_END_TARGET
+
+namespace foveal {
+extern const Kernels kAvx512Bf16Emulated = avx512_bf16_emulated::kKernels;
+}

@@ -1,0 +1,42 @@
+// What a target file includes first. A target then defines, in a namespace of its own:
+//   F32, kLanes                   its float vector
+//   fmadd(a, b, c)                a * b + c
+//   kTileRows, kTileVectors       the tallest register tile, and the sums that a tile may hold
+//   FOVEAL_BF16_DOT               if it multiplies bf16 pairs, with dot_pairs and narrow_to_bf16
+// and includes kernels/all.h.
+//
+// The instruction set is switched on by pragma, after the headers below. With a compiler flag, the
+// linker could keep an AVX-512 copy of some standard library function for every target to call.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numeric>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+#include "kernels.h"
+
+#define FOVEAL_PRAGMA(text) _Pragma(#text)
+#define FOVEAL_UNROLL FOVEAL_PRAGMA(GCC unroll 32)
+#define FOVEAL_INLINE [[gnu::always_inline]] inline
+
+#if defined(__clang__)
+#define FOVEAL_BEGIN_TARGET(features) \
+  FOVEAL_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#define FOVEAL_END_TARGET FOVEAL_PRAGMA(clang attribute pop)
+#else
+#define FOVEAL_BEGIN_TARGET(features) \
+  FOVEAL_PRAGMA(GCC push_options) FOVEAL_PRAGMA(GCC target(features))
+#define FOVEAL_END_TARGET FOVEAL_PRAGMA(GCC pop_options)
+#endif

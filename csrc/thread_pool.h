@@ -1,0 +1,95 @@
+// Persistent threads that share out the tasks of one op at a time.
+#pragma once
+
+#include <sys/types.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "types.h"
+
+namespace foveal {
+
+// A thread's working memory. What a task takes is uninitialised, and is its own until it returns.
+class Scratch {
+ public:
+  template <class T>
+  T* take(Index count) {
+    return static_cast<T*>(take_bytes(count * sizeof(T)));
+  }
+  void reset() { taken_ = 0; }
+
+ private:
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  struct Buffer {
+    std::unique_ptr<Line[]> lines;
+    Index size = 0;
+  };
+
+  void* take_bytes(Index bytes);
+
+  std::vector<Buffer> buffers_;  // The nth request of every task gets the nth buffer.
+  std::size_t taken_ = 0;
+};
+
+// The caller works too, and waits for tasks rather than for threads. A job therefore finishes
+// even if no worker gets a core, and in a forked child, which has no workers.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  Index size() const { return static_cast<Index>(scratch_.size()); }
+
+  // Calls `task(index, scratch)` for every index below `count`. A task must not throw.
+  template <class Task>
+  void for_each(Index count, const Task& task) {
+    run(count, &task, [](const void* erased, Index index, Scratch& scratch) {
+      (*static_cast<const Task*>(erased))(index, scratch);
+    });
+  }
+
+  // Calls `task(piece, scratch)` for consecutive pieces of `range`, `grain` long but for the last.
+  template <class Task>
+  void for_each_range(Range range, Index grain, const Task& task) {
+    if (range.size() <= 0) return;
+    for_each(ceil_div(range.size(), grain), [&](Index index, Scratch& scratch) {
+      const Index begin = range.begin + index * grain;
+      task(Range{begin, std::min(begin + grain, range.end)}, scratch);
+    });
+  }
+
+ private:
+  using Invoke = void (*)(const void*, Index, Scratch&);
+
+  void run(Index count, const void* task, Invoke invoke);
+  void drain(Scratch& scratch);
+  void work(Scratch& scratch);
+  bool spin_for_work() const;
+
+  // The job. A thread reads it only while it holds a claim, and so while it cannot change.
+  alignas(64) std::atomic<Index> unclaimed_{0};
+  Index count_ = 0;
+  const void* task_ = nullptr;
+  Invoke invoke_ = nullptr;
+
+  alignas(64) std::atomic<Index> unfinished_{0};
+
+  alignas(64) std::atomic<int> sleepers_{0};
+  std::atomic<int> wakeups_{0};
+  std::atomic<bool> stopping_{false};
+
+  alignas(64) std::mutex caller_;
+  std::vector<Scratch> scratch_;
+  std::unique_ptr<std::vector<std::thread>> workers_;
+  pid_t owner_;
+};
+
+}  // namespace foveal

@@ -1,0 +1,16 @@
+"""The Ops protocol and its two implementations."""
+
+from foveal.backends.ops import Ops, Precision
+from foveal.errors import InputError
+
+
+def open_backend(name: str, precision: Precision, threads: int) -> Ops:
+    if name != "torch":
+        from foveal.backends.native import NativeOps, open_device
+
+        return NativeOps(open_device(threads), precision)
+    try:
+        from foveal.backends.torch import TorchOps
+    except ModuleNotFoundError as error:
+        raise InputError(f"backend='torch' needs PyTorch (pip install torch): {error}") from error
+    return TorchOps(precision)

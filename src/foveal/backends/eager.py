@@ -1,0 +1,36 @@
+"""`record` and `defer` for a back end that simply calls the function."""
+
+from collections.abc import Callable, Sequence
+
+from foveal.arrays import Array, Floats
+from foveal.backends.ops import Ops, Tensor
+
+
+class EagerReplay:
+    memory_bytes = 0
+
+    def __init__(self, ops: Ops, function: Callable[..., Sequence[Tensor]]) -> None:
+        self._ops = ops
+        self._function = function
+
+    def __call__(self, *inputs: Array) -> Sequence[Tensor]:
+        return self._function(self._ops, *map(self._ops.tensor, inputs))
+
+
+class EagerJob:
+    """Cannot pause, so it takes a whole budget however large."""
+
+    memory_bytes = 0
+
+    def __init__(self, ops: Ops, function: Callable[[Ops], Tensor]) -> None:
+        self._ops = ops
+        self._function = function
+        self.finished = False
+
+    def advance(self, flops: float) -> float:
+        self._output = self._function(self._ops)
+        self.finished = True
+        return flops
+
+    def result(self) -> Floats:
+        return self._ops.to_numpy(self._output).copy()

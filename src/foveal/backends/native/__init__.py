@@ -1,0 +1,21 @@
+"""Our C++ kernels over NumPy arrays."""
+
+import os
+
+from foveal import checks
+from foveal.backends.native import _kernels
+from foveal.backends.native.ops import NativeOps
+
+__all__ = ["NativeOps", "chosen_isa", "open_device"]
+
+
+def chosen_isa() -> str:
+    """The fastest instruction set that this processor has, unless FOVEAL_ISA names another."""
+    supported = _kernels.supported_isas()
+    isa = os.environ.get("FOVEAL_ISA") or supported[0]
+    checks.one_of("on this processor, FOVEAL_ISA", isa, supported)
+    return isa
+
+
+def open_device(threads: int) -> _kernels.Device:
+    return _kernels.Device(chosen_isa(), threads)

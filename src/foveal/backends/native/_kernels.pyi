@@ -1,0 +1,81 @@
+import enum
+from collections.abc import Sequence
+
+from foveal.arrays import Array, Floats, Indices
+
+PANEL: int
+BLOCK_TOKENS: int
+
+def kv_block_size(head_dim: int, /) -> int: ...
+def supported_isas() -> list[str]: ...
+
+class Activation(enum.Enum):
+    none = 0
+    silu = 1
+    gelu = 2
+    gelu_tanh = 3
+    quick_gelu = 4
+
+class Op:
+    def run(self) -> None: ...
+
+class Program:
+    def append(self, op: Op, extent: int | None) -> None: ...
+    def replay(self, extents: Sequence[int], /) -> None: ...
+    def advance(self, flops: float, /) -> float: ...
+    @property
+    def finished(self) -> bool: ...
+
+class Device:
+    def __init__(self, isa: str, threads: int, /) -> None: ...
+    @property
+    def multiplies_bf16(self) -> bool: ...
+    def pack(
+        self, panels: Array, rows: Array, first_output: int, first_panel: int, panel_step: int
+    ) -> None: ...
+    def embed(self, table: Array, ids: Indices, out: Floats) -> Op: ...
+    def linear(
+        self,
+        x: Floats,
+        weight: Array,
+        bias: Floats | None,
+        activation: Activation,
+        gated: bool,
+        residual: Floats | None,
+        out: Floats,
+    ) -> Op: ...
+    def norm(
+        self, x: Floats, weight: Floats, bias: Floats | None, epsilon: float, out: Floats
+    ) -> Op: ...
+    def rotary_angles(self, positions: Indices, frequencies: Floats, out: Floats) -> Op: ...
+    def rotary(self, x: Floats, angles: Floats, out: Floats) -> Op: ...
+    def gather_rows(self, x: Floats, rows: Indices, out: Floats) -> Op: ...
+    def scatter_rows(self, values: Floats, rows: Indices, out: Floats) -> Op: ...
+    def attention(
+        self,
+        q: Floats,
+        k: Floats,
+        v: Floats,
+        cache: Array,
+        sequences: Indices,
+        block_ids: Indices,
+        head_dim: int,
+        scale: float,
+        causal: bool,
+        out: Floats,
+    ) -> tuple[Op, Op]: ...
+    def sample(
+        self, draws: Sequence[tuple[Floats, float, float, int, float, float]], /
+    ) -> list[int]: ...
+    def score(
+        self,
+        logits: Floats,
+        rows: Indices,
+        tokens: Indices,
+        logprobs: Floats,
+        ranks: Indices,
+        top_tokens: Indices,
+        top_logprobs: Floats,
+    ) -> None: ...
+    def multiply_only(self, repeats: int, /) -> float: ...
+    def read_only(self, memory: Floats, streams: int, /) -> None: ...

@@ -1,0 +1,91 @@
+"""Aligned memory on huge pages, committed as it is first touched."""
+
+import contextlib
+import math
+import mmap
+from collections import defaultdict
+
+import numpy as np
+
+from foveal.arrays import Array
+
+PAGE = 4096
+HUGE_PAGE = 2 << 20
+
+
+def reserve(size: int) -> Array:
+    """`size` zero bytes."""
+    slack = HUGE_PAGE if size >= HUGE_PAGE else 0
+    pages = mmap.mmap(-1, max(size, 1) + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = np.frombuffer(pages, np.uint8)
+    if slack and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    start = -memory.ctypes.data % HUGE_PAGE if slack else 0
+    return memory[start : start + size]
+
+
+def size_of(shape: tuple[int, ...], dtype: type[np.generic]) -> int:
+    return math.prod(shape) * np.dtype(dtype).itemsize
+
+
+def view(memory: Array, shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
+    return memory[: size_of(shape, dtype)].view(dtype).reshape(shape)
+
+
+class Slabs:
+    """Zeroed memory for weights, laid end to end so that small matrices share huge pages."""
+
+    SLAB = 256 << 20
+
+    def __init__(self) -> None:
+        self._rest: Array = np.empty(0, np.uint8)
+
+    def take(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
+        size = size_of(shape, dtype)
+        if size > len(self._rest):
+            self._rest = reserve(max(size, self.SLAB))
+        taken, self._rest = self._rest, self._rest[-(-size // 64) * 64 :]
+        return view(taken, shape, dtype)
+
+
+class BufferPool:
+    """Reuses activation buffers, since faulting in fresh pages can cost more than an op.
+
+    A recording has a pool of its own. There, a buffer whose tensor has died may serve later ops of
+    the same recording, but goes back to the parent only when the pool itself dies.
+    """
+
+    def __init__(self, parent: "BufferPool | None" = None) -> None:
+        self._parent = parent
+        self._free: defaultdict[int, list[Array]] = defaultdict(list)
+        self.total_bytes = 0
+
+    def take(self, size: int) -> Array:
+        size = max(PAGE, 1 << (size - 1).bit_length())
+        if self._free[size]:
+            return self._free[size].pop()
+        self.total_bytes += size
+        return self._parent.take(size) if self._parent else reserve(size)
+
+    def give_back(self, buffer: Array) -> None:
+        self._free[len(buffer)].append(buffer)
+
+    def __del__(self) -> None:
+        if self._parent:
+            for buffers in self._free.values():
+                for buffer in buffers:
+                    self._parent.give_back(buffer)
+
+
+class Lease:
+    """A buffer that returns to its pool when the last tensor on it dies."""
+
+    __slots__ = ("_pool", "buffer")
+
+    def __init__(self, pool: BufferPool, buffer: Array) -> None:
+        self._pool = pool
+        self.buffer = buffer
+
+    def __del__(self) -> None:
+        self._pool.give_back(self.buffer)

@@ -1,0 +1,257 @@
+"""The Ops protocol on our kernels: run at once, or recorded to run later in one call."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from foveal.arrays import Array, Floats, Indices
+from foveal.backends.native import _kernels, memory
+from foveal.backends.native.storage import STORAGE, KVCache, Matrix, Tensor, pack_matrix
+from foveal.backends.ops import (
+    BLOCK_TOKENS,
+    Activation,
+    Draw,
+    Input,
+    KVShape,
+    LogitEdits,
+    Ops,
+    Paging,
+    Precision,
+    Scores,
+    StoredMatrix,
+)
+
+
+class NativeOps:
+    def __init__(
+        self, device: _kernels.Device, precision: Precision, parent: memory.BufferPool | None = None
+    ) -> None:
+        self.device = device
+        self.precision = precision
+        self.buffers = memory.BufferPool(parent)
+        self._slabs = memory.Slabs()
+
+    def tensor(self, values: Array) -> Tensor:
+        return Tensor(np.ascontiguousarray(values))
+
+    def to_numpy(self, x: Tensor) -> Array:
+        return x.array if x.lease is None else x.array.copy()
+
+    def load_matrix(
+        self, parts: Sequence[StoredMatrix], bias: Floats | None = None, gated: bool = False
+    ) -> Matrix:
+        return pack_matrix(self.device, self._slabs, STORAGE[self.precision], parts, bias, gated)
+
+    def kv_block_bytes(self, shape: KVShape) -> int:
+        return KVCache.block_bytes(shape, STORAGE[self.precision])
+
+    def new_kv_cache(self, shape: KVShape, blocks: int) -> KVCache:
+        return KVCache(shape, blocks, STORAGE[self.precision])
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        out = self._rows_like(ids, table.inputs)
+        return self._launch(self.device.embed(table.panels, ids.array, out.array), out)
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        activation: Activation = "none",
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        out = self._rows_like(x, weight.outputs)
+        op = self.device.linear(
+            x.array,
+            weight.panels,
+            weight.bias,
+            _kernels.Activation[activation],
+            weight.gated,
+            None if residual is None else residual.array,
+            out.array,
+        )
+        return self._launch(op, out)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        out = self._rows_like(x)
+        return self._launch(self.device.norm(x.array, weight.array, None, epsilon, out.array), out)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        out = self._rows_like(x)
+        op = self.device.norm(x.array, weight.array, bias.array, epsilon, out.array)
+        return self._launch(op, out)
+
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
+        out = self._rows_like(positions, 2 * len(frequencies.array))
+        op = self.device.rotary_angles(positions.array, frequencies.array, out.array)
+        return self._launch(op, out)
+
+    def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
+        out = self._rows_like(x)
+        return self._launch(self.device.rotary(x.array, angles.array, out.array), out)
+
+    def paged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scale: float
+    ) -> Tensor:
+        blocks = (paging.cache.layers[layer], paging.sequences.array, paging.block_ids.array)
+        return self._attend(q, k, v, blocks, paging.cache.head_dim, scale, causal=True)
+
+    def ragged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], head_dim: int, scale: float
+    ) -> Tensor:
+        """Paged attention over a cache that lives for this one op."""
+        rows = np.array(lengths)
+        counts = -(-rows // BLOCK_TOKENS)
+        sequences = np.stack([rows.cumsum() - rows, rows, rows, counts.cumsum() - counts], axis=1)
+        width = k.array.shape[1] // head_dim * _kernels.kv_block_size(head_dim)
+        # bf16 would save nothing that lasts, so it is used only where it multiplies faster.
+        dtype = STORAGE[self.precision if self.device.multiplies_bf16 else "float32"]
+        padding = memory.PAGE // np.dtype(dtype).itemsize
+        cache = self._new((int(counts.sum()), width + padding), dtype)
+        block_ids = np.arange(len(cache.array), dtype=np.int32)
+        blocks = (cache.array[:, :width], sequences.astype(np.int32), block_ids)
+        return self._attend(q, k, v, blocks, head_dim, scale, causal=False)
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+        parts = np.split(x.array, np.cumsum(widths[:-1]), axis=1)
+        return [Tensor(part, x.extent, x.lease) for part in parts]
+
+    def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = self._rows_like(rows, rows.array.shape[1] * x.array.shape[1])
+        return self._launch(self.device.gather_rows(x.array, rows.array, out.array), out)
+
+    def scatter_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
+        self._launch(self.device.scatter_rows(values.array, rows.array, x.array), rows)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return self.device.sample(
+            [
+                (_edited(row, d.edits), d.temperature, d.min_p, d.top_k, d.top_p, d.uniform)
+                for row, d in zip(self._values(logits), draws, strict=True)
+            ]
+        )
+
+    def score(self, logits: Tensor, rows: Indices, tokens: Indices, top: int) -> Scores:
+        scores = Scores(
+            logprobs=np.empty(len(rows), np.float32),
+            ranks=np.empty(len(rows), np.int32),
+            top_tokens=np.empty((len(rows), top), np.int32),
+            top_logprobs=np.empty((len(rows), top), np.float32),
+        )
+        self.device.score(self._values(logits), rows, tokens, *scores)
+        return scores
+
+    def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> "Replay":
+        return Replay(Recorder(self), function, inputs)
+
+    def defer(self, function: Callable[[Ops], Tensor]) -> "Job":
+        return Job(Recorder(self), function)
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        blocks: tuple[Array, Indices, Indices],
+        head_dim: int,
+        scale: float,
+        causal: bool,
+    ) -> Tensor:
+        out = self._rows_like(q)
+        store, attend = self.device.attention(
+            q.array, k.array, v.array, *blocks, head_dim, scale, causal, out.array
+        )
+        self._launch(store, k)
+        return self._launch(attend, out)
+
+    def _new(
+        self, shape: tuple[int, ...], dtype: type[np.generic], extent: int | None = None
+    ) -> Tensor:
+        lease = memory.Lease(self.buffers, self.buffers.take(memory.size_of(shape, dtype)))
+        return Tensor(memory.view(lease.buffer, shape, dtype), extent, lease)
+
+    def _rows_like(self, x: Tensor, width: int | None = None) -> Tensor:
+        return self._new((len(x.array), width or x.array.shape[1]), np.float32, x.extent)
+
+    def _launch(self, op: _kernels.Op, rows: Tensor) -> Tensor:
+        """Runs `op` on as many rows as `rows` has, and returns that tensor."""
+        op.run()
+        return rows
+
+    def _values(self, x: Tensor) -> Array:
+        return x.array
+
+
+class Recorder(NativeOps):
+    """Lists ops instead of running them. Python's reference counts plan the memory."""
+
+    def __init__(self, ops: NativeOps) -> None:
+        super().__init__(ops.device, ops.precision, ops.buffers)
+        self.program = _kernels.Program()
+
+    def new_input(self, spec: Input, number: int) -> Tensor:
+        return self._new(spec.shape, spec.dtype, extent=number)
+
+    def to_numpy(self, x: Tensor) -> Array:
+        return self._values(x)
+
+    def _launch(self, op: _kernels.Op, rows: Tensor) -> Tensor:
+        self.program.append(op, rows.extent)
+        return rows
+
+    def _values(self, x: Tensor) -> Array:
+        raise RuntimeError("a tensor has no values while ops are being recorded")
+
+
+class Replay:
+    def __init__(
+        self,
+        recorder: Recorder,
+        function: Callable[..., Sequence[Tensor]],
+        inputs: Sequence[Input],
+    ) -> None:
+        self._recorder = recorder
+        self._inputs = [recorder.new_input(spec, number) for number, spec in enumerate(inputs)]
+        self._outputs = function(recorder, *self._inputs)
+        self.memory_bytes = recorder.buffers.total_bytes
+
+    def __call__(self, *inputs: Array) -> Sequence[Tensor]:
+        for buffer, values in zip(self._inputs, inputs, strict=True):
+            buffer.array[: len(values)] = values
+        extents = [len(values) for values in inputs]
+        self._recorder.program.replay(extents)
+        return [
+            Tensor(out.array if out.extent is None else out.array[: extents[out.extent]])
+            for out in self._outputs
+        ]
+
+
+class Job:
+    def __init__(self, recorder: Recorder, function: Callable[[Ops], Tensor]) -> None:
+        self._recorder = recorder
+        self._output = function(recorder)
+        self.memory_bytes = recorder.buffers.total_bytes
+
+    @property
+    def finished(self) -> bool:
+        return self._recorder.program.finished
+
+    def advance(self, flops: float) -> float:
+        return self._recorder.program.advance(flops)
+
+    def result(self) -> Floats:
+        return self._output.array.copy()
+
+
+def _edited(logits: Floats, edits: LogitEdits | None) -> Floats:
+    if edits is None:
+        return logits
+    if edits.allowed is None:
+        edited = logits.copy()
+    else:
+        edited = np.full_like(logits, -np.inf)
+        edited[edits.allowed] = logits[edits.allowed]
+    edited[edits.biased] += edits.bias
+    repeated, penalty = edited[edits.repeated], edits.repetition_penalty
+    edited[edits.repeated] = np.where(repeated > 0, repeated / penalty, repeated * penalty)
+    edited[edits.penalized] -= edits.penalty
+    return edited

@@ -1,0 +1,191 @@
+"""What a model may ask of a back end.
+
+Activations are float32 and two-dimensional, tokens by features. Indices are int32. Only the back
+end that made a tensor, matrix or cache knows what is inside it.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from foveal.arrays import Array, Floats, Indices
+
+Tensor: TypeAlias = Any
+Matrix: TypeAlias = Any
+KVCache: TypeAlias = Any
+
+Precision: TypeAlias = Literal["bfloat16", "float32"]
+Activation: TypeAlias = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
+
+BLOCK_TOKENS = 16
+BYTES_PER_VALUE: dict[Precision, int] = {"bfloat16": 2, "float32": 4}
+
+
+class StoredMatrix(Protocol):
+    """A weight of a checkpoint, read as outputs by everything else."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def pieces(self) -> Iterator[Array]:
+        """Runs of whole rows, each valid until the next. bf16 comes as uint16."""
+
+
+class KVShape(NamedTuple):
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+
+class Paging(NamedTuple):
+    """Which sequences a step's rows belong to, and where their keys and values live."""
+
+    cache: KVCache
+    # Per sequence: its first row, its rows, its length with those rows, and the index of its
+    # first block in `block_ids`.
+    sequences: Tensor
+    block_ids: Tensor
+
+
+@dataclass(frozen=True)
+class LogitEdits:
+    """Changes to one row of logits before a draw, in this order. Ids are unique in each array."""
+
+    allowed: Indices | None
+    biased: Indices
+    bias: Floats
+    repeated: Indices
+    repetition_penalty: float
+    penalized: Indices
+    penalty: Floats
+
+
+class Draw(NamedTuple):
+    """How to pick a token from one row of logits. Temperature 0 is greedy, and top_k 0 is off."""
+
+    temperature: float = 0.0
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    uniform: float = 0.0  # Picks the token at this point of the distribution, in order of id.
+    edits: LogitEdits | None = None
+
+
+class Scores(NamedTuple):
+    """Per row: one token's logprob and rank, and the likeliest tokens. Ties go to the lower id."""
+
+    logprobs: Floats
+    ranks: Indices
+    top_tokens: Indices
+    top_logprobs: Floats
+
+
+class Input(NamedTuple):
+    """The type and largest shape of an input of a recording. Its first axis may vary."""
+
+    shape: tuple[int, ...]
+    dtype: type[np.generic] = np.int32
+
+
+class Replay(Protocol):
+    @property
+    def memory_bytes(self) -> int:
+        """The memory set aside for the largest inputs."""
+
+    def __call__(self, *inputs: Array) -> Sequence[Tensor]:
+        """The outputs are valid until the next call."""
+
+
+class Job(Protocol):
+    """Work that can be done a little at a time."""
+
+    @property
+    def memory_bytes(self) -> int:
+        """The memory set aside for its activations."""
+
+    @property
+    def finished(self) -> bool: ...
+
+    def advance(self, flops: float) -> float:
+        """Does about this much, and always something. Returns what it did."""
+
+    def result(self) -> Floats: ...
+
+
+class Ops(Protocol):
+    precision: Precision
+
+    # Moving data in and out
+
+    def tensor(self, values: Array) -> Tensor: ...
+
+    def to_numpy(self, x: Tensor) -> Array:
+        """May share memory with `x`."""
+
+    def load_matrix(
+        self, parts: Sequence[StoredMatrix], bias: Floats | None = None, gated: bool = False
+    ) -> Matrix:
+        """Stacks the outputs of `parts`. A gated matrix has two parts: gate, then up."""
+
+    def kv_block_bytes(self, shape: KVShape) -> int: ...
+
+    def new_kv_cache(self, shape: KVShape, blocks: int) -> KVCache: ...
+
+    # Layers
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor: ...
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        activation: Activation = "none",
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """activation(x W + bias) + residual. If gated, activation(gate) * up + residual."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor: ...
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor: ...
+
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
+        """Per position, the cosines of position times frequency, then the sines."""
+
+    def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
+        """Turns channels (i, i + head_dim / 2) of every head."""
+
+    def paged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scale: float
+    ) -> Tensor:
+        """Stores the keys and values of every row, and only then attends causally."""
+
+    def ragged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], head_dim: int, scale: float
+    ) -> Tensor:
+        """Full attention within each of the consecutive runs of rows that `lengths` gives."""
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+        """Cuts the features into consecutive groups."""
+
+    def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Output row i is the rows of `x` that `rows[i]` lists, side by side."""
+
+    def scatter_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
+        """Overwrites `x[rows]`."""
+
+    # Logits
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        """One draw per row. Gives -1 where the largest logit is not finite. `logits` is kept."""
+
+    def score(self, logits: Tensor, rows: Indices, tokens: Indices, top: int) -> Scores: ...
+
+    # Running many ops at once. `function` gets the Ops to call, and may not read any value.
+
+    def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> Replay:
+        """Prepares `function(ops, *inputs)` to be run many times."""
+
+    def defer(self, function: Callable[["Ops"], Tensor]) -> Job:
+        """Prepares `function(ops)` to be run once, in pieces."""

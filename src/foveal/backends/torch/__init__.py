@@ -1,0 +1,5 @@
+"""The Ops protocol in plain PyTorch: the readable reference for every native op."""
+
+from foveal.backends.torch.ops import TorchOps
+
+__all__ = ["TorchOps"]

@@ -1,0 +1,160 @@
+"""Each op as its definition, with no thought for speed."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from foveal.arrays import Array, Floats, Indices, to_float32
+from foveal.backends.eager import EagerJob, EagerReplay
+from foveal.backends.ops import (
+    BLOCK_TOKENS,
+    Activation,
+    Draw,
+    Input,
+    KVShape,
+    Ops,
+    Paging,
+    Precision,
+    Scores,
+    StoredMatrix,
+)
+from foveal.backends.torch import sampling
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+
+class Matrix(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+    gated: bool
+
+
+class TorchOps:
+    def __init__(self, precision: Precision) -> None:
+        self.precision = precision
+        self._dtype: torch.dtype = getattr(torch, precision)
+
+    def tensor(self, values: Array) -> Tensor:
+        return torch.from_numpy(np.array(values))
+
+    def to_numpy(self, x: Tensor) -> Array:
+        return x.numpy()
+
+    def load_matrix(
+        self, parts: Sequence[StoredMatrix], bias: Floats | None = None, gated: bool = False
+    ) -> Matrix:
+        pieces = (piece for part in parts for piece in part.pieces())
+        weight = torch.cat([torch.from_numpy(to_float32(p)).to(self._dtype) for p in pieces])
+        return Matrix(weight, None if bias is None else self.tensor(bias), gated)
+
+    def kv_block_bytes(self, shape: KVShape) -> int:
+        return 2 * BLOCK_TOKENS * math.prod(shape) * self._dtype.itemsize
+
+    def new_kv_cache(self, shape: KVShape, blocks: int) -> Tensor:
+        slots = blocks * BLOCK_TOKENS
+        return torch.empty(shape.layers, 2, slots, *shape[1:], dtype=self._dtype)
+
+    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+        return table.weight[ids].float()
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        activation: Activation = "none",
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        y = functional.linear(self._matrix_input(x), weight.weight.float(), weight.bias)
+        if weight.gated:
+            gate, up = y.chunk(2, dim=1)
+            y = ACTIVATIONS[activation](gate) * up
+        else:
+            y = ACTIVATIONS[activation](y)
+        return y if residual is None else y + residual
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return x * torch.rsqrt(x.square().mean(dim=1, keepdim=True) + epsilon) * weight
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+
+    def rotary_angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
+        angles = torch.outer(positions.float(), frequencies)
+        return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
+        cos, sin = angles[:, None].chunk(2, dim=2)
+        first, second = _heads(x, angles.shape[1]).chunk(2, dim=2)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2).flatten(1)
+
+    def paged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scale: float
+    ) -> Tensor:
+        keys, values = paging.cache[layer]
+        q, k, v = (_heads(x, keys.shape[2]) for x in (q, k, v))
+        sequences = []
+        for first_row, count, length, first_block in paging.sequences.tolist():
+            rows, positions = slice(first_row, first_row + count), torch.arange(length)
+            blocks = paging.block_ids[first_block + positions // BLOCK_TOKENS]
+            slots = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
+            keys[slots[-count:]] = k[rows].to(self._dtype)
+            values[slots[-count:]] = v[rows].to(self._dtype)
+            sequences.append((q[rows], slots, positions <= positions[-count:, None]))
+        return torch.cat(
+            [self._attend(own, keys[at], values[at], scale, sees) for own, at, sees in sequences]
+        )
+
+    def ragged_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], head_dim: int, scale: float
+    ) -> Tensor:
+        runs = zip(*(torch.split(_heads(x, head_dim), [*lengths]) for x in (q, k, v)), strict=True)
+        return torch.cat([self._attend(q, k, v, scale) for q, k, v in runs])
+
+    def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+        return torch.split(x, list(widths), dim=1)
+
+    def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows].flatten(1)
+
+    def scatter_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
+        x[rows] = values
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return [sampling.draw_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
+
+    def score(self, logits: Tensor, rows: Indices, tokens: Indices, top: int) -> Scores:
+        return sampling.score(logits[self.tensor(rows)], self.tensor(tokens).long(), top)
+
+    def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> EagerReplay:
+        return EagerReplay(self, function)
+
+    def defer(self, function: Callable[[Ops], Tensor]) -> EagerJob:
+        return EagerJob(self, function)
+
+    def _matrix_input(self, x: Tensor) -> Tensor:
+        """Rounded to the working precision. Sums are float32 all the same."""
+        return x.to(self._dtype).float()
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | None = None
+    ) -> Tensor:
+        q, k, v = (self._matrix_input(x).transpose(0, 1)[None] for x in (q, k, v))
+        out = functional.scaled_dot_product_attention(
+            q, k, v, visible, scale=scale, enable_gqa=True
+        )
+        return out[0].transpose(0, 1).flatten(1)
+
+
+def _heads(x: Tensor, head_dim: int) -> Tensor:
+    return x.reshape(len(x), -1, head_dim)

@@ -1,0 +1,138 @@
+"""`foveal chat`: one streamed answer, or a conversation."""
+
+import argparse
+import contextlib
+import os
+import re
+import sys
+from typing import TYPE_CHECKING, Any
+
+from foveal.cli.flags import add_engine_flags, engine_options
+from foveal.errors import FovealError, InputError
+from foveal.sampling_params import RequestOutputKind, SamplingParams
+
+if TYPE_CHECKING:
+    from foveal.engine.engine import Engine
+
+SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "max_tokens": int}
+HELP = "/image PATH adds an image to your next message, /clear starts over, Ctrl-D leaves."
+# A model's text must not drive the terminal.
+CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="foveal chat",
+        usage="%(prog)s MODEL [--image PATH]... [flags] [QUESTION]",
+        description="Streams a model's answer. With no question, starts a conversation.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the hub")
+    parser.add_argument("question", metavar="QUESTION", nargs="?")
+    parser.add_argument("--image", action="append", default=[], metavar="PATH", help="or a URL")
+    parser.add_argument("--system-prompt", metavar="TEXT")
+    sampling = parser.add_argument_group(
+        "sampling", "The defaults are the model's own. If it has none, the answer is greedy."
+    )
+    for name, kind in SAMPLING_FLAGS.items():
+        metavar = "N" if kind is int else "X"
+        sampling.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar)
+    add_engine_flags(parser)
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from foveal.engine.engine import Engine
+
+    given = {k: v for k, v in vars(arguments).items() if k in SAMPLING_FLAGS and v is not None}
+    # Slips in these should not wait for a model to load.
+    SamplingParams(**given)
+    images = [_image_part(source) for source in arguments.image]
+
+    engine = Engine(engine_options(arguments))
+    chosen = {"max_tokens": None} | engine.sampling_defaults | given
+    chosen.setdefault("temperature", 1.0 if chosen.keys() & {"top_p", "top_k"} else 0.0)
+    params = SamplingParams(**chosen, output_kind=RequestOutputKind.DELTA)
+    conversation = Conversation(engine, params, arguments.system_prompt, images)
+    if arguments.question is None:
+        _converse(conversation)
+    else:
+        conversation.ask(arguments.question)
+
+
+class Conversation:
+    def __init__(
+        self, engine: "Engine", params: SamplingParams, system: str | None, images: list[Any]
+    ) -> None:
+        self._engine = engine
+        self._params = params
+        self._opening: list[Any] = [{"role": "system", "content": system}] if system else []
+        self._messages = self._opening
+        self.images = images  # For the next question.
+
+    def clear(self) -> None:
+        self._messages, self.images = self._opening, []
+
+    def ask(self, question: str) -> None:
+        """Prints the answer as it comes. A turn that fails or is interrupted is forgotten."""
+        from foveal.prompts.chat import ChatOptions
+
+        content = [*self.images, {"type": "text", "text": question}]
+        messages = [*self._messages, {"role": "user", "content": content}]
+        self._engine.add(
+            "chat", self._engine.prompts.from_chat(messages, ChatOptions()), self._params
+        )
+        answer, reason = "", None
+        try:
+            while self._engine.busy:
+                for output in self._engine.step():
+                    text, reason = output.outputs[0].text, output.outputs[0].finish_reason
+                    text = text if answer else text.lstrip()
+                    answer += text
+                    shown = CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text
+                    print(shown, end="", flush=True)
+        finally:
+            self._engine.abort("chat")
+            print(flush=True)
+        if reason == "error":
+            raise FovealError("the model's logits are not finite, so its weights may be damaged")
+        if reason == "length":
+            print("foveal: the answer was cut off by --max-tokens or the context", file=sys.stderr)
+        self._messages, self.images = [*messages, {"role": "assistant", "content": answer}], []
+
+
+def _converse(conversation: Conversation) -> None:
+    interactive = sys.stdin.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives input() editing and history)
+        print(HELP, file=sys.stderr)
+    while True:
+        try:
+            line = input("> " if interactive and sys.stdout.isatty() else "").strip()
+        except EOFError:
+            return
+        command, _, rest = line.partition(" ")
+        try:
+            if command == "/image":
+                conversation.images.append(_image_part(rest.strip().strip("'\"")))
+            elif line == "/clear":
+                conversation.clear()
+            elif line:
+                conversation.ask(line)
+        except (FovealError, KeyboardInterrupt) as error:
+            if not interactive:
+                raise
+            print(f"foveal: {str(error) or 'interrupted'}", file=sys.stderr)
+
+
+def _image_part(source: str) -> dict[str, Any]:
+    from foveal.media.images import load_image
+    from foveal.media.urls import read_url
+
+    try:
+        is_url = re.match(r"(https?|file)://|data:", source)
+        image = load_image(read_url(source, os.sep) if is_url else os.path.expanduser(source))
+    except InputError as error:
+        raise InputError(f"image {source[:200]}: {error}") from error
+    return {"type": "image_pil", "image_pil": image}

@@ -1,0 +1,1 @@
+"""The loop: requests, their scheduling, and their outputs."""

@@ -1,0 +1,61 @@
+"""Hands out KV blocks by number, and remembers what the full ones hold."""
+
+from collections import OrderedDict
+
+
+class BlockPool:
+    """Every block is either in use, free and empty, or free but still cached."""
+
+    def __init__(self, blocks: int) -> None:
+        self.blocks = blocks
+        self._users: dict[int, int] = {}
+        # Blocks from this number on were never used. They go last, so their memory stays untouched.
+        self._untouched = 0
+        self._empty: list[int] = []
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return self.blocks - len(self._users)
+
+    def allocate(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        elif self._untouched < self.blocks:
+            block = self._untouched
+            self._untouched += 1
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_of[self._hash_of.pop(block)]
+        self._users[block] = 1
+        return block
+
+    def share(self, content: bytes) -> int | None:
+        """The block that holds this content, with one more user, if there is one."""
+        block = self._block_of.get(content)
+        if block is not None:
+            self._evictable.pop(block, None)
+            self._users[block] = self._users.get(block, 0) + 1
+        return block
+
+    def publish(self, block: int, content: bytes) -> None:
+        if content not in self._block_of:
+            self._block_of[content] = block
+            self._hash_of[block] = content
+
+    def release(self, block: int) -> None:
+        self._users[block] -= 1
+        if self._users[block] == 0:
+            del self._users[block]
+            if block in self._hash_of:
+                self._evictable[block] = None
+            else:
+                self._empty.append(block)
+
+    def forget_contents(self) -> None:
+        self._empty += self._evictable
+        self._evictable.clear()
+        self._block_of.clear()
+        self._hash_of.clear()

@@ -1,0 +1,58 @@
+"""Turns a stream of tokens into a stream of text."""
+
+from collections.abc import Sequence
+
+from foveal.prompts.tokenizer import Tokenizer
+
+CONTEXT_TOKENS = 6
+REPLACEMENT = "\ufffd"
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours, so each is decoded after a few before it."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        skip_special_tokens: bool = True,
+        spaces_between_special_tokens: bool = True,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._skip = skip_special_tokens
+        self._joins_added = not (skip_special_tokens or spaces_between_special_tokens)
+        self._held: list[int] = []  # Tokens that end inside a character.
+        self._set_context(list(prompt_ids[-CONTEXT_TOKENS:]))
+        if self._context_text.endswith(REPLACEMENT):  # The prompt ends inside a character.
+            self._set_context([])
+
+    def push(self, token: int) -> str:
+        """The text that this token completes."""
+        self._held.append(token)
+        text = self._held_text()
+        return "" if text.endswith(REPLACEMENT) else self._emit(text)
+
+    def flush(self) -> str:
+        """Whatever was held back, with U+FFFD for an unfinished character."""
+        return self._emit(self._held_text()) if self._held else ""
+
+    def _held_text(self) -> str:
+        ids = self._context + self._held
+        if self._joins_added and len(ids) > 1 and all(map(self._tokenizer.is_added, ids[-2:])):
+            return self._tokenizer.decode(self._held)
+        text = self._tokenizer.decode(ids, self._skip)
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
+        # Byte fallback decodes a run of bytes as a whole, so one bad byte spoils the context too.
+        return self._tokenizer.decode(self._held, self._skip)
+
+    def _emit(self, text: str) -> str:
+        # A skipped token has no text, and would leave the next one looking like the first.
+        if text:
+            self._set_context(self._held)
+        self._held = []
+        return text
+
+    def _set_context(self, ids: list[int]) -> None:
+        self._context = ids
+        self._context_text = self._tokenizer.decode(ids, self._skip)

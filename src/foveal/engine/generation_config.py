@@ -1,0 +1,52 @@
+"""What a checkpoint says about generating: its end tokens and its sampling defaults."""
+
+from pathlib import Path
+from typing import Any
+
+from foveal import checks
+from foveal.errors import InputError, ModelError
+from foveal.options import EngineOptions
+from foveal.sampling_params import SamplingParams
+from foveal.weights.settings import Settings
+
+FILE = "generation_config.json"
+FIELDS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "max_new_tokens",
+)
+
+
+def read_eos_ids(folder: Path, config: Settings, tokenizer_eos_id: int | None) -> set[int]:
+    """Checkpoints scatter their end tokens over several files, and any of them ends an answer."""
+    ids = {tokenizer_eos_id}
+    for settings in (config, config.section("text_config"), Settings.read(folder / FILE, False)):
+        value = settings.values.get("eos_token_id")
+        ids.update(value if isinstance(value, list) else [value])
+    return {id_ for id_ in ids if isinstance(id_, int)}
+
+
+def read_sampling_defaults(folder: Path, options: EngineOptions) -> dict[str, Any]:
+    """Keywords for SamplingParams."""
+    if options.generation_config == "vllm":
+        values = {}
+    elif options.generation_config == "auto":
+        values = dict(Settings.read(folder / FILE, required=False).values)
+    else:
+        values = dict(Settings.read(Path(options.generation_config) / FILE).values)
+    values |= checks.mapping(
+        "override_generation_config", options.override_generation_config, FIELDS
+    )
+    defaults = {name: values[name] for name in FIELDS if values.get(name) is not None}
+    if "max_new_tokens" in defaults:
+        defaults["max_tokens"] = defaults.pop("max_new_tokens")
+    try:
+        SamplingParams(**defaults)
+    except InputError as error:
+        raise ModelError(f"{FILE}, with its overrides: {error}") from error
+    return defaults

@@ -1,0 +1,58 @@
+"""What the scheduler knows about one choice of one request."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence as Items
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from foveal.backends.ops import BLOCK_TOKENS
+
+
+class Span(Protocol):
+    """Tokens that cannot be computed until an image is encoded."""
+
+    @property
+    def key(self) -> str: ...
+    @property
+    def start(self) -> int: ...
+    @property
+    def end(self) -> int: ...
+    @property
+    def num_embeddings(self) -> int: ...
+
+
+@dataclass(eq=False)
+class Sequence:
+    token_ids: list[int]  # The prompt, then the output.
+    spans: Items[Span] = ()
+    salt: str = ""
+    order: tuple[int, ...] = ()  # Lower goes first, and is preempted last.
+    reads_cache: bool = True
+
+    num_computed: int = 0  # Tokens whose keys and values are in `block_ids`.
+    num_cached: int = 0  # Those of them that came from the prefix cache.
+    block_ids: list[int] = field(default_factory=list)
+    pinned: set[Span] = field(default_factory=set)
+    _hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def num_pending(self) -> int:
+        return len(self.token_ids) - self.num_computed
+
+    @property
+    def missing_blocks(self) -> int:
+        return -(-len(self.token_ids) // BLOCK_TOKENS) - len(self.block_ids)
+
+    def block_hash(self, index: int) -> bytes:
+        """Identifies a full block by all that its keys and values depend on."""
+        while len(self._hashes) <= index:
+            start = len(self._hashes) * BLOCK_TOKENS
+            end = start + BLOCK_TOKENS
+            # Placeholder ids are the same for every image, so the images count too.
+            images = [(s.key, s.start) for s in self.spans if s.start < end and start < s.end]
+            before = self._hashes[-1] if self._hashes else self.salt
+            digest = hashlib.blake2b(ascii((before, images)).encode(), digest_size=20)
+            digest.update(array("i", self.token_ids[start:end]))
+            self._hashes.append(digest.digest())
+        return self._hashes[index]

@@ -1,0 +1,1 @@
+"""The import paths that vLLM has."""

@@ -1,0 +1,69 @@
+"""The cores and memory that this process may use, containers included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The processors in the affinity mask, or fewer if a cgroup quota would throttle them."""
+    if hasattr(os, "sched_getaffinity"):
+        cores = float(len(os.sched_getaffinity(0)))
+    else:
+        cores = os.cpu_count() or 1
+    for group in _cgroups(root, "cpu"):
+        limit = _words(group / "cpu.max") or (
+            _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        )
+        if len(limit) == 2 and limit[0].isdigit():
+            cores = min(cores, int(limit[0]) / int(limit[1]))
+    return max(1, math.floor(cores))
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can still be taken without swapping. The page cache counts as free."""
+    available = _table(root / "proc/meminfo").get("MemAvailable:")
+    free = total_memory(root) if available is None else available * 1024
+    for group, limit in _memory_limits(root):
+        usage = _table(group / "memory.stat")
+        free = min(free, limit - usage.get("anon", usage.get("total_rss", 0)))
+    return max(0, free)
+
+
+def total_memory(root: Path = Path("/")) -> int:
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(limit for _, limit in _memory_limits(root))])
+
+
+def _memory_limits(root: Path) -> Iterator[tuple[Path, int]]:
+    for group in _cgroups(root, "memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            yield group, int(limit[0])
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, under version 1 and version 2."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for ancestor in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / ancestor
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _read(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _words(path: Path) -> list[str]:
+    return _read(path).split()
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

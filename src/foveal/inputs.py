@@ -1,0 +1,23 @@
+"""The forms that a prompt can take."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, TypedDict
+
+
+class _Extras(TypedDict, total=False):
+    multi_modal_data: Mapping[str, Any] | None
+    multi_modal_uuids: Mapping[str, Any] | None
+    mm_processor_kwargs: Mapping[str, Any] | None
+    cache_salt: str | None
+
+
+class TextPrompt(_Extras):
+    prompt: str
+
+
+class TokensPrompt(_Extras):
+    prompt_token_ids: Sequence[int]
+
+
+PromptType: TypeAlias = str | Sequence[int] | TextPrompt | TokensPrompt
+Message: TypeAlias = Mapping[str, Any]

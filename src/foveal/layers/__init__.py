@@ -1,0 +1,1 @@
+"""The parts that models are made of. Each loads its weights when built, then calls ops."""

@@ -1,0 +1,45 @@
+"""Feed-forward layers."""
+
+from foveal.backends.ops import Activation, Ops, Tensor
+from foveal.errors import ModelError
+from foveal.weights.settings import Settings
+from foveal.weights.source import Weights
+
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+}
+
+
+def read_activation(config: Settings, default: str) -> Activation:
+    name = config.get("hidden_act", default)
+    if name not in ACTIVATIONS:
+        raise ModelError(f"{config.origin}: the activation {name!r} is not supported")
+    return ACTIVATIONS[name]
+
+
+class MLP:
+    def __init__(self, weights: Weights, width: int, inner: int, activation: Activation) -> None:
+        self.fc1 = weights.linear("fc1", inner, width, bias=True)
+        self.fc2 = weights.linear("fc2", width, inner, bias=True)
+        self.activation = activation
+
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
+        return ops.linear(ops.linear(x, self.fc1, self.activation), self.fc2, residual=residual)
+
+
+class GatedMLP:
+    def __init__(
+        self, weights: Weights, width: int, inner: int, activation: Activation, bias: bool
+    ) -> None:
+        self.gate_up = weights.gated("gate_proj", "up_proj", inner, width, bias)
+        self.down = weights.linear("down_proj", width, inner, bias)
+        self.activation = activation
+
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
+        inner = ops.linear(x, self.gate_up, self.activation)
+        return ops.linear(inner, self.down, residual=residual)

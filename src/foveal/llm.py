@@ -1,0 +1,194 @@
+"""Offline inference, in the shape of vLLM's `LLM`."""
+
+import itertools
+import numbers
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from foveal import checks
+from foveal.engine.engine import Engine
+from foveal.errors import InputError
+from foveal.inputs import Message, PromptType
+from foveal.options import EngineOptions
+from foveal.outputs import RequestOutput
+from foveal.progress import Progress
+from foveal.prompts.chat import ChatOptions
+from foveal.prompts.processor import Prompt
+from foveal.prompts.tokenizer import Tokenizer
+from foveal.sampling_params import RequestOutputKind, SamplingParams
+
+# A call holds about this much in processed images. Later ones are processed again in their turn.
+MAX_HELD_IMAGE_BYTES = 512 << 20
+
+
+@dataclass
+class _Entry:
+    id: str
+    prepare: Callable[[], Prompt]
+    params: SamplingParams
+    priority: int
+    prompt: Prompt | None = None
+    image_bytes: int = 0
+
+
+class LLM:
+    """A loaded model. The keywords are the engine's options; see docs/options.md."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._engine = Engine(EngineOptions.from_keywords(model, **options))
+        self._ids = itertools.count()
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Completes one prompt or several, and returns their outputs in the same order."""
+        checks.one_of("lora_request", lora_request, [None])
+        if isinstance(prompts, str | Mapping):
+            listed: list[Any] = [prompts]
+        else:
+            listed = checks.items("prompts", prompts)
+            if listed and isinstance(listed[0], numbers.Integral):
+                listed = [listed]
+        prepare = self._engine.prompts.from_prompt
+        work = [partial(prepare, p, mm_processor_kwargs, tokenization_kwargs) for p in listed]
+        return self._run(work, sampling_params, priority, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or several, and returns their outputs in the same order."""
+        checks.one_of("lora_request", lora_request, [None])
+        listed = checks.items("messages", messages)
+        if listed and not isinstance(listed[0], list | tuple):
+            listed = [listed]
+        options = ChatOptions(
+            chat_template,
+            chat_template_content_format,
+            add_generation_prompt,
+            continue_final_message,
+            tools,
+            chat_template_kwargs,
+        )
+        prepare = self._engine.prompts.from_chat
+        work = [
+            partial(prepare, m, options, mm_processor_kwargs, tokenization_kwargs) for m in listed
+        ]
+        return self._run(work, sampling_params, priority, use_tqdm)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._engine.prompts.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What applies when no parameters are passed: the model's generation_config.json."""
+        return SamplingParams(**self._engine.sampling_defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        """Forgets all computed keys, values and image embeddings."""
+        with self._lock:
+            self._engine.reset_prefix_cache()
+        return True
+
+    def reset_mm_cache(self) -> None:
+        """Forgets all processed images."""
+        with self._lock:
+            if images := self._engine.prompts.images:
+                images.loader.cache.clear()
+
+    def _run(
+        self,
+        work: Sequence[Callable[[], Prompt]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None,
+        priority: Sequence[int] | None,
+        use_tqdm: bool | Callable[..., Any],
+    ) -> list[RequestOutput]:
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        if isinstance(sampling_params, SamplingParams):
+            sampling_params = [sampling_params] * len(work)
+        params = _one_each("sampling_params", sampling_params, len(work))
+        priorities = _one_each(
+            "priority", [0] * len(work) if priority is None else priority, len(work)
+        )
+        entries = [
+            _Entry(str(next(self._ids)), *fields)
+            for fields in zip(work, params, priorities, strict=True)
+        ]
+        with self._lock:
+            self._check(entries)
+            try:
+                with closing(Progress(len(entries), use_tqdm)) as progress:
+                    outputs = self._finish(entries, progress)
+            finally:
+                for entry in entries:
+                    self._engine.abort(entry.id)
+        return [outputs[entry.id] for entry in entries]
+
+    def _check(self, entries: Sequence[_Entry]) -> None:
+        """Finds any invalid input before the model has spent time on the others."""
+        held = 0
+        for number, entry in enumerate(entries):
+            try:
+                params = self._engine.rules.checked(entry.params)
+                entry.priority = checks.integer("priority", entry.priority)
+                prompt = entry.prepare()
+            except InputError as error:
+                if len(entries) == 1:
+                    raise
+                raise InputError(f"prompt {number}: {error}") from error
+            entry.params = replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
+            entry.image_bytes = sum(image.item.nbytes for image in prompt.images)
+            held += entry.image_bytes
+            if held <= MAX_HELD_IMAGE_BYTES or not prompt.images:
+                entry.prompt = prompt
+
+    def _finish(self, entries: Sequence[_Entry], progress: Progress) -> dict[str, RequestOutput]:
+        queue = deque(sorted(entries, key=lambda entry: entry.priority))
+        sizes = {entry.id: entry.image_bytes for entry in entries}
+        outputs, held = {}, 0
+        while queue or self._engine.busy:
+            while queue and held <= MAX_HELD_IMAGE_BYTES:
+                entry = queue.popleft()
+                prompt, entry.prompt = entry.prompt or entry.prepare(), None
+                self._engine.add(entry.id, prompt, entry.params, entry.priority)
+                held += entry.image_bytes
+            for output in self._engine.step():
+                outputs[output.request_id] = output
+                held -= sizes[output.request_id]
+                progress.count(output)
+        return outputs
+
+
+def _one_each(name: str, values: object, prompts: int) -> list[Any]:
+    listed = checks.items(name, values)
+    if len(listed) != prompts:
+        raise InputError(f"{name} has {len(listed)} entries for {prompts} prompts")
+    return listed

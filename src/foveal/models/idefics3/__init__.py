@@ -1,0 +1,6 @@
+"""Idefics3, the architecture of SmolVLM: SigLIP over tiles, a pixel shuffle, and Llama."""
+
+from foveal.models.idefics3.model import build
+from foveal.models.idefics3.processor import Processor
+
+__all__ = ["Processor", "build"]

@@ -1,0 +1,143 @@
+"""Cuts an image into square tiles plus one overview, and lays out their tokens."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from foveal import checks
+from foveal.arrays import Floats
+from foveal.errors import InputError, ModelError
+from foveal.media.views import Normalization, View
+from foveal.models.base import Item
+from foveal.models.idefics3.model import read_tower
+from foveal.weights.settings import Settings
+
+FENCE = "<fake_token_around_image>"
+OVERVIEW = "<global-img>"
+MAX_EDGE = 4096
+
+Size = tuple[int, int]  # Width, height.
+
+
+class Options(NamedTuple):
+    size: int | Size | None  # The longest edge, an exact size, or the image's own.
+    split: bool
+
+
+class Processor:
+    placeholder = "<image>"
+
+    def __init__(self, config: Settings, folder: Path) -> None:
+        # transformers 5 saves these settings inside the processor's file.
+        settings = Settings.read(folder / "processor_config.json", False).section("image_processor")
+        if not settings.values:
+            settings = Settings.read(folder / "preprocessor_config.json")
+        tower, factor = read_tower(config)
+        self._tile = settings.section("max_image_size").size("longest_edge", 364)
+        if self._tile != tower.image_size:
+            raise ModelError(
+                f"{settings.origin} cuts tiles of {self._tile} pixels, "
+                f"but the tower takes {tower.image_size}"
+            )
+        self._tokens_per_view = (tower.side // factor) ** 2
+        self._filter = Image.Resampling(settings.get("resample", 1))
+        normalize = settings.get("do_normalize", True)
+        self._normalization = Normalization(
+            settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1,
+            tuple(settings.get("image_mean", [0.5] * 3)) if normalize else (0,),
+            tuple(settings.get("image_std", [0.5] * 3)) if normalize else (1,),
+        )
+        self._defaults = {
+            "size": settings.get("size", {"longest_edge": 4 * 364}),
+            "do_image_splitting": settings.get("do_image_splitting", True),
+            "do_resize": settings.get("do_resize", True),
+        }
+
+    def options(self, overrides: Mapping[str, Any]) -> Options:
+        chosen = self._defaults | checks.mapping("mm_processor_kwargs", overrides, self._defaults)
+        edges = checks.mapping("size", chosen["size"], ("longest_edge", "width", "height"))
+        edges = {k: checks.integer(f"size.{k}", n, 1, MAX_EDGE) for k, n in edges.items()}
+        if edges.keys() not in ({"longest_edge"}, {"width", "height"}):
+            raise InputError("size must have either longest_edge, or width and height")
+        size = edges.get("longest_edge") or (edges["width"], edges["height"])
+        return Options(
+            size if checks.boolean("do_resize", chosen["do_resize"]) else None,
+            checks.boolean("do_image_splitting", chosen["do_image_splitting"]),
+        )
+
+    def process(self, image: Image.Image, options: Options) -> Item:
+        tile = self._tile
+        # Resizing once would be sharper and quicker, but the model was trained on these pixels.
+        image = image.resize(_first_size(image.size, options), self._filter)
+        rows, columns = self._grid(image.size, options)
+        tiles = []
+        if rows * columns > 1:
+            image = image.resize((columns * tile, rows * tile), self._filter)
+            grid = np.asarray(image).reshape(rows, tile, columns, tile, 3)
+            tiles = [grid[row, :, column] for row, column in np.ndindex(rows, columns)]
+        overview = np.asarray(image.resize((tile, tile), self._filter))
+        views = tuple(View(pixels, self._normalization) for pixels in [*tiles, overview])
+        return Item(self._layout(rows, columns), views)
+
+    def from_embeddings(self, embeddings: Floats, extras: Mapping[str, Any]) -> Item:
+        extras = checks.mapping(
+            "a dict of image embeddings", extras, ("image_embeds", "image_grid")
+        )
+        grid = checks.items("image_grid", extras.get("image_grid", (1, 1)))
+        if len(grid) != 2:
+            raise InputError("image_grid must give the rows and the columns of tiles")
+        rows, columns = (checks.integer("image_grid", n, low=1) for n in grid)
+        expected = _view_count(rows, columns) * self._tokens_per_view
+        if len(embeddings) != expected:
+            raise InputError(
+                f"it has {len(embeddings)} embeddings, but {rows}x{columns} tiles take {expected}. "
+                "Give the tiles' rows and columns as image_grid"
+            )
+        return Item(self._layout(rows, columns), embeddings=embeddings)
+
+    def dummy(self, options: Options, size: Size | None) -> Item:
+        rows, columns = self._grid(_first_size(size or (MAX_EDGE, MAX_EDGE), options), options)
+        blank = View(np.zeros((self._tile, self._tile, 3), np.uint8), self._normalization)
+        return Item(self._layout(rows, columns), (blank,) * _view_count(rows, columns))
+
+    def _grid(self, size: Size, options: Options) -> tuple[int, int]:
+        """Rows and columns of tiles. The longer side is rounded up first, and the other follows."""
+        if not options.split:
+            return 1, 1
+        long = math.ceil(max(size) / self._tile) * self._tile
+        width, height = _scaled(size, long)
+        return max(1, math.ceil(height / self._tile)), max(1, math.ceil(width / self._tile))
+
+    def _layout(self, rows: int, columns: int) -> str:
+        slots = self.placeholder * self._tokens_per_view
+        overview = f"{FENCE}{OVERVIEW}{slots}{FENCE}"
+        if rows * columns == 1:
+            return overview
+        lines = (
+            "".join(f"{FENCE}<row_{row + 1}_col_{column + 1}>{slots}" for column in range(columns))
+            for row in range(rows)
+        )
+        return "\n".join(lines) + "\n\n" + overview
+
+
+def _view_count(rows: int, columns: int) -> int:
+    return 1 if rows * columns == 1 else rows * columns + 1
+
+
+def _first_size(size: Size, options: Options) -> Size:
+    if not isinstance(options.size, int):
+        return options.size or size
+    width, height = _scaled(size, options.size)
+    if size[0] >= size[1]:
+        return width, max(1, height + height % 2)
+    return max(1, width + width % 2), height
+
+
+def _scaled(size: Size, long: int) -> Size:
+    """Truncates the short side, in the reference's own floating-point steps."""
+    aspect = size[0] / size[1]
+    return (long, int(long / aspect)) if size[0] >= size[1] else (int(long * aspect), long)

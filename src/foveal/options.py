@@ -1,0 +1,125 @@
+"""The engine's options: the keywords of `LLM`, and the flags of the command line."""
+
+import difflib
+import os
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from foveal import checks
+from foveal.errors import InputError
+
+DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+# vLLM options that cannot change what Foveal does. Any value is accepted.
+NO_EFFECT = {
+    "trust_remote_code": "a checkpoint's code is never run",
+    "enforce_eager": "there is no compilation to turn off",
+    "disable_log_stats": "no statistics are logged",
+    "disable_custom_all_reduce": "there is one rank",
+    "mm_encoder_tp_mode": "there is one rank",
+    "skip_mm_profiling": "memory is sized from shapes, without a trial run",
+    "cpu_offload_gb": "the weights are in the CPU's memory already",
+    "swap_space": "a preempted request is recomputed, not swapped",
+}
+
+# vLLM options of which Foveal has just the behaviour that these values ask for.
+FIXED: dict[str, tuple[Any, ...]] = {
+    "tensor_parallel_size": (1,),
+    "pipeline_parallel_size": (1,),
+    "data_parallel_size": (1,),
+    "quantization": (None,),
+    "load_format": ("auto", "safetensors"),
+    "config_format": ("auto", "hf"),
+    "tokenizer_mode": ("auto", "hf"),
+    "kv_cache_dtype": ("auto",),
+    "block_size": (16, None),
+    "enable_chunked_prefill": (True, None),
+    "enable_lora": (False,),
+    "enable_prompt_embeds": (False,),
+    "task": ("auto", "generate"),
+}
+
+
+def _option(default: Any, kind: type, meaning: str) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": meaning})
+
+
+@dataclass
+class EngineOptions:
+    model: str
+    tokenizer: str | None = _option(None, str, "where the tokenizer is, if not with the model")
+    revision: str | None = _option(None, str, "a branch, tag or commit on the hub")
+    download_dir: str | None = _option(None, str, "the hub cache to use")
+    hf_token: str | bool | None = _option(None, str, "the token for a gated model")
+    hf_overrides: dict[str, Any] | None = _option(None, dict, "changes to config.json")
+    dtype: Any = _option("auto", str, "auto, bfloat16 or float32; float16 runs as bfloat16")
+    device: str = _option("auto", str, "auto or cpu")
+    backend: str = _option("auto", str, "auto, native or torch")
+    num_threads: int | None = _option(None, int, "default: OMP_NUM_THREADS, else the usable cores")
+    seed: int | None = _option(0, int, "seeds the requests that bring no seed")
+    max_model_len: int | str | None = _option(None, int, "the context; auto is the most that fits")
+    max_num_seqs: int = _option(64, int, "the most sequences that run at once")
+    max_num_batched_tokens: int = _option(512, int, "the tokens of one step")
+    max_logprobs: int = _option(20, int, "the most logprobs per token; -1 is no limit")
+    kv_cache_memory_bytes: int | None = _option(None, int, "the most that the KV cache takes")
+    gpu_memory_utilization: float | None = _option(None, float, "the share of RAM to use in all")
+    enable_prefix_caching: bool = _option(True, bool, "reuse the KV of a prompt's known start")
+    limit_mm_per_prompt: dict[str, Any] | None = _option(None, dict, 'such as {"image": 4}')
+    mm_processor_kwargs: dict[str, Any] | None = _option(None, dict, "image processor options")
+    mm_processor_cache_gb: float = _option(0.25, float, "GiB of processed images to keep")
+    enable_mm_embeds: bool = _option(False, bool, "accept image embeddings in place of images")
+    allowed_local_media_path: str = _option("", str, "the folder that file:// URLs may read")
+    chat_template: str | None = _option(None, str, "a Jinja template, or the path of one")
+    generation_config: str = _option("auto", str, "auto, a folder with the file, or vllm for none")
+    override_generation_config: dict[str, Any] | None = _option(None, dict, "sampling defaults")
+
+    @classmethod
+    def from_keywords(cls, model: str | os.PathLike[str], **keywords: Any) -> "EngineOptions":
+        own = {option.name: option for option in fields(cls)}
+        for name, value in keywords.items():
+            if name in FIXED:
+                checks.one_of(name, value, FIXED[name])
+            elif name not in own and name not in NO_EFFECT:
+                close = difflib.get_close_matches(name, [*own, *FIXED, *NO_EFFECT], 1, cutoff=0.8)
+                hint = f"; did you mean {close[0]}?" if close else ""
+                raise InputError(f"the option {name} is not supported{hint}")
+        # As in vLLM, None asks for the default.
+        given = {k: v for k, v in keywords.items() if k in own and v is not None}
+        return cls(_text("model", model), **given)
+
+    def __post_init__(self) -> None:
+        self.dtype = str(self.dtype).removeprefix("torch.")
+        self.dtype = DTYPE_ALIASES.get(self.dtype, self.dtype)
+        checks.one_of("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32"))
+        checks.one_of("device", self.device, ("auto", "cpu"))
+        checks.one_of("backend", self.backend, ("auto", "native", "torch"))
+        if self.max_model_len in ("auto", -1):
+            self.max_model_len = "auto"
+        elif self.max_model_len is not None:
+            self.max_model_len = checks.integer("max_model_len", self.max_model_len, low=2)
+        for name in ("num_threads", "max_num_seqs", "max_num_batched_tokens"):
+            if getattr(self, name) is not None:
+                setattr(self, name, checks.integer(name, getattr(self, name), low=1))
+        if self.num_threads is not None and self.backend == "torch":
+            raise InputError("num_threads is for the native back end; call torch.set_num_threads")
+        if self.kv_cache_memory_bytes is not None:
+            size = checks.positive("kv_cache_memory_bytes", self.kv_cache_memory_bytes)
+            self.kv_cache_memory_bytes = int(size)
+        if self.gpu_memory_utilization is not None:
+            checks.positive("gpu_memory_utilization", self.gpu_memory_utilization, high=1)
+        if self.seed is not None:
+            self.seed = checks.integer("seed", self.seed)
+        checks.integer("max_logprobs", self.max_logprobs, low=-1)
+        checks.number("mm_processor_cache_gb", self.mm_processor_cache_gb, low=0)
+        for option in fields(self):
+            kind, value = option.metadata.get("kind"), getattr(self, option.name)
+            if kind is dict:
+                checks.mapping(option.name, value)
+            elif kind is bool:
+                checks.boolean(option.name, value)
+            elif kind is str and not isinstance(value, bool | None):
+                setattr(self, option.name, _text(option.name, value))
+
+
+def _text(name: str, value: object) -> str:
+    return checks.string(name, os.fspath(value) if isinstance(value, os.PathLike) else value)

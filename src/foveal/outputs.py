@@ -1,0 +1,56 @@
+"""What a request returns."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length", "abort", "error", "repetition"]
+
+
+@dataclass(slots=True)
+class Logprob:
+    logprob: float
+    rank: int | None = None
+    decoded_token: str | None = None
+
+
+# The chosen token first, then the likeliest ones.
+Logprobs: TypeAlias = dict[int, Logprob]
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[Logprobs] | None
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None  # The stop string or id. None for an end-of-text token.
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestMetrics:
+    """`arrival_time` is wall-clock time. The fields ending in `_ts` are `time.monotonic()`."""
+
+    arrival_time: float
+    queued_ts: float
+    first_token_ts: float = 0.0
+    last_token_ts: float = 0.0
+    first_token_latency: float = 0.0
+    num_generation_tokens: int = 0
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]  # With placeholders expanded.
+    prompt_logprobs: list[Logprobs | None] | None  # The first token has none.
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: RequestMetrics
+    num_cached_tokens: int = 0
+    lora_request: None = None

@@ -1,0 +1,43 @@
+"""Keeps special tokens that a user typed from being read as tokens.
+
+The prompt must be tokenized whole, since tokenizing its pieces changes the ids. So a mark goes
+inside each special token in the user's text, and the tokenizer deletes the marks once it has looked
+for special tokens.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+# Noncharacters, which Unicode sets aside for a program's internal use.
+MARK = "\ufdd0\ufdef\ufdd7\ufde3"
+
+
+class Guard:
+    def __init__(self, tokens: Iterable[str]) -> None:
+        self._tokens = sorted({token for token in tokens if len(token) > 1})
+        self._whole = re.compile(f"(?={'|'.join(map(re.escape, self._tokens)) or '(?!)'})(.)", re.S)
+        self._beginnings = {token[:n] for token in self._tokens for n in range(1, len(token))}
+        self._longest = max(map(len, self._tokens), default=0)
+
+    def protect(self, value: Any) -> Any:
+        """A copy of a string, or of a structure of strings, with its special tokens marked."""
+        if isinstance(value, str):
+            return self._protect_end(self._whole.sub(rf"\1{MARK}", value))
+        if isinstance(value, Mapping):
+            return {self.protect(key): self.protect(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.protect(item) for item in value]
+        return value
+
+    def _protect_end(self, text: str) -> str:
+        """Marks a token's beginning at the end, which the next part's text could complete."""
+        end = len(text.rstrip())
+        for start in range(end - 1, max(end - self._longest, -1), -1):
+            if text[start:end] in self._beginnings:
+                return text[: start + 1] + MARK + text[start + 1 :]
+        return text
+
+
+def unmarked(text: str) -> str:
+    return text.replace(MARK, "")

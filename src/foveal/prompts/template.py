@@ -1,0 +1,122 @@
+"""Chat templates, rendered in Jinja's sandbox."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from foveal.errors import InputError
+from foveal.inputs import Message
+from foveal.weights.settings import Settings
+
+if TYPE_CHECKING:
+    import jinja2
+
+CUT_HERE = "\ufdd1\ufdee\ufdd6\ufde2"
+
+
+def read_chat_template(folder: Path, tokenizer_config: Settings) -> str | None:
+    """A file of its own wins: beside one, the tokenizer's copy may be for text alone."""
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text("utf-8")
+    for settings in (Settings.read(folder / "chat_template.json", False), tokenizer_config):
+        template = settings.values.get("chat_template")
+        if isinstance(template, list):
+            template = next((t["template"] for t in template if t["name"] == "default"), None)
+        if template:
+            return str(template)
+    return None
+
+
+class ChatTemplate:
+    def __init__(self, source: str | None, named_tokens: Mapping[str, str]) -> None:
+        """`source` is a template or the path of one."""
+        if not source:
+            raise InputError("this model has no chat template: pass chat_template, or use generate")
+        if "{" not in source:
+            if not os.path.isfile(source):
+                raise InputError(f"the chat template {source!r} is neither Jinja nor a file")
+            source = Path(source).read_text("utf-8")
+        self._source = source
+        self._named_tokens = named_tokens
+
+    def takes_parts(self) -> bool:
+        """Whether a message's content may be a list of parts, found by trying one."""
+        probe = [{"role": "user", "content": [{"type": "text", "text": "probe\nline"}]}]
+        try:
+            return "probe\nline" in self.render(probe, add_generation_prompt=False)
+        except InputError:
+            return False
+
+    def uses(self, variable: str) -> bool:
+        return variable in self._source
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        add_generation_prompt: bool,
+        continue_final_message: bool = False,
+        **variables: Any,
+    ) -> str:
+        if continue_final_message:
+            if add_generation_prompt:
+                raise InputError("continue_final_message needs add_generation_prompt=False")
+            messages = [*messages[:-1], _with_cut(messages[-1])]
+        context = {"tools": None, "documents": None, **self._named_tokens, **variables}
+        try:
+            text = _compile(self._source).render(
+                context, messages=messages, add_generation_prompt=add_generation_prompt
+            )
+        except Exception as error:  # A template can raise whatever its expressions do.
+            raise InputError(f"the chat template failed: {error}") from error
+        if not continue_final_message:
+            return text
+        kept, cut, rest = text.rpartition(CUT_HERE)
+        if not cut:
+            raise InputError("the chat template drops the message that should be continued")
+        template_trims = not rest.startswith(" ")
+        return kept.rstrip() if template_trims else kept
+
+
+def _with_cut(message: Message) -> Message:
+    content, ending = message.get("content"), CUT_HERE + " "
+    if isinstance(content, str):
+        return {**message, "content": content + ending}
+    if not content or "text" not in content[-1]:
+        raise InputError("the message that should be continued must end in text")
+    last = {**content[-1], "text": content[-1]["text"] + ending}
+    return {**message, "content": [*content[:-1], last]}
+
+
+@lru_cache(maxsize=8)
+def _compile(source: str) -> "jinja2.Template":
+    from jinja2 import ext, nodes, parser, sandbox
+
+    class GenerationTag(ext.Extension):
+        """`{% generation %}` marks the assistant's text for training. Here it is just its body."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: parser.Parser) -> list[nodes.Node]:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    environment = sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[ext.loopcontrols, GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment.from_string(source)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter would escape HTML and sort the keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)

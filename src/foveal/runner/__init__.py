@@ -1,0 +1,1 @@
+"""From a scheduled batch, through the model, to sampled tokens."""

@@ -1,0 +1,1 @@
+"""Checkpoints: finding them, reading them, and handing their tensors to layers."""

@@ -1,0 +1,80 @@
+"""Reads safetensors files a piece at a time. Mapping them would double the resident memory."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from foveal.arrays import Array, Floats, to_float32
+from foveal.errors import ModelError
+
+DTYPES: dict[str, type[np.generic]] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+MAX_HEADER_BYTES = 100 << 20
+PIECE_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    path: Path
+    offset: int
+    size: int
+
+    def pieces(self) -> Iterator[Array]:
+        """Runs of whole rows, each valid until the next."""
+        if self.dtype not in DTYPES:
+            raise ModelError(f"tensor {self.name} is {self.dtype}; only BF16, F16 and F32 load")
+        dtype = np.dtype(DTYPES[self.dtype])
+        rows, width = self.shape[0], math.prod(self.shape[1:])
+        if rows * width * dtype.itemsize != self.size:
+            raise ModelError(f"{self.path} is damaged: the size of {self.name} belies its shape")
+        buffer = np.empty((min(rows, PIECE_BYTES // (width * dtype.itemsize) + 1), width), dtype)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            for start in range(0, rows, len(buffer)):
+                piece = buffer[: rows - start]
+                if file.readinto(piece.data) != piece.nbytes:
+                    raise ModelError(f"{self.path} is cut off inside {self.name}")
+                yield piece
+
+    def read(self) -> Floats:
+        return np.concatenate([to_float32(piece) for piece in self.pieces()]).reshape(self.shape)
+
+
+def read_header(path: Path) -> list[StoredTensor]:
+    try:
+        file_size = path.stat().st_size
+        with path.open("rb") as file:
+            header_size = int.from_bytes(file.read(8), "little")
+            header = file.read(min(header_size, MAX_HEADER_BYTES))
+    except OSError as error:
+        raise ModelError(f"the weights file {path} cannot be read: {error.strerror}") from error
+    if header.startswith(b"https://git-lfs"):
+        raise ModelError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+    start = 8 + header_size
+    if header_size <= MAX_HEADER_BYTES:
+        _require_length(path, file_size, start)
+    try:
+        tensors = [
+            StoredTensor(name, entry["dtype"], tuple(entry["shape"]), path, start + at, end - at)
+            for name, entry in json.loads(header).items()
+            if name != "__metadata__"
+            for at, end in [entry["data_offsets"]]
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ModelError(f"{path} is not a safetensors file: its header is unreadable") from error
+    _require_length(path, file_size, max((t.offset + t.size for t in tensors), default=0))
+    return tensors
+
+
+def _require_length(path: Path, actual: int, needed: int) -> None:
+    if actual < needed:
+        raise ModelError(
+            f"{path} is cut off: it has {actual:,} bytes and needs at least {needed:,}. "
+            "Delete it and download it again"
+        )
