@@ -44,7 +44,9 @@ def parser() -> argparse.ArgumentParser:
 def run(arguments: argparse.Namespace) -> None:
     from foveal.engine.engine import Engine
 
-    given = {k: v for k, v in vars(arguments).items() if k in SAMPLING_FLAGS and v is not None}
+    given: dict[str, Any] = {
+        k: v for k, v in vars(arguments).items() if k in SAMPLING_FLAGS and v is not None
+    }
     # Slips in these should not wait for a model to load.
     SamplingParams(**given)
     images = [_image_part(source) for source in arguments.image]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from foveal.prompts.tokenizer import Tokenizer
 
-CONTEXT_TOKENS = 6
+MAX_CONTEXT_TOKENS = 8
 REPLACEMENT = "\ufffd"
 
 
@@ -22,8 +22,11 @@ class Detokenizer:
         self._skip = skip_special_tokens
         self._joins_added = not (skip_special_tokens or spaces_between_special_tokens)
         self._held: list[int] = []  # Tokens that end inside a character.
-        self._set_context(list(prompt_ids[-CONTEXT_TOKENS:]))
-        if self._context_text.endswith(REPLACEMENT):  # The prompt ends inside a character.
+        for length in range(1, MAX_CONTEXT_TOKENS + 1):
+            self._set_context(list(prompt_ids[-length:]))
+            if self._context_text and REPLACEMENT not in self._context_text:
+                break
+        else:  # The prompt ends inside a character, or has no text.
             self._set_context([])
 
     def push(self, token: int) -> str:

@@ -33,7 +33,8 @@ class Tokenizer:
         self.bos_token_id = self._backend.token_to_id(self.bos_token or "")
         self.eos_token_id = self._backend.token_to_id(self.eos_token or "")
         self.pad_token_id = self._backend.token_to_id(self.pad_token or "")
-        self.all_special_ids = sorted(id_ for id_, token in self._added.items() if token.special)
+        self._special_ids = {id_ for id_, token in self._added.items() if token.special}
+        self.all_special_ids = sorted(self._special_ids)
         self.all_special_tokens = [self._added[id_].content for id_ in self.all_special_ids]
         self.chat_template = chat_template or read_chat_template(folder, config)
 
@@ -51,7 +52,9 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int] | int, skip_special_tokens: bool = False) -> str:
         """Ids beyond the tokenizer's vocabulary have no text."""
         ids = [token_ids] if isinstance(token_ids, int) else list(token_ids)
-        return str(self._backend.decode(ids, skip_special_tokens=skip_special_tokens))
+        if skip_special_tokens:  # The library misses those that its normalizer has changed.
+            ids = [id_ for id_ in ids if id_ not in self._special_ids]
+        return str(self._backend.decode(ids, skip_special_tokens=False))
 
     def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
         lookup = self._backend.token_to_id

@@ -44,6 +44,9 @@ class TorchOps:
     def __init__(self, precision: Precision) -> None:
         self.precision = precision
         self._dtype: torch.dtype = getattr(torch, precision)
+        # If several threads race to a process's first call, one can get MKL's low-accuracy kernel
+        # (PyTorch issue 188792).
+        torch.ones(1).cos().sin().exp().log().tanh().erf().sqrt()
 
     def tensor(self, values: Array) -> Tensor:
         return torch.from_numpy(np.array(values))

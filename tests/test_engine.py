@@ -1,0 +1,120 @@
+"""The step loop: streaming, aborts, and steps that fail."""
+
+import pytest
+
+from foveal import LLM, RequestOutputKind, SamplingParams
+from foveal.runner.runner import Runner
+from helpers import answer, generate, greedy, picture, token_ids, with_images
+
+LARGE_IMAGE = with_images("<image>", picture(), mm_processor_kwargs={"size": {"longest_edge": 200}})
+
+
+@pytest.fixture
+def llm(vision_folder):
+    return LLM(vision_folder, max_num_batched_tokens=16)
+
+
+@pytest.fixture
+def engine(llm):
+    return llm._engine
+
+
+def add(engine, name, prompt, params):
+    engine.add(name, engine.prompts.from_prompt(prompt), params)
+
+
+def drain(engine):
+    outputs = []
+    while engine.busy:
+        outputs += engine.step()
+    return outputs
+
+
+def assert_holds_nothing(engine):
+    scheduler = engine.scheduler
+    assert not (engine.busy or scheduler.running or scheduler.waiting or scheduler.images.pending)
+    assert scheduler.pool.free == scheduler.capacity.blocks
+    assert not engine._encoder._started
+
+
+def test_deltas_add_up_to_the_cumulative_and_the_final_output(engine):
+    streams = {}
+    for kind in RequestOutputKind:
+        params = SamplingParams(n=2, seed=1, logprobs=1, prompt_logprobs=1, output_kind=kind)
+        add(engine, "a", token_ids(40), params)
+        streams[kind] = drain(engine)
+        assert [output for output in streams[kind] if output.finished] == streams[kind][-1:]
+    [final], deltas = streams[RequestOutputKind.FINAL_ONLY], streams[RequestOutputKind.DELTA]
+    assert answer(streams[RequestOutputKind.CUMULATIVE][-1]) == answer(final)
+    assert [o.prompt_logprobs for o in deltas if o.prompt_logprobs] == [final.prompt_logprobs]
+    for choice in final.outputs:
+        pieces = [c for output in deltas for c in output.outputs if c.index == choice.index]
+        assert "".join(piece.text for piece in pieces) == choice.text
+        assert [[token] for token in choice.token_ids] == [piece.token_ids for piece in pieces]
+        assert [row for piece in pieces for row in piece.logprobs] == choice.logprobs
+
+
+def test_a_stream_gets_a_token_every_step_while_an_image_is_encoded(engine):
+    add(engine, "image", LARGE_IMAGE, greedy())
+    add(engine, "text", [60], greedy(500))
+    steps = 0
+    while not steps or engine.scheduler.images.pending:
+        assert [output.request_id for output in engine.step()] == ["text"]
+        steps += 1
+    assert steps > 20
+
+
+@pytest.mark.parametrize("steps", [0, 1, 3])
+@pytest.mark.parametrize(
+    "prompt", [[60], token_ids(99), LARGE_IMAGE], ids=["decode", "prefill", "image"]
+)
+def test_an_abort_frees_everything_and_spares_the_others(llm, engine, prompt, steps):
+    add(engine, "kept", "The cat", greedy(9, logprobs=3))
+    add(engine, "doomed", prompt, SamplingParams(n=2, ignore_eos=True))
+    for _ in range(steps):
+        engine.step()
+    last = engine.abort("doomed")
+    assert last.finished
+    assert [choice.finish_reason for choice in last.outputs] == ["abort", "abort"]
+    assert engine.abort("doomed") is None
+    kept = drain(engine)[-1]
+    assert_holds_nothing(engine)
+    assert answer(kept) == answer(generate(llm, "The cat", greedy(9, logprobs=3)))
+
+
+@pytest.fixture
+def second_step_fails(monkeypatch):
+    failures, run = iter([False, True]), Runner.run
+
+    def failing(runner, chunks):
+        if next(failures, False):
+            raise KeyboardInterrupt
+        return run(runner, chunks)
+
+    return lambda: monkeypatch.setattr(Runner, "run", failing)
+
+
+def test_a_failed_step_loses_no_request_and_caches_nothing_unwritten(
+    vlm, engine, second_step_fails
+):
+    expected = answer(generate(vlm, token_ids(99)))
+    second_step_fails()
+    add(engine, "a", token_ids(99), greedy(logprobs=3))
+    with pytest.raises(KeyboardInterrupt):
+        drain(engine)
+    assert answer(drain(engine)[-1]) == expected
+
+
+def test_an_interrupted_call_leaves_the_engine_usable(vlm, llm, second_step_fails):
+    expected = answer(generate(vlm, token_ids(99)))
+    second_step_fails()
+    with pytest.raises(KeyboardInterrupt):
+        llm.generate([token_ids(99), LARGE_IMAGE], use_tqdm=False)
+    assert_holds_nothing(llm._engine)
+    assert answer(generate(llm, token_ids(99))) == expected
+
+
+def test_a_running_request_s_id_cannot_be_reused(engine):
+    add(engine, "a", [60], greedy())
+    with pytest.raises(ValueError, match="'a' is running already"):
+        add(engine, "a", [60], greedy())

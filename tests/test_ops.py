@@ -1,0 +1,229 @@
+"""Every native op against its PyTorch reference, on every instruction set."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from foveal.backends.native import NativeOps, _kernels, open_device
+from foveal.backends.ops import BLOCK_TOKENS, KVShape, Paging
+from foveal.backends.torch import TorchOps
+from helpers import InMemory
+
+ACTIVATIONS = ["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
+
+
+@pytest.fixture(params=["bfloat16", "float32"])
+def native(request, isa):
+    return NativeOps(open_device(2), request.param)
+
+
+def normal(*shape, seed=0, scale=1.0):
+    """Values that bf16 holds exactly, so that only the sums can differ from the reference."""
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32) * scale
+    return torch.from_numpy(values).bfloat16().float().numpy()
+
+
+def indices(values):
+    return np.array(values, np.int32)
+
+
+def run(ops, function, *arrays):
+    return ops.to_numpy(function(ops, *map(ops.tensor, arrays)))
+
+
+def assert_matches(native, function, *arrays, tolerance=2e-5):
+    expected = run(TorchOps(native.precision), function, *arrays)
+    np.testing.assert_allclose(run(native, function, *arrays), expected, tolerance, tolerance)
+
+
+def attention_tolerance(native):
+    """Pair instructions take softmax weights in bf16, each off by up to 2^-8 of itself."""
+    rounds = native.precision == "bfloat16" and native.device.multiplies_bf16
+    return 2**-8 if rounds else 2e-5
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [
+        *((rows, 33, 150) for rows in range(1, 15)),
+        (1, 1, 1),
+        (1, 576, 1601),
+        (3, 2501, 17),
+        (50, 1027, 64),
+        (211, 70, 900),
+    ],
+)
+def test_linear(native, rows, inputs, outputs):
+    weight = InMemory(normal(outputs, inputs, scale=inputs**-0.5))
+    assert_matches(
+        native,
+        lambda ops, x: ops.linear(x, ops.load_matrix([weight])),
+        normal(rows, inputs, seed=1),
+    )
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("biased", [False, True])
+def test_linear_with_its_epilogue(native, activation, gated, biased):
+    parts = [InMemory(normal(403, 45, seed=seed, scale=0.2)) for seed in range(2)]
+    bias = normal(806) if biased else None
+
+    def layer(ops, x, residual):
+        return ops.linear(x, ops.load_matrix(parts, bias, gated), activation, residual)
+
+    assert_matches(native, layer, normal(9, 45), normal(9, 403 if gated else 806))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_over_their_whole_range(native, activation):
+    identity = InMemory(np.ones((1, 1), np.float32))
+    sizes = torch.logspace(-6, 9, 300).bfloat16().float().numpy()
+    x = np.concatenate([-sizes, [0], sizes], dtype=np.float32)[:, None]
+    assert_matches(
+        native,
+        lambda ops, x: ops.linear(x, ops.load_matrix([identity]), activation),
+        x,
+        tolerance=1e-6,
+    )
+
+
+def test_linear_rounds_its_input_only_where_the_hardware_multiplies_bf16(native):
+    x = np.random.default_rng(0).standard_normal((3, 37), np.float32)
+    identity = InMemory(np.eye(37, dtype=np.float32))
+    rounds = native.precision == "bfloat16" and native.device.multiplies_bf16
+    expected = torch.from_numpy(x).bfloat16().float().numpy() if rounds else x
+    actual = run(native, lambda ops, x: ops.linear(x, ops.load_matrix([identity])), x)
+    np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("stored", ["bfloat16", "float16", "float32"])
+def test_embed_returns_every_stored_value(native, stored):
+    patterns = np.arange(65536, dtype=np.uint16)
+    values = {
+        "bfloat16": patterns,
+        "float16": patterns.view(np.float16),
+        "float32": np.random.default_rng(0).standard_normal(65536, np.float32),
+    }[stored]
+    table = InMemory(np.resize(values, (1772, 37)))
+
+    def lookup(ops, ids):
+        return ops.embed(ops.load_matrix([table]), ids)
+
+    assert_matches(native, lookup, indices(range(1772))[::-1], tolerance=0)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 2), (3, 15), (40, 70), (17, 1153)])
+def test_norms(native, rows, width):
+    x, weight, bias = normal(rows, width) + 3, normal(width, seed=1), normal(width, seed=2)
+    assert_matches(native, lambda ops, x, w: ops.rms_norm(x, w, 1e-2), x, weight)
+    assert_matches(native, lambda ops, x, w, b: ops.layer_norm(x, w, b, 1e-2), x, weight, bias)
+
+
+@pytest.mark.parametrize("head_dim", [2, 20, 64, 72, 256])
+def test_rotary(native, head_dim):
+    frequencies = (1e4 ** -np.linspace(0, 1, head_dim // 2)).astype(np.float32)
+    positions = indices([*range(19), 8191, 131_071])
+
+    def rotate(ops, x, positions, frequencies):
+        return ops.rotary(x, ops.rotary_angles(positions, frequencies))
+
+    assert_matches(native, rotate, normal(21, 3 * head_dim), positions, frequencies)
+
+
+def test_row_moves(native):
+    def move(ops, x, picks, rows, values):
+        gathered = ops.gather_rows(ops.split(x, [3, 7, 2])[1], picks)
+        ops.scatter_rows(gathered, rows, values)
+        return gathered
+
+    picks = indices(np.random.default_rng(0).integers(0, 11, (35, 3)))
+    assert_matches(
+        native, move, normal(11, 12), picks, indices([34, 0]), normal(2, 21), tolerance=0
+    )
+
+
+@pytest.mark.parametrize("head_dim", [18, 64, 72, 80])
+@pytest.mark.parametrize("lengths", [[1], [5, 16, 1, 47], [257, 530]])
+def test_ragged_attention(native, head_dim, lengths):
+    def attend(ops, qkv):
+        q, k, v = ops.split(qkv, [2 * head_dim] * 3)
+        return ops.ragged_attention(q, k, v, lengths, head_dim, head_dim**-0.5)
+
+    qkv = normal(sum(lengths), 6 * head_dim)
+    assert_matches(native, attend, qkv, tolerance=attention_tolerance(native))
+
+
+def paged_steps(ops, heads, kv_heads, head_dim, steps, poison=False):
+    """Each step lists the new tokens of each sequence. Returns each sequence's output rows."""
+    totals = np.sum(steps, axis=0)
+    per_sequence = -(-max(totals) // BLOCK_TOKENS)
+    block_ids = indices(np.random.default_rng(0).permutation(per_sequence * len(totals)))
+    cache = ops.new_kv_cache(KVShape(2, kv_heads, head_dim), len(block_ids))
+    if poison:
+        cache.layers[1][:] = 0x7FC0 if ops.precision == "bfloat16" else np.nan
+    widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
+    inputs = [normal(total, sum(widths), seed=i) for i, total in enumerate(totals)]
+    outputs = [[] for _ in totals]
+    for counts, ends in zip(steps, np.cumsum(steps, axis=0), strict=True):
+        live = np.flatnonzero(counts)
+        starts = np.cumsum(counts) - counts
+        table = indices([(starts[i], counts[i], ends[i], i * per_sequence) for i in live])
+        qkv = np.concatenate([inputs[i][ends[i] - counts[i] : ends[i]] for i in live])
+        paging = Paging(cache, ops.tensor(table), ops.tensor(block_ids))
+        out = ops.paged_attention(*ops.split(ops.tensor(qkv), widths), paging, 1, head_dim**-0.5)
+        for i in live:
+            outputs[i].append(ops.to_numpy(out)[starts[i] : starts[i] + counts[i]])
+    return np.concatenate(list(itertools.chain(*outputs)))
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 2), (9, 3, 64), (4, 4, 80), (7, 1, 96), (4, 2, 128), (2, 1, 256), (64, 1, 20)]
+)
+def test_paged_attention(native, shape):
+    steps = [(255, 3, 0), (1, 1, 17), (1, 0, 0), (270, 1, 1), (1, 12, 1), (1, 0, 0)]
+    expected = paged_steps(TorchOps(native.precision), *shape, steps)
+    tolerance = attention_tolerance(native)
+    actual = paged_steps(native, *shape, steps, poison=True)
+    np.testing.assert_allclose(actual, expected, tolerance, tolerance)
+
+
+def test_attention_has_the_same_bits_however_it_is_cut_and_shared(native):
+    whole = paged_steps(native, 6, 2, 20, [(600, 40)])
+    cuts = [[(1, 0)] * 600 + [(0, 40)], [(250, 1), (13, 38), (336, 0), (1, 1)]]
+    for threads, steps in itertools.product([1, 2, 5], cuts):
+        ops = NativeOps(open_device(threads), native.precision)
+        np.testing.assert_array_equal(paged_steps(ops, 6, 2, 20, steps), whole)
+
+
+def test_linear_has_the_same_bits_for_any_rows_and_threads(native):
+    generator = np.random.default_rng(0)
+    x = generator.standard_normal((230, 1301), np.float32)
+    weight = native.load_matrix([InMemory(normal(131, 1301))] * 2, normal(262), gated=True)
+    whole = native.to_numpy(native.linear(native.tensor(x), weight, "silu"))
+    for threads, rows in itertools.product([1, 2, 5], [1, 2, 3, 5, 7, 31, 100]):
+        ops = NativeOps(open_device(threads), native.precision)
+        part = ops.to_numpy(ops.linear(ops.tensor(x[-rows:]), weight, "silu"))
+        np.testing.assert_array_equal(part, whole[-rows:])
+
+
+def test_mistaken_arguments_raise_instead_of_touching_memory():
+    ops = NativeOps(open_device(1), "bfloat16")
+    matrix, x = ops.load_matrix([InMemory(normal(16, 8))]), ops.tensor(normal(2, 4))
+    with pytest.raises(ValueError, match="input's width"):
+        ops.linear(x, matrix)
+    with pytest.raises(ValueError, match="out of range"):
+        ops.embed(matrix, ops.tensor(indices([16])))
+    with pytest.raises(ValueError, match="out of range"):
+        ops.gather_rows(x, ops.tensor(indices([[-1]])))
+    cache = ops.new_kv_cache(KVShape(1, 1, 4), 1)
+    for sequence, block, problem in [((0, 2, 2, 0), 1, "range"), ((0, 2, 17, 0), 0, "its blocks")]:
+        paging = Paging(cache, ops.tensor(indices([sequence])), ops.tensor(indices([block])))
+        with pytest.raises(ValueError, match=problem):
+            ops.paged_attention(x, x, x, paging, 0, 1.0)
+
+
+def test_python_and_the_kernels_agree_on_the_block_size():
+    assert _kernels.BLOCK_TOKENS == BLOCK_TOKENS
