@@ -155,7 +155,8 @@ Op Device::scatter_rows(In values, Indices rows, Out out) const {
 std::pair<Op, Op> Device::attention(In q, In k, In v, Packed cache,
                                     Array2<const std::int32_t> sequences, Indices block_ids,
                                     Index head_dim, float scale, bool causal, Out out) const {
-  require(head_dim > 0 && head_dim % 2 == 0, "the head size must be even");
+  require(head_dim > 0 && head_dim % 2 == 0 && head_dim <= kMaxHeadDim,
+          "the head size must be even, and at most 512");
   require(scale > 0, "the scale must be positive");
   require(same_shape(q, out) && same_shape(k, v) && extent(q) == extent(k) && extent(k, 1) > 0 &&
               extent(k, 1) % head_dim == 0 && extent(q, 1) % extent(k, 1) == 0,

@@ -41,6 +41,7 @@ struct Rotary {
 // A block holds one panel's worth of tokens. Per head it stores the keys as one panel that is
 // head_dim deep, then the values as head_dim / 16 panels that are 16 tokens deep.
 inline constexpr Index kBlockTokens = kPanel;
+inline constexpr Index kMaxHeadDim = 512;
 
 constexpr Index key_block_size(Index head_dim) { return head_dim * kPanel; }
 constexpr Index kv_block_size(Index head_dim) {

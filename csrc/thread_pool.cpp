@@ -47,19 +47,24 @@ void* Scratch::take_bytes(Index bytes) {
 }
 
 ThreadPool::ThreadPool(int threads)
-    : scratch_(threads), workers_(std::make_unique<std::vector<std::thread>>()), owner_(getpid()) {
-  for (int i = 1; i < threads; ++i) workers_->emplace_back([this, i] { work(scratch_[i]); });
+    : scratch_(threads), workers_(std::make_unique<Workers>()), owner_(getpid()) {
+  for (int i = 1; i < threads; ++i)
+    workers_->threads.emplace_back([this, i] { work(scratch_[i]); });
 }
 
 ThreadPool::~ThreadPool() {
   if (getpid() != owner_) {
-    static_cast<void>(workers_.release());  // These threads exist in the parent alone.
+    static_cast<void>(workers_.release());
     return;
   }
   stopping_ = true;
-  ++wakeups_;
-  wakeups_.notify_all();
-  for (std::thread& worker : *workers_) worker.join();
+  wake_workers();
+  for (std::thread& worker : workers_->threads) worker.join();
+}
+
+void ThreadPool::wake_workers() {
+  const std::lock_guard lock(workers_->mutex);
+  workers_->wake.notify_all();
 }
 
 void ThreadPool::run(Index count, const void* task, Invoke invoke) {
@@ -74,10 +79,7 @@ void ThreadPool::run(Index count, const void* task, Invoke invoke) {
   invoke_ = invoke;
   unfinished_.store(count, std::memory_order_relaxed);
   unclaimed_ = count;
-  if (sleepers_ > 0) {
-    ++wakeups_;
-    wakeups_.notify_all();
-  }
+  if (sleepers_ > 0 && getpid() == owner_) wake_workers();
   drain(scratch_[0]);
   for (int spins = 1; unfinished_.load(std::memory_order_acquire) > 0; ++spins) {
     spins % kSpinsPerYield ? relax() : std::this_thread::yield();
@@ -115,9 +117,9 @@ void ThreadPool::work(Scratch& scratch) {
       continue;
     }
     // Either `run` sees this sleeper, or this sleeper sees its tasks.
-    const int seen = wakeups_;
+    std::unique_lock lock(workers_->mutex);
     ++sleepers_;
-    if (unclaimed_ == 0 && !stopping_) wakeups_.wait(seen);
+    if (unclaimed_ == 0 && !stopping_) workers_->wake.wait(lock);
     --sleepers_;
   }
 }

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <condition_variable>
 #include <cstddef>
 #include <memory>
 #include <mutex>
@@ -69,10 +70,18 @@ class ThreadPool {
  private:
   using Invoke = void (*)(const void*, Index, Scratch&);
 
+  // A forked child must not touch these: their threads exist in the parent alone.
+  struct Workers {
+    std::vector<std::thread> threads;
+    std::mutex mutex;
+    std::condition_variable wake;
+  };
+
   void run(Index count, const void* task, Invoke invoke);
   void drain(Scratch& scratch);
   void work(Scratch& scratch);
   bool spin_for_work() const;
+  void wake_workers();
 
   // The job. A thread reads it only while it holds a claim, and so while it cannot change.
   alignas(64) std::atomic<Index> unclaimed_{0};
@@ -83,12 +92,11 @@ class ThreadPool {
   alignas(64) std::atomic<Index> unfinished_{0};
 
   alignas(64) std::atomic<int> sleepers_{0};
-  std::atomic<int> wakeups_{0};
   std::atomic<bool> stopping_{false};
 
   alignas(64) std::mutex caller_;
   std::vector<Scratch> scratch_;
-  std::unique_ptr<std::vector<std::thread>> workers_;
+  std::unique_ptr<Workers> workers_;
   pid_t owner_;
 };
 

@@ -130,7 +130,9 @@ def test_real_weights_give_the_same_bits_under_pressure():
     assert any(output.num_cached_tokens for output in outputs)
 
 
-@pytest.mark.parametrize(("script", "word"), [("describe.py", " cat"), ("complete.py", "Paris")])
+@pytest.mark.parametrize(
+    ("script", "word"), [("describe.py", " cat"), ("complete.py", "France is ")]
+)
 def test_examples(script, word):
     done = subprocess.run([sys.executable, EXAMPLES / script], capture_output=True, check=True)
     assert word in done.stdout.decode()

@@ -9,7 +9,10 @@
 
 constexpr Index kSpanKeys = 256;
 constexpr Index kSpanBlocks = kSpanKeys / kBlockTokens;
+// Leaves room for four panels, which both a span and the usual head sizes divide into.
+constexpr Index kAttentionTileRows = std::min(kTileRows, 6);
 constexpr Index kTaskQueries = 48;
+static_assert(kMaxHeadDim + kSpanKeys <= kMaxDepth);
 
 // Some tokens of one sequence, with every query head that reads one KV head.
 struct QueryGroup {
@@ -39,22 +42,36 @@ struct Partials {
   float& weight(Index query) const { return values()[query][width + 1]; }
 };
 
-// Turns the first `visible` scores into weights, and the rest up to `keys` into zeros.
-template <class A>
-FOVEAL_INLINE std::pair<float, float> softmax(float* scores, Index visible, Index keys, float scale,
-                                              A* weights) {
+constexpr int kSoftmaxVectors = 4;
+
+// Masks all but the first `visible` scores, and returns the largest.
+FOVEAL_INLINE float mask_scores(float* scores, Index visible, Index keys) {
   std::fill(scores + visible, scores + keys, -kInfinity);
-  F32 peaks = splat(-kInfinity);
-  for (Index i = 0; i < keys; i += kLanes) peaks = max(peaks, load(scores + i));
-  const float peak = max_lane(peaks);
-  const F32 shift = splat(visible > 0 ? peak : 0);
-  F32 sums{};
-  for (Index i = 0; i < keys; i += kLanes) {
-    const F32 weight = exp2((load(scores + i) - shift) * scale);
-    store_operand(weights + i, weight);
-    sums += weight;
+  F32 peak = splat(-kInfinity);
+  for (const float* s = scores; s < scores + keys; s += kSoftmaxVectors * kLanes) {
+    peak = max(
+        peak, max(max(load(s), load(s + kLanes)), max(load(s + 2 * kLanes), load(s + 3 * kLanes))));
   }
-  return {peak, sum_lanes(sums)};
+  return max_lane(peak);
+}
+
+// Writes 2^((score - peak) * scale), and returns the sum. A masked score gives exactly zero.
+template <class A>
+FOVEAL_INLINE float weigh_scores(const float* scores, Index keys, float peak, float scale,
+                                 A* weights) {
+  const float shift = peak == -kInfinity ? 0 : peak;
+  F32 sum{};
+  for (Index at = 0; at < keys; at += kSoftmaxVectors * kLanes) {
+    F32 x[kSoftmaxVectors];
+    FOVEAL_UNROLL for (int i = 0; i < kSoftmaxVectors; ++i) {
+      x[i] = (load(scores + at + i * kLanes) - shift) * scale;
+    }
+    exp2_in_place(x);
+    FOVEAL_UNROLL for (int i = 0; i < kSoftmaxVectors; ++i)
+        store_operand(weights + at + i * kLanes, x[i]);
+    sum += (x[0] + x[1]) + (x[2] + x[3]);
+  }
+  return sum_lanes(sum);
 }
 
 template <class W>
@@ -66,15 +83,19 @@ class SpanAttender {
   SpanAttender(const QueryGroup& group, Scratch& scratch)
       : group_(group),
         op_(*group.op),
+        tiling_(group.queries(), kAttentionTileRows),
         width_(round_up(op_.head_dim, kPanel)),
-        queries_(scratch.take<A>(group.queries() * width_)),
+        queries_(scratch.take<A>(group.queries() * kOperandStride)),
         scores_{scratch.take<float>(group.queries() * kScoreStride), kScoreStride},
-        weights_(scratch.take<A>(group.queries() * kScoreStride)),
+        weights_(queries_ + width_),
         value_panels_(scratch.take<Index>(width_ / kPanel)) {
     A* query = queries_;
     for (Index row = group.rows.begin; row < group.rows.end; ++row) {
-      for (Index head = 0; head < group.heads(); ++head, query += width_) {
+      for (Index head = 0; head < group.heads(); ++head, query += kOperandStride) {
         copy_operands(op_.q[row] + group.column(head), op_.head_dim, query);
+        for (Index i = 0; i < op_.head_dim; i += kPanel) {
+          __builtin_prefetch(op_.out[row] + group.column(head) + i, 1, 2);
+        }
       }
     }
     for (Index p = 0; p < width_ / kPanel; ++p) {
@@ -91,24 +112,21 @@ class SpanAttender {
     for (Index b = 0; b < blocks; ++b) offsets[b] = ids[b] * op_.block_stride;
     const W* head = static_cast<const W*>(op_.cache) + group_.kv_head * kv_block_size(op_.head_dim);
 
-    multiply<W>({queries_, width_}, group_.queries(),
-                {.data = head,
-                 .offsets = offsets,
-                 .count = blocks,
-                 .piece_depth = op_.head_dim,
-                 .depth = op_.head_dim,
-                 .prefetch = key_block_size(op_.head_dim)},
-                scores_);
+    Panels<W> key_panels{head, offsets, blocks, op_.head_dim, op_.head_dim};
+    // A decode is bound by memory, so it fetches the values while it reads the keys.
+    if (group_.rows.size() == 1) key_panels.ahead = key_block_size(op_.head_dim);
+    multiply<W>(queries_, tiling_, key_panels, scores_);
+    const Index padded = round_up(keys, kSoftmaxVectors * kLanes),
+                queries = group_.rows.size() * heads;
     for (Index row = group_.rows.begin, q = 0; row < group_.rows.end; ++row) {
       const Index visible = std::clamp<Index>(group_.visible_keys(row) - first_key, 0, keys);
-      for (Index h = 0; h < heads; ++h, ++q) {
-        const auto [peak, weight] = softmax(scores_[q], visible, blocks * kBlockTokens,
-                                            op_.scale * kLog2E, weights_ + q * kScoreStride);
-        out.peak(q) = peak;
-        out.weight(q) = weight;
-      }
+      for (Index h = 0; h < heads; ++h, ++q) out.peak(q) = mask_scores(scores_[q], visible, padded);
     }
-    multiply<W>({weights_, kScoreStride}, group_.queries(),
+    for (Index q = 0; q < queries; ++q) {
+      out.weight(q) = weigh_scores(scores_[q], padded, out.peak(q), op_.scale * kLog2E,
+                                   weights_ + q * kOperandStride);
+    }
+    multiply<W>(weights_, tiling_,
                 {.data = head,
                  .offsets = value_panels_,
                  .count = width_ / kPanel,
@@ -121,10 +139,11 @@ class SpanAttender {
  private:
   const QueryGroup& group_;
   const Attention& op_;
+  Tiling tiling_;
   Index width_;
   A* queries_;
   Rows<float> scores_;
-  A* weights_;
+  A* weights_;  // In the same rows as the queries.
   Index* value_panels_;
 };
 

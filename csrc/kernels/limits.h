@@ -17,14 +17,11 @@ FOVEAL_INLINE void keep(F32& x) {
 // The instruction that multiplies bf16 weights, on independent sums in registers.
 inline void multiply_in_registers(Index repeats) {
   F32 sums[kTileVectors] = {}, x = splat(1);
-  for (Index i = 0; i < repeats; ++i) {
+  // Unrolled, or the loop's own instructions would hold back a core that shares its front end.
+  FOVEAL_PRAGMA(GCC unroll 4) for (Index i = 0; i < repeats; ++i) {
     FOVEAL_UNROLL for (int v = 0; v < kTileVectors; ++v) {
       keep(x);
-#if defined(FOVEAL_BF16_DOT)
-      F32 sum = dot_pairs(x, x, sums[v]);
-#else
-      F32 sum = fmadd(x, x, sums[v]);
-#endif
+      F32 sum = accumulate_operands<Operand<bf16>>(sums[v], x, x);
       keep(sum);
       sums[v] = sum;
     }

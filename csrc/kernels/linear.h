@@ -7,7 +7,7 @@
 constexpr Index kTaskRows = 96;
 constexpr Index kTaskPanels = 48;
 constexpr Index kDepthBlock = 768;
-constexpr Index kWeightPrefetchBytes = 1024;
+static_assert(kDepthBlock <= kMaxDepth);
 
 template <Activation Kind>
 void finish_rows(const Linear& op, Rows<float> sums, Range rows, Range panels) {
@@ -41,29 +41,29 @@ constexpr std::array kFinishRows = {
 
 template <class W>
 void linear_task(const Linear& op, Range rows, Range panels, Scratch& scratch) {
-  const Index depth = op.weight.depth;
-  const Index block = rows.size() <= kTileRows ? depth : std::min(depth, kDepthBlock);
-  // One more line a row keeps a tile's rows in different cache sets.
-  const Index stride = round_up(block, kLineBytes) + kLineBytes / sizeof(Operand<W>);
-  auto* inputs = scratch.take<Operand<W>>(rows.size() * stride);
-  const Index sums_stride = (panels.size() + 1) * kPanel;
+  const Index depth = op.weight.depth, panel_size = op.weight.panel_size();
+  const Index block = round_up(ceil_div(depth, ceil_div(depth, kDepthBlock)), kPanel);
+  const Tiling tiling(rows.size(), kTileRows);
+  const Index strip = tiling.panels, sums_stride = (panels.size() + 1) * kPanel;
+  auto* inputs = scratch.take<Operand<W>>(rows.size() * kOperandStride);
   const Rows<float> sums{scratch.take<float>(rows.size() * sums_stride), sums_stride};
   Index offsets[kTaskPanels];
-  for (Index p = 0; p < panels.size(); ++p)
-    offsets[p] = (panels.begin + p) * op.weight.panel_size();
+  for (Index p = 0; p < panels.size(); ++p) offsets[p] = p * panel_size;
 
   for (Index k = 0; k < depth; k += block) {
-    const Index count = std::min(block, depth - k);
+    const Index count = std::min(block, depth - k), padded = round_up(count, kDepthStep<W>);
     for (Index r = 0; r < rows.size(); ++r) {
-      copy_operands(op.x[rows.begin + r] + k, count, inputs + r * stride);
+      copy_operands(op.x[rows.begin + r] + k, count, inputs + r * kOperandStride);
     }
-    const Panels<W> weights{.data = static_cast<const W*>(op.weight.data) + k * kPanel,
-                            .offsets = offsets,
-                            .count = panels.size(),
-                            .piece_depth = round_up(count, kDepthStep<W>),
-                            .depth = round_up(count, kDepthStep<W>),
-                            .prefetch = kWeightPrefetchBytes / Index{sizeof(W)}};
-    multiply<W>({inputs, stride}, rows.size(), weights, sums, k > 0);
+    const W* data = static_cast<const W*>(op.weight.data) + panels.begin * panel_size + k * kPanel;
+    const Panels<W> weights{data, offsets, panels.size(), padded, padded};
+    for (Index first = 0; first < panels.size(); first += strip) {
+      const bool last = first + strip >= panels.size();
+      const W* next = last ? data + block * kPanel : data + offsets[first + strip];
+      const bool fetches = tiling.count > 1 && !(last && k + block >= depth);
+      multiply_strip(inputs, tiling, weights, first, {sums.data + first * kPanel, sums.stride},
+                     k > 0, {fetches ? next : nullptr, panel_size});
+    }
   }
   kFinishRows[static_cast<int>(op.activation)](op, sums, rows, panels);
 }
@@ -78,7 +78,7 @@ inline Range share(Range range, Index index, Index parts, Index unit) {
 inline void linear(ThreadPool& pool, const Linear& op, Range rows) {
   const Index panels = op.weight.panels;
   // Few rows are bound by memory, where equal shares matter more than whole tiles.
-  const Index unit = rows.size() <= kTileRows ? 2 : kMaxTilePanels;
+  const Index unit = rows.size() <= kTileRows ? 2 : std::lcm(2, tile_panels(kTileRows));
   const Index row_parts = ceil_div(rows.size(), kTaskRows);
   Index panel_parts = ceil_div(panels, kTaskPanels);
   if (row_parts * panel_parts < 8 * pool.size()) {

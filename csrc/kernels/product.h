@@ -31,6 +31,11 @@ FOVEAL_INLINE void copy_operands(const float* from, Index count, A* to) {
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kMaxTilePanels = 4;
 constexpr Index kLineBytes = 64;
+// Rows of operands lie a fixed distance apart, so that a tile reaches them all from one register.
+// The odd part puts them in different cache sets.
+constexpr Index kMaxDepth = 1024;
+constexpr Index kOperandStride = kMaxDepth + 96;
+constexpr Index kNearLines = 16;
 constexpr Index kOnePiece[] = {0};
 
 constexpr int tile_panels(Index rows) {
@@ -47,31 +52,44 @@ struct Panels {
   Index piece_depth;  // A multiple of kDepthStep<W>, as is `depth`.
   Index depth;
   const Index* pieces = kOnePiece;
-  Index prefetch = 0;  // How far beyond each load lies memory that is needed soon.
+  Index ahead = kNearLines * kLineBytes / sizeof(W);  // How far beyond each load to prefetch.
 };
 
+// sum + a * b, where a lane holds one float or a pair of bf16.
+template <class A>
+FOVEAL_INLINE F32 accumulate_operands(F32 sum, F32 a, F32 b) {
+#if defined(FOVEAL_BF16_DOT)
+  if constexpr (std::is_same_v<A, bf16>) return accumulate_pairs(sum, a, b);
+#endif
+  return accumulate(sum, a, b);
+}
+
+// One line of each panel. `at` is the line's place within its panel.
 template <int R, int V, class W>
-FOVEAL_INLINE void multiply_step(const Operand<W>* a, Index stride, const W* const* lines, Index k,
+FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, Index at,
                                  F32 (&sums)[R][V]) {
-  F32 b[V];
-  FOVEAL_UNROLL for (int half = 0; half < kDepthStep<W> / kDepthStep<Operand<W>>; ++half) {
+  constexpr bool kWidens = !std::is_same_v<W, Operand<W>>;
+  FOVEAL_UNROLL for (int half = 0; half < 1 + kWidens; ++half) {
+    F32 b[V];
     FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
-      const W* line = lines[v / kPanelVectors] + k * kPanel;
-      b[v] = load(line + v % kPanelVectors * kLanes * kDepthStep<W>);
-      if constexpr (!std::is_same_v<W, Operand<W>>) b[v] = half ? odd_bf16(b[v]) : even_bf16(b[v]);
+      b[v] = load(panels[v / kPanelVectors] + at + v % kPanelVectors * kLanes * kDepthStep<W>);
+      if constexpr (kWidens) b[v] = half ? odd_bf16(b[v]) : even_bf16(b[v]);
     }
     FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
+#if defined(FOVEAL_BROADCAST_FMA)
+      // Fewer instructions for more loads. One row in three balances the two.
+      if (R > 4 && r % 3 == 0) {
+        FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
+          sums[r][v] = accumulate_from(sums[r][v], a[r * kOperandStride + half], b[v]);
+        }
+        continue;
+      }
+#endif
       float word;  // One float, or a pair of bf16.
-      std::memcpy(&word, a + r * stride + k + half, sizeof word);
+      std::memcpy(&word, a + r * kOperandStride + half, sizeof word);
       const F32 x = splat(word);
       FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
-#if defined(FOVEAL_BF16_DOT)
-        if constexpr (std::is_same_v<W, bf16>) {
-          sums[r][v] = dot_pairs(x, b[v], sums[r][v]);
-          continue;
-        }
-#endif
-        sums[r][v] = fmadd(x, b[v], sums[r][v]);
+        sums[r][v] = accumulate_operands<Operand<W>>(sums[r][v], x, b[v]);
       }
     }
     // Loading the pairs again is free. Keeping them would push sums out of registers.
@@ -79,62 +97,94 @@ FOVEAL_INLINE void multiply_step(const Operand<W>* a, Index stride, const W* con
   }
 }
 
+// Memory that a tile fetches into the second-level cache as it goes, `step` bytes per line it uses.
+struct Fetch {
+  const char* from;
+  Index step;
+};
+
 // R rows by P panels, summed in registers.
 template <int R, int P, class W>
-void multiply_tile(const Operand<W>* a, Index stride, const Panels<W>& b, Index first_panel,
-                   float* c, Index c_stride, bool resume) {
+void multiply_tile(const Operand<W>* a, const Panels<W>& b, Index first_panel, Rows<float> c,
+                   bool resume, Fetch fetch) {
   constexpr int V = P * kPanelVectors;
   F32 sums[R][V];
   FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
-    FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
-      sums[r][v] = resume ? load(c + r * c_stride + v * kLanes) : F32{};
-    }
+    FOVEAL_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = resume ? load(c[r] + v * kLanes) : F32{};
   }
-  const Index prefetch = b.prefetch;
-  for (Index piece = 0, left = b.depth; left > 0; ++piece) {
-    const W* lines[P];
-    FOVEAL_UNROLL for (int p = 0; p < P; ++p) {
-      lines[p] = b.data + b.offsets[first_panel + p] + b.pieces[piece];
+  const W* panels[P];
+  FOVEAL_UNROLL for (int p = 0; p < P; ++p) panels[p] = b.data + b.offsets[first_panel + p];
+  const Operand<W>* const end = a + b.depth;
+  for (const Index* piece = b.pieces; a < end; ++piece) {
+    const Operand<W>* const piece_end = std::min(end, a + b.piece_depth);
+    const Index ahead = piece_end < end ? piece[1] - piece[0] : b.ahead;
+    for (Index at = *piece; a < piece_end; a += kDepthStep<W>, at += kDepthStep<W> * kPanel) {
+      FOVEAL_UNROLL for (int p = 0; p < P; ++p) __builtin_prefetch(panels[p] + (at + ahead));
+      __builtin_prefetch(fetch.from += fetch.step, 0, 2);
+      multiply_step<R, V, W>(a, panels, at, sums);
     }
-    const Index depth = std::min(left, b.piece_depth);
-    for (Index k = 0; k < depth; k += kDepthStep<W>) {
-      FOVEAL_UNROLL for (int p = 0; p < P; ++p)
-          __builtin_prefetch(lines[p] + prefetch + k * kPanel);
-      multiply_step<R, V, W>(a, stride, lines, k, sums);
-    }
-    a += depth;
-    left -= depth;
   }
   FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
-    FOVEAL_UNROLL for (int v = 0; v < V; ++v) store(c + r * c_stride + v * kLanes, sums[r][v]);
+    FOVEAL_UNROLL for (int v = 0; v < V; ++v) store(c[r] + v * kLanes, sums[r][v]);
   }
 }
 
 template <class W, std::size_t... I>
 constexpr auto make_tiles(std::index_sequence<I...>) {
+  constexpr int n = kMaxTilePanels;
   return std::array{
-      &multiply_tile<I / kMaxTilePanels + 1,
-                     std::min<int>(I % kMaxTilePanels + 1, tile_panels(I / kMaxTilePanels + 1)),
-                     W>...};
+      &multiply_tile<I / n + 1, std::min<int>(I % n + 1, tile_panels(I / n + 1)), W>...};
 }
 
 // Indexed by (rows - 1) * kMaxTilePanels + panels - 1.
 template <class W>
 constexpr auto kTiles = make_tiles<W>(std::make_index_sequence<kTileRows * kMaxTilePanels>{});
 
-// c = a b for `rows` rows. With `resume`, goes on from the sums in `c`.
+// Rows cut into tiles of nearly equal height.
+struct Tiling {
+  Index count, height, taller;  // The first `taller` tiles have one more row.
+  Index panels;                 // How many the tiles take at once: a strip.
+  Index tiles_per_panel;
+
+  Tiling(Index rows, Index tallest)
+      : count(ceil_div(rows, tallest)),
+        height(rows / count),
+        taller(rows % count),
+        panels(tile_panels(height + (taller > 0))),
+        tiles_per_panel(std::max<Index>(1, count / panels)) {}
+};
+
+// The next strip's panels. The tiles of this strip each fetch a part of one. Otherwise the first
+// tile of every strip would wait for memory, and the others would leave it idle.
 template <class W>
-void multiply(Rows<const Operand<W>> a, Index rows, const Panels<W>& b, Rows<float> c,
-              bool resume = false) {
-  const Index tiles = ceil_div(rows, kTileRows);
-  const Index strip = tile_panels(ceil_div(rows, tiles));
-  for (Index panel = 0; panel < b.count; panel += strip) {
-    const Index width = std::min(strip, b.count - panel);
-    for (Index tile = 0, row = 0; tile < tiles; ++tile) {
-      const Index height = rows / tiles + (tile < rows % tiles);
-      kTiles<W>[(height - 1) * kMaxTilePanels + width - 1](
-          a[row], a.stride, b, panel, c[row] + panel* kPanel, c.stride, resume);
-      row += height;
+struct NextStrip {
+  const W* data = nullptr;
+  Index panel_stride = 0;
+};
+
+// c = a b for the strip of panels from `first`. With `resume`, goes on from the sums in `c`.
+template <class W>
+void multiply_strip(const Operand<W>* a, const Tiling& tiling, const Panels<W>& b, Index first,
+                    Rows<float> c, bool resume = false, NextStrip<W> next = {}) {
+  const Index width = std::min(tiling.panels, b.count - first), lines = b.depth / kDepthStep<W>;
+  const Index step = next.data ? ceil_div(kLineBytes, tiling.tiles_per_panel) : 0;
+  for (Index tile = 0, row = 0, panel = 0, part = 0; tile < tiling.count; ++tile) {
+    Fetch fetch{reinterpret_cast<const char*>(a), 0};
+    if (next.data && panel < tiling.panels) {
+      const W* from = next.data + panel * next.panel_stride;
+      fetch = {reinterpret_cast<const char*>(from) + part * step * lines, step};
+      if (++part == tiling.tiles_per_panel) part = 0, ++panel;
     }
+    const Index height = tiling.height + (tile < tiling.taller);
+    kTiles<W>[(height - 1) * kMaxTilePanels + width - 1](a + row* kOperandStride, b, first,
+                                                         {c[row], c.stride}, resume, fetch);
+    row += height;
+  }
+}
+
+template <class W>
+void multiply(const Operand<W>* a, const Tiling& tiling, const Panels<W>& b, Rows<float> c) {
+  for (Index first = 0; first < b.count; first += tiling.panels) {
+    multiply_strip(a, tiling, b, first, {c.data + first * kPanel, c.stride});
   }
 }

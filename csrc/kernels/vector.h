@@ -40,10 +40,6 @@ FOVEAL_INLINE void store_up_to(float* to, Index count, F32 x) {
   std::copy_n(lanes, count, to);
 }
 
-// Both return `b` if either is NaN.
-FOVEAL_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
-FOVEAL_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
-
 // Lane i of the result is lane i ^ Distance.
 template <Index Distance, std::size_t... Lane>
 FOVEAL_INLINE F32 exchange(F32 x, std::index_sequence<Lane...>) {
@@ -79,20 +75,29 @@ FOVEAL_INLINE U32 bf16_bits(F32 x) {
   return x == x ? (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16 : U32{} + 0x7fc0u;
 }
 
-// 2^x for x up to 127, to 2e-7. Exactly 1 at 0, and exactly 0 from -127 down.
-FOVEAL_INLINE F32 exp2(F32 x) {
+// 2^x for x up to 127, to 2e-7. Exactly 1 at 0, and exactly 0 from -127 down. Each step waits for
+// the last, so several vectors in lockstep are faster than one after another.
+template <int N>
+FOVEAL_INLINE void exp2_in_place(F32 (&x)[N]) {
   // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
   constexpr float kRounder = 0x1.8p23f + 127;
-  x = max(splat(-127), x);
-  const F32 rounded = x + kRounder;
-  const F32 fraction = x - (rounded - kRounder);
-  F32 power = splat(1.32647273e-3f);  // A minimax fit on [-1/2, 1/2].
-  power = fmadd(power, fraction, splat(9.67151299e-3f));
-  power = fmadd(power, fraction, splat(5.55073358e-2f));
-  power = fmadd(power, fraction, splat(2.40222424e-1f));
-  power = fmadd(power, fraction, splat(6.93147004e-1f));
-  power = fmadd(power, fraction, splat(1));
-  return power * (F32)((U32)rounded << 23);
+  // A minimax fit on [-1/2, 1/2].
+  constexpr float kSeries[] = {9.67151299e-3f, 5.55073358e-2f, 2.40222424e-1f, 6.93147004e-1f, 1};
+  F32 rounded[N], power[N];
+  FOVEAL_UNROLL for (int i = 0; i < N; ++i) x[i] = max(splat(-127), x[i]);
+  FOVEAL_UNROLL for (int i = 0; i < N; ++i) rounded[i] = x[i] + kRounder;
+  FOVEAL_UNROLL for (int i = 0; i < N; ++i) x[i] -= rounded[i] - kRounder;
+  FOVEAL_UNROLL for (int i = 0; i < N; ++i) power[i] = splat(1.32647273e-3f);
+  FOVEAL_UNROLL for (float term : kSeries) {
+    FOVEAL_UNROLL for (int i = 0; i < N; ++i) power[i] = fmadd(power[i], x[i], splat(term));
+  }
+  FOVEAL_UNROLL for (int i = 0; i < N; ++i) x[i] = power[i] * (F32)((U32)rounded[i] << 23);
+}
+
+FOVEAL_INLINE F32 exp2(F32 x) {
+  F32 one[] = {x};
+  exp2_in_place(one);
+  return one[0];
 }
 
 // x * sigmoid(y), given -y / ln 2.

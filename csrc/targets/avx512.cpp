@@ -6,6 +6,16 @@ namespace foveal::avx512 {
 
 #include "targets/avx512_vector.h"
 
+// Widening a weight takes a multiplier's slot, so a tall tile shares that among more rows.
+constexpr int kTileRows = 8;
+
+#define FOVEAL_BROADCAST_FMA
+
+FOVEAL_INLINE F32 accumulate_from(F32 sum, const float& a, F32 b) {
+  asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(b), "m"(a));
+  return sum;
+}
+
 #include "kernels/all.h"
 
 }  // namespace foveal::avx512

@@ -6,11 +6,14 @@ namespace foveal::avx512_bf16 {
 
 #include "targets/avx512_vector.h"
 
+constexpr int kTileRows = 6;
+
 #define FOVEAL_BF16_DOT
 
-// Each lane of `a` and `b` holds two bf16 values. Adds both of their products to `sums`.
-FOVEAL_INLINE F32 dot_pairs(F32 a, F32 b, F32 sums) {
-  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+// Each lane of `a` and `b` holds two bf16 values. Adds both of their products to `sum`.
+FOVEAL_INLINE F32 accumulate_pairs(F32 sum, F32 a, F32 b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
 }
 
 FOVEAL_INLINE __m256i narrow_to_bf16(F32 x) { return (__m256i)_mm512_cvtneps_pbh(x); }

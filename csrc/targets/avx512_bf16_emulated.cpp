@@ -9,11 +9,13 @@ namespace foveal::avx512_bf16_emulated {
 
 #include "kernels/vector.h"
 
+constexpr int kTileRows = 6;
+
 #define FOVEAL_BF16_DOT
 
 // The instruction adds the odd product first, and rounds after each.
-FOVEAL_INLINE F32 dot_pairs(F32 a, F32 b, F32 sums) {
-  return fmadd(even_bf16(a), even_bf16(b), fmadd(odd_bf16(a), odd_bf16(b), sums));
+FOVEAL_INLINE F32 accumulate_pairs(F32 sum, F32 a, F32 b) {
+  return accumulate(accumulate(sum, odd_bf16(a), odd_bf16(b)), even_bf16(a), even_bf16(b));
 }
 
 FOVEAL_INLINE __m256i narrow_to_bf16(F32 x) {

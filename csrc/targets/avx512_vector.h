@@ -3,6 +3,13 @@
 
 using F32 = float __attribute__((vector_size(64)));
 constexpr Index kLanes = 16;
-constexpr int kTileRows = 6, kTileVectors = 24;
+constexpr int kTileVectors = 24;
 
+FOVEAL_INLINE F32 max(F32 a, F32 b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+FOVEAL_INLINE F32 min(F32 a, F32 b) { return _mm512_maskz_min_ps(0xffff, a, b); }
 FOVEAL_INLINE F32 fmadd(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+
+FOVEAL_INLINE F32 accumulate(F32 sum, F32 a, F32 b) {
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}

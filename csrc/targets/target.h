@@ -1,8 +1,12 @@
 // What a target file includes first. A target then defines, in a namespace of its own:
 //   F32, kLanes                   its float vector
+//   max(a, b), min(a, b)          `b` if either is NaN
 //   fmadd(a, b, c)                a * b + c
+//   accumulate(sum, a, b)         the same, in the register of `sum`, which an intrinsic may not be
 //   kTileRows, kTileVectors       the tallest register tile, and the sums that a tile may hold
-//   FOVEAL_BF16_DOT               if it multiplies bf16 pairs, with dot_pairs and narrow_to_bf16
+//   FOVEAL_BROADCAST_FMA          if accumulate_from(sum, a, b) broadcasts `a` from memory
+//   FOVEAL_BF16_DOT               if it multiplies bf16 pairs, with accumulate_pairs,
+//   narrow_to_bf16
 // and includes kernels/all.h.
 //
 // The instruction set is switched on by pragma, after the headers below. With a compiler flag, the

@@ -103,8 +103,7 @@ class NativeOps:
         counts = -(-rows // BLOCK_TOKENS)
         sequences = np.stack([rows.cumsum() - rows, rows, rows, counts.cumsum() - counts], axis=1)
         width = k.array.shape[1] // head_dim * _kernels.kv_block_size(head_dim)
-        # bf16 would save nothing that lasts, so it is used only where it multiplies faster.
-        dtype = STORAGE[self.precision if self.device.multiplies_bf16 else "float32"]
+        dtype = STORAGE[self.precision]
         padding = memory.PAGE // 2 // np.dtype(dtype).itemsize  # Spreads blocks over cache sets.
         cache = self._new((int(counts.sum()), width + padding), dtype)
         block_ids = np.arange(len(cache.array), dtype=np.int32)
