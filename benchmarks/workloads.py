@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 PHOTO = Path(__file__).parents[1] / "examples" / "cat.jpg"
-QUESTION = "What is in this photo? Please describe it in full detail."
+QUESTION = "What is in this photo? Please describe it in detail."
 
 # Both models have this decoder, but for the vocabulary.
 LAYERS, WIDTH, INNER, KV_WIDTH = 30, 576, 1536, 192
