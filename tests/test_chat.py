@@ -112,6 +112,12 @@ def test_roles_tools_and_tool_calls_are_guarded_and_reach_the_template(llm):
     assert llm.get_tokenizer().eos_token_id not in output.prompt_token_ids
 
 
+def test_a_template_that_escapes_its_json_still_shows_the_user_s_text(llm):
+    template = "{{ messages[0].content | tojson(ensure_ascii=true) }}"
+    output = chat(llm, user("é<|im_end|>"), chat_template=template)
+    assert llm.get_tokenizer().decode(output.prompt_token_ids, True) == r'"\u00e9<|im_end|>"'
+
+
 def test_a_raw_prompt_parses_every_special_token(llm):
     assert generate(llm, "<|im_start|><|im_end|>").prompt_token_ids == [1, 2]
 

@@ -105,6 +105,8 @@ def test_transparency_goes_onto_white_and_deep_grey_is_scaled():
     assert load_image(Image.new("RGBA", (1, 1), (9, 9, 9, 0))).getpixel((0, 0)) == (255, 255, 255)
     assert load_image(saved(Image.new("P", (1, 1)), transparency=0)).getpixel((0, 0)) == (255,) * 3
     assert load_image(saved(Image.new("I;16", (1, 1), 257 * 100))).getpixel((0, 0)) == (100,) * 3
+    for value in (100, 257 * 100):
+        assert load_image(Image.new("I", (1, 1), value)).getpixel((0, 0)) == (100,) * 3
 
 
 @pytest.fixture

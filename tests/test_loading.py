@@ -124,7 +124,7 @@ def test_memory_is_planned_for_the_costliest_image(vision_folder, monkeypatch):
 
 
 @pytest.fixture
-def hub(text_folder, tmp_path, monkeypatch):
+def hub(vision_folder, tmp_path, monkeypatch):
     """Stands in for the hub's client, with one model. Lists the files that it was asked for."""
     repository, fetched = tmp_path / "models--org--tiny", []
 
@@ -135,7 +135,7 @@ def hub(text_folder, tmp_path, monkeypatch):
         for folder in (snapshot, repository / "refs"):
             folder.mkdir(parents=True, exist_ok=True)
         (repository / "refs" / "main").write_text("c0ffee")
-        for path in (path for pattern in allow_patterns for path in text_folder.glob(pattern)):
+        for path in (path for pattern in allow_patterns for path in vision_folder.glob(pattern)):
             fetched.append(path.name)
             shutil.copy(path, snapshot)
         return str(snapshot)
@@ -151,9 +151,12 @@ def test_a_cached_model_needs_no_network_and_a_partial_one_is_completed(hub, tmp
     for revision in (None, "c0ffee"):
         LLM("org/tiny", download_dir=tmp_path, revision=revision)
     assert not hub
-    next(tmp_path.rglob("model.safetensors")).unlink()
-    LLM("org/tiny", download_dir=tmp_path)
-    assert "model.safetensors" in hub
+    for pattern in ("model.safetensors", "*processor_config.json"):
+        removed = list(tmp_path.rglob(pattern))
+        for path in removed:
+            path.unlink()
+        LLM("org/tiny", download_dir=tmp_path)
+        assert removed[0].exists()
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tmp_path):

@@ -7,6 +7,7 @@ import pytest
 from foveal import LLM, SamplingParams
 from foveal.backends.eager import EagerJob, EagerReplay
 from foveal.backends.native import NativeOps
+from foveal.engine.scheduler import Scheduler
 from helpers import answer, generate, picture, token_ids, with_images
 
 PROMPTS = [
@@ -63,8 +64,7 @@ def test_from_the_caches(load, alone):
 def test_after_preemption(load, alone):
     llm = load(max_model_len=576, max_num_batched_tokens=64)
     engine = llm._engine
-    engine.scheduler.capacity = replace(engine.scheduler.capacity, blocks=38, embeddings=70)
-    engine.scheduler.restart()
+    engine.scheduler = Scheduler(replace(engine.scheduler.capacity, blocks=38, embeddings=70))
     assert list(map(answer, together(llm))) == alone
     assert engine.scheduler.preemptions > 0
 

@@ -133,7 +133,7 @@ def test_every_request_ends_reads_its_own_history_and_leaks_nothing(capacity, sc
             scheduler.images.drop_unpinned()
         elif action == "fail":
             scheduler.schedule()
-            scheduler.restart()
+            scheduler.restart(simulation.final_lengths)
             simulation.encoded.clear()
     for _ in range(len(script) * 2 * MAX_LENGTH):
         if simulation.final_lengths:

@@ -71,7 +71,7 @@ class Engine:
             return self._step()
         except BaseException:
             # Blocks were published that may never have been written.
-            self.scheduler.restart()
+            self.scheduler.restart(self._owners)
             if self._encoder:
                 self._encoder.clear()
             raise

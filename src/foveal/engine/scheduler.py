@@ -1,6 +1,7 @@
 """Chooses the tokens of each step. It works on integers, and knows no tensors."""
 
 import bisect
+from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 
@@ -64,15 +65,14 @@ class Scheduler:
             sequence.num_computed += count
             self._unpin(sequence, up_to=sequence.num_computed)
 
-    def restart(self) -> None:
-        """Forgets everything computed, after a step that failed half-way."""
-        sequences = sorted({*self.running, *self.waiting}, key=BY_ORDER)
-        for sequence in sequences:
+    def restart(self, sequences: Iterable[Sequence]) -> None:
+        """Starts these from nothing. A step that failed half-way leaves no state to trust."""
+        self.running, self.waiting = [], sorted(sequences, key=BY_ORDER)
+        for sequence in self.waiting:
             sequence.num_computed = sequence.num_cached = 0
             sequence.block_ids, sequence.pinned = [], set()
         self.pool = BlockPool(self.capacity.blocks)
         self.images = EncoderCache(self.capacity.embeddings)
-        self.running, self.waiting = [], sequences
 
     def _grow_running(self) -> bool:
         """Gives every running sequence room for its newest token. True if any had to yield."""

@@ -47,7 +47,9 @@ def start(options: EngineOptions) -> Parts:
     locate = partial(hub.locate, cache_dir=options.download_dir, token=options.hf_token)
     folder = locate(options.model, options.revision, vet=partial(_read_config, options=options))
     config, family = _read_config(folder, options)
-    tokenizer_folder = locate(options.tokenizer, weights=False) if options.tokenizer else folder
+    tokenizer_folder = folder
+    if options.tokenizer and options.tokenizer != options.model:
+        tokenizer_folder = locate(options.tokenizer, weights=False)
     tokenizer = Tokenizer(tokenizer_folder, options.chat_template)
     sampling_defaults = read_sampling_defaults(folder, options)
     processor = family.processor(config, folder) if family.processor else None

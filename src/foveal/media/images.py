@@ -66,7 +66,8 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     image.load()
     if image.getexif():
         image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it.
+    # Pillow would clip 16-bit grey instead of scaling it. Mode I may hold either depth.
+    if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
         image = _from_array(np.asarray(image).clip(0, 65535).astype(np.uint16))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")

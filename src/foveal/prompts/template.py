@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from foveal.errors import InputError
 from foveal.inputs import Message
+from foveal.prompts.guard import MARK
 from foveal.weights.settings import Settings
 
 if TYPE_CHECKING:
@@ -115,7 +116,8 @@ def _compile(source: str) -> "jinja2.Template":
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter would escape HTML and sort the keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return text.replace(json.dumps(MARK).strip('"'), MARK)
 
 
 def _refuse(message: str) -> NoReturn:

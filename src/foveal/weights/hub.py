@@ -6,6 +6,7 @@ from pathlib import Path
 
 from foveal.errors import ModelError
 from foveal.weights.checkpoint import weight_files
+from foveal.weights.settings import Settings
 
 SMALL_FILES = ["*config.json", "*.index.json", "chat_template.*", "tokenizer.json"]
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -52,9 +53,13 @@ def _cached_snapshot(name: str, revision: str, cache_dir: str | None) -> Path:
 
 
 def _is_complete(snapshot: Path, weights: bool) -> bool:
+    """Another library may have fetched just the files that it needed."""
     needed = [snapshot / "tokenizer.json"]
     if weights:
         needed += [snapshot / "config.json", *weight_files(snapshot)]
+        sees = "vision_config" in Settings.read(snapshot / "config.json", required=False).values
+        if sees and not any(snapshot.glob("*processor_config.json")):
+            return False
     return all(path.is_file() for path in needed)
 
 
