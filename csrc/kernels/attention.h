@@ -42,6 +42,7 @@ struct Partials {
   float& weight(Index query) const { return values()[query][width + 1]; }
 };
 
+// The softmax takes this many vectors at a time, so `keys` below is padded to a multiple of that.
 constexpr int kSoftmaxVectors = 4;
 
 // Masks all but the first `visible` scores, and returns the largest.
@@ -49,8 +50,9 @@ FOVEAL_INLINE float mask_scores(float* scores, Index visible, Index keys) {
   std::fill(scores + visible, scores + keys, -kInfinity);
   F32 peak = splat(-kInfinity);
   for (const float* s = scores; s < scores + keys; s += kSoftmaxVectors * kLanes) {
-    peak = max(
-        peak, max(max(load(s), load(s + kLanes)), max(load(s + 2 * kLanes), load(s + 3 * kLanes))));
+    const F32 low = max(load(s), load(s + kLanes));
+    const F32 high = max(load(s + 2 * kLanes), load(s + 3 * kLanes));
+    peak = max(peak, max(low, high));
   }
   return max_lane(peak);
 }
@@ -67,13 +69,15 @@ FOVEAL_INLINE float weigh_scores(const float* scores, Index keys, float peak, fl
       x[i] = (load(scores + at + i * kLanes) - shift) * scale;
     }
     exp2_in_place(x);
-    FOVEAL_UNROLL for (int i = 0; i < kSoftmaxVectors; ++i)
-        store_operand(weights + at + i * kLanes, x[i]);
+    FOVEAL_UNROLL for (int i = 0; i < kSoftmaxVectors; ++i) {
+      store_operand(weights + at + i * kLanes, x[i]);
+    }
     sum += (x[0] + x[1]) + (x[2] + x[3]);
   }
   return sum_lanes(sum);
 }
 
+// Attends from one group's queries to any one span.
 template <class W>
 class SpanAttender {
   using A = Operand<W>;
@@ -116,8 +120,8 @@ class SpanAttender {
     // A decode is bound by memory, so it fetches the values while it reads the keys.
     if (group_.rows.size() == 1) key_panels.ahead = key_block_size(op_.head_dim);
     multiply<W>(queries_, tiling_, key_panels, scores_);
-    const Index padded = round_up(keys, kSoftmaxVectors * kLanes),
-                queries = group_.rows.size() * heads;
+    const Index padded = round_up(keys, kSoftmaxVectors * kLanes);
+    const Index queries = group_.rows.size() * heads;
     for (Index row = group_.rows.begin, q = 0; row < group_.rows.end; ++row) {
       const Index visible = std::clamp<Index>(group_.visible_keys(row) - first_key, 0, keys);
       for (Index h = 0; h < heads; ++h, ++q) out.peak(q) = mask_scores(scores_[q], visible, padded);

@@ -21,7 +21,7 @@ void finish_rows(const Linear& op, Rows<float> sums, Range rows, Range panels) {
     const float* residual = op.residual.data ? op.residual[row] + outputs.begin : nullptr;
     float* out = op.out[row] + outputs.begin;
     for (Index i = 0; i < outputs.size(); i += kLanes) {
-      const Index at = gated ? i + (i & -kPanel) : i;
+      const Index at = gated ? i + (i & -kPanel) : i;  // Past the up panels so far.
       F32 y = load(sum + at);
       y = activate<Kind>(bias ? y + load(bias + at) : y);
       if (gated) {
@@ -81,14 +81,14 @@ inline void linear(ThreadPool& pool, const Linear& op, Range rows) {
   const Index unit = rows.size() <= kTileRows ? 2 : std::lcm(2, tile_panels(kTileRows));
   const Index row_parts = ceil_div(rows.size(), kTaskRows);
   Index panel_parts = ceil_div(panels, kTaskPanels);
+  // With few tasks, one left over would keep the other threads waiting.
   if (row_parts * panel_parts < 8 * pool.size()) {
     while (row_parts * panel_parts % pool.size() != 0) ++panel_parts;
     panel_parts = std::min(panel_parts, ceil_div(panels, unit));
   }
+  const auto run_task = op.weight.is_bf16 ? linear_task<bf16> : linear_task<float>;
   pool.for_each(row_parts * panel_parts, [&](Index task, Scratch& scratch) {
-    (op.weight.is_bf16
-         ? linear_task<bf16>
-         : linear_task<float>)(op, share(rows, task % row_parts, row_parts, kTileRows),
-                               share({0, panels}, task / row_parts, panel_parts, unit), scratch);
+    run_task(op, share(rows, task % row_parts, row_parts, kTileRows),
+             share({0, panels}, task / row_parts, panel_parts, unit), scratch);
   });
 }

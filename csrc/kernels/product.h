@@ -31,11 +31,13 @@ FOVEAL_INLINE void copy_operands(const float* from, Index count, A* to) {
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kMaxTilePanels = 4;
 constexpr Index kLineBytes = 64;
+
 // Rows of operands lie a fixed distance apart, so that a tile reaches them all from one register.
 // The odd part puts them in different cache sets.
 constexpr Index kMaxDepth = 1024;
 constexpr Index kOperandStride = kMaxDepth + 96;
-constexpr Index kNearLines = 16;
+
+constexpr Index kNearLines = 16;  // How far ahead a tile prefetches its own panels.
 constexpr Index kOnePiece[] = {0};
 
 constexpr int tile_panels(Index rows) {
@@ -173,11 +175,14 @@ void multiply_strip(const Operand<W>* a, const Tiling& tiling, const Panels<W>& 
     if (next.data && panel < tiling.panels) {
       const W* from = next.data + panel * next.panel_stride;
       fetch = {reinterpret_cast<const char*>(from) + part * step * lines, step};
-      if (++part == tiling.tiles_per_panel) part = 0, ++panel;
+      if (++part == tiling.tiles_per_panel) {
+        part = 0;
+        ++panel;
+      }
     }
     const Index height = tiling.height + (tile < tiling.taller);
-    kTiles<W>[(height - 1) * kMaxTilePanels + width - 1](a + row* kOperandStride, b, first,
-                                                         {c[row], c.stride}, resume, fetch);
+    const auto run_tile = kTiles<W>[(height - 1) * kMaxTilePanels + width - 1];
+    run_tile(a + row * kOperandStride, b, first, {c[row], c.stride}, resume, fetch);
     row += height;
   }
 }

@@ -6,7 +6,13 @@ using U32 = std::uint32_t __attribute__((vector_size(sizeof(F32))));
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = 1.44269504f;
 
-FOVEAL_INLINE F32 splat(float x) { return x - F32{}; }
+template <std::size_t... Lane>
+FOVEAL_INLINE F32 repeat(float x, std::index_sequence<Lane...>) {
+  return F32{(static_cast<void>(Lane), x)...};
+}
+
+// A copy and not arithmetic, because `x` may be the bits of two bf16 values.
+FOVEAL_INLINE F32 splat(float x) { return repeat(x, std::make_index_sequence<kLanes>{}); }
 
 template <class T>
 FOVEAL_INLINE F32 load(const T* from) {
