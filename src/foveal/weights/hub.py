@@ -1,5 +1,6 @@
 """From a model's name to a folder with its files."""
 
+import gc
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -81,4 +82,5 @@ def _download(
         raise ModelError(
             f"{name!r} is not a folder, is not in the cache, and could not be downloaded: {reason}"
         ) from error
+    gc.collect()  # The client leaves its progress bars open, to redraw over later output.
     return Path(folder)
