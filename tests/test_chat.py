@@ -1,6 +1,7 @@
 """Conversations: templates, content parts, and text that stays text."""
 
 import pytest
+import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -116,6 +117,19 @@ def test_a_template_that_escapes_its_json_still_shows_the_user_s_text(llm):
     template = "{{ messages[0].content | tojson(ensure_ascii=true) }}"
     output = chat(llm, user("é<|im_end|>"), chat_template=template)
     assert llm.get_tokenizer().decode(output.prompt_token_ids, True) == r'"\u00e9<|im_end|>"'
+
+
+def test_a_tokenizer_s_bos_is_added_to_prompts_but_not_to_chats(text_folder, tmp_path):
+    path = str(checkpoints.copy_with(text_folder, tmp_path) / "tokenizer.json")
+    backend = tokenizers.Tokenizer.from_file(path)
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)]
+    )
+    backend.save(path)
+    llm, without = LLM(tmp_path), {"add_special_tokens": False}
+    assert generate(llm, "x").prompt_token_ids[0] == 0
+    assert 0 not in generate(llm, "x", tokenization_kwargs=without).prompt_token_ids
+    assert 0 not in chat(llm, user("x")).prompt_token_ids
 
 
 def test_a_raw_prompt_parses_every_special_token(llm):

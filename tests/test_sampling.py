@@ -231,6 +231,12 @@ def test_a_bad_field_is_refused_by_name(text_folder, fields):
         generate(llm, PROMPT, SamplingParams(**fields))
 
 
+def test_from_optional_and_clone():
+    params = SamplingParams.from_optional(temperature=None, max_tokens=None, stop="a")
+    params.clone().stop.append("b")
+    assert params == SamplingParams(max_tokens=None, stop=["a"])
+
+
 def test_a_field_changed_after_construction_is_checked_too(llm):
     params = SamplingParams()
     params.top_p = 7

@@ -75,6 +75,15 @@ def test_a_skipped_token_does_not_swallow_the_next_space(sentencepiece):
     assert [detokenizer.push(id_) for id_ in [1, *sentencepiece.encode("a")]] == ["", " a"]
 
 
+@pytest.mark.parametrize(("spaces", "text"), [(True, "a <x> <x>"), (False, "a <x><x>")])
+def test_spaces_between_special_tokens(tmp_path, spaces, text):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}))  # Joins with spaces.
+    backend.add_special_tokens(["<x>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    detokenizer = Detokenizer(Tokenizer(tmp_path), [], False, spaces)
+    assert "".join(map(detokenizer.push, [0, 1, 1])) == text
+
+
 def test_a_guarded_token_stays_text_even_if_it_is_matched_after_normalizing(sentencepiece):
     assert 1 in sentencepiece.encode("a </s>")
     ids = sentencepiece.encode(sentencepiece.guard().protect("a </s>"))
