@@ -96,7 +96,6 @@ NB_MODULE(_kernels, module) {
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int>())
-      .def_prop_ro("multiplies_bf16", [](const Device& d) { return d.kernels().multiplies_bf16; })
       .def("pack", pack, exact("panels"), exact("rows"), "first_output"_a, "first_panel"_a,
            "panel_step"_a)
       .def("embed", &Device::embed, exact("table"), exact("ids"), exact("out"))

@@ -86,7 +86,6 @@ struct Score {
 };
 
 struct Kernels {
-  bool multiplies_bf16;
   void (*linear)(ThreadPool&, const Linear&, Range rows);
   void (*norm)(ThreadPool&, const Norm&, Range rows);
   void (*rotary)(ThreadPool&, const Rotary&, Range rows);

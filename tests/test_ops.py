@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from foveal.backends.native import NativeOps, _kernels, open_device
+from foveal.backends.native import NativeOps, _kernels, chosen_isa, open_device
 from foveal.backends.ops import BLOCK_TOKENS, KVShape, Paging
 from foveal.backends.torch import TorchOps
 from helpers import InMemory
@@ -38,10 +38,13 @@ def assert_matches(native, function, *arrays, tolerance=2e-5):
     np.testing.assert_allclose(run(native, function, *arrays), expected, tolerance, tolerance)
 
 
+def multiplies_bf16(native):
+    return native.precision == "bfloat16" and "bf16" in chosen_isa()
+
+
 def attention_tolerance(native):
     """Pair instructions take softmax weights in bf16, each off by up to 2^-8 of itself."""
-    rounds = native.precision == "bfloat16" and native.device.multiplies_bf16
-    return 2**-8 if rounds else 2e-5
+    return 2**-8 if multiplies_bf16(native) else 2e-5
 
 
 @pytest.mark.parametrize(
@@ -93,8 +96,7 @@ def test_activations_over_their_whole_range(native, activation):
 def test_linear_rounds_its_input_only_where_the_hardware_multiplies_bf16(native):
     x = np.random.default_rng(0).standard_normal((3, 37), np.float32)
     identity = InMemory(np.eye(37, dtype=np.float32))
-    rounds = native.precision == "bfloat16" and native.device.multiplies_bf16
-    expected = torch.from_numpy(x).bfloat16().float().numpy() if rounds else x
+    expected = torch.from_numpy(x).bfloat16().float().numpy() if multiplies_bf16(native) else x
     actual = run(native, lambda ops, x: ops.linear(x, ops.load_matrix([identity])), x)
     np.testing.assert_array_equal(actual, expected)
 

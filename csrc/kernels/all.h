@@ -8,7 +8,6 @@
 #include "kernels/sampling.h"
 
 constexpr Kernels kKernels = {
-    .multiplies_bf16 = std::is_same_v<Operand<bf16>, bf16>,
     .linear = linear,
     .norm = norm,
     .rotary = rotary,

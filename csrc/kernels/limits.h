@@ -34,7 +34,7 @@ inline double multiply_only(ThreadPool& pool, Index repeats) {
 }
 
 inline void read_streams(const float* data, Index length, Index streams) {
-  constexpr Index kLine = kLineBytes / sizeof(float), kAhead = 16 * kLine;
+  constexpr Index kLine = kLineBytes / sizeof(float), kAhead = kNearLines * kLine;
   for (Index i = 0; i + kLine <= length; i += kLine) {
     for (const float* line = data + i; line < data + streams * length; line += length) {
       __builtin_prefetch(line + kAhead);

@@ -5,8 +5,7 @@
 //   accumulate(sum, a, b)         the same, in the register of `sum`, which an intrinsic may not be
 //   kTileRows, kTileVectors       the tallest register tile, and the sums that a tile may hold
 //   FOVEAL_BROADCAST_FMA          if accumulate_from(sum, a, b) broadcasts `a` from memory
-//   FOVEAL_BF16_DOT               if it multiplies bf16 pairs, with accumulate_pairs,
-//   narrow_to_bf16
+//   FOVEAL_BF16_DOT               if it has accumulate_pairs and narrow_to_bf16, for bf16 pairs
 // and includes kernels/all.h.
 //
 // The instruction set is switched on by pragma, after the headers below. With a compiler flag, the
