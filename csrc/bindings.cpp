@@ -1,6 +1,5 @@
 // The Python module. Its types are spelled out in backends/native/_kernels.pyi.
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -98,18 +97,21 @@ NB_MODULE(_kernels, module) {
       .def(nb::init<const std::string&, int>())
       .def("pack", pack, exact("panels"), exact("rows"), "first_output"_a, "first_panel"_a,
            "panel_step"_a)
-      .def("embed", &Device::embed, exact("table"), exact("ids"), exact("out"))
+      .def("embed", &Device::embed, exact("table"), exact("ids"), "scale"_a, exact("out"))
       .def("linear", &Device::linear, exact("x"), exact("weight"), exact("bias").none(),
            "activation"_a, "gated"_a, exact("residual").none(), exact("out"))
       .def("norm", &Device::norm, exact("x"), exact("weight"), exact("bias").none(), "epsilon"_a,
-           exact("out"))
+           exact("residual").none(), exact("out"))
+      .def("soft_cap", &Device::soft_cap, exact("x"), "cap"_a, exact("out"))
       .def("rotary_angles", &Device::rotary_angles, exact("positions"), exact("frequencies"),
            exact("out"))
       .def("rotary", &Device::rotary, exact("x"), exact("angles"), exact("out"))
       .def("gather_rows", &Device::gather_rows, exact("x"), exact("rows"), exact("out"))
       .def("scatter_rows", &Device::scatter_rows, exact("values"), exact("rows"), exact("out"))
-      .def("attention", &Device::attention, exact("q"), exact("k"), exact("v"), exact("cache"),
-           exact("sequences"), exact("block_ids"), "head_dim"_a, "scale"_a, "causal"_a,
+      .def("store_kv", &Device::store_kv, exact("k"), exact("v"), exact("cache"),
+           exact("sequences"), exact("block_ids"), "head_dim"_a)
+      .def("attend", &Device::attend, exact("q"), exact("cache"), exact("sequences"),
+           exact("block_ids"), "head_dim"_a, "scale"_a, "cap"_a, "causal"_a, "window"_a,
            exact("out"))
       .def("sample", sample)
       .def("score", score, exact("logits"), exact("rows"), exact("tokens"), exact("logprobs"),

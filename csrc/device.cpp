@@ -16,25 +16,67 @@ bool same_shape(const A& a, const B& b) {
   return a.shape(0) == b.shape(0) && a.shape(1) == b.shape(1);
 }
 
-// The leading sequences that cover `rows` rows. The rest of the buffer may be stale.
-std::span<const Sequence> live_sequences(const Array2<const std::int32_t>& table, Index rows,
-                                         Index capacity, const Device::Indices& block_ids,
-                                         Index blocks) {
-  const auto* sequences = reinterpret_cast<const Sequence*>(table.data());
-  Index count = 0;
-  for (Index covered = 0; covered < rows; covered += sequences[count++].rows) {
-    require(count < extent(table), "the sequences do not cover the rows");
-    const Sequence& sequence = sequences[count];
-    const Range ids{sequence.first_block,
-                    sequence.first_block + ceil_div(sequence.length, kBlockTokens)};
-    require(sequence.first_row == covered && sequence.rows > 0 &&
-                sequence.rows <= sequence.length && covered + sequence.rows <= capacity &&
-                ids.begin >= 0 && ids.end <= extent(block_ids),
-            "a sequence does not fit its rows or its blocks");
-    require_indices(block_ids.data(), ids, blocks);
-  }
-  return {sequences, sequences + count};
+Rows<const float> residual_rows(const std::optional<Device::In>& residual, const Device::Out& out) {
+  require(!residual || same_shape(*residual, out), "the residual does not match the output");
+  return residual ? rows_of(*residual) : Rows<const float>{};
 }
+
+// The arrays behind a Paging. Their contents change between the runs of an op.
+class PagingArrays {
+ public:
+  // The ops have `capacity` rows. With `rows_are_keys`, those are among the sequences' tokens.
+  PagingArrays(Packed cache, Device::Table sequences, Device::Indices block_ids, Index head_dim,
+               Index capacity, bool rows_are_keys)
+      : cache_(cache),
+        sequences_(sequences),
+        block_ids_(block_ids),
+        head_dim_(head_dim),
+        capacity_(capacity),
+        rows_are_keys_(rows_are_keys) {
+    require(head_dim > 0 && head_dim % 2 == 0 && head_dim <= kMaxHeadDim,
+            "the head size must be even, and at most 512");
+    require(extent(sequences, 1) == 4 && sequences.stride(1) == 1 &&
+                (extent(sequences) <= 1 || sequences.stride(0) == 4),
+            "a sequence is four contiguous integers");
+    require(
+        kv_heads() > 0 && extent(cache, 1) % kv_block_size(head_dim) == 0 && cache.stride(1) == 1,
+        "the cache does not match the heads");
+  }
+
+  Index kv_heads() const { return extent(cache_, 1) / kv_block_size(head_dim_); }
+
+  // With the leading sequences that cover `rows` rows. The rest of their buffer may be stale.
+  Paging read(Index rows) const {
+    const auto* sequences = reinterpret_cast<const Sequence*>(sequences_.data());
+    Index count = 0;
+    for (Index covered = 0; covered < rows; covered += sequences[count++].rows) {
+      require(count < extent(sequences_), "the sequences do not cover the rows");
+      const Sequence& sequence = sequences[count];
+      const Range ids{sequence.first_block,
+                      sequence.first_block + ceil_div(sequence.length, kBlockTokens)};
+      require(sequence.first_row == covered && sequence.rows > 0 &&
+                  sequence.length >= (rows_are_keys_ ? sequence.rows : 1) &&
+                  covered + sequence.rows <= capacity_ && ids.begin >= 0 &&
+                  ids.end <= extent(block_ids_),
+              "a sequence does not fit its rows or its blocks");
+      require_indices(block_ids_.data(), ids, extent(cache_));
+    }
+    return {cache_.data(),
+            holds_bf16(cache_),
+            cache_.stride(0),
+            kv_heads(),
+            head_dim_,
+            block_ids_.data(),
+            {sequences, sequences + count}};
+  }
+
+ private:
+  Packed cache_;
+  Device::Table sequences_;
+  Device::Indices block_ids_;
+  Index head_dim_, capacity_;
+  bool rows_are_keys_;
+};
 
 }  // namespace
 
@@ -47,17 +89,20 @@ Device::Device(const std::string& isa, int threads) {
   pool_ = std::make_shared<ThreadPool>(threads);
 }
 
-Op Device::embed(Packed table, Indices ids, Out out) const {
+Op Device::embed(Packed table, Indices ids, float scale, Out out) const {
   require(extent(ids) == extent(out), "one row per id is needed");
   const Matrix matrix = matrix_of(table, extent(out, 1));
-  return {
-      [device = *this, matrix, ids, to = rows_of(out), held = std::tuple(table, out)](Range rows) {
-        require_indices(ids.data(), rows, matrix.panels * kPanel);
-        device.pool().for_each_range(rows, kCopiesPerTask, [&](Range range, Scratch&) {
-          for (Index r = range.begin; r < range.end; ++r) unpack_row(matrix, ids(r), to[r]);
-        });
-      },
-      extent(out)};
+  return {[device = *this, matrix, ids, scale, to = rows_of(out),
+           held = std::tuple(table, out)](Range rows) {
+            require_indices(ids.data(), rows, matrix.panels * kPanel);
+            device.pool().for_each_range(rows, kCopiesPerTask, [&](Range range, Scratch&) {
+              for (Index r = range.begin; r < range.end; ++r) {
+                unpack_row(matrix, ids(r), to[r]);
+                for (Index i = 0; scale != 1 && i < to.width; ++i) to[r][i] *= scale;
+              }
+            });
+          },
+          extent(out)};
 }
 
 Op Device::linear(In x, Packed weight, std::optional<Vector> bias, Activation activation,
@@ -67,41 +112,58 @@ Op Device::linear(In x, Packed weight, std::optional<Vector> bias, Activation ac
                     .bias = bias ? bias->data() : nullptr,
                     .activation = activation,
                     .gated = gated,
-                    .residual = residual ? rows_of(*residual) : Rows<const float>{},
+                    .residual = residual_rows(residual, out),
                     .out = rows_of(out)};
   require(extent(x) == extent(out) &&
               ceil_div(extent(out, 1), kPanel) * (gated ? 2 : 1) == args.weight.panels,
           "the output does not match the input and the weights");
   require(!bias || extent(*bias) == args.weight.panels * kPanel, "the bias must be packed");
-  require(!residual || same_shape(*residual, out), "the residual does not match the output");
   return {[device = *this, args, held = std::tuple(x, weight, bias, residual, out)](Range rows) {
             device.kernels().linear(device.pool(), args, rows);
           },
           extent(out), 2.0 * args.weight.depth * args.weight.panels * kPanel};
 }
 
-Op Device::norm(In x, Vector weight, std::optional<Vector> bias, float epsilon, Out out) const {
-  require(same_shape(x, out) && extent(weight) == extent(x, 1) &&
-              (!bias || extent(*bias) == extent(x, 1)),
+Op Device::norm(In x, Vector weight, std::optional<Vector> bias, float epsilon,
+                std::optional<In> residual, Out out) const {
+  require(same_shape(x, out) && extent(weight) > 0 && extent(x, 1) % extent(weight) == 0 &&
+              (!bias || extent(*bias) == extent(weight)),
           "the norm's weights do not match its input");
-  const Norm args{rows_of(x), weight.data(), bias ? bias->data() : nullptr, epsilon, rows_of(out)};
-  return {[device = *this, args, held = std::tuple(x, weight, bias, out)](Range rows) {
+  const Norm args{.x = rows_of(x),
+                  .size = extent(weight),
+                  .weight = weight.data(),
+                  .bias = bias ? bias->data() : nullptr,
+                  .epsilon = epsilon,
+                  .residual = residual_rows(residual, out),
+                  .out = rows_of(out)};
+  return {[device = *this, args, held = std::tuple(x, weight, bias, residual, out)](Range rows) {
             device.kernels().norm(device.pool(), args, rows);
           },
           extent(out)};
 }
 
-Op Device::rotary_angles(Indices positions, Vector frequencies, Out out) const {
-  const Index half = extent(frequencies);
-  require(extent(positions) == extent(out) && extent(out, 1) == 2 * half,
+Op Device::soft_cap(In x, float cap, Out out) const {
+  require(same_shape(x, out) && cap > 0, "the output does not match, or the cap is not positive");
+  const SoftCap args{rows_of(x), cap, rows_of(out)};
+  return {[device = *this, args, held = std::tuple(x, out)](Range rows) {
+            device.kernels().soft_cap(device.pool(), args, rows);
+          },
+          extent(out)};
+}
+
+Op Device::rotary_angles(Table positions, In frequencies, Out out) const {
+  const Index axes = extent(frequencies), half = extent(frequencies, 1);
+  require(extent(positions) == extent(out) && extent(positions, 1) == axes &&
+              extent(out, 1) == 2 * half,
           "the output does not match the positions and frequencies");
-  return {[device = *this, positions, frequencies, half, to = rows_of(out), out](Range rows) {
+  return {[=, device = *this](Range rows) {
             device.pool().for_each_range(rows, kCopiesPerTask, [&](Range range, Scratch&) {
               for (Index r = range.begin; r < range.end; ++r) {
                 for (Index i = 0; i < half; ++i) {
-                  const float angle = static_cast<float>(positions(r)) * frequencies(i);
-                  to[r][i] = std::cos(angle);
-                  to[r][half + i] = std::sin(angle);
+                  float angle = 0;
+                  for (Index a = 0; a < axes; ++a) angle += positions(r, a) * frequencies(a, i);
+                  out(r, i) = std::cos(angle);
+                  out(r, half + i) = std::sin(angle);
                 }
               }
             });
@@ -121,7 +183,7 @@ Op Device::rotary(In x, In angles, Out out) const {
           extent(out)};
 }
 
-Op Device::gather_rows(In x, Array2<const std::int32_t> rows, Out out) const {
+Op Device::gather_rows(In x, Table rows, Out out) const {
   require(extent(rows) == extent(out) && extent(rows, 1) * extent(x, 1) == extent(out, 1),
           "the output does not match the gathered rows");
   return {[device = *this, from = rows_of(x), picks = rows_of(rows), to = rows_of(out), x,
@@ -152,52 +214,42 @@ Op Device::scatter_rows(In values, Indices rows, Out out) const {
           extent(values)};
 }
 
-std::pair<Op, Op> Device::attention(In q, In k, In v, Packed cache,
-                                    Array2<const std::int32_t> sequences, Indices block_ids,
-                                    Index head_dim, float scale, bool causal, Out out) const {
-  require(head_dim > 0 && head_dim % 2 == 0 && head_dim <= kMaxHeadDim,
-          "the head size must be even, and at most 512");
-  require(scale > 0, "the scale must be positive");
-  require(same_shape(q, out) && same_shape(k, v) && extent(q) == extent(k) && extent(k, 1) > 0 &&
-              extent(k, 1) % head_dim == 0 && extent(q, 1) % extent(k, 1) == 0,
-          "queries, keys and values do not match");
-  require(extent(sequences, 1) == 4 && sequences.stride(1) == 1 &&
-              (extent(sequences) <= 1 || sequences.stride(0) == 4),
-          "a sequence is four contiguous integers");
-  const Attention args{.q = rows_of(q),
-                       .k = rows_of(k),
-                       .v = rows_of(v),
-                       .out = rows_of(out),
-                       .heads = extent(q, 1) / head_dim,
-                       .kv_heads = extent(k, 1) / head_dim,
-                       .head_dim = head_dim,
-                       .scale = scale,
-                       .causal = causal,
-                       .cache = cache.data(),
-                       .cache_is_bf16 = holds_bf16(cache),
-                       .block_stride = cache.stride(0),
-                       .block_ids = block_ids.data(),
-                       .sequences = {}};
-  require(extent(cache, 1) == args.kv_heads * kv_block_size(head_dim) && cache.stride(1) == 1,
-          "the cache does not match the heads");
-  const auto current = [=, held = std::tuple(q, k, v)](Index rows) {
-    Attention now = args;
-    now.sequences = live_sequences(sequences, rows, extent(out), block_ids, extent(cache));
-    return now;
-  };
+Op Device::store_kv(In k, In v, Packed cache, Table sequences, Indices block_ids,
+                    Index head_dim) const {
+  const PagingArrays arrays(cache, sequences, block_ids, head_dim, extent(k), true);
+  require(same_shape(k, v) && extent(k, 1) == arrays.kv_heads() * head_dim,
+          "the keys and values do not match the cache");
+  return {[device = *this, arrays, k, v](Range rows) {
+            device.kernels().store_kv(device.pool(),
+                                      {arrays.read(rows.end), rows_of(k), rows_of(v)});
+          },
+          extent(k)};
+}
+
+Op Device::attend(In q, Packed cache, Table sequences, Indices block_ids, Index head_dim,
+                  float scale, float cap, bool causal, Index window, Out out) const {
+  const PagingArrays arrays(cache, sequences, block_ids, head_dim, extent(q), causal);
+  require(scale > 0 && cap >= 0 && window >= 0, "the scale, cap or window is out of range");
+  require(
+      same_shape(q, out) && extent(q, 1) > 0 && extent(q, 1) % (arrays.kv_heads() * head_dim) == 0,
+      "the queries do not match the cache");
   // Only towers are run in pieces, and their sequences are known by now.
   double pairs = 0;
   if (!causal) {
-    for (const Sequence& s : current(extent(out)).sequences) pairs += double(s.rows) * s.length;
+    for (const Sequence& s : arrays.read(extent(q)).sequences) pairs += double(s.rows) * s.length;
   }
-  return {{[device = *this, current](Range rows) {
-             device.kernels().store_kv(device.pool(), current(rows.end));
-           },
-           extent(out)},
-          {[device = *this, current](Range rows) {
-             device.kernels().attend(device.pool(), current(rows.end), rows);
-           },
-           extent(out), 4 * pairs * extent(q, 1) / std::max<Index>(1, extent(out))}};
+  return {[=, device = *this](Range rows) {
+            const Attention args{arrays.read(rows.end),
+                                 rows_of(q),
+                                 rows_of(out),
+                                 extent(q, 1) / head_dim,
+                                 scale,
+                                 cap,
+                                 causal,
+                                 window};
+            device.kernels().attend(device.pool(), args, rows);
+          },
+          extent(out), 4 * pairs * extent(q, 1) / std::max<Index>(1, extent(out))};
 }
 
 }  // namespace foveal

@@ -18,24 +18,26 @@ class Device {
   using Out = Array2<float>;
   using Vector = Array1<const float>;
   using Indices = Array1<const std::int32_t>;
+  using Table = Array2<const std::int32_t>;
 
   Device(const std::string& isa, int threads);
 
   const Kernels& kernels() const { return *kernels_; }
   ThreadPool& pool() const { return *pool_; }
 
-  Op embed(Packed table, Indices ids, Out out) const;
+  Op embed(Packed table, Indices ids, float scale, Out out) const;
   Op linear(In x, Packed weight, std::optional<Vector> bias, Activation activation, bool gated,
             std::optional<In> residual, Out out) const;
-  Op norm(In x, Vector weight, std::optional<Vector> bias, float epsilon, Out out) const;
-  Op rotary_angles(Indices positions, Vector frequencies, Out out) const;
+  Op norm(In x, Vector weight, std::optional<Vector> bias, float epsilon,
+          std::optional<In> residual, Out out) const;
+  Op soft_cap(In x, float cap, Out out) const;
+  Op rotary_angles(Table positions, In frequencies, Out out) const;
   Op rotary(In x, In angles, Out out) const;
-  Op gather_rows(In x, Array2<const std::int32_t> rows, Out out) const;
+  Op gather_rows(In x, Table rows, Out out) const;
   Op scatter_rows(In values, Indices rows, Out out) const;
-  // The op that stores keys and values, then the op that attends to them.
-  std::pair<Op, Op> attention(In q, In k, In v, Packed cache, Array2<const std::int32_t> sequences,
-                              Indices block_ids, Index head_dim, float scale, bool causal,
-                              Out out) const;
+  Op store_kv(In k, In v, Packed cache, Table sequences, Indices block_ids, Index head_dim) const;
+  Op attend(In q, Packed cache, Table sequences, Indices block_ids, Index head_dim, float scale,
+            float cap, bool causal, Index window, Out out) const;
 
  private:
   const Kernels* kernels_ = nullptr;

@@ -22,12 +22,21 @@ struct Linear {
   Rows<float> out;
 };
 
-// A layer norm if there is a bias, else an RMS norm.
+// A layer norm if there is a bias, else an RMS norm, of each `size` values of a row.
 struct Norm {
   Rows<const float> x;
+  Index size;
   const float* weight;
   const float* bias;
   float epsilon;
+  Rows<const float> residual;  // Added to the result. May be null.
+  Rows<float> out;
+};
+
+// out = cap * tanh(x / cap)
+struct SoftCap {
+  Rows<const float> x;
+  float cap;
   Rows<float> out;
 };
 
@@ -53,17 +62,28 @@ struct Sequence {
   std::int32_t first_row, rows, length, first_block;
 };
 
-struct Attention {
-  Rows<const float> q, k, v;
-  Rows<float> out;
-  Index heads, kv_heads, head_dim;
-  float scale;
-  bool causal;
+// Where the keys and values of an op's sequences are.
+struct Paging {
   void* cache;
   bool cache_is_bf16;
   Index block_stride;  // Heads follow each other within a block.
+  Index kv_heads, head_dim;
   const std::int32_t* block_ids;
   std::span<const Sequence> sequences;  // By rising row.
+};
+
+struct StoreKV : Paging {
+  Rows<const float> k, v;
+};
+
+struct Attention : Paging {
+  Rows<const float> q;
+  Rows<float> out;
+  Index heads;
+  float scale;
+  float cap;  // Soft-caps the scaled scores, unless 0.
+  bool causal;
+  Index window;  // How many keys a query sees, its own included. 0 is all.
 };
 
 // Temperature 0 is greedy, and top_k 0 is off. `uniform` in [0, 1) decides the draw.
@@ -89,7 +109,8 @@ struct Kernels {
   void (*linear)(ThreadPool&, const Linear&, Range rows);
   void (*norm)(ThreadPool&, const Norm&, Range rows);
   void (*rotary)(ThreadPool&, const Rotary&, Range rows);
-  void (*store_kv)(ThreadPool&, const Attention&);
+  void (*soft_cap)(ThreadPool&, const SoftCap&, Range rows);
+  void (*store_kv)(ThreadPool&, const StoreKV&);
   void (*attend)(ThreadPool&, const Attention&, Range rows);
   // A token is -1 if its row has no finite largest logit.
   void (*sample)(ThreadPool&, std::span<const Draw>, std::int32_t* tokens);

@@ -17,9 +17,8 @@ from PIL import Image
 import checkpoints
 from foveal import LLM, InputError
 from foveal.media.images import load_image
-from foveal.models.idefics3 import Processor
+from foveal.models.idefics3.processor import Idefics3Processor
 from foveal.runner.encoder import Encoder
-from foveal.weights.settings import Settings
 from helpers import answer, chat, generate, greedy, picture, user, with_images
 
 PROMPT = "The cat<image> sat."
@@ -45,7 +44,7 @@ def count_calls(monkeypatch, owner, name):
 
 @pytest.fixture(scope="module")
 def processors(vision_folder):
-    ours = Processor(Settings.read(vision_folder / "config.json"), vision_folder)
+    ours = LLM(vision_folder)._engine.prompts.media.processor
     return ours, transformers.AutoProcessor.from_pretrained(vision_folder)
 
 
@@ -172,7 +171,7 @@ def test_options_of_a_prompt_override_the_call_s_which_override_the_engine_s(vis
 
 
 def test_a_repeated_image_is_processed_and_encoded_once(vlm, monkeypatch):
-    processed = count_calls(monkeypatch, Processor, "process")
+    processed = count_calls(monkeypatch, Idefics3Processor, "process")
     encoded = count_calls(monkeypatch, Encoder, "_job")
     prompts = [with_images(f"{word}<image>", IMAGE.copy()) for word in ("cat", "dog")]
     for _ in range(2):
@@ -203,7 +202,7 @@ def test_both_caches_are_bounded(vision_folder, monkeypatch):
     monkeypatch.setattr("foveal.engine.startup.EMBEDDING_CACHE_BYTES", 0)
     llm = LLM(vision_folder, mm_processor_cache_gb=30_000 / 2**30)
     llm.generate([with_images(PROMPT, picture(seed=i)) for i in range(9)], greedy(), use_tqdm=False)
-    assert 0 < llm._engine.prompts.images.loader.cache.size <= 30_000
+    assert 0 < llm._engine.prompts.media.loader.cache.size <= 30_000
     assert 0 < sum(map(len, llm._engine._encoder.outputs.values())) <= 90  # The costliest image.
 
 
@@ -287,7 +286,7 @@ def test_embeddings_that_overflow_harm_no_other_request(vision_folder, vlm):
         (with_images(PROMPT, np.full((5, 5, 3), 2.0)), {}, "from 0 to 1"),
         (with_images(PROMPT, np.zeros((5, 5, 5), np.uint8)), {}, "channels"),
         (with_images(PROMPT, 5), {}, "not int"),
-        ({"prompt": PROMPT, "multi_modal_data": {"video": []}}, {}, "does not support 'video'"),
+        ({"prompt": PROMPT, "multi_modal_data": {"audio": []}}, {}, "does not support 'audio'"),
         (
             with_images(PROMPT, IMAGE, mm_processor_kwargs={"crop": 1}),
             {},

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from foveal.backends.native import NativeOps, _kernels, chosen_isa, open_device
-from foveal.backends.ops import BLOCK_TOKENS, KVShape, Paging
+from foveal.backends.ops import BLOCK_TOKENS, KVShape, Paging, Scoring
 from foveal.backends.torch import TorchOps
 from helpers import InMemory
 
@@ -117,17 +117,40 @@ def test_embed_returns_every_stored_value(native, stored):
     assert_matches(native, lookup, indices(range(1772))[::-1], tolerance=0)
 
 
+def test_embed_scales(native):
+    table = InMemory(normal(20, 37))
+    assert_matches(
+        native,
+        lambda ops, ids: ops.embed(ops.load_matrix([table]), ids, 59.75),
+        indices([19, 0]),
+        tolerance=0,
+    )
+
+
 @pytest.mark.parametrize(("rows", "width"), [(1, 2), (3, 15), (40, 70), (17, 1153)])
 def test_norms(native, rows, width):
     x, weight, bias = normal(rows, width) + 3, normal(width, seed=1), normal(width, seed=2)
     assert_matches(native, lambda ops, x, w: ops.rms_norm(x, w, 1e-2), x, weight)
     assert_matches(native, lambda ops, x, w, b: ops.layer_norm(x, w, b, 1e-2), x, weight, bias)
+    added = normal(rows, width, seed=3)
+    assert_matches(native, lambda ops, x, w, r: ops.rms_norm(x, w, 1e-2, r), x, weight, added)
+    assert_matches(native, lambda ops, x, w, r: ops.layer_norm(x, w, w, 1e-2, r), x, weight, added)
+    heads = np.hstack([x, 3 * added, x - 9])
+    assert_matches(native, lambda ops, x, w: ops.rms_norm(x, w, 1e-2), heads, weight)
+
+
+def test_soft_cap_over_its_whole_range(native):
+    sizes = np.geomspace(1e-6, 1e30, 501, dtype=np.float32)
+    x = np.stack([sizes, -sizes, 0 * sizes, np.full_like(sizes, np.nan)])
+    assert_matches(native, lambda ops, x: ops.soft_cap(x, 30), x, tolerance=1e-5)
 
 
 @pytest.mark.parametrize("head_dim", [2, 20, 64, 72, 256])
-def test_rotary(native, head_dim):
-    frequencies = (1e4 ** -np.linspace(0, 1, head_dim // 2)).astype(np.float32)
-    positions = indices([*range(19), 8191, 131_071])
+@pytest.mark.parametrize("axes", [1, 3])
+def test_rotary(native, head_dim, axes):
+    owners = np.arange(head_dim // 2) % axes == np.arange(axes)[:, None]
+    frequencies = (owners * 1e4 ** -np.linspace(0, 1, head_dim // 2)).astype(np.float32)
+    positions = indices([[p + 7 * a for a in range(axes)] for p in [*range(19), 8191, 131_071]])
 
     def rotate(ops, x, positions, frequencies):
         return ops.rotary(x, ops.rotary_angles(positions, frequencies))
@@ -139,7 +162,7 @@ def test_row_moves(native):
     def move(ops, x, picks, rows, values):
         gathered = ops.gather_rows(ops.split(x, [3, 7, 2])[1], picks)
         ops.scatter_rows(gathered, rows, values)
-        return gathered
+        return ops.join(ops.split(gathered, [5, 1, 15])[::-1])
 
     picks = indices(np.random.default_rng(0).integers(0, 11, (35, 3)))
     assert_matches(
@@ -158,7 +181,16 @@ def test_ragged_attention(native, head_dim, lengths):
     assert_matches(native, attend, qkv, tolerance=attention_tolerance(native))
 
 
-def paged_steps(ops, heads, kv_heads, head_dim, steps, poison=False):
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (96, 5), (64, 1036)])
+def test_cross_attention(native, queries, keys):
+    def attend(ops, q, k, v):
+        return ops.cross_attention(q, k, v, 128, 128**-0.5)
+
+    inputs = normal(queries, 256), normal(keys, 256, seed=1), normal(keys, 256, seed=2)
+    assert_matches(native, attend, *inputs, tolerance=attention_tolerance(native))
+
+
+def paged_steps(ops, heads, kv_heads, head_dim, steps, poison=False, **scoring):
     """Each step lists the new tokens of each sequence. Returns each sequence's output rows."""
     totals = np.sum(steps, axis=0)
     per_sequence = -(-max(totals) // BLOCK_TOKENS)
@@ -175,29 +207,35 @@ def paged_steps(ops, heads, kv_heads, head_dim, steps, poison=False):
         table = indices([(starts[i], counts[i], ends[i], i * per_sequence) for i in live])
         qkv = np.concatenate([inputs[i][ends[i] - counts[i] : ends[i]] for i in live])
         paging = Paging(cache, ops.tensor(table), ops.tensor(block_ids))
-        out = ops.paged_attention(*ops.split(ops.tensor(qkv), widths), paging, 1, head_dim**-0.5)
+        q, k, v = ops.split(ops.tensor(qkv), widths)
+        out = ops.paged_attention(q, k, v, paging, 1, Scoring(head_dim**-0.5, **scoring))
         for i in live:
             outputs[i].append(ops.to_numpy(out)[starts[i] : starts[i] + counts[i]])
     return np.concatenate(list(itertools.chain(*outputs)))
 
 
+SHAPES = [(1, 1, 2), (9, 3, 64), (4, 4, 80), (7, 1, 96), (4, 2, 128), (2, 1, 256), (64, 1, 20)]
+SCORINGS = [{"window": 1}, {"window": 9, "cap": 1.5}, {"window": 257}, {"cap": 0.7}]
+
+
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 2), (9, 3, 64), (4, 4, 80), (7, 1, 96), (4, 2, 128), (2, 1, 256), (64, 1, 20)]
+    ("shape", "scoring"), [*((s, {}) for s in SHAPES), *(((4, 2, 20), s) for s in SCORINGS)]
 )
-def test_paged_attention(native, shape):
+def test_paged_attention(native, shape, scoring):
     steps = [(255, 3, 0), (1, 1, 17), (1, 0, 0), (270, 1, 1), (1, 12, 1), (1, 0, 0)]
-    expected = paged_steps(TorchOps(native.precision), *shape, steps)
+    expected = paged_steps(TorchOps(native.precision), *shape, steps, **scoring)
     tolerance = attention_tolerance(native)
-    actual = paged_steps(native, *shape, steps, poison=True)
+    actual = paged_steps(native, *shape, steps, poison=True, **scoring)
     np.testing.assert_allclose(actual, expected, tolerance, tolerance)
 
 
-def test_attention_has_the_same_bits_however_it_is_cut_and_shared(native):
-    whole = paged_steps(native, 6, 2, 20, [(600, 40)])
+@pytest.mark.parametrize("scoring", [{}, *SCORINGS[1:3]])
+def test_attention_has_the_same_bits_however_it_is_cut_and_shared(native, scoring):
+    whole = paged_steps(native, 6, 2, 20, [(600, 40)], **scoring)
     cuts = [[(1, 0)] * 600 + [(0, 40)], [(250, 1), (13, 38), (336, 0), (1, 1)]]
     for threads, steps in itertools.product([1, 2, 5], cuts):
         ops = NativeOps(open_device(threads), native.precision)
-        np.testing.assert_array_equal(paged_steps(ops, 6, 2, 20, steps), whole)
+        np.testing.assert_array_equal(paged_steps(ops, 6, 2, 20, steps, **scoring), whole)
 
 
 def test_linear_has_the_same_bits_for_any_rows_and_threads(native):
@@ -224,7 +262,7 @@ def test_mistaken_arguments_raise_instead_of_touching_memory():
     for sequence, block, problem in [((0, 2, 2, 0), 1, "range"), ((0, 2, 17, 0), 0, "its blocks")]:
         paging = Paging(cache, ops.tensor(indices([sequence])), ops.tensor(indices([block])))
         with pytest.raises(ValueError, match=problem):
-            ops.paged_attention(x, x, x, paging, 0, 1.0)
+            ops.paged_attention(x, x, x, paging, 0, Scoring(1.0))
 
 
 def test_python_and_the_kernels_agree_on_the_block_size():

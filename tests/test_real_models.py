@@ -101,7 +101,7 @@ def test_photos_get_transformers_token_ids_and_pixels(size):
     prompts = LLM(VLM)._engine.prompts
     prompt = prompts.from_prompt({"prompt": text, "multi_modal_data": {"image": image}})
     assert prompt.token_ids == expected.input_ids[0]
-    pixels = [view.patches(512).reshape(3, 512, 512) for view in prompt.images[0].item.views]
+    pixels = [view.patches(512).reshape(3, 512, 512) for view in prompt.media[0].item.views]
     np.testing.assert_allclose(pixels, expected.pixel_values[0], rtol=0, atol=1e-6)
 
 

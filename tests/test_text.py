@@ -9,14 +9,14 @@ from foveal import SamplingParams
 from foveal.engine.choice import Choice
 from foveal.engine.detokenizer import Detokenizer
 from foveal.engine.sequence import Sequence
-from foveal.prompts.tokenizer import Tokenizer
+from foveal.prompts.tokenizer import load_tokenizer
 
 texts = st.text("ab cé東🙂\n", max_size=30)
 
 
 @pytest.fixture(scope="module")
 def byte_level(text_folder):
-    return Tokenizer(text_folder)
+    return load_tokenizer(text_folder)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def sentencepiece(tmp_path_factory):
     )
     folder = tmp_path_factory.mktemp("sentencepiece")
     backend.save(str(folder / "tokenizer.json"))
-    return Tokenizer(folder)
+    return load_tokenizer(folder)
 
 
 @pytest.fixture(scope="module", params=["byte_level", "sentencepiece"])
@@ -80,7 +80,7 @@ def test_spaces_between_special_tokens(tmp_path, spaces, text):
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}))  # Joins with spaces.
     backend.add_special_tokens(["<x>"])
     backend.save(str(tmp_path / "tokenizer.json"))
-    detokenizer = Detokenizer(Tokenizer(tmp_path), [], False, spaces)
+    detokenizer = Detokenizer(load_tokenizer(tmp_path), [], False, spaces)
     assert "".join(map(detokenizer.push, [0, 1, 1])) == text
 
 

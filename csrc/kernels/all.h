@@ -11,6 +11,7 @@ constexpr Kernels kKernels = {
     .linear = linear,
     .norm = norm,
     .rotary = rotary,
+    .soft_cap = soft_cap,
     .store_kv = store_kv,
     .attend = attend,
     .sample = sample,

@@ -12,7 +12,7 @@ constexpr Index kSpanBlocks = kSpanKeys / kBlockTokens;
 // Leaves room for four panels, which both a span and the usual head sizes divide into.
 constexpr Index kAttentionTileRows = std::min(kTileRows, 6);
 constexpr Index kTaskQueries = 48;
-static_assert(kMaxHeadDim + kSpanKeys <= kMaxDepth);
+static_assert(kMaxHeadDim + kSpanKeys <= kMaxDepth && kTaskQueries < kSpanKeys);
 
 // Some tokens of one sequence, with every query head that reads one KV head.
 struct QueryGroup {
@@ -23,13 +23,20 @@ struct QueryGroup {
 
   Index heads() const { return op->heads / op->kv_heads; }
   Index queries() const { return rows.size() * heads(); }
-  Index spans() const { return ceil_div(visible_keys(rows.end - 1), kSpanKeys); }
   Index column(Index head) const { return (kv_head * heads() + head) * op->head_dim; }
-  Index visible_keys(Index row) const {
+  Range visible_keys(Index row) const {
     const Index later_rows = sequence->first_row + sequence->rows - 1 - row;
-    return sequence->length - (op->causal ? later_rows : 0);
+    const Index end = sequence->length - (op->causal ? later_rows : 0);
+    return {op->window ? std::max<Index>(0, end - op->window) : 0, end};
+  }
+  Range spans() const {
+    return {visible_keys(rows.begin).begin / kSpanKeys,
+            ceil_div(visible_keys(rows.end - 1).end, kSpanKeys)};
   }
 };
+
+// From a score to a power of two. A capped score is held as its tanh.
+inline float exponent_scale(const Attention& op) { return (op.cap ? op.cap : op.scale) * kLog2E; }
 
 // Per query: the weighted sum of values, the largest score, and the sum of weights.
 struct Partials {
@@ -45,9 +52,14 @@ struct Partials {
 // The softmax takes this many vectors at a time, so `keys` below is padded to a multiple of that.
 constexpr int kSoftmaxVectors = 4;
 
-// Masks all but the first `visible` scores, and returns the largest.
-FOVEAL_INLINE float mask_scores(float* scores, Index visible, Index keys) {
-  std::fill(scores + visible, scores + keys, -kInfinity);
+FOVEAL_INLINE void cap_scores(float* scores, Index keys, float scale) {
+  for (Index i = 0; i < keys; i += kLanes) store(scores + i, tanh(load(scores + i) * scale));
+}
+
+// Masks all but the visible scores, and returns the largest.
+FOVEAL_INLINE float mask_scores(float* scores, Range visible, Index keys) {
+  std::fill(scores, scores + visible.begin, -kInfinity);
+  std::fill(scores + visible.end, scores + keys, -kInfinity);
   F32 peak = splat(-kInfinity);
   for (const float* s = scores; s < scores + keys; s += kSoftmaxVectors * kLanes) {
     const F32 low = max(load(s), load(s + kLanes));
@@ -109,7 +121,8 @@ class SpanAttender {
 
   void attend(Index span, Partials out) const {
     const Index first_key = span * kSpanKeys, heads = group_.heads();
-    const Index keys = std::min(kSpanKeys, group_.visible_keys(group_.rows.end - 1) - first_key);
+    const Index keys =
+        std::min(kSpanKeys, group_.visible_keys(group_.rows.end - 1).end - first_key);
     const Index blocks = ceil_div(keys, kBlockTokens);
     const std::int32_t* ids = op_.block_ids + group_.sequence->first_block + span * kSpanBlocks;
     Index offsets[kSpanBlocks];
@@ -122,12 +135,16 @@ class SpanAttender {
     multiply<W>(queries_, tiling_, key_panels, scores_);
     const Index padded = round_up(keys, kSoftmaxVectors * kLanes);
     const Index queries = group_.rows.size() * heads;
+    for (Index q = 0; op_.cap && q < queries; ++q)
+      cap_scores(scores_[q], keys, op_.scale / op_.cap);
     for (Index row = group_.rows.begin, q = 0; row < group_.rows.end; ++row) {
-      const Index visible = std::clamp<Index>(group_.visible_keys(row) - first_key, 0, keys);
+      const auto [begin, end] = group_.visible_keys(row);
+      const Range visible{std::clamp<Index>(begin - first_key, 0, keys),
+                          std::clamp<Index>(end - first_key, 0, keys)};
       for (Index h = 0; h < heads; ++h, ++q) out.peak(q) = mask_scores(scores_[q], visible, padded);
     }
     for (Index q = 0; q < queries; ++q) {
-      out.weight(q) = weigh_scores(scores_[q], padded, out.peak(q), op_.scale * kLog2E,
+      out.weight(q) = weigh_scores(scores_[q], padded, out.peak(q), exponent_scale(op_),
                                    weights_ + q * kOperandStride);
     }
     multiply<W>(weights_, tiling_,
@@ -151,9 +168,10 @@ class SpanAttender {
   Index* value_panels_;
 };
 
-// A span that a query cannot see has peak -inf, and leaves `total` exactly as it is.
+// A span that a query cannot see has peak -inf, so the other side comes out exactly as it is. A
+// group is shorter than a span, so each of its queries sees one of its first two spans.
 inline void merge(const QueryGroup& group, Partials total, Partials next) {
-  const float scale = group.op->scale * kLog2E;
+  const float scale = exponent_scale(*group.op);
   for (Index q = 0, queries = group.queries(); q < queries; ++q) {
     const F32 before = splat(total.peak(q)), added = splat(next.peak(q)), peak = max(before, added);
     const F32 keep = exp2((before - peak) * scale), take = exp2((added - peak) * scale);
@@ -189,8 +207,9 @@ void attend_by_group(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
     const Index size = group.queries() * Partials::stride(group.op->head_dim);
     const SpanAttender<W> attender(group, scratch);
     const Partials total{scratch.take<float>(size), width}, next{scratch.take<float>(size), width};
-    attender.attend(0, total);
-    for (Index span = 1; span < group.spans(); ++span) {
+    const Range spans = group.spans();
+    attender.attend(spans.begin, total);
+    for (Index span = spans.begin + 1; span < spans.end; ++span) {
       attender.attend(span, next);
       merge(group, total, next);
     }
@@ -204,7 +223,7 @@ void attend_by_span(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
   const Index head_dim = groups[0].op->head_dim, width = round_up(head_dim, kPanel);
   Index spans = 0, size = 0;
   for (const QueryGroup& group : groups) {
-    spans = std::max(spans, group.spans());
+    spans = std::max(spans, group.spans().size());
     size = std::max(size, group.queries() * Partials::stride(head_dim));
   }
   static thread_local Scratch shared;
@@ -214,12 +233,12 @@ void attend_by_span(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
   pool.for_each(std::ssize(groups) * spans, [&](Index task, Scratch& scratch) {
     const Index index = task % std::ssize(groups), span = task / std::ssize(groups);
     const QueryGroup& group = groups[index];
-    if (span >= group.spans()) return;
+    const Range own = group.spans();
+    if (span >= own.size()) return;
     float* first = partials + index * spans * size;
-    SpanAttender<W>(group, scratch).attend(span, {first + span * size, width});
-    if (++finished[index] < group.spans()) return;
-    for (Index s = 1; s < group.spans(); ++s)
-      merge(group, {first, width}, {first + s * size, width});
+    SpanAttender<W>(group, scratch).attend(own.begin + span, {first + span * size, width});
+    if (++finished[index] < own.size()) return;
+    for (Index s = 1; s < own.size(); ++s) merge(group, {first, width}, {first + s * size, width});
     write_out(group, {first, width});
   });
 }

@@ -36,7 +36,7 @@ void store_value(const float* value, Index head_dim, W* panels, Index slot) {
 }
 
 template <class W>
-void store_tokens(const Attention& op, const Sequence& sequence, Range positions) {
+void store_tokens(const StoreKV& op, const Sequence& sequence, Range positions) {
   const Index head_dim = op.head_dim;
   for (Index position = positions.begin; position < positions.end; ++position) {
     const Index row = sequence.first_row + position - (sequence.length - sequence.rows);
@@ -51,7 +51,7 @@ void store_tokens(const Attention& op, const Sequence& sequence, Range positions
   }
 }
 
-inline void store_kv(ThreadPool& pool, const Attention& op) {
+inline void store_kv(ThreadPool& pool, const StoreKV& op) {
   // A task is one block, since neighbouring tokens share words.
   std::vector<std::pair<const Sequence*, Range>> tasks;
   for (const Sequence& sequence : op.sequences) {

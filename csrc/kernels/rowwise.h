@@ -1,13 +1,13 @@
-// Ops that treat each row alone: the norms and rotary.
+// Ops that treat each row alone: the norms, the soft-cap and rotary.
 #pragma once
 
 #include "kernels/vector.h"
 
 constexpr Index kRowsPerTask = 16;
 
-inline void norm_row(const Norm& op, Index row) {
-  const Index width = op.x.width;
-  const float* x = op.x[row];
+inline void norm_group(const Norm& op, Index row, Index first) {
+  const Index width = op.size;
+  const float* x = op.x[row] + first;
   float mean = 0;
   if (op.bias) {
     F32 sum{};
@@ -21,17 +21,33 @@ inline void norm_row(const Norm& op, Index row) {
   }
   const float scale = 1 / std::sqrt(sum_lanes(squares) / width + op.epsilon);
   const float *weight = op.weight, *bias = op.bias;
-  float* out = op.out[row];
+  const float* residual = op.residual.data ? op.residual[row] + first : nullptr;
+  float* out = op.out[row] + first;
   for (Index i = 0; i < width; i += kLanes) {
     const Index left = width - i;
-    const F32 y = (load_up_to(x + i, left) - mean) * scale * load_up_to(weight + i, left);
-    store_up_to(out + i, left, bias ? y + load_up_to(bias + i, left) : y);
+    F32 y = (load_up_to(x + i, left) - mean) * scale * load_up_to(weight + i, left);
+    if (bias) y += load_up_to(bias + i, left);
+    if (residual) y += load_up_to(residual + i, left);
+    store_up_to(out + i, left, y);
   }
 }
 
 inline void norm(ThreadPool& pool, const Norm& op, Range rows) {
   pool.for_each_range(rows, kRowsPerTask, [&](Range range, Scratch&) {
-    for (Index row = range.begin; row < range.end; ++row) norm_row(op, row);
+    for (Index row = range.begin; row < range.end; ++row) {
+      for (Index first = 0; first < op.x.width; first += op.size) norm_group(op, row, first);
+    }
+  });
+}
+
+inline void soft_cap(ThreadPool& pool, const SoftCap& op, Range rows) {
+  // Rows of logits are long, so each is a task.
+  pool.for_each(rows.size(), [&](Index task, Scratch&) {
+    const Index row = rows.begin + task;
+    for (Index i = 0; i < op.x.width; i += kLanes) {
+      const Index left = op.x.width - i;
+      store_up_to(op.out[row] + i, left, tanh(load_up_to(op.x[row] + i, left) / op.cap) * op.cap);
+    }
   });
 }
 

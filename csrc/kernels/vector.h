@@ -106,6 +106,13 @@ FOVEAL_INLINE F32 exp2(F32 x) {
   return one[0];
 }
 
+// To 2e-7, as an absolute error.
+FOVEAL_INLINE F32 tanh(F32 x) {
+  const F32 decay = exp2(max(x, -x) * (-2 * kLog2E));
+  const F32 size = (1 - decay) / (1 + decay);
+  return x < 0 ? -size : size;
+}
+
 // x * sigmoid(y), given -y / ln 2.
 FOVEAL_INLINE F32 times_sigmoid(F32 x, F32 exponent) {
   return x / (exp2(min(splat(126), exponent)) + 1);

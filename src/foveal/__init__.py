@@ -10,6 +10,7 @@ from foveal.sampling_params import RepetitionDetectionParams, RequestOutputKind,
 
 if TYPE_CHECKING:
     from foveal.llm import LLM
+    from foveal.models import register_model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -25,11 +26,14 @@ __all__ = [
     "SamplingParams",
     "TextPrompt",
     "TokensPrompt",
+    "register_model",
 ]
+
+_LAZY = {"LLM": "foveal.llm", "register_model": "foveal.models"}
 
 
 def __getattr__(name: str) -> Any:
     """Imports the engine on first use, so that `foveal --help` does not wait for it."""
-    if name == "LLM":
-        return importlib.import_module("foveal.llm").LLM
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'foveal' has no attribute {name!r}")

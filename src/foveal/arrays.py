@@ -1,5 +1,6 @@
 """Names for the NumPy arrays that pass between the layers."""
 
+import math
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,3 +16,8 @@ def to_float32(stored: Array) -> Floats:
     if stored.dtype == np.uint16:
         return (stored.astype(np.uint32) << 16).view(np.float32)
     return stored.astype(np.float32)
+
+
+def round_to_bfloat16(value: float) -> float:
+    fraction, exponent = math.frexp(value)
+    return math.ldexp(round(fraction * 256), exponent - 8)

@@ -56,7 +56,8 @@ def mapping(name: str, value: object, keys: Collection[str] | None = None) -> di
         raise InputError(f"{name} must be a dict, not {reprlib.repr(value)}")
     for key in value:
         if keys is not None and key not in keys:
-            raise InputError(f"{name} does not support {key!r}; it takes {', '.join(keys)}")
+            taken = ", ".join(keys) or "nothing"
+            raise InputError(f"{name} does not support {key!r}; it takes {taken}")
     return dict(value)
 
 

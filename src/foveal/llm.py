@@ -118,10 +118,10 @@ class LLM:
         return True
 
     def reset_mm_cache(self) -> None:
-        """Forgets all processed images."""
+        """Forgets all processed images and videos."""
         with self._lock:
-            if images := self._engine.prompts.images:
-                images.loader.cache.clear()
+            if media := self._engine.prompts.media:
+                media.loader.cache.clear()
 
     def _run(
         self,
@@ -165,9 +165,9 @@ class LLM:
                     raise
                 raise InputError(f"prompt {number}: {error}") from error
             entry.params = replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
-            entry.image_bytes = sum(image.item.nbytes for image in prompt.images)
+            entry.image_bytes = sum(span.item.nbytes for span in prompt.media)
             held += entry.image_bytes
-            if held <= MAX_HELD_IMAGE_BYTES or not prompt.images:
+            if held <= MAX_HELD_IMAGE_BYTES or not prompt.media:
                 entry.prompt = prompt
 
     def _finish(self, entries: Sequence[_Entry], progress: Progress) -> dict[str, RequestOutput]:

@@ -9,6 +9,7 @@ from foveal import checks
 from foveal.errors import InputError
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+FORMATS = ("auto", "hf", "mistral")
 
 # vLLM options that cannot change what Foveal does. Any value is accepted.
 NO_EFFECT = {
@@ -28,9 +29,6 @@ FIXED: dict[str, tuple[Any, ...]] = {
     "pipeline_parallel_size": (1,),
     "data_parallel_size": (1,),
     "quantization": (None,),
-    "load_format": ("auto", "safetensors"),
-    "config_format": ("auto", "hf"),
-    "tokenizer_mode": ("auto", "hf"),
     "kv_cache_dtype": ("auto",),
     "block_size": (16, None),
     "enable_chunked_prefill": (True, None),
@@ -48,6 +46,9 @@ def _option(default: Any, kind: type, meaning: str) -> Any:
 class EngineOptions:
     model: str
     tokenizer: str | None = _option(None, str, "where the tokenizer is, if not with the model")
+    tokenizer_mode: str = _option("auto", str, "auto, hf (tokenizer.json) or mistral (tekken.json)")
+    config_format: str = _option("auto", str, "auto, hf (config.json) or mistral (params.json)")
+    load_format: str = _option("auto", str, "auto, safetensors or mistral (consolidated weights)")
     revision: str | None = _option(None, str, "a branch, tag or commit on the hub")
     download_dir: str | None = _option(None, str, "the hub cache to use")
     hf_token: str | bool | None = _option(None, str, "the token for a gated model")
@@ -65,7 +66,7 @@ class EngineOptions:
     gpu_memory_utilization: float | None = _option(None, float, "the share of RAM to use in all")
     enable_prefix_caching: bool = _option(True, bool, "reuse the KV of a prompt's known start")
     limit_mm_per_prompt: dict[str, Any] | None = _option(None, dict, 'such as {"image": 4}')
-    mm_processor_kwargs: dict[str, Any] | None = _option(None, dict, "image processor options")
+    mm_processor_kwargs: dict[str, Any] | None = _option(None, dict, "image and video options")
     mm_processor_cache_gb: float = _option(0.25, float, "GiB of processed images to keep")
     enable_mm_embeds: bool = _option(False, bool, "accept image embeddings in place of images")
     allowed_local_media_path: str = _option("", str, "the folder that file:// URLs may read")
@@ -93,6 +94,9 @@ class EngineOptions:
         checks.one_of("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32"))
         checks.one_of("device", self.device, ("auto", "cpu"))
         checks.one_of("backend", self.backend, ("auto", "native", "torch"))
+        checks.one_of("tokenizer_mode", self.tokenizer_mode, FORMATS)
+        checks.one_of("config_format", self.config_format, FORMATS)
+        checks.one_of("load_format", self.load_format, (*FORMATS, "safetensors"))
         if self.max_model_len in ("auto", -1):
             self.max_model_len = "auto"
         elif self.max_model_len is not None:

@@ -49,6 +49,14 @@ class Paging(NamedTuple):
     block_ids: Tensor
 
 
+class Scoring(NamedTuple):
+    """How a causal layer weighs its keys. A cap or window of 0 is none."""
+
+    scale: float
+    cap: float = 0.0  # A scaled score becomes cap * tanh(score / cap).
+    window: int = 0  # The keys that a query sees, its own included.
+
+
 @dataclass(frozen=True)
 class LogitEdits:
     """Changes to one row of logits before a draw, in this order. Ids are unique in each array."""
@@ -135,7 +143,7 @@ class Ops(Protocol):
 
     # Layers
 
-    def embed(self, table: Matrix, ids: Tensor) -> Tensor: ...
+    def embed(self, table: Matrix, ids: Tensor, scale: float = 1.0) -> Tensor: ...
 
     def linear(
         self,
@@ -146,18 +154,31 @@ class Ops(Protocol):
     ) -> Tensor:
         """activation(x W + bias) + residual. If gated, activation(gate) * up + residual."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor: ...
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
+        """norm(x) + residual. A weight that is narrower than `x` norms each head by itself."""
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor: ...
+    def layer_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        epsilon: float,
+        residual: Tensor | None = None,
+    ) -> Tensor: ...
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """cap * tanh(x / cap)"""
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
-        """Per position, the cosines of position times frequency, then the sines."""
+        """Cosines, then sines, of [token, axis] positions times [axis, pair] frequencies."""
 
     def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
         """Turns channels (i, i + head_dim / 2) of every head."""
 
     def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scale: float
+        self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scoring: Scoring
     ) -> Tensor:
         """Stores the keys and values of every row, and only then attends causally."""
 
@@ -166,8 +187,16 @@ class Ops(Protocol):
     ) -> Tensor:
         """Full attention within each of the consecutive runs of rows that `lengths` gives."""
 
+    def cross_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, scale: float
+    ) -> Tensor:
+        """Every query attends to every key, and their numbers may differ."""
+
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         """Cuts the features into consecutive groups."""
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Puts features side by side."""
 
     def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         """Output row i is the rows of `x` that `rows[i]` lists, side by side."""

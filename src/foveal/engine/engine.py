@@ -10,10 +10,10 @@ from foveal.engine.request import Request
 from foveal.engine.scheduler import Scheduler
 from foveal.engine.sequence import Sequence
 from foveal.engine.startup import start
-from foveal.errors import InputError
+from foveal.errors import InputError, ModelError
 from foveal.options import EngineOptions
 from foveal.outputs import RequestOutput
-from foveal.prompts.images import PlaceholderRange
+from foveal.prompts.placement import PlaceholderRange
 from foveal.prompts.processor import Prompt
 from foveal.sampling_params import SamplingParams
 
@@ -114,6 +114,11 @@ class Engine:
         if self._encoder and images.pending:
             items = [(key, cast(PlaceholderRange, s).item) for key, s in images.pending.items()]
             for key in self._encoder.advance(items, self._encoder_flops):
+                made, slots = len(self._encoder.outputs[key]), images.pending[key].num_embeddings
+                if made != slots:
+                    raise ModelError(
+                        f"the model's encoder made {made} embeddings for {slots} slots"
+                    )
                 images.mark_encoded(key)
 
     def _drop_embeddings(self) -> None:

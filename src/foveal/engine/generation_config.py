@@ -5,7 +5,9 @@ from typing import Any
 
 from foveal import checks
 from foveal.errors import InputError, ModelError
+from foveal.models.base import Family
 from foveal.options import EngineOptions
+from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 from foveal.weights.settings import Settings
 
@@ -22,9 +24,9 @@ FIELDS = (
 )
 
 
-def read_eos_ids(folder: Path, config: Settings, tokenizer_eos_id: int | None) -> set[int]:
+def read_eos_ids(folder: Path, config: Settings, tokenizer: Tokenizer, family: Family) -> set[int]:
     """Checkpoints scatter their end tokens over several files, and any of them ends an answer."""
-    ids = {tokenizer_eos_id}
+    ids = {tokenizer.eos_token_id, *map(tokenizer.added_token_id, family.stop_tokens)}
     for settings in (config, config.section("text_config"), Settings.read(folder / FILE, False)):
         value = settings.values.get("eos_token_id")
         ids.update(value if isinstance(value, list) else [value])

@@ -1,5 +1,6 @@
 """How the machine's memory is divided, from shapes alone."""
 
+import logging
 import os
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ from foveal import checks, host
 from foveal.backends.ops import BLOCK_TOKENS
 from foveal.errors import InputError, ModelError
 from foveal.options import EngineOptions
+
+logger = logging.getLogger("foveal")
 
 GIB = 1 << 30
 DEFAULT_KV_BYTES = 4 * GIB
@@ -42,6 +45,8 @@ class MemoryBudget:
         """The cache's size is a ceiling: its memory is committed as blocks are first used."""
         needed = -(-max_length // BLOCK_TOKENS) * block_bytes
         size = self._options.kv_cache_memory_bytes or _size_from_environment()
+        # Some models claim a million tokens. Unless a size was asked for, they get what fits.
+        unasked = self._options.max_model_len is None and not size
         if size:
             self.spend(size, "the KV cache", "Lower kv_cache_memory_bytes")
         elif self._options.gpu_memory_utilization is not None:
@@ -50,11 +55,15 @@ class MemoryBudget:
             size = min(max(DEFAULT_KV_BYTES, needed), int(self._left * DEFAULT_SHARE_OF_FREE))
         blocks = size // block_bytes
         fits = blocks * BLOCK_TOKENS
-        if size < needed and (self._options.max_model_len != "auto" or not fits):
+        if size < needed and not (fits and (unasked or self._options.max_model_len == "auto")):
             raise ModelError(
                 f"not enough memory: a context of {max_length} tokens needs {_gib(needed)} of KV "
                 f"cache, and there is {_gib(size)}, enough for {fits} tokens. Lower max_model_len, "
                 "set it to 'auto', or raise kv_cache_memory_bytes"
+            )
+        if size < needed and unasked:
+            logger.warning(
+                f"max_model_len is {fits}, since {max_length} tokens do not fit in memory"
             )
         return KVPlan(blocks, min(max_length, fits))
 

@@ -82,7 +82,7 @@ class Request:
         self.choices = []
         for i in range(params.n):
             sequence = Sequence(
-                list(prompt.token_ids), prompt.images, prompt.cache_salt, (*order, i)
+                list(prompt.token_ids), prompt.media, prompt.cache_salt, (*order, i)
             )
             self.choices.append(Choice(i, sequence, params, rules.tokenizer, eos_ids, max_tokens))
         if params.prompt_logprobs is not None:
@@ -98,6 +98,8 @@ class Request:
         sequence = choice.sequence
         start, end = sequence.num_computed, sequence.num_computed + count
         chunk = Chunk(sequence.token_ids[start:end], start, sequence.block_ids)
+        if self._prompt.positions:
+            chunk.positions = self._prompt.positions[start:end]
         if start < len(self._prompt.token_ids):
             chunk.embeddings = self._embeddings(start, end, embeddings)
         if end == len(sequence.token_ids):
@@ -161,7 +163,7 @@ class Request:
     ) -> list[tuple[Indices, Floats]]:
         """The images' embeddings for tokens `start` to `end`, which may cut through an image."""
         pieces = []
-        for image in self._prompt.images:
+        for image in self._prompt.media:
             if image.start < end and start < image.end:
                 positions = np.flatnonzero(image.is_embedding).astype(np.int32) + image.start
                 first, last = np.searchsorted(positions, [start, end])

@@ -16,14 +16,16 @@ from foveal.engine.scheduler import Capacity
 from foveal.errors import InputError, ModelError
 from foveal.models import find_family
 from foveal.models.base import Decoder, Family, Model
+from foveal.models.files import ModelFiles
 from foveal.options import EngineOptions
-from foveal.prompts.images import PromptImages
+from foveal.prompts.media import PromptMedia
 from foveal.prompts.processor import PromptProcessor
-from foveal.prompts.tokenizer import Tokenizer
+from foveal.prompts.tokenizer import load_tokenizer
 from foveal.runner.encoder import Encoder
 from foveal.runner.runner import Limits, Runner
-from foveal.weights import hub
+from foveal.weights import hub, mistral
 from foveal.weights.checkpoint import Checkpoint
+from foveal.weights.layout import MISTRAL_CONFIG, Layout
 from foveal.weights.settings import Settings
 from foveal.weights.source import Weights
 
@@ -44,37 +46,39 @@ class Parts(NamedTuple):
 
 def start(options: EngineOptions) -> Parts:
     ops = open_backend(options.backend, _precision(options.dtype), _threads(options))
-    locate = partial(hub.locate, cache_dir=options.download_dir, token=options.hf_token)
-    folder = locate(options.model, options.revision, vet=partial(_read_config, options=options))
-    config, family = _read_config(folder, options)
+    folder = locate_model(options)
+    config, family = read_config(folder, options)
     tokenizer_folder = folder
     if options.tokenizer and options.tokenizer != options.model:
-        tokenizer_folder = locate(options.tokenizer, weights=False)
-    tokenizer = Tokenizer(tokenizer_folder, options.chat_template)
+        tokenizer_folder = _locate(options.tokenizer, options, weights=False)
+    tokenizer = load_tokenizer(tokenizer_folder, options.tokenizer_mode, options.chat_template)
     sampling_defaults = read_sampling_defaults(folder, options)
-    processor = family.processor(config, folder) if family.processor else None
+    processor = (
+        family.processor(ModelFiles(config, folder, tokenizer)) if family.processor else None
+    )
     if processor is None and options.mm_processor_kwargs:
         raise InputError("mm_processor_kwargs were given, but this model takes no images")
 
     budget = MemoryBudget(options)
-    model = _load_model(family, config, folder, ops, budget)
+    model = _load_model(family, config, _layout(options).weight_files(folder), ops, budget)
     decoder = model.decoder
-    images, encoder, embeddings = None, None, 0
+    media, encoder, embeddings = None, None, 0
     if processor and model.encode:
-        images = PromptImages(processor, tokenizer, decoder.width, options)
+        media = PromptMedia(processor, tokenizer, decoder.width, options)
         encoder = Encoder(ops, model.encode)
-        embeddings = _plan_images(images, encoder, decoder, budget)
+        embeddings = _plan_media(media, encoder, decoder, budget)
 
     tokens = options.max_num_batched_tokens
     sequences = min(options.max_num_seqs, tokens)
     limits = Limits(tokens, sequences, _max_length(options, decoder), blocks=1)
+    decoder.set_max_length(ops, limits.length)
     step_bytes = Runner(ops, decoder, limits).memory_bytes
     budget.spend(step_bytes, "one step", "Lower max_num_batched_tokens or max_num_seqs")
     blocks, length = budget.plan_kv(ops.kv_block_bytes(decoder.kv_shape), limits.length)
 
-    eos_ids = read_eos_ids(folder, config, tokenizer.eos_token_id)
+    eos_ids = read_eos_ids(folder, config, tokenizer, family)
     return Parts(
-        prompts=PromptProcessor(tokenizer, images, decoder.vocab_size, length),
+        prompts=PromptProcessor(tokenizer, media, decoder.vocab_size, length),
         rules=Rules(
             tokenizer,
             frozenset(id_ for id_ in eos_ids if 0 <= id_ < decoder.vocab_size),
@@ -103,8 +107,26 @@ def _threads(options: EngineOptions) -> int:
     return options.num_threads or from_environment or host.usable_cores()
 
 
-def _read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]:
-    config = Settings.read(folder / "config.json").overridden(options.hf_overrides or {})
+def _layout(options: EngineOptions) -> Layout:
+    return Layout(options.config_format, options.tokenizer_mode, options.load_format)
+
+
+def _locate(name: str, options: EngineOptions, **keywords: Any) -> Path:
+    cache, token = options.download_dir, options.hf_token
+    return hub.locate(name, cache_dir=cache, token=token, layout=_layout(options), **keywords)
+
+
+def locate_model(options: EngineOptions) -> Path:
+    vet = partial(read_config, options=options)
+    return _locate(options.model, options, revision=options.revision, vet=vet)
+
+
+def read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]:
+    path = _layout(options).config_file(folder)
+    config = Settings.read(path)
+    if path.name == MISTRAL_CONFIG:
+        config = mistral.hf_config(config)
+    config = config.overridden(options.hf_overrides or {})
     family = find_family(config)
     if (quantization := config.section("quantization_config")).values:
         method = quantization.get("quant_method", "an unknown method")
@@ -113,9 +135,9 @@ def _read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family
 
 
 def _load_model(
-    family: Family, config: Settings, folder: Path, ops: Ops, budget: MemoryBudget
+    family: Family, config: Settings, files: list[Path], ops: Ops, budget: MemoryBudget
 ) -> Model:
-    checkpoint = Checkpoint(folder)
+    checkpoint = Checkpoint(files)
     budget.spend(
         checkpoint.parameters * BYTES_PER_VALUE[ops.precision],
         f"the model's {checkpoint.parameters:,} weights in {ops.precision}",
@@ -126,26 +148,26 @@ def _load_model(
     return model
 
 
-def _plan_images(
-    images: PromptImages, encoder: Encoder, decoder: Decoder, budget: MemoryBudget
+def _plan_media(
+    media: PromptMedia, encoder: Encoder, decoder: Decoder, budget: MemoryBudget
 ) -> int:
-    """Sets memory aside for the costliest image, and returns how many embeddings to cache."""
-    if (item := images.costliest) is None:
+    """Sets memory aside for the costliest item, and returns how many embeddings to cache."""
+    if not (items := media.costliest()):
         return 0
     embedding_bytes = 4 * decoder.width
-    embeddings = max(EMBEDDING_CACHE_BYTES // embedding_bytes, images.slots(item))
-    size = encoder.memory_bytes(item) + item.nbytes + embeddings * embedding_bytes
+    embeddings = max(EMBEDDING_CACHE_BYTES // embedding_bytes, *(slots for _, slots in items))
+    size = max(encoder.memory_bytes(item) + item.nbytes for item, _ in items)
     budget.spend(
-        size + images.loader.cache.capacity,
-        "the largest image and the image caches",
-        "Lower mm_processor_cache_gb, or the image size in mm_processor_kwargs",
+        size + embeddings * embedding_bytes + media.loader.cache.capacity,
+        "the largest image or video and the media caches",
+        "Lower mm_processor_cache_gb, or the size in mm_processor_kwargs or limit_mm_per_prompt",
     )
     return embeddings
 
 
 def _max_length(options: EngineOptions, decoder: Decoder) -> int:
     if not isinstance(options.max_model_len, int):
-        return decoder.context_length
+        return decoder.default_length
     if options.max_model_len > decoder.context_length:
         raise InputError(
             f"max_model_len is {options.max_model_len}, "

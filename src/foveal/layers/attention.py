@@ -3,53 +3,74 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from foveal.backends.ops import Ops, Paging, Tensor
-from foveal.weights.source import Weights
+from foveal.backends.ops import Ops, Paging, Scoring, Tensor
+from foveal.layers.norm import RMSNorm
+from foveal.weights.source import Heads, Weights
+
+QKV = ("q_proj", "k_proj", "v_proj")
 
 
-class Heads(NamedTuple):
-    query: int
-    kv: int
-    size: int
-
-
-class Context(NamedTuple):
+class Step(NamedTuple):
     """What every attention layer of a decoder needs to know about the step."""
 
     angles: Tensor
     paging: Paging
 
 
-class _Projections:
-    def __init__(self, weights: Weights, width: int, heads: Heads, bias: bool, out: str) -> None:
-        q, kv = heads.query * heads.size, heads.kv * heads.size
-        self.widths = (q, kv, kv)
-        self.qkv = weights.fused({"q_proj": q, "k_proj": kv, "v_proj": kv}, width, bias)
-        self.out = weights.linear(out, width, q, bias)
-        self.head_dim = heads.size
-        self.scale = heads.size**-0.5
+class Patches(NamedTuple):
+    """What every attention layer of a tower needs to know about the view."""
 
-    def project(self, ops: Ops, x: Tensor) -> Sequence[Tensor]:
-        return ops.split(ops.linear(x, self.qkv), self.widths)
+    lengths: Sequence[int]  # Of the runs of patches that see each other.
+    angles: Tensor | None = None
 
 
-class CausalAttention(_Projections):
-    def __init__(self, weights: Weights, width: int, heads: Heads, bias: bool, layer: int) -> None:
-        super().__init__(weights, width, heads, bias, out="o_proj")
-        self.layer = layer
+class CausalAttention:
+    def __init__(
+        self,
+        weights: Weights,
+        width: int,
+        heads: Heads,
+        layer: int,
+        scoring: Scoring,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        head_norm_epsilon: float | None = None,
+    ) -> None:
+        self.heads, self.layer, self.scoring = heads, layer, scoring
+        self.qkv = weights.qkv(QKV, heads, width, qkv_bias)
+        self.out = weights.linear("o_proj", width, heads.widths[0], out_bias)
+        self.q_norm = self.k_norm = None
+        if head_norm_epsilon is not None:
+            self.q_norm = RMSNorm(weights / "q_norm", heads.size, head_norm_epsilon)
+            self.k_norm = RMSNorm(weights / "k_norm", heads.size, head_norm_epsilon)
 
-    def __call__(self, ops: Ops, x: Tensor, context: Context, residual: Tensor) -> Tensor:
-        q, k, v = self.project(ops, x)
-        q, k = ops.rotary(q, context.angles), ops.rotary(k, context.angles)
-        mixed = ops.paged_attention(q, k, v, context.paging, self.layer, self.scale)
+    def __call__(self, ops: Ops, x: Tensor, step: Step, residual: Tensor | None = None) -> Tensor:
+        q, k, v = ops.split(ops.linear(x, self.qkv), self.heads.widths)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(ops, q), self.k_norm(ops, k)
+        q, k = ops.rotary(q, step.angles), ops.rotary(k, step.angles)
+        mixed = ops.paged_attention(q, k, v, step.paging, self.layer, self.scoring)
         return ops.linear(mixed, self.out, residual=residual)
 
 
-class TowerAttention(_Projections):
-    def __init__(self, weights: Weights, width: int, heads: int) -> None:
-        super().__init__(weights, width, Heads(heads, heads, width // heads), True, out="out_proj")
+class TowerAttention:
+    def __init__(
+        self,
+        weights: Weights,
+        width: int,
+        heads: int,
+        out: str,
+        qkv: Sequence[str] = QKV,
+        bias: bool = True,
+    ) -> None:
+        self.heads = Heads(heads, heads, width // heads)
+        self.qkv = weights.qkv(qkv, self.heads, width, bias)
+        self.out = weights.linear(out, width, width, bias)
 
-    def __call__(self, ops: Ops, x: Tensor, lengths: Sequence[int], residual: Tensor) -> Tensor:
-        q, k, v = self.project(ops, x)
-        mixed = ops.ragged_attention(q, k, v, lengths, self.head_dim, self.scale)
+    def __call__(self, ops: Ops, x: Tensor, patches: Patches, residual: Tensor) -> Tensor:
+        q, k, v = ops.split(ops.linear(x, self.qkv), self.heads.widths)
+        if patches.angles is not None:
+            q, k = ops.rotary(q, patches.angles), ops.rotary(k, patches.angles)
+        size = self.heads.size
+        mixed = ops.ragged_attention(q, k, v, patches.lengths, size, size**-0.5)
         return ops.linear(mixed, self.out, residual=residual)

@@ -15,20 +15,29 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def read_activation(config: Settings, default: str) -> Activation:
-    name = config.get("hidden_act", default)
+def read_activation(config: Settings, key: str, default: str = "") -> Activation:
+    name = config.get(key, default)
     if name not in ACTIVATIONS:
-        raise ModelError(f"{config.origin}: the activation {name!r} is not supported")
+        raise ModelError(f"{config.origin}: {key}={name!r} is not supported")
     return ACTIVATIONS[name]
 
 
 class MLP:
-    def __init__(self, weights: Weights, width: int, inner: int, activation: Activation) -> None:
-        self.fc1 = weights.linear("fc1", inner, width, bias=True)
-        self.fc2 = weights.linear("fc2", width, inner, bias=True)
+    def __init__(
+        self,
+        weights: Weights,
+        width: int,
+        inner: int,
+        activation: Activation,
+        outputs: int | None = None,
+        names: tuple[str, str] = ("fc1", "fc2"),
+        bias: bool = True,
+    ) -> None:
+        self.fc1 = weights.linear(names[0], inner, width, bias)
+        self.fc2 = weights.linear(names[1], outputs or width, inner, bias)
         self.activation = activation
 
-    def __call__(self, ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return ops.linear(ops.linear(x, self.fc1, self.activation), self.fc2, residual=residual)
 
 
@@ -40,6 +49,6 @@ class GatedMLP:
         self.down = weights.linear("down_proj", width, inner, bias)
         self.activation = activation
 
-    def __call__(self, ops: Ops, x: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
         inner = ops.linear(x, self.gate_up, self.activation)
         return ops.linear(inner, self.down, residual=residual)

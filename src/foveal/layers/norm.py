@@ -1,16 +1,19 @@
 """Normalisation layers."""
 
+import numpy as np
+
 from foveal.backends.ops import Ops, Tensor
 from foveal.weights.source import Weights
 
 
 class RMSNorm:
-    def __init__(self, weights: Weights, width: int, epsilon: float) -> None:
-        self.weight = weights.vector("weight", width)
+    def __init__(self, weights: Weights, width: int, epsilon: float, offset: float = 0) -> None:
+        """Multiplies by the stored weight plus `offset`."""
+        self.weight = weights.ops.tensor(weights.array("weight", width) + np.float32(offset))
         self.epsilon = epsilon
 
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.rms_norm(x, self.weight, self.epsilon)
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return ops.rms_norm(x, self.weight, self.epsilon, residual)
 
 
 class LayerNorm:
@@ -19,5 +22,5 @@ class LayerNorm:
         self.bias = weights.vector("bias", width)
         self.epsilon = epsilon
 
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.layer_norm(x, self.weight, self.bias, self.epsilon)
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return ops.layer_norm(x, self.weight, self.bias, self.epsilon, residual)

@@ -1,23 +1,160 @@
-"""The frequencies of rotary position embeddings."""
+"""The frequencies of rotary position embeddings, and the ways to stretch them to long contexts.
+
+They are rounded to float32 where the reference rounds: a late position magnifies the last bit.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from foveal.arrays import Floats
+from foveal.arrays import Floats, Indices
 from foveal.errors import ModelError
 from foveal.weights.settings import Settings
 
+ORIGINAL = "original_max_position_embeddings"
+COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "mrope_section")
 
-def read_frequencies(config: Settings, head_dim: int) -> Floats:
-    """Reads both the hub's `rope_theta` and `rope_scaling`, and the newer `rope_parameters`."""
-    rope = config.section(
-        "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
-    )
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind != "default":
-        raise ModelError(f"{config.origin}: RoPE scaling of type {kind!r} is not supported")
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0)) != 1:
-        raise ModelError(f"{config.origin}: partial_rotary_factor is not supported")
-    theta = rope.get("rope_theta", config.get("rope_theta", 10_000.0))
-    # Rounded to float32 where the reference rounds: a late position magnifies the last bit.
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    frequencies: Floats
+    axes: Indices  # For each frequency, the axis of position that it turns with.
+    context_length: int
+    gain: float = 1.0  # Multiplies both queries and keys.
+    # longrope alone: up to this length, these frequencies serve instead.
+    short: tuple[int, Floats] | None = None
+
+    @property
+    def default_length(self) -> int:
+        """A long context costs longrope accuracy on short prompts, so it must be asked for."""
+        return min(self.short[0], self.context_length) if self.short else self.context_length
+
+    def table(self, max_length: int) -> Floats:
+        """Chosen by the engine's limit, never by a prompt, so cached keys stay valid."""
+        fits = self.short and max_length <= self.short[0]
+        return by_axis(self.short[1] if self.short and fits else self.frequencies, self.axes)
+
+
+def base_frequencies(theta: float, size: int) -> Floats:
+    """theta^(-2i / size), for each pair i of `size` channels."""
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     return np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
+
+
+def by_axis(frequencies: Floats, axes: Indices) -> Floats:
+    """The [axis, pair] table that `Ops.rotary_angles` takes."""
+    return np.where(axes == np.arange(axes.max() + 1)[:, None], frequencies, np.float32(0))
+
+
+def grid_frequencies(rows: Floats, columns: Floats) -> Floats:
+    """For (row, column) positions: a head's first pairs turn with the row, the rest the column."""
+    return by_axis(np.concatenate([rows, columns]), _sections([len(rows), len(columns)]))
+
+
+def read_tower_theta(vision: Settings) -> float:
+    rope = vision.section("rope_parameters")
+    rope.require_only(["rope_type", "rope_theta"])
+    rope.require("rope_type", "default", "axial")
+    return rope.positive("rope_theta", vision.positive("rope_theta", 10_000))
+
+
+def read_rope(config: Settings, head_dim: int) -> Rope:
+    """Reads both the hub's `rope_theta` and `rope_scaling`, and the newer `rope_parameters`."""
+    newer = config.section("rope_parameters")
+    scaling = config.section("rope_scaling") if config.values.get("rope_scaling") else newer
+    for settings in (config, scaling):
+        settings.require("partial_rotary_factor", 1)
+    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    if kind not in SCALINGS:
+        raise ModelError(f"{config.origin}: RoPE scaling of type {kind!r} is not supported")
+    stretch, keys = SCALINGS[kind]
+    scaling.require_only([*COMMON_KEYS, ORIGINAL, *keys])
+
+    theta = newer.positive("rope_theta", config.positive("rope_theta"))
+    theta = scaling.positive("rope_theta", theta)
+    context = config.size("max_position_embeddings")
+    sections = scaling.sizes("mrope_section", newer.sizes("mrope_section", [head_dim // 2]))
+    if sum(sections) != head_dim // 2:
+        raise ModelError(f"{scaling.origin}: mrope_section must add up to {head_dim // 2}")
+    rope = Rope(theta, base_frequencies(theta, head_dim), _sections(sections), context)
+    return stretch(rope, scaling, config.size(ORIGINAL, scaling.size(ORIGINAL, context)))
+
+
+def _sections(sizes: Sequence[int]) -> Indices:
+    return np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
+
+
+def _unscaled(rope: Rope, scaling: Settings, original: int) -> Rope:
+    scaling.require("factor", 1)
+    return rope
+
+
+def _linear(rope: Rope, scaling: Settings, original: int) -> Rope:
+    factor = scaling.positive("factor")
+    return _stretched(rope, factor, share=np.float32(1), context=original * factor)
+
+
+def _llama3(rope: Rope, scaling: Settings, original: int) -> Rope:
+    """Slows the pairs that turn less than `low` times in the original context, and some more."""
+    low, high = scaling.positive("low_freq_factor"), scaling.positive("high_freq_factor")
+    turns = original / (2 * math.pi / rope.frequencies)
+    share = 1 - _ramp(turns, low, high)
+    return _stretched(rope, scaling.positive("factor"), share, context=0)
+
+
+def _yarn(rope: Rope, scaling: Settings, original: int) -> Rope:
+    pairs = len(rope.frequencies)
+    factor = scaling.positive("factor", rope.context_length / original)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(original / (2 * math.pi * times), rope.theta)
+
+    def gain(strength: float) -> float:
+        return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+    first = pair_that_turns(scaling.positive("beta_fast", 32))
+    last = pair_that_turns(scaling.positive("beta_slow", 1))
+    if scaling.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    share = _ramp(np.arange(pairs, dtype=np.float32), max(first, 0), min(last, 2 * pairs - 1))
+    above, below = scaling.get("mscale", 0.0), scaling.get("mscale_all_dim", 0.0)
+    usual = gain(above) / gain(below) if above and below else gain(1)
+    rope = replace(rope, gain=scaling.positive("attention_factor", usual))
+    return _stretched(rope, factor, share, context=original * factor)
+
+
+def _longrope(rope: Rope, scaling: Settings, original: int) -> Rope:
+    short, long = (
+        np.divide(rope.frequencies, scaling.factors(key, len(rope.frequencies)), dtype=np.float32)
+        for key in ("short_factor", "long_factor")
+    )
+    factor = scaling.positive("factor", rope.context_length / original)
+    usual = math.sqrt(1 + math.log(max(factor, 1), original))
+    gain = scaling.positive("attention_factor", usual)
+    return replace(rope, frequencies=long, short=(original, short), gain=gain)
+
+
+def _ramp(x: Floats, start: float, end: float) -> Floats:
+    return np.asarray((x - start) / ((end - start) or 1e-3), np.float32).clip(0, 1)
+
+
+def _stretched(rope: Rope, factor: float, share: Floats | np.float32, context: float) -> Rope:
+    """Each frequency goes its share of the way to being `factor` times slower."""
+    blended = share * (rope.frequencies / factor) + (1 - share) * rope.frequencies
+    return replace(rope, frequencies=blended, context_length=max(rope.context_length, int(context)))
+
+
+_YARN_KEYS = ("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "finetuned")
+
+# Each type, with the keys that it reads.
+SCALINGS: dict[str, tuple[Callable[[Rope, Settings, int], Rope], tuple[str, ...]]] = {
+    "default": (_unscaled, ("factor",)),
+    "mrope": (_unscaled, ("factor",)),
+    "linear": (_linear, ("factor",)),
+    "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
+    "yarn": (_yarn, ("factor", "attention_factor", *_YARN_KEYS)),
+    "longrope": (_longrope, ("factor", "attention_factor", "short_factor", "long_factor")),
+}

@@ -12,6 +12,7 @@ from foveal.errors import InputError
 
 # Pillow's other decoders include some that run outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+FILE_TYPES = (bytes, bytearray, str, os.PathLike)  # A file's bytes, or its path.
 
 
 def load_image(source: object) -> Image.Image:
@@ -21,7 +22,7 @@ def load_image(source: object) -> Image.Image:
             return _upright_rgb(source)
         if is_array(source):
             return _upright_rgb(_from_array(to_array(source)))
-        if isinstance(source, bytes | bytearray | str | os.PathLike):
+        if isinstance(source, FILE_TYPES):
             file = io.BytesIO(source) if isinstance(source, bytes | bytearray) else source
             with Image.open(file, formats=FORMATS) as image:
                 return _upright_rgb(image).copy()

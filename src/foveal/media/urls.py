@@ -1,4 +1,4 @@
-"""The bytes behind an image URL in a chat message."""
+"""The bytes behind a URL in a chat message."""
 
 import base64
 import os
@@ -9,9 +9,18 @@ from urllib.parse import unquote, urlsplit
 from foveal.errors import InputError
 
 MAX_FETCH_BYTES = 256 << 20
+FETCH_TIMEOUTS = {"image": 5, "video": 30}  # Seconds without a byte.
 
 
-def read_url(url: str, allowed_folder: str) -> bytes:
+def read_video_url(url: str, allowed_folder: str) -> bytes | list[bytes]:
+    """A video file, or the frames that a `data:video/jpeg` URL lists between commas."""
+    header, _, frames = url.partition(",")
+    if header.lower() == "data:video/jpeg;base64":
+        return [decode_base64(unquote(frame)) for frame in frames.split(",")]
+    return read_url(url, allowed_folder, "video")
+
+
+def read_url(url: str, allowed_folder: str, modality: str = "image") -> bytes:
     scheme = url.partition(":")[0].lower()
     if scheme == "data":
         header, _, payload = url.partition(",")
@@ -21,7 +30,7 @@ def read_url(url: str, allowed_folder: str) -> bytes:
     if scheme == "file":
         return _read_file(url, allowed_folder)
     if scheme in ("http", "https"):
-        return _fetch(url)
+        return _fetch(url, modality)
     raise InputError(f"{reprlib.repr(url)} is not an http, https, data or file URL")
 
 
@@ -45,12 +54,13 @@ def _read_file(url: str, allowed_folder: str) -> bytes:
     raise InputError(f"{url} is outside allowed_local_media_path")
 
 
-def _fetch(url: str) -> bytes:
+def _fetch(url: str, modality: str) -> bytes:
     from http.client import HTTPException
     from urllib.request import Request, urlopen
 
     try:
-        timeout = float(os.environ.get("VLLM_IMAGE_FETCH_TIMEOUT", "5"))
+        variable = f"VLLM_{modality.upper()}_FETCH_TIMEOUT"
+        timeout = float(os.environ.get(variable, FETCH_TIMEOUTS[modality]))
         with urlopen(Request(url, headers={"User-Agent": "foveal"}), timeout=timeout) as response:
             body: bytes = response.read(MAX_FETCH_BYTES + 1)
     except (OSError, ValueError, HTTPException) as error:

@@ -1,22 +1,58 @@
 """The model families, by the architecture that a checkpoint's config.json names."""
 
-from foveal.errors import ModelError
-from foveal.models import idefics3, llama
+from pkgutil import resolve_name
+
+from foveal import checks
+from foveal.errors import InputError, ModelError
 from foveal.models.base import Family
 from foveal.weights.settings import Settings
 
-FAMILIES: dict[str, Family] = {
-    "Idefics3ForConditionalGeneration": Family(idefics3.build, idefics3.Processor),
-    "LlamaForCausalLM": Family(llama.build),
+ENTRY_POINTS = "foveal.models"
+
+# A family is imported when a checkpoint first needs it.
+FAMILIES: dict[str, Family | str] = {
+    "Gemma2ForCausalLM": "foveal.models.transformer:GEMMA2",
+    "Idefics3ForConditionalGeneration": "foveal.models.idefics3:FAMILY",
+    "LlamaForCausalLM": "foveal.models.transformer:LLAMA",
+    "LlavaForConditionalGeneration": "foveal.models.llava:FAMILY",
+    "MiniCPMV": "foveal.models.minicpmv:FAMILY",
+    "MistralForCausalLM": "foveal.models.transformer:MISTRAL",
+    "Qwen2ForCausalLM": "foveal.models.transformer:QWEN2",
+    "Qwen2_5_VLForConditionalGeneration": "foveal.models.qwen2_5_vl:FAMILY",
+    "Qwen3ForCausalLM": "foveal.models.transformer:QWEN3",
 }
 
 
+def register_model(architecture: str, family: Family | str) -> None:
+    """Serves checkpoints of this architecture with a family, or the one at "module:NAME"."""
+    if not isinstance(family, Family | str):
+        raise InputError(f"expected a Family or 'module:NAME', not {type(family).__name__}")
+    FAMILIES[checks.string("architecture", architecture)] = family
+
+
 def find_family(config: Settings) -> Family:
-    names = config.get("architectures", list[str]())
-    for name in map(str, names):
-        if name in FAMILIES:
-            return FAMILIES[name]
+    names = [str(name) for name in config.get("architectures", list[str]())]
+    families = FAMILIES if FAMILIES.keys() & names else _installed() | FAMILIES
+    for name in names:
+        if name in families:
+            return _imported(name, families[name])
     problem = (
         f"the architecture {names[0]} is not supported" if names else "no architecture is named"
     )
-    raise ModelError(f"{config.origin}: {problem}. Foveal runs {', '.join(FAMILIES)}")
+    raise ModelError(f"{config.origin}: {problem}. Foveal runs {', '.join(families)}")
+
+
+def _installed() -> dict[str, Family | str]:
+    from importlib.metadata import entry_points
+
+    return {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
+
+
+def _imported(architecture: str, family: Family | str) -> Family:
+    try:
+        found = resolve_name(family) if isinstance(family, str) else family
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ModelError(f"{family}, for {architecture}, cannot be imported: {error}") from error
+    if not isinstance(found, Family):
+        raise ModelError(f"{family}, for {architecture}, is not a Family")
+    return found

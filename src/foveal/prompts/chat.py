@@ -1,6 +1,7 @@
-"""From chat messages to a rendered prompt and the images that it places."""
+"""From chat messages to a rendered prompt and the media that it places."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +9,16 @@ from typing import Any
 from foveal import checks
 from foveal.errors import InputError
 from foveal.inputs import Message
-from foveal.prompts.guard import Guard
-from foveal.prompts.sources import Source, chat_source
-from foveal.prompts.tokenizer import Tokenizer
+from foveal.models.processor import Placeholder
+from foveal.prompts.sources import Sources, chat_source, require_modality
+from foveal.prompts.tokenizer import TekkenTokenizer, Tokenizer
 
-TEXT_PARTS = ("text", "input_text", "output_text")
-IMAGE_PARTS = ("image_url", "input_image", "image_pil", "image", "image_embeds")
+# Each type of content part, with what it holds.
+PARTS = {
+    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    **dict.fromkeys(("image_url", "input_image", "image_pil", "image", "image_embeds"), "image"),
+    **dict.fromkeys(("video_url", "video"), "video"),
+}
 
 
 @dataclass(frozen=True)
@@ -27,63 +32,101 @@ class ChatOptions:
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Tokenizer, placeholder: str) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        placeholders: Mapping[str, Placeholder],
+        variables: Mapping[str, Any],
+    ) -> None:
         self._tokenizer = tokenizer
-        self._placeholder = placeholder
-        self._guard: Guard = tokenizer.guard(placeholder)
+        self._placeholders = placeholders
+        self._variables = variables
+        self._guard = tokenizer.guard(*(t for p in placeholders.values() for t in (p.text, p.slot)))
 
-    def render(self, messages: Sequence[Message], options: ChatOptions) -> tuple[str, list[Source]]:
-        """The text keeps the guard's marks, so its placeholders are those of image parts alone."""
+    def render(
+        self, messages: Sequence[Message], options: ChatOptions
+    ) -> tuple[str | list[int], Sources]:
+        """A text keeps the guard's marks, so its placeholders are those of media parts alone."""
+        formats = ("auto", "string", "openai")
+        checks.one_of("chat_template_content_format", options.content_format, formats)
+        if not checks.items("messages", messages):
+            raise InputError("a conversation needs at least one message")
+        if options.continue_final_message and options.add_generation_prompt:
+            raise InputError("continue_final_message needs add_generation_prompt=False")
+        sources: Sources = defaultdict(list)
+        conversation = []
+        for number, message in enumerate(messages):
+            try:
+                conversation.append(self._message(message, sources))
+            except InputError as error:
+                raise InputError(f"message {number}: {error}") from error
+
+        tokenizer = self._tokenizer
+        has_template = options.chat_template or tokenizer.chat_template
+        if has_template or not isinstance(tokenizer, TekkenTokenizer):
+            return self._through_template(conversation, options), sources
+        if options.template_kwargs or options.content_format == "string":
+            raise InputError("Tekken has no chat template to take keywords or a content format")
+        return tokenizer.encode_chat(
+            conversation, options.tools, options.continue_final_message
+        ), sources
+
+    def _through_template(self, conversation: Sequence[Message], options: ChatOptions) -> str:
         template = self._tokenizer.template(options.chat_template)
-        content_format = options.content_format
-        checks.one_of("chat_template_content_format", content_format, ("auto", "string", "openai"))
-        as_parts = (
-            template.takes_parts() if content_format == "auto" else content_format == "openai"
-        )
         if options.tools and not template.uses("tools"):
             raise InputError(
                 "tools were given, but this model's chat template has no place for any"
             )
-        if not checks.items("messages", messages):
-            raise InputError("a conversation needs at least one message")
+        takes_strings, takes_parts = options.content_format == "string", True
+        if options.content_format == "auto":
+            takes_strings, takes_parts = template.takes_strings(), template.takes_parts()
+        elif takes_strings:
+            takes_parts = False
 
-        images: list[Source] = []
-        conversation = []
-        for number, message in enumerate(messages):
-            try:
-                conversation.append(self._message(message, as_parts, images))
-            except InputError as error:
-                raise InputError(f"message {number}: {error}") from error
+        def content(parts: list[dict[str, str]]) -> str | list[dict[str, str]]:
+            # Pixtral's template takes parts from the user, but only a string from other roles.
+            is_plain = len(parts) <= 1 and all("text" in part for part in parts)
+            if not takes_parts or (is_plain and takes_strings):
+                return "\n".join(map(self._as_text, parts))
+            # Some of its revisions read a part's text from `content`.
+            return [part | {"content": part["text"]} if "text" in part else part for part in parts]
+
+        guarded = self._guard.protect(conversation)
         variables = {
             "add_generation_prompt": options.add_generation_prompt,
             "continue_final_message": options.continue_final_message,
             "tools": self._guard.protect(options.tools),
+            **self._variables,
         } | checks.mapping("chat_template_kwargs", options.template_kwargs)
-        return template.render(conversation, **variables), images
+        return template.render(
+            [m | {"content": content(m["content"])} for m in guarded], **variables
+        )
 
-    def _message(self, message: object, as_parts: bool, images: list[Source]) -> Message:
+    def _as_text(self, part: Mapping[str, str]) -> str:
+        return part["text"] if "text" in part else self._placeholders[part["type"]].wrapped
+
+    def _message(self, message: object, sources: Sources) -> Message:
+        """With its content as a list of parts, of the types text, image and video."""
         fields = checks.mapping("a message", message)
         checks.string("role", fields.get("role"))
         if "content" not in fields and "tool_calls" not in fields:
             raise InputError("it has no content")
-        content = fields.pop("content", None)
         if "tool_calls" in fields:
             calls = checks.items("tool_calls", fields["tool_calls"])
             fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+        content = fields.get("content")
         listed = [content] if isinstance(content, str) else checks.items("content", content)
-        parts = [self._part(part, images) for part in listed]
-        joined = "\n".join(part.get("text", self._placeholder) for part in parts)
-        return {**self._guard.protect(fields), "content": parts if as_parts else joined}
+        return fields | {"content": [self._part(part, sources) for part in listed]}
 
-    def _part(self, part: object, images: list[Source]) -> dict[str, str]:
+    def _part(self, part: object, sources: Sources) -> dict[str, str]:
         fields = {"text": part} if isinstance(part, str) else checks.mapping("a part", part)
         kind = fields.get("type") or next((key for key in fields if key != "uuid"), None)
-        checks.one_of("a content part's type", kind, TEXT_PARTS + IMAGE_PARTS)
-        if kind in TEXT_PARTS:
-            text = checks.string("a text part's text", fields.get("text"))
-            return {"type": "text", "text": self._guard.protect(text)}
-        images.append(chat_source(str(kind), fields))
-        return {"type": "image"}
+        checks.one_of("a content part's type", kind, PARTS)
+        if (modality := PARTS[str(kind)]) == "text":
+            return {"type": "text", "text": checks.string("a text part's text", fields.get("text"))}
+        require_modality(modality, self._placeholders)
+        sources[modality].append(chat_source(str(kind), fields))
+        return {"type": modality}
 
 
 def _with_parsed_arguments(call: object) -> dict[str, Any]:

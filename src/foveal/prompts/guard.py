@@ -16,7 +16,12 @@ MARK = "\ufdd0\ufdef\ufdd7\ufde3"
 class Guard:
     def __init__(self, tokens: Iterable[str]) -> None:
         self._tokens = sorted({token for token in tokens if len(token) > 1})
-        self._whole = re.compile(f"(?={'|'.join(map(re.escape, self._tokens)) or '(?!)'})(.)", re.S)
+        # Trying the first character alone spares most places a thousand tokens.
+        first, whole = (
+            "|".join(map(re.escape, texts)) or "(?!)"
+            for texts in ({token[0] for token in self._tokens}, self._tokens)
+        )
+        self._whole = re.compile(f"(?={first})(?={whole})(.)", re.S)
         self._beginnings = {token[:n] for token in self._tokens for n in range(1, len(token))}
         self._longest = max(map(len, self._tokens), default=0)
 

@@ -1,4 +1,4 @@
-"""The merged processor: one path from any prompt to token ids with their images placed."""
+"""The merged processor: one path from any prompt to token ids with their media placed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +10,9 @@ from foveal.errors import InputError
 from foveal.inputs import Message
 from foveal.prompts.chat import ChatOptions, ChatRenderer
 from foveal.prompts.guard import unmarked
-from foveal.prompts.images import KeyedItem, PlaceholderRange, PromptImages
-from foveal.prompts.sources import Source, prompt_sources
+from foveal.prompts.media import PromptMedia
+from foveal.prompts.placement import Loaded, PlaceholderRange, Positions, locate
+from foveal.prompts.sources import Sources, prompt_sources, require_modality
 from foveal.prompts.tokenizer import Tokenizer
 
 PROMPT_KEYS = (
@@ -26,23 +27,30 @@ PROMPT_KEYS = (
 
 @dataclass(frozen=True)
 class Prompt:
-    text: str | None  # With one placeholder per image.
+    text: str | None  # With one placeholder per item.
     token_ids: list[int]
-    images: Sequence[PlaceholderRange] = ()
+    media: Sequence[PlaceholderRange] = ()
     cache_salt: str = ""
+
+    @cached_property
+    def positions(self) -> Positions | None:
+        """None if each token's position is its index."""
+        placed = any(span.item.positions is not None for span in self.media)
+        return Positions(self.media) if placed else None
 
 
 class Tokenization(NamedTuple):
-    add_special_tokens: bool
+    add_special_tokens: bool | None  # None adds them unless the text starts with BOS already.
     keep_last: int | None
 
 
 class PromptProcessor:
     def __init__(
-        self, tokenizer: Tokenizer, images: PromptImages | None, vocab_size: int, max_length: int
+        self, tokenizer: Tokenizer, media: PromptMedia | None, vocab_size: int, max_length: int
     ) -> None:
         self.tokenizer = tokenizer
-        self.images = images
+        self.media = media
+        self._placeholders = media.processor.placeholders if media else {}
         self._vocab_size = vocab_size
         self._max_length = max_length
 
@@ -60,15 +68,15 @@ class PromptProcessor:
         if text is None and ids is None:
             raise InputError("a prompt needs either prompt or prompt_token_ids")
         body = checks.string("prompt", text) if ids is None else self._checked_ids(ids)
-        token_ids, images = self._tokenize(
+        token_ids, media = self._tokenize(
             body,
             prompt_sources(fields.get("multi_modal_data"), fields.get("multi_modal_uuids")),
             checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
             | checks.mapping("mm_processor_kwargs", fields.get("mm_processor_kwargs")),
-            self._tokenization(tokenization_kwargs, add_special_tokens=True),
+            self._tokenization(tokenization_kwargs, add_special_tokens=None),
         )
         salt = checks.string("cache_salt", fields.get("cache_salt") or "")
-        return Prompt(text, token_ids, images, salt)
+        return Prompt(text, token_ids, media, salt)
 
     def from_chat(
         self,
@@ -77,38 +85,41 @@ class PromptProcessor:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> Prompt:
-        """A conversation: its text stays text, and only its image parts are images."""
-        text, sources = self._chat.render(messages, options)
-        token_ids, images = self._tokenize(
-            text,
-            sources,
-            checks.mapping("mm_processor_kwargs", mm_processor_kwargs),
-            # A template writes whatever special tokens it wants.
-            self._tokenization(tokenization_kwargs, add_special_tokens=False),
-        )
-        return Prompt(unmarked(text), token_ids, images)
+        """A conversation: its text stays text, and only its media parts are media."""
+        body, sources = self._chat.render(messages, options)
+        # As in transformers, a text model's template writes all its special tokens, and a vision
+        # model's may leave BOS to the tokenizer.
+        tokenization = self._tokenization(tokenization_kwargs, None if self.media else False)
+        overrides = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
+        token_ids, media = self._tokenize(body, sources, overrides, tokenization)
+        text = unmarked(body) if isinstance(body, str) else self.tokenizer.decode(body)
+        return Prompt(text, token_ids, media)
 
     @cached_property
     def _chat(self) -> ChatRenderer:
-        return ChatRenderer(self.tokenizer, self.images.placeholder if self.images else "")
+        variables = self.media.processor.template_variables if self.media else {}
+        return ChatRenderer(self.tokenizer, self._placeholders, variables)
 
     def _tokenize(
         self,
         body: str | list[int],
-        sources: list[Source],
-        image_options: Mapping[str, Any],
+        sources: Sources,
+        overrides: Mapping[str, Any],
         tokenization: Tokenization,
     ) -> tuple[list[int], list[PlaceholderRange]]:
-        items: list[KeyedItem] = []
-        if self.images:
-            body, items = self.images.expand(body, sources, image_options, self._max_length)
-        elif sources or image_options:
-            raise InputError("this model takes no images")
+        for modality in sources:
+            require_modality(modality, self._placeholders)
+        items: list[Loaded] = []
+        if self.media:
+            body, items = self.media.expand(body, sources, overrides, self._max_length)
+        elif overrides:
+            raise InputError("mm_processor_kwargs were given, but this model takes no images")
         if isinstance(body, str):
-            body = self._checked_ids(self.tokenizer.encode(body, tokenization.add_special_tokens))
+            body = self._encode(body, tokenization.add_special_tokens)
+        body = self._checked_ids(body)
         if tokenization.keep_last is not None and len(body) > tokenization.keep_last:
             if items:
-                raise InputError("a prompt with images cannot be truncated")
+                raise InputError("a prompt with images or videos cannot be truncated")
             body = body[-tokenization.keep_last :]
         if not body:
             raise InputError("the prompt is empty")
@@ -117,12 +128,20 @@ class PromptProcessor:
                 f"the prompt has {len(body)} tokens, but max_model_len is {self._max_length}, "
                 "and that must leave room for the answer"
             )
-        return body, self.images.locate(body, items) if self.images and items else []
+        return body, locate(
+            body, items, self.media.slot_ids.values()
+        ) if self.media and items else []
 
-    def _tokenization(self, kwargs: object, add_special_tokens: bool) -> Tokenization:
+    def _encode(self, text: str, add_special_tokens: bool | None) -> list[int]:
+        bos = self.tokenizer.bos_token
+        if add_special_tokens is None:
+            add_special_tokens = not (bos and text.startswith(bos))
+        return self.tokenizer.encode(text, add_special_tokens)
+
+    def _tokenization(self, kwargs: object, add_special_tokens: bool | None) -> Tokenization:
         keys = ("add_special_tokens", "truncate_prompt_tokens")
         given = checks.mapping("tokenization_kwargs", kwargs, keys)
-        add = checks.boolean(keys[0], given.get(keys[0], add_special_tokens))
+        add = checks.boolean(keys[0], given[keys[0]]) if keys[0] in given else add_special_tokens
         keep = given.get(keys[1])
         if keep is not None:
             keep = self._max_length - 1 if keep == -1 else checks.integer(keys[1], keep, low=1)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import jinja2
 
 CUT_HERE = "\ufdd1\ufdee\ufdd6\ufde2"
+PROBE = "probe\nline"  # A template that prints a list would show the line break escaped.
 
 
 def read_chat_template(folder: Path, tokenizer_config: Settings) -> str | None:
@@ -45,12 +46,11 @@ class ChatTemplate:
         self._named_tokens = named_tokens
 
     def takes_parts(self) -> bool:
-        """Whether a message's content may be a list of parts, found by trying one."""
-        probe = [{"role": "user", "content": [{"type": "text", "text": "probe\nline"}]}]
-        try:
-            return "probe\nline" in self.render(probe, add_generation_prompt=False)
-        except InputError:
-            return False
+        """Whether a message's content may be a list of parts."""
+        return self._shows([{"type": "text", "text": PROBE, "content": PROBE}])
+
+    def takes_strings(self) -> bool:
+        return self._shows(PROBE)
 
     def uses(self, variable: str) -> bool:
         return variable in self._source
@@ -81,6 +81,12 @@ class ChatTemplate:
         template_trims = not rest.startswith(" ")
         return kept.rstrip() if template_trims else kept
 
+    def _shows(self, content: object) -> bool:
+        try:
+            return PROBE in self.render([{"role": "user", "content": content}], False)
+        except InputError:
+            return False
+
 
 def _with_cut(message: Message) -> Message:
     content, ending = message.get("content"), CUT_HERE + " "
@@ -88,7 +94,9 @@ def _with_cut(message: Message) -> Message:
         return {**message, "content": content + ending}
     if not content or "text" not in content[-1]:
         raise InputError("the message that should be continued must end in text")
-    last = {**content[-1], "text": content[-1]["text"] + ending}
+    last = content[-1] | {
+        k: content[-1][k] + ending for k in ("text", "content") if k in content[-1]
+    }
     return {**message, "content": [*content[:-1], last]}
 
 

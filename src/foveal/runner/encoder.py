@@ -8,7 +8,7 @@ import numpy as np
 from foveal.arrays import Floats
 from foveal.backends.ops import Job, Ops, Tensor
 from foveal.media.views import View
-from foveal.models.base import Item
+from foveal.models.processor import Item
 
 
 @dataclass

@@ -21,6 +21,7 @@ class Chunk:
     token_ids: list[int]
     start: int
     block_ids: list[int]
+    positions: Indices | None = None  # [token, axis], if they are not the tokens' indices.
     # Embeddings that replace those of some tokens, with the tokens' places in the chunk.
     embeddings: list[tuple[Indices, Floats]] = field(default_factory=list)
     # If the chunk ends its sequence: how to draw the next token, and how many logprobs to report.
@@ -61,7 +62,7 @@ class Runner:
         self._step = ops.record(
             self._forward,
             Input((tokens,)),
-            Input((tokens,)),
+            Input((tokens, decoder.position_axes)),
             Input((sequences, 4)),
             Input((sequences * -(-limits.length // BLOCK_TOKENS),)),
             Input((tokens,)),
@@ -104,7 +105,7 @@ class Runner:
     def _inputs(self, chunks: Sequence[Chunk]) -> tuple[Array, ...]:
         """The arguments of `_forward`."""
         ids: list[int] = []
-        positions: list[int] = []
+        indices: list[int] = []
         block_ids: list[int] = []
         image_rows: list[int] = []
         sequences, last_rows = [], []
@@ -113,15 +114,21 @@ class Runner:
             first_row, end = len(ids), chunk.start + len(chunk.token_ids)
             sequences.append((first_row, len(chunk.token_ids), end, len(block_ids)))
             ids += chunk.token_ids
-            positions += range(chunk.start, end)
+            indices += range(chunk.start, end)
             block_ids += chunk.block_ids
             for rows, values in chunk.embeddings:
                 image_rows += (rows + first_row).tolist()
                 embeddings.append(values)
             if chunk.draw is not None:
                 last_rows.append(len(ids) - 1)
+        positions = np.array(indices, np.int32)[:, None].repeat(self._decoder.position_axes, 1)
+        for chunk, (first_row, count, _, _) in zip(chunks, sequences, strict=True):
+            if chunk.positions is not None:
+                positions[first_row : first_row + count] = chunk.positions
         return (
-            *(np.array(x, np.int32) for x in (ids, positions, sequences, block_ids, image_rows)),
+            np.array(ids, np.int32),
+            positions,
+            *(np.array(x, np.int32) for x in (sequences, block_ids, image_rows)),
             np.concatenate(embeddings),
             np.array(last_rows, np.int32).reshape(-1, 1),
         )

@@ -1,36 +1,36 @@
 """A folder's tensors, and the account of which have been used."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from foveal.errors import ModelError
+from foveal.weights import mistral
+from foveal.weights.layout import MISTRAL_WEIGHTS
 from foveal.weights.safetensors_file import StoredTensor, read_header
-from foveal.weights.settings import Settings
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The files that the weights should be in, whether or not they exist."""
-    index = Settings.read(folder / "model.safetensors.index.json", required=False)
-    shards = sorted({str(shard) for shard in index.section("weight_map").values.values()})
-    if any(Path(shard).name != shard for shard in shards):
-        raise ModelError(f"{index.origin} lists a file outside {folder}")
-    single = folder / "model.safetensors"
-    return [folder / shard for shard in shards] if shards and not single.is_file() else [single]
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    """Tensors go by Hugging Face's names, whatever the files call them."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._folder = folder = files[0].parent
+        is_mistral = files[0].name.startswith(MISTRAL_WEIGHTS)
+        # Whether queries and keys are stored for a rotation of channels (2j, 2j + 1).
+        self.rotates_neighbours = is_mistral
         self._unused: dict[str, StoredTensor] = {}
-        for path in weight_files(folder):
+        for path in files:
             if not path.is_file():
                 raise ModelError(f"{folder} has no {path.name}; only safetensors weights load")
             for tensor in read_header(path):
-                if self._unused.setdefault(tensor.name, tensor) is not tensor:
+                name = mistral.hf_name(tensor.name) if is_mistral else tensor.name
+                if self._unused.setdefault(name, tensor) is not tensor:
                     raise ModelError(f"tensor {tensor.name} is in two files of {folder}")
         self.parameters = sum(math.prod(tensor.shape) for tensor in self._unused.values())
+
+    def has_prefix(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self._unused)
 
     def take(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
         tensor = self._unused.pop(name, None)
@@ -38,8 +38,8 @@ class Checkpoint:
             raise ModelError(f"tensor {name} is missing from {self._folder}")
         if tensor.shape != shape:
             raise ModelError(
-                f"tensor {name} has shape {list(tensor.shape)}, "
-                f"but config.json implies {list(shape)}"
+                f"tensor {tensor.name} has shape {list(tensor.shape)}, "
+                f"but the config implies {list(shape)}"
             )
         return tensor
 
@@ -50,7 +50,7 @@ class Checkpoint:
         if self._unused:
             raise ModelError(
                 f"{self._folder} has tensors that the model has no place for: "
-                + _first_few(self._unused)
+                + _first_few(tensor.name for tensor in self._unused.values())
             )
 
 

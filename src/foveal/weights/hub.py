@@ -6,10 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 
 from foveal.errors import ModelError
-from foveal.weights.checkpoint import weight_files
+from foveal.weights.layout import MISTRAL_CONFIG, MISTRAL_TOKENIZER, Layout
 from foveal.weights.settings import Settings
 
-SMALL_FILES = ["*config.json", "*.index.json", "chat_template.*", "tokenizer.json"]
+SMALL_FILES = [
+    "*config.json",
+    "*.index.json",
+    "chat_template.*",
+    "tokenizer.json",
+    MISTRAL_CONFIG,
+    MISTRAL_TOKENIZER,
+]
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -19,6 +26,7 @@ def locate(
     cache_dir: str | None = None,
     token: str | bool | None = None,
     weights: bool = True,
+    layout: Layout = Layout(),  # noqa: B008
     vet: Callable[[Path], object] | None = None,
 ) -> Path:
     """A local folder as it is, else the hub's cache, else a download. No code is fetched.
@@ -31,15 +39,16 @@ def locate(
     if folder.is_file() or not HUB_NAME.fullmatch(name):
         raise ModelError(f"{name!r} is neither a folder nor the name of a model on the hub")
     cached = _cached_snapshot(name, revision or "main", cache_dir)
-    if _is_complete(cached, weights):
+    if _is_complete(cached, weights, layout):
         return cached
     # The weights come last, so a snapshot that has them has everything.
     folder = _download(name, revision, cache_dir, token, SMALL_FILES)
     if vet:
         vet(folder)
-    if weights:
-        shards = [str(path.relative_to(folder)) for path in weight_files(folder)]
-        folder = _download(name, revision, cache_dir, token, shards)
+    for files in layout.weight_choices(folder) if weights else ():
+        folder = _download(name, revision, cache_dir, token, [path.name for path in files])
+        if (folder / files[0].name).is_file():
+            break
     return folder
 
 
@@ -53,13 +62,14 @@ def _cached_snapshot(name: str, revision: str, cache_dir: str | None) -> Path:
     return repository / "snapshots" / commit
 
 
-def _is_complete(snapshot: Path, weights: bool) -> bool:
+def _is_complete(snapshot: Path, weights: bool, layout: Layout) -> bool:
     """Another library may have fetched just the files that it needed."""
-    needed = [snapshot / "tokenizer.json"]
+    needed = [layout.tokenizer_file(snapshot)]
     if weights:
-        needed += [snapshot / "config.json", *weight_files(snapshot)]
+        needed += [layout.config_file(snapshot), *layout.weight_files(snapshot)]
         sees = "vision_config" in Settings.read(snapshot / "config.json", required=False).values
-        if sees and not any(snapshot.glob("*processor_config.json")):
+        has_image_settings = needed[0].name == MISTRAL_TOKENIZER
+        if sees and not (has_image_settings or any(snapshot.glob("*processor_config.json"))):
             return False
     return all(path.is_file() for path in needed)
 

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +41,11 @@ class StoredTensor:
                 if file.readinto(piece.data) != piece.nbytes:
                     raise ModelError(f"{self.path} is cut off inside {self.name}")
                 yield piece
+
+    def rows(self, start: int, count: int) -> "StoredTensor":
+        row_bytes = self.size // self.shape[0]
+        offset = self.offset + start * row_bytes
+        return replace(self, shape=(count, *self.shape[1:]), offset=offset, size=count * row_bytes)
 
     def read(self) -> Floats:
         return np.concatenate([to_float32(piece) for piece in self.pieces()]).reshape(self.shape)

@@ -1,13 +1,16 @@
 """The JSON files of a checkpoint."""
 
 import json
-from collections.abc import Mapping
+import math
+import reprlib
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from foveal.errors import ModelError
 
 T = TypeVar("T")
+N = TypeVar("N", int, float)
 
 
 class Settings:
@@ -43,17 +46,56 @@ class Settings:
             raise ModelError(f"{self.origin}: {key} must be of type {kind}, not {value!r}")
         return value
 
-    def size(self, key: str, default: int) -> int:
-        value = self.get(key, default)
-        if value <= 0:
-            raise ModelError(f"{self.origin}: {key} must be positive, not {value}")
-        return value
+    def size(self, key: str, default: int | None = None) -> int:
+        """A positive whole number. Without a default, it must be there."""
+        return self._positive(key, self.get(key, default or 0))
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        return self._positive(key, self.get(key, float(default or 0)))
+
+    def sizes(self, key: str, default: Sequence[int]) -> list[int]:
+        values = self.get(key, list(default))
+        if not all(type(value) is int and value >= 0 for value in values):
+            raise ModelError(f"{self.origin}: {key} must list whole numbers, not {values}")
+        return values
+
+    def numbers(self, key: str, count: int, default: Sequence[float] = ()) -> tuple[float, ...]:
+        values = self.get(key, list(default))
+        if len(values) != count or not all(type(value) in (int, float) for value in values):
+            raise ModelError(f"{self.origin}: {key} must list {count} numbers")
+        return tuple(values)
+
+    def factors(self, key: str, count: int, default: Sequence[float] = ()) -> tuple[float, ...]:
+        return tuple(self._positive(key, value) for value in self.numbers(key, count, default))
+
+    def require(self, key: str, *implemented: object) -> None:
+        """Refuses any other value. The key may be absent."""
+        if (value := self.values.get(key)) is not None and value not in implemented:
+            raise ModelError(f"{self.origin}: {key}={reprlib.repr(value)} is not supported")
+
+    def require_only(self, keys: Collection[str]) -> None:
+        for key in sorted(self.values.keys() - keys):
+            self.require(key)
 
     def section(self, key: str) -> "Settings":
         return Settings(self.get(key, dict[str, Any]()), f"{self.origin}, {key}")
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Settings":
         return Settings(merged(self.values, overrides), self.origin)
+
+    def with_defaults(
+        self, defaults: Mapping[str, Any], nullable: Collection[str] = ()
+    ) -> "Settings":
+        """Fills in what is absent or null. A null under a nullable key stays."""
+        given = {k: v for k, v in self.values.items() if v is not None or k in nullable}
+        return Settings({**defaults, **given}, self.origin)
+
+    def _positive(self, key: str, value: N) -> N:
+        if not 0 < value < math.inf:
+            absent = self.values.get(key) is None
+            problem = "is missing" if absent else f"must be positive, not {value}"
+            raise ModelError(f"{self.origin}: {key} {problem}")
+        return value
 
 
 def merged(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

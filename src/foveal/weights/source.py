@@ -1,13 +1,27 @@
 """How layers get their weights: by checkpoint name, from a source that knows the storage."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from foveal.arrays import Floats
-from foveal.backends.ops import Matrix, Ops, Tensor
+from foveal.arrays import Array, Floats
+from foveal.backends.ops import Matrix, Ops, StoredMatrix, Tensor
 from foveal.weights.checkpoint import Checkpoint
+from foveal.weights.mistral import HalfSplit
+from foveal.weights.safetensors_file import StoredTensor
+
+
+class Heads(NamedTuple):
+    query: int
+    kv: int
+    size: int
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the queries, the keys and the values."""
+        return self.query * self.size, self.kv * self.size, self.kv * self.size
 
 
 @dataclass(frozen=True)
@@ -21,34 +35,73 @@ class Weights:
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
+    def first_of(self, *names: str) -> "Weights":
+        """Goes down to the first name that has tensors. Savers differ in what they call a part."""
+        scopes = [self / name for name in names]
+        return next((s for s in scopes if self.checkpoint.has_prefix(s.prefix)), scopes[0])
+
+    def array(self, name: str, *shape: int) -> Floats:
+        """The values of a small tensor."""
+        return self._take(name, *shape).read()
+
     def vector(self, name: str, size: int) -> Tensor:
-        return self.ops.tensor(self.checkpoint.take(self.prefix + name, (size,)).read())
+        return self.ops.tensor(self.array(name, size))
 
     def linear(
         self, name: str, outputs: int, inputs: int | tuple[int, ...], bias: bool = False
     ) -> Matrix:
         """Also serves as an embedding table, and as a patch convolution's kernel."""
-        return self._matrix({name: outputs}, inputs, bias, gated=False)
-
-    def fused(self, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> Matrix:
-        """Several layers on one input, with their outputs side by side."""
-        return self._matrix(outputs, inputs, bias, gated=False)
+        row = (inputs,) if isinstance(inputs, int) else inputs
+        weight = self._take(f"{name}.weight", outputs, *row)
+        return self.ops.load_matrix([weight], self._biases({name: outputs}) if bias else None)
 
     def gated(self, gate: str, up: str, outputs: int, inputs: int, bias: bool = False) -> Matrix:
-        return self._matrix({gate: outputs, up: outputs}, inputs, bias, gated=True)
+        parts = [self._take(f"{name}.weight", outputs, inputs) for name in (gate, up)]
+        biases = self._biases({gate: outputs, up: outputs}) if bias else None
+        return self.ops.load_matrix(parts, biases, gated=True)
+
+    def qkv(self, names: Sequence[str], heads: Heads, inputs: int, bias: bool = False) -> Matrix:
+        """Queries, keys and values side by side, from three layers or from one that stacks them."""
+        if len(names) == 1:
+            return self.linear(names[0], sum(heads.widths), inputs, bias)
+        outputs = dict(zip(names, heads.widths, strict=True))
+        q, k, v = (self._take(f"{name}.weight", n, inputs) for name, n in outputs.items())
+        parts: list[StoredMatrix] = [q, k, v]
+        if self.checkpoint.rotates_neighbours:
+            parts[:2] = HalfSplit(q, heads.size), HalfSplit(k, heads.size)
+        return self.ops.load_matrix(parts, self._biases(outputs) if bias else None)
+
+    def unstacked(self, weight: str, bias: str, count: int, size: int) -> list[Matrix]:
+        """Square layers on different inputs, which one weight and one bias tensor stack."""
+        stored, biases = self._take(weight, count * size, size), self.array(bias, count * size)
+        return [
+            self.ops.load_matrix([stored.rows(start, size)], biases[start : start + size])
+            for start in range(0, count * size, size)
+        ]
+
+    def transposed(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """A bare tensor that is stored inputs by outputs."""
+        values = np.ascontiguousarray(self.array(name, inputs, outputs).T)
+        return self.ops.load_matrix([_InMemory(values)])
 
     def skip(self, pattern: str) -> None:
         """Declares that the tensors matching a glob, if any, are not needed."""
         self.checkpoint.skip(self.prefix + pattern)
 
-    def _matrix(
-        self, outputs: Mapping[str, int], inputs: int | tuple[int, ...], bias: bool, gated: bool
-    ) -> Matrix:
-        row = (inputs,) if isinstance(inputs, int) else inputs
-        take = self.checkpoint.take
-        parts = [take(f"{self.prefix}{name}.weight", (n, *row)) for name, n in outputs.items()]
-        biases: Floats | None = None
-        if bias:
-            stored = [take(f"{self.prefix}{name}.bias", (n,)) for name, n in outputs.items()]
-            biases = np.concatenate([tensor.read() for tensor in stored])
-        return self.ops.load_matrix(parts, biases, gated)
+    def _take(self, name: str, *shape: int) -> StoredTensor:
+        return self.checkpoint.take(self.prefix + name, shape)
+
+    def _biases(self, outputs: dict[str, int]) -> Floats:
+        return np.concatenate([self.array(f"{name}.bias", n) for name, n in outputs.items()])
+
+
+@dataclass(frozen=True)
+class _InMemory:
+    values: Floats
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    def pieces(self) -> Iterator[Array]:
+        yield self.values

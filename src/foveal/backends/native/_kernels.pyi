@@ -31,7 +31,7 @@ class Device:
     def pack(
         self, panels: Array, rows: Array, first_output: int, first_panel: int, panel_step: int
     ) -> None: ...
-    def embed(self, table: Array, ids: Indices, out: Floats) -> Op: ...
+    def embed(self, table: Array, ids: Indices, scale: float, out: Floats) -> Op: ...
     def linear(
         self,
         x: Floats,
@@ -43,25 +43,41 @@ class Device:
         out: Floats,
     ) -> Op: ...
     def norm(
-        self, x: Floats, weight: Floats, bias: Floats | None, epsilon: float, out: Floats
+        self,
+        x: Floats,
+        weight: Floats,
+        bias: Floats | None,
+        epsilon: float,
+        residual: Floats | None,
+        out: Floats,
     ) -> Op: ...
+    def soft_cap(self, x: Floats, cap: float, out: Floats) -> Op: ...
     def rotary_angles(self, positions: Indices, frequencies: Floats, out: Floats) -> Op: ...
     def rotary(self, x: Floats, angles: Floats, out: Floats) -> Op: ...
     def gather_rows(self, x: Floats, rows: Indices, out: Floats) -> Op: ...
     def scatter_rows(self, values: Floats, rows: Indices, out: Floats) -> Op: ...
-    def attention(
+    def store_kv(
         self,
-        q: Floats,
         k: Floats,
         v: Floats,
         cache: Array,
         sequences: Indices,
         block_ids: Indices,
         head_dim: int,
+    ) -> Op: ...
+    def attend(
+        self,
+        q: Floats,
+        cache: Array,
+        sequences: Indices,
+        block_ids: Indices,
+        head_dim: int,
         scale: float,
+        cap: float,
         causal: bool,
+        window: int,
         out: Floats,
-    ) -> tuple[Op, Op]: ...
+    ) -> Op: ...
     def sample(
         self, draws: Sequence[tuple[Floats, float, float, int, float, float]], /
     ) -> list[int]: ...

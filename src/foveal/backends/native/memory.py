@@ -11,6 +11,8 @@ from foveal.arrays import Array
 
 PAGE = 4096
 HUGE_PAGE = 2 << 20
+# One huge photo should not leave gigabytes behind. Its ops dwarf the cost of fresh pages.
+MAX_KEPT_BUFFER = 64 << 20
 
 
 def reserve(size: int) -> Array:
@@ -73,8 +75,8 @@ class BufferPool:
 
     def __del__(self) -> None:
         if self._parent:
-            for buffers in self._free.values():
-                for buffer in buffers:
+            for size, buffers in self._free.items():
+                for buffer in buffers if size <= MAX_KEPT_BUFFER else ():
                     self._parent.give_back(buffer)
 
 

@@ -18,6 +18,7 @@ from foveal.backends.ops import (
     Paging,
     Precision,
     Scores,
+    Scoring,
     StoredMatrix,
 )
 
@@ -48,9 +49,9 @@ class NativeOps:
     def new_kv_cache(self, shape: KVShape, blocks: int) -> KVCache:
         return KVCache(shape, blocks, STORAGE[self.precision])
 
-    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
+    def embed(self, table: Matrix, ids: Tensor, scale: float = 1.0) -> Tensor:
         out = self._rows_like(ids, table.inputs)
-        return self._launch(self.device.embed(table.panels, ids.array, out.array), out)
+        return self._launch(self.device.embed(table.panels, ids.array, scale, out.array), out)
 
     def linear(
         self,
@@ -66,22 +67,36 @@ class NativeOps:
             weight.bias,
             _kernels.Activation[activation],
             weight.gated,
-            None if residual is None else residual.array,
+            _array(residual),
             out.array,
         )
         return self._launch(op, out)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        out = self._rows_like(x)
-        return self._launch(self.device.norm(x.array, weight.array, None, epsilon, out.array), out)
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
+        return self.layer_norm(x, weight, None, epsilon, residual)
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+    def layer_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        epsilon: float,
+        residual: Tensor | None = None,
+    ) -> Tensor:
         out = self._rows_like(x)
-        op = self.device.norm(x.array, weight.array, bias.array, epsilon, out.array)
+        op = self.device.norm(
+            x.array, weight.array, _array(bias), epsilon, _array(residual), out.array
+        )
         return self._launch(op, out)
 
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        out = self._rows_like(x)
+        return self._launch(self.device.soft_cap(x.array, cap, out.array), out)
+
     def rotary_angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
-        out = self._rows_like(positions, 2 * len(frequencies.array))
+        out = self._rows_like(positions, 2 * frequencies.array.shape[1])
         op = self.device.rotary_angles(positions.array, frequencies.array, out.array)
         return self._launch(op, out)
 
@@ -90,29 +105,36 @@ class NativeOps:
         return self._launch(self.device.rotary(x.array, angles.array, out.array), out)
 
     def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scale: float
+        self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scoring: Scoring
     ) -> Tensor:
-        blocks = (paging.cache.layers[layer], paging.sequences.array, paging.block_ids.array)
-        return self._attend(q, k, v, blocks, paging.cache.head_dim, scale, causal=True)
+        cache, (scale, cap, window) = paging.cache, scoring
+        blocks = cache.layers[layer], paging.sequences.array, paging.block_ids.array, cache.head_dim
+        self._launch(self.device.store_kv(k.array, v.array, *blocks), k)
+        out = self._rows_like(q)
+        op = self.device.attend(q.array, *blocks, scale, cap, True, window, out.array)
+        return self._launch(op, out)
 
     def ragged_attention(
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], head_dim: int, scale: float
     ) -> Tensor:
-        """Paged attention over a cache that lives for this one op."""
-        rows = np.array(lengths)
-        counts = -(-rows // BLOCK_TOKENS)
-        sequences = np.stack([rows.cumsum() - rows, rows, rows, counts.cumsum() - counts], axis=1)
-        width = k.array.shape[1] // head_dim * _kernels.kv_block_size(head_dim)
-        dtype = STORAGE[self.precision]
-        padding = memory.PAGE // 2 // np.dtype(dtype).itemsize  # Spreads blocks over cache sets.
-        cache = self._new((int(counts.sum()), width + padding), dtype)
-        block_ids = np.arange(len(cache.array), dtype=np.int32)
-        blocks = (cache.array[:, :width], sequences.astype(np.int32), block_ids)
-        return self._attend(q, k, v, blocks, head_dim, scale, causal=False)
+        return self._attend_in_runs(q, k, v, lengths, lengths, head_dim, scale)
+
+    def cross_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, scale: float
+    ) -> Tensor:
+        return self._attend_in_runs(q, k, v, [len(q.array)], [len(k.array)], head_dim, scale)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         parts = np.split(x.array, np.cumsum(widths[:-1]), axis=1)
         return [Tensor(part, x.extent, x.lease) for part in parts]
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        widths = [part.array.shape[1] for part in parts]
+        out = self._rows_like(parts[0], sum(widths))
+        rows = Tensor(np.arange(len(out.array), dtype=np.int32), out.extent)
+        for part, place in zip(parts, self.split(out, widths), strict=True):
+            self.scatter_rows(place, rows, part)
+        return out
 
     def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         out = self._rows_like(rows, rows.array.shape[1] * x.array.shape[1])
@@ -145,22 +167,32 @@ class NativeOps:
     def defer(self, function: Callable[[Ops], Tensor]) -> "Job":
         return Job(Recorder(self), function)
 
-    def _attend(
+    def _attend_in_runs(
         self,
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        blocks: tuple[Array, Indices, Indices],
+        queries: Sequence[int],
+        keys: Sequence[int],
         head_dim: int,
         scale: float,
-        causal: bool,
     ) -> Tensor:
+        """Paged attention over a cache that lives for this one op."""
+        counts = -(-np.array(keys) // BLOCK_TOKENS)
+        width = k.array.shape[1] // head_dim * _kernels.kv_block_size(head_dim)
+        dtype = STORAGE[self.precision]
+        padding = memory.PAGE // 2 // np.dtype(dtype).itemsize  # Spreads blocks over cache sets.
+        cache = self._new((int(counts.sum()), width + padding), dtype)
+        block_ids = np.arange(len(cache.array), dtype=np.int32)
+
+        def blocks(rows: Sequence[int]) -> tuple[Array, Indices, Indices, int]:
+            columns = [np.cumsum(rows) - rows, rows, keys, counts.cumsum() - counts]
+            return cache.array[:, :width], np.stack(columns, 1, dtype=np.int32), block_ids, head_dim
+
+        self._launch(self.device.store_kv(k.array, v.array, *blocks(keys)), k)
         out = self._rows_like(q)
-        store, attend = self.device.attention(
-            q.array, k.array, v.array, *blocks, head_dim, scale, causal, out.array
-        )
-        self._launch(store, k)
-        return self._launch(attend, out)
+        op = self.device.attend(q.array, *blocks(queries), scale, 0, False, 0, out.array)
+        return self._launch(op, out)
 
     def _new(
         self, shape: tuple[int, ...], dtype: type[np.generic], extent: int | None = None
@@ -239,6 +271,10 @@ class Job:
 
     def result(self) -> Floats:
         return self._output.array.copy()
+
+
+def _array(x: Tensor | None) -> Array | None:
+    return None if x is None else x.array
 
 
 def _edited(logits: Floats, edits: LogitEdits | None) -> Floats:

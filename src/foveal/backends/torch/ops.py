@@ -21,6 +21,7 @@ from foveal.backends.ops import (
     Paging,
     Precision,
     Scores,
+    Scoring,
     StoredMatrix,
 )
 from foveal.backends.torch import sampling
@@ -68,8 +69,8 @@ class TorchOps:
         slots = blocks * BLOCK_TOKENS
         return torch.empty(shape.layers, 2, slots, *shape[1:], dtype=self._dtype)
 
-    def embed(self, table: Matrix, ids: Tensor) -> Tensor:
-        return table.weight[ids].float()
+    def embed(self, table: Matrix, ids: Tensor, scale: float = 1.0) -> Tensor:
+        return table.weight[ids].float() * scale
 
     def linear(
         self,
@@ -84,16 +85,30 @@ class TorchOps:
             y = ACTIVATIONS[activation](gate) * up
         else:
             y = ACTIVATIONS[activation](y)
-        return y if residual is None else y + residual
+        return _plus(y, residual)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return x * torch.rsqrt(x.square().mean(dim=1, keepdim=True) + epsilon) * weight
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
+        x = _heads(x, len(weight))
+        y = x * torch.rsqrt(x.square().mean(dim=2, keepdim=True) + epsilon) * weight
+        return _plus(y.flatten(1), residual)
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-        return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+    def layer_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        epsilon: float,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        return _plus(functional.layer_norm(x, weight.shape, weight, bias, epsilon), residual)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(x / cap)
 
     def rotary_angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
-        angles = torch.outer(positions.float(), frequencies)
+        angles = (positions[:, :, None] * frequencies).sum(dim=1)
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 
     def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
@@ -102,7 +117,7 @@ class TorchOps:
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2).flatten(1)
 
     def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scale: float
+        self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scoring: Scoring
     ) -> Tensor:
         keys, values = paging.cache[layer]
         q, k, v = (_heads(x, keys.shape[2]) for x in (q, k, v))
@@ -113,19 +128,30 @@ class TorchOps:
             slots = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
             keys[slots[-count:]] = k[rows].to(self._dtype)
             values[slots[-count:]] = v[rows].to(self._dtype)
-            sequences.append((q[rows], slots, positions <= positions[-count:, None]))
+            sequences.append((q[rows], slots))
         return torch.cat(
-            [self._attend(own, keys[at], values[at], scale, sees) for own, at, sees in sequences]
+            [self._attend_causally(own, keys[at], values[at], scoring) for own, at in sequences]
         )
 
     def ragged_attention(
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], head_dim: int, scale: float
     ) -> Tensor:
-        runs = zip(*(torch.split(_heads(x, head_dim), [*lengths]) for x in (q, k, v)), strict=True)
-        return torch.cat([self._attend(q, k, v, scale) for q, k, v in runs])
+        runs = zip(*(torch.split(x, [*lengths]) for x in (q, k, v)), strict=True)
+        return torch.cat([self.cross_attention(q, k, v, head_dim, scale) for q, k, v in runs])
+
+    def cross_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, scale: float
+    ) -> Tensor:
+        q, k, v = (self._matrix_input(_heads(x, head_dim)).transpose(0, 1)[None] for x in (q, k, v))
+        # The fused form never holds all the scores, which a large photo could not afford.
+        out = functional.scaled_dot_product_attention(q, k, v, scale=scale)
+        return out[0].transpose(0, 1).flatten(1)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return torch.split(x, list(widths), dim=1)
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
 
     def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows].flatten(1)
@@ -149,15 +175,20 @@ class TorchOps:
         """Rounded to the working precision. Sums are float32 all the same."""
         return x.to(self._dtype).float()
 
-    def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Tensor | None = None
-    ) -> Tensor:
-        q, k, v = (self._matrix_input(x).transpose(0, 1)[None] for x in (q, k, v))
-        out = functional.scaled_dot_product_attention(
-            q, k, v, visible, scale=scale, enable_gqa=True
-        )
-        return out[0].transpose(0, 1).flatten(1)
+    def _attend_causally(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        """The queries are those of the last keys."""
+        grouped = torch.unflatten(self._matrix_input(q), 1, (k.shape[1], -1))
+        scores = torch.einsum("qhgd,khd->hgqk", grouped, k.float()) * scoring.scale
+        if scoring.cap:
+            scores = self.soft_cap(scores, scoring.cap)
+        age = torch.arange(len(k))[-len(q) :, None] - torch.arange(len(k))
+        scores.masked_fill_((age < 0) | (age >= (scoring.window or len(k))), -torch.inf)
+        return torch.einsum("hgqk,khd->qhgd", scores.softmax(dim=3), v.float()).flatten(1)
 
 
 def _heads(x: Tensor, head_dim: int) -> Tensor:
-    return x.reshape(len(x), -1, head_dim)
+    return torch.unflatten(x, 1, (-1, head_dim))
+
+
+def _plus(x: Tensor, residual: Tensor | None) -> Tensor:
+    return x if residual is None else x + residual

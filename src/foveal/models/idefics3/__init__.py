@@ -1,6 +1,7 @@
 """Idefics3, the architecture of SmolVLM: SigLIP over tiles, a pixel shuffle, and Llama."""
 
+from foveal.models.base import Family
 from foveal.models.idefics3.model import build
-from foveal.models.idefics3.processor import Processor
+from foveal.models.idefics3.processor import Idefics3Processor
 
-__all__ = ["Processor", "build"]
+FAMILY = Family(build, Idefics3Processor)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,16 +10,16 @@ from PIL import Image
 from foveal import checks
 from foveal.arrays import Floats
 from foveal.errors import InputError, ModelError
-from foveal.media.views import Normalization, View
-from foveal.models.base import Item
-from foveal.models.idefics3.model import read_tower
-from foveal.weights.settings import Settings
+from foveal.media.resizing import Size, cut_tiles
+from foveal.media.views import View
+from foveal.models.clip import patches_per_side
+from foveal.models.files import CENTRED_NORMALIZATION, ModelFiles
+from foveal.models.idefics3.model import read_vision
+from foveal.models.processor import Item, Placeholder, Processor, read_extras, require_count
 
 FENCE = "<fake_token_around_image>"
 OVERVIEW = "<global-img>"
 MAX_EDGE = 4096
-
-Size = tuple[int, int]  # Width, height.
 
 
 class Options(NamedTuple):
@@ -28,29 +27,21 @@ class Options(NamedTuple):
     split: bool
 
 
-class Processor:
-    placeholder = "<image>"
-
-    def __init__(self, config: Settings, folder: Path) -> None:
-        # transformers 5 saves these settings inside the processor's file.
-        settings = Settings.read(folder / "processor_config.json", False).section("image_processor")
-        if not settings.values:
-            settings = Settings.read(folder / "preprocessor_config.json")
-        tower, factor = read_tower(config)
+class Idefics3Processor(Processor):
+    def __init__(self, files: ModelFiles) -> None:
+        self._slot = files.token("image_token_id", default="<image>")
+        self.placeholders = {"image": Placeholder(self._slot)}
+        settings = files.preprocessor
+        vision, factor = read_vision(files.config)
         self._tile = settings.section("max_image_size").size("longest_edge", 364)
-        if self._tile != tower.image_size:
+        if self._tile != vision.size("image_size"):
             raise ModelError(
                 f"{settings.origin} cuts tiles of {self._tile} pixels, "
-                f"but the tower takes {tower.image_size}"
+                f"but the tower takes {vision.size('image_size')}"
             )
-        self._tokens_per_view = (tower.side // factor) ** 2
-        self._filter = Image.Resampling(settings.get("resample", 1))
-        normalize = settings.get("do_normalize", True)
-        self._normalization = Normalization(
-            settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1,
-            tuple(settings.get("image_mean", [0.5] * 3)) if normalize else (0,),
-            tuple(settings.get("image_std", [0.5] * 3)) if normalize else (1,),
-        )
+        self._tokens_per_view = (patches_per_side(vision) // factor) ** 2
+        self._filter = files.resampling(Image.Resampling.LANCZOS)
+        self._normalization = files.normalization(CENTRED_NORMALIZATION)
         self._defaults = {
             "size": settings.get("size", {"longest_edge": 4 * 364}),
             "do_image_splitting": settings.get("do_image_splitting", True),
@@ -77,31 +68,25 @@ class Processor:
         tiles = []
         if rows * columns > 1:
             image = image.resize((columns * tile, rows * tile), self._filter)
-            grid = np.asarray(image).reshape(rows, tile, columns, tile, 3)
-            tiles = [grid[row, :, column] for row, column in np.ndindex(rows, columns)]
+            tiles = cut_tiles(np.asarray(image), rows, columns)
         overview = np.asarray(image.resize((tile, tile), self._filter))
         views = tuple(View(pixels, self._normalization) for pixels in [*tiles, overview])
         return Item(self._layout(rows, columns), views)
 
-    def from_embeddings(self, embeddings: Floats, extras: Mapping[str, Any]) -> Item:
-        extras = checks.mapping(
-            "a dict of image embeddings", extras, ("image_embeds", "image_grid")
-        )
-        grid = checks.items("image_grid", extras.get("image_grid", (1, 1)))
-        if len(grid) != 2:
-            raise InputError("image_grid must give the rows and the columns of tiles")
-        rows, columns = (checks.integer("image_grid", n, low=1) for n in grid)
+    def from_embeddings(
+        self, embeddings: Floats, extras: Mapping[str, Any], options: Options
+    ) -> Item:
+        meaning = "the rows and the columns of tiles"
+        rows, columns = read_extras(extras, "image_grid", meaning, 2) or (1, 1)
         expected = _view_count(rows, columns) * self._tokens_per_view
-        if len(embeddings) != expected:
-            raise InputError(
-                f"it has {len(embeddings)} embeddings, but {rows}x{columns} tiles take {expected}. "
-                "Give the tiles' rows and columns as image_grid"
-            )
+        require_count(
+            embeddings, expected, f"a grid of {rows}x{columns}", f"Give {meaning} as image_grid"
+        )
         return Item(self._layout(rows, columns), embeddings=embeddings)
 
     def dummy(self, options: Options, size: Size | None) -> Item:
         rows, columns = self._grid(_first_size(size or (MAX_EDGE, MAX_EDGE), options), options)
-        blank = View(np.zeros((self._tile, self._tile, 3), np.uint8), self._normalization)
+        blank = View.blank((self._tile, self._tile), self._normalization)
         return Item(self._layout(rows, columns), (blank,) * _view_count(rows, columns))
 
     def _grid(self, size: Size, options: Options) -> tuple[int, int]:
@@ -113,7 +98,7 @@ class Processor:
         return max(1, math.ceil(height / self._tile)), max(1, math.ceil(width / self._tile))
 
     def _layout(self, rows: int, columns: int) -> str:
-        slots = self.placeholder * self._tokens_per_view
+        slots = self._slot * self._tokens_per_view
         overview = f"{FENCE}{OVERVIEW}{slots}{FENCE}"
         if rows * columns == 1:
             return overview

@@ -1,0 +1,57 @@
+"""The shape and the block that all vision towers have."""
+
+from dataclasses import dataclass
+
+from foveal.backends.ops import Activation, Ops, Tensor
+from foveal.errors import ModelError
+from foveal.layers.attention import Patches, TowerAttention
+from foveal.layers.mlp import MLP, GatedMLP, read_activation
+from foveal.layers.norm import LayerNorm, RMSNorm
+from foveal.weights.settings import Settings
+
+
+@dataclass(frozen=True)
+class TowerConfig:
+    width: int
+    inner: int
+    layers: int
+    heads: int
+    patch_size: int
+    activation: Activation
+    epsilon: float
+
+    @classmethod
+    def read(cls, vision: Settings) -> "TowerConfig":
+        """`vision` has its family's defaults filled in."""
+        vision.require("num_channels", 3)
+        tower = cls(
+            width=vision.size("hidden_size"),
+            inner=vision.size("intermediate_size"),
+            layers=vision.size("num_hidden_layers"),
+            heads=vision.size("num_attention_heads"),
+            patch_size=vision.size("patch_size"),
+            activation=read_activation(vision, "hidden_act"),
+            epsilon=vision.positive("layer_norm_eps"),
+        )
+        if tower.width % (2 * tower.heads):
+            raise ModelError(
+                f"{vision.origin}: {tower.heads} heads in a width of {tower.width} cannot work"
+            )
+        vision.require("head_dim", tower.head_dim)
+        return tower
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+
+@dataclass(frozen=True)
+class TowerBlock:
+    attention_norm: LayerNorm | RMSNorm
+    attention: TowerAttention
+    mlp_norm: LayerNorm | RMSNorm
+    mlp: MLP | GatedMLP
+
+    def __call__(self, ops: Ops, x: Tensor, patches: Patches) -> Tensor:
+        x = self.attention(ops, self.attention_norm(ops, x), patches, residual=x)
+        return self.mlp(ops, self.mlp_norm(ops, x), residual=x)

@@ -1,0 +1,72 @@
+"""The steps of resizing that Pillow has no single call for."""
+
+import math
+
+import numpy as np
+from PIL import Image
+
+from foveal.arrays import Array, Floats
+
+Size = tuple[int, int]  # Width, height.
+
+MAX_UNCROPPED_PIXELS = 1 << 26
+
+
+def padded_size(size: Size, max_aspect: float) -> Size:
+    shortest = math.ceil(max(size) / max_aspect)
+    return max(size[0], shortest), max(size[1], shortest)
+
+
+def pad_to_aspect(image: Image.Image, max_aspect: float) -> Image.Image:
+    """Adds white below or to the right, so that coordinates keep their meaning."""
+    if (size := padded_size(image.size, max_aspect)) == image.size:
+        return image
+    padded = Image.new("RGB", size, "white")
+    padded.paste(image)
+    return padded
+
+
+def resize_and_crop(
+    image: Image.Image, size: Size, side: int, resampling: Image.Resampling
+) -> Image.Image:
+    """The central square of the resized image."""
+    left, top = (size[0] - side) // 2, (size[1] - side) // 2
+    if math.prod(size) <= MAX_UNCROPPED_PIXELS:
+        return image.resize(size, resampling).crop((left, top, left + side, top + side))
+    # A thin strip would grow to gigabytes. Resizing just its middle can round differently.
+    x, y = image.width / size[0], image.height / size[1]
+    box = (
+        left * x,
+        top * y,
+        min((left + side) * x, image.width),
+        min((top + side) * y, image.height),
+    )
+    return image.resize((side, side), resampling, box)
+
+
+def cut_tiles(pixels: Array, rows: int, columns: int) -> list[Array]:
+    """Row by row, from [..., height, width, channel]."""
+    return [tile for band in np.split(pixels, rows, -3) for tile in np.split(band, columns, -2)]
+
+
+def cubic_without_antialiasing(image: Image.Image, size: Size) -> Floats:
+    """OpenCV's INTER_CUBIC on floats: four taps at any scale, and no rounding or clipping."""
+    pixels: Array = np.asarray(image)
+    for axis, count in ((0, size[1]), (1, size[0])):
+        length = pixels.shape[axis]
+        centres = (np.arange(count) + 0.5) * (length / count) - 0.5
+        taps = np.floor(centres).astype(int) + np.arange(-1, 3)[:, None]
+        weights = _keys_kernel(np.abs(taps - centres)).astype(np.float32)
+        shape = (-1, 1, 1)[: 3 - axis]
+        first, *rest = (
+            pixels.take(tap, axis, mode="clip") * weight.reshape(shape)
+            for tap, weight in zip(taps, weights, strict=True)
+        )
+        pixels = sum(rest, first)
+    return pixels
+
+
+def _keys_kernel(distance: Array, a: float = -0.75) -> Array:
+    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    far = a * (((distance - 5) * distance + 8) * distance - 4)
+    return np.where(distance <= 1, near, far)

@@ -1,0 +1,64 @@
+"""What a processor is set up from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+from PIL import Image
+
+from foveal.errors import ModelError
+from foveal.media.views import Normalization
+from foveal.weights.settings import Settings
+
+CLIP_NORMALIZATION = Normalization(
+    1 / 255, (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+)
+CENTRED_NORMALIZATION = Normalization(1 / 255, (0.5,) * 3, (0.5,) * 3)
+
+
+class Vocabulary(Protocol):
+    image_settings: Settings  # Tekken's file has them. Empty for any other tokenizer.
+
+    def convert_ids_to_tokens(self, ids: int | Sequence[int]) -> Any: ...
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    config: Settings
+    folder: Path
+    tokenizer: Vocabulary
+
+    @cached_property
+    def processor(self) -> Settings:
+        return Settings.read(self.folder / "processor_config.json", required=False)
+
+    @cached_property
+    def preprocessor(self) -> Settings:
+        """The image processor's settings. transformers 5 saves them in the processor's file."""
+        nested = self.processor.section("image_processor")
+        return nested if nested.values else Settings.read(self.folder / "preprocessor_config.json")
+
+    def token(self, *keys: str, default: str) -> str:
+        """The token whose id the config gives under one of these keys."""
+        for key in keys:
+            if self.config.values.get(key) is not None:
+                id_ = self.config.get(key, 0)
+                if id_ < 0 or not (token := self.tokenizer.convert_ids_to_tokens(id_)):
+                    raise ModelError(f"{self.config.origin}: the tokenizer lacks {key}, {id_}")
+                return str(token)
+        return default
+
+    def normalization(self, default: Normalization) -> Normalization:
+        settings = self.preprocessor
+        scale = settings.positive("rescale_factor", default.scale)
+        mean = settings.numbers("image_mean", 3, default.mean)
+        std = settings.factors("image_std", 3, default.std)
+        if not settings.get("do_normalize", True):
+            mean, std = (0, 0, 0), (1, 1, 1)
+        return Normalization(scale if settings.get("do_rescale", True) else 1, mean, std)
+
+    def resampling(self, default: Image.Resampling) -> Image.Resampling:
+        self.preprocessor.require("resample", *map(int, Image.Resampling))
+        return Image.Resampling(self.preprocessor.get("resample", int(default)))

@@ -1,0 +1,161 @@
+"""Slices an image or a video's frames, and lays out a fixed number of tokens for each view."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from foveal import checks
+from foveal.arrays import Floats
+from foveal.media.resizing import Size, cut_tiles
+from foveal.media.videos import SAMPLING_KEYS, FrameSampling, Video
+from foveal.media.views import Normalization, View
+from foveal.models.files import ModelFiles
+from foveal.models.minicpmv.frames import MAX_CHOSEN_PACKING, packed_frames, single_frames
+from foveal.models.minicpmv.model import read_vision
+from foveal.models.minicpmv.slicing import Slicing, plan_slices
+from foveal.models.minicpmv.versions import read_version
+from foveal.models.processor import Item, Placeholder, Processor, read_extras, require_count
+
+# Under the names that the preprocessor's config has for them.
+TOKENS = {
+    "unk": "<unk>",
+    "im_start": "<image>",
+    "im_end": "</image>",
+    "slice_start": "<slice>",
+    "slice_end": "</slice>",
+    "im_id_start": "<image_id>",
+    "im_id_end": "</image_id>",
+}
+MAX_SLICES = 64
+MAX_PACKING = 6
+
+
+class Options(NamedTuple):
+    slices: int
+    image_ids: bool
+    frame_slices: int
+    sampling: FrameSampling
+    packing: int | None
+
+
+class MiniCPMProcessor(Processor):
+    def __init__(self, files: ModelFiles) -> None:
+        config, settings = files.config, files.preprocessor
+        self._version = version = read_version(config)
+        self._queries = config.size("query_num", 64)
+        self._patch = read_vision(config).size("patch_size")
+        self._side = settings.size("scale_resolution", 448)
+        self._slices = settings.size("max_slice_nums", 9)
+        self._image_ids = not version.early and settings.get(
+            "use_image_id", config.get("use_image_id", True)
+        )
+        settings.require("image_feature_size", self._queries)
+        settings.require("patch_size", self._patch)
+        for source in (config, settings):
+            source.require("slice_mode", True)
+        self._normalization = Normalization(
+            1 / 255,
+            settings.numbers("norm_mean", 3, [0.5] * 3),
+            settings.factors("norm_std", 3, [0.5] * 3),
+        )
+        self._tokens = {name: settings.get(name, usual) for name, usual in TOKENS.items()}
+        modalities = ["image"] if version.early else ["image", "video"]
+        self.placeholders = {
+            m: Placeholder(f"(<{m}>./</{m}>)", self._tokens["unk"]) for m in modalities
+        }
+        self.template_variables = {"enable_thinking": False} if version.thinks else {}
+
+    def options(self, overrides: Mapping[str, Any]) -> Options:
+        keys = ["max_slice_nums"]
+        if not self._version.early:
+            keys += ["use_image_id", "video_max_slice_nums", *SAMPLING_KEYS]
+        if self._version.packs_frames:
+            keys += ["force_packing"]
+        given = checks.mapping("mm_processor_kwargs", overrides, keys)
+
+        def count(key: str, default: int, most: int) -> int:
+            return default if given.get(key) is None else checks.integer(key, given[key], 1, most)
+
+        return Options(
+            slices=count("max_slice_nums", self._slices, MAX_SLICES),
+            image_ids=checks.boolean("use_image_id", given.get("use_image_id", self._image_ids)),
+            frame_slices=count("video_max_slice_nums", 1, MAX_SLICES),
+            sampling=FrameSampling.read(given, fps=3 if self._version.packs_frames else 1),
+            packing=count("force_packing", 0, MAX_PACKING) or None,
+        )
+
+    def process(self, image: Image.Image, options: Options) -> Item:
+        plan = self._plan(image.size, options.slices)
+        return Item(self._layout(plan), self._views([image], plan), label=self._label(options))
+
+    def process_video(self, video: Video, options: Options) -> Item:
+        if self._version.packs_frames:
+            indices, packing, times = packed_frames(video, options.sampling, options.packing)
+        else:
+            indices, packing, times = single_frames(video, options.sampling)
+        plan, frames = self._plan(video.size, options.frame_slices), video.frames(indices)
+        groups = [
+            self._views(islice(frames, packing), plan, times[start : start + packing])
+            for start in range(0, len(indices), packing)
+        ]
+        return self._video(plan, groups)
+
+    def from_embeddings(
+        self, embeddings: Floats, extras: Mapping[str, Any], options: Options
+    ) -> Item:
+        size = read_extras(extras, "image_sizes", "the image's width and height", 2)
+        plan = self._plan((size[0], size[1]) if size else (1, 1), options.slices)
+        taker = f"an image of {len(plan.sizes)} view(s)"
+        remedy = "Give the image's width and height as image_sizes"
+        require_count(embeddings, len(plan.sizes) * self._queries, taker, remedy)
+        return Item(self._layout(plan), embeddings=embeddings, label=self._label(options))
+
+    def dummy(self, options: Options, size: Size | None) -> Item:
+        plan = self._plan(size or (self._side * options.slices, self._side), options.slices)
+        return Item(self._layout(plan), self._blanks(plan, 1), label=self._label(options))
+
+    def dummy_video(self, options: Options, size: Size, frames: int) -> Item:
+        plan = self._plan(size, options.frame_slices)
+        packing = (options.packing or MAX_CHOSEN_PACKING) if self._version.packs_frames else 1
+        return self._video(plan, [self._blanks(plan, packing)] * -(-frames // packing))
+
+    def _plan(self, size: Size, most: int) -> Slicing:
+        return plan_slices(size, most, self._side, self._patch)
+
+    def _views(
+        self, frames: Iterable[Image.Image], plan: Slicing, times: tuple[int, ...] = ()
+    ) -> tuple[View, ...]:
+        """Each view holds the same part of every frame."""
+        whole = plan.columns * plan.slice[0], plan.rows * plan.slice[1]
+        sizes = [plan.overview, whole] if plan.rows else [plan.overview]
+        resized = ([f.resize(size, Image.Resampling.BICUBIC) for size in sizes] for f in frames)
+        pixels = [np.stack(images) for images in zip(*resized, strict=True)]
+        if plan.rows:
+            pixels += cut_tiles(pixels.pop(), plan.rows, plan.columns)
+        return tuple(View(part, self._normalization, times) for part in pixels)
+
+    def _blanks(self, plan: Slicing, frames: int) -> tuple[View, ...]:
+        times = (0,) * frames if frames > 1 else ()
+        return tuple(View.blank(size, self._normalization, frames, times) for size in plan.sizes)
+
+    def _video(self, plan: Slicing, groups: list[tuple[View, ...]]) -> Item:
+        views = tuple(view for group in groups for view in group)
+        return Item("\n".join([self._layout(plan)] * len(groups)), views)
+
+    def _label(self, options: Options) -> str:
+        return self._wrapped("im_id", "{}") if options.image_ids else ""
+
+    def _layout(self, plan: Slicing) -> str:
+        slots = self._tokens["unk"] * self._queries
+        overview = self._wrapped("im", slots)
+        piece = overview if self._version.early else self._wrapped("slice", slots)
+        slices = "\n".join([piece * plan.columns] * plan.rows)
+        return overview + (
+            self._wrapped("slice", slices) if slices and self._version.early else slices
+        )
+
+    def _wrapped(self, name: str, inside: str) -> str:
+        return self._tokens[f"{name}_start"] + inside + self._tokens[f"{name}_end"]

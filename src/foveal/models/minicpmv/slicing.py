@@ -1,0 +1,42 @@
+"""How an image becomes an overview and a grid of slices, each of about the same area."""
+
+import math
+from typing import NamedTuple
+
+from foveal.media.resizing import Size
+
+
+class Slicing(NamedTuple):
+    overview: Size
+    rows: int = 0
+    columns: int = 0
+    slice: Size = (0, 0)
+
+    @property
+    def sizes(self) -> list[Size]:
+        """Of the views, in their order."""
+        return [self.overview, *[self.slice] * (self.rows * self.columns)]
+
+
+def plan_slices(size: Size, most: int, side: int, patch: int) -> Slicing:
+    """Every view has about the area of a square of `side`, in whole patches."""
+
+    def fit(width: float, height: float) -> Size:
+        aspect = width / height
+        fitted = int(side / math.sqrt(aspect))
+        return _snap(int(fitted * aspect), patch), _snap(fitted, patch)
+
+    width, height = size
+    ideal = min(math.ceil(width * height / side**2), most)
+    if ideal <= 1:
+        return Slicing(fit(*size))
+    counts = [n for n in (ideal - 1, ideal, ideal + 1) if 1 < n <= most]
+    grids = [(c, n // c) for n in counts for c in range(1, n + 1) if n % c == 0]
+    log_aspect = math.log(width / height)
+    columns, rows = min(grids, key=lambda grid: abs(log_aspect - math.log(grid[0] / grid[1])))
+    piece = fit(_snap(width, columns) / columns, _snap(height, rows) / rows)
+    return Slicing(fit(*size), rows, columns, piece)
+
+
+def _snap(length: int, step: int) -> int:
+    return max(round(length / step), 1) * step

@@ -1,0 +1,98 @@
+"""Keeps an image's shape, with a token for each patch and a break after each row of them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from foveal import checks
+from foveal.arrays import Array, Floats
+from foveal.errors import InputError, ModelError
+from foveal.media.resizing import Size, cubic_without_antialiasing, pad_to_aspect, padded_size
+from foveal.media.views import View
+from foveal.models.files import CLIP_NORMALIZATION, ModelFiles
+from foveal.models.processor import Item, Placeholder, Processor, read_extras, require_count
+from foveal.weights.settings import Settings
+
+
+class PixtralProcessor(Processor):
+    """Mistral's code and transformers round and resize differently. The tokenizer says which."""
+
+    def __init__(self, files: ModelFiles, vision: Settings) -> None:
+        self._slot = files.token("image_token_index", "image_token_id", default="[IMG]")
+        self._break, self._end = (
+            files.token(f"{name}_id", default=files.processor.get(name, usual))
+            for name, usual in (
+                ("image_break_token", "[IMG_BREAK]"),
+                ("image_end_token", "[IMG_END]"),
+            )
+        )
+        self.placeholders = {"image": Placeholder(self._slot)}
+        self._patch, self._max_edge = vision.size("patch_size"), vision.size("image_size")
+
+        tekken = files.tokenizer.image_settings
+        self._as_mistral = bool(tekken.values)
+        if self._as_mistral:
+            tekken.require("image_patch_size", self._patch)
+            tekken.require("spatial_merge_size", 1)
+            self._edge = tekken.size("max_image_size")
+            self._normalization = CLIP_NORMALIZATION
+        else:
+            settings = files.preprocessor
+            settings.require(
+                "patch_size", self._patch, {"height": self._patch, "width": self._patch}
+            )
+            settings.require("do_resize", True)
+            settings.require("do_center_crop", False)
+            settings.section("size").require_only(["longest_edge"])
+            self._edge = settings.section("size").size("longest_edge", 1024)
+            self._normalization = files.normalization(CLIP_NORMALIZATION)
+            self._resampling = files.resampling(Image.Resampling.BICUBIC)
+        if self._edge > self._max_edge:
+            raise ModelError(
+                f"images are resized to {self._edge} pixels, but the tower takes {self._max_edge}"
+            )
+
+    def options(self, overrides: Mapping[str, Any]) -> int:
+        """The longest edge."""
+        given = checks.mapping("mm_processor_kwargs", overrides, ["size"])
+        edge = checks.mapping("size", given.get("size"), ["longest_edge"]).get(
+            "longest_edge", self._edge
+        )
+        return checks.integer("size.longest_edge", edge, 2, self._max_edge)
+
+    def process(self, image: Image.Image, options: int) -> Item:
+        rows, columns = self._grid(image.size, options)
+        size = columns * self._patch, rows * self._patch
+        pixels: Array
+        if self._as_mistral:
+            pixels = cubic_without_antialiasing(image, size)
+        else:
+            pixels = np.asarray(pad_to_aspect(image, options).resize(size, self._resampling))
+        return Item(self._layout(rows, columns), (View(pixels, self._normalization),))
+
+    def from_embeddings(self, embeddings: Floats, extras: Mapping[str, Any], options: int) -> Item:
+        meaning = "the rows and the columns of patches"
+        if not (grid := read_extras(extras, "image_grid", meaning, 2)):
+            raise InputError(f"its embeddings need a dict, whose image_grid gives {meaning}")
+        require_count(embeddings, math.prod(grid), f"an image_grid of {grid}")
+        return Item(self._layout(*grid), embeddings=embeddings)
+
+    def dummy(self, options: int, size: Size | None) -> Item:
+        rows, columns = self._grid(size or (options, options), options)
+        blank = View.blank((columns * self._patch, rows * self._patch), self._normalization)
+        return Item(self._layout(rows, columns), (blank,))
+
+    def _grid(self, size: Size, edge: int) -> tuple[int, int]:
+        """Rows and columns of patches."""
+        if not self._as_mistral:  # transformers would floor a thin strip to nothing.
+            size = padded_size(size, edge)
+        whole = round if self._as_mistral else math.floor
+        shrink = max(1, max(size) / edge)
+        columns, rows = (math.ceil(max(1, whole(side / shrink)) / self._patch) for side in size)
+        return rows, columns
+
+    def _layout(self, rows: int, columns: int) -> str:
+        return self._break.join([self._slot * columns] * rows) + self._end

@@ -1,0 +1,94 @@
+"""A family's half of the merged processor: from one image or video to its views and its layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+from foveal import checks
+from foveal.arrays import Floats, Indices
+from foveal.errors import InputError
+from foveal.media.resizing import Size
+from foveal.media.videos import Video
+from foveal.media.views import View
+
+
+@dataclass(frozen=True)
+class Placeholder:
+    """How a prompt stands for the items of one modality."""
+
+    text: str  # A prompt has this once for each item.
+    slot: str = ""  # The token that takes an embedding, if it is not `text`.
+    wrapped: str = ""  # What a chat message has for an item, if it is more than `text`.
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "slot", self.slot or self.text)
+        object.__setattr__(self, "wrapped", self.wrapped or self.text)
+
+
+@dataclass(frozen=True)
+class Item:
+    """One image or video, ready for the model: its layout in the prompt, and what fills that."""
+
+    # Replaces the placeholder before the prompt is tokenized. Each slot takes one embedding.
+    text: str
+    views: tuple[View, ...] = ()
+    embeddings: Floats | None = None  # Instead of views, if the caller computed them.
+    # [token, axis] from the first slot to the last, if those tokens do not simply count up. They
+    # are relative to the first, and the text after them goes on from the largest.
+    positions: Indices | None = None
+    # Goes before the text, with {} replaced by the item's number in the prompt.
+    label: str = ""
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [self.embeddings, self.positions, *(view.pixels for view in self.views)]
+        return len(self.text) + sum(array.nbytes for array in arrays if array is not None)
+
+
+class Processor(ABC):
+    """Makes an item's views and its layout together, so the two cannot disagree."""
+
+    placeholders: Mapping[str, Placeholder]  # For "image", and for "video" if it takes any.
+    template_variables: Mapping[str, Any] = {}  # Defaults for chat_template_kwargs.
+
+    def options(self, overrides: Mapping[str, Any]) -> Any:
+        """Checks `mm_processor_kwargs`. The result's repr is part of every cache key."""
+        return checks.mapping("mm_processor_kwargs", overrides, ())
+
+    @abstractmethod
+    def process(self, image: Image.Image, options: Any) -> Item:
+        """The image is upright and RGB."""
+
+    @abstractmethod
+    def dummy(self, options: Any, size: Size | None) -> Item:
+        """A blank item, cheaply: for an image of this size, or else the costliest."""
+
+    def from_embeddings(self, embeddings: Floats, extras: Mapping[str, Any], options: Any) -> Item:
+        """`extras` are the other entries, if an image's embeddings came in a dict."""
+        raise InputError("this model takes no embeddings in place of an image")
+
+    def process_video(self, video: Video, options: Any) -> Item:
+        raise NotImplementedError
+
+    def dummy_video(self, options: Any, size: Size, frames: int) -> Item:
+        """A blank item, cheaply, for this many frames of this size."""
+        raise NotImplementedError
+
+
+def read_extras(extras: Mapping[str, Any], key: str, meaning: str, count: int) -> list[int] | None:
+    """The whole numbers that a dict of embeddings gives under its one other key, if it has any."""
+    given = checks.mapping("a dict of image embeddings", extras, ("image_embeds", key))
+    if key not in given:
+        return None
+    if len(numbers := checks.items(key, given[key])) != count:
+        raise InputError(f"{key} must give {meaning}")
+    return [checks.integer(key, n, low=1) for n in numbers]
+
+
+def require_count(embeddings: Floats, expected: int, taker: str, remedy: str = "") -> None:
+    if len(embeddings) != expected:
+        problem = f"it has {len(embeddings)} embeddings, but {taker} takes {expected}"
+        raise InputError(f"{problem}. {remedy}" if remedy else problem)

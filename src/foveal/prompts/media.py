@@ -1,0 +1,154 @@
+"""A prompt's images and videos: their limits, and their layouts in the place of placeholders."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from foveal import checks
+from foveal.errors import InputError, ModelError
+from foveal.models.processor import Item, Processor
+from foveal.options import EngineOptions
+from foveal.prompts.items import ItemLoader
+from foveal.prompts.limits import DEFAULT_FRAME_SIZE, read_limit
+from foveal.prompts.placement import Loaded
+from foveal.prompts.sources import Sources
+from foveal.prompts.tokenizer import Tokenizer
+
+Queues = dict[str, deque[Loaded]]  # By modality.
+
+
+class PromptMedia:
+    def __init__(
+        self, processor: Processor, tokenizer: Tokenizer, width: int, options: EngineOptions
+    ) -> None:
+        self.processor = processor
+        self.loader = ItemLoader(processor, width, options)
+        self._tokenizer = tokenizer
+        self._placeholders = processor.placeholders
+        self.slot_ids: dict[str, int] = {}
+        for modality, placeholder in self._placeholders.items():
+            if (slot_id := tokenizer.added_token_id(placeholder.slot)) is None:
+                raise ModelError(
+                    f"the tokenizer lacks the model's {modality} token, {placeholder.slot}"
+                )
+            self.slot_ids[modality] = slot_id
+        self._modality_of = {p.text: modality for modality, p in self._placeholders.items()}
+        self._defaults = dict(options.mm_processor_kwargs or {})
+        self._limits = {m: read_limit(options.limit_mm_per_prompt, m) for m in self._placeholders}
+        self._default_options = processor.options(self._defaults)
+
+    def costliest(self) -> list[tuple[Item, int]]:
+        """What memory is sized for: a blank item of each allowed modality, with its slots."""
+        items = {}
+        for modality, limit in self._limits.items():
+            if limit.count and modality == "image":
+                items[modality] = self.processor.dummy(self._default_options, limit.size)
+            elif limit.count:
+                size = limit.size or DEFAULT_FRAME_SIZE
+                items[modality] = self.processor.dummy_video(
+                    self._default_options, size, limit.frames
+                )
+        return [(item, self._slots(modality, item)) for modality, item in items.items()]
+
+    def expand(
+        self, body: str | list[int], sources: Sources, overrides: Mapping[str, Any], max_length: int
+    ) -> tuple[str | list[int], list[Loaded]]:
+        """Puts each item's layout in the place of its placeholder, and lists them in that order."""
+        for modality, limit in self._limits.items():
+            if (count := len(sources.get(modality, ()))) > limit.count:
+                raise InputError(
+                    f"the prompt has {count} {modality}(s), "
+                    f"but limit_mm_per_prompt allows {limit.count}"
+                )
+        if not isinstance(body, str):
+            return self._expand_ids(body, self._load(sources, overrides, max_length))
+
+        pieces = re.split(f"({'|'.join(map(re.escape, self._modality_of))})", body)
+        order = [self._modality_of[placeholder] for placeholder in pieces[1::2]]
+        self._require_one_each(order, sources)
+        queues = self._load(sources, overrides, max_length)
+        slots = {placeholder.slot for placeholder in self._placeholders.values()}
+        items = [
+            queues[modality].popleft()._replace(typed_slots=sum(map(before.count, slots)))
+            for modality, before in zip(order, pieces[::2], strict=False)
+        ]
+        pieces[1::2] = [loaded.layout for loaded in items]
+        return "".join(pieces), items
+
+    def _expand_ids(self, ids: list[int], queues: Queues) -> tuple[list[int], list[Loaded]]:
+        """Each item may be one placeholder, or may be expanded already."""
+        is_one_token = all(p.text == p.slot for p in self._placeholders.values())
+        if not is_one_token and not any(queues.values()):
+            return ids, []
+        modality_of = {self.slot_ids[m]: m for m in sorted(queues, key=lambda m: bool(queues[m]))}
+        order = [modality_of[id_] for id_ in ids if id_ in modality_of]
+        slots = Counter({m: sum(loaded.slots for loaded in queue) for m, queue in queues.items()})
+        if is_one_token and Counter(order) == Counter({m: len(q) for m, q in queues.items()}):
+            expanded: list[int] = []
+            items = []
+            for place, id_ in enumerate(ids):
+                if id_ in modality_of:
+                    items.append(queues[modality_of[id_]].popleft())
+                    layout = self._tokenizer.encode(items[-1].layout, False)
+                    # A layout of one slot looks like a placeholder, but for the tokens after it.
+                    expanded += [id_] if ids[place : place + len(layout)] == layout else layout
+                else:
+                    expanded.append(id_)
+            return expanded, items
+        if Counter(order) != slots:
+            if is_one_token:
+                self._require_one_each(order, queues)
+            raise InputError(
+                "this model's placeholder is not one token, so token ids must have the layouts "
+                "of their images, or of their videos, in place already. Or give the prompt as text"
+            )
+        items, dealt = [], 0
+        while dealt < len(order) and queues[order[dealt]]:
+            items.append(queues[order[dealt]].popleft())
+            dealt += items[-1].slots
+        return ids, items + [loaded for queue in queues.values() for loaded in queue]
+
+    def _load(self, sources: Sources, overrides: Mapping[str, Any], max_length: int) -> Queues:
+        chosen = self._defaults | dict(overrides)
+        # qwen-vl-utils lists a rate for each video.
+        rates = None
+        if isinstance(chosen.get("fps"), list | tuple):
+            rates = checks.items("fps", chosen.pop("fps"))
+            if len(rates) != len(sources.get("video", ())):
+                raise InputError(f"fps must be one rate, or one for each video, not {rates}")
+        options = self.processor.options(chosen)
+        queues: Queues = {modality: deque() for modality in self._placeholders}
+        total = 0
+        for modality, queue in queues.items():
+            for number, source in enumerate(sources.get(modality, ())):
+                if rates and modality == "video":
+                    options = self.processor.options(chosen | {"fps": rates[number]})
+                try:
+                    key, item = self.loader.load(modality, source, options)
+                except InputError as error:
+                    raise InputError(f"{modality} {number}: {error}") from error
+                layout = item.label.replace("{}", str(number)) + item.text
+                queue.append(
+                    Loaded(key, item, layout, self.slot_ids[modality], self._slots(modality, item))
+                )
+                if (total := total + queue[-1].slots) >= max_length:
+                    raise InputError(
+                        f"up to {modality} {number}, the prompt's media take {total} tokens, "
+                        f"but max_model_len is {max_length}"
+                    )
+        return queues
+
+    def _slots(self, modality: str, item: Item) -> int:
+        return item.text.count(self._placeholders[modality].slot)
+
+    def _require_one_each(
+        self, order: Sequence[str], items: Mapping[str, Sequence[object]]
+    ) -> None:
+        for modality, placeholder in self._placeholders.items():
+            found, given = order.count(modality), len(items.get(modality, ()))
+            if found != given:
+                raise InputError(
+                    f"the prompt has {found} {placeholder.text} placeholder(s) "
+                    f"for {given} {modality}(s); it needs exactly one for each"
+                )

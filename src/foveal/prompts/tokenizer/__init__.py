@@ -1,0 +1,19 @@
+"""A checkpoint's tokenizer, from whichever file it has."""
+
+from pathlib import Path
+
+from foveal.errors import ModelError
+from foveal.prompts.tokenizer.base import Tokenizer
+from foveal.prompts.tokenizer.hf import HFTokenizer
+from foveal.prompts.tokenizer.tekken import TekkenTokenizer
+from foveal.weights.layout import MISTRAL_TOKENIZER, Layout
+
+__all__ = ["TekkenTokenizer", "Tokenizer", "load_tokenizer"]
+
+
+def load_tokenizer(folder: Path, mode: str = "auto", chat_template: str | None = None) -> Tokenizer:
+    path = Layout(tokenizer=mode).tokenizer_file(folder)
+    if not path.is_file():
+        raise ModelError(f"{folder} has no {path.name}")
+    kind = TekkenTokenizer if path.name == MISTRAL_TOKENIZER else HFTokenizer
+    return kind(path, chat_template)

@@ -1,0 +1,99 @@
+"""What every tokenizer does: the few methods of transformers' that scripts call."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from foveal.errors import InputError
+from foveal.inputs import Message
+from foveal.prompts.guard import Guard
+from foveal.prompts.template import ChatTemplate
+from foveal.weights.settings import Settings
+
+
+class Tokenizer(ABC):
+    image_settings = Settings({}, "the tokenizer")
+
+    def __init__(
+        self, named_tokens: Mapping[str, str], special: Mapping[int, str], chat_template: str | None
+    ) -> None:
+        self.named_tokens = named_tokens
+        self.bos_token = named_tokens.get("bos_token")
+        self.eos_token = named_tokens.get("eos_token")
+        self.pad_token = named_tokens.get("pad_token")
+        self.bos_token_id = self._id_of(self.bos_token or "")
+        self.eos_token_id = self._id_of(self.eos_token or "")
+        self.pad_token_id = self._id_of(self.pad_token or "")
+        self._special = special
+        self.all_special_ids = sorted(special)
+        self.all_special_tokens = [special[id_] for id_ in self.all_special_ids]
+        self.chat_template = chat_template
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        require_unicode(text)
+        return self._encode(text, add_special_tokens)
+
+    def decode(self, token_ids: Sequence[int] | int, skip_special_tokens: bool = False) -> str:
+        """Ids beyond the tokenizer's vocabulary have no text."""
+        ids = [token_ids] if isinstance(token_ids, int) else list(token_ids)
+        if skip_special_tokens:
+            ids = [id_ for id_ in ids if id_ not in self._special]
+        return self._decode(ids)
+
+    def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
+        return self._id_of(tokens) if isinstance(tokens, str) else [*map(self._id_of, tokens)]
+
+    def convert_ids_to_tokens(self, ids: int | Sequence[int]) -> Any:
+        return self._token_of(ids) if isinstance(ids, int) else [*map(self._token_of, ids)]
+
+    def added_token_id(self, token: str) -> int | None:
+        """Its id, if it is a token wherever it stands in a text."""
+        id_ = self._id_of(token)
+        return id_ if id_ is not None and self.is_added(id_) else None
+
+    def template(self, source: str | None = None) -> ChatTemplate:
+        return ChatTemplate(source or self.chat_template, self.named_tokens)
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Message],
+        *,
+        tokenize: bool = True,
+        add_generation_prompt: bool = False,
+        chat_template: str | None = None,
+        **variables: Any,
+    ) -> str | list[int]:
+        """Renders as transformers does. Unlike `LLM.chat`, it does not guard the messages' text."""
+        text = self.template(chat_template).render(
+            conversation, add_generation_prompt=add_generation_prompt, **variables
+        )
+        return self.encode(text, add_special_tokens=False) if tokenize else text
+
+    def guard(self, *placeholders: str) -> Guard:
+        return Guard([*self.all_special_tokens, *self.named_tokens.values(), *placeholders])
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def is_added(self, token_id: int) -> bool: ...
+
+    @abstractmethod
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Finds special tokens first, then deletes the guard's marks, then tokenizes the rest."""
+
+    @abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def _id_of(self, token: str) -> int | None: ...
+
+    @abstractmethod
+    def _token_of(self, id_: int) -> str | None: ...
+
+
+def require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"the text has a lone surrogate at character {error.start}") from None

@@ -1,0 +1,120 @@
+"""Mistral's own layout, translated into Hugging Face's so that one model serves both."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from foveal.arrays import Array
+from foveal.weights.safetensors_file import StoredTensor
+from foveal.weights.settings import Settings
+
+TEXT_SIZES = {
+    "dim": "hidden_size",
+    "hidden_dim": "intermediate_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "vocab_size": "vocab_size",
+}
+TEXT_OPTIONS = (
+    "rope_theta",
+    "norm_eps",
+    "sliding_window",
+    "max_position_embeddings",
+    "max_seq_len",
+    "tied_embeddings",
+    "vision_encoder",
+)
+VISION_KEYS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_channels",
+    "image_size",
+    "max_image_size",
+    "patch_size",
+    "spatial_merge_size",
+    "rope_theta",
+    "adapter_bias",
+    "image_token_id",
+    "image_break_token_id",
+    "image_end_token_id",
+)
+
+_BLOCK_NAMES = {
+    r"\.attention\.w([qkvo])\.": r".attention.\1_proj.",
+    r"\.feed_forward\.w1\.": ".feed_forward.gate_proj.",
+    r"\.feed_forward\.w2\.": ".feed_forward.down_proj.",
+    r"\.feed_forward\.w3\.": ".feed_forward.up_proj.",
+}
+# Applied in order.
+NAMES = _BLOCK_NAMES | {
+    r"^(layers\.\d+)\.attention\.": r"model.\1.self_attn.",
+    r"^(layers\.\d+)\.feed_forward\.": r"model.\1.mlp.",
+    r"^(layers\.\d+)\.attention_norm\.": r"model.\1.input_layernorm.",
+    r"^(layers\.\d+)\.ffn_norm\.": r"model.\1.post_attention_layernorm.",
+    r"^tok_embeddings\.": "model.embed_tokens.",
+    r"^norm\.": "model.norm.",
+    r"^output\.": "lm_head.",
+    r"^vision_encoder\.": "vision_tower.",
+    r"^vision_language_adapter\.w_in\.": "multi_modal_projector.linear_1.",
+    r"^vision_language_adapter\.w_out\.": "multi_modal_projector.linear_2.",
+}
+
+
+def hf_config(params: Settings) -> Settings:
+    """Later models add keys that change the mathematics, so an unknown key is refused."""
+    params.require_only([*TEXT_SIZES, *TEXT_OPTIONS])
+    context = params.size("max_position_embeddings", params.size("max_seq_len", 128_000))
+    text: dict[str, Any] = {theirs: params.size(key) for key, theirs in TEXT_SIZES.items()} | {
+        "architectures": ["MistralForCausalLM"],
+        "model_type": "mistral",
+        "rope_theta": params.get("rope_theta", 1e6),
+        "rms_norm_eps": params.get("norm_eps", 1e-5),
+        "sliding_window": params.values.get("sliding_window"),
+        "max_position_embeddings": context,
+        "tie_word_embeddings": params.get("tied_embeddings", False),
+    }
+    vision = params.section("vision_encoder")
+    if not vision.values:
+        return Settings(text, params.origin)
+    vision.require_only(VISION_KEYS)
+    config = {
+        "architectures": ["LlavaForConditionalGeneration"],
+        "text_config": text,
+        "vision_config": {**vision.values, "model_type": "pixtral"},
+        "multimodal_projector_bias": vision.get("adapter_bias", True),
+        "vision_feature_layer": -1,
+        "vision_feature_select_strategy": "full",
+    }
+    tokens = {key: value for key, value in vision.values.items() if key.endswith("_token_id")}
+    return Settings(config | tokens, params.origin)
+
+
+def hf_name(name: str) -> str:
+    for pattern, replacement in NAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+@dataclass(frozen=True)
+class HalfSplit:
+    """A query or key weight that rotates channels (2j, 2j + 1), reordered for (j, j + d / 2)."""
+
+    stored: StoredTensor
+    head_dim: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stored.shape
+
+    def pieces(self) -> Iterator[Array]:
+        for start in range(0, self.shape[0], self.head_dim):
+            head = self.stored.rows(start, self.head_dim)
+            rows = np.concatenate([piece.copy() for piece in head.pieces()])
+            yield np.concatenate([rows[0::2], rows[1::2]])
