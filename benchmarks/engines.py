@@ -36,7 +36,7 @@ def time_workload(engine: str, model: str, name: str, threads: int, requests: in
             raise RuntimeError(f"{engine} ran {lengths} tokens, which is not the {name} workload")
         first_token.append(first - start)
         per_token.append((last - first) / (workload.output_tokens - 1))
-    return Timings(load, first_token, per_token, _peak_resident())
+    return Timings(load, first_token, per_token, peak_resident())
 
 
 def _foveal(model: str, threads: int) -> Generate:
@@ -88,6 +88,6 @@ def _peer(model: str, threads: int, engine: str) -> Generate:
     return generate
 
 
-def _peak_resident() -> int:
+def peak_resident() -> int:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024

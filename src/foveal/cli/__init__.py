@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from foveal import __version__
-from foveal.cli import chat
+from foveal.cli import chat, verify
 from foveal.cli.flags import respelled
 from foveal.errors import FovealError
 
@@ -17,8 +17,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="foveal", description="Run vision-language and language models.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"foveal {__version__}")
-    commands = {"chat": (chat.parser, chat.run)}
-    parser.add_argument("command", choices=commands, help="chat: ask a model, about images too")
+    commands = {"chat": (chat.parser, chat.run), "verify": (verify.parser, verify.run)}
+    parser.add_argument(
+        "command",
+        choices=commands,
+        help="chat: ask a model, about images too. verify: compare it with transformers",
+    )
     words = list(sys.argv[1:] if argv is None else argv)
     make_parser, run = commands[parser.parse_args(words[:1]).command]
     try:

@@ -2,13 +2,13 @@
 
 import argparse
 import contextlib
-import os
 import re
 import sys
 from typing import TYPE_CHECKING, Any
 
 from foveal.cli.flags import add_engine_flags, engine_options
-from foveal.errors import FovealError, InputError
+from foveal.cli.images import read_image
+from foveal.errors import FovealError
 from foveal.sampling_params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
@@ -127,12 +127,4 @@ def _converse(conversation: Conversation) -> None:
 
 
 def _image_part(source: str) -> dict[str, Any]:
-    from foveal.media.images import load_image
-    from foveal.media.urls import read_url
-
-    try:
-        is_url = re.match(r"(https?|file)://|data:", source)
-        image = load_image(read_url(source, os.sep) if is_url else os.path.expanduser(source))
-    except InputError as error:
-        raise InputError(f"image {source[:200]}: {error}") from error
-    return {"type": "image_pil", "image_pil": image}
+    return {"type": "image_pil", "image_pil": read_image(source)}

@@ -5,6 +5,7 @@ import random
 from typing import cast
 
 from foveal import checks
+from foveal.arrays import Floats
 from foveal.engine.choice import Choice
 from foveal.engine.request import Request
 from foveal.engine.scheduler import Scheduler
@@ -15,6 +16,7 @@ from foveal.options import EngineOptions
 from foveal.outputs import RequestOutput
 from foveal.prompts.placement import PlaceholderRange
 from foveal.prompts.processor import Prompt
+from foveal.runner.encoder import Encoder
 from foveal.sampling_params import SamplingParams
 
 
@@ -75,6 +77,10 @@ class Engine:
             if self._encoder:
                 self._encoder.clear()
             raise
+
+    def embeddings(self, span: PlaceholderRange) -> Floats:
+        """Of an image or video that has been encoded, for as long as the cache keeps them."""
+        return cast(Encoder, self._encoder).outputs[span.key]
 
     def reset_prefix_cache(self) -> None:
         """Forgets the cached keys and values, and the cached image embeddings."""

@@ -47,7 +47,7 @@ class Parts(NamedTuple):
 def start(options: EngineOptions) -> Parts:
     ops = open_backend(options.backend, _precision(options.dtype), _threads(options))
     folder = locate_model(options)
-    config, family = read_config(folder, options)
+    config, family = _read_config(folder, options)
     tokenizer_folder = folder
     if options.tokenizer and options.tokenizer != options.model:
         tokenizer_folder = _locate(options.tokenizer, options, weights=False)
@@ -60,7 +60,7 @@ def start(options: EngineOptions) -> Parts:
         raise InputError("mm_processor_kwargs were given, but this model takes no images")
 
     budget = MemoryBudget(options)
-    model = _load_model(family, config, _layout(options).weight_files(folder), ops, budget)
+    model = _load_model(family, config, read_layout(options).weight_files(folder), ops, budget)
     decoder = model.decoder
     media, encoder, embeddings = None, None, 0
     if processor and model.encode:
@@ -107,22 +107,22 @@ def _threads(options: EngineOptions) -> int:
     return options.num_threads or from_environment or host.usable_cores()
 
 
-def _layout(options: EngineOptions) -> Layout:
+def read_layout(options: EngineOptions) -> Layout:
     return Layout(options.config_format, options.tokenizer_mode, options.load_format)
 
 
 def _locate(name: str, options: EngineOptions, **keywords: Any) -> Path:
     cache, token = options.download_dir, options.hf_token
-    return hub.locate(name, cache_dir=cache, token=token, layout=_layout(options), **keywords)
+    return hub.locate(name, cache_dir=cache, token=token, layout=read_layout(options), **keywords)
 
 
 def locate_model(options: EngineOptions) -> Path:
-    vet = partial(read_config, options=options)
+    vet = partial(_read_config, options=options)
     return _locate(options.model, options, revision=options.revision, vet=vet)
 
 
-def read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]:
-    path = _layout(options).config_file(folder)
+def _read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]:
+    path = read_layout(options).config_file(folder)
     config = Settings.read(path)
     if path.name == MISTRAL_CONFIG:
         config = mistral.hf_config(config)

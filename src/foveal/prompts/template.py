@@ -33,16 +33,20 @@ def read_chat_template(folder: Path, tokenizer_config: Settings) -> str | None:
     return None
 
 
+def template_text(source: str) -> str:
+    """`source` is a template or the path of one."""
+    if "{" in source:
+        return source
+    if not os.path.isfile(source):
+        raise InputError(f"the chat template {source!r} is neither Jinja nor a file")
+    return Path(source).read_text("utf-8")
+
+
 class ChatTemplate:
     def __init__(self, source: str | None, named_tokens: Mapping[str, str]) -> None:
-        """`source` is a template or the path of one."""
         if not source:
             raise InputError("this model has no chat template: pass chat_template, or use generate")
-        if "{" not in source:
-            if not os.path.isfile(source):
-                raise InputError(f"the chat template {source!r} is neither Jinja nor a file")
-            source = Path(source).read_text("utf-8")
-        self._source = source
+        self._source = template_text(source)
         self._named_tokens = named_tokens
 
     def takes_parts(self) -> bool:

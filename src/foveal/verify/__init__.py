@@ -1,0 +1,49 @@
+"""Runs a checkpoint in Foveal and then in transformers, and finds where the two first part."""
+
+import gc
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import replace
+
+from PIL import Image
+
+from foveal.engine.startup import locate_model
+from foveal.errors import InputError
+from foveal.options import EngineOptions
+from foveal.verify import compare
+from foveal.verify.compare import Finding
+from foveal.verify.ours import choose_dtype, run_foveal
+
+
+def verify(
+    options: EngineOptions, question: str, image: Image.Image | None, reference: str | None
+) -> Iterator[Finding]:
+    """`reference` is another copy of the checkpoint for transformers to load."""
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise InputError("foveal verify needs torch and transformers, from the extra `verify`")
+    if options.tokenizer:
+        raise InputError("foveal verify takes the tokenizer that comes with the model")
+    from foveal.verify.reference import Reference
+
+    folder = locate_model(options)
+    other = EngineOptions(
+        reference or "", download_dir=options.download_dir, hf_token=options.hf_token
+    )
+    theirs = Reference(locate_model(other) if reference else folder, options)
+    options = replace(options, dtype=choose_dtype(folder, options))
+    yield Finding("weights", None, options.dtype)
+
+    ours = run_foveal(options, question, image)
+    gc.collect()  # The weights must be gone before transformers loads its own.
+    inputs = theirs.prepare(question, image, ours.is_chat)
+    yield compare.token_ids(ours, inputs["input_ids"][0].tolist(), theirs.spell)
+    if image:
+        pixels = theirs.pixels(inputs)
+        yield compare.pixels(ours.pixels, pixels)
+        if [view.shape for view in pixels] != [view.shape for view in ours.pixels]:
+            return
+    # It is fed Foveal's ids, so that one difference does not hide the rest.
+    embeddings, logprobs = theirs.run(inputs, ours, options.dtype)
+    if image:
+        yield compare.embeddings(ours.embeddings, embeddings, options.dtype)
+    yield compare.logprobs(ours, logprobs, options.dtype)

@@ -1,0 +1,93 @@
+"""Foveal's half of the comparison."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from foveal import host
+from foveal.arrays import Floats
+from foveal.engine.engine import Engine
+from foveal.engine.startup import read_layout
+from foveal.errors import InputError, ModelError
+from foveal.inputs import Message
+from foveal.options import EngineOptions
+from foveal.prompts.chat import ChatOptions
+from foveal.prompts.tokenizer import TekkenTokenizer
+from foveal.sampling_params import RequestOutputKind, SamplingParams
+from foveal.weights.checkpoint import Checkpoint
+
+ANSWER_TOKENS = 16
+TOP_TOKENS = 5
+SPARE_BYTES = 4 << 30
+
+
+@dataclass(frozen=True)
+class Trace:
+    is_chat: bool  # False for a model with no template, whose prompt is the bare question.
+    prompt_ids: list[int]
+    answer_ids: list[int]
+    pixels: list[Floats]  # Each view's, normalised: [height, width, channel].
+    slots: list[int]  # The places in the prompt that take the embeddings.
+    embeddings: Floats
+    # For each place that is no slot: the logprobs of the next token and of the likeliest ones.
+    logprobs: dict[int, dict[int, float]]
+
+
+def conversation(question: str, image: Image.Image | None) -> list[Message]:
+    """In a form that both Foveal and transformers take."""
+    if image is None:
+        return [{"role": "user", "content": question}]
+    content = [{"type": "image", "image": image}, {"type": "text", "text": question}]
+    return [{"role": "user", "content": content}]
+
+
+def choose_dtype(folder: Path, options: EngineOptions) -> str:
+    """float32 shows far smaller faults, so `auto` takes it wherever it fits."""
+    if options.dtype != "auto":
+        return "float32" if options.dtype == "float32" else "bfloat16"
+    parameters = Checkpoint(read_layout(options).weight_files(folder)).parameters
+    return "float32" if 4 * parameters + SPARE_BYTES < host.available_memory() else "bfloat16"
+
+
+def run_foveal(options: EngineOptions, question: str, image: Image.Image | None) -> Trace:
+    engine = Engine(replace(options, max_logprobs=TOP_TOKENS))
+    prompts, tokenizer = engine.prompts, engine.prompts.tokenizer
+    is_chat = bool(tokenizer.chat_template) or isinstance(tokenizer, TekkenTokenizer)
+    if is_chat:
+        prompt = prompts.from_chat(conversation(question, image), ChatOptions())
+    elif image:
+        raise InputError("this model has no chat template to place the image: pass --chat-template")
+    else:
+        prompt = prompts.from_prompt(question)
+    params = SamplingParams(
+        temperature=0,
+        max_tokens=ANSWER_TOKENS,
+        ignore_eos=True,
+        logprobs=TOP_TOKENS,
+        prompt_logprobs=TOP_TOKENS,
+        # transformers would take a slot in the answer for one more patch of the image.
+        logit_bias=dict.fromkeys(prompts.media.slot_ids.values(), -100) if prompts.media else None,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
+    engine.add("verify", prompt, params)
+    while not (outputs := engine.step()):
+        pass
+    [output], [choice] = outputs, outputs[0].outputs
+    if choice.finish_reason == "error":
+        raise ModelError("Foveal's logits are not finite, so there is nothing to compare")
+
+    pixels, slots, embeddings = [], [], np.empty((0, 0), np.float32)
+    for span in prompt.media:
+        pixels = [view.patches(1).reshape(*view.grid(1), 3) for view in span.item.views]
+        slots = (span.start + np.flatnonzero(span.is_embedding)).tolist()
+        embeddings = engine.embeddings(span)
+    rows = dict(enumerate([*(output.prompt_logprobs or [])[1:], *(choice.logprobs or [])]))
+    logprobs = {
+        place: {token: entry.logprob for token, entry in (rows[place] or {}).items()}
+        for place in sorted(rows.keys() - slots)
+    }
+    return Trace(
+        is_chat, prompt.token_ids, list(choice.token_ids), pixels, slots, embeddings, logprobs
+    )

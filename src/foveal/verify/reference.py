@@ -1,0 +1,138 @@
+"""transformers' half of the comparison."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+
+from foveal.arrays import Floats
+from foveal.backends.torch import TorchOps
+from foveal.errors import ModelError
+from foveal.options import EngineOptions
+from foveal.prompts.template import template_text
+from foveal.verify.ours import Trace, conversation
+from foveal.weights.settings import Settings
+
+library: Any = transformers  # Its classes are looked up by name, and few of them have types.
+
+
+def load_processor(folder: Path) -> Any:
+    """With Pillow's resizing, as in Foveal, and with no video part, which needs torchvision."""
+    if not any(folder.glob("*processor_config.json")):
+        return library.AutoTokenizer.from_pretrained(folder)
+    config = library.AutoConfig.from_pretrained(folder)
+    if config.model_type != "qwen2_5_vl":
+        return library.AutoProcessor.from_pretrained(folder, backend="pil")
+    parts = classmethod(lambda _: ["image_processor", "tokenizer"])
+    images_only: Any = type("ImagesOnly", (library.Qwen2_5_VLProcessor,), {"get_attributes": parts})
+    return images_only.from_pretrained(folder, backend="pil")
+
+
+def _compute_in_float32(model: Any) -> None:
+    """transformers' own bfloat16 arithmetic is coarse enough to hide a fault.
+
+    Linear weights, which are nearly all the memory, stay as they are and are widened for each use.
+    """
+    for module in model.modules():
+        is_linear = isinstance(module, torch.nn.Linear)
+        for name, parameter in module.named_parameters(recurse=False):
+            if not (is_linear and name == "weight"):
+                parameter.data = parameter.data.float()
+        if is_linear:
+            module.forward = partial(_widened_linear, module)
+
+
+def _widened_linear(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.linear(x.float(), layer.weight.float(), layer.bias)
+
+
+class Reference:
+    def __init__(self, folder: Path, options: EngineOptions) -> None:
+        """Loads no weights yet."""
+        if not (folder / "config.json").is_file():
+            raise ModelError(
+                f"transformers cannot load {folder}, which has no config.json. "
+                "Name a copy in its layout with --reference"
+            )
+        config = Settings.read(folder / "config.json").overridden(options.hf_overrides or {})
+        name = str(next(iter(config.get("architectures", list[str]())), None))
+        if not hasattr(library, name):
+            raise ModelError(
+                f"transformers has no {name} to compare with, and a checkpoint's code is never run"
+            )
+        library.logging.set_verbosity_error()
+        library.logging.disable_progress_bar()
+        TorchOps("float32")  # Makes PyTorch's first calls safely.
+        self._folder, self._options = folder, options
+        self._architecture = getattr(library, name)
+        self._config = self._architecture.config_class.from_dict(dict(config.values))
+        self._processor = load_processor(folder)
+        self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
+
+    def spell(self, token_id: int) -> str:
+        return str(self._tokenizer.convert_ids_to_tokens(token_id))
+
+    def prepare(self, question: str, image: Image.Image | None, is_chat: bool) -> Any:
+        if not is_chat:
+            return self._tokenizer(question, return_tensors="pt")
+        messages, keywords = conversation(question, image), {}
+        if self._processor is not self._tokenizer:
+            keywords["processor_kwargs"] = dict(self._options.mm_processor_kwargs or {})
+            if image is None:
+                messages = [{"role": "user", "content": [{"type": "text", "text": question}]}]
+        own_template = self._options.chat_template
+        try:
+            return self._processor.apply_chat_template(
+                messages,
+                chat_template=own_template and template_text(own_template),
+                add_generation_prompt=True,
+                tokenize=True,
+                return_dict=True,
+                return_tensors="pt",
+                **keywords,
+            )
+        except (ValueError, ZeroDivisionError) as error:
+            raise ModelError(f"transformers refuses the prompt: {error}") from error
+
+    def pixels(self, inputs: Any) -> list[Floats]:
+        """Each view's: [height, width, channel]."""
+        values = inputs["pixel_values"]
+        if "image_grid_thw" in inputs:  # Patches, square by square, with two copies in time.
+            _, rows, columns = inputs["image_grid_thw"][0].tolist()
+            merge, patch = (
+                getattr(self._processor.image_processor, f"{n}_size") for n in ("merge", "patch")
+            )
+            cut = values.reshape(rows // merge, columns // merge, merge, merge, 3, -1, patch, patch)
+            values = cut[:, :, :, :, :, 0].permute(4, 0, 2, 5, 1, 3, 6).reshape(3, rows * patch, -1)
+        return list(values.reshape(-1, *values.shape[-3:]).permute(0, 2, 3, 1).numpy())
+
+    def run(self, inputs: Any, ours: Trace, dtype: str) -> tuple[Floats, Floats]:
+        """The embeddings at Foveal's slots, and all logprobs at the places that it scored."""
+        # The fused attention leaves out Gemma's soft-cap.
+        capped = getattr(self._config.get_text_config(), "attn_logit_softcapping", None)
+        model = self._architecture.from_pretrained(
+            self._folder,
+            config=self._config,
+            dtype=dtype,
+            attn_implementation="eager" if capped else None,
+        )
+        _compute_in_float32(model)
+        seen = {}
+        model.get_decoder().register_forward_pre_hook(
+            lambda _, __, keywords: seen.update(keywords), with_kwargs=True
+        )
+        ids = torch.tensor([ours.prompt_ids + ours.answer_ids[:-1]])
+        media = {k: v for k, v in inputs.items() if k.startswith(("pixel", "image"))}
+        if "mm_token_type_ids" in inputs:
+            media["mm_token_type_ids"] = torch.zeros_like(ids).index_fill(
+                1, torch.tensor(ours.slots, dtype=torch.long), 1
+            )
+        with torch.no_grad():
+            logits = model(
+                input_ids=ids, logits_to_keep=torch.tensor([*ours.logprobs]), **media
+            ).logits
+        embeddings = seen["inputs_embeds"][0, ours.slots] if ours.slots else torch.empty(0, 0)
+        return embeddings.numpy(), logits[0].log_softmax(-1).numpy()
