@@ -1,7 +1,14 @@
+import functools
+import http.server
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
 import pytest
 from hypothesis import settings
 
 import checkpoints
+import families
 from foveal import LLM
 from foveal.backends.native import _kernels
 from foveal.backends.torch import TorchOps
@@ -28,6 +35,34 @@ def text_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vision_folder(tmp_path_factory):
     return checkpoints.save_idefics3(tmp_path_factory.mktemp("idefics3"))
+
+
+class Saved(NamedTuple):
+    folder: Path
+    reference: Any
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """From a name in `families` to its checkpoint and its reference."""
+
+    @functools.cache
+    def saved(name):
+        save, reference = families.ALL[name]
+        folder = save(tmp_path_factory.mktemp(name))
+        return Saved(folder, reference(folder))
+
+    return saved
+
+
+@pytest.fixture
+def served_folder(tmp_path):
+    """The address at which a server on loopback has the test's own folder."""
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
 
 
 @pytest.fixture

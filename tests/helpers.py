@@ -1,5 +1,6 @@
 """Inputs and small actions that many tests share."""
 
+import io
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,10 @@ def greedy(max_tokens=4, **fields):
     return SamplingParams(temperature=0, max_tokens=max_tokens, **{"ignore_eos": True} | fields)
 
 
+def every_logprob(max_tokens=6):
+    return greedy(max_tokens, logprobs=-1, prompt_logprobs=-1, detokenize=False)
+
+
 def token_ids(count, seed=0):
     """Ordinary tokens of the small checkpoints."""
     return np.random.default_rng(seed).integers(50, 300, count).tolist()
@@ -24,6 +29,12 @@ def token_ids(count, seed=0):
 def picture(width=50, height=31, seed=0):
     noise = np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
     return Image.fromarray(noise)
+
+
+def saved(image, format_="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, format_, **options)
+    return file.getvalue()
 
 
 def with_images(text, *images, **fields):

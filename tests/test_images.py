@@ -1,10 +1,7 @@
 """Images on their way in: sources, tiling, caches, limits and embeddings."""
 
 import base64
-import functools
-import http.server
 import io
-import threading
 
 import numpy as np
 import pytest
@@ -19,17 +16,11 @@ from foveal import LLM, InputError
 from foveal.media.images import load_image
 from foveal.models.idefics3.processor import Idefics3Processor
 from foveal.runner.encoder import Encoder
-from helpers import answer, chat, generate, greedy, picture, user, with_images
+from helpers import answer, chat, generate, greedy, picture, saved, user, with_images
 
 PROMPT = "The cat<image> sat."
 IMAGE = picture()
 WIDTH = checkpoints.TEXT_CONFIG["hidden_size"]
-
-
-def saved(image, format_="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, format_, **options)
-    return file.getvalue()
 
 
 def url_part(url):
@@ -106,15 +97,6 @@ def test_transparency_goes_onto_white_and_deep_grey_is_scaled():
     assert load_image(saved(Image.new("I;16", (1, 1), 257 * 100))).getpixel((0, 0)) == (100,) * 3
     for value in (100, 257 * 100):
         assert load_image(Image.new("I", (1, 1), value)).getpixel((0, 0)) == (100,) * 3
-
-
-@pytest.fixture
-def served_folder(tmp_path):
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 def test_every_kind_of_chat_part_gives_the_same_answer(vision_folder, tmp_path, served_folder):

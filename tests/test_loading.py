@@ -66,7 +66,7 @@ def test_a_damaged_file_is_refused(text_folder, tmp_path, name, damage, cause):
 
 
 def test_a_missing_shard_is_named(tmp_path):
-    (checkpoints.save_llama(tmp_path, shards=2) / "model-1.safetensors").unlink()
+    (checkpoints.save_llama(tmp_path, shard_bytes=100_000) / "model-1.safetensors").unlink()
     with pytest.raises(ModelError, match=r"has no model-1\.safetensors"):
         LLM(tmp_path)
 
@@ -110,6 +110,15 @@ def test_too_little_memory_is_refused(text_folder, monkeypatch, available, optio
         LLM(text_folder, **options)
 
 
+def test_a_context_that_nobody_asked_for_shrinks_to_fit(text_folder, monkeypatch, caplog):
+    monkeypatch.setattr(host, "available_memory", lambda: 64 << 20)
+    options = {"hf_overrides": {"max_position_embeddings": 1_024_000}, "max_num_seqs": 2}
+    llm = LLM(text_folder, **options)
+    assert f"max_model_len is {llm._engine.rules.max_length}, since 1024000 tokens" in caplog.text
+    with pytest.raises(ModelError, match="a context of 1024000 tokens needs"):
+        LLM(text_folder, max_model_len=1_024_000, **options)
+
+
 def test_memory_is_planned_for_the_costliest_image(vision_folder, monkeypatch):
     monkeypatch.setattr("foveal.engine.startup.EMBEDDING_CACHE_BYTES", 0)
     monkeypatch.setattr(host, "available_memory", lambda: 9 << 20)
@@ -124,9 +133,10 @@ def test_memory_is_planned_for_the_costliest_image(vision_folder, monkeypatch):
 
 
 @pytest.fixture
-def hub(vision_folder, tmp_path, monkeypatch):
+def hub(request, family, tmp_path, monkeypatch):
     """Stands in for the hub's client, with one model. Lists the files that it was asked for."""
     repository, fetched = tmp_path / "models--org--tiny", []
+    source = family(getattr(request, "param", "idefics3")).folder
 
     def snapshot_download(name, cache_dir, allow_patterns, **_):
         if name != "org/tiny":
@@ -135,7 +145,7 @@ def hub(vision_folder, tmp_path, monkeypatch):
         for folder in (snapshot, repository / "refs"):
             folder.mkdir(parents=True, exist_ok=True)
         (repository / "refs" / "main").write_text("c0ffee")
-        for path in (path for pattern in allow_patterns for path in vision_folder.glob(pattern)):
+        for path in (path for pattern in allow_patterns for path in source.glob(pattern)):
             fetched.append(path.name)
             shutil.copy(path, snapshot)
         return str(snapshot)
@@ -157,6 +167,13 @@ def test_a_cached_model_needs_no_network_and_a_partial_one_is_completed(hub, tmp
             path.unlink()
         LLM("org/tiny", download_dir=tmp_path)
         assert removed[0].exists()
+
+
+@pytest.mark.parametrize("hub", ["pixtral-mistral"], indirect=True)
+def test_mistral_s_layout_is_fetched_once_too(hub, tmp_path):
+    for _ in range(2):
+        LLM("org/tiny", download_dir=tmp_path)
+    assert hub == ["params.json", "tekken.json", "consolidated.safetensors"]
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tmp_path):

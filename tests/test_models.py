@@ -46,7 +46,7 @@ def vision_reference(folder, output, dtype=torch.float32, **options):
     "variant",
     [
         {},
-        {"dtype": torch.float16, "shards": 3, "tie_word_embeddings": True},
+        {"dtype": torch.float16, "shard_bytes": 70_000, "tie_word_embeddings": True},
         {"dtype": torch.float32, "attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"},
         {"num_key_value_heads": None, "head_dim": None, "hidden_size": 72, "rms_norm_eps": 0.1},
         {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 300.0}},

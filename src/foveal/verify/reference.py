@@ -1,5 +1,7 @@
 """transformers' half of the comparison."""
 
+import importlib
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,15 +22,26 @@ library: Any = transformers  # Its classes are looked up by name, and few of the
 
 
 def load_processor(folder: Path) -> Any:
-    """With Pillow's resizing, as in Foveal, and with no video part, which needs torchvision."""
+    """With Pillow's resizing, as in Foveal, and without torchvision, and so without video."""
     if not any(folder.glob("*processor_config.json")):
         return library.AutoTokenizer.from_pretrained(folder)
     config = library.AutoConfig.from_pretrained(folder)
+    if config.vision_config.model_type == "pixtral":
+        return _pixtral_processor().from_pretrained(folder, backend="pil")
     if config.model_type != "qwen2_5_vl":
         return library.AutoProcessor.from_pretrained(folder, backend="pil")
     parts = classmethod(lambda _: ["image_processor", "tokenizer"])
     images_only: Any = type("ImagesOnly", (library.Qwen2_5_VLProcessor,), {"get_attributes": parts})
     return images_only.from_pretrained(folder, backend="pil")
+
+
+def _pixtral_processor() -> Any:
+    """Its module takes one helper from the torchvision image processor. Pillow's has the same."""
+    package = "transformers.models.pixtral"
+    if not library.utils.is_torchvision_available():
+        pillow = importlib.import_module(f"{package}.image_processing_pil_pixtral")
+        sys.modules[f"{package}.image_processing_pixtral"] = pillow
+    return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
 
 
 def _compute_in_float32(model: Any) -> None:

@@ -87,7 +87,7 @@ def build(config: Settings, weights: Weights) -> Model:
         text = text.overridden({"tie_word_embeddings": True})
     if Features.read(config).tower is Pixtral:  # Mistral's default window is not Pixtral's.
         text = text.with_defaults({"sliding_window": None})
-    body = weights.first_of("language_model.model", "model.language_model")
+    body = weights.first_of("language_model.model", "model.language_model", "model")
     head = weights / "language_model" if body.prefix.startswith("language_model") else weights
     decoder = Transformer(text, body, head)
     return Model(decoder, Encoder(config, weights, decoder.width))

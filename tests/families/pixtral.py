@@ -1,0 +1,166 @@
+"""One set of weights in both layouts."""
+
+import json
+import re
+from importlib.resources import files
+
+import torch
+from mistral_common.protocol.instruct.chunk import ImageChunk
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+from safetensors.torch import load_file, save_file
+
+import random_models
+from checkpoints import SIZES
+from families.reference import Inputs, TransformersReference, as_patches
+from random_checkpoint import byte_level_tokenizer, save_tokenizer, write_json
+
+TEKKEN = files("mistral_common") / "data" / "tekken_240911.json"
+PATCH, EDGE = 8, 96
+TOWER = {
+    "hidden_size": 60,
+    "intermediate_size": 75,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "image_size": EDGE,
+    "patch_size": PATCH,
+    "rope_theta": 300.0,
+}
+CONTROLS = [
+    "<unk>",
+    "<s>",
+    "</s>",
+    "[INST]",
+    "[/INST]",
+    *(f"[{n}]" for n in range(5, 10)),
+    "[IMG]",
+    "<pad>",
+    "[IMG_BREAK]",
+    "[IMG_END]",
+]
+# Like the published one, it takes only strings from the system and the assistant.
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role != 'user' %}{{ m.content + eos_token }}"
+    "{% elif m.content is string %}[INST]{{ m.content }}[/INST]"
+    "{% else %}[INST]{% for part in m.content %}{{ part.text if part.type == 'text' else '[IMG]' }}"
+    "{% endfor %}[/INST]{% endif %}{% endfor %}"
+)
+MISTRAL_NAMES = {
+    "language_model.model.embed_tokens": "tok_embeddings",
+    "language_model.lm_head": "output",
+    "language_model.model.": "",
+    "vision_tower": "vision_encoder",
+    "multi_modal_projector.linear_1": "vision_language_adapter.w_in",
+    "multi_modal_projector.linear_2": "vision_language_adapter.w_out",
+    "self_attn": "attention",
+    "mlp": "feed_forward",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
+    **{f"{letter}_proj": f"w{letter}" for letter in "qkvo"},
+}
+
+
+def save_hf(folder):
+    names = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    save_tokenizer(
+        folder,
+        byte_level_tokenizer(CONTROLS),
+        adds_bos=True,
+        tokenizer_class="PreTrainedTokenizerFast",
+        **names,
+    )
+    write_json(folder / "chat_template.json", {"chat_template": TEMPLATE})
+    preprocessor = {
+        "image_processor_type": "PixtralImageProcessor",
+        "patch_size": {"height": PATCH, "width": PATCH},
+        "size": {"longest_edge": EDGE},
+    }
+    write_json(folder / "preprocessor_config.json", preprocessor)
+    write_json(
+        folder / "processor_config.json",
+        {"processor_class": "PixtralProcessor", "patch_size": PATCH},
+    )
+    text = {
+        "model_type": "mistral",
+        "rope_theta": 1e9,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": None,
+    }
+    config = {
+        "architectures": ["LlavaForConditionalGeneration"],
+        "model_type": "llava",
+        "image_seq_length": 1,
+        "image_token_index": CONTROLS.index("[IMG]"),
+        "text_config": SIZES | text,
+        "vision_config": TOWER | {"model_type": "pixtral", "hidden_act": "silu"},
+        "vision_feature_layer": -1,
+        "vision_feature_select_strategy": "full",
+    }
+    return random_models.save_model(folder, config, torch.bfloat16)
+
+
+def save_mistral(folder):
+    """The same weights in transformers' layout are in the subfolder `hf`, for the reference."""
+    (folder / "hf").mkdir()
+    tensors = {}
+    for name, values in load_file(save_hf(folder / "hf") / "model.safetensors").items():
+        if re.search(r"\.[qk]_proj", name):
+            # Row j of a head goes to 2j, and row j + d / 2 to 2j + 1. All heads have 20 rows.
+            values = values.unflatten(0, (-1, 2, 10)).transpose(1, 2).flatten(0, 2)
+        for old, new in MISTRAL_NAMES.items():
+            name = name.replace(old, new)
+        tensors[name] = values.contiguous()
+    save_file(tensors, folder / "consolidated.safetensors")
+
+    params = {
+        "dim": SIZES["hidden_size"],
+        "hidden_dim": SIZES["intermediate_size"],
+        "n_layers": SIZES["num_hidden_layers"],
+        "n_heads": SIZES["num_attention_heads"],
+        "n_kv_heads": SIZES["num_key_value_heads"],
+        "head_dim": SIZES["head_dim"],
+        "vocab_size": SIZES["vocab_size"],
+        "rope_theta": 1e9,
+        "norm_eps": 1e-5,
+        "vision_encoder": TOWER | {"num_channels": 3, "image_token_id": 10},
+    }
+    write_json(folder / "params.json", params)
+    real = json.loads(TEKKEN.read_text("utf-8"))
+    tekken = {
+        "config": real["config"] | {"default_vocab_size": 390, "default_num_special_tokens": 30},
+        "vocab": real["vocab"][:400],
+        "multimodal": {"image_patch_size": PATCH, "max_image_size": EDGE},
+    }
+    write_json(folder / "tekken.json", tekken)
+    return folder
+
+
+def encode_chat(tokenizer, messages, **keywords):
+    def part(ours):
+        return ImageChunk(image=ours["image_pil"]).to_openai() if "image_pil" in ours else ours
+
+    messages = [
+        m | {"content": [*map(part, m["content"])]} if isinstance(m.get("content"), list) else m
+        for m in messages
+    ]
+    return tokenizer.encode_chat_completion(ChatCompletionRequest.from_openai(messages, **keywords))
+
+
+class MistralReference(TransformersReference):
+    """mistral-common's tokens and pixels, through transformers' model."""
+
+    def __init__(self, folder):
+        super().__init__(folder / "hf")
+        self.tokenizer = MistralTokenizer.from_file(folder / "tekken.json")
+
+    def prepare(self, messages):
+        encoded = encode_chat(self.tokenizer, messages)
+        padded = torch.zeros(len(encoded.images), 3, EDGE, EDGE)
+        for place, image in zip(padded, encoded.images, strict=True):
+            place[:, : image.shape[1], : image.shape[2]] = torch.from_numpy(image)
+        sizes = torch.tensor([image.shape[1:] for image in encoded.images])
+        patches = [as_patches(image, PATCH) for image in encoded.images]
+        return Inputs(encoded.tokens, patches, {"pixel_values": padded, "image_sizes": sizes})
