@@ -41,6 +41,7 @@ struct SoftCap {
 };
 
 // Turns channels (i, i + head_dim / 2) of every head. A row of `angles` is cosines, then sines.
+// `out` may be `x`.
 struct Rotary {
   Rows<const float> x;
   Rows<const float> angles;

@@ -38,7 +38,7 @@ double Program::advance(double flops) {
     spent += rows * op.flops_per_row;
     next_row_ += rows;
     if (next_row_ == op.capacity) {
-      ++next_step_;
+      steps_[next_step_++].op = {};
       next_row_ = 0;
     }
   }

@@ -26,7 +26,8 @@ class Program {
   void replay(const std::vector<Index>& extents) const;
 
   // Goes on from where the last call paused, with every op at its full capacity, until about
-  // `flops` are spent. Always makes progress. Returns what it spent.
+  // `flops` are spent. Always makes progress. Returns what it spent. A finished op lets go of its
+  // arrays, such as a large photo's patches.
   double advance(double flops);
   bool finished() const { return next_step_ == steps_.size(); }
 

@@ -175,7 +175,7 @@ class Ops(Protocol):
         """Cosines, then sines, of [token, axis] positions times [axis, pair] frequencies."""
 
     def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
-        """Turns channels (i, i + head_dim / 2) of every head."""
+        """Turns channels (i, i + head_dim / 2) of every head. It may overwrite `x`."""
 
     def paged_attention(
         self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scoring: Scoring

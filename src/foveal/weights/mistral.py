@@ -27,6 +27,7 @@ TEXT_OPTIONS = (
     "max_position_embeddings",
     "max_seq_len",
     "tied_embeddings",
+    "model_type",
     "vision_encoder",
 )
 VISION_KEYS = (
@@ -41,6 +42,8 @@ VISION_KEYS = (
     "spatial_merge_size",
     "rope_theta",
     "adapter_bias",
+    "add_pre_mm_projector_layer_norm",
+    "mm_projector_id",
     "image_token_id",
     "image_break_token_id",
     "image_end_token_id",
@@ -70,6 +73,7 @@ NAMES = _BLOCK_NAMES | {
 def hf_config(params: Settings) -> Settings:
     """Later models add keys that change the mathematics, so an unknown key is refused."""
     params.require_only([*TEXT_SIZES, *TEXT_OPTIONS])
+    params.require("model_type", "transformer")
     context = params.size("max_position_embeddings", params.size("max_seq_len", 128_000))
     text: dict[str, Any] = {theirs: params.size(key) for key, theirs in TEXT_SIZES.items()} | {
         "architectures": ["MistralForCausalLM"],
@@ -84,6 +88,8 @@ def hf_config(params: Settings) -> Settings:
     if not vision.values:
         return Settings(text, params.origin)
     vision.require_only(VISION_KEYS)
+    vision.require("add_pre_mm_projector_layer_norm", False)
+    vision.require("mm_projector_id", "")
     config = {
         "architectures": ["LlavaForConditionalGeneration"],
         "text_config": text,

@@ -101,7 +101,7 @@ class NativeOps:
         return self._launch(op, out)
 
     def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
-        out = self._rows_like(x)
+        out = self._rows_like(x) if x.lease is None else x  # Only our own buffers are overwritten.
         return self._launch(self.device.rotary(x.array, angles.array, out.array), out)
 
     def paged_attention(
