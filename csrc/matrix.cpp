@@ -7,13 +7,15 @@
 namespace foveal {
 namespace {
 
+// With masks for branches, so that a loop of these is vectorised.
 float widen(fp16 x) {
   const auto bits = static_cast<std::uint32_t>(x);
-  const std::uint32_t magnitude = (bits & 0x7fff) << 13, sign = (bits & 0x8000) << 16;
-  std::uint32_t wide = magnitude + (112u << 23);  // 112 is the difference of the exponent biases.
-  if (magnitude >= 31u << 23) wide += 112u << 23;
-  if (magnitude < 1u << 23) wide = std::bit_cast<std::uint32_t>(float(bits & 0x3ff) * 0x1p-24f);
-  return std::bit_cast<float>(wide | sign);
+  const std::int32_t magnitude = (bits & 0x7fff) << 13;
+  constexpr std::int32_t kRebias = 112 << 23;  // The difference of the exponents' biases.
+  const std::int32_t is_special = -(magnitude >= 31 << 23), is_tiny = -(magnitude < 1 << 23);
+  const std::int32_t normal = magnitude + kRebias + (is_special & kRebias);
+  const auto tiny = std::bit_cast<std::int32_t>(static_cast<float>(magnitude) * 0x1p-37f);
+  return std::bit_cast<float>((is_tiny & tiny) | (~is_tiny & normal) | (bits & 0x8000) << 16);
 }
 
 template <class W, class Stored>
@@ -29,13 +31,21 @@ W convert(Stored x) {
 
 template <class W, class Stored>
 void pack_row(const Stored* row, Index depth, W* panel, Index lane) {
-  Index k = 0;
   if constexpr (std::is_same_v<W, Stored>) {
+    Index k = 0;
     for (; k + kDepthStep<W> <= depth; k += kDepthStep<W>) {
       std::memcpy(panel + k * kPanel + lane * kDepthStep<W>, row + k, sizeof(float));
     }
+    if (k < depth) panel[panel_index<W>(k, lane)] = row[k];
+  } else {
+    constexpr Index kRun = 256;
+    for (Index k = 0; k < depth; k += kRun) {
+      W converted[kRun];
+      const Index count = std::min(kRun, depth - k);
+      std::transform(row + k, row + k + count, converted, [](Stored x) { return convert<W>(x); });
+      pack_row(+converted, count, panel + k * kPanel, lane);
+    }
   }
-  for (; k < depth; ++k) panel[panel_index<W>(k, lane)] = convert<W>(row[k]);
 }
 
 template <class W>

@@ -19,9 +19,9 @@ inline float to_float(bf16 x) { return std::bit_cast<float>(static_cast<std::uin
 
 // Rounds to nearest, ties to even.
 inline bf16 to_bf16(float x) {
-  if (x != x) return bf16{0x7fc0};
   const auto bits = std::bit_cast<std::uint32_t>(x);
-  return static_cast<bf16>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  const bool is_nan = static_cast<std::int32_t>(bits & 0x7fffffff) > 0x7f800000;
+  return static_cast<bf16>(is_nan ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
 // Rows of `width` contiguous values. How many rows are in use is told when an op runs.
