@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(foveal LANGUAGES CXX)
 
-option(FOVEAL_EMULATE_BF16 "Add a test target that runs the BF16 kernels on plain AVX-512" OFF)
+option(FOVEAL_EMULATE_BF16 "Add a test target that runs the BF16 kernels on AVX2" OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
@@ -9,6 +9,7 @@ find_package(Threads REQUIRED)
 
 nanobind_add_module(_kernels NOMINSIZE
   csrc/bindings.cpp
+  csrc/coded_matrix.cpp
   csrc/device.cpp
   csrc/isa.cpp
   csrc/matrix.cpp
@@ -22,7 +23,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     csrc/targets/avx512.cpp
     csrc/targets/avx512_bf16.cpp)
   if(FOVEAL_EMULATE_BF16)
-    target_sources(_kernels PRIVATE csrc/targets/avx512_bf16_emulated.cpp)
+    target_sources(_kernels PRIVATE csrc/targets/bf16_emulated.cpp)
     target_compile_definitions(_kernels PRIVATE FOVEAL_EMULATE_BF16)
   endif()
 endif()

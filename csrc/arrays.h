@@ -4,8 +4,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <optional>
 #include <stdexcept>
+#include <tuple>
 
+#include "coded_matrix.h"
 #include "matrix.h"
 #include "types.h"
 
@@ -55,6 +58,37 @@ inline Matrix matrix_of(const Packed& panels, Index depth) {
           "the weights do not match the input's width");
   return matrix;
 }
+
+// A CodedMatrix that keeps its arrays alive.
+struct Coded {
+  template <class T>
+  using Dense = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+  using Table = std::optional<Array1<const float>>;
+  using Splits = std::optional<Dense<const std::int32_t>>;
+
+  Coded(Dense<std::uint8_t> codes, Table table, Dense<const float> scales, Splits splits,
+        Index depth, Index block, bool is_bf16)
+      : matrix{codes.data(),
+               table ? table->data() : nullptr,
+               scales.data(),
+               splits ? splits->data() : nullptr,
+               codes.ndim() ? extent(codes) : 0,
+               depth,
+               block,
+               is_bf16},
+        held(codes, table, scales, splits) {
+    const auto holds = [&](const auto& array, Index each) {
+      return Index(array.size()) == matrix.panels * each;
+    };
+    require(depth > 0 && block > 0 && (!table || extent(*table) == kTableSize) &&
+                holds(codes, matrix.panel_bytes()) && holds(scales, matrix.blocks() * kPanel) &&
+                (!splits || holds(*splits, kPanel)),
+            "the codes, their table and their scales do not match");
+  }
+
+  CodedMatrix matrix;
+  std::tuple<Dense<std::uint8_t>, Table, Dense<const float>, Splits> held;
+};
 
 inline void require_indices(const std::int32_t* indices, Range range, Index limit) {
   for (Index i = range.begin; i < range.end; ++i) {

@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "device.h"
@@ -14,16 +15,40 @@ using namespace nb::literals;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using DrawArguments = std::tuple<Device::Vector, float, float, Index, double, double>;
 
+void require_fit(const Placement& placement, Index panels) {
+  require(placement.first_output >= 0 && placement.first_panel >= 0 && placement.panel_step > 0 &&
+              placement.panel(placement.count - 1) < panels,
+          "the rows do not fit the matrix");
+}
+
+void pack_coded(const Device& device, const Coded& coded, Array2<const std::uint8_t> rows,
+                Index first_output, Index first_panel, Index panel_step) {
+  const Placement placement{extent(rows), first_output, first_panel, panel_step};
+  require_fit(placement, coded.matrix.panels);
+  require(extent(rows, 1) == coded.matrix.depth, "the rows do not match the matrix");
+  const nb::gil_scoped_release unlocked;
+  pack_codes(device.pool(), coded.matrix, rows_of(rows), placement);
+}
+
+void quantize(const Device& device, Device::Vector values, Index block, Device::Vector table,
+              Array1<std::uint8_t> codes, Array1<float> scales) {
+  require(block > 0 && extent(table) == kTableSize && extent(codes) == extent(values) &&
+              extent(scales) == ceil_div(extent(values), block),
+          "the codes and scales do not match the values");
+  const nb::gil_scoped_release unlocked;
+  device.kernels().quantize(
+      device.pool(),
+      {{values.data(), values.size()}, block, table.data(), codes.data(), scales.data()});
+}
+
 void pack(const Device& device, Packed panels, nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig> rows,
           Index first_output, Index first_panel, Index panel_step) {
   const Matrix matrix = matrix_of(panels, extent(rows, 1));
-  const Index count = extent(rows);
-  require(first_output >= 0 && first_panel >= 0 && panel_step > 0 &&
-              first_panel + (first_output + count - 1) / kPanel * panel_step < matrix.panels,
-          "the rows do not fit the matrix");
+  const Placement placement{extent(rows), first_output, first_panel, panel_step};
+  require_fit(placement, matrix.panels);
   const auto run = [&](auto stored) {
     const nb::gil_scoped_release unlocked;
-    pack_rows(device.pool(), matrix, stored, count, first_output, first_panel, panel_step);
+    pack_rows(device.pool(), matrix, stored, placement);
   };
   constexpr nb::dlpack::dtype kFloat16{static_cast<std::uint8_t>(nb::dlpack::dtype_code::Float), 16,
                                        1};
@@ -68,6 +93,7 @@ auto exact(const char* name) { return nb::arg(name).noconvert(); }
 
 NB_MODULE(_kernels, module) {
   module.attr("PANEL") = kPanel;
+  module.attr("UNIT_STEPS") = kUnitSteps;
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.def("kv_block_size", kv_block_size);
   module.def("supported_isas", [] {
@@ -83,6 +109,12 @@ NB_MODULE(_kernels, module) {
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("quick_gelu", Activation::kQuickGelu);
 
+  nb::class_<Coded>(module, "Coded")
+      .def(nb::init<Coded::Dense<std::uint8_t>, Coded::Table, Coded::Dense<const float>,
+                    Coded::Splits, Index, Index, bool>(),
+           exact("codes"), exact("table").none(), exact("scales"), exact("splits").none(),
+           "depth"_a, "block"_a, "is_bf16"_a);
+
   nb::class_<Op>(module, "Op")
       .def("run", [](const Op& op) { op.run_rows(op.capacity); }, Unlocked());
 
@@ -97,9 +129,14 @@ NB_MODULE(_kernels, module) {
       .def(nb::init<const std::string&, int>())
       .def("pack", pack, exact("panels"), exact("rows"), "first_output"_a, "first_panel"_a,
            "panel_step"_a)
+      .def("pack_coded", pack_coded, "coded"_a, exact("rows"), "first_output"_a, "first_panel"_a,
+           "panel_step"_a)
+      .def("quantize", quantize, exact("values"), "block"_a, exact("table"), exact("codes"),
+           exact("scales"))
       .def("embed", &Device::embed, exact("table"), exact("ids"), "scale"_a, exact("out"))
       .def("linear", &Device::linear, exact("x"), exact("weight"), exact("bias").none(),
-           "activation"_a, "gated"_a, exact("residual").none(), exact("out"))
+           "activation"_a, "gated"_a, exact("factor").none(), exact("residual").none(),
+           exact("out"))
       .def("norm", &Device::norm, exact("x"), exact("weight"), exact("bias").none(), "epsilon"_a,
            exact("residual").none(), exact("out"))
       .def("soft_cap", &Device::soft_cap, exact("x"), "cap"_a, exact("out"))

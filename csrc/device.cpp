@@ -16,9 +16,9 @@ bool same_shape(const A& a, const B& b) {
   return a.shape(0) == b.shape(0) && a.shape(1) == b.shape(1);
 }
 
-Rows<const float> residual_rows(const std::optional<Device::In>& residual, const Device::Out& out) {
-  require(!residual || same_shape(*residual, out), "the residual does not match the output");
-  return residual ? rows_of(*residual) : Rows<const float>{};
+Rows<const float> rows_like(const std::optional<Device::In>& operand, const Device::Out& out) {
+  require(!operand || same_shape(*operand, out), "a residual or factor does not match the output");
+  return operand ? rows_of(*operand) : Rows<const float>{};
 }
 
 // The arrays behind a Paging. Their contents change between the runs of an op.
@@ -105,23 +105,29 @@ Op Device::embed(Packed table, Indices ids, float scale, Out out) const {
           extent(out)};
 }
 
-Op Device::linear(In x, Packed weight, std::optional<Vector> bias, Activation activation,
-                  bool gated, std::optional<In> residual, Out out) const {
+Op Device::linear(In x, std::variant<Coded, Packed> weight, std::optional<Vector> bias,
+                  Activation activation, bool gated, std::optional<In> factor,
+                  std::optional<In> residual, Out out) const {
   const Linear args{.x = rows_of(x),
-                    .weight = matrix_of(weight, extent(x, 1)),
                     .bias = bias ? bias->data() : nullptr,
                     .activation = activation,
                     .gated = gated,
-                    .residual = residual_rows(residual, out),
+                    .factor = rows_like(factor, out),
+                    .residual = rows_like(residual, out),
                     .out = rows_of(out)};
-  require(extent(x) == extent(out) &&
-              ceil_div(extent(out, 1), kPanel) * (gated ? 2 : 1) == args.weight.panels,
-          "the output does not match the input and the weights");
-  require(!bias || extent(*bias) == args.weight.panels * kPanel, "the bias must be packed");
-  return {[device = *this, args, held = std::tuple(x, weight, bias, residual, out)](Range rows) {
-            device.kernels().linear(device.pool(), args, rows);
-          },
-          extent(out), 2.0 * args.weight.depth * args.weight.panels * kPanel};
+  const auto bind = [&](auto kernel, auto matrix) -> Op {
+    require(extent(x, 1) == matrix.depth, "the weights do not match the input's width");
+    require(extent(x) == extent(out) &&
+                ceil_div(extent(out, 1), kPanel) * (gated ? 2 : 1) == matrix.panels,
+            "the output does not match the input and the weights");
+    require(!bias || extent(*bias) == matrix.panels * kPanel, "the bias must be packed");
+    return {[=, device = *this, held = std::tuple(x, weight, bias, factor, residual, out)](
+                Range rows) { kernel(device.pool(), args, matrix, rows); },
+            extent(out), 2.0 * matrix.depth * matrix.panels * kPanel};
+  };
+  if (const Coded* coded = std::get_if<Coded>(&weight))
+    return bind(kernels().coded_linear, coded->matrix);
+  return bind(kernels().linear, matrix_of(std::get<Packed>(weight), extent(x, 1)));
 }
 
 Op Device::norm(In x, Vector weight, std::optional<Vector> bias, float epsilon,
@@ -134,7 +140,7 @@ Op Device::norm(In x, Vector weight, std::optional<Vector> bias, float epsilon,
                   .weight = weight.data(),
                   .bias = bias ? bias->data() : nullptr,
                   .epsilon = epsilon,
-                  .residual = residual_rows(residual, out),
+                  .residual = rows_like(residual, out),
                   .out = rows_of(out)};
   return {[device = *this, args, held = std::tuple(x, weight, bias, residual, out)](Range rows) {
             device.kernels().norm(device.pool(), args, rows);

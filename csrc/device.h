@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <variant>
 
 #include "arrays.h"
 #include "kernels.h"
@@ -26,8 +27,9 @@ class Device {
   ThreadPool& pool() const { return *pool_; }
 
   Op embed(Packed table, Indices ids, float scale, Out out) const;
-  Op linear(In x, Packed weight, std::optional<Vector> bias, Activation activation, bool gated,
-            std::optional<In> residual, Out out) const;
+  Op linear(In x, std::variant<Coded, Packed> weight, std::optional<Vector> bias,
+            Activation activation, bool gated, std::optional<In> factor, std::optional<In> residual,
+            Out out) const;
   Op norm(In x, Vector weight, std::optional<Vector> bias, float epsilon,
           std::optional<In> residual, Out out) const;
   Op soft_cap(In x, float cap, Out out) const;

@@ -2,7 +2,7 @@
 
 namespace foveal {
 
-extern const Kernels kAvx512Bf16, kAvx512Bf16Emulated, kAvx512, kAvx2, kPortable;
+extern const Kernels kAvx512Bf16, kBf16Emulated, kAvx512, kAvx2, kPortable;
 
 std::vector<Isa> supported_isas() {
   std::vector<Isa> isas;
@@ -17,7 +17,7 @@ std::vector<Isa> supported_isas() {
 #endif
   isas.push_back({"portable", &kPortable});
 #if defined(FOVEAL_EMULATE_BF16)
-  if (avx512) isas.push_back({"avx512_bf16_emulated", &kAvx512Bf16Emulated});
+  if (avx2) isas.push_back({"bf16_emulated", &kBf16Emulated});
 #endif
   return isas;
 }

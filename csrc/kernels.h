@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "coded_matrix.h"
 #include "matrix.h"
 #include "thread_pool.h"
 #include "types.h"
@@ -11,15 +12,24 @@ namespace foveal {
 
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kQuickGelu };
 
-// out = activation(x W + bias) + residual. If gated, the activated gate multiplies its up value.
+// out = activation(x W + bias) * factor + residual. If gated, the factor is each gate's up value.
 struct Linear {
   Rows<const float> x;
-  Matrix weight;
   const float* bias;  // One value per packed output, or null.
   Activation activation;
   bool gated;
-  Rows<const float> residual;  // May be null.
+  Rows<const float> factor;  // May be null, as may the residual.
+  Rows<const float> residual;
   Rows<float> out;
+};
+
+// Gives each value one of 16 codes, and each block of values its largest magnitude as a scale.
+struct Quantize {
+  std::span<const float> values;
+  Index block;
+  const float* table;  // Rising, from -1 to 1.
+  std::uint8_t* codes;
+  float* scales;
 };
 
 // A layer norm if there is a bias, else an RMS norm, of each `size` values of a row.
@@ -107,7 +117,9 @@ struct Score {
 };
 
 struct Kernels {
-  void (*linear)(ThreadPool&, const Linear&, Range rows);
+  void (*linear)(ThreadPool&, const Linear&, const Matrix&, Range rows);
+  void (*coded_linear)(ThreadPool&, const Linear&, const CodedMatrix&, Range rows);
+  void (*quantize)(ThreadPool&, const Quantize&);
   void (*norm)(ThreadPool&, const Norm&, Range rows);
   void (*rotary)(ThreadPool&, const Rotary&, Range rows);
   void (*soft_cap)(ThreadPool&, const SoftCap&, Range rows);

@@ -59,26 +59,21 @@ void unpack(const Matrix& matrix, Index output, float* row) {
 }  // namespace
 
 template <class Stored>
-void pack_rows(ThreadPool& pool, const Matrix& matrix, Rows<const Stored> rows, Index count,
-               Index first_output, Index first_panel, Index panel_step) {
-  // One long run a thread, so that threads fault in different huge pages.
-  const Index grain = round_up(ceil_div(count, pool.size()), kPanel);
-  pool.for_each_range({0, count}, grain, [&](Range range, Scratch&) {
-    for (Index r = range.begin; r < range.end; ++r) {
-      const Index output = first_output + r;
-      const Index offset = (first_panel + output / kPanel * panel_step) * matrix.panel_size();
-      if (matrix.is_bf16) {
-        pack_row(rows[r], matrix.depth, static_cast<bf16*>(matrix.data) + offset, output % kPanel);
-      } else {
-        pack_row(rows[r], matrix.depth, static_cast<float*>(matrix.data) + offset, output % kPanel);
-      }
+void pack_rows(ThreadPool& pool, const Matrix& matrix, Rows<const Stored> rows,
+               Placement placement) {
+  placement.for_each(pool, [&](Index row, Index panel, Index lane) {
+    const Index offset = panel * matrix.panel_size();
+    if (matrix.is_bf16) {
+      pack_row(rows[row], matrix.depth, static_cast<bf16*>(matrix.data) + offset, lane);
+    } else {
+      pack_row(rows[row], matrix.depth, static_cast<float*>(matrix.data) + offset, lane);
     }
   });
 }
 
-template void pack_rows(ThreadPool&, const Matrix&, Rows<const bf16>, Index, Index, Index, Index);
-template void pack_rows(ThreadPool&, const Matrix&, Rows<const fp16>, Index, Index, Index, Index);
-template void pack_rows(ThreadPool&, const Matrix&, Rows<const float>, Index, Index, Index, Index);
+template void pack_rows(ThreadPool&, const Matrix&, Rows<const bf16>, Placement);
+template void pack_rows(ThreadPool&, const Matrix&, Rows<const fp16>, Placement);
+template void pack_rows(ThreadPool&, const Matrix&, Rows<const float>, Placement);
 
 void unpack_row(const Matrix& matrix, Index output, float* row) {
   matrix.is_bf16 ? unpack<bf16>(matrix, output, row) : unpack<float>(matrix, output, row);

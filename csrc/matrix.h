@@ -19,11 +19,28 @@ struct Matrix {
 
 enum class fp16 : std::uint16_t {};
 
-// Copies `count` checkpoint rows into `matrix` as its outputs from `first_output` on. Those fill
+// Where `count` checkpoint rows go: they are the outputs from `first_output` on, and outputs fill
 // the panels `first_panel`, `first_panel + panel_step`, and so on.
+struct Placement {
+  Index count, first_output, first_panel, panel_step;
+
+  Index panel(Index row) const { return first_panel + (first_output + row) / kPanel * panel_step; }
+
+  // Calls `pack(row, panel, lane)` for each.
+  template <class Pack>
+  void for_each(ThreadPool& pool, const Pack& pack) const {
+    // One long run a thread, so that threads fault in different huge pages.
+    const Index grain = round_up(ceil_div(count, pool.size()), kPanel);
+    pool.for_each_range({0, count}, grain, [&](Range range, Scratch&) {
+      for (Index r = range.begin; r < range.end; ++r)
+        pack(r, panel(r), (first_output + r) % kPanel);
+    });
+  }
+};
+
 template <class Stored>
-void pack_rows(ThreadPool& pool, const Matrix& matrix, Rows<const Stored> rows, Index count,
-               Index first_output, Index first_panel, Index panel_step);
+void pack_rows(ThreadPool& pool, const Matrix& matrix, Rows<const Stored> rows,
+               Placement placement);
 
 // Reads one output's weights back, which makes a packed matrix an embedding table too.
 void unpack_row(const Matrix& matrix, Index output, float* row);

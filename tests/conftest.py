@@ -10,7 +10,7 @@ from hypothesis import settings
 import checkpoints
 import families
 from foveal import LLM
-from foveal.backends.native import _kernels
+from foveal.backends.native import NativeOps, _kernels, open_device
 from foveal.backends.torch import TorchOps
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -25,6 +25,11 @@ def isa(request, monkeypatch):
     """Runs a test on every instruction set that this machine has."""
     monkeypatch.setenv("FOVEAL_ISA", request.param)
     return request.param
+
+
+@pytest.fixture(params=["bfloat16", "float32"])
+def native(request, isa):
+    return NativeOps(open_device(2), request.param)
 
 
 @pytest.fixture(scope="session")

@@ -6,40 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from foveal.backends.native import NativeOps, _kernels, chosen_isa, open_device
+from foveal.backends.native import NativeOps, _kernels, open_device
 from foveal.backends.ops import BLOCK_TOKENS, KVShape, Paging, Scoring
 from foveal.backends.torch import TorchOps
 from helpers import InMemory
+from ops_helpers import assert_matches, indices, multiplies_bf16, normal, run
 
 ACTIVATIONS = ["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
-
-
-@pytest.fixture(params=["bfloat16", "float32"])
-def native(request, isa):
-    return NativeOps(open_device(2), request.param)
-
-
-def normal(*shape, seed=0, scale=1.0):
-    """Values that bf16 holds exactly, so that only the sums can differ from the reference."""
-    values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32) * scale
-    return torch.from_numpy(values).bfloat16().float().numpy()
-
-
-def indices(values):
-    return np.array(values, np.int32)
-
-
-def run(ops, function, *arrays):
-    return ops.to_numpy(function(ops, *map(ops.tensor, arrays)))
-
-
-def assert_matches(native, function, *arrays, tolerance=2e-5):
-    expected = run(TorchOps(native.precision), function, *arrays)
-    np.testing.assert_allclose(run(native, function, *arrays), expected, tolerance, tolerance)
-
-
-def multiplies_bf16(native):
-    return native.precision == "bfloat16" and "bf16" in chosen_isa()
 
 
 def attention_tolerance(native):

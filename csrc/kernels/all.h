@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/coded_linear.h"
 #include "kernels/limits.h"
 #include "kernels/linear.h"
 #include "kernels/rowwise.h"
@@ -9,6 +10,8 @@
 
 constexpr Kernels kKernels = {
     .linear = linear,
+    .coded_linear = coded_linear,
+    .quantize = quantize,
     .norm = norm,
     .rotary = rotary,
     .soft_cap = soft_cap,

@@ -19,6 +19,7 @@ void finish_rows(const Linear& op, Rows<float> sums, Range rows, Range panels) {
   for (Index row = rows.begin; row < rows.end; ++row) {
     const float* sum = sums[row - rows.begin];
     const float* residual = op.residual.data ? op.residual[row] + outputs.begin : nullptr;
+    const float* factor = op.factor.data ? op.factor[row] + outputs.begin : nullptr;
     float* out = op.out[row] + outputs.begin;
     for (Index i = 0; i < outputs.size(); i += kLanes) {
       const Index at = gated ? i + (i & -kPanel) : i;  // Past the up panels so far.
@@ -28,6 +29,7 @@ void finish_rows(const Linear& op, Rows<float> sums, Range rows, Range panels) {
         const F32 up = load(sum + at + kPanel);
         y *= bias ? up + load(bias + at + kPanel) : up;
       }
+      if (factor) y *= load_up_to(factor + i, outputs.size() - i);
       if (residual) y += load_up_to(residual + i, outputs.size() - i);
       store_up_to(out + i, outputs.size() - i, y);
     }
@@ -40,13 +42,13 @@ constexpr std::array kFinishRows = {
     finish_rows<Activation::kGeluTanh>, finish_rows<Activation::kQuickGelu>};
 
 template <class W>
-void linear_task(const Linear& op, Range rows, Range panels, Scratch& scratch) {
-  const Index depth = op.weight.depth, panel_size = op.weight.panel_size();
+void multiply_task(const Linear& op, const Matrix& w, Range rows, Range panels, Rows<float> sums,
+                   Scratch& scratch) {
+  const Index depth = w.depth, panel_size = w.panel_size();
   const Index block = round_up(ceil_div(depth, ceil_div(depth, kDepthBlock)), kPanel);
   const Tiling tiling(rows.size(), kTileRows);
-  const Index strip = tiling.panels, sums_stride = (panels.size() + 1) * kPanel;
+  const Index strip = tiling.panels;
   auto* inputs = scratch.take<Operand<W>>(rows.size() * kOperandStride);
-  const Rows<float> sums{scratch.take<float>(rows.size() * sums_stride), sums_stride};
   Index offsets[kTaskPanels];
   for (Index p = 0; p < panels.size(); ++p) offsets[p] = p * panel_size;
 
@@ -55,7 +57,7 @@ void linear_task(const Linear& op, Range rows, Range panels, Scratch& scratch) {
     for (Index r = 0; r < rows.size(); ++r) {
       copy_operands(op.x[rows.begin + r] + k, count, inputs + r * kOperandStride);
     }
-    const W* data = static_cast<const W*>(op.weight.data) + panels.begin * panel_size + k * kPanel;
+    const W* data = static_cast<const W*>(w.data) + panels.begin * panel_size + k * kPanel;
     const Panels<W> weights{data, offsets, panels.size(), padded, padded};
     for (Index first = 0; first < panels.size(); first += strip) {
       const bool last = first + strip >= panels.size();
@@ -65,7 +67,6 @@ void linear_task(const Linear& op, Range rows, Range panels, Scratch& scratch) {
                      k > 0, {fetches ? next : nullptr, panel_size});
     }
   }
-  kFinishRows[static_cast<int>(op.activation)](op, sums, rows, panels);
 }
 
 // Part `index` of `range` cut into `parts` nearly equal parts, at multiples of `unit`.
@@ -75,8 +76,10 @@ inline Range share(Range range, Index index, Index parts, Index unit) {
           std::min(range.end, range.begin + units * (index + 1) / parts * unit)};
 }
 
-inline void linear(ThreadPool& pool, const Linear& op, Range rows) {
-  const Index panels = op.weight.panels;
+// Shares out a layer's outputs. `multiply(rows, panels, sums, scratch)` finds one task's sums.
+template <class Multiply>
+void for_each_task(ThreadPool& pool, const Linear& op, Index panels, Range rows,
+                   const Multiply& multiply) {
   // Few rows are bound by memory, where equal shares matter more than whole tiles.
   const Index unit = rows.size() <= kTileRows ? 2 : std::lcm(2, tile_panels(kTileRows));
   const Index row_parts = ceil_div(rows.size(), kTaskRows);
@@ -86,9 +89,20 @@ inline void linear(ThreadPool& pool, const Linear& op, Range rows) {
     while (row_parts * panel_parts % pool.size() != 0) ++panel_parts;
     panel_parts = std::min(panel_parts, ceil_div(panels, unit));
   }
-  const auto run_task = op.weight.is_bf16 ? linear_task<bf16> : linear_task<float>;
   pool.for_each(row_parts * panel_parts, [&](Index task, Scratch& scratch) {
-    run_task(op, share(rows, task % row_parts, row_parts, kTileRows),
-             share({0, panels}, task / row_parts, panel_parts, unit), scratch);
+    const Range own_rows = share(rows, task % row_parts, row_parts, kTileRows);
+    const Range own_panels = share({0, panels}, task / row_parts, panel_parts, unit);
+    const Index stride = (own_panels.size() + 1) * kPanel;
+    const Rows<float> sums{scratch.take<float>(own_rows.size() * stride), stride};
+    multiply(own_rows, own_panels, sums, scratch);
+    kFinishRows[static_cast<int>(op.activation)](op, sums, own_rows, own_panels);
   });
+}
+
+inline void linear(ThreadPool& pool, const Linear& op, const Matrix& w, Range all_rows) {
+  const auto multiply = w.is_bf16 ? multiply_task<bf16> : multiply_task<float>;
+  for_each_task(pool, op, w.panels, all_rows,
+                [&](Range rows, Range panels, Rows<float> sums, Scratch& scratch) {
+                  multiply(op, w, rows, panels, sums, scratch);
+                });
 }

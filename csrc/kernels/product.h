@@ -66,6 +66,14 @@ FOVEAL_INLINE F32 accumulate_operands(F32 sum, F32 a, F32 b) {
   return accumulate(sum, a, b);
 }
 
+// One float, or a pair of bf16, in every lane.
+template <class A>
+FOVEAL_INLINE F32 splat_word(const A* from) {
+  float word;
+  std::memcpy(&word, from, sizeof word);
+  return splat(word);
+}
+
 // One line of each panel. `at` is the line's place within its panel.
 template <int R, int V, class W>
 FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, Index at,
@@ -87,9 +95,7 @@ FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, In
         continue;
       }
 #endif
-      float word;  // One float, or a pair of bf16.
-      std::memcpy(&word, a + r * kOperandStride + half, sizeof word);
-      const F32 x = splat(word);
+      const F32 x = splat_word(a + r * kOperandStride + half);
       FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
         sums[r][v] = accumulate_operands<Operand<W>>(sums[r][v], x, b[v]);
       }
@@ -131,16 +137,22 @@ void multiply_tile(const Operand<W>* a, const Panels<W>& b, Index first_panel, R
   }
 }
 
-template <class W, std::size_t... I>
-constexpr auto make_tiles(std::index_sequence<I...>) {
-  constexpr int n = kMaxTilePanels;
-  return std::array{
-      &multiply_tile<I / n + 1, std::min<int>(I % n + 1, tile_panels(I / n + 1)), W>...};
+constexpr Index tile_index(Index rows, Index panels) {
+  return (rows - 1) * kMaxTilePanels + panels - 1;
 }
 
-// Indexed by (rows - 1) * kMaxTilePanels + panels - 1.
+// What `pick<R, P>()` gives for every shape of tile, by tile_index.
+template <class Pick>
+constexpr auto tile_table(Pick pick) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    constexpr int n = kMaxTilePanels;
+    return std::array{
+        pick.template operator()<I / n + 1, std::min(I % n + 1, tile_panels(I / n + 1))>()...};
+  }(std::make_integer_sequence<int, kTileRows * kMaxTilePanels>{});
+}
+
 template <class W>
-constexpr auto kTiles = make_tiles<W>(std::make_index_sequence<kTileRows * kMaxTilePanels>{});
+constexpr auto kTiles = tile_table([]<int R, int P>() { return &multiply_tile<R, P, W>; });
 
 // Rows cut into tiles of nearly equal height.
 struct Tiling {
@@ -154,6 +166,8 @@ struct Tiling {
         taller(rows % count),
         panels(tile_panels(height + (taller > 0))),
         tiles_per_panel(std::max<Index>(1, count / panels)) {}
+
+  Index height_of(Index tile) const { return height + (tile < taller); }
 };
 
 // The next strip's panels. The tiles of this strip each fetch a part of one. Otherwise the first
@@ -180,8 +194,8 @@ void multiply_strip(const Operand<W>* a, const Tiling& tiling, const Panels<W>& 
         ++panel;
       }
     }
-    const Index height = tiling.height + (tile < tiling.taller);
-    const auto run_tile = kTiles<W>[(height - 1) * kMaxTilePanels + width - 1];
+    const Index height = tiling.height_of(tile);
+    const auto run_tile = kTiles<W>[tile_index(height, width)];
     run_tile(a + row * kOperandStride, b, first, {c[row], c.stride}, resume, fetch);
     row += height;
   }

@@ -13,3 +13,12 @@ FOVEAL_INLINE F32 accumulate(F32 sum, F32 a, F32 b) {
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
+
+#define FOVEAL_BYTE_SHUFFLE
+
+FOVEAL_INLINE void look_up(F32 low, F32 high, F32 indices, F32& first, F32& second) {
+  const __m512i lows = _mm512_shuffle_epi8((__m512i)low, (__m512i)indices);
+  const __m512i highs = _mm512_shuffle_epi8((__m512i)high, (__m512i)indices);
+  first = (F32)_mm512_unpacklo_epi8(lows, highs);
+  second = (F32)_mm512_unpackhi_epi8(lows, highs);
+}

@@ -6,6 +6,7 @@
 //   kTileRows, kTileVectors       the tallest register tile, and the sums that a tile may hold
 //   FOVEAL_BROADCAST_FMA          if accumulate_from(sum, a, b) broadcasts `a` from memory
 //   FOVEAL_BF16_DOT               if it has accumulate_pairs and narrow_to_bf16, for bf16 pairs
+//   FOVEAL_BYTE_SHUFFLE           if it has its own look_up, which kernels/codes.h spells out
 // and includes kernels/all.h.
 //
 // The instruction set is switched on by pragma, after the headers below. With a compiler flag, the

@@ -28,7 +28,6 @@ FIXED: dict[str, tuple[Any, ...]] = {
     "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
     "data_parallel_size": (1,),
-    "quantization": (None,),
     "kv_cache_dtype": ("auto",),
     "block_size": (16, None),
     "enable_chunked_prefill": (True, None),
@@ -48,12 +47,13 @@ class EngineOptions:
     tokenizer: str | None = _option(None, str, "where the tokenizer is, if not with the model")
     tokenizer_mode: str = _option("auto", str, "auto, hf (tokenizer.json) or mistral (tekken.json)")
     config_format: str = _option("auto", str, "auto, hf (config.json) or mistral (params.json)")
-    load_format: str = _option("auto", str, "auto, safetensors or mistral (consolidated weights)")
+    load_format: str = _option("auto", str, "auto, safetensors, mistral or bitsandbytes")
     revision: str | None = _option(None, str, "a branch, tag or commit on the hub")
     download_dir: str | None = _option(None, str, "the hub cache to use")
     hf_token: str | bool | None = _option(None, str, "the token for a gated model")
     hf_overrides: dict[str, Any] | None = _option(None, dict, "changes to config.json")
     dtype: Any = _option("auto", str, "auto, bfloat16 or float32; float16 runs as bfloat16")
+    quantization: str | None = _option(None, str, "bitsandbytes: 16-bit weights load as NF4")
     device: str = _option("auto", str, "auto or cpu")
     backend: str = _option("auto", str, "auto, native or torch")
     num_threads: int | None = _option(None, int, "default: OMP_NUM_THREADS, else the usable cores")
@@ -96,7 +96,10 @@ class EngineOptions:
         checks.one_of("backend", self.backend, ("auto", "native", "torch"))
         checks.one_of("tokenizer_mode", self.tokenizer_mode, FORMATS)
         checks.one_of("config_format", self.config_format, FORMATS)
-        checks.one_of("load_format", self.load_format, (*FORMATS, "safetensors"))
+        checks.one_of("load_format", self.load_format, (*FORMATS, "safetensors", "bitsandbytes"))
+        checks.one_of("quantization", self.quantization, (None, "bitsandbytes"))
+        if self.load_format == "bitsandbytes":  # The files are the same as ever.
+            self.quantization, self.load_format = "bitsandbytes", "auto"
         if self.max_model_len in ("auto", -1):
             self.max_model_len = "auto"
         elif self.max_model_len is not None:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from foveal.arrays import Array, Floats, Indices
+from foveal.backends.coded import CodedMatrix
 
 Tensor: TypeAlias = Any
 Matrix: TypeAlias = Any
@@ -31,6 +32,9 @@ class StoredMatrix(Protocol):
 
     def pieces(self) -> Iterator[Array]:
         """Runs of whole rows, each valid until the next. bf16 comes as uint16."""
+
+
+Part: TypeAlias = StoredMatrix | CodedMatrix
 
 
 class KVShape(NamedTuple):
@@ -133,9 +137,15 @@ class Ops(Protocol):
         """May share memory with `x`."""
 
     def load_matrix(
-        self, parts: Sequence[StoredMatrix], bias: Floats | None = None, gated: bool = False
+        self, parts: Sequence[Part], bias: Floats | None = None, gated: bool = False
     ) -> Matrix:
-        """Stacks the outputs of `parts`. A gated matrix has two parts: gate, then up."""
+        """Stacks the outputs of `parts`, in any mix of formats. If gated, they are gate and up."""
+
+    def quantize(self, values: Floats, table: Floats, block: int) -> tuple[Array, Floats]:
+        """Each block's largest magnitude is its scale, and each value gets the nearest code.
+
+        `table` has 16 rising values. The scale of a block with NaN or infinity is not finite.
+        """
 
     def kv_block_bytes(self, shape: KVShape) -> int: ...
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from foveal import __version__
-from foveal.cli import chat, verify
+from foveal.cli import chat, quantize, verify
 from foveal.cli.flags import respelled
 from foveal.errors import FovealError
 
@@ -17,17 +17,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="foveal", description="Run vision-language and language models.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"foveal {__version__}")
-    commands = {"chat": (chat.parser, chat.run), "verify": (verify.parser, verify.run)}
-    parser.add_argument(
-        "command",
-        choices=commands,
-        help="chat: ask a model, about images too. verify: compare it with transformers",
-    )
+    commands = {"chat": chat, "quantize": quantize, "verify": verify}
+    meanings = "chat: ask a model. quantize: save it in NF4. verify: compare it with transformers"
+    parser.add_argument("command", choices=commands, help=meanings)
     words = list(sys.argv[1:] if argv is None else argv)
-    make_parser, run = commands[parser.parse_args(words[:1]).command]
+    command = commands[parser.parse_args(words[:1]).command]
     try:
         # Subparsers cannot take a positional argument after a flag, so each command parses alone.
-        run(make_parser().parse_intermixed_args(respelled(words[1:])))
+        command.run(command.parser().parse_intermixed_args(respelled(words[1:])))
     except FovealError as error:
         print(f"foveal: {error}", file=sys.stderr)
         return 1

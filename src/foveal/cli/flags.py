@@ -20,14 +20,16 @@ VALUED_WITHOUT_EFFECT = ("mm_encoder_tp_mode", "cpu_offload_gb", "swap_space")
 SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+def add_engine_flags(parser: argparse.ArgumentParser, only: Sequence[str] = ()) -> None:
     engine = parser.add_argument_group("engine", argument_default=argparse.SUPPRESS)
     for option in fields(EngineOptions):
-        if option.metadata:
+        if option.metadata and (not only or option.name in only):
             meaning = option.metadata["help"]
             if option.default not in (None, ""):
                 meaning += f" (default: {option.default})"
             _add(engine, option.name, option.metadata["kind"], meaning)
+    if only:
+        return
     for name in NO_EFFECT:
         _add(engine, name, str if name in VALUED_WITHOUT_EFFECT else bool, argparse.SUPPRESS)
     for name, values in FIXED.items():

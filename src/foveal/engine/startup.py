@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from foveal.prompts.tokenizer import load_tokenizer
 from foveal.runner.encoder import Encoder
 from foveal.runner.runner import Limits, Runner
 from foveal.weights import hub, mistral
+from foveal.weights.bitsandbytes.nf4 import Quantizer
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.layout import MISTRAL_CONFIG, Layout
 from foveal.weights.settings import Settings
@@ -45,9 +47,9 @@ class Parts(NamedTuple):
 
 
 def start(options: EngineOptions) -> Parts:
-    ops = open_backend(options.backend, _precision(options.dtype), _threads(options))
+    ops = open_ops(options)
     folder = locate_model(options)
-    config, family = _read_config(folder, options)
+    config, family = read_config(folder, options)
     tokenizer_folder = folder
     if options.tokenizer and options.tokenizer != options.model:
         tokenizer_folder = _locate(options.tokenizer, options, weights=False)
@@ -60,7 +62,8 @@ def start(options: EngineOptions) -> Parts:
         raise InputError("mm_processor_kwargs were given, but this model takes no images")
 
     budget = MemoryBudget(options)
-    model = _load_model(family, config, read_layout(options).weight_files(folder), ops, budget)
+    checkpoint = Checkpoint(read_layout(options).weight_files(folder))
+    model = _load_model(family, config, checkpoint, ops, budget, bool(options.quantization))
     decoder = model.decoder
     media, encoder, embeddings = None, None, 0
     if processor and model.encode:
@@ -95,6 +98,10 @@ def start(options: EngineOptions) -> Parts:
     )
 
 
+def open_ops(options: EngineOptions) -> Ops:
+    return open_backend(options.backend, _precision(options.dtype), _threads(options))
+
+
 def _precision(dtype: str) -> Precision:
     if dtype == "float16":
         logger.warning("float16 runs as bfloat16 on a CPU")
@@ -117,11 +124,11 @@ def _locate(name: str, options: EngineOptions, **keywords: Any) -> Path:
 
 
 def locate_model(options: EngineOptions) -> Path:
-    vet = partial(_read_config, options=options)
+    vet = partial(read_config, options=options)
     return _locate(options.model, options, revision=options.revision, vet=vet)
 
 
-def _read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]:
+def read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]:
     path = read_layout(options).config_file(folder)
     config = Settings.read(path)
     if path.name == MISTRAL_CONFIG:
@@ -129,21 +136,40 @@ def _read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family
     config = config.overridden(options.hf_overrides or {})
     family = find_family(config)
     if (quantization := config.section("quantization_config")).values:
-        method = quantization.get("quant_method", "an unknown method")
-        raise ModelError(f"{folder} is quantized with {method}, which is not supported")
+        # The first bitsandbytes configs named no method.
+        is_early = {"load_in_4bit", "load_in_8bit"} & quantization.values.keys()
+        method = quantization.get(
+            "quant_method", "bitsandbytes" if is_early else "an unknown method"
+        )
+        if method != "bitsandbytes":
+            raise ModelError(f"{folder} is quantized with {method}; only bitsandbytes is supported")
     return config, family
 
 
 def _load_model(
-    family: Family, config: Settings, files: list[Path], ops: Ops, budget: MemoryBudget
+    family: Family,
+    config: Settings,
+    checkpoint: Checkpoint,
+    ops: Ops,
+    budget: MemoryBudget,
+    quantizes: bool,
 ) -> Model:
-    checkpoint = Checkpoint(files)
+    quantizer, remedy = None, "Use a smaller model"
+    # A quantized checkpoint has left its other layers in 16 bits on purpose.
+    if quantizes and not checkpoint.is_quantized:
+        quantizer = Quantizer(
+            ops, {name: t.shape for name, t in checkpoint.plain_tensors().items()}
+        )
+    elif not checkpoint.is_quantized:
+        remedy += ", or quantization='bitsandbytes'"
+    form = "their quantized form" if quantizer or checkpoint.is_quantized else ops.precision
     budget.spend(
-        checkpoint.parameters * BYTES_PER_VALUE[ops.precision],
-        f"the model's {checkpoint.parameters:,} weights in {ops.precision}",
-        "Use a smaller model" + (", or dtype='bfloat16'" if ops.precision == "float32" else ""),
+        checkpoint.memory_bytes(BYTES_PER_VALUE[ops.precision], quantizer),
+        f"the model's {checkpoint.parameters:,} weights in {form}",
+        remedy + (", or dtype='bfloat16'" if ops.precision == "float32" else ""),
     )
-    model = family.build(config, Weights(checkpoint, ops))
+    with quantizer or nullcontext():
+        model = family.build(config, Weights(checkpoint, ops, quantizer))
     checkpoint.require_all_used()
     return model
 

@@ -5,8 +5,12 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from foveal.backends.coded import CodedMatrix
+from foveal.backends.ops import Part
 from foveal.errors import ModelError
 from foveal.weights import mistral
+from foveal.weights.bitsandbytes.nf4 import EMBEDDING, Quantizer
+from foveal.weights.bitsandbytes.stored import Stored, gather_layers
 from foveal.weights.layout import MISTRAL_WEIGHTS
 from foveal.weights.safetensors_file import StoredTensor, read_header
 
@@ -19,20 +23,43 @@ class Checkpoint:
         is_mistral = files[0].name.startswith(MISTRAL_WEIGHTS)
         # Whether queries and keys are stored for a rotation of channels (2j, 2j + 1).
         self.rotates_neighbours = is_mistral
-        self._unused: dict[str, StoredTensor] = {}
+        tensors: dict[str, StoredTensor] = {}
         for path in files:
             if not path.is_file():
                 raise ModelError(f"{folder} has no {path.name}; only safetensors weights load")
             for tensor in read_header(path):
                 name = mistral.hf_name(tensor.name) if is_mistral else tensor.name
-                if self._unused.setdefault(name, tensor) is not tensor:
+                if tensors.setdefault(name, tensor) is not tensor:
                     raise ModelError(f"tensor {tensor.name} is in two files of {folder}")
+        self._unused: dict[str, Stored] = gather_layers(tensors)
         self.parameters = sum(math.prod(tensor.shape) for tensor in self._unused.values())
+        coded = self._unused.keys() - self.plain_tensors().keys()
+        self.is_quantized = bool(coded)
+        for name in coded:
+            if is_mistral or EMBEDDING.fullmatch(name):
+                what = "Mistral's layout" if is_mistral else "an embedding table"
+                raise ModelError(f"tensor {name} is quantized, which {what} cannot be")
+
+    def plain_tensors(self) -> dict[str, StoredTensor]:
+        """Those that are neither used yet nor quantized."""
+        return {name: t for name, t in self._unused.items() if isinstance(t, StoredTensor)}
+
+    def memory_bytes(self, bytes_per_value: int, quantizer: Quantizer | None = None) -> int:
+        """What the unused tensors will take once they are loaded."""
+        loaded: list[Part] = [*self._unused.values()]
+        if quantizer:
+            loaded = [quantizer(name, tensor) for name, tensor in self.plain_tensors().items()]
+        return sum(
+            t.coding.nbytes(*t.shape)
+            if isinstance(t, CodedMatrix)
+            else math.prod(t.shape) * bytes_per_value
+            for t in loaded
+        )
 
     def has_prefix(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self._unused)
 
-    def take(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+    def take(self, name: str, shape: tuple[int, ...]) -> Stored:
         tensor = self._unused.pop(name, None)
         if tensor is None:
             raise ModelError(f"tensor {name} is missing from {self._folder}")

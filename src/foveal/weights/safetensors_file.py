@@ -47,6 +47,20 @@ class StoredTensor:
         offset = self.offset + start * row_bytes
         return replace(self, shape=(count, *self.shape[1:]), offset=offset, size=count * row_bytes)
 
+    def flattened(self) -> "StoredTensor":
+        return replace(self, shape=(math.prod(self.shape),))
+
+    def read_bytes(self, start: int = 0, count: int | None = None) -> Array:
+        """Whatever its type."""
+        data = np.empty(self.size - start if count is None else count, np.uint8)
+        if start + len(data) > self.size:
+            raise ModelError(f"{self.path} is damaged: the size of {self.name} belies its shape")
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start)
+            if file.readinto(data.data) != len(data):
+                raise ModelError(f"{self.path} is cut off inside {self.name}")
+        return data
+
     def read(self) -> Floats:
         return np.concatenate([to_float32(piece) for piece in self.pieces()]).reshape(self.shape)
 

@@ -7,7 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from foveal.arrays import Array, Floats
-from foveal.backends.ops import Matrix, Ops, StoredMatrix, Tensor
+from foveal.backends.ops import Matrix, Ops, Part, Tensor
+from foveal.errors import ModelError
+from foveal.weights.bitsandbytes.nf4 import Quantizer
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.mistral import HalfSplit
 from foveal.weights.safetensors_file import StoredTensor
@@ -30,6 +32,7 @@ class Weights:
 
     checkpoint: Checkpoint
     ops: Ops
+    quantizer: Quantizer | None = None
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> "Weights":
@@ -52,11 +55,11 @@ class Weights:
     ) -> Matrix:
         """Also serves as an embedding table, and as a patch convolution's kernel."""
         row = (inputs,) if isinstance(inputs, int) else inputs
-        weight = self._take(f"{name}.weight", outputs, *row)
+        weight = self._weight(name, (outputs, *row))
         return self.ops.load_matrix([weight], self._biases({name: outputs}) if bias else None)
 
     def gated(self, gate: str, up: str, outputs: int, inputs: int, bias: bool = False) -> Matrix:
-        parts = [self._take(f"{name}.weight", outputs, inputs) for name in (gate, up)]
+        parts = [self._weight(name, (outputs, inputs)) for name in (gate, up)]
         biases = self._biases({gate: outputs, up: outputs}) if bias else None
         return self.ops.load_matrix(parts, biases, gated=True)
 
@@ -65,10 +68,8 @@ class Weights:
         if len(names) == 1:
             return self.linear(names[0], sum(heads.widths), inputs, bias)
         outputs = dict(zip(names, heads.widths, strict=True))
-        q, k, v = (self._take(f"{name}.weight", n, inputs) for name, n in outputs.items())
-        parts: list[StoredMatrix] = [q, k, v]
-        if self.checkpoint.rotates_neighbours:
-            parts[:2] = HalfSplit(q, heads.size), HalfSplit(k, heads.size)
+        rotated = zip(outputs.items(), (heads.size, heads.size, 0), strict=True)
+        parts = [self._weight(name, (n, inputs), head_dim) for (name, n), head_dim in rotated]
         return self.ops.load_matrix(parts, self._biases(outputs) if bias else None)
 
     def unstacked(self, weight: str, bias: str, count: int, size: int) -> list[Matrix]:
@@ -89,7 +90,19 @@ class Weights:
         self.checkpoint.skip(self.prefix + pattern)
 
     def _take(self, name: str, *shape: int) -> StoredTensor:
-        return self.checkpoint.take(self.prefix + name, shape)
+        tensor = self.checkpoint.take(self.prefix + name, shape)
+        if not isinstance(tensor, StoredTensor):
+            raise ModelError(f"tensor {tensor.name} is quantized, which only a linear layer can be")
+        return tensor
+
+    def _weight(self, layer: str, shape: tuple[int, ...], rotated_head_dim: int = 0) -> Part:
+        name = f"{self.prefix}{layer}.weight"
+        tensor = self.checkpoint.take(name, shape)
+        if not isinstance(tensor, StoredTensor):
+            return tensor
+        reorders = rotated_head_dim and self.checkpoint.rotates_neighbours
+        ordered = HalfSplit(tensor, rotated_head_dim) if reorders else tensor
+        return self.quantizer(name, ordered) if self.quantizer else ordered
 
     def _biases(self, outputs: dict[str, int]) -> Floats:
         return np.concatenate([self.array(f"{name}.bias", n) for name, n in outputs.items()])

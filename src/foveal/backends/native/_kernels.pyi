@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from foveal.arrays import Array, Floats, Indices
 
 PANEL: int
+UNIT_STEPS: int
 BLOCK_TOKENS: int
 
 def kv_block_size(head_dim: int, /) -> int: ...
@@ -15,6 +16,18 @@ class Activation(enum.Enum):
     gelu = 2
     gelu_tanh = 3
     quick_gelu = 4
+
+class Coded:
+    def __init__(
+        self,
+        codes: Array,
+        table: Floats | None,
+        scales: Floats,
+        splits: Indices | None,
+        depth: int,
+        block: int,
+        is_bf16: bool,
+    ) -> None: ...
 
 class Op:
     def run(self) -> None: ...
@@ -31,14 +44,21 @@ class Device:
     def pack(
         self, panels: Array, rows: Array, first_output: int, first_panel: int, panel_step: int
     ) -> None: ...
+    def pack_coded(
+        self, coded: Coded, rows: Array, first_output: int, first_panel: int, panel_step: int
+    ) -> None: ...
+    def quantize(
+        self, values: Floats, block: int, table: Floats, codes: Array, scales: Floats
+    ) -> None: ...
     def embed(self, table: Array, ids: Indices, scale: float, out: Floats) -> Op: ...
     def linear(
         self,
         x: Floats,
-        weight: Array,
+        weight: Array | Coded,
         bias: Floats | None,
         activation: Activation,
         gated: bool,
+        factor: Floats | None,
         residual: Floats | None,
         out: Floats,
     ) -> Op: ...

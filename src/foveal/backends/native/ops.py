@@ -1,12 +1,15 @@
 """The Ops protocol on our kernels: run at once, or recorded to run later in one call."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+from typing import cast
 
 import numpy as np
 
 from foveal.arrays import Array, Floats, Indices
 from foveal.backends.native import _kernels, memory
-from foveal.backends.native.storage import STORAGE, KVCache, Matrix, Tensor, pack_matrix
+from foveal.backends.native.matrices import Matrix, Packer, Segment
+from foveal.backends.native.storage import STORAGE, KVCache, Tensor
 from foveal.backends.ops import (
     BLOCK_TOKENS,
     Activation,
@@ -16,10 +19,10 @@ from foveal.backends.ops import (
     LogitEdits,
     Ops,
     Paging,
+    Part,
     Precision,
     Scores,
     Scoring,
-    StoredMatrix,
 )
 
 
@@ -30,7 +33,7 @@ class NativeOps:
         self.device = device
         self.precision = precision
         self.buffers = memory.BufferPool(parent)
-        self._slabs = memory.Slabs()
+        self._packer = Packer(device, STORAGE[precision])
 
     def tensor(self, values: Array) -> Tensor:
         return Tensor(np.ascontiguousarray(values))
@@ -39,9 +42,15 @@ class NativeOps:
         return x.array if x.lease is None else x.array.copy()
 
     def load_matrix(
-        self, parts: Sequence[StoredMatrix], bias: Floats | None = None, gated: bool = False
+        self, parts: Sequence[Part], bias: Floats | None = None, gated: bool = False
     ) -> Matrix:
-        return pack_matrix(self.device, self._slabs, STORAGE[self.precision], parts, bias, gated)
+        return self._packer.pack(parts, bias, gated)
+
+    def quantize(self, values: Floats, table: Floats, block: int) -> tuple[Array, Floats]:
+        codes = np.empty(len(values), np.uint8)
+        scales = np.empty(-(-len(values) // block), np.float32)
+        self.device.quantize(values, block, table, codes, scales)
+        return codes, scales
 
     def kv_block_bytes(self, shape: KVShape) -> int:
         return KVCache.block_bytes(shape, STORAGE[self.precision])
@@ -51,7 +60,8 @@ class NativeOps:
 
     def embed(self, table: Matrix, ids: Tensor, scale: float = 1.0) -> Tensor:
         out = self._rows_like(ids, table.inputs)
-        return self._launch(self.device.embed(table.panels, ids.array, scale, out.array), out)
+        panels = cast(Array, table.segments[0].weights)
+        return self._launch(self.device.embed(panels, ids.array, scale, out.array), out)
 
     def linear(
         self,
@@ -61,16 +71,16 @@ class NativeOps:
         residual: Tensor | None = None,
     ) -> Tensor:
         out = self._rows_like(x, weight.outputs)
-        op = self.device.linear(
-            x.array,
-            weight.panels,
-            weight.bias,
-            _kernels.Activation[activation],
-            weight.gated,
-            _array(residual),
-            out.array,
-        )
-        return self._launch(op, out)
+        if weight.gated and len(weight.segments) == 2:
+            gate, up = weight.segments
+            self._multiply(x, gate, activation, out)
+            self._multiply(x, up, "none", out, factor=out, residual=residual)
+            return out
+        widths = [segment.outputs for segment in weight.segments]
+        added = [None] * len(widths) if residual is None else self.split(residual, widths)
+        for segment, part, own in zip(weight.segments, self.split(out, widths), added, strict=True):
+            self._multiply(x, segment, activation, part, residual=own)
+        return out
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
@@ -125,8 +135,8 @@ class NativeOps:
         return self._attend_in_runs(q, k, v, [len(q.array)], [len(k.array)], head_dim, scale)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
-        parts = np.split(x.array, np.cumsum(widths[:-1]), axis=1)
-        return [Tensor(part, x.extent, x.lease) for part in parts]
+        edges = pairwise(accumulate(widths, initial=0))
+        return [Tensor(x.array[:, start:end], x.extent, x.lease) for start, end in edges]
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         widths = [part.array.shape[1] for part in parts]
@@ -166,6 +176,27 @@ class NativeOps:
 
     def defer(self, function: Callable[[Ops], Tensor]) -> "Job":
         return Job(Recorder(self), function)
+
+    def _multiply(
+        self,
+        x: Tensor,
+        segment: Segment,
+        activation: Activation,
+        out: Tensor,
+        factor: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> None:
+        op = self.device.linear(
+            x.array,
+            segment.weights,
+            segment.bias,
+            _kernels.Activation[activation],
+            segment.gated,
+            _array(factor),
+            _array(residual),
+            out.array,
+        )
+        self._launch(op, out)
 
     def _attend_in_runs(
         self,

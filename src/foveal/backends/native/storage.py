@@ -1,16 +1,13 @@
-"""What the native back end's tensors, matrices and KV caches are made of."""
+"""What the native back end's tensors and KV caches are made of."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from foveal.arrays import Array, Floats
+from foveal.arrays import Array
 from foveal.backends.native import _kernels, memory
-from foveal.backends.ops import KVShape, Precision, StoredMatrix
+from foveal.backends.ops import KVShape, Precision
 
-PANEL = _kernels.PANEL
 STORAGE: dict[Precision, type[np.generic]] = {"bfloat16": np.uint16, "float32": np.float32}
 
 
@@ -23,39 +20,6 @@ class Tensor:
 
     def __bool__(self) -> bool:
         raise TypeError("a tensor has no truth value")
-
-
-@dataclass(frozen=True, slots=True)
-class Matrix:
-    panels: Array  # See csrc/matrix.h.
-    bias: Floats | None  # In the order of the panels.
-    inputs: int
-    outputs: int
-    gated: bool
-
-
-def pack_matrix(
-    device: _kernels.Device,
-    slabs: memory.Slabs,
-    dtype: type[np.generic],
-    parts: Sequence[StoredMatrix],
-    bias: Floats | None,
-    gated: bool,
-) -> Matrix:
-    inputs = math.prod(parts[0].shape[1:])
-    groups = [[part] for part in parts] if gated else [parts]
-    outputs = sum(part.shape[0] for part in groups[0])
-    panels_each = -(-outputs // PANEL)
-    panels = slabs.take((panels_each * len(groups), (inputs + inputs % 2) * PANEL), dtype)
-    for first_panel, group in enumerate(groups):
-        output = 0
-        for piece in (piece for part in group for piece in part.pieces()):
-            device.pack(panels, piece, output, first_panel, len(groups))
-            output += len(piece)
-    if bias is not None:
-        padded = np.pad(bias.reshape(len(groups), outputs), ((0, 0), (0, -outputs % PANEL)))
-        bias = padded.reshape(len(groups), panels_each, PANEL).swapaxes(0, 1).ravel()
-    return Matrix(panels, bias, inputs, outputs, gated)
 
 
 class KVCache:

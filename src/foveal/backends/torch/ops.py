@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from foveal.arrays import Array, Floats, Indices, to_float32
+from foveal.backends.coded import CodedMatrix
 from foveal.backends.eager import EagerJob, EagerReplay
 from foveal.backends.ops import (
     BLOCK_TOKENS,
@@ -19,12 +20,12 @@ from foveal.backends.ops import (
     KVShape,
     Ops,
     Paging,
+    Part,
     Precision,
     Scores,
     Scoring,
-    StoredMatrix,
 )
-from foveal.backends.torch import sampling
+from foveal.backends.torch import coded, sampling
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -36,7 +37,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class Matrix(NamedTuple):
-    weight: Tensor  # [outputs, inputs]
+    parts: Sequence[Tensor | coded.CodedWeight]  # Each [outputs, inputs].
     bias: Tensor | None
     gated: bool
 
@@ -56,11 +57,13 @@ class TorchOps:
         return x.numpy()
 
     def load_matrix(
-        self, parts: Sequence[StoredMatrix], bias: Floats | None = None, gated: bool = False
+        self, parts: Sequence[Part], bias: Floats | None = None, gated: bool = False
     ) -> Matrix:
-        pieces = (piece for part in parts for piece in part.pieces())
-        weight = torch.cat([torch.from_numpy(to_float32(p)).to(self._dtype) for p in pieces])
-        return Matrix(weight, None if bias is None else self.tensor(bias), gated)
+        loaded = [self._load_part(part) for part in parts]
+        return Matrix(loaded, None if bias is None else self.tensor(bias), gated)
+
+    def quantize(self, values: Floats, table: Floats, block: int) -> tuple[Array, Floats]:
+        return coded.quantize(values, table, block)
 
     def kv_block_bytes(self, shape: KVShape) -> int:
         return 2 * BLOCK_TOKENS * math.prod(shape) * self._dtype.itemsize
@@ -70,7 +73,7 @@ class TorchOps:
         return torch.empty(shape.layers, 2, slots, *shape[1:], dtype=self._dtype)
 
     def embed(self, table: Matrix, ids: Tensor, scale: float = 1.0) -> Tensor:
-        return table.weight[ids].float() * scale
+        return cast(Tensor, table.parts[0])[ids].float() * scale
 
     def linear(
         self,
@@ -79,7 +82,10 @@ class TorchOps:
         activation: Activation = "none",
         residual: Tensor | None = None,
     ) -> Tensor:
-        y = functional.linear(self._matrix_input(x), weight.weight.float(), weight.bias)
+        parts = [part if isinstance(part, Tensor) else part.decoded() for part in weight.parts]
+        y = functional.linear(
+            self._matrix_input(x), self._matrix_input(torch.cat(parts)), weight.bias
+        )
         if weight.gated:
             gate, up = y.chunk(2, dim=1)
             y = ACTIVATIONS[activation](gate) * up
@@ -170,6 +176,11 @@ class TorchOps:
 
     def defer(self, function: Callable[[Ops], Tensor]) -> EagerJob:
         return EagerJob(self, function)
+
+    def _load_part(self, part: Part) -> Tensor | coded.CodedWeight:
+        if isinstance(part, CodedMatrix):
+            return coded.CodedWeight(part)
+        return torch.cat([torch.from_numpy(to_float32(p)).to(self._dtype) for p in part.pieces()])
 
     def _matrix_input(self, x: Tensor) -> Tensor:
         """Rounded to the working precision. Sums are float32 all the same."""

@@ -1,0 +1,272 @@
+// Linear layers on quantized weights, which stay packed in memory.
+//
+// A matrix has one recipe for any number of rows, so a row's bits do not depend on its batch:
+//   scaled groups  Sum value times input over a group of steps, then add that times the scale. A
+//                  few rows decode as they multiply. More share a strip that is decoded once.
+//   whole weights  Where blocks straddle rows, or float32 is asked for: multiply each value by its
+//                  scale, and go on as a plain linear layer does.
+#pragma once
+
+#include "kernels/codes.h"
+#include "kernels/linear.h"
+
+constexpr Index kMaxGroup = 64;
+constexpr Index kMinGroup = 32;
+constexpr Index kStripDepth = 512;  // A decoded strip stays in the first-level cache.
+constexpr int kDirectRows = std::min(kTileRows, 4);
+static_assert(kStripDepth % kMaxGroup == 0 && kStripDepth <= kMaxDepth);
+
+using Input = Operand<bf16>;
+constexpr int kHalfWords = kHalfSteps / kDepthStep<Input>;
+
+// Where a tile finds its scales: a vector for each of its panels, and each of its groups.
+struct Scales {
+  const float* data;
+  Index panel_stride;
+  Index group;
+  Index block;
+  Index done;  // The steps of the current block that lie behind.
+
+  Scales(const CodedMatrix& w, Index panel, Index k)
+      : data(w.scale(panel, k)),
+        panel_stride(w.blocks() * kPanel),
+        group(std::gcd(w.block, kMaxGroup)),
+        block(w.block),
+        done(k % w.block) {}
+
+  // c += sums * scale, and on to the next group.
+  template <int R, int V>
+  FOVEAL_INLINE void add(const F32 (&sums)[R][V], Rows<float> c) {
+    FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
+      const F32 scale = load(data + v / kPanelVectors * panel_stride + v % kPanelVectors * kLanes);
+      FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
+        store(c[r] + v * kLanes, fmadd(sums[r][v], scale, load(c[r] + v * kLanes)));
+      }
+    }
+    if ((done += group) == block) {
+      done = 0;
+      data += kPanel;
+    }
+  }
+};
+
+// Half the registers are left for decoding.
+constexpr int direct_panels(Index rows) { return tile_panels(2 * rows); }
+
+// R rows by P panels, over the whole depth.
+template <int R, int P, class Codes>
+void direct_tile(Rows<const Input> a, const CodedMatrix& w, const Codes& shared, Index panel,
+                 Rows<float> c) {
+  constexpr int V = P * kPanelVectors;
+  const Codes codes = shared;
+  const Index stride = w.panel_bytes();
+  const std::uint8_t* unit = w.unit(panel, 0);
+  Scales scales(w, panel, 0);
+  for (const Input *x = a.data, *end = x + w.depth; x < end;) {
+    F32 sums[R][V] = {};
+    for (const Input* group_end = x + scales.group; x < group_end; unit += Codes::kUnitBytes) {
+      FOVEAL_UNROLL for (int p = 0; p < P; ++p) {
+        FOVEAL_UNROLL for (Index line = 0; line < Codes::kUnitBytes; line += kLineBytes) {
+          __builtin_prefetch(unit + (P + p) * stride + line, 0, 2);  // The next tile's.
+        }
+      }
+      FOVEAL_UNROLL for (int half = 0; half < 2; ++half, x += kHalfSteps) {
+        FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
+          Half<Input> b;
+          codes.template decode<Input>(
+              unit + v / kPanelVectors * stride + v % kPanelVectors * sizeof(F32), half, b);
+          FOVEAL_UNROLL for (int i = 0; i < kHalfWords; ++i) {
+            FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
+              const F32 input = splat_word(x + r * a.stride + i * kDepthStep<Input>);
+              sums[r][v] = accumulate_operands<Input>(sums[r][v], input, b[i]);
+            }
+          }
+        }
+        asm volatile("" ::: "memory");  // Keeping codes for the other half would spill sums.
+      }
+    }
+    FOVEAL_UNROLL for (int p = 0; p < P; ++p) {
+      __builtin_prefetch(scales.data + (P + p) * scales.panel_stride, 0, 2);
+    }
+    scales.add(sums, c);
+  }
+}
+
+template <class Codes, int R = 1>
+void multiply_directly(const Linear& op, const CodedMatrix& w, Range rows, Range panels,
+                       Rows<float> sums, Scratch& scratch) {
+  if constexpr (R < kDirectRows) {
+    if (rows.size() > R) return multiply_directly<Codes, R + 1>(op, w, rows, panels, sums, scratch);
+  }
+  Input* inputs = scratch.take<Input>(R * w.depth);
+  for (Index r = 0; r < R; ++r) copy_operands(op.x[rows.begin + r], w.depth, inputs + r * w.depth);
+  const Codes codes(w);
+  constexpr int P = direct_panels(R);
+  for (Index p = 0; p < panels.size();) {
+    const bool is_full = p + P <= panels.size();
+    const auto tile = is_full ? direct_tile<R, P, Codes> : direct_tile<R, 1, Codes>;
+    tile({inputs, w.depth}, w, codes, panels.begin + p, {sums.data + p * kPanel, sums.stride});
+    p += is_full ? P : 1;
+  }
+}
+
+// R rows by P decoded panels, which lie kStripDepth steps apart.
+template <int R, int P>
+void scaled_tile(const Input* a, const Input* strip, Index depth, Scales scales, Rows<float> c,
+                 Fetch fetch) {
+  constexpr int V = P * kPanelVectors;
+  const Input* panels[P];
+  FOVEAL_UNROLL for (int p = 0; p < P; ++p) panels[p] = strip + p * kStripDepth * kPanel;
+  for (Index k = 0; k < depth;) {
+    F32 sums[R][V] = {};
+    for (const Index end = k + scales.group; k < end; k += kUnitSteps) {
+      __builtin_prefetch(fetch.from += fetch.step, 0, 2);
+      FOVEAL_UNROLL for (Index i = 0; i < kUnitSteps; i += kDepthStep<Input>) {
+        multiply_step<R, V, Input>(a + k + i, panels, (k + i) * kPanel, sums);
+      }
+    }
+    scales.add(sums, c);
+  }
+}
+
+constexpr auto kScaledTiles = tile_table([]<int R, int P>() { return &scaled_tile<R, P>; });
+
+// One panel's values, from step `k` on, in the order of a plain panel.
+template <class Codes>
+void decode_values(const Codes& shared, const std::uint8_t* unit, Index count, Input* to) {
+  const Codes codes = shared;
+  for (Index k = 0; k < count; k += kUnitSteps, unit += Codes::kUnitBytes) {
+    FOVEAL_UNROLL for (int half = 0; half < 2; ++half, to += kHalfSteps * kPanel) {
+      FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        Half<Input> b;
+        codes.template decode<Input>(unit + v * sizeof(F32), half, b);
+        FOVEAL_UNROLL for (int i = 0; i < kHalfWords; ++i) {
+          store(to + (i * kPanel + v * kLanes) * kDepthStep<Input>, b[i]);
+        }
+      }
+    }
+  }
+}
+
+// One panel's weights, likewise. The steps of a last unit that lie past the depth hold anything.
+template <class A, class Codes>
+void decode_weights(const Codes& codes, const CodedMatrix& w, Index panel, Range steps, A* to) {
+  for (int v = 0; v < kPanelVectors; ++v) {
+    const I32 splits = w.splits ? (I32)load(w.splits + panel * kPanel + v * kLanes) : I32{};
+    const float* scale = w.scale(panel, steps.begin) + v * kLanes;
+    auto done = static_cast<std::int32_t>(steps.begin % w.block);
+    const std::uint8_t* unit = w.unit(panel, steps.begin) + v * sizeof(F32);
+    for (Index k = 0; k < steps.size(); k += kHalfSteps) {
+      Half<float> b;
+      codes.decode_whole(unit + k / kUnitSteps * Codes::kUnitBytes, k / kHalfSteps % 2, b);
+      FOVEAL_UNROLL for (int i = 0; i < kHalfSteps; ++i) {
+        if (k + i >= steps.size()) {
+          b[i] = F32{};
+          continue;
+        }
+        b[i] *= w.splits ? (done < splits ? load(scale) : load(scale + kPanel)) : load(scale);
+        if (++done == w.block) {
+          done = 0;
+          scale += kPanel;
+        }
+      }
+      FOVEAL_UNROLL for (int i = 0; i < kHalfSteps; i += kDepthStep<A>) {
+        A* place = to + (k + i) * kPanel + v * kLanes * kDepthStep<A>;
+        if constexpr (std::is_same_v<A, bf16>) {
+          store(place, (F32)(bf16_bits(b[i]) | bf16_bits(b[i + 1]) << 16));
+        } else {
+          store(place, b[i]);
+        }
+      }
+    }
+  }
+}
+
+// Calls `multiply(inputs, tiling, strip, steps, own, c)` for each strip of a task: `own` panels
+// over some steps. It must decode them into `strip`, and add their product to `c`.
+template <class A, class Multiply>
+void for_each_strip(const Linear& op, const CodedMatrix& w, Range rows, Range panels,
+                    Rows<float> sums, Scratch& scratch, const Multiply& multiply) {
+  const Tiling tiling(rows.size(), kTileRows);
+  A* inputs = scratch.take<A>(rows.size() * kOperandStride);
+  A* strip = scratch.take<A>(tiling.panels * kStripDepth * kPanel);
+  for (Index k = 0; k < w.depth; k += kStripDepth) {
+    const Range steps{k, std::min(k + kStripDepth, w.depth)};
+    for (Index r = 0; r < rows.size(); ++r) {
+      copy_operands(op.x[rows.begin + r] + k, steps.size(), inputs + r * kOperandStride);
+    }
+    for (Index first = panels.begin; first < panels.end; first += tiling.panels) {
+      const Range own{first, std::min(first + tiling.panels, panels.end)};
+      const Rows<float> c{sums.data + (first - panels.begin) * kPanel, sums.stride};
+      multiply(inputs, tiling, strip, steps, own, c);
+    }
+  }
+}
+
+template <class Codes>
+void multiply_scaled_groups(const Linear& op, const CodedMatrix& w, Range rows, Range panels,
+                            Rows<float> sums, Scratch& scratch) {
+  const Codes codes(w);
+  for_each_strip<Input>(
+      op, w, rows, panels, sums, scratch,
+      [&](const Input* a, const Tiling& tiling, Input* strip, Range steps, Range own,
+          Rows<float> c) {
+        for (Index p = 0; p < own.size(); ++p) {
+          decode_values(codes, w.unit(own.begin + p, steps.begin), steps.size(),
+                        strip + p * kStripDepth * kPanel);
+        }
+        const Scales scales(w, own.begin, steps.begin);
+        // Each tile fetches a panel of the next strip, until all are on their way.
+        const Index next = own.end < panels.end ? own.end : panels.begin;
+        const Index next_step = own.end < panels.end ? steps.begin : steps.end;
+        for (Index tile = 0, row = 0; tile < tiling.count; ++tile) {
+          Fetch fetch{reinterpret_cast<const char*>(a), 0};
+          if (tile < tiling.panels) {
+            fetch = {
+                reinterpret_cast<const char*>(w.unit(next + tile, next_step)) - Codes::kUnitBytes,
+                Codes::kUnitBytes};
+            const float* scale = w.scale(next + tile, next_step);
+            for (Index i = 0; i * w.block < kStripDepth; ++i)
+              __builtin_prefetch(scale + i * kPanel, 0, 2);
+          }
+          const Index height = tiling.height_of(tile);
+          kScaledTiles[tile_index(height, own.size())](
+              a + row * kOperandStride, strip, steps.size(), scales, {c[row], c.stride}, fetch);
+          row += height;
+        }
+      });
+}
+
+template <class A, class Codes>
+void multiply_whole_weights(const Linear& op, const CodedMatrix& w, Range rows, Range panels,
+                            Rows<float> sums, Scratch& scratch) {
+  const Codes codes(w);
+  Index offsets[kMaxTilePanels];
+  for (Index p = 0; p < kMaxTilePanels; ++p) offsets[p] = p * kStripDepth * kPanel;
+  for_each_strip<A>(
+      op, w, rows, panels, sums, scratch,
+      [&](const A* a, const Tiling& tiling, A* strip, Range steps, Range own, Rows<float> c) {
+        for (Index p = 0; p < own.size(); ++p)
+          decode_weights(codes, w, own.begin + p, steps, strip + offsets[p]);
+        const Index depth = round_up(steps.size(), kDepthStep<A>);
+        multiply_strip<A>(a, tiling, {strip, offsets, own.size(), depth, depth}, 0, c, true);
+      });
+}
+
+template <class Codes>
+constexpr auto choose_product(const CodedMatrix& w, Index rows) {
+  if (!w.is_bf16) return multiply_whole_weights<float, Codes>;
+  if (w.splits || w.block % kMinGroup || w.depth % w.block)
+    return multiply_whole_weights<Input, Codes>;
+  return rows <= kDirectRows ? multiply_directly<Codes> : multiply_scaled_groups<Codes>;
+}
+
+inline void coded_linear(ThreadPool& pool, const Linear& op, const CodedMatrix& w, Range all_rows) {
+  for_each_task(pool, op, w.panels, all_rows,
+                [&](Range rows, Range panels, Rows<float> sums, Scratch& scratch) {
+                  std::fill_n(sums.data, rows.size() * sums.stride, 0);
+                  const auto multiply = w.table ? choose_product<NibbleCodes>(w, rows.size())
+                                                : choose_product<ByteCodes>(w, rows.size());
+                  multiply(op, w, rows, panels, sums, scratch);
+                });
+}

@@ -1,0 +1,31 @@
+// The BF16 target's two instructions spelled out on AVX2, so that its layouts and rounding are
+// tested on machines that lack them. Only test builds have it.
+#include "targets/target.h"
+
+FOVEAL_BEGIN_TARGET("avx2,fma")
+namespace foveal::bf16_emulated {
+
+#include "targets/avx2_vector.h"
+
+#include "kernels/vector.h"
+
+#define FOVEAL_BF16_DOT
+
+// The instruction adds the odd product first, and rounds after each.
+FOVEAL_INLINE F32 accumulate_pairs(F32 sum, F32 a, F32 b) {
+  return accumulate(accumulate(sum, odd_bf16(a), odd_bf16(b)), even_bf16(a), even_bf16(b));
+}
+
+FOVEAL_INLINE __m128i narrow_to_bf16(F32 x) {
+  using U16 = std::uint16_t __attribute__((vector_size(16)));
+  return (__m128i) __builtin_convertvector(bf16_bits(x), U16);
+}
+
+#include "kernels/all.h"
+
+}  // namespace foveal::bf16_emulated
+FOVEAL_END_TARGET
+
+namespace foveal {
+extern const Kernels kBf16Emulated = bf16_emulated::kKernels;
+}

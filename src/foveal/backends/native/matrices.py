@@ -1,0 +1,96 @@
+"""Packs weight matrices for the kernels: see csrc/matrix.h and csrc/coded_matrix.h."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import cast
+
+import numpy as np
+
+from foveal.arrays import Array, Floats
+from foveal.backends.coded import CodedMatrix, Coding
+from foveal.backends.native import _kernels, memory
+from foveal.backends.ops import Part, StoredMatrix
+
+PANEL = _kernels.PANEL
+
+# A stack of parts fills every panel. A gate and its up part each fill every other one.
+Stacks = Sequence[Sequence[Part]]
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """Neighbouring parts in one format, which one kernel multiplies."""
+
+    weights: Array | _kernels.Coded
+    bias: Floats | None  # In the order of the panels.
+    outputs: int
+    gated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    segments: tuple[Segment, ...]  # If it is gated and has two, they are the gate and the up part.
+    inputs: int
+    outputs: int
+    gated: bool
+
+
+class Packer:
+    def __init__(self, device: _kernels.Device, dtype: type[np.generic]) -> None:
+        self._device, self._dtype, self._slabs = device, dtype, memory.Slabs()
+
+    def pack(self, parts: Sequence[Part], bias: Floats | None, gated: bool) -> Matrix:
+        inputs, segments, start = math.prod(parts[0].shape[1:]), [], 0
+        for coding, run in groupby(
+            parts, lambda p: p.coding if isinstance(p, CodedMatrix) else None
+        ):
+            alike = list(run)
+            stacks = [[part] for part in alike] if gated else [alike]
+            outputs = sum(part.shape[0] for part in stacks[0])
+            panels = -(-outputs // PANEL) * len(stacks)
+            if coding:
+                weights: Array | _kernels.Coded = self._coded(stacks, panels, inputs, coding)
+            else:
+                weights = self._plain(stacks, panels, inputs)
+            end = start + outputs * len(stacks)
+            own_bias = None if bias is None else _in_panels(bias[start:end].reshape(-1, outputs))
+            segments.append(Segment(weights, own_bias, outputs, gated=len(stacks) == 2))
+            start = end
+        return Matrix(tuple(segments), inputs, start // 2 if gated else start, gated)
+
+    def _plain(self, stacks: Stacks, panels: int, inputs: int) -> Array:
+        packed = self._slabs.take((panels, (inputs + inputs % 2) * PANEL), self._dtype)
+        for first_panel, stack in enumerate(stacks):
+            output = 0
+            for piece in (piece for part in stack for piece in cast(StoredMatrix, part).pieces()):
+                self._device.pack(packed, piece, output, first_panel, len(stacks))
+                output += len(piece)
+        return packed
+
+    def _coded(self, stacks: Stacks, panels: int, inputs: int, coding: Coding) -> _kernels.Coded:
+        padded = inputs + -inputs % _kernels.UNIT_STEPS
+        codes = self._slabs.take((panels, padded * PANEL // (2 if coding.table else 1)), np.uint8)
+        scales = self._slabs.take((panels, coding.blocks(inputs), PANEL), np.float32)
+        splits = self._slabs.take((panels, PANEL), np.int32) if coding.straddles else None
+        table = None if coding.table is None else np.array(coding.table, np.float32)
+        is_bf16 = self._dtype is np.uint16
+        coded = _kernels.Coded(codes, table, scales, splits, inputs, coding.block, is_bf16)
+        for first_panel, stack in enumerate(stacks):
+            output = 0
+            for rows in (rows for part in stack for rows in cast(CodedMatrix, part).coded_pieces()):
+                self._device.pack_coded(coded, rows.codes, output, first_panel, len(stacks))
+                panel, lane = np.divmod(np.arange(output, output + len(rows.codes)), PANEL)
+                panel = first_panel + panel * len(stacks)
+                scales[panel, :, lane] = rows.scales
+                if splits is not None:
+                    splits[panel, lane] = rows.splits
+                output += len(rows.codes)
+        return coded
+
+
+def _in_panels(bias: Floats) -> Floats:
+    """From [stack, output]."""
+    padded = np.pad(bias, ((0, 0), (0, -bias.shape[1] % PANEL)))
+    return padded.reshape(len(bias), -1, PANEL).swapaxes(0, 1).ravel()

@@ -1,0 +1,43 @@
+"""`foveal quantize`: a 16-bit checkpoint, saved in NF4."""
+
+import argparse
+from pathlib import Path
+
+from foveal.cli.flags import add_engine_flags, engine_options
+from foveal.errors import ModelError
+
+FLAGS = ("revision", "download_dir", "hf_token", "num_threads")
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="foveal quantize",
+        description="Writes a model in bitsandbytes' NF4 format, which transformers loads too.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the hub")
+    parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    add_engine_flags(parser, only=FLAGS)
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from foveal.engine.startup import locate_model, open_ops, read_config
+    from foveal.weights.bitsandbytes.saving import save_nf4
+    from foveal.weights.checkpoint import Checkpoint
+    from foveal.weights.layout import Layout
+
+    options = engine_options(arguments)
+    folder = locate_model(options)
+    read_config(folder, options)
+    checkpoint = Checkpoint(Layout().weight_files(folder))
+    if checkpoint.is_quantized:
+        raise ModelError(f"{folder} is quantized already")
+    if checkpoint.rotates_neighbours or not (folder / "config.json").is_file():
+        raise ModelError(
+            f"{folder} is in Mistral's layout, which transformers cannot load. Quantize a copy in "
+            "Hugging Face's, or load this one with --quantization bitsandbytes"
+        )
+    out = arguments.out.expanduser()
+    save_nf4(folder, checkpoint.plain_tensors(), out, open_ops(options))
+    print(f"{out}: {(out / 'model.safetensors').stat().st_size / 1e9:.2f} GB")

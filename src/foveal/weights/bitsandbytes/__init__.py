@@ -1,0 +1,1 @@
+"""The formats of bitsandbytes: reading them, making them, and writing them."""
