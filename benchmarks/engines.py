@@ -19,9 +19,15 @@ class Timings(NamedTuple):
     peak_resident: int
 
 
-def time_workload(engine: str, model: str, name: str, threads: int, requests: int) -> Timings:
+def time_workload(
+    engine: str, model: str, name: str, threads: int, requests: int, quantization: str | None
+) -> Timings:
+    """Only the engine `foveal` quantizes. Its peers run the 16-bit weights."""
     start = time.monotonic()
-    generate = _foveal(model, threads) if engine == "foveal" else _peer(model, threads, engine)
+    if engine.startswith("foveal"):
+        generate = _foveal(model, threads, quantization if engine == "foveal" else None)
+    else:
+        generate = _peer(model, threads, engine)
     load = time.monotonic() - start
 
     from workloads import WORKLOADS
@@ -39,10 +45,10 @@ def time_workload(engine: str, model: str, name: str, threads: int, requests: in
     return Timings(load, first_token, per_token, peak_resident())
 
 
-def _foveal(model: str, threads: int) -> Generate:
+def _foveal(model: str, threads: int, quantization: str | None) -> Generate:
     from foveal import LLM, SamplingParams
 
-    llm = LLM(model, num_threads=threads)
+    llm = LLM(model, num_threads=threads, quantization=quantization)
 
     def generate(request: Any, tokens: int) -> Answer:
         prompt = request.prompt

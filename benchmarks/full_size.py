@@ -1,22 +1,39 @@
 """Loads full-size random checkpoints, has each answer once, and reports peak memory in Markdown."""
 
 import argparse
+import subprocess
+import sys
 import time
 from pathlib import Path
 
 from engines import peak_resident
-from run import in_new_process
+from processes import in_new_process
 
 MODELS = {
     "gemma-2-2b": "save_gemma2",
     "qwen2.5-vl-3b": "save_qwen2_5_vl",
     "llava-1.5-7b": "save_llava",
+    "pixtral-12b": "save_pixtral",
 }
 PHOTO = Path(__file__).parents[1] / "examples" / "cat.jpg"
 ANSWER_TOKENS = 8
 
 
-def write(name: str, folder: Path) -> None:
+def random_checkpoint(name: str, root: Path) -> Path:
+    """Written on first use, which needs PyTorch and transformers."""
+    if not (folder := root / name).exists():
+        in_new_process(_write, name, folder)
+    return folder
+
+
+def saved_in_nf4(folder: Path) -> Path:
+    if not (out := folder.with_name(f"{folder.name}-nf4")).exists():
+        command = [sys.executable, "-m", "foveal", "quantize", folder, out]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+    return out
+
+
+def _write(name: str, folder: Path) -> None:
     import random_models
 
     # A run that is cut short leaves nothing that looks finished.
@@ -25,14 +42,14 @@ def write(name: str, folder: Path) -> None:
     getattr(random_models, MODELS[name])(partial).rename(folder)
 
 
-def answer(folder: Path, photo: tuple[int, int] | None) -> str:
+def answer(folder: Path, photo: tuple[int, int] | None, quantization: str | None) -> str:
     """With default settings. Returns the cells of a row."""
     start = time.monotonic()
     from PIL import Image
 
     from foveal import LLM, SamplingParams
 
-    llm = LLM(folder)
+    llm = LLM(folder, quantization=quantization)
     load = time.monotonic() - start
     content: list[dict[str, object]] = [{"type": "text", "text": "What is this?"}]
     if photo:
@@ -43,9 +60,8 @@ def answer(folder: Path, photo: tuple[int, int] | None) -> str:
         raise RuntimeError(f"{folder.name} ended with {output.outputs[0].finish_reason}")
     metrics = output.metrics
     per_token = (metrics.last_token_ts - metrics.first_token_ts) / (ANSWER_TOKENS - 1)
-    weights = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 1e9
     return (
-        f"{len(output.prompt_token_ids):,} | {weights:.2f} GB | {peak_resident() / 1e9:.2f} GB "
+        f"{len(output.prompt_token_ids):,} | {peak_resident() / 1e9:.2f} GB "
         f"| {load:.1f} s | {metrics.first_token_latency:.1f} s | {per_token * 1000:.0f} ms"
     )
 
@@ -57,23 +73,30 @@ def size(text: str) -> tuple[int, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="keeps the checkpoints, 27 GB for all three")
-    parser.add_argument("--model", action="append", choices=MODELS, help="default: all")
+    parser.add_argument("folder", type=Path, help="keeps the checkpoints: 52 GB for all four")
+    parser.add_argument("--model", action="append", choices=MODELS, help="default: all but Pixtral")
+    parser.add_argument(
+        "--nf4", choices=["saved", "in-flight"], help="the weights are then counted packed"
+    )
     parser.add_argument(
         "--photo", action="append", type=size, metavar="WxH", help="default: 640x480"
     )
     arguments = parser.parse_args()
 
-    print("| Model | Photo | Prompt tokens | Weights | Peak RSS | Load | First token | Per token |")
+    print("| Model | Weights | Photo | Prompt tokens | Peak RSS | Load | First token | Per token |")
     print("|---|---|---|---|---|---|---|---|")
-    for name in arguments.model or MODELS:
-        folder = arguments.folder / name
-        if not folder.exists():
-            in_new_process(write, name, folder)
+    for name in arguments.model or [*MODELS][:-1]:
+        source = random_checkpoint(name, arguments.folder)
+        packed = saved_in_nf4(source) if arguments.nf4 else source
+        weights = sum(file.stat().st_size for file in packed.glob("*.safetensors")) / 1e9
+        folder, quantization = (
+            (source, "bitsandbytes") if arguments.nf4 == "in-flight" else (packed, None)
+        )
         sees = (folder / "preprocessor_config.json").exists()
         for photo in (arguments.photo or [(640, 480)]) if sees else [None]:
             shown = "{}x{}".format(*photo) if photo else "none"
-            print(f"| {name} | {shown} | {in_new_process(answer, folder, photo)} |", flush=True)
+            cells = in_new_process(answer, folder, photo, quantization)
+            print(f"| {name} | {weights:.2f} GB | {shown} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Random checkpoints of three published models. The defaults are their real sizes.
+"""Random checkpoints of four published models. The defaults are their real sizes.
 
 Each config is as sparse as the hub's. The tests write the same folders at small sizes.
 """
@@ -38,6 +38,13 @@ QWEN_TEMPLATE = (
     "{% if part.type == 'text' %}{{ part.text }}"
     "{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}"
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+# Like the published one, it takes only strings from the system and the assistant.
+PIXTRAL_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role != 'user' %}{{ m.content + eos_token }}"
+    "{% elif m.content is string %}[INST]{{ m.content }}[/INST]"
+    "{% else %}[INST]{% for part in m.content %}{{ part.text if part.type == 'text' else '[IMG]' }}"
+    "{% endfor %}[/INST]{% endif %}{% endfor %}"
 )
 CHATML_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 
@@ -119,6 +126,55 @@ def save_llava(folder: Path, text: Any = None, vision: Any = None, **changes: An
     write_json(folder / "preprocessor_config.json", preprocessor | CLIP_COLOURS)
     write_json(folder / "processor_config.json", processor)
     return save_model(folder, config, torch.float16)
+
+
+def save_pixtral(folder: Path, text: Any = None, vision: Any = None) -> Path:
+    """mistral-community/pixtral-12b"""
+    unused = [f"[{id_}]" for id_ in range(5, 10)]
+    controls = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", *unused, "[IMG]", "<pad>"]
+    tokenizer = byte_level_tokenizer([*controls, "[IMG_BREAK]", "[IMG_END]"])
+    names = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+    save_tokenizer(folder, tokenizer, True, tokenizer_class="PreTrainedTokenizerFast", **names)
+    write_json(folder / "chat_template.json", {"chat_template": PIXTRAL_TEMPLATE})
+    text = {
+        "model_type": "mistral",
+        "vocab_size": 131_072,
+        "hidden_size": 5120,
+        "num_hidden_layers": 40,
+        "head_dim": 128,
+        "max_position_embeddings": 1_024_000,
+        "rope_theta": 1e9,
+        "rms_norm_eps": 1e-5,
+        "sliding_window": None,
+    } | (text or {})
+    vision = {
+        "model_type": "pixtral",
+        "hidden_act": "silu",
+        "image_size": 1024,
+        "patch_size": 16,
+    } | (vision or {})
+    patch = vision["patch_size"]
+    preprocessor = {
+        "image_processor_type": "PixtralImageProcessor",
+        "patch_size": {"height": patch, "width": patch},
+        "size": {"longest_edge": vision["image_size"]},
+    }
+    write_json(folder / "preprocessor_config.json", preprocessor)
+    write_json(
+        folder / "processor_config.json",
+        {"processor_class": "PixtralProcessor", "patch_size": patch},
+    )
+    config = {
+        "architectures": ["LlavaForConditionalGeneration"],
+        "model_type": "llava",
+        "image_seq_length": 1,
+        "image_token_index": tokenizer.token_to_id("[IMG]"),
+        "text_config": text,
+        "vision_config": vision,
+        "vision_feature_layer": -1,
+        "vision_feature_select_strategy": "full",
+    }
+    return save_model(folder, config, torch.bfloat16)
 
 
 def save_qwen2_5_vl(

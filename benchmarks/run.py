@@ -1,22 +1,14 @@
-"""Reports the photo and chat workloads as shares of this machine's limits, in Markdown."""
+"""Reports the workloads as shares of this machine's limits, in Markdown."""
 
 import argparse
-import multiprocessing
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from statistics import median
-from typing import Any, TypeVar
 
 from engines import Timings, time_workload
+from full_size import random_checkpoint
+from processes import in_new_process
 
-T = TypeVar("T")
-
-PEERS = ("transformers-bfloat16", "transformers-float32")
-
-
-def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+PEERS = ("foveal-bfloat16", "transformers-bfloat16", "transformers-float32")
 
 
 def cell(seconds: list[float], limit: float) -> str:
@@ -34,7 +26,12 @@ def main() -> None:
     from workloads import WORKLOADS
 
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")
+    parser.add_argument(
+        "--workload", action="append", choices=WORKLOADS, help="default: photo, chat"
+    )
+    parser.add_argument(
+        "--checkpoints", type=Path, default=Path("build/checkpoints"), help="keeps the random one"
+    )
     parser.add_argument("--peer", action="append", default=[], choices=PEERS)
     parser.add_argument("--requests", type=int, default=5)
     parser.add_argument("--threads", type=int, default=host.usable_cores())
@@ -43,14 +40,17 @@ def main() -> None:
 
     trials = [in_new_process(measure_limits, threads)]
     results: dict[tuple[str, str], Timings] = {}
-    for name in arguments.workload or WORKLOADS:
-        model = WORKLOADS[name].model
-        with (hub.locate(model) / "model.safetensors").open("rb") as weights:
-            while weights.read(1 << 24):  # Warms the disk cache.
-                pass
+    for name in arguments.workload or ["photo", "chat"]:
+        model, quantization = WORKLOADS[name].model, WORKLOADS[name].quantization
+        if "/" not in model:
+            model = str(random_checkpoint(model, arguments.checkpoints))
+        for path in hub.locate(model).glob("*.safetensors"):
+            with path.open("rb") as weights:
+                while weights.read(1 << 24):  # Warms the disk cache.
+                    pass
         for engine in ["foveal", *arguments.peer]:
             results[name, engine] = in_new_process(
-                time_workload, engine, model, name, threads, arguments.requests
+                time_workload, engine, model, name, threads, arguments.requests, quantization
             )
         trials.append(in_new_process(measure_limits, threads))
     limits = Limits(*map(max, zip(*trials, strict=True)))

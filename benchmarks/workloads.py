@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,24 +23,36 @@ class Request(NamedTuple):
 
 
 class Workload(NamedTuple):
-    model: str
+    model: str  # On the hub, or one of the random checkpoints.
     make_request: Callable[[int], Request]  # Each seed gives a request that no cache can help.
     prompt_tokens: int
     output_tokens: int
-    vocabulary: int
-    tiles: int = 0
+    first_token_flops: float
+    bytes_per_token: float
+    quantization: str | None = None
 
-    @property
-    def first_token_flops(self) -> float:
-        """Matrix products only, with causal attention counted as a triangle."""
-        n = self.prompt_tokens
-        return 2 * DECODER_WEIGHTS * n + 2 * LAYERS * WIDTH * n**2 + self.tiles * _tile_flops()
 
-    @property
-    def bytes_per_token(self) -> float:
-        """The weights once, and the keys and values at the answer's midpoint, in bf16."""
-        context = self.prompt_tokens + self.output_tokens / 2
-        return 2 * (DECODER_WEIGHTS + self.vocabulary * WIDTH + 2 * LAYERS * KV_WIDTH * context)
+def _smol(
+    model: str,
+    make_request: Callable[[int], Request],
+    prompt: int,
+    output: int,
+    vocabulary: int,
+    tiles: int = 0,
+) -> Workload:
+    # Matrix products only, with causal attention counted as a triangle.
+    flops = 2 * DECODER_WEIGHTS * prompt + 2 * LAYERS * WIDTH * prompt**2 + tiles * _tile_flops()
+    # The weights once, and the keys and values at the answer's midpoint, in bf16.
+    values = DECODER_WEIGHTS + vocabulary * WIDTH + 2 * LAYERS * KV_WIDTH * (prompt + output / 2)
+    return Workload(model, make_request, prompt, output, flops, 2 * values)
+
+
+def _four_bit(prompt: int = 512) -> Workload:
+    """Gemma-2-2B's weights alone: NF4 with a float32 scale for every 64, and a bf16 head."""
+    quantized, head = 26 * 2304 * (2 * 2048 + 2 * 1024 + 3 * 9216), 256_000 * 2304
+    size = quantized * (1 / 2 + 4 / 64) + 2 * head
+    request = partial(token_request, count=prompt)
+    return Workload("gemma-2-2b", request, prompt, 32, 2 * quantized * prompt, size, "bitsandbytes")
 
 
 def _tile_flops() -> float:
@@ -57,11 +70,14 @@ def photo_request(seed: int) -> Request:
     return Request(text, jpeg.getvalue())
 
 
-def chat_request(seed: int) -> Request:
-    return Request(np.random.default_rng(seed).integers(100, 49_000, 510).tolist())
+def token_request(seed: int, count: int) -> Request:
+    return Request(np.random.default_rng(seed).integers(100, 49_000, count).tolist())
 
 
 WORKLOADS = {
-    "photo": Workload("HuggingFaceTB/SmolVLM-256M-Instruct", photo_request, 882, 64, 49280, 13),
-    "chat": Workload("HuggingFaceTB/SmolLM2-135M-Instruct", chat_request, 510, 128, 49152),
+    "photo": _smol("HuggingFaceTB/SmolVLM-256M-Instruct", photo_request, 882, 64, 49280, tiles=13),
+    "chat": _smol(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", partial(token_request, count=510), 510, 128, 49152
+    ),
+    "4-bit": _four_bit(),
 }

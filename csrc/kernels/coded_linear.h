@@ -13,6 +13,7 @@
 constexpr Index kMaxGroup = 64;
 constexpr Index kMinGroup = 32;
 constexpr Index kStripDepth = 512;  // A decoded strip stays in the first-level cache.
+constexpr Index kStripPanel = kStripDepth * kPanel;
 constexpr int kDirectRows = std::min(kTileRows, 4);
 static_assert(kStripDepth % kMaxGroup == 0 && kStripDepth <= kMaxDepth);
 
@@ -50,8 +51,10 @@ struct Scales {
   }
 };
 
-// Half the registers are left for decoding.
-constexpr int direct_panels(Index rows) { return tile_panels(2 * rows); }
+// Four vectors hide a sum's latency, and a row's worth of registers is left for decoding.
+constexpr int direct_panels(Index rows) {
+  return std::min(tile_panels(rows + 1), 4 / kPanelVectors);
+}
 
 // R rows by P panels, over the whole depth.
 template <int R, int P, class Codes>
@@ -93,11 +96,11 @@ void direct_tile(Rows<const Input> a, const CodedMatrix& w, const Codes& shared,
 }
 
 template <class Codes, int R = 1>
-void multiply_directly(const Linear& op, const CodedMatrix& w, Range rows, Range panels,
-                       Rows<float> sums, Scratch& scratch) {
+void multiply_directly(const Linear& op, const CodedMatrix& w, const Task& task) {
   if constexpr (R < kDirectRows) {
-    if (rows.size() > R) return multiply_directly<Codes, R + 1>(op, w, rows, panels, sums, scratch);
+    if (task.rows.size() > R) return multiply_directly<Codes, R + 1>(op, w, task);
   }
+  const auto [rows, panels, sums, scratch] = task;
   Input* inputs = scratch.take<Input>(R * w.depth);
   for (Index r = 0; r < R; ++r) copy_operands(op.x[rows.begin + r], w.depth, inputs + r * w.depth);
   const Codes codes(w);
@@ -110,13 +113,13 @@ void multiply_directly(const Linear& op, const CodedMatrix& w, Range rows, Range
   }
 }
 
-// R rows by P decoded panels, which lie kStripDepth steps apart.
+// R rows by P decoded panels.
 template <int R, int P>
 void scaled_tile(const Input* a, const Input* strip, Index depth, Scales scales, Rows<float> c,
                  Fetch fetch) {
   constexpr int V = P * kPanelVectors;
   const Input* panels[P];
-  FOVEAL_UNROLL for (int p = 0; p < P; ++p) panels[p] = strip + p * kStripDepth * kPanel;
+  FOVEAL_UNROLL for (int p = 0; p < P; ++p) panels[p] = strip + p * kStripPanel;
   for (Index k = 0; k < depth;) {
     F32 sums[R][V] = {};
     for (const Index end = k + scales.group; k < end; k += kUnitSteps) {
@@ -182,14 +185,24 @@ void decode_weights(const Codes& codes, const CodedMatrix& w, Index panel, Range
   }
 }
 
-// Calls `multiply(inputs, tiling, strip, steps, own, c)` for each strip of a task: `own` panels
-// over some steps. It must decode them into `strip`, and add their product to `c`.
+// Some panels over some steps, which all the rows of a task multiply once they are decoded.
+template <class A>
+struct Strip {
+  const A* inputs;  // The rows' values at those steps.
+  const Tiling& tiling;
+  Range panels, steps;
+  A* decoded;  // A panel every kStripPanel values.
+  Rows<float> sums;
+};
+
+// `multiply(strip)` must decode a strip, and add its product to its sums.
 template <class A, class Multiply>
-void for_each_strip(const Linear& op, const CodedMatrix& w, Range rows, Range panels,
-                    Rows<float> sums, Scratch& scratch, const Multiply& multiply) {
+void for_each_strip(const Linear& op, const CodedMatrix& w, const Task& task,
+                    const Multiply& multiply) {
+  const auto [rows, panels, sums, scratch] = task;
   const Tiling tiling(rows.size(), kTileRows);
   A* inputs = scratch.take<A>(rows.size() * kOperandStride);
-  A* strip = scratch.take<A>(tiling.panels * kStripDepth * kPanel);
+  A* decoded = scratch.take<A>(tiling.panels * kStripPanel);
   for (Index k = 0; k < w.depth; k += kStripDepth) {
     const Range steps{k, std::min(k + kStripDepth, w.depth)};
     for (Index r = 0; r < rows.size(); ++r) {
@@ -197,76 +210,74 @@ void for_each_strip(const Linear& op, const CodedMatrix& w, Range rows, Range pa
     }
     for (Index first = panels.begin; first < panels.end; first += tiling.panels) {
       const Range own{first, std::min(first + tiling.panels, panels.end)};
-      const Rows<float> c{sums.data + (first - panels.begin) * kPanel, sums.stride};
-      multiply(inputs, tiling, strip, steps, own, c);
+      multiply(Strip<A>{inputs,
+                        tiling,
+                        own,
+                        steps,
+                        decoded,
+                        {sums.data + (first - panels.begin) * kPanel, sums.stride}});
     }
   }
 }
 
+// The first tiles of a strip each fetch a panel of the next strip while they multiply.
+inline Fetch plan_fetch(const CodedMatrix& w, Range panels, const Strip<Input>& strip, Index tile) {
+  if (tile >= strip.tiling.panels) return {reinterpret_cast<const char*>(strip.inputs), 0};
+  const bool is_last = strip.panels.end == panels.end;
+  const Index panel = (is_last ? panels.begin : strip.panels.end) + tile;
+  const Index k = is_last ? strip.steps.end : strip.steps.begin;
+  const float* scale = w.scale(panel, k);
+  for (Index i = 0; i * w.block < kStripDepth; ++i) __builtin_prefetch(scale + i * kPanel, 0, 2);
+  return {reinterpret_cast<const char*>(w.unit(panel, k)) - w.unit_bytes(), w.unit_bytes()};
+}
+
 template <class Codes>
-void multiply_scaled_groups(const Linear& op, const CodedMatrix& w, Range rows, Range panels,
-                            Rows<float> sums, Scratch& scratch) {
+void multiply_scaled_groups(const Linear& op, const CodedMatrix& w, const Task& task) {
   const Codes codes(w);
-  for_each_strip<Input>(
-      op, w, rows, panels, sums, scratch,
-      [&](const Input* a, const Tiling& tiling, Input* strip, Range steps, Range own,
-          Rows<float> c) {
-        for (Index p = 0; p < own.size(); ++p) {
-          decode_values(codes, w.unit(own.begin + p, steps.begin), steps.size(),
-                        strip + p * kStripDepth * kPanel);
-        }
-        const Scales scales(w, own.begin, steps.begin);
-        // Each tile fetches a panel of the next strip, until all are on their way.
-        const Index next = own.end < panels.end ? own.end : panels.begin;
-        const Index next_step = own.end < panels.end ? steps.begin : steps.end;
-        for (Index tile = 0, row = 0; tile < tiling.count; ++tile) {
-          Fetch fetch{reinterpret_cast<const char*>(a), 0};
-          if (tile < tiling.panels) {
-            fetch = {
-                reinterpret_cast<const char*>(w.unit(next + tile, next_step)) - Codes::kUnitBytes,
-                Codes::kUnitBytes};
-            const float* scale = w.scale(next + tile, next_step);
-            for (Index i = 0; i * w.block < kStripDepth; ++i)
-              __builtin_prefetch(scale + i * kPanel, 0, 2);
-          }
-          const Index height = tiling.height_of(tile);
-          kScaledTiles[tile_index(height, own.size())](
-              a + row * kOperandStride, strip, steps.size(), scales, {c[row], c.stride}, fetch);
-          row += height;
-        }
-      });
+  for_each_strip<Input>(op, w, task, [&](const Strip<Input>& strip) {
+    const auto& [inputs, tiling, panels, steps, decoded, sums] = strip;
+    for (Index p = 0; p < panels.size(); ++p) {
+      decode_values(codes, w.unit(panels.begin + p, steps.begin), steps.size(),
+                    decoded + p * kStripPanel);
+    }
+    const Scales scales(w, panels.begin, steps.begin);
+    for (Index tile = 0, row = 0; tile < tiling.count; row += tiling.height_of(tile++)) {
+      const auto run_tile = kScaledTiles[tile_index(tiling.height_of(tile), panels.size())];
+      run_tile(inputs + row * kOperandStride, decoded, steps.size(), scales,
+               {sums[row], sums.stride}, plan_fetch(w, task.panels, strip, tile));
+    }
+  });
 }
 
 template <class A, class Codes>
-void multiply_whole_weights(const Linear& op, const CodedMatrix& w, Range rows, Range panels,
-                            Rows<float> sums, Scratch& scratch) {
+void multiply_whole_weights(const Linear& op, const CodedMatrix& w, const Task& task) {
   const Codes codes(w);
   Index offsets[kMaxTilePanels];
-  for (Index p = 0; p < kMaxTilePanels; ++p) offsets[p] = p * kStripDepth * kPanel;
-  for_each_strip<A>(
-      op, w, rows, panels, sums, scratch,
-      [&](const A* a, const Tiling& tiling, A* strip, Range steps, Range own, Rows<float> c) {
-        for (Index p = 0; p < own.size(); ++p)
-          decode_weights(codes, w, own.begin + p, steps, strip + offsets[p]);
-        const Index depth = round_up(steps.size(), kDepthStep<A>);
-        multiply_strip<A>(a, tiling, {strip, offsets, own.size(), depth, depth}, 0, c, true);
-      });
+  for (Index p = 0; p < kMaxTilePanels; ++p) offsets[p] = p * kStripPanel;
+  for_each_strip<A>(op, w, task, [&](const Strip<A>& strip) {
+    const auto& [inputs, tiling, panels, steps, decoded, sums] = strip;
+    for (Index p = 0; p < panels.size(); ++p)
+      decode_weights(codes, w, panels.begin + p, steps, decoded + offsets[p]);
+    const Index depth = round_up(steps.size(), kDepthStep<A>);
+    multiply_strip<A>(inputs, tiling, {decoded, offsets, panels.size(), depth, depth}, 0, sums,
+                      true);
+  });
 }
 
+using Product = void (*)(const Linear&, const CodedMatrix&, const Task&);
+
 template <class Codes>
-constexpr auto choose_product(const CodedMatrix& w, Index rows) {
+Product choose_product(const CodedMatrix& w, Index rows) {
   if (!w.is_bf16) return multiply_whole_weights<float, Codes>;
   if (w.splits || w.block % kMinGroup || w.depth % w.block)
     return multiply_whole_weights<Input, Codes>;
   return rows <= kDirectRows ? multiply_directly<Codes> : multiply_scaled_groups<Codes>;
 }
 
-inline void coded_linear(ThreadPool& pool, const Linear& op, const CodedMatrix& w, Range all_rows) {
-  for_each_task(pool, op, w.panels, all_rows,
-                [&](Range rows, Range panels, Rows<float> sums, Scratch& scratch) {
-                  std::fill_n(sums.data, rows.size() * sums.stride, 0);
-                  const auto multiply = w.table ? choose_product<NibbleCodes>(w, rows.size())
-                                                : choose_product<ByteCodes>(w, rows.size());
-                  multiply(op, w, rows, panels, sums, scratch);
-                });
+inline void coded_linear(ThreadPool& pool, const Linear& op, const CodedMatrix& w, Range rows) {
+  const auto choose = w.table ? choose_product<NibbleCodes> : choose_product<ByteCodes>;
+  for_each_task(pool, op, w.panels, rows, [&](const Task& task) {
+    std::fill_n(task.sums.data, task.rows.size() * task.sums.stride, 0);
+    choose(w, task.rows.size())(op, w, task);
+  });
 }

@@ -41,9 +41,16 @@ constexpr std::array kFinishRows = {
     finish_rows<Activation::kNone>, finish_rows<Activation::kSilu>, finish_rows<Activation::kGelu>,
     finish_rows<Activation::kGeluTanh>, finish_rows<Activation::kQuickGelu>};
 
+// One thread's share of a layer, whose sums it must find.
+struct Task {
+  Range rows, panels;
+  Rows<float> sums;
+  Scratch& scratch;
+};
+
 template <class W>
-void multiply_task(const Linear& op, const Matrix& w, Range rows, Range panels, Rows<float> sums,
-                   Scratch& scratch) {
+void multiply_task(const Linear& op, const Matrix& w, const Task& task) {
+  const auto [rows, panels, sums, scratch] = task;
   const Index depth = w.depth, panel_size = w.panel_size();
   const Index block = round_up(ceil_div(depth, ceil_div(depth, kDepthBlock)), kPanel);
   const Tiling tiling(rows.size(), kTileRows);
@@ -76,7 +83,7 @@ inline Range share(Range range, Index index, Index parts, Index unit) {
           std::min(range.end, range.begin + units * (index + 1) / parts * unit)};
 }
 
-// Shares out a layer's outputs. `multiply(rows, panels, sums, scratch)` finds one task's sums.
+// Shares out a layer's outputs. Each task is handed to `multiply`, and then finished.
 template <class Multiply>
 void for_each_task(ThreadPool& pool, const Linear& op, Index panels, Range rows,
                    const Multiply& multiply) {
@@ -94,15 +101,12 @@ void for_each_task(ThreadPool& pool, const Linear& op, Index panels, Range rows,
     const Range own_panels = share({0, panels}, task / row_parts, panel_parts, unit);
     const Index stride = (own_panels.size() + 1) * kPanel;
     const Rows<float> sums{scratch.take<float>(own_rows.size() * stride), stride};
-    multiply(own_rows, own_panels, sums, scratch);
+    multiply(Task{own_rows, own_panels, sums, scratch});
     kFinishRows[static_cast<int>(op.activation)](op, sums, own_rows, own_panels);
   });
 }
 
-inline void linear(ThreadPool& pool, const Linear& op, const Matrix& w, Range all_rows) {
+inline void linear(ThreadPool& pool, const Linear& op, const Matrix& w, Range rows) {
   const auto multiply = w.is_bf16 ? multiply_task<bf16> : multiply_task<float>;
-  for_each_task(pool, op, w.panels, all_rows,
-                [&](Range rows, Range panels, Rows<float> sums, Scratch& scratch) {
-                  multiply(op, w, rows, panels, sums, scratch);
-                });
+  for_each_task(pool, op, w.panels, rows, [&](const Task& task) { multiply(op, w, task); });
 }

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import random_models
 from checkpoints import SIZES
 from families.reference import Inputs, TransformersReference, as_patches
-from random_checkpoint import byte_level_tokenizer, save_tokenizer, write_json
+from random_checkpoint import write_json
 
 TEKKEN = files("mistral_common") / "data" / "tekken_240911.json"
 PATCH, EDGE = 8, 96
@@ -26,25 +26,6 @@ TOWER = {
     "patch_size": PATCH,
     "rope_theta": 300.0,
 }
-CONTROLS = [
-    "<unk>",
-    "<s>",
-    "</s>",
-    "[INST]",
-    "[/INST]",
-    *(f"[{n}]" for n in range(5, 10)),
-    "[IMG]",
-    "<pad>",
-    "[IMG_BREAK]",
-    "[IMG_END]",
-]
-# Like the published one, it takes only strings from the system and the assistant.
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}{% if m.role != 'user' %}{{ m.content + eos_token }}"
-    "{% elif m.content is string %}[INST]{{ m.content }}[/INST]"
-    "{% else %}[INST]{% for part in m.content %}{{ part.text if part.type == 'text' else '[IMG]' }}"
-    "{% endfor %}[/INST]{% endif %}{% endfor %}"
-)
 MISTRAL_NAMES = {
     "language_model.model.embed_tokens": "tok_embeddings",
     "language_model.lm_head": "output",
@@ -64,42 +45,7 @@ MISTRAL_NAMES = {
 
 
 def save_hf(folder):
-    names = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
-    save_tokenizer(
-        folder,
-        byte_level_tokenizer(CONTROLS),
-        adds_bos=True,
-        tokenizer_class="PreTrainedTokenizerFast",
-        **names,
-    )
-    write_json(folder / "chat_template.json", {"chat_template": TEMPLATE})
-    preprocessor = {
-        "image_processor_type": "PixtralImageProcessor",
-        "patch_size": {"height": PATCH, "width": PATCH},
-        "size": {"longest_edge": EDGE},
-    }
-    write_json(folder / "preprocessor_config.json", preprocessor)
-    write_json(
-        folder / "processor_config.json",
-        {"processor_class": "PixtralProcessor", "patch_size": PATCH},
-    )
-    text = {
-        "model_type": "mistral",
-        "rope_theta": 1e9,
-        "rms_norm_eps": 1e-5,
-        "sliding_window": None,
-    }
-    config = {
-        "architectures": ["LlavaForConditionalGeneration"],
-        "model_type": "llava",
-        "image_seq_length": 1,
-        "image_token_index": CONTROLS.index("[IMG]"),
-        "text_config": SIZES | text,
-        "vision_config": TOWER | {"model_type": "pixtral", "hidden_act": "silu"},
-        "vision_feature_layer": -1,
-        "vision_feature_select_strategy": "full",
-    }
-    return random_models.save_model(folder, config, torch.bfloat16)
+    return random_models.save_pixtral(folder, SIZES, TOWER)
 
 
 def save_mistral(folder):
