@@ -1,6 +1,8 @@
 """The one suite that every family passes."""
 
+import copy
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import torch
 from PIL import Image, ImageOps
 
 import families
+from families.quantized import four_bit, int8, plain, quantize
 from foveal import LLM, InputError, SamplingParams
 from foveal.engine.scheduler import Scheduler
 from foveal.prompts.chat import ChatOptions
@@ -43,9 +46,9 @@ def conversation(name, images=IMAGES):
     return user("The cat", images[0], " sat on", images[1], STORY[:70])
 
 
-def error_against_reference(family, name, messages, theirs=None, **options):
+def error_against_reference(saved, messages, theirs=None, **options):
     """The distance of every logprob from the float32 reference's, then Foveal's output."""
-    folder, reference = family(name)
+    folder, reference = saved
     output = chat(
         LLM(folder, max_logprobs=-1, max_num_batched_tokens=50, **options),
         messages,
@@ -61,7 +64,7 @@ def error_against_reference(family, name, messages, theirs=None, **options):
 @backends
 def test_float32_matches_the_reference(family, name, backend):
     errors, *_ = error_against_reference(
-        family, name, conversation(name), dtype="float32", backend=backend
+        family(name), conversation(name), dtype="float32", backend=backend
     )
     assert errors.max() < 1e-4
 
@@ -70,15 +73,42 @@ def test_float32_matches_the_reference(family, name, backend):
 def test_a_mirrored_image_fails_that_comparison(family, name):
     mirrored = conversation(name, [IMAGES[0], ImageOps.mirror(IMAGES[1])])
     errors, *_ = error_against_reference(
-        family, name, mirrored, conversation(name), dtype="float32"
+        family(name), mirrored, conversation(name), dtype="float32"
     )
     assert errors[-1].max() > 100 * 1e-4
 
 
 @every_family
 def test_bfloat16_is_no_further_off_than_the_reference_s_own(family, name):
-    errors, inputs, output, exact = error_against_reference(family, name, conversation(name))
+    errors, inputs, output, exact = error_against_reference(family(name), conversation(name))
     theirs = family(name).reference.logprobs(inputs, output.outputs[0].token_ids, torch.bfloat16)
+    assert errors.mean() <= np.abs(theirs - exact).mean()
+
+
+@pytest.mark.parametrize(
+    ("name", "in_flight"),
+    # No quantized checkpoint is in Mistral's layout.
+    [(name, f) for name in families.ALL for f in (False, True) if f or name != "pixtral-mistral"],
+)
+def test_quantized_weights_match_the_reference_on_their_decoded_values(
+    family, tmp_path, name, in_flight
+):
+    folder, reference = family(name)
+    nested = four_bit(nested=True)
+    formats = [four_bit()] if in_flight else [nested, nested, int8, nested, plain]
+    quantized, decoded = quantize(reference.folder, tmp_path, formats)
+    reference = copy.copy(reference)
+    reference.folder = decoded
+    saved = (folder if in_flight else quantized), reference
+
+    def compare(**options):
+        options["quantization"] = "bitsandbytes" if in_flight else None
+        return error_against_reference(saved, conversation(name), **options)
+
+    for backend in ("native", "torch"):
+        assert compare(dtype="float32", backend=backend)[0].max() < 1e-4
+    errors, inputs, output, exact = compare()
+    theirs = reference.logprobs(inputs, output.outputs[0].token_ids, torch.bfloat16)
     assert errors.mean() <= np.abs(theirs - exact).mean()
 
 
@@ -107,8 +137,9 @@ def test_any_size_gets_the_reference_s_tokens_and_pixels(family, name):
 
 
 @every_family
-def test_chunked_batched_cached_and_preempted_runs_have_the_same_bits(family, name):
-    folder = family(name).folder
+@pytest.mark.parametrize("quantization", [None, "bitsandbytes"])
+def test_chunked_batched_cached_and_preempted_runs_have_the_same_bits(family, name, quantization):
+    load = partial(LLM, family(name).folder, quantization=quantization)
     other = (
         conversation(name, IMAGES[::-1])
         if name in families.VISION
@@ -116,7 +147,7 @@ def test_chunked_batched_cached_and_preempted_runs_have_the_same_bits(family, na
     )
     chats = [conversation(name), other, [{"role": "user", "content": "The cat"}]]
     params = SamplingParams(seed=7, max_tokens=50, ignore_eos=True, logprobs=3)
-    calm = LLM(folder, num_threads=1, max_num_batched_tokens=1024, enable_prefix_caching=False)
+    calm = load(num_threads=1, max_num_batched_tokens=1024, enable_prefix_caching=False)
     alone = [chat(calm, messages, params) for messages in chats]
 
     def together(llm):
@@ -124,12 +155,12 @@ def test_chunked_batched_cached_and_preempted_runs_have_the_same_bits(family, na
         assert [*map(answer, outputs)] == [*map(answer, alone)]
         return outputs
 
-    llm = LLM(folder, num_threads=2, max_num_batched_tokens=23)
+    llm = load(num_threads=2, max_num_batched_tokens=23)
     together(llm)
     assert together(llm)[0].num_cached_tokens > len(alone[0].prompt_token_ids) - 17
     # Room for the first two prompts, but not for their answers.
     blocks = sum(len(output.prompt_token_ids) // 16 + 2 for output in alone[:2])
-    llm = LLM(folder)
+    llm = load()
     scheduler = llm._engine.scheduler = Scheduler(
         replace(llm._engine.scheduler.capacity, blocks=blocks)
     )

@@ -105,6 +105,13 @@ def test_photos_get_transformers_token_ids_and_pixels(size):
     np.testing.assert_allclose(pixels, expected.pixel_values[0], rtol=0, atol=1e-6)
 
 
+def test_smolvlm_in_nf4_still_sees_the_cat():
+    llm = LLM(VLM, quantization="bitsandbytes")
+    messages = user(PHOTO, "Describe this photo in one sentence.")
+    output = chat(llm, messages, greedy(24, ignore_eos=False), mm_processor_kwargs=THREE_VIEWS)
+    assert " cat" in output.outputs[0].text
+
+
 def test_greedy_text_is_transformers_text():
     inputs = case(LM)[2]
     network = transformers.LlamaForCausalLM.from_pretrained(LM, dtype="float32")

@@ -56,6 +56,15 @@ def test_text_agrees(family, verify, name, flags):
     )
 
 
+def test_a_quantized_model_agrees_saved_or_in_flight(family, verify, tmp_path, capsys):
+    folder = family("llava-1.5").folder
+    assert main(["quantize", str(folder), str(tmp_path)]) == 0
+    capsys.readouterr()
+    for words in ([tmp_path], [folder, "-q", "bitsandbytes"]):
+        assert verify(*words, *IMAGE)[:2] == (0, dict.fromkeys(STAGES, "agree"))
+    assert verify(tmp_path, *IMAGE, "--reference", folder)[1]["logprobs"] == "DIFFER"
+
+
 def test_a_model_without_a_template_gets_the_bare_question(text_folder, tmp_path, verify):
     folder = checkpoints.copy_with(text_folder, tmp_path, tokenizer_config={"chat_template": None})
     status, _, printed = verify(folder, "The cat")

@@ -1,7 +1,6 @@
 """Runs a checkpoint in Foveal and then in transformers, and finds where the two first part."""
 
 import gc
-import importlib.util
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from foveal.errors import InputError
 from foveal.options import EngineOptions
 from foveal.verify import compare
 from foveal.verify.compare import Finding
+from foveal.verify.extra import require_packages
 from foveal.verify.ours import choose_dtype, run_foveal
 
 
@@ -19,8 +19,7 @@ def verify(
     options: EngineOptions, question: str, image: Image.Image | None, reference: str | None
 ) -> Iterator[Finding]:
     """`reference` is another copy of the checkpoint for transformers to load."""
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        raise InputError("foveal verify needs torch and transformers, from the extra `verify`")
+    require_packages("torch", "transformers")
     if options.tokenizer:
         raise InputError("foveal verify takes the tokenizer that comes with the model")
     from foveal.verify.reference import Reference
@@ -31,7 +30,9 @@ def verify(
     )
     theirs = Reference(locate_model(other) if reference else folder, options)
     options = replace(options, dtype=choose_dtype(folder, options))
-    yield Finding("weights", None, options.dtype)
+    yield Finding("weights", None, options.dtype + ", quantized" * theirs.is_quantized)
+    # transformers rounds the weights that it decodes to the type that they once had.
+    precision = "bfloat16" if theirs.is_quantized else options.dtype
 
     ours = run_foveal(options, question, image)
     gc.collect()  # The weights must be gone before transformers loads its own.
@@ -45,5 +46,5 @@ def verify(
     # It is fed Foveal's ids, so that one difference does not hide the rest.
     embeddings, logprobs = theirs.run(inputs, ours, options.dtype)
     if image:
-        yield compare.embeddings(ours.embeddings, embeddings, options.dtype)
-    yield compare.logprobs(ours, logprobs, options.dtype)
+        yield compare.embeddings(ours.embeddings, embeddings, precision)
+    yield compare.logprobs(ours, logprobs, precision)

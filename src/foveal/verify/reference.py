@@ -15,6 +15,7 @@ from foveal.backends.torch import TorchOps
 from foveal.errors import ModelError
 from foveal.options import EngineOptions
 from foveal.prompts.template import template_text
+from foveal.verify.extra import require_packages
 from foveal.verify.ours import Trace, conversation
 from foveal.weights.settings import Settings
 
@@ -76,6 +77,15 @@ class Reference:
             raise ModelError(
                 f"transformers has no {name} to compare with, and a checkpoint's code is never run"
             )
+        was_quantized = bool(config.section("quantization_config").values)
+        self.is_quantized = was_quantized or bool(options.quantization)
+        self._quantizing: dict[str, Any] = {}
+        if self.is_quantized:
+            require_packages("bitsandbytes", "accelerate")
+            self._quantizing["device_map"] = "cpu"
+        if self.is_quantized and not was_quantized:
+            nf4 = library.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+            self._quantizing["quantization_config"] = nf4
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()
         TorchOps("float32")  # Makes PyTorch's first calls safely.
@@ -129,9 +139,12 @@ class Reference:
         model = self._architecture.from_pretrained(
             self._folder,
             config=self._config,
-            dtype=dtype,
+            dtype=getattr(torch, dtype),
+            **self._quantizing,
             attn_implementation="eager" if capped else None,
         )
+        if self.is_quantized:
+            model = model.dequantize()
         _compute_in_float32(model)
         seen = {}
         model.get_decoder().register_forward_pre_hook(
