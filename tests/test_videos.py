@@ -209,6 +209,25 @@ def test_common_files_give_their_frames_in_order(container, codec):
     )
 
 
+def test_a_phone_s_upright_video_is_turned_upright():
+    file = io.BytesIO()
+    with av.open(file, "w", "mov") as out:
+        stream = out.add_stream("png", 10, width=170, height=90, pix_fmt="rgb24")
+        stream.set_display_rotation(-90)
+        for frame in [av.VideoFrame.from_image(FRAMES[0]), None]:
+            out.mux(stream.encode(frame))
+    [frame] = load_video(file.getvalue()).frames([0])
+    np.testing.assert_array_equal(frame, np.rot90(FRAMES[0], -1))
+
+
+def test_expanded_token_ids_bind_images_and_videos_in_their_order(qwen):
+    image = "<|vision_start|><|image_pad|><|vision_end|>"
+    media = {"multi_modal_data": {"image": [picture(), picture(90, 60)], "video": FRAMES}}
+    expected = generate(qwen, {"prompt": image + VIDEO + image} | media)
+    for ids in (expected.prompt_token_ids, qwen.get_tokenizer().encode(expected.prompt)):
+        assert answer(generate(qwen, {"prompt_token_ids": ids} | media)) == answer(expected)
+
+
 @pytest.mark.parametrize(
     ("count", "options", "chosen", "times"),
     [

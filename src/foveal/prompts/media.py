@@ -81,33 +81,29 @@ class PromptMedia:
         is_one_token = all(p.text == p.slot for p in self._placeholders.values())
         if not is_one_token and not any(queues.values()):
             return ids, []
+        # Where modalities share a slot, it goes to the one that has items.
         modality_of = {self.slot_ids[m]: m for m in sorted(queues, key=lambda m: bool(queues[m]))}
         order = [modality_of[id_] for id_ in ids if id_ in modality_of]
-        slots = Counter({m: sum(loaded.slots for loaded in queue) for m, queue in queues.items()})
         if is_one_token and Counter(order) == Counter({m: len(q) for m, q in queues.items()}):
-            expanded: list[int] = []
-            items = []
-            for place, id_ in enumerate(ids):
-                if id_ in modality_of:
-                    items.append(queues[modality_of[id_]].popleft())
-                    layout = self._tokenizer.encode(items[-1].layout, False)
-                    # A layout of one slot looks like a placeholder, but for the tokens after it.
-                    expanded += [id_] if ids[place : place + len(layout)] == layout else layout
-                else:
-                    expanded.append(id_)
-            return expanded, items
-        if Counter(order) != slots:
-            if is_one_token:
-                self._require_one_each(order, queues)
-            raise InputError(
-                "this model's placeholder is not one token, so token ids must have the layouts "
-                "of their images, or of their videos, in place already. Or give the prompt as text"
-            )
-        items, dealt = [], 0
-        while dealt < len(order) and queues[order[dealt]]:
-            items.append(queues[order[dealt]].popleft())
-            dealt += items[-1].slots
-        return ids, items + [loaded for queue in queues.values() for loaded in queue]
+            items = [queues[modality].popleft() for modality in order]
+            return self._spliced(ids, items), items
+        if Counter(order) == Counter({m: sum(i.slots for i in q) for m, q in queues.items()}):
+            return ids, _in_order_of_slots(order, queues)
+        if is_one_token:
+            self._require_one_each(order, queues)
+        raise InputError(
+            "this model's placeholder is not one token, so token ids must have the layouts "
+            "of their images, or of their videos, in place already. Or give the prompt as text"
+        )
+
+    def _spliced(self, ids: list[int], items: Sequence[Loaded]) -> list[int]:
+        layouts = (self._tokenizer.encode(loaded.layout, False) for loaded in items)
+        spliced, placeholders = [], set(self.slot_ids.values())
+        for place, id_ in enumerate(ids):
+            tokens = next(layouts) if id_ in placeholders else [id_]
+            # A layout of one slot looks like a placeholder, but for the tokens after it.
+            spliced += [id_] if ids[place : place + len(tokens)] == tokens else tokens
+        return spliced
 
     def _load(self, sources: Sources, overrides: Mapping[str, Any], max_length: int) -> Queues:
         chosen = self._defaults | dict(overrides)
@@ -152,3 +148,12 @@ class PromptMedia:
                     f"the prompt has {found} {placeholder.text} placeholder(s) "
                     f"for {given} {modality}(s); it needs exactly one for each"
                 )
+
+
+def _in_order_of_slots(order: Sequence[str], queues: Queues) -> list[Loaded]:
+    """`order` has each slot's modality. Items that misfit it go last, for `locate` to refuse."""
+    items, dealt = [], 0
+    while dealt < len(order) and queues[order[dealt]]:
+        items.append(queues[order[dealt]].popleft())
+        dealt += items[-1].slots
+    return items + [loaded for queue in queues.values() for loaded in queue]

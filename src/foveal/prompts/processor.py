@@ -90,6 +90,8 @@ class PromptProcessor:
         # As in transformers, a text model's template writes all its special tokens, and a vision
         # model's may leave BOS to the tokenizer.
         tokenization = self._tokenization(tokenization_kwargs, None if self.media else False)
+        if tokenization.add_special_tokens and not isinstance(body, str):
+            raise InputError("add_special_tokens cannot be on: Tekken's chats have their own BOS")
         overrides = checks.mapping("mm_processor_kwargs", mm_processor_kwargs)
         token_ids, media = self._tokenize(body, sources, overrides, tokenization)
         text = unmarked(body) if isinstance(body, str) else self.tokenizer.decode(body)
