@@ -12,7 +12,7 @@
 
 constexpr Index kMaxGroup = 64;
 constexpr Index kMinGroup = 32;
-constexpr Index kStripDepth = 512;  // A decoded strip stays in the first-level cache.
+constexpr Index kStripDepth = 512;  // A decoded strip stays in a core's own cache.
 constexpr Index kStripPanel = kStripDepth * kPanel;
 constexpr int kDirectRows = std::min(kTileRows, 4);
 static_assert(kStripDepth % kMaxGroup == 0 && kStripDepth <= kMaxDepth);
