@@ -22,15 +22,13 @@ def parser() -> argparse.ArgumentParser:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from foveal.engine.startup import locate_model, open_ops, read_config
+    from foveal.engine.loading import locate_model, open_checkpoint, open_ops, read_config
     from foveal.weights.bitsandbytes.saving import save_nf4
-    from foveal.weights.checkpoint import Checkpoint
-    from foveal.weights.layout import Layout
 
     options = engine_options(arguments)
     folder = locate_model(options)
     read_config(folder, options)
-    checkpoint = Checkpoint(Layout().weight_files(folder))
+    checkpoint = open_checkpoint(folder, options)
     if checkpoint.is_quantized:
         raise ModelError(f"{folder} is quantized already")
     if checkpoint.rotates_neighbours or not (folder / "config.json").is_file():

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from PIL import Image
 
-from foveal.engine.startup import locate_model
+from foveal.engine.loading import locate_model
 from foveal.errors import InputError
 from foveal.options import EngineOptions
 from foveal.verify import compare

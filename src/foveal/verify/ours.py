@@ -9,14 +9,13 @@ from PIL import Image
 from foveal import host
 from foveal.arrays import Floats
 from foveal.engine.engine import Engine
-from foveal.engine.startup import read_layout
+from foveal.engine.loading import open_checkpoint
 from foveal.errors import InputError, ModelError
 from foveal.inputs import Message
 from foveal.options import EngineOptions
 from foveal.prompts.chat import ChatOptions
 from foveal.prompts.tokenizer import TekkenTokenizer
 from foveal.sampling_params import RequestOutputKind, SamplingParams
-from foveal.weights.checkpoint import Checkpoint
 
 ANSWER_TOKENS = 16
 TOP_TOKENS = 5
@@ -47,7 +46,7 @@ def choose_dtype(folder: Path, options: EngineOptions) -> str:
     """float32 shows far smaller faults, so `auto` takes it wherever it fits."""
     if options.dtype != "auto":
         return "float32" if options.dtype == "float32" else "bfloat16"
-    parameters = Checkpoint(read_layout(options).weight_files(folder)).parameters
+    parameters = open_checkpoint(folder, options).parameters
     return "float32" if 4 * parameters + SPARE_BYTES < host.available_memory() else "bfloat16"
 
 

@@ -61,14 +61,21 @@ class BufferPool:
     def __init__(self, parent: "BufferPool | None" = None) -> None:
         self._parent = parent
         self._free: defaultdict[int, list[Array]] = defaultdict(list)
-        self.total_bytes = 0
+        self._touched: dict[int, int] = {}  # The most that was asked of each buffer, by its id.
+
+    @property
+    def total_bytes(self) -> int:
+        """What its buffers commit. The rest of each is never touched."""
+        return sum(self._touched.values())
 
     def take(self, size: int) -> Array:
-        size = max(PAGE, 1 << (size - 1).bit_length())
-        if self._free[size]:
-            return self._free[size].pop()
-        self.total_bytes += size
-        return self._parent.take(size) if self._parent else reserve(size)
+        rounded = max(PAGE, 1 << (size - 1).bit_length())
+        if self._free[rounded]:
+            buffer = self._free[rounded].pop()
+        else:
+            buffer = self._parent.take(rounded) if self._parent else reserve(rounded)
+        self._touched[id(buffer)] = max(self._touched.get(id(buffer), PAGE), size)
+        return buffer
 
     def give_back(self, buffer: Array) -> None:
         self._free[len(buffer)].append(buffer)

@@ -1,0 +1,113 @@
+"""From options to a back end, and to a checkpoint's config, tokenizer and model."""
+
+import logging
+import os
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from foveal import host
+from foveal.backends import open_backend
+from foveal.backends.ops import BYTES_PER_VALUE, Ops, Precision
+from foveal.engine.memory import MemoryBudget
+from foveal.errors import ModelError
+from foveal.models import find_family
+from foveal.models.base import Family, Model
+from foveal.options import EngineOptions
+from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
+from foveal.weights import hub, mistral
+from foveal.weights.bitsandbytes.nf4 import Quantizer
+from foveal.weights.checkpoint import Checkpoint
+from foveal.weights.layout import MISTRAL_CONFIG, Layout
+from foveal.weights.settings import Settings
+from foveal.weights.source import Weights
+
+logger = logging.getLogger("foveal")
+
+
+def open_ops(options: EngineOptions) -> Ops:
+    return open_backend(options.backend, _precision(options.dtype), _threads(options))
+
+
+def _precision(dtype: str) -> Precision:
+    if dtype == "float16":
+        logger.warning("float16 runs as bfloat16 on a CPU")
+    return "float32" if dtype == "float32" else "bfloat16"
+
+
+def _threads(options: EngineOptions) -> int:
+    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    from_environment = int(requested) if requested.isdecimal() else None
+    return options.num_threads or from_environment or host.usable_cores()
+
+
+def _layout(options: EngineOptions) -> Layout:
+    return Layout(options.config_format, options.tokenizer_mode, options.load_format)
+
+
+def _locate(name: str, options: EngineOptions, **keywords: Any) -> Path:
+    cache, token = options.download_dir, options.hf_token
+    return hub.locate(name, cache_dir=cache, token=token, layout=_layout(options), **keywords)
+
+
+def locate_model(options: EngineOptions) -> Path:
+    vet = partial(read_config, options=options)
+    return _locate(options.model, options, revision=options.revision, vet=vet)
+
+
+def open_tokenizer(model_folder: Path, options: EngineOptions) -> Tokenizer:
+    folder = model_folder
+    if options.tokenizer and options.tokenizer != options.model:
+        folder = _locate(options.tokenizer, options, weights=False)
+    return load_tokenizer(folder, options.tokenizer_mode, options.chat_template)
+
+
+def open_checkpoint(folder: Path, options: EngineOptions) -> Checkpoint:
+    return Checkpoint(_layout(options).weight_files(folder))
+
+
+def read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]:
+    path = _layout(options).config_file(folder)
+    config = Settings.read(path)
+    if path.name == MISTRAL_CONFIG:
+        config = mistral.hf_config(config)
+    config = config.overridden(options.hf_overrides or {})
+    family = find_family(config)
+    if (quantization := config.section("quantization_config")).values:
+        # The first bitsandbytes configs named no method.
+        is_early = {"load_in_4bit", "load_in_8bit"} & quantization.values.keys()
+        method = quantization.get(
+            "quant_method", "bitsandbytes" if is_early else "an unknown method"
+        )
+        if method != "bitsandbytes":
+            raise ModelError(f"{folder} is quantized with {method}; only bitsandbytes is supported")
+    return config, family
+
+
+def load_model(
+    family: Family,
+    config: Settings,
+    checkpoint: Checkpoint,
+    ops: Ops,
+    budget: MemoryBudget,
+    quantizes: bool,
+) -> Model:
+    quantizer, remedy = None, "Use a smaller model"
+    # A quantized checkpoint has left its other layers in 16 bits on purpose.
+    if quantizes and not checkpoint.is_quantized:
+        quantizer = Quantizer(
+            ops, {name: t.shape for name, t in checkpoint.plain_tensors().items()}
+        )
+    elif not checkpoint.is_quantized:
+        remedy += ", or quantization='bitsandbytes'"
+    form = "their quantized form" if quantizer or checkpoint.is_quantized else ops.precision
+    budget.spend(
+        checkpoint.memory_bytes(BYTES_PER_VALUE[ops.precision], quantizer),
+        f"the model's {checkpoint.parameters:,} weights in {form}",
+        remedy + (", or dtype='bfloat16'" if ops.precision == "float32" else ""),
+    )
+    with quantizer or nullcontext():
+        model = family.build(config, Weights(checkpoint, ops, quantizer))
+    checkpoint.require_all_used()
+    return model
