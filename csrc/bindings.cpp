@@ -92,6 +92,7 @@ auto exact(const char* name) { return nb::arg(name).noconvert(); }
 }  // namespace
 
 NB_MODULE(_kernels, module) {
+  nb::set_leak_warnings(false);  // An engine that is alive at exit is no fault of its user's.
   module.attr("PANEL") = kPanel;
   module.attr("UNIT_STEPS") = kUnitSteps;
   module.attr("BLOCK_TOKENS") = kBlockTokens;
