@@ -2,6 +2,7 @@
 
 from foveal.backends.ops import Ops, Precision
 from foveal.errors import InputError
+from foveal.extras import needs_extra
 
 
 def open_backend(name: str, precision: Precision, threads: int) -> Ops:
@@ -12,5 +13,5 @@ def open_backend(name: str, precision: Precision, threads: int) -> Ops:
     try:
         from foveal.backends.torch import TorchOps
     except ModuleNotFoundError as error:
-        raise InputError(f"backend='torch' needs PyTorch (pip install torch): {error}") from error
+        raise InputError(needs_extra("backend='torch'", "torch")) from error
     return TorchOps(precision)

@@ -12,6 +12,7 @@ from PIL import Image
 
 from foveal.arrays import Array
 from foveal.errors import InputError
+from foveal.extras import needs_extra
 from foveal.media import limits
 from foveal.media.image_file import File, open_file
 
@@ -98,7 +99,7 @@ class VideoFile:
         try:
             import av
         except ModuleNotFoundError as error:
-            raise InputError("a video file needs PyAV, from the extra `media`") from error
+            raise InputError(needs_extra("a video file", "media")) from error
         # The decoder's own limit also holds while the file is probed, and if the size changes.
         bounded = {"max_pixels": str(min(limits.PIXELS.value, 2**31 - 1))}
         options, cause = {"format_whitelist": FORMATS} | bounded, ""

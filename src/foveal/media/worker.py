@@ -10,6 +10,7 @@ import threading
 from typing import Any
 
 from foveal.errors import InputError
+from foveal.extras import needs_extra
 from foveal.media import worker_main
 from foveal.media.limits import DECODE_SECONDS
 from foveal.media.worker_main import MAX_MEMORY, Reply, receive, send
@@ -26,8 +27,7 @@ class Worker:
 
     def ask(self, data: bytes, **arguments: Any) -> Reply:
         if importlib.util.find_spec(self._module) is None:
-            kind = self._job.upper()
-            raise InputError(f"a {kind} file needs {self._module}, from the extra `media`")
+            raise InputError(needs_extra(f"a {self._job.upper()} file", "media"))
         seconds = DECODE_SECONDS.value
         with self._lock:
             try:

@@ -13,6 +13,7 @@ from foveal.arrays import Floats
 from foveal.backends.native.board import Board
 from foveal.backends.ops import Group
 from foveal.errors import InputError
+from foveal.extras import needs_extra
 
 MEETING_TIME = timedelta(minutes=2)
 # A slow rank is no fault, and one that hangs is noticed by its crew.
@@ -91,7 +92,5 @@ def _distributed() -> Any:
     try:
         import torch.distributed
     except ModuleNotFoundError as error:
-        raise InputError(
-            f"ranks that share no memory need PyTorch (pip install torch): {error}"
-        ) from error
+        raise InputError(needs_extra("a group of ranks that share no memory", "torch")) from error
     return torch.distributed

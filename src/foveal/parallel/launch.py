@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from foveal.errors import InputError
+from foveal.extras import needs_extra
 from foveal.options import EngineOptions
 from foveal.parallel.crew import Crew, Link, RemoteCrew, Solo
 from foveal.parallel.rank import Rank
@@ -47,7 +48,7 @@ def _on_ray(
     try:
         from foveal.parallel import ray_cluster
     except ModuleNotFoundError as error:
-        raise InputError(f"the back end 'ray' needs Ray (pip install ray): {error}") from error
+        raise InputError(needs_extra("the back end 'ray'", "ray")) from error
 
     ray_cluster.connect()
     count = ray_cluster.cores_per_rank(size * replicas, threads)

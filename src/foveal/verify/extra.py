@@ -3,8 +3,9 @@
 import importlib.util
 
 from foveal.errors import InputError
+from foveal.extras import needs_extra
 
 
 def require_packages(*names: str) -> None:
     if not all(map(importlib.util.find_spec, names)):
-        raise InputError(f"foveal verify needs {' and '.join(names)}, from the extra `verify`")
+        raise InputError(needs_extra("foveal verify", "verify"))

@@ -12,6 +12,7 @@ import numpy as np
 
 from foveal import checks
 from foveal.errors import InputError, ModelError
+from foveal.extras import needs_extra
 from foveal.inputs import Message
 from foveal.prompts.guard import unmarked
 from foveal.prompts.tokenizer.base import Tokenizer, require_unicode
@@ -24,7 +25,7 @@ class TekkenTokenizer(Tokenizer):
             from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
             from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
         except ModuleNotFoundError as error:
-            raise ModelError(f"{path} needs mistral-common, from the extra `mistral`") from error
+            raise ModelError(needs_extra(str(path), "mistral")) from error
         try:
             self._mistral: Any = MistralTokenizer.from_file(path)
         except Exception as error:  # It reports a bad file by whatever fails first.
