@@ -21,7 +21,6 @@ settings.load_profile("seeded")
 
 # This makes PyTorch's first calls safely, which transformers as an oracle needs too.
 TorchOps("float32")
-os.environ["TORCHDYNAMO_DISABLE"] = "1"  # bitsandbytes would spend longer compiling than running.
 if "PYTEST_XDIST_WORKER" in os.environ:  # The other test processes have the other cores.
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -19,7 +19,7 @@ EDITS = LogitEdits(
 
 
 @pytest.fixture
-def native(isa):
+def ops(isa):
     return NativeOps(open_device(2), "float32")
 
 
@@ -45,40 +45,40 @@ def sample(ops, logits, draws):
         Draw(temperature=1.5, min_p=0.01, top_k=20, top_p=0.8, edits=EDITS),
     ],
 )
-def test_draws(native, size, draw):
+def test_draws(ops, size, draw):
     logits = np.random.default_rng(size).standard_normal(size, np.float32) * 2
     draws = [draw._replace(uniform=point) for point in np.linspace(0.001, 0.999, 101)]
-    assert sample(native, logits, draws) == sample(TorchOps("float32"), logits, draws)
+    assert sample(ops, logits, draws) == sample(TorchOps("float32"), logits, draws)
 
 
-def test_the_ends_of_the_unit_interval_give_tokens_that_were_kept(native):
+def test_the_ends_of_the_unit_interval_give_tokens_that_were_kept(ops):
     logits = np.zeros(100, np.float32)
     logits[[40, 41, 70]] = 5, 6, 5.5
     draws = [Draw(temperature=1, top_k=3, uniform=point) for point in (0, 1 - 2**-53)]
-    assert sample(native, logits, draws) == [40, 70]
+    assert sample(ops, logits, draws) == [40, 70]
 
 
-def test_ties_go_to_the_lower_id_when_greedy_and_all_stay_at_a_cutoff(native):
+def test_ties_go_to_the_lower_id_when_greedy_and_all_stay_at_a_cutoff(ops):
     logits = np.array([0, 3, 1, 3, 3], np.float32)
-    assert sample(native, logits, [Draw()]) == [1]
+    assert sample(ops, logits, [Draw()]) == [1]
     draws = [Draw(temperature=1, top_k=2, uniform=point) for point in (0.1, 0.5, 0.9)]
-    assert sample(native, logits, draws) == [1, 3, 4]
+    assert sample(ops, logits, draws) == [1, 3, 4]
 
 
 @pytest.mark.parametrize("logits", [[1, np.nan, 2], [1, np.inf, 2], [-np.inf] * 3])
-def test_logits_without_a_finite_largest_give_no_token(native, logits):
+def test_logits_without_a_finite_largest_give_no_token(ops, logits):
     draws = [Draw(), Draw(temperature=1, top_p=0.5)]
-    for ops in (native, TorchOps("float32")):
-        assert sample(ops, np.array(logits, np.float32), draws) == [-1, -1]
+    for each in (ops, TorchOps("float32")):
+        assert sample(each, np.array(logits, np.float32), draws) == [-1, -1]
 
 
 @pytest.mark.parametrize(("size", "top"), [(1, 1), (37, 0), (37, 37), (49_153, 20)])
-def test_scores(native, size, top):
+def test_scores(ops, size, top):
     generator = np.random.default_rng(0)
     logits = (generator.standard_normal((4, size), np.float32) * 4).round(1)  # With ties.
     rows, tokens = np.array([3, 0, 3], np.int32), generator.integers(0, size, 3, np.int32)
     actual, expected = (
-        ops.score(ops.tensor(logits), rows, tokens, top) for ops in (native, TorchOps("float32"))
+        each.score(each.tensor(logits), rows, tokens, top) for each in (ops, TorchOps("float32"))
     )
     for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)

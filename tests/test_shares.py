@@ -14,7 +14,7 @@ from families.quantized import four_bit, int8
 from foveal import InputError
 from foveal.backends.native import NativeOps, memory, open_device
 from foveal.backends.native.board import Board
-from foveal.parallel.seats import BINDING, Cores, divide_cores
+from foveal.parallel.seats import BINDING, Hardware, divide_cores
 from foveal.parallel.shares import feature_share, head_share
 from foveal.weights.bitsandbytes.nf4 import Quantizer
 from foveal.weights.checkpoint import Checkpoint
@@ -107,20 +107,23 @@ def two_sockets(tmp_path, monkeypatch):
 
 
 def test_ranks_get_whole_cores_of_one_node(two_sockets):
-    assert divide_cores(2, None, two_sockets) == [Cores(4, [0, 4, 2, 6]), Cores(4, [1, 5, 3, 7])]
+    assert divide_cores(2, None, two_sockets) == [
+        Hardware(4, [0, 4, 2, 6]),
+        Hardware(4, [1, 5, 3, 7]),
+    ]
     assert [own.pinned for own in divide_cores(4, 1, two_sockets)] == [
         [0, 4],
         [2, 6],
         [1, 5],
         [3, 7],
     ]
-    assert divide_cores(9, None, two_sockets) == [Cores(1)] * 9
-    assert divide_cores(2, 5, two_sockets) == [Cores(5)] * 2
+    assert divide_cores(9, None, two_sockets) == [Hardware(1)] * 9
+    assert divide_cores(2, 5, two_sockets) == [Hardware(5)] * 2
 
 
 def test_vllm_s_binding_is_followed_or_refused(two_sockets, monkeypatch):
     monkeypatch.setenv(BINDING, "0-2|5,7")
-    assert divide_cores(2, None) == [Cores(3, [0, 1, 2]), Cores(2, [5, 7])]
+    assert divide_cores(2, None) == [Hardware(3, [0, 1, 2]), Hardware(2, [5, 7])]
     for binding in ("0-2", "0|x", "0|8", "3-1|4"):
         monkeypatch.setenv(BINDING, binding)
         with pytest.raises(InputError, match=BINDING):

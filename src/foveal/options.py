@@ -16,11 +16,8 @@ MAX_RANKS = 256
 # vLLM options that cannot change what Foveal does. Any value is accepted.
 NO_EFFECT = {
     "trust_remote_code": "a checkpoint's code is never run",
-    "enforce_eager": "there is no compilation to turn off",
     "disable_log_stats": "no statistics are logged",
-    "disable_custom_all_reduce": "every all-reduce gives the same bits",
-    "skip_mm_profiling": "memory is sized from shapes, without a trial run",
-    "cpu_offload_gb": "the weights are in the CPU's memory already",
+    "disable_custom_all_reduce": "there is none: GPUs use NCCL",
     "swap_space": "a preempted request is recomputed, not swapped",
     "guided_decoding_backend": "llguidance does the work of any",
 }
@@ -72,9 +69,10 @@ class EngineOptions:
     download_dir: str | None = option(None, str, "the hub cache to use")
     hf_token: str | bool | None = option(None, str, "the token for a gated model")
     hf_overrides: dict[str, Any] | None = option(None, dict, "changes to config.json")
-    dtype: Any = option("auto", str, "auto, bfloat16 or float32; float16 runs as bfloat16")
+    dtype: Any = option("auto", str, "auto (bfloat16), float32, or on a GPU float16")
     quantization: str | None = option(None, str, "bitsandbytes (NF4), or w8a8 for 8-bit products")
-    device: str = option("auto", str, "auto or cpu")
+    device: str = option("auto", str, "auto, cpu or cuda")
+    enforce_eager: bool = option(False, bool, "on a GPU, capture no CUDA graphs")
     backend: str = option("auto", str, "auto, native or torch")
     num_threads: int | None = option(None, int, "per rank; default: OMP_NUM_THREADS, or all cores")
     tensor_parallel_size: int = option(1, int, "the processes that each hold a part of the model")
@@ -87,7 +85,11 @@ class EngineOptions:
     max_num_batched_tokens: int = option(512, int, "the tokens of one step")
     max_logprobs: int = option(20, int, "the most logprobs per token; -1 is no limit")
     kv_cache_memory_bytes: int | None = option(None, int, "the most that the KV cache takes")
-    gpu_memory_utilization: float | None = option(None, float, "the share of RAM to use in all")
+    gpu_memory_utilization: float | None = option(
+        None, float, "the share of memory to use; default: 0.92 of a GPU's"
+    )
+    skip_mm_profiling: bool = option(False, bool, "on a GPU, set nothing aside for the tower")
+    cpu_offload_gb: float = option(0, float, "on a GPU, only 0 is supported")
     enable_prefix_caching: bool = option(True, bool, "reuse the KV of a prompt's known start")
     speculative_config: dict[str, Any] | None = option(None, dict, "guess tokens by n-gram lookup")
     slim_weights: bool = option(
@@ -130,7 +132,7 @@ class EngineOptions:
         self.dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = DTYPE_ALIASES.get(self.dtype, self.dtype)
         checks.one_of("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32"))
-        checks.one_of("device", self.device, ("auto", "cpu"))
+        checks.one_of("device", self.device, ("auto", "cpu", "cuda"))
         checks.one_of("backend", self.backend, ("auto", "native", "torch"))
         checks.one_of("tokenizer_mode", self.tokenizer_mode, FORMATS)
         checks.one_of("config_format", self.config_format, FORMATS)
@@ -152,6 +154,9 @@ class EngineOptions:
             raise InputError("num_threads is for the native back end; call torch.set_num_threads")
         if self.slim_weights and (self.backend == "torch" or self.dtype == "float32"):
             raise InputError("slim_weights is for bfloat16 on the native back end")
+        checks.number("cpu_offload_gb", self.cpu_offload_gb, low=0)
+        if self.device == "cuda" and self.needs_cpu:
+            raise InputError(f"device='cuda' cannot be used: {self.needs_cpu}")
         if self.kv_cache_memory_bytes is not None:
             size = checks.positive("kv_cache_memory_bytes", self.kv_cache_memory_bytes)
             self.kv_cache_memory_bytes = int(size)
@@ -165,6 +170,18 @@ class EngineOptions:
         self._check_parallelism()
         check_kinds(self)
         self.speculation = _speculation(self.speculative_config)
+
+    @property
+    def needs_cpu(self) -> str | None:
+        """Why no GPU can honour these options."""
+        asked = {
+            "backend='native'": self.backend == "native",
+            "num_threads": self.num_threads,
+            "quantization='w8a8'": self.quantization == "w8a8",
+            "slim_weights": self.slim_weights,
+            "cpu_offload_gb": self.cpu_offload_gb,
+        }
+        return next((f"{name} is not supported on a GPU" for name in asked if asked[name]), None)
 
     def _check_parallelism(self) -> None:
         for name in ("tensor_parallel_size", "data_parallel_size"):

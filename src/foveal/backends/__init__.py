@@ -1,4 +1,4 @@
-"""The Ops protocol and its two implementations."""
+"""The Ops protocol and its implementations."""
 
 from foveal.backends.ops import Ops, Precision
 from foveal.errors import InputError

@@ -1,7 +1,7 @@
 """What a model may ask of a back end.
 
-Activations are float32 and two-dimensional, tokens by features. Indices are int32. Only the back
-end that made a tensor, matrix or cache knows what is inside it.
+Activations are two-dimensional, tokens by features, and come and go as float32. Indices are int32.
+Only the back end that made a tensor, matrix or cache knows what is inside it.
 """
 
 import math
@@ -17,12 +17,14 @@ from foveal.backends.coded import CodedMatrix
 Tensor: TypeAlias = Any
 Matrix: TypeAlias = Any
 KVCache: TypeAlias = Any
+# Rows of float32 that can be sliced and assigned: a NumPy array, or on a GPU a PyTorch tensor.
+Held: TypeAlias = Any
 
-Precision: TypeAlias = Literal["bfloat16", "float32"]
+Precision: TypeAlias = Literal["bfloat16", "float16", "float32"]
 Activation: TypeAlias = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 BLOCK_TOKENS = 16
-BYTES_PER_VALUE: dict[Precision, int] = {"bfloat16": 2, "float32": 4}
+BYTES_PER_VALUE: dict[Precision, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
 class StoredMatrix(Protocol):
@@ -55,7 +57,7 @@ class Paging(NamedTuple):
 
     cache: KVCache
     # Per sequence: its first row, its rows, its length with those rows, and the index of its
-    # first block in `block_ids`.
+    # first block in `block_ids`. They are in order of rows, and may be followed by zeros.
     sequences: Tensor
     block_ids: Tensor
 
@@ -102,10 +104,15 @@ class Scores(NamedTuple):
 
 
 class Input(NamedTuple):
-    """The type and largest shape of an input of a recording. Its first axis may vary."""
+    """The type and largest shape of an input of a recording. Its first axis may vary.
+
+    A back end may pad a replay's first input with rows of zeros. Each other input is then padded
+    to `per_row` rows for each of the first one's. A replay in which one has more is not padded.
+    """
 
     shape: tuple[int, ...]
     dtype: type[np.generic] = np.int32
+    per_row: int = 1
 
 
 class Rows(NamedTuple):
@@ -121,10 +128,10 @@ class Group(Protocol):
     rank: int
     size: int
 
-    def all_reduce(self, x: Floats) -> None:
-        """Overwrites `x` with the sum of every rank's, added in order of rank."""
+    def all_reduce(self, x: Held) -> None:
+        """Overwrites `x` with the sum of every rank's. On a CPU they are added in order of rank."""
 
-    def all_gather(self, x: Floats, widths: Sequence[int], out: Floats) -> None:
+    def all_gather(self, x: Held, widths: Sequence[int], out: Held) -> None:
         """Puts every rank's `x`, of these widths, side by side."""
 
 
@@ -133,8 +140,8 @@ class Replay(Protocol):
     def memory_bytes(self) -> int:
         """The memory set aside for the largest inputs."""
 
-    def __call__(self, *inputs: Array) -> Sequence[Tensor]:
-        """The outputs are valid until the next call."""
+    def __call__(self, *inputs: Array | Held) -> Sequence[Tensor]:
+        """The outputs are valid until the next call, and may end in rows of padding."""
 
 
 class Job(Protocol):
@@ -150,7 +157,7 @@ class Job(Protocol):
     def advance(self, flops: float) -> float:
         """Does about this much, and always something. Returns what it did."""
 
-    def result(self) -> Floats: ...
+    def result(self) -> Held: ...
 
 
 class Ops(Protocol):
@@ -275,7 +282,7 @@ class Ops(Protocol):
         """Each row's largest, if all of them lead by more than a rising function could blur."""
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        """One draw per row. Gives -1 where the largest logit is not finite. `logits` is kept."""
+        """A token for each draw's row: -1 if its largest logit is not finite. `logits` is kept."""
 
     def score(self, logits: Tensor, rows: Indices, tokens: Indices, top: int) -> Scores: ...
 

@@ -1,18 +1,17 @@
-"""Shares the views of waiting images among the towers, and holds the embeddings."""
+"""Shares the views of waiting images among the towers. The ranks keep the embeddings."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
-from foveal.arrays import Floats
-from foveal.engine.worker import Worker
+from foveal.engine.worker import Task, Worker
 from foveal.errors import EngineError
 from foveal.media.views import View
 from foveal.models.processor import Item
 from foveal.parallel.crew import Crew
+from foveal.runner.embeddings import Encoded
 
 SAMPLED_BYTES = 509  # Of a view, to rule out most twins without reading it whole.
 
@@ -29,12 +28,7 @@ class _Progress:
     item: Item
     twins: list[int]  # For each view, the first that is identical to it. Only those are encoded.
     unassigned: list[int]  # The largest is last, and goes first.
-    done: dict[int, Floats] = field(default_factory=dict)
-
-
-class _Task(NamedTuple):
-    key: str
-    view: int
+    rows: dict[int, int] = field(default_factory=dict)  # Of the views that are done.
 
 
 class Encoder:
@@ -45,45 +39,51 @@ class Encoder:
 
     def __init__(self, crew: Crew, lanes: int) -> None:
         self._crew = crew
-        self._tasks: list[_Task | None] = [None] * lanes
+        self._tasks: list[Task | None] = [None] * lanes
         self._started: dict[str, _Progress] = {}
         self._is_ready = True
-        self.outputs: dict[str, Floats] = {}
+        self.sizes: dict[str, int] = {}  # The embeddings of each item that is done.
 
-    def advance(self, items: Mapping[str, Item], flops: float) -> None:
-        """Works on the items in order, for about this many FLOPs in each lane."""
-        self.outputs |= {k: i.embeddings for k, i in items.items() if i.embeddings is not None}
-        while flops > 0 and self._assign(items):
-            advances = self._crew.call_all(Worker.advance_view, flops)
+    def advance(self, items: Mapping[str, Item], flops: float) -> float:
+        """Works on the items in order, for this many FLOPs in each lane. Returns that, or more."""
+        for key, item in items.items():
+            if item.embeddings is not None:
+                self._finish(key, len(item.embeddings), Worker.put_embeddings, item.embeddings)
+        spent = 0.0
+        while spent < flops and self._assign(items):
+            advances = self._crew.call_all(Worker.advance_view, flops - spent)
             for lane, (task, advance) in enumerate(zip(self._tasks, advances, strict=False)):
                 if task and advance.error:
                     raise ItemFailure(task.key) from advance.error
-                if task and advance.embeddings is not None:
+                if task and advance.rows is not None:
                     self._tasks[lane] = None
-                    self._keep(task, advance.embeddings)
-            flops -= max(advance.flops for advance in advances)
+                    self._count(task, advance.rows)
+            spent += max(advance.flops for advance in advances)
+        return max(spent, flops)
 
-    def drop(self, keys: Iterable[str]) -> None:
+    def drop(self, keys: Collection[str]) -> None:
+        if not keys:
+            return
         for key in keys:
             self._started.pop(key, None)
-            self.outputs.pop(key, None)
-        tasks = enumerate(self._tasks)
-        if lanes := [lane for lane, task in tasks if task and task.key not in self._started]:
-            with contextlib.suppress(EngineError):  # Ranks that have stopped hold nothing.
-                self._begin(dict.fromkeys(lanes))
+            self.sizes.pop(key, None)
+        lanes = [lane for lane, task in enumerate(self._tasks) if task and task.key in keys]
+        with contextlib.suppress(EngineError):  # Ranks that have stopped hold nothing.
+            self._begin(dict.fromkeys(lanes))
+            self._crew.call_all(Worker.drop_embeddings, keys)
 
     def clear(self) -> None:
-        self.drop([*self._started, *self.outputs])
+        self.drop([*self._started, *self.sizes])
 
     def _assign(self, items: Mapping[str, Item]) -> bool:
         """Gives the free lanes views. True if there is work that can start at once."""
         free = [lane for lane, task in enumerate(self._tasks) if task is None]
-        tasks: dict[int, _Task | None] = {}
+        tasks: dict[int, Task | None] = {}
         for key, item in items.items():
-            if free and key not in self.outputs:
+            if free and key not in self.sizes:
                 progress = self._started[key] = self._started.get(key) or _planned(item)
                 while free and progress.unassigned:
-                    tasks[free.pop(0)] = _Task(key, progress.unassigned.pop())
+                    tasks[free.pop(0)] = Task(key, progress.unassigned.pop())
         if tasks:
             self._begin(tasks)
         if not any(self._tasks):
@@ -91,20 +91,30 @@ class Encoder:
         self._is_ready = self._is_ready or all(self._crew.call_all(Worker.is_view_ready))
         return self._is_ready
 
-    def _begin(self, tasks: Mapping[int, _Task | None]) -> None:
-        arguments: dict[int, tuple[View | None]] = {}
+    def _begin(self, tasks: Mapping[int, Task | None]) -> None:
+        arguments: dict[int, tuple[Task | None, View | None]] = {}
         for lane, task in tasks.items():
             self._tasks[lane], self._is_ready = task, False
             view = self._started[task.key].item.views[task.view] if task else None
-            arguments |= dict.fromkeys(range(lane, self._crew.size, len(self._tasks)), (view,))
+            arguments |= dict.fromkeys(range(lane, self._crew.size, len(self._tasks)), (task, view))
         self._crew.call(Worker.begin_view, arguments)
 
-    def _keep(self, task: _Task, embeddings: Floats) -> None:
+    def _count(self, task: Task, rows: int) -> None:
         progress = self._started[task.key]
-        progress.done[task.view] = embeddings
-        if progress.done.keys() >= set(progress.twins):
-            done = [progress.done[twin] for twin in self._started.pop(task.key).twins]
-            self.outputs[task.key] = np.concatenate(done) if len(done) > 1 else done[0]
+        progress.rows[task.view] = rows
+        if progress.rows.keys() >= set(progress.twins):
+            views = [Encoded(twin, progress.rows[twin]) for twin in progress.twins]
+            self._finish(task.key, sum(view.rows for view in views), Worker.gather_views, views)
+            del self._started[task.key]
+
+    def _finish(self, key: str, size: int, method: Callable[..., None], source: object) -> None:
+        self.sizes[key] = size  # Even if it fails, some rank may have something to drop.
+        try:
+            self._crew.call_all(method, key, source)
+        except Exception as error:
+            if self._crew.failure:
+                raise
+            raise ItemFailure(key) from error
 
 
 def _planned(item: Item) -> _Progress:

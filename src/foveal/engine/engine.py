@@ -10,7 +10,7 @@ from typing import cast
 from foveal.arrays import Floats
 from foveal.backends.ops import BLOCK_TOKENS
 from foveal.engine.choice import Choice
-from foveal.engine.encoder import Encoder, ItemFailure
+from foveal.engine.encoder import ItemFailure
 from foveal.engine.observer import Observer
 from foveal.engine.pacer import Pacer
 from foveal.engine.request import Request
@@ -108,7 +108,7 @@ class Engine:
 
     def embeddings(self, span: PlaceholderRange) -> Floats:
         """Of an image or video that has been encoded, for as long as the cache keeps them."""
-        return cast(Encoder, self._encoder).outputs[span.key]
+        return self.crew.call(Worker.read_embeddings, {0: (span.key,)})[0]
 
     def cached_share(self, request: Request) -> float:
         """How much of the prompt it would not have to compute. Any thread may ask."""
@@ -142,7 +142,6 @@ class Engine:
             self._decode(batch)
 
     def _decode(self, batch: Batch) -> None:
-        encoded = self._encoder.outputs if self._encoder else {}
         owners = [self._owners[sequence] for sequence, _ in batch]
         chunks = []
         spare = self.scheduler.capacity.guessing_rows - sum(count for _, count in batch)
@@ -151,7 +150,7 @@ class Engine:
                 guesses = choice.guesses(spare) if count == sequence.num_pending else []
                 guesses = guesses and guesses[: self.scheduler.reserve(sequence, len(guesses))]
                 spare -= len(guesses)
-                chunks.append(request.chunk(choice, count, encoded, guesses))
+                chunks.append(request.chunk(choice, count, guesses))
         except Exception as error:
             raise StepError([request.id]) from error
         start = time.monotonic()
@@ -194,15 +193,14 @@ class Engine:
         images, left = self.scheduler.images, self._encoder_flops
         while self._encoder and images.pending and left > 0:
             items = {key: cast(PlaceholderRange, s).item for key, s in images.pending.items()}
-            flops = min(left, slice_flops)
-            self._encoder.advance(items, flops)
-            for key in items.keys() & self._encoder.outputs.keys():
-                made, slots = len(self._encoder.outputs[key]), images.pending[key].num_embeddings
+            spent = self._encoder.advance(items, min(left, slice_flops))
+            for key in items.keys() & self._encoder.sizes.keys():
+                made, slots = self._encoder.sizes[key], images.pending[key].num_embeddings
                 if made != slots:
                     problem = f"the model's encoder made {made} embeddings for {slots} slots"
                     raise ItemFailure(key) from ModelError(problem)
                 images.mark_encoded(key)
-            left = 0 if until() else left - flops
+            left = 0 if until() else left - spent
 
     def _drop_embeddings(self) -> None:
         if self._encoder:

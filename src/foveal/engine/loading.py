@@ -5,13 +5,14 @@ import os
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from foveal import host
 from foveal.backends import open_backend
 from foveal.backends.ops import Ops, Precision
 from foveal.engine.memory import MemoryBudget
-from foveal.errors import ModelError
+from foveal.errors import InputError, ModelError
+from foveal.extras import needs_extra
 from foveal.models import find_family
 from foveal.models.base import Family, Model
 from foveal.options import EngineOptions
@@ -24,11 +25,25 @@ from foveal.weights.settings import Settings
 from foveal.weights.sharding import Sharding, decoder_scopes
 from foveal.weights.source import Weights
 
+if TYPE_CHECKING:
+    from foveal.backends.cuda.ops import CudaOps
+
 logger = logging.getLogger("foveal")
 
 
 def open_ops(options: EngineOptions) -> Ops:
+    """On the CPU."""
     return open_backend(options.backend, _precision(options.dtype), thread_count(options))
+
+
+def open_gpu_ops(options: EngineOptions, index: int) -> "CudaOps":
+    try:
+        from foveal.backends.cuda.gpu import Gpu
+        from foveal.backends.cuda.ops import CudaOps
+    except ModuleNotFoundError as error:  # On a node of Ray's.
+        raise InputError(needs_extra("a GPU", "gpu")) from error
+    precision = "bfloat16" if options.dtype == "auto" else options.dtype
+    return CudaOps(Gpu(index), cast(Precision, precision), options.enforce_eager)
 
 
 def _precision(dtype: str) -> Precision:
@@ -113,16 +128,17 @@ def load_model(
         )
     elif not checkpoint.is_quantized:
         remedy += ", or quantization='bitsandbytes'"
+    remedy += ", or dtype='bfloat16'" if ops.precision == "float32" else ""
     form = "their quantized form" if quantizer or checkpoint.is_quantized else ops.precision
     share = "a rank's share of " if sharding.size > 1 else ""
     spend = partial(
         budget.spend,
         purpose=f"{share}the model's {checkpoint.parameters:,} weights in {form}",
-        remedy=remedy + (", or dtype='bfloat16'" if ops.precision == "float32" else ""),
+        remedy=remedy,
     )
     spend(even_share := checkpoint.memory_bytes(ops.precision, quantizer) // sharding.size)
     slim = decoder_scopes(checkpoint) if options.slim_weights else ()
-    with quantizer or nullcontext():
+    with budget.guard("the weights", remedy), quantizer or nullcontext():
         model = family.build(config, Weights(checkpoint, ops, quantizer, sharding, slim))
     checkpoint.require_all_used()
     spend(max(0, sharding.held_bytes - even_share))

@@ -1,12 +1,10 @@
 """A request in flight: makes its sequences' chunks, and gathers their results."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from foveal.arrays import Floats, Indices
 from foveal.engine.choice import Choice
 from foveal.engine.drafter import Drafter
 from foveal.engine.observer import Observer
@@ -14,6 +12,7 @@ from foveal.engine.rules import Rules
 from foveal.engine.sequence import Sequence
 from foveal.outputs import FinishReason, Logprob, Logprobs, RequestMetrics, RequestOutput
 from foveal.prompts.processor import Prompt
+from foveal.runner.embeddings import Embedded
 from foveal.runner.runner import Chunk, ChunkResult, TokenScore
 from foveal.runner.sampler import Sampler
 from foveal.sampling_params import RequestOutputKind, SamplingParams
@@ -76,9 +75,7 @@ class Request:
     def has_item(self, key: str) -> bool:
         return any(span.key == key for span in self.prompt.media)
 
-    def chunk(
-        self, choice: Choice, count: int, embeddings: Mapping[str, Floats], guesses: list[int]
-    ) -> Chunk:
+    def chunk(self, choice: Choice, count: int, guesses: list[int]) -> Chunk:
         """`guesses` follow the sequence's last token."""
         self._metrics.scheduled_ts = self._metrics.scheduled_ts or time.monotonic()
         sequence = choice.sequence
@@ -87,7 +84,7 @@ class Request:
         if self.prompt.positions:
             chunk.positions = self.prompt.positions[start : end + len(guesses)]
         if start < len(self.prompt.token_ids):
-            chunk.embeddings = self._embeddings(start, end, embeddings)
+            chunk.embeddings = self._embeddings(start, end)
         if end == len(sequence.token_ids):
             ids = sequence.token_ids
             histories = [ids, *(ids + guesses[: i + 1] for i in range(len(guesses)))]
@@ -171,16 +168,14 @@ class Request:
             length = len(self.prompt.token_ids)
             self.observer.finish(reason, self._metrics, length, choice.num_tokens)
 
-    def _embeddings(
-        self, start: int, end: int, encoded: Mapping[str, Floats]
-    ) -> list[tuple[Indices, Floats]]:
+    def _embeddings(self, start: int, end: int) -> list[Embedded]:
         """The images' embeddings for tokens `start` to `end`, which may cut through an image."""
         pieces = []
         for image in self.prompt.media:
             if image.start < end and start < image.end:
                 positions = np.flatnonzero(image.is_embedding).astype(np.int32) + image.start
                 first, last = np.searchsorted(positions, [start, end])
-                pieces.append((positions[first:last] - start, encoded[image.key][first:last]))
+                pieces.append(Embedded(positions[first:last] - start, image.key, int(first)))
         return pieces
 
     def _logprobs(self, score: TokenScore) -> Logprobs:

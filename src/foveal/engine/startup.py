@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from foveal.constraints.grammars import Grammars
+from foveal.engine.devices import choose_device
 from foveal.engine.encoder import Encoder
 from foveal.engine.generation_config import read_eos_ids, read_sampling_defaults
 from foveal.engine.intake import Intake
 from foveal.engine.loading import locate_model, open_tokenizer, read_config, requested_threads
+from foveal.engine.memory import MediaNeeds
 from foveal.engine.rules import Rules
 from foveal.engine.scheduler import Capacity
-from foveal.engine.worker import Loaded, MediaNeeds, Worker
+from foveal.engine.worker import Loaded, Worker
 from foveal.errors import InputError
 from foveal.models import registered
 from foveal.models.files import ModelFiles
@@ -44,6 +46,7 @@ class Parts(NamedTuple):
 
 
 def start(options: EngineOptions) -> list[Parts]:
+    options = replace(options, device=choose_device(options))
     folder = locate_model(options)
     config, family = read_config(folder, options)
     tokenizer = open_tokenizer(folder, options)
@@ -136,8 +139,9 @@ def _media_needs(media: PromptMedia, model: Loaded) -> tuple[MediaNeeds | None, 
         (Outline.of(max(item.views, key=lambda view: view.pixels.size)), item.nbytes)
         for item, _ in items
     ]
-    caches = embeddings * embedding_bytes + media.loader.cache.capacity
-    return MediaNeeds(largest, caches), embeddings
+    return MediaNeeds(
+        largest, media.loader.cache.capacity, embeddings * embedding_bytes
+    ), embeddings
 
 
 def _max_length(options: EngineOptions, model: Loaded) -> int:

@@ -1,32 +1,44 @@
 """One rank's part of the model: its weights, its KV cache and its tower."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from foveal.arrays import Floats
 from foveal.backends.ops import Ops
 from foveal.engine.loading import (
     load_model,
     locate_model,
     open_checkpoint,
+    open_gpu_ops,
     open_ops,
     read_config,
     thread_count,
 )
-from foveal.engine.memory import MemoryBudget
+from foveal.engine.memory import GpuBudget, MediaNeeds, MemoryBudget
 from foveal.media.views import View
 from foveal.models import FAMILIES
 from foveal.models.base import Family
 from foveal.options import EngineOptions
 from foveal.parallel.rank import Rank, portable
 from foveal.parallel.sharded_ops import sharded
+from foveal.runner.embeddings import Embeddings, Encoded, Host, Place
 from foveal.runner.runner import Chunk, ChunkResult, Limits, Runner
-from foveal.runner.tower import Advance, Outline, Tower
+from foveal.runner.tower import Tower
 from foveal.weights.sharding import Sharding
 
 # Ranks with towers of their own work by the clock, or each turn would wait for the slowest.
 TURN_SECONDS = 0.06
 PIECE_FLOPS = 4e8  # For each thread, between two looks at the clock.
+
+# What takes memory, and what to do if there is too little.
+MEDIA = (
+    "the largest image or video and the media caches",
+    "Lower mm_processor_cache_gb, or the size in mm_processor_kwargs or limit_mm_per_prompt",
+)
+STEP = "one step", "Lower max_num_batched_tokens or max_num_seqs, or on a GPU set enforce_eager"
+CACHE = "the KV cache", "Lower gpu_memory_utilization or kv_cache_memory_bytes"
 
 
 class Loaded(NamedTuple):
@@ -41,9 +53,17 @@ class Loaded(NamedTuple):
     threads: int
 
 
-class MediaNeeds(NamedTuple):
-    items: Sequence[tuple[Outline, int]]  # Each costliest item's largest view, and its own bytes.
-    cache_bytes: int
+class Task(NamedTuple):
+    """A view of an item."""
+
+    key: str
+    view: int
+
+
+class Turn(NamedTuple):
+    flops: float = 0
+    rows: int | None = None  # Of its embeddings, once the view is finished.
+    error: Exception | None = None
 
 
 class Worker(Rank):
@@ -59,7 +79,8 @@ class Worker(Rank):
     ) -> Loaded:
         """With no folder, it finds the model on its own host."""
         FAMILIES.update(families)
-        self._ops = ops = sharded(open_ops(options), self.group)
+        own, place, self._budget = self._open_device(options)
+        self._ops = ops = sharded(own, self.group)
         folder = folder or locate_model(options)
         config, family = read_config(folder, options)
         checkpoint, sharding = open_checkpoint(folder, options), Sharding()
@@ -68,10 +89,10 @@ class Worker(Rank):
             sharding = Sharding.of(
                 checkpoint, self.group.rank, self.group.size, self._splits_towers
             )
-        self._budget = MemoryBudget(options, self.seat)
         model = load_model(family, config, checkpoint, ops, self._budget, options, sharding)
         self._decoder = d = model.decoder
         self._kv_shape = d.kv_shape._replace(kv_heads=sharding.kv_heads or d.kv_shape.kv_heads)
+        self._embeddings = Embeddings(place, d.width, None if self._splits_towers else self.group)
         if model.encode:
             self.tower = Tower(ops, model.encode)
         sizes = d.width, d.vocab_size, d.context_length, d.default_length, d.flops_per_token
@@ -85,49 +106,71 @@ class Worker(Rank):
     def plan(self, limits: Limits, media: MediaNeeds | None) -> Limits:
         """The limits that fit, once the largest step and item have their memory."""
         assert self._ops
-        if media:
-            self._budget.spend(
-                max(self.tower.memory_bytes(view) + size for view, size in media.items)
-                + media.cache_bytes,
-                "the largest image or video and the media caches",
-                "Lower mm_processor_cache_gb, or the size in mm_processor_kwargs or "
-                "limit_mm_per_prompt",
-            )
+        budget = self._budget
         self._decoder.set_max_length(self._ops, limits.length)
-        step = Runner(self._ops, self._decoder, self._kv_shape, limits).memory_bytes
-        self._budget.spend(step, "one step", "Lower max_num_batched_tokens or max_num_seqs")
+        with budget.guard(*MEDIA):
+            media_bytes = budget.media_bytes(self.tower, media) if media else 0
+        with budget.guard(*STEP):
+            step_bytes = budget.step_bytes(partial(self._new_runner, limits))
+        budget.recount()
+        budget.spend(media_bytes, *MEDIA)
+        budget.spend(step_bytes, *STEP)
         screen = (
             self._decoder.vocab_size * self._decoder.width // (self.seat.size if self.seat else 1)
         )
-        screens = limits.screens_head and self._budget.spend_if_ample(screen)
-        blocks, length = self._budget.plan_kv(
-            self._ops.kv_block_bytes(self._kv_shape), limits.length
-        )
+        screens = limits.screens_head and budget.spend_if_ample(screen)
+        blocks, length = budget.plan_kv(self._ops.kv_block_bytes(self._kv_shape), limits.length)
         return limits._replace(blocks=blocks, length=length, screens_head=screens)
 
     def open(self, limits: Limits) -> None:
-        assert self._ops
-        self._runner = Runner(self._ops, self._decoder, self._kv_shape, limits)
+        with self._budget.guard(*CACHE):
+            self._runner = self._new_runner(limits)
 
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         results = self._runner.run(chunks)
         return results if self._is_first else []  # Every rank has the same.
 
-    def begin_view(self, view: View | None) -> None:
+    def begin_view(self, task: Task | None, view: View | None) -> None:
+        self._task = task
         self.tower.begin(view)
 
     def is_view_ready(self) -> bool:
         return self.tower.is_ready()
 
-    def advance_view(self, flops: float) -> Advance:
+    def advance_view(self, flops: float) -> Turn:
         try:
             if self.group and not self._splits_towers:
                 advance = self.tower.advance_for(TURN_SECONDS, PIECE_FLOPS * self._threads)
             else:
                 advance = self.tower.advance(flops)
+            if advance.embeddings is None or self._task is None:
+                return Turn(advance.flops)
+            self._embeddings.keep_view(*self._task, advance.embeddings)
+            return Turn(advance.flops, len(advance.embeddings))
         except Exception as error:  # As a value, since the other ranks' views are not to blame.
-            return Advance(error=portable(error) if self.seat else error)
-        return advance if self._is_first or not self._splits_towers else Advance(advance.flops)
+            return Turn(error=portable(error) if self.seat else error)
+
+    def gather_views(self, key: str, views: Sequence[Encoded]) -> None:
+        self._embeddings.gather(key, views)
+
+    def put_embeddings(self, key: str, values: Floats) -> None:
+        self._embeddings.put(key, values)
+
+    def read_embeddings(self, key: str) -> Floats:
+        return self._embeddings.read(key)
+
+    def drop_embeddings(self, keys: Collection[str]) -> None:
+        self._embeddings.drop(keys)
+
+    def _open_device(self, options: EngineOptions) -> tuple[Ops, Place, MemoryBudget]:
+        if options.device != "cuda":
+            return open_ops(options), Host(), MemoryBudget(options, self.seat)
+        ops = open_gpu_ops(options, (self.seat.hardware.gpu if self.seat else None) or 0)
+        return ops, ops.gpu, GpuBudget(options, ops.gpu)
+
+    def _new_runner(self, limits: Limits) -> Runner:
+        assert self._ops
+        return Runner(self._ops, self._decoder, self._kv_shape, limits, self._embeddings)
 
     @property
     def _is_first(self) -> bool:

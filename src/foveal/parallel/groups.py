@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Sequence
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from foveal.backends.native.board import Board
 from foveal.backends.ops import Group
 from foveal.errors import InputError
 from foveal.extras import needs_extra
+from foveal.parallel.seats import Seat
 
 MEETING_TIME = timedelta(minutes=2)
 # A slow rank is no fault, and one that hangs is noticed by its crew.
@@ -28,12 +30,13 @@ class Invitation(NamedTuple):
 class Meeting:
     """The first rank invites, and then all join."""
 
-    def __init__(self, rank: int, size: int, address: str) -> None:
-        self._rank, self._size, self._address = rank, size, address
+    def __init__(self, seat: Seat) -> None:
+        self._rank, self._size, self._address = seat.rank, seat.size, seat.site.address
+        self._gpu = seat.hardware.gpu
         self._store: Any = None
 
     def invite(self, is_one_host: bool) -> Invitation:
-        if is_one_host and hasattr(os, "memfd_create"):
+        if is_one_host and self._gpu is None and hasattr(os, "memfd_create"):
             # It has no name, so it goes with the last process that holds it, however that ends.
             file = os.memfd_create("foveal-board")
             os.ftruncate(file, Board.size_in_bytes(self._size))
@@ -57,7 +60,11 @@ class Meeting:
                 memory = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
             return Board(memory, self._rank, self._size)
         store = self._store or _distributed().TCPStore(*invitation, timeout=MEETING_TIME)
-        return Gloo(store, self._rank, self._size, self._address)
+        if self._gpu is None:
+            return Gloo(store, self._rank, self._size, self._address)
+        from foveal.parallel.nccl import Nccl
+
+        return Nccl(store, self._rank, self._size, self._gpu, ip_address(self._address).is_loopback)
 
 
 class Gloo:

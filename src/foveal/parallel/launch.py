@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 
 from foveal.errors import InputError
 from foveal.extras import needs_extra
 from foveal.options import EngineOptions
 from foveal.parallel.crew import Crew, Link, RemoteCrew, Solo
 from foveal.parallel.rank import Rank
-from foveal.parallel.seats import Cores, divide_cores, seat_ranks
+from foveal.parallel.seats import Hardware, divide_cores, seat_ranks
 
 
 @contextmanager
@@ -20,45 +21,58 @@ def launched(kind: type[Rank], options: EngineOptions, threads: int | None) -> I
     size, replicas = options.tensor_parallel_size, options.data_parallel_size
     start = _on_ray if options.distributed_executor_backend == "ray" else _on_this_host
     with ExitStack() as on_failure:
-        links, cores = [], []
-        for link, own in start(kind, size, replicas, threads):
+        links, hardware = [], []
+        for link, own in start(kind, size, replicas, threads, options.device == "cuda"):
             on_failure.callback(link.kill)
             links.append(link)
-            cores.append(own)
+            hardware.append(own)
         crews: list[Crew] = [RemoteCrew(links[i : i + size]) for i in range(0, len(links), size)]
         for crew in crews:
             on_failure.callback(crew.close)
-        _assemble(crews, cores, size)
+        _assemble(crews, hardware, size)
         yield crews
         on_failure.pop_all()
 
 
-def _on_this_host(
-    kind: type[Rank], size: int, replicas: int, threads: int | None
-) -> Iterator[tuple[Link, Cores]]:
-    from foveal.parallel.processes import Process
-
-    for cores in divide_cores(size * replicas, threads):
-        yield Process(kind), cores
-
-
-def _on_ray(
-    kind: type[Rank], size: int, replicas: int, threads: int | None
-) -> Iterator[tuple[Link, Cores]]:
+def ray_cluster() -> ModuleType:
+    """Connected."""
     try:
         from foveal.parallel import ray_cluster
     except ModuleNotFoundError as error:
         raise InputError(needs_extra("the back end 'ray'", "ray")) from error
-
     ray_cluster.connect()
-    count = ray_cluster.cores_per_rank(size * replicas, threads)
+    return ray_cluster
+
+
+def _on_this_host(
+    kind: type[Rank], size: int, replicas: int, threads: int | None, on_gpus: bool
+) -> Iterator[tuple[Link, Hardware]]:
+    from foveal.parallel.processes import Process
+
+    for number, cores in enumerate(divide_cores(size * replicas, threads)):
+        # Those cores may be far from that GPU.
+        yield Process(kind), Hardware(cores.threads, gpu=number) if on_gpus else cores
+
+
+def _on_ray(
+    kind: type[Rank], size: int, replicas: int, threads: int | None, on_gpus: bool
+) -> Iterator[tuple[Link, Hardware]]:
+    """No rank is pinned: Ray's other jobs would not keep off its cores. Each sees only its GPU."""
+    cluster = ray_cluster()
+    own = (
+        Hardware(1, gpu=0)
+        if on_gpus
+        else Hardware(cluster.cores_per_rank(size * replicas, threads))
+    )
     for _ in range(replicas):
-        for actor in ray_cluster.place(kind, size, count):
-            yield actor, Cores(count)  # Not pinned: Ray's other jobs would not keep off its cores.
+        for actor in cluster.place(kind, size, own):
+            yield actor, own
 
 
-def _assemble(crews: Sequence[Crew], cores: Sequence[Cores], size: int) -> None:
-    seats = seat_ranks([site for crew in crews for site in crew.call_all(Rank.site)], cores, size)
+def _assemble(crews: Sequence[Crew], hardware: Sequence[Hardware], size: int) -> None:
+    seats = seat_ranks(
+        [site for crew in crews for site in crew.call_all(Rank.site)], hardware, size
+    )
     for number, crew in enumerate(crews):
         own = seats[number * size : (number + 1) * size]
         crew.call(Rank.sit, {seat.rank: (seat,) for seat in own})

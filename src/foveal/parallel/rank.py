@@ -29,10 +29,10 @@ class Rank:
 
     def sit(self, seat: Seat) -> None:
         """Before any thread is started or any weight is touched: both then stay on its node."""
-        self.seat, self._meeting = seat, Meeting(seat.rank, seat.size, seat.site.address)
-        os.environ["OMP_NUM_THREADS"] = str(seat.cores.threads)
-        if seat.cores.pinned:
-            os.sched_setaffinity(0, seat.cores.pinned)
+        self.seat, self._meeting = seat, Meeting(seat)
+        os.environ["OMP_NUM_THREADS"] = str(seat.hardware.threads)
+        if seat.hardware.pinned:
+            os.sched_setaffinity(0, seat.hardware.pinned)
         if not seat.speaks:
             os.environ["TQDM_DISABLE"] = "1"
             logging.getLogger("foveal").setLevel(logging.ERROR)

@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from foveal.errors import InputError
 from foveal.parallel.crew import TICK_SECONDS, RankLost
 from foveal.parallel.rank import Rank
+from foveal.parallel.seats import Hardware
 
 PLACEMENT_SECONDS = 60
 
@@ -30,6 +31,10 @@ def connect() -> None:
         ) from error
 
 
+def gpus() -> int:
+    return int(ray.cluster_resources().get("GPU", 0))
+
+
 def cores_per_rank(ranks: int, threads: int | None) -> int:
     """As many as asked for, or else as many as the nodes allow."""
     nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
@@ -42,17 +47,19 @@ def cores_per_rank(ranks: int, threads: int | None) -> int:
     )
 
 
-def place(kind: type[Rank], ranks: int, cores: int) -> Iterator["Actor"]:
+def place(kind: type[Rank], ranks: int, each: Hardware) -> Iterator["Actor"]:
     """The ranks of one replica, on as few nodes as can hold them."""
-    group = placement_group([{"CPU": cores}] * ranks, strategy="PACK")
+    needs = {"CPU": each.threads} | ({} if each.gpu is None else {"GPU": 1})
+    group = placement_group([needs] * ranks, strategy="PACK")
     if not group.wait(PLACEMENT_SECONDS):
         remove_placement_group(group)
+        wanted = f"{each.threads} CPUs" if each.gpu is None else "a GPU and a CPU"
         raise InputError(
-            f"the Ray cluster did not free {cores} CPUs for each of {ranks} ranks in "
-            f"{PLACEMENT_SECONDS} s. See `ray status`, or lower num_threads"
+            f"the Ray cluster did not free {wanted} for each of {ranks} ranks in "
+            f"{PLACEMENT_SECONDS} s. See `ray status`, or ask for fewer ranks or threads"
         )
     for bundle in range(ranks):
-        yield Actor(kind, group, bundle, cores)
+        yield Actor(kind, group, bundle, needs)
 
 
 class _Host:
@@ -68,10 +75,15 @@ class _Host:
 
 
 class Actor:
-    def __init__(self, kind: type[Rank], group: Any, bundle: int, cores: int) -> None:
+    def __init__(self, kind: type[Rank], group: Any, bundle: int, needs: dict[str, int]) -> None:
         where = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle)
         # The second thread tells of its progress while the first works.
-        host: Any = ray.remote(num_cpus=cores, max_concurrency=2, scheduling_strategy=where)(_Host)
+        host: Any = ray.remote(
+            num_cpus=needs["CPU"],
+            num_gpus=needs.get("GPU", 0),
+            max_concurrency=2,
+            scheduling_strategy=where,
+        )(_Host)
         self._group, self._actor = group, host.remote(kind)
         self._pulse = self._actor.progress.remote()
         self._is_killed = False

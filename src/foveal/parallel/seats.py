@@ -22,34 +22,35 @@ class Site(NamedTuple):
     available_memory: int
 
 
-class Cores(NamedTuple):
+class Hardware(NamedTuple):
     threads: int
     pinned: Sequence[int] = ()
+    gpu: int | None = None  # Among those that its process sees.
 
 
 class Seat(NamedTuple):
     rank: int
     size: int
-    cores: Cores
+    hardware: Hardware
     site: Site
     neighbours: int  # The ranks on its host, of all replicas, itself included.
     speaks: bool  # Only one rank shows notices and progress.
 
 
-def seat_ranks(sites: Sequence[Site], cores: Sequence[Cores], size: int) -> list[Seat]:
+def seat_ranks(sites: Sequence[Site], hardware: Sequence[Hardware], size: int) -> list[Seat]:
     """Of all replicas, each of which has `size` ranks."""
     neighbours = Counter(site.host for site in sites)
     return [
         Seat(number % size, size, own, site, neighbours[site.host], speaks=number == 0)
-        for number, (site, own) in enumerate(zip(sites, cores, strict=True))
+        for number, (site, own) in enumerate(zip(sites, hardware, strict=True))
     ]
 
 
-def divide_cores(ranks: int, threads: int | None, root: Path = Path("/")) -> list[Cores]:
+def divide_cores(ranks: int, threads: int | None, root: Path = Path("/")) -> list[Hardware]:
     """Of this host. Ranks that would have to share cores are not pinned."""
     binding = os.environ.get(BINDING, "auto")
     if binding not in ("auto", "all", "nobind"):
-        return [Cores(threads or len(own), own) for own in _bound(binding, ranks)]
+        return [Hardware(threads or len(own), own) for own in _bound(binding, ranks)]
     count = threads or max(1, host.usable_cores(root) // ranks)
     nodes = numa_nodes(root)
     if ranks % len(nodes):
@@ -57,7 +58,7 @@ def divide_cores(ranks: int, threads: int | None, root: Path = Path("/")) -> lis
     each = ranks // len(nodes)
     cuts = [(node, share(len(node), rank, each)) for node in nodes for rank in range(each)]
     pins = binding == "auto" and all(len(cut) >= count for _, cut in cuts)
-    return [Cores(count, node[cut.start : cut.stop] if pins else ()) for node, cut in cuts]
+    return [Hardware(count, node[cut.start : cut.stop] if pins else ()) for node, cut in cuts]
 
 
 def numa_nodes(root: Path = Path("/")) -> list[list[int]]:

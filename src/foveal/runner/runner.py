@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.arrays import Array, Floats, Indices
+from foveal.arrays import Array, Indices
 from foveal.backends.ops import BLOCK_TOKENS, Draw, Input, KVShape, Ops, Paging, Tensor
 from foveal.models.base import Decoder
+from foveal.parallel.shares import share
+from foveal.runner.embeddings import Embedded, Embeddings
 
 # Prompt logprobs go through the head in slices of about this many logits.
 SLICE_LOGITS = 1 << 23
@@ -24,8 +26,7 @@ class Chunk:
     start: int
     block_ids: list[int]
     positions: Indices | None = None  # [token, axis], if they are not the tokens' indices.
-    # Embeddings that replace those of some tokens, with the tokens' places in the chunk.
-    embeddings: list[tuple[Indices, Floats]] = field(default_factory=list)
+    embeddings: list[Embedded] = field(default_factory=list)
     # How to draw the token after each of its last few, and how many logprobs to report. There is
     # one draw if the chunk ends its sequence, and one more for each guessed token that follows.
     draws: list[Draw] = field(default_factory=list)
@@ -65,21 +66,26 @@ class Limits(NamedTuple):
 
 
 class Runner:
-    def __init__(self, ops: Ops, decoder: Decoder, kv_shape: KVShape, limits: Limits) -> None:
+    def __init__(
+        self, ops: Ops, decoder: Decoder, kv_shape: KVShape, limits: Limits, embeddings: Embeddings
+    ) -> None:
         self._ops = ops
         self._decoder = decoder
+        self._limits = limits
+        self._embeddings = embeddings
         self._screening = ops.screening() if limits.screens_head else None
         self._logits_bytes = 4 * limits.draws * decoder.vocab_size
         self._cache = ops.new_kv_cache(kv_shape, limits.blocks)
         tokens, sequences = limits.step_tokens, limits.sequences
+        blocks = -(-limits.length // BLOCK_TOKENS)
         self._step = ops.record(
             self._forward,
             Input((tokens,)),
             Input((tokens, decoder.position_axes)),
             Input((sequences, 4)),
-            Input((sequences * -(-limits.length // BLOCK_TOKENS),)),
-            Input((tokens,)),
-            Input((tokens, decoder.width), np.float32),
+            Input((sequences * blocks,), per_row=blocks),
+            Input((tokens,), per_row=0),  # Padding would overwrite the first token's embedding.
+            Input((tokens, decoder.width), np.float32, per_row=0),
             Input((limits.draws, 1)),
         )
 
@@ -87,6 +93,18 @@ class Runner:
     def memory_bytes(self) -> int:
         """What a step of the largest size takes, the KV cache aside."""
         return self._step.memory_bytes + 2 * self._logits_bytes  # They may be capped or gathered.
+
+    def rehearse(self) -> None:
+        """Runs the costliest step, so that its memory can be measured. It spoils block 0."""
+        tokens, sequences, length = self._limits[:3]
+        counts = [min(len(share(tokens, i, sequences)), length) for i in range(sequences)]
+        draws = [Draw(temperature=1, top_p=0.5)]
+        chunks = [
+            Chunk([0] * n, 0, [0] * -(-n // BLOCK_TOKENS), draws=draws, top_logprobs=1)
+            for n in counts
+        ]
+        chunks[0].following_ids = chunks[0].token_ids
+        self.run(chunks)
 
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         hidden, last = self._step(*self._inputs(chunks))
@@ -124,16 +142,14 @@ class Runner:
         image_rows: list[int] = []
         last_rows: list[int] = []
         sequences = []
-        embeddings = [np.empty((0, self._decoder.width), np.float32)]
         for chunk in chunks:
             first_row, end = len(ids), chunk.start + len(chunk.token_ids)
             sequences.append((first_row, len(chunk.token_ids), end, len(block_ids)))
             ids += chunk.token_ids
             indices += range(chunk.start, end)
             block_ids += chunk.block_ids
-            for rows, values in chunk.embeddings:
-                image_rows += (rows + first_row).tolist()
-                embeddings.append(values)
+            for embedded in chunk.embeddings:
+                image_rows += (embedded.rows + first_row).tolist()
             last_rows += range(len(ids) - len(chunk.draws), len(ids))
         positions = np.array(indices, np.int32)[:, None].repeat(self._decoder.position_axes, 1)
         for chunk, (first_row, count, _, _) in zip(chunks, sequences, strict=True):
@@ -143,7 +159,7 @@ class Runner:
             np.array(ids, np.int32),
             positions,
             *(np.array(x, np.int32) for x in (sequences, block_ids, image_rows)),
-            np.concatenate(embeddings),
+            self._embeddings.pick(each for chunk in chunks for each in chunk.embeddings),
             np.array(last_rows, np.int32).reshape(-1, 1),
         )
 

@@ -1,5 +1,6 @@
 """Runs a tower over one view at a time, a budget of FLOPs at a time."""
 
+import math
 import time
 from collections.abc import Callable
 from concurrent import futures
@@ -8,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.arrays import Floats
-from foveal.backends.ops import Job, Ops, Tensor
+from foveal.backends.ops import Held, Job, Ops, Tensor
 from foveal.media.views import View
 
 # Cutting a larger view into patches would hold up the streams, so another thread does it.
@@ -27,11 +27,13 @@ class Outline(NamedTuple):
     def of(cls, view: View) -> "Outline":
         return cls(replace(view, pixels=np.empty(0, np.uint8)), view.pixels.shape)
 
+    def blank(self) -> View:
+        return replace(self.empty, pixels=np.broadcast_to(np.uint8(0), self.shape))
+
 
 class Advance(NamedTuple):
     flops: float = 0
-    embeddings: Floats | None = None  # Once the view is finished.
-    error: Exception | None = None
+    embeddings: Held | None = None  # Once the view is finished.
 
 
 class Tower:
@@ -45,8 +47,10 @@ class Tower:
 
     def memory_bytes(self, outline: Outline) -> int:
         """What encoding such a view takes, found without running it."""
-        blank = replace(outline.empty, pixels=np.broadcast_to(np.uint8(0), outline.shape))
-        return self._record(blank).memory_bytes
+        return self._record(outline.blank()).memory_bytes
+
+    def rehearse(self, outline: Outline) -> None:
+        self._record(outline.blank()).advance(math.inf)
 
     def begin(self, view: View | None) -> None:
         """Gives up any view that it was working on."""

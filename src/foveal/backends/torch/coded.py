@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.arrays import Array, Floats
+from foveal.arrays import Array
 from foveal.backends.coded import INPUT_GROUP, CodedMatrix
 
 
@@ -42,9 +42,9 @@ def rounded_inputs(x: Tensor) -> Tensor:
     return torch.cat(groups, dim=1)
 
 
-def quantize(values: Floats, table: Floats, block: int) -> tuple[Array, Floats]:
-    blocks = torch.from_numpy(np.pad(values, (0, -len(values) % block))).reshape(-1, block)
+def quantize(values: Tensor, table: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    blocks = torch.nn.functional.pad(values, (0, -len(values) % block)).reshape(-1, block)
     scales = blocks.abs().amax(dim=1, keepdim=True)
     shares = blocks * torch.where(scales > 0, 1 / scales, 0)
-    codes = torch.bucketize(shares, torch.from_numpy((table[:-1] + table[1:]) / 2))
-    return codes.byte().flatten()[: len(values)].numpy(), scales[:, 0].numpy()
+    codes = torch.bucketize(shares, (table[:-1] + table[1:]) / 2)
+    return codes.byte().flatten()[: len(values)], scales[:, 0]

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,11 +19,13 @@ from foveal.backends.ops import (
     Draw,
     Group,
     Input,
+    Job,
     KVShape,
     Ops,
     Paging,
     Part,
     Precision,
+    Replay,
     Rows,
     Scores,
     Scoring,
@@ -40,14 +42,14 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 class Matrix(NamedTuple):
-    parts: Sequence[Tensor | coded.CodedWeight]  # Each [outputs, inputs].
+    parts: Sequence[Any]  # Each [outputs, inputs]: a tensor, or quantized.
     bias: Tensor | None
     gated: bool
 
 
 class TorchOps:
-    def __init__(self, precision: Precision) -> None:
-        self.precision = precision
+    def __init__(self, precision: Precision, device: torch.device | None = None) -> None:
+        self.precision, self._device = precision, device
         self._dtype: torch.dtype = getattr(torch, precision)
         # If several threads race to a process's first call, one can get MKL's low-accuracy kernel
         # (PyTorch issue 188792).
@@ -73,19 +75,22 @@ class TorchOps:
         return Matrix(loaded, None if bias is None else self.tensor(bias), gated)
 
     def quantize(self, values: Floats, table: Floats, block: int) -> tuple[Array, Floats]:
-        return coded.quantize(values, table, block)
+        codes, scales = coded.quantize(self.tensor(values), self.tensor(table), block)
+        return codes.cpu().numpy(), scales.cpu().numpy()
 
     def kv_block_bytes(self, shape: KVShape) -> int:
         return 2 * BLOCK_TOKENS * math.prod(shape) * self._dtype.itemsize
 
     def new_kv_cache(self, shape: KVShape, blocks: int) -> Tensor:
         slots = blocks * BLOCK_TOKENS
-        return torch.empty(shape.layers, 2, slots, *shape[1:], dtype=self._dtype)
+        return torch.empty(
+            shape.layers, 2, slots, *shape[1:], dtype=self._dtype, device=self._device
+        )
 
     def embed(
         self, table: Matrix, ids: Tensor, scale: float = 1.0, rows: Rows | None = None
     ) -> Tensor:
-        values = cast(Tensor, table.parts[0])
+        values: Tensor = table.parts[0]
         if rows is None:
             return values[ids].float() * scale
         own = (ids - rows.own.start).clamp(0, len(values) - 1)
@@ -207,10 +212,10 @@ class TorchOps:
     def score(self, logits: Tensor, rows: Indices, tokens: Indices, top: int) -> Scores:
         return sampling.score(logits[self.tensor(rows)], self.tensor(tokens).long(), top)
 
-    def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> EagerReplay:
+    def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> Replay:
         return EagerReplay(self, function)
 
-    def defer(self, function: Callable[[Ops], Tensor]) -> EagerJob:
+    def defer(self, function: Callable[[Ops], Tensor]) -> Job:
         return EagerJob(self, function)
 
     def _load_part(self, part: Part) -> Tensor | coded.CodedWeight:

@@ -29,10 +29,10 @@ def score(logits: Tensor, tokens: Tensor, top: int) -> Scores:
     logprobs = torch.log_softmax(logits, dim=1)
     order = logits.argsort(dim=1, descending=True, stable=True)
     return Scores(
-        logprobs=logprobs.gather(1, tokens[:, None])[:, 0].numpy(),
-        ranks=((order == tokens[:, None]).int().argmax(dim=1) + 1).int().numpy(),
-        top_tokens=order[:, :top].int().numpy(),
-        top_logprobs=logprobs.gather(1, order[:, :top]).numpy(),
+        logprobs=logprobs.gather(1, tokens[:, None])[:, 0].cpu().numpy(),
+        ranks=((order == tokens[:, None]).int().argmax(dim=1) + 1).int().cpu().numpy(),
+        top_tokens=order[:, :top].int().cpu().numpy(),
+        top_logprobs=logprobs.gather(1, order[:, :top]).cpu().numpy(),
     )
 
 

@@ -1,0 +1,245 @@
+"""Attention by tiles of queries, with a running softmax over tiles of keys."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from foveal.backends.cuda.kernels.paging import find_slots, find_tile, tile_count
+from foveal.backends.cuda.kernels.rowwise import strided
+from foveal.backends.ops import Paging, Scoring
+
+MIN_TILE = 16  # Tensor cores take no less along any axis.
+MAX_SPLITS = tl.constexpr(32)
+NO_WINDOW = 1 << 30
+# Two stages of keys and values, with the queries, fit the 99 KiB of the smallest GPUs.
+KEY_TILE_BYTES = 16 << 10
+DECODE_ROWS = 4  # For each sequence, up to which a step counts as decoding.
+
+
+class Tiles(NamedTuple):
+    queries: int
+    keys: int
+    channels: int  # A head's, padded.
+
+    @classmethod
+    def of(cls, q: Tensor, head_dim: int) -> "Tiles":
+        channels = max(MIN_TILE, triton.next_power_of_2(head_dim))
+        fitting = max(MIN_TILE, KEY_TILE_BYTES // (channels * q.itemsize))
+        # float32 has no tensor cores to feed, and would spill its registers.
+        largest = 64 if q.itemsize == 2 else MIN_TILE
+        return cls(largest, min(largest, fitting), channels)
+
+    @property
+    def options(self) -> dict[str, int]:
+        warps = 8 if self.queries * self.channels > 64 * 128 else 4
+        return {"num_warps": warps, "num_stages": 2}
+
+
+def paged_attention(
+    q: Tensor, paging: Paging, layer: int, scoring: Scoring, programs: int
+) -> Tensor:
+    """A tile holds all the query heads that share a KV head, so keys are read once for them.
+
+    A step with fewer tiles than `programs`, which would fill the GPU, also splits its keys.
+    """
+    keys, values = paging.cache[layer]
+    (_, kv_heads, size), sequences = keys.shape, len(paging.sequences)
+    group, tiles = q.shape[1] // size // kv_heads, Tiles.of(q, size)
+    queries = MIN_TILE if len(q) <= DECODE_ROWS * sequences else tiles.queries
+    tiles = tiles._replace(queries=max(queries, triton.next_power_of_2(group)))
+    tokens = tiles.queries // group
+    count = tile_count(len(q), sequences, tokens)
+    splits = min(MAX_SPLITS.value, triton.cdiv(programs, count * kv_heads))
+
+    out = parts = q.new_empty(q.shape)
+    log_totals = None
+    if splits > 1:
+        log_totals = q.new_empty(q.numel() // size, splits, dtype=torch.float32)
+        parts = log_totals.new_empty(*log_totals.shape, size)
+    _paged[count, kv_heads, splits](
+        q,
+        keys,
+        values,
+        parts,
+        log_totals,
+        paging.sequences,
+        sequences,
+        paging.block_ids,
+        float(scoring.scale),
+        float(scoring.cap) or None,
+        scoring.window or NO_WINDOW,
+        KV_HEADS=kv_heads,
+        GROUP=group,
+        SIZE=size,
+        QUERIES=tiles.queries,
+        KEYS=tiles.keys,
+        CHANNELS=tiles.channels,
+        **tiles.options,
+    )
+    if log_totals is not None:
+        _merge[(len(parts),)](parts, log_totals, out, splits, SIZE=size, CHANNELS=tiles.channels)
+    return out
+
+
+def full_attention(
+    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, head_dim: int, scale: float
+) -> Tensor:
+    """`spans` has a row for each tile: where its queries start and end, and where its keys do."""
+    out, tiles = q.new_empty(q.shape), Tiles.of(q, head_dim)
+    _full[len(spans), q.shape[1] // head_dim](
+        *strided(q),
+        *strided(k),
+        *strided(v),
+        *strided(out),
+        spans,
+        float(scale),
+        SIZE=head_dim,
+        QUERIES=tiles.queries,
+        KEYS=tiles.keys,
+        CHANNELS=tiles.channels,
+        **tiles.options,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["count", "window"])
+def _paged(
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    sequences: tl.tensor,
+    count: tl.tensor,
+    block_ids: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    window: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    first_row, rows, first_position, first_block = find_tile(
+        sequences, count, tl.program_id(0), QUERIES // GROUP
+    )
+    if rows <= 0:
+        return
+    token, member = tl.arange(0, QUERIES) // GROUP, tl.arange(0, QUERIES) % GROUP
+    vector = ((first_row + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + member
+    channel = tl.arange(0, CHANNELS)[None, :]
+    live = (token < rows)[:, None] & (channel < SIZE)
+    queries = tl.load(q + vector[:, None] * SIZE + channel, live, 0.0)
+
+    # This split's share of the keys that any of the queries sees.
+    oldest, end = tl.maximum(first_position + 1 - window, 0) // KEYS * KEYS, first_position + rows
+    share = ((end - oldest - 1) // (splits * KEYS) + 1) * KEYS
+    begin = oldest + split * share
+    peak, total, mixed = _nothing_yet(QUERIES, CHANNELS)
+    for start in range(begin, tl.minimum(begin + share, end), KEYS):
+        position = start + tl.arange(0, KEYS)
+        slot = find_slots(block_ids + first_block, position, position < end)
+        place = (slot[:, None] * KV_HEADS + kv_head) * SIZE + channel
+        stored = (position < end)[:, None] & (channel < SIZE)  # The rest may hold anything.
+        k, v = tl.load(keys + place, stored, 0.0), tl.load(values + place, stored, 0.0)
+        age = (first_position + token)[:, None] - position[None, :]
+        seen = (age >= 0) & (age < window)
+        peak, total, mixed = _absorb(queries, k, v, seen, scale, cap, peak, total, mixed)
+
+    total = tl.where(total == 0, 1.0, total)  # It saw no key, and its peak is still -inf.
+    if log_totals is not None:
+        vector = vector * splits + split
+        tl.store(log_totals + vector, peak + tl.log(total), token < rows)
+    tl.store(out + vector[:, None] * SIZE + channel, mixed / total[:, None], live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    SIZE: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    vector = tl.program_id(0).to(tl.int64)
+    split, channel = tl.arange(0, MAX_SPLITS), tl.arange(0, CHANNELS)
+    part = vector * splits + split
+    logs = tl.load(log_totals + part, split < splits, float("-inf"))
+    shares = tl.exp(logs - tl.max(logs, 0))
+    live = (split < splits)[:, None] & (channel < SIZE)[None, :]
+    mixed = tl.load(parts + part[:, None] * SIZE + channel[None, :], live, 0.0)
+    merged = tl.sum(mixed * shares[:, None], 0) / tl.sum(shares, 0)
+    tl.store(out + vector * SIZE + channel, merged, channel < SIZE)
+
+
+@triton.jit
+def _full(
+    q: tl.tensor,
+    q_stride: tl.tensor,
+    k: tl.tensor,
+    k_stride: tl.tensor,
+    v: tl.tensor,
+    v_stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    spans: tl.tensor,
+    scale: tl.tensor,
+    SIZE: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    span = spans + 4 * tl.program_id(0)
+    row = (tl.load(span) + tl.arange(0, QUERIES)).to(tl.int64)[:, None]
+    channel = tl.arange(0, CHANNELS)[None, :]
+    column = tl.program_id(1) * SIZE + channel
+    live = (row < tl.load(span + 1)) & (channel < SIZE)
+    queries = tl.load(q + row * q_stride + column, live, 0.0)
+
+    end = tl.load(span + 3)
+    peak, total, mixed = _nothing_yet(QUERIES, CHANNELS)
+    for start in range(tl.load(span + 2), end, KEYS):
+        key = (start + tl.arange(0, KEYS)).to(tl.int64)
+        stored = (key < end)[:, None] & (channel < SIZE)
+        keys = tl.load(k + key[:, None] * k_stride + column, stored, 0.0)
+        values = tl.load(v + key[:, None] * v_stride + column, stored, 0.0)
+        seen = (key < end)[None, :]
+        peak, total, mixed = _absorb(queries, keys, values, seen, scale, None, peak, total, mixed)
+    tl.store(out + row * out_stride + column, mixed / total[:, None], live)
+
+
+@triton.jit
+def _nothing_yet(QUERIES: tl.constexpr, CHANNELS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """For each query: its largest score, the sum of its weights, and the weighted values."""
+    peak = tl.full([QUERIES], float("-inf"), tl.float32)
+    return peak, tl.full([QUERIES], 0, tl.float32), tl.full([QUERIES, CHANNELS], 0, tl.float32)
+
+
+@triton.jit
+def _absorb(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    seen: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    mixed: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
+    if cap is not None:
+        scores = cap * (2 * tl.sigmoid(scores * (2 / cap)) - 1)  # cap * tanh(scores / cap)
+    scores = tl.where(seen, scores, float("-inf"))
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    base = tl.where(higher == float("-inf"), 0.0, higher)
+    weights, fade = tl.exp(scores - base[:, None]), tl.exp(peak - base)
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
+    return higher, total * fade + tl.sum(weights, 1), mixed

@@ -1,0 +1,53 @@
+"""How a program finds its sequence, and a position its place in the KV cache.
+
+`sequences` is the table that `Paging` describes. Padding follows the live entries, and has no rows.
+"""
+
+import triton
+import triton.language as tl
+
+from foveal.backends import ops
+
+BLOCK_TOKENS = tl.constexpr(ops.BLOCK_TOKENS)
+SEARCHED_AT_ONCE = tl.constexpr(128)
+
+
+def tile_count(rows: int, sequences: int, tokens: int) -> int:
+    """Enough tiles of `tokens` rows, however the sequences share the rows. Some may be empty."""
+    return rows if tokens == 1 else rows // tokens + sequences
+
+
+@triton.jit
+def find_tile(
+    sequences: tl.tensor, count: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The tile's first row, its rows, the position of the first, and its sequence's first block.
+
+    An empty tile has no rows, or fewer.
+    """
+    begun = 0
+    for start in range(0, count, SEARCHED_AT_ONCE):
+        each = start + tl.arange(0, SEARCHED_AT_ONCE)
+        firsts = tl.load(sequences + 4 * each, each < count, 0)
+        is_live = tl.load(sequences + 4 * each + 1, each < count, 0) > 0
+        begun += tl.sum((is_live & (_first_tile(firsts, each, TOKENS) <= tile)).to(tl.int32), 0)
+    number = tl.maximum(begun - 1, 0)
+    entry = sequences + 4 * number
+    first, rows, length = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    done = (tile - _first_tile(first, number, TOKENS)) * TOKENS
+    return first + done, tl.minimum(rows - done, TOKENS), length - rows + done, tl.load(entry + 3)
+
+
+@triton.jit
+def find_slots(blocks: tl.tensor, positions: tl.tensor, live: tl.tensor) -> tl.tensor:
+    block = tl.load(blocks + positions // BLOCK_TOKENS, live, 0)
+    return block.to(tl.int64) * BLOCK_TOKENS + positions % BLOCK_TOKENS
+
+
+@triton.jit
+def _first_tile(first_row: tl.tensor, number: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
+    """Each earlier sequence may have ended in a partly filled tile."""
+    tile = first_row // TOKENS
+    if TOKENS > 1:
+        tile += number
+    return tile

@@ -1,0 +1,161 @@
+"""Norms, and what follows a product: bias, activation, gate and residual."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from foveal.backends.ops import Activation
+
+TILE_VALUES = 2048
+
+
+def norm(
+    x: Tensor,
+    addend: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    epsilon: float,
+    residual: Tensor | None,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """x + addend, and norm(x + addend) + residual. With a bias it is a layer norm."""
+    total = x if addend is None else x.new_empty(x.shape, dtype=torch.float32)
+    out = x.new_empty(x.shape, dtype=dtype)
+    width, columns = len(weight), triton.next_power_of_2(len(weight))
+    heads, rows = x.shape[1] // width, max(1, TILE_VALUES // columns)
+    _norm[(triton.cdiv(len(x) * heads, rows),)](
+        *strided(x),
+        *strided(addend),
+        *strided(residual),
+        weight,
+        bias,
+        total,
+        out,
+        len(x) * heads,
+        epsilon,
+        HEADS=heads,
+        WIDTH=width,
+        ROWS=rows,
+        COLUMNS=columns,
+        num_warps=4 if columns <= TILE_VALUES else 8,
+    )
+    return total, out
+
+
+def epilogue(
+    product: Tensor,
+    bias: Tensor | None,
+    activation: Activation,
+    gated: bool,
+    residual: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    width = product.shape[1] // (2 if gated else 1)
+    out = product.new_empty(len(product), width, dtype=dtype)
+    columns = min(TILE_VALUES // 2, triton.next_power_of_2(width))
+    rows = TILE_VALUES // 2 // columns
+    _epilogue[triton.cdiv(len(out), rows), triton.cdiv(width, columns)](
+        *strided(product),
+        *strided(residual),
+        bias,
+        out,
+        len(out),
+        WIDTH=width,
+        ACTIVATION=activation,
+        GATED=gated,
+        ROWS=rows,
+        COLUMNS=columns,
+    )
+    return out
+
+
+def strided(x: Tensor | None) -> tuple[Tensor | None, int]:
+    return x, 0 if x is None else x.stride(0)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _norm(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    addend: tl.tensor,
+    addend_stride: tl.tensor,
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    total: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    epsilon: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    vector = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    channel = tl.arange(0, COLUMNS)[None, :]
+    row, column = vector // HEADS, vector % HEADS * WIDTH + channel
+    live = (vector < count) & (channel < WIDTH)
+
+    y = tl.load(x + row * x_stride + column, live, 0.0).to(tl.float32)
+    if addend is not None:
+        y += tl.load(addend + row * addend_stride + column, live, 0.0).to(tl.float32)
+        tl.store(total + vector * WIDTH + channel, y, live)
+    if bias is not None:
+        y = tl.where(live, y - tl.sum(y, 1)[:, None] / WIDTH, 0.0)
+    y *= tl.rsqrt(tl.sum(y * y, 1)[:, None] / WIDTH + epsilon)
+    y *= tl.load(weight + channel, channel < WIDTH, 0.0)
+    if bias is not None:
+        y += tl.load(bias + channel, channel < WIDTH, 0.0)
+    if residual is not None:
+        y += tl.load(residual + row * residual_stride + column, live, 0.0).to(tl.float32)
+    tl.store(out + vector * WIDTH + channel, y, live)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _epilogue(
+    product: tl.tensor,
+    product_stride: tl.tensor,
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live = (row < count) & (column < WIDTH)
+
+    y = tl.load(product + row * product_stride + column, live, 0.0)
+    if bias is not None:
+        y += tl.load(bias + column, column < WIDTH, 0.0)
+    y = _activated(y, ACTIVATION)
+    if GATED:
+        up = tl.load(product + row * product_stride + WIDTH + column, live, 0.0)
+        if bias is not None:
+            up += tl.load(bias + WIDTH + column, column < WIDTH, 0.0)
+        y *= up
+    if residual is not None:
+        y += tl.load(residual + row * residual_stride + column, live, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + column, y, live)
+
+
+@triton.jit
+def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        x *= tl.sigmoid(x)
+    elif ACTIVATION == "quick_gelu":
+        x *= tl.sigmoid(1.702 * x)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u).
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(0.7071067811865476 * x)
+    else:
+        tl.static_assert(ACTIVATION == "none")
+    return x

@@ -1,0 +1,70 @@
+"""Weights on the GPU, and their products."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foveal.backends.coded import CodedMatrix, Coding
+from foveal.backends.cuda.gpu import Gpu
+from foveal.backends.cuda.kernels.coded import Packed, coded_product, pack
+from foveal.backends.ops import Part, StoredMatrix
+
+
+def load_parts(gpu: Gpu, parts: Sequence[Part], dtype: torch.dtype) -> list[Tensor | Packed]:
+    """Neighbours of one format become one matrix, and so one product."""
+    runs = groupby(parts, lambda part: part.coding if isinstance(part, CodedMatrix) else None)
+    return [
+        _load_coded(gpu, coding, [part for part in run if isinstance(part, CodedMatrix)])
+        if coding
+        else _load_plain(gpu, [part for part in run if not isinstance(part, CodedMatrix)], dtype)
+        for coding, run in runs
+    ]
+
+
+def product(gpu: Gpu, x: Tensor, parts: Iterable[Tensor | Packed]) -> Tensor:
+    """In float32."""
+    each = [
+        coded_product(x, part, gpu.programs) if isinstance(part, Packed) else _cublas(x, part)
+        for part in parts
+    ]
+    return each[0] if len(each) == 1 else torch.cat(each, dim=1)
+
+
+def _cublas(x: Tensor, weight: Tensor) -> Tensor:
+    if x.dtype == torch.float32:
+        return x @ weight.T
+    return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+
+def _load_plain(gpu: Gpu, parts: Sequence[StoredMatrix], dtype: torch.dtype) -> Tensor:
+    outputs, inputs = sum(part.shape[0] for part in parts), math.prod(parts[0].shape[1:])
+    matrix, row = torch.empty(outputs, inputs, dtype=dtype, device=gpu.device), 0
+    for part in parts:
+        for piece in part.pieces():
+            if piece.dtype == np.uint16:
+                values = gpu.upload(piece.view(np.int16)).view(torch.bfloat16)
+            else:
+                values = gpu.upload(piece)
+            matrix[row : row + len(piece)] = values
+            row += len(piece)
+    return matrix
+
+
+def _load_coded(gpu: Gpu, coding: Coding, parts: Sequence[CodedMatrix]) -> Packed:
+    pieces = [
+        (pack(rows.codes, coding), rows.scales.copy(), rows.splits.copy())
+        for part in parts
+        for rows in part.coded_pieces()
+    ]
+    codes, scales, splits = map(np.concatenate, zip(*pieces, strict=True))
+    return Packed(
+        gpu.upload(codes),
+        gpu.upload(scales),
+        gpu.upload(splits) if coding.straddles else None,
+        gpu.upload(np.array(coding.table, np.float32)) if coding.table else None,
+        coding.block,
+    )

@@ -1,0 +1,241 @@
+"""The ops on a GPU. Those that only move rows are the reference's own.
+
+Sums, logits and the residual stream are float32. What only a product will read, such as a norm's
+output, is in the working precision. An addition or a rotation waits to see whether the next kernel
+can do it on the way.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import TypeAlias
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foveal.arrays import Array, Floats
+from foveal.backends.cuda import matrices, sampling
+from foveal.backends.cuda.gpu import Gpu
+from foveal.backends.cuda.graphs import GraphReplay
+from foveal.backends.cuda.kernels import attention, rotary, rowwise
+from foveal.backends.ops import (
+    Activation,
+    Draw,
+    Group,
+    Input,
+    Ops,
+    Paging,
+    Part,
+    Precision,
+    Scoring,
+)
+from foveal.backends.torch.ops import Matrix, TorchOps
+
+
+@dataclass(eq=False)
+class Waiting:
+    """`x` plus `addend`, or `x` turned by `angles`. With neither, the work is done."""
+
+    x: Tensor
+    addend: Tensor | None = None
+    angles: Tensor | None = None
+
+    def reads(self, other: Tensor) -> bool:
+        inputs = (each for each in (self.x, self.addend) if each is not None)
+        return any(each.untyped_storage() is other.untyped_storage() for each in inputs)
+
+    def become(self, value: Tensor) -> None:
+        self.x, self.addend, self.angles = value, None, None
+
+
+Value: TypeAlias = Tensor | Waiting
+
+
+class CudaOps(TorchOps):
+    def __init__(self, gpu: Gpu, precision: Precision, is_eager: bool = False) -> None:
+        super().__init__(precision, gpu.device)
+        self.gpu, self._is_eager = gpu, is_eager
+        self.flops = 0.0  # Of all that has been launched.
+        self._waiting: WeakSet[Waiting] = WeakSet()
+
+    def tensor(self, values: Array) -> Tensor:
+        return self.gpu.upload(values)
+
+    def to_numpy(self, x: Value) -> Array:
+        return self.gpu.download(self.finished(x).float())
+
+    def finished(self, x: Value) -> Tensor:
+        if isinstance(x, Tensor):
+            return x
+        if x.addend is not None:
+            x.become(x.x + x.addend)
+        elif x.angles is not None:
+            x.become(rotary.rotary(x.x, x.angles, self._dtype))
+        return x.x
+
+    def load_matrix(
+        self,
+        parts: Sequence[Part],
+        bias: Floats | None = None,
+        gated: bool = False,
+        slim: bool = False,
+    ) -> Matrix:
+        loaded = matrices.load_parts(self.gpu, parts, self._dtype)
+        return Matrix(loaded, None if bias is None else self.tensor(bias), gated)
+
+    def linear(  # type: ignore[override]
+        self,
+        x: Value,
+        weight: Matrix,
+        activation: Activation = "none",
+        residual: Value | None = None,
+    ) -> Value:
+        x, added = self._rounded(x), None if residual is None else self.finished(residual)
+        y = matrices.product(self.gpu, x, weight.parts)
+        self.flops += 2 * y.numel() * x.shape[1]
+        if weight.bias is None and activation == "none" and not weight.gated:
+            return y if added is None else self._wait(Waiting(y, addend=added))
+        dtype = self._dtype if activation != "none" and added is None else torch.float32
+        return rowwise.epilogue(y, weight.bias, activation, weight.gated, added, dtype)
+
+    def rms_norm(
+        self, x: Value, weight: Tensor, epsilon: float, residual: Value | None = None
+    ) -> Tensor:
+        return self._norm(x, weight, None, epsilon, residual)
+
+    def layer_norm(
+        self, x: Value, weight: Tensor, bias: Tensor, epsilon: float, residual: Value | None = None
+    ) -> Tensor:
+        return self._norm(x, weight, bias, epsilon, residual)
+
+    def soft_cap(self, x: Value, cap: float) -> Tensor:
+        return super().soft_cap(self.finished(x).float(), cap)
+
+    def rotary(self, x: Value, angles: Tensor) -> Value:  # type: ignore[override]
+        return self._wait(Waiting(self.finished(x), angles=angles))
+
+    def paged_attention(
+        self, q: Value, k: Value, v: Value, paging: Paging, layer: int, scoring: Scoring
+    ) -> Tensor:
+        angles = None
+        if isinstance(q, Waiting) and isinstance(k, Waiting) and q.angles is k.angles is not None:
+            angles = q.angles
+            q, k = q.x, k.x
+        q, k, v = map(self.finished, (q, k, v))
+        turned = rotary.rotate_and_store(q, k, v, angles, paging, layer)
+        return attention.paged_attention(turned, paging, layer, scoring, self.gpu.programs)
+
+    def ragged_attention(
+        self, q: Value, k: Value, v: Value, lengths: Sequence[int], head_dim: int, scale: float
+    ) -> Tensor:
+        runs = [*pairwise(accumulate(lengths, initial=0))]
+        return self._attend(self._rounded(q), self._rounded(k), v, runs, runs, head_dim, scale)
+
+    def cross_attention(self, q: Value, k: Value, v: Value, head_dim: int, scale: float) -> Tensor:
+        q, k = self._rounded(q), self._rounded(k)
+        return self._attend(q, k, v, [(0, len(q))], [(0, len(k))], head_dim, scale)
+
+    def split(self, x: Value, widths: Sequence[int]) -> Sequence[Tensor]:
+        return super().split(self.finished(x), widths)
+
+    def join(self, parts: Sequence[Value]) -> Tensor:
+        return super().join([*map(self.finished, parts)])
+
+    def gather_rows(self, x: Value, rows: Tensor) -> Tensor:
+        return super().gather_rows(self.finished(x), rows)
+
+    def scatter_rows(self, x: Value, rows: Tensor, values: Value) -> None:
+        if len(rows):
+            x = self._overwritable(x)
+            x[rows] = self.finished(values).to(x.dtype)
+
+    def all_reduce(self, x: Value, group: Group) -> Tensor:
+        group.all_reduce(x := self._overwritable(x).float().contiguous())
+        return x
+
+    def all_gather(self, x: Value, widths: Sequence[int], group: Group) -> Tensor:
+        x = self.finished(x).float()
+        group.all_gather(x, widths, out := x.new_empty(len(x), sum(widths)))
+        return out
+
+    def clear_winners(self, logits: Tensor) -> None:
+        """No head is screened, so there is nothing to gain."""
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return sampling.sample(self.gpu, logits, draws)
+
+    def record(self, function: Callable[..., Sequence[Value]], *inputs: Input) -> GraphReplay:
+        def step(*tensors: Tensor) -> list[Tensor]:
+            return [*map(self.finished, function(self, *tensors))]
+
+        return GraphReplay(self.gpu, step, inputs, self._is_eager)
+
+    def defer(self, function: Callable[[Ops], Value]) -> "CudaJob":
+        return CudaJob(self, partial(function, self))
+
+    def _wait(self, value: Waiting) -> Waiting:
+        self._waiting.add(value)
+        return value
+
+    def _overwritable(self, x: Value) -> Tensor:
+        """Work that waits may still have to read it."""
+        x = self.finished(x)
+        for value in self._waiting:
+            if value.reads(x):
+                self.finished(value)
+        return x
+
+    def _rounded(self, x: Value) -> Tensor:
+        return self.finished(x).to(self._dtype)
+
+    def _norm(
+        self, x: Value, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Value | None
+    ) -> Tensor:
+        added = None if residual is None else self.finished(residual)
+        dtype = self._dtype if added is None else torch.float32
+        if isinstance(x, Tensor) or x.addend is None:
+            return rowwise.norm(self.finished(x), None, weight, bias, epsilon, added, dtype)[1]
+        total, normed = rowwise.norm(x.x, x.addend, weight, bias, epsilon, added, dtype)
+        x.become(total)
+        return normed
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Value,
+        queries: Sequence[tuple[int, int]],
+        keys: Sequence[tuple[int, int]],
+        head_dim: int,
+        scale: float,
+    ) -> Tensor:
+        """Each run of queries sees one run of keys."""
+        tile = attention.Tiles.of(q, head_dim).queries
+        runs = zip(queries, keys, strict=True)
+        spans = [
+            (row, end, *seen) for (start, end), seen in runs for row in range(start, end, tile)
+        ]
+        self.flops += 4 * tile * q.shape[1] * sum(end - start for *_, start, end in spans)
+        table = self.tensor(np.array(spans, np.int32))
+        return attention.full_attention(q, k, self._rounded(v), table, head_dim, scale)
+
+
+class CudaJob:
+    """Launches all its work at once, and does not wait for it."""
+
+    memory_bytes = 0  # It is measured, by a trial run.
+
+    def __init__(self, ops: CudaOps, work: Callable[[], Value]) -> None:
+        self._ops, self._work = ops, work
+        self.finished = False
+
+    def advance(self, flops: float) -> float:
+        before = self._ops.flops
+        self._output, self.finished = self._ops.finished(self._work()).float(), True
+        return max(self._ops.flops - before, 1)
+
+    def result(self) -> Tensor:
+        return self._output

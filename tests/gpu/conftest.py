@@ -1,0 +1,39 @@
+"""These tests run on a stand-in, or with FOVEAL_TEST_GPU=1 on a real GPU."""
+
+import importlib.util
+
+import pytest
+
+from environment import ON_GPU
+
+if not importlib.util.find_spec("triton"):  # It exists for Linux only.
+    collect_ignore_glob = ["test_*.py"]
+
+# The interpreter computes bf16 wrongly, and says nothing.
+PRECISIONS = ["float32", "float16", *["bfloat16"] * ON_GPU]
+
+
+@pytest.fixture
+def stand_in():
+    """None on a real GPU."""
+    if ON_GPU:
+        yield None
+    else:
+        from gpu.stand_in import StandIn
+
+        with StandIn().installed() as installed:
+            yield installed
+
+
+@pytest.fixture
+def gpu(stand_in):
+    from foveal.backends.cuda.gpu import Gpu
+
+    return Gpu(0)
+
+
+@pytest.fixture(params=PRECISIONS)
+def cuda(request, gpu):
+    from foveal.backends.cuda.ops import CudaOps
+
+    return CudaOps(gpu, request.param)

@@ -1,0 +1,99 @@
+"""Whole models through the kernels. The interpreter is slow, so it gets few and short prompts."""
+
+import numpy as np
+import pytest
+import torch
+
+import families
+from environment import ON_GPU
+from foveal import LLM, SamplingParams
+from foveal.engine import startup
+from helpers import all_logprobs, chat, every_logprob, greedy, picture, user
+
+pytestmark = pytest.mark.usefixtures("stand_in")
+
+REPEATS = 30 if ON_GPU else 1
+SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 24, "max_model_len": 1024}
+
+
+def conversation(name, seed=0):
+    if name in families.TEXT:
+        return [{"role": "user", "content": "The cat" * REPEATS}]
+    return user(picture(56 + 9 * REPEATS, 30, seed), "The cat" * REPEATS)
+
+
+def load(folder, **options):
+    usual = {"device": "cuda", "max_logprobs": -1, "max_num_batched_tokens": 24}
+    return LLM(folder, **usual | SMALL_CACHE | options)
+
+
+def errors(saved, name, **options):
+    output = chat(load(saved.folder, **options), conversation(name), every_logprob(3))
+    inputs = saved.reference.prepare(conversation(name))
+    assert output.prompt_token_ids == inputs.ids
+
+    def theirs(*dtype):
+        return saved.reference.logprobs(inputs, output.outputs[0].token_ids, *dtype)
+
+    exact = theirs()
+    return np.abs(all_logprobs(output) - exact), lambda dtype: np.abs(theirs(dtype) - exact)
+
+
+@pytest.mark.parametrize("name", families.ALL if ON_GPU else ["gemma2", "qwen2.5-vl"])
+def test_float32_matches_the_reference(family, name, stand_in):
+    assert errors(family(name), name, dtype="float32")[0].max() < 1e-4
+    assert not stand_in or stand_in.replays >= 2
+
+
+@pytest.mark.parametrize("dtype", ["float16", *["bfloat16"] * ON_GPU])
+@pytest.mark.parametrize("name", families.ALL if ON_GPU else ["qwen3", "llava-two-layers"])
+def test_16_bits_are_no_further_off_than_the_reference_s_own(family, name, dtype):
+    ours, theirs = errors(family(name), name, dtype=dtype)
+    assert ours.mean() <= theirs(getattr(torch, dtype)).mean()
+
+
+@pytest.mark.parametrize("name", families.ALL if ON_GPU else ["qwen2"])
+def test_nf4_matches_the_cpu(family, name):
+    options = {"dtype": "float32", "quantization": "bitsandbytes"}
+    on_cpu, on_gpu = (
+        chat(
+            load(family(name).folder, device=device, **options),
+            conversation(name),
+            every_logprob(2),
+        )
+        for device in ("cpu", "cuda")
+    )
+    np.testing.assert_allclose(all_logprobs(on_gpu), all_logprobs(on_cpu), 0, 1e-4)
+
+
+@pytest.mark.parametrize("eager", [False, *[True] * ON_GPU])
+def test_a_batch_that_shrinks_draws_what_the_cpu_does(text_folder, eager):
+    prompts = [[60, 61, 62], [70], [80, 81] * REPEATS]
+    params = [
+        greedy(4 * REPEATS, repetition_penalty=1.3),
+        SamplingParams(seed=1, top_p=0.9, max_tokens=2, n=2),
+        SamplingParams(seed=2, top_k=5, max_tokens=3),
+    ]
+
+    def tokens(**options):
+        outputs = load(text_folder, dtype="float32", **options).generate(prompts, params)
+        return [choice.token_ids for output in outputs for choice in output.outputs]
+
+    assert tokens(enforce_eager=eager) == tokens(device="cpu")
+
+
+@pytest.mark.parametrize("mode", ["data", *["weights"] * ON_GPU])
+def test_two_ranks_sum_and_gather_on_their_devices(vision_folder, stand_in, monkeypatch, mode):
+    """Without a GPU, Gloo carries what NCCL would."""
+    if stand_in:
+        from gpu.stand_in import StandInWorker
+
+        monkeypatch.setattr(startup, "Worker", StandInWorker)
+    elif torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    messages = user(picture(30, 10))
+    options = {"dtype": "float32", "mm_processor_kwargs": {"size": {"longest_edge": 48}}}
+    expected = chat(load(vision_folder, device="cpu", **options), messages, every_logprob(2))
+    llm = load(vision_folder, tensor_parallel_size=2, mm_encoder_tp_mode=mode, **options)
+    found = chat(llm, messages, every_logprob(2))
+    np.testing.assert_allclose(all_logprobs(found), all_logprobs(expected), 0, 1e-4)
