@@ -4,12 +4,14 @@ import asyncio
 import itertools
 import json
 import os
+import sys
 import threading
 
 import pytest
 from PIL import Image
 
-from foveal import EngineError, InputError, SamplingParams, run_batch
+import media_files
+from foveal import LLM, EngineError, InputError, SamplingParams, run_batch
 from foveal.batch import answers
 from foveal.cli import main
 from foveal.engine.service import Service
@@ -43,7 +45,11 @@ def test_every_kind_of_file_gives_the_answer_of_its_clean_picture(vision_folder,
         "plain.png": (saved(clean), clean),
         "really a bmp.pdf": (saved(clean, "BMP"), clean),
         "no extension": (saved(clean, "WEBP", lossless=True), clean),
-        os.fsdecode(b"caf\xe9.png"): (saved(clean), clean),
+        # macOS takes only names in UTF-8.
+        os.fsdecode(b"caf\xe9.png") if sys.platform == "linux" else "caf\xe9.png": (
+            saved(clean),
+            clean,
+        ),
         "turned.png": (saved(clean.rotate(90, expand=True), exif=exif), clean),
         "clear.png": (saved(clear), whitened),
         "16 bits.png": (saved(deep), grey.convert("RGB")),
@@ -79,6 +85,26 @@ def test_a_document_is_one_item_of_all_its_pages(vision_folder, vlm, tmp_path):
     part = {"type": "file", "file": {"file_data": pdf}}
     assert rows["paper.pdf"]["text"] == reply(vlm, user(part, "x"))
     assert rows["cut.pdf"]["error"]["code"] == 400
+
+
+def test_a_folder_may_mix_videos_and_heic_files(family, tmp_path, capsys):
+    folder, options = family("qwen2.5-vl").folder, {"max_model_len": 512}
+    clip = media_files.video([picture(seed=n) for n in range(4)])
+    photo, upright = media_files.oriented("HEIC", 6)
+    (tmp_path / "clip").write_bytes(clip)
+    (tmp_path / "photo").write_bytes(photo)
+    llm = LLM(folder, **options)
+    expected = {
+        "clip": reply(llm, user({"video": clip}, "x")),
+        "photo": reply(llm, user(upright, "x")),
+    }
+    rows = run_batch(folder, tmp_path, prompt="x", **QUICK, **options)
+    assert {row["id"]: row["text"] for row in rows} == expected
+    items = [{"video": tmp_path / "clip"}, {"file": media_files.data_url(clip)}, clip]
+    rows = run_batch(folder, items, prompt="x", **QUICK, **options)
+    assert [row["text"] for row in rows] == [expected["clip"]] * 3
+    assert not main(["chat", str(folder), "--file", str(tmp_path / "clip"), "--max-tokens=6", "x"])
+    assert capsys.readouterr().out == expected["clip"].lstrip() + "\n"
 
 
 def test_paths_urls_bytes_and_objects_are_the_same_item(

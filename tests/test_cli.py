@@ -58,14 +58,14 @@ def test_at_a_terminal_an_error_does_not_end_the_conversation(run, vlm, monkeypa
     monkeypatch.setattr("sys.stdin", terminal)
     status, out, err = run()
     assert (status, out) == (0, reply(vlm, user("one")) + "\n")
-    assert "image missing.png" in err
+    assert "missing.png" in err
     assert "max_model_len" in err
 
 
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["--image", "missing.png"], "image missing.png: it cannot be read"),
+        (["--image", "missing.png"], "missing.png: it cannot be read: No such file"),
         (["--temperature", "9"], "temperature must be at most 2"),
         (["-pp", "2"], "pipeline_parallel_size=2 is not supported"),
         (["-dp", "2"], "data_parallel_size must be 1"),

@@ -2,16 +2,20 @@
 
 import base64
 import io
+import itertools
 import json
 import os
 import pickle
 import struct
 import sys
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 from urllib.parse import quote
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -19,12 +23,15 @@ from PIL import Image
 
 import media_files as files
 from families import qwen2_5_vl
-from foveal import LLM, InputError
+from foveal import LLM, InputError, host
 from foveal.cli import main
-from foveal.media import limits
+from foveal.media import limits, video_file
 from foveal.media.documents import pages_of
 from foveal.media.images import load_image
+from foveal.media.kinds import is_video
 from foveal.media.videos import load_video
+from foveal.prompts import items
+from foveal.prompts.chat import ChatOptions
 from helpers import answer, chat, generate, greedy, picture, saved, user, with_images
 from media_files import IMAGE, data_url, decoded, encoded, file_part, marked_page, url_part
 from serving import running_server
@@ -303,6 +310,63 @@ def test_a_pdf_that_draws_for_ever_is_stopped_and_harms_no_other(doors, monkeypa
         doors.own(file_part(files.pdf(PAGES[0], slow)))
     monkeypatch.undo()
     doors.show(file_part(files.pdf(PAGES[0])), LOOKS[0])
+
+
+def test_a_video_that_takes_too_long_is_stopped_at_the_next_frame(doors, monkeypatch):
+    part = url_part(files.video([IMAGE] * 20), "video_url")
+    # Each look at the clock takes a second. Counting the frames takes 21, and the last needs 20.
+    clock = SimpleNamespace(monotonic=itertools.count().__next__)
+    monkeypatch.setattr(video_file, "time", clock)
+    for seconds in (10, 30):
+        monkeypatch.setenv("FOVEAL_MAX_VIDEO_DECODE_SECONDS", str(seconds))
+        start = clock.monotonic()
+        with pytest.raises(InputError, match=f"video 0: it takes too long .* is {seconds}"):
+            doors.own(part)
+        assert clock.monotonic() - start == seconds + 3
+    monkeypatch.setenv("FOVEAL_MAX_VIDEO_DECODE_SECONDS", "50")
+    assert doors.own(part) == doors.served(part)
+
+
+def test_no_image_waits_behind_a_video(family, monkeypatch):
+    monkeypatch.setattr(host, "usable_cores", lambda: 1)
+    prompts = LLM(family("qwen2.5-vl").folder, max_model_len=512)._engine.prompts
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def slowly(data):
+        has_begun.set()
+        may_end.wait()
+        return load_video(data)
+
+    monkeypatch.setattr(items, "load_video", slowly)
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            video = pool.submit(prompts.from_chat, user({"video": [IMAGE]}), ChatOptions())
+            assert has_begun.wait(30)
+            image = pool.submit(prompts.from_chat, user(IMAGE), ChatOptions())
+            assert image.result(30).media[0].modality == "image"
+        finally:
+            may_end.set()
+    assert video.result().media[0].modality == "video"
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [
+        *[(name, "mpeg4") for name in ("mp4", "mov", "matroska", "avi", "asf")],
+        *[("mpegts", "mpeg2video"), ("mpeg", "mpeg2video"), ("flv", "flv"), ("webm", "libvpx")],
+    ],
+)
+def test_a_video_is_known_by_its_content(container, codec):
+    with av.open(file := io.BytesIO(), "w", container) as out:
+        stream = out.add_stream(codec, 25, width=56, height=84)
+        out.mux(stream.encode(av.VideoFrame.from_image(IMAGE)) + stream.encode(None))
+    with pytest.raises(InputError, match="it is a video, which goes in"):
+        load_image(file.getvalue())
+
+
+@pytest.mark.parametrize("format_", ["JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "HEIC"])
+def test_no_image_passes_for_a_video(format_):
+    assert not is_video(encoded(Image.new("RGB", (64, 64), (0x47,) * 3), format_))
 
 
 def test_a_heic_file_that_crashes_its_decoder_harms_no_other(doors):

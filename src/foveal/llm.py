@@ -36,7 +36,7 @@ class _Entry:
     params: SamplingParams
     priority: int
     prompt: Prompt | None = None
-    image_bytes: int = 0
+    media_bytes: int = 0
 
 
 class LLM:
@@ -172,15 +172,15 @@ class LLM:
                     raise
                 raise InputError(f"prompt {number}: {error}") from error
             entry.params = replace(params, output_kind=RequestOutputKind.FINAL_ONLY)
-            entry.image_bytes = prompt.media_bytes
-            held += entry.image_bytes
+            entry.media_bytes = prompt.media_bytes
+            held += entry.media_bytes
             # Later ones are processed again in their turn.
             if held <= MAX_HELD_BYTES or not prompt.media:
                 entry.prompt = prompt
 
     def _finish(self, entries: Sequence[_Entry], progress: Progress) -> dict[str, RequestOutput]:
         queue = deque(sorted(entries, key=lambda entry: entry.priority))
-        sizes = {entry.id: entry.image_bytes for entry in entries}
+        sizes = {entry.id: entry.media_bytes for entry in entries}
         outputs: dict[str, RequestOutput] = {}
         held = 0
         while queue or self._engine.busy:
@@ -192,7 +192,7 @@ class LLM:
                 entry = queue.popleft()
                 prompt, entry.prompt = entry.prompt or entry.prepare(), None
                 self._engine.add(entry.id, prompt, entry.params, entry.priority)
-                held += entry.image_bytes
+                held += entry.media_bytes
             for output in self._step(is_alone=len(entries) == 1):
                 outputs[output.request_id] = output
                 held -= sizes[output.request_id]

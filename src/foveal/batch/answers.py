@@ -17,7 +17,6 @@ from foveal.errors import EngineError, InputError, OverloadedError
 from foveal.media.urls import Reach
 from foveal.options import EngineOptions
 from foveal.server.bodies import ChatBody, CompletionBody, Generation
-from foveal.server.calls import call_format
 from foveal.server.chat import Chat
 from foveal.server.completions import Completions
 from foveal.server.errors import RETRY_SECONDS, Refusal
@@ -41,12 +40,10 @@ class Answerer:
         self, service: Service, asked: BatchOptions, engine: EngineOptions, server: ServerOptions
     ) -> None:
         intake = service.intake
-        calls = call_format(intake.prompts.tokenizer, server.tool_call_parser)
-        self._served = Served(service, server, server.served_model_name or [engine.model], calls)
+        self._served = Served(service, server)
         self._asked = asked
         self._seed = engine.seed
-        domains = engine.allowed_media_domains or ()
-        self._reach = Reach(engine.allowed_local_media_path, domains, engine.public_media_only)
+        self._reach = Reach.of(engine)
         chosen = intake.sampling_defaults.keys() | asked.sampling.keys()
         self._greedy = {} if chosen & {"temperature", "top_p", "top_k"} else {"temperature": 0}
         if asked.json_schema is not None:  # Once, rather than in an error row for each item.

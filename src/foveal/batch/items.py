@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from foveal import checks
 from foveal.batch.digests import digest
 from foveal.errors import InputError
+from foveal.media.urls import is_url
 
 ROLES = {
     "id": r"(custom_)?id",
@@ -22,7 +23,6 @@ ROLES = {
     **{kind: rf"{kind}s?_?(path|url|name|\d+)?" for kind in ("image", "file", "video")},
 }
 OPENAI_FIELDS = ("custom_id", "method", "url", "body")
-URL = re.compile(r"(https?|file)://|data:", re.I)
 
 
 class Record(NamedTuple):
@@ -127,7 +127,7 @@ def _id(value: object) -> str | None:
 
 
 def _source(value: object, folder: Path) -> object:
-    if isinstance(value, str) and not URL.match(value):
+    if isinstance(value, str) and not is_url(value):
         return folder / os.path.expanduser(value)
     return folder / value if isinstance(value, os.PathLike) else value
 

@@ -13,7 +13,7 @@ from foveal.sampling_params import SamplingParams
 from foveal.structured_outputs import StructuredOutputsParams
 
 SAMPLING = ("max_tokens", "temperature", "top_p", "top_k")
-# The server's flags that bear on an answer.
+# The server's flags that a job takes too.
 SERVER_OPTIONS = (
     "served_model_name",
     "chat_template_content_format",

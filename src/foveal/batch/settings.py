@@ -14,11 +14,12 @@ from foveal.options import EngineOptions
 from foveal.server.options import ServerOptions
 from foveal.weights.layout import Layout
 
-ENGINE_OPTIONS = (
+# The options that bear on answers, and so must not change within a job.
+ENGINE_SETTINGS = (
     *("tokenizer", "hf_overrides", "quantization", "seed", "reasoning_parser"),
     *("max_image_tokens", "mm_processor_kwargs", "media_io_kwargs", "structured_outputs_config"),
 )
-SERVER_OPTIONS = (
+SERVER_SETTINGS = (
     "chat_template_content_format",
     "default_chat_template_kwargs",
     "tool_call_parser",
@@ -37,8 +38,8 @@ def job_settings(
     settings = {
         "model_digest": _model_digest(folder, engine),
         **{name: value for name, value in asdict(asked).items() if value is not None},
-        **_unusual(engine, EngineOptions(engine.model), ENGINE_OPTIONS),
-        **_unusual(server, ServerOptions(), SERVER_OPTIONS),
+        **_unusual(engine, EngineOptions(engine.model), ENGINE_SETTINGS),
+        **_unusual(server, ServerOptions(), SERVER_SETTINGS),
     }
     implied = {
         "dtype": engine.dtype == "float32" and "float32",

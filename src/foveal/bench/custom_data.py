@@ -13,6 +13,7 @@ from foveal import checks
 from foveal.bench.sample import Media, Sample, data_url
 from foveal.errors import FovealError, InputError
 from foveal.media.image_file import open_image
+from foveal.media.urls import is_url
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.prompts.tokenizer.base import require_unicode
 
@@ -103,7 +104,7 @@ class Custom:
         return self.custom_output_len
 
     def _image(self, source: str) -> _File | str:
-        if source.startswith(("http://", "https://", "file://", "data:")):
+        if is_url(source):
             return source
         try:
             path = Path(source).expanduser()

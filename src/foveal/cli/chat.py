@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from foveal.cli.flags import add_engine_flags, engine_options
-from foveal.cli.images import read_document
+from foveal.cli.media import read_part
 from foveal.errors import FovealError
 from foveal.sampling_params import RequestOutputKind, SamplingParams
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from foveal.engine.engine import Engine
 
 SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "max_tokens": int}
-HELP = "/image PATH adds an image or a PDF to your message, /clear starts over, Ctrl-D leaves."
+HELP = "/image PATH adds an image, a PDF or a video, /clear starts over, Ctrl-D leaves."
 # A model's text must not drive the terminal.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -35,7 +35,7 @@ def parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="PATH",
-        help="an image, or a PDF or TIFF as its pages; or the URL of one",
+        help="an image, a PDF, a TIFF or a video, or the URL of one; repeat it for several",
     )
     parser.add_argument("--system-prompt", metavar="TEXT")
     sampling = parser.add_argument_group(
@@ -54,13 +54,13 @@ def run(arguments: argparse.Namespace) -> None:
     given = {k: v for k, v in vars(arguments).items() if k in SAMPLING_FLAGS and v is not None}
     # Slips in these should not wait for a model to load.
     SamplingParams(**given)
-    images = [_image_part(source) for source in arguments.image]
+    media = [read_part(source) for source in arguments.image]
 
     engine = open_engine(engine_options(arguments))
     chosen: dict[str, Any] = {"max_tokens": None} | engine.intake.sampling_defaults | given
     chosen.setdefault("temperature", 1.0 if chosen.keys() & {"top_p", "top_k"} else 0.0)
     params = SamplingParams(**chosen, output_kind=RequestOutputKind.DELTA)
-    conversation = Conversation(engine, params, arguments.system_prompt, images)
+    conversation = Conversation(engine, params, arguments.system_prompt, media)
     if arguments.question is None:
         _converse(conversation)
     else:
@@ -69,22 +69,22 @@ def run(arguments: argparse.Namespace) -> None:
 
 class Conversation:
     def __init__(
-        self, engine: "Engine", params: SamplingParams, system: str | None, images: list[Any]
+        self, engine: "Engine", params: SamplingParams, system: str | None, media: list[Any]
     ) -> None:
         self._engine = engine
         self._params = params
         self._opening: list[Any] = [{"role": "system", "content": system}] if system else []
         self._messages = self._opening
-        self.images = images  # For the next question.
+        self.media = media  # For the next question.
 
     def clear(self) -> None:
-        self._messages, self.images = self._opening, []
+        self._messages, self.media = self._opening, []
 
     def ask(self, question: str) -> None:
         """Prints the answer as it comes. A turn that fails or is interrupted is forgotten."""
         from foveal.prompts.chat import ChatOptions
 
-        content = [*self.images, {"type": "text", "text": question}]
+        content = [*self.media, {"type": "text", "text": question}]
         messages = [*self._messages, {"role": "user", "content": content}]
         self._engine.add(
             "chat", self._engine.prompts.from_chat(messages, ChatOptions()), self._params
@@ -105,7 +105,7 @@ class Conversation:
             raise FovealError("the model's logits are not finite, so its weights may be damaged")
         if reason == "length":
             print("foveal: the answer was cut off by --max-tokens or the context", file=sys.stderr)
-        self._messages, self.images = [*messages, {"role": "assistant", "content": answer}], []
+        self._messages, self.media = [*messages, {"role": "assistant", "content": answer}], []
 
 
 def _converse(conversation: Conversation) -> None:
@@ -122,7 +122,7 @@ def _converse(conversation: Conversation) -> None:
         command, _, rest = line.partition(" ")
         try:
             if command in ("/image", "/file"):
-                conversation.images.append(_image_part(rest.strip().strip("'\"")))
+                conversation.media.append(read_part(rest.strip().strip("'\"")))
             elif line == "/clear":
                 conversation.clear()
             elif line:
@@ -131,7 +131,3 @@ def _converse(conversation: Conversation) -> None:
             if not interactive:
                 raise
             print(f"foveal: {str(error) or 'interrupted'}", file=sys.stderr)
-
-
-def _image_part(source: str) -> dict[str, Any]:
-    return {"type": "file", "file": {"file_data": read_document(source), "filename": source}}

@@ -3,7 +3,7 @@
 import argparse
 
 from foveal.cli.flags import add_engine_flags, engine_options
-from foveal.cli.images import read_image
+from foveal.cli.media import read_image
 from foveal.errors import FovealError
 
 QUESTION = "Describe what you know of this in 2 or 3 sentences:\n a cat, at a café in 1912."

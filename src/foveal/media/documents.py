@@ -8,8 +8,9 @@ from functools import partial
 from PIL import ExifTags, Image
 
 from foveal.errors import InputError
-from foveal.media.image_file import is_pdf, open_image
+from foveal.media.image_file import open_image
 from foveal.media.images import load_image
+from foveal.media.kinds import is_pdf
 from foveal.media.limits import PAGES
 
 THUMBNAIL_OR_MASK = 0b101  # Bits of a TIFF's NewSubfileType.

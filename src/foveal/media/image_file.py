@@ -10,14 +10,13 @@ from PIL import Image, UnidentifiedImageError
 
 from foveal.errors import InputError
 from foveal.media import limits
+from foveal.media.kinds import HEAD_BYTES, is_heif, is_pdf, is_video
 
 File: TypeAlias = bytes | bytearray | str | os.PathLike[str]
 FILE_TYPES = (bytes, bytearray, str, os.PathLike)  # A file's bytes, or its path.
 
 # Pillow's other decoders include some that run outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
-HEIF_BRANDS = (b"hei", b"hev", b"mif1", b"msf1")  # How they begin.
-HEAD_BYTES = 1024  # A PDF's header may come this late.
 
 
 def open_file(source: File) -> io.BytesIO | io.BufferedReader:
@@ -50,24 +49,19 @@ def open_image(source: File) -> Iterator[Image.Image]:
             yield image
 
 
-def is_pdf(head: bytes) -> bool:
-    """An image may mention the header in its metadata, so only text may come before it."""
-    before, header, _ = head[:HEAD_BYTES].partition(b"%PDF-")
-    return bool(header) and not any(byte < 9 for byte in before)
-
-
 def _identified(file: IO[bytes]) -> Image.Image:
     if not (head := file.read(HEAD_BYTES)):
         raise InputError("it is empty")
     try:
         return Image.open(file, formats=FORMATS)
     except UnidentifiedImageError:
-        # Only now, since an AVIF file may have one of the same brands.
-        if head[4:8] == b"ftyp" and head[8:12].startswith(HEIF_BRANDS):
+        if is_heif(head):  # Only now, when it is known not to be AVIF.
             from foveal.media.heif import HeifImage
 
             file.seek(0)
             return HeifImage(file.read())
     if is_pdf(head):
         raise InputError("it is a PDF, which goes in a chat's `file` part")
+    if is_video(head):
+        raise InputError("it is a video, which goes in a chat's `video_url` part")
     raise InputError(f"it is not an image in one of {', '.join(FORMATS)}, HEIC, or it is damaged")

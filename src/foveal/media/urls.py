@@ -12,6 +12,7 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 from foveal.errors import InputError
 from foveal.media.limits import FILE_BYTES
 from foveal.media.videos import MAX_FRAMES
+from foveal.options import EngineOptions
 
 # A parameter may hold a file's name, and that a comma.
 DATA_HEADER = re.compile(r'\s*data:((?:"[^"]{0,1024}"|[^,]){0,1024}+),', re.I)
@@ -26,6 +27,16 @@ class Reach(NamedTuple):
     folder: str = ""
     domains: Collection[str] = ()
     public_only: bool = False
+
+    @classmethod
+    def of(cls, options: EngineOptions) -> "Reach":
+        domains = options.allowed_media_domains or ()
+        return cls(options.allowed_local_media_path, domains, options.public_media_only)
+
+
+def is_url(text: str) -> bool:
+    """Rather than a path."""
+    return re.match(r"(https?|file)://|data:", text, re.I) is not None
 
 
 def read_video_url(url: str, reach: Reach) -> bytes | list[bytes]:

@@ -1,6 +1,7 @@
 """Video files, through PyAV. Only the frames that are asked for become images."""
 
 import hashlib
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -27,10 +28,11 @@ class VideoFile:
 
     def __init__(self, source: File) -> None:
         self._source = source
+        self._deadline = time.monotonic() + limits.VIDEO_DECODE_SECONDS.value
         with self._stream() as stream:
             limits.require_size(stream.width, stream.height)
             most = limits.FILE_FRAMES.value
-            found = ((p.pts, p.is_discard) for p in stream.container.demux(stream) if p.size)
+            found = ((p.pts, p.is_discard) for p in self._packets(stream) if p.size)
             packets = list(islice(found, most + 1))
             limits.FILE_FRAMES.require(len(packets), f"it has over {most} frames")
             # AVI counts its empty frames too, so only MP4's count can be held against a file.
@@ -62,7 +64,8 @@ class VideoFile:
         shown = indices if self._shown is None else self._shown[list(indices)].tolist()
         wanted, frame = Counter(shown), None
         with self._stream() as stream:
-            for index, frame in enumerate(stream.container.decode(stream)):
+            decoded = (frame for packet in self._packets(stream) for frame in packet.decode())
+            for index, frame in enumerate(decoded):
                 if index in wanted:
                     yield from [self._upright(frame)] * wanted.pop(index)
                 if not wanted:
@@ -75,6 +78,17 @@ class VideoFile:
     def digest(self) -> bytes:
         with open_file(self._source) as file:
             return hashlib.file_digest(file, "blake2b").digest()
+
+    def _packets(self, stream: Any) -> Iterator[Any]:
+        """The clock runs from the opening, and through whatever is done with the frames."""
+        for packet in stream.container.demux(stream):
+            if time.monotonic() > self._deadline:
+                limit = limits.VIDEO_DECODE_SECONDS
+                raise InputError(
+                    f"it takes too long to decode: {limit.variable} is {limit.value}. "
+                    "Send a shorter or smaller video, or a list of its frames"
+                )
+            yield packet
 
     def _steady(self, times: Array, mean_rate: float) -> None:
         """Repeats frames as a player shows them, since every family samples by their number."""

@@ -92,10 +92,11 @@ class ItemLoader:
         self.cache = ItemCache(int(options.mm_processor_cache_gb * 2**30))
         self._width = width
         self._options = options
-        domains, public_only = options.allowed_media_domains or (), options.public_media_only
-        self._reach = Reach(options.allowed_local_media_path, domains, public_only)
+        self._reach = Reach.of(options)
         # Any number may wait for a URL, but decoding takes memory, and cores from the model.
-        self._decoders = threading.Semaphore(max(1, host.usable_cores() // 4))
+        # A video can take minutes, so images have decoders of their own.
+        decoders = max(1, host.usable_cores() // 4)
+        self._decoders = {kind: threading.Semaphore(decoders) for kind in processor.placeholders}
 
     def load(
         self, modality: str, source: Source, terms: Terms, require_room: Callable[[int], None]
@@ -133,7 +134,7 @@ class ItemLoader:
     ) -> tuple[str, Item]:
         data = self._fetched(source.data, modality) if source.strings_are_urls else source.data
         processor, options = self.processor, terms.options
-        with self._decoders:
+        with self._decoders[modality]:
             if modality == "video":
                 video = load_video(data)
                 size, content = video.size, video.digest()

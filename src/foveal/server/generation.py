@@ -7,7 +7,6 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from foveal.engine.service import Service, Ticket
@@ -16,7 +15,7 @@ from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.prompts.processor import Prompt
 from foveal.sampling_params import SamplingParams
 from foveal.server.bodies import Generation, StreamOptions
-from foveal.server.calls import CallFormat
+from foveal.server.calls import call_format
 from foveal.server.errors import Refusal
 from foveal.server.logprobs import LogprobWriter
 from foveal.server.options import ServerOptions
@@ -25,18 +24,18 @@ from foveal.server.transport import Wire
 logger = logging.getLogger("foveal")
 
 
-@dataclass(frozen=True)
 class Served:
     """The model, as the routes see it."""
 
-    service: Service
-    options: ServerOptions
-    names: Sequence[str]
-    calls: CallFormat | None
+    def __init__(self, service: Service, options: ServerOptions) -> None:
+        self.service = service
+        self.options = options
+        self.names = options.served_model_name or [service.model]
+        self.calls = call_format(service.intake.prompts.tokenizer, options.tool_call_parser)
 
     def require_model(self, name: str | None) -> None:
         if name and name not in self.names:
-            problem = f"the model {name[:200]!r} does not exist; this is {self.names[0]!r}"
+            problem = f"the model {name[:200]!r} does not exist; this server has {self.names[0]!r}"
             raise Refusal(problem, "model", 404)
 
 

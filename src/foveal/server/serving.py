@@ -44,13 +44,11 @@ def _listen(listener: socket.socket, service: Service, flags: ServerOptions) -> 
     import uvicorn
 
     from foveal.server.app import make_app
-    from foveal.server.calls import call_format
     from foveal.server.generation import Served
 
-    names = flags.served_model_name or [service.model]
-    calls = call_format(service.intake.prompts.tokenizer, flags.tool_call_parser)
+    served = Served(service, flags)
     config = uvicorn.Config(
-        make_app(Served(service, flags, names, calls)),
+        make_app(served),
         lifespan="off",
         ws="none",
         log_config=None,
@@ -69,7 +67,8 @@ def _listen(listener: socket.socket, service: Service, flags: ServerOptions) -> 
     listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    logger.info("serving %s at %s://%s", names[0], "https" if config.is_ssl else "http", address)
+    scheme = "https" if config.is_ssl else "http"
+    logger.info("serving %s at %s://%s", served.names[0], scheme, address)
     server.run([listener])
 
 
