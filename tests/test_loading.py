@@ -1,9 +1,11 @@
 """Finding and reading checkpoints, and refusing bad ones by name."""
 
+import http.server
 import json
 import shutil
 import subprocess
 import sys
+import threading
 
 import huggingface_hub
 import pytest
@@ -40,6 +42,16 @@ def test_a_bad_checkpoint_is_refused(text_folder, tmp_path, changes, cause):
         LLM(checkpoints.copy_with(text_folder, tmp_path, **changes))
 
 
+def overlapping(data):
+    """The last tensor lies two bytes early, so its size still fits its shape."""
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.loads(data[8:end])
+    last = max(header.values(), key=lambda entry: entry.get("data_offsets", []))
+    last["data_offsets"] = [offset - 2 for offset in last["data_offsets"]]
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + data[end:]
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "cause"),
     [
@@ -48,6 +60,8 @@ def test_a_bad_checkpoint_is_refused(text_folder, tmp_path, changes, cause):
         ("model.safetensors", lambda data: b"", "is cut off"),
         ("model.safetensors", lambda data: b"<html>Not found</html>", "not a safetensors file"),
         ("model.safetensors", lambda data: b"version https://git-lfs.github.com/", "Git LFS"),
+        ("model.safetensors", lambda data: data + data, "bytes too many"),
+        ("model.safetensors", overlapping, "its header misplaces"),
         ("model.safetensors", None, "has no model.safetensors"),
         ("config.json", None, "has no config.json"),
         ("config.json", lambda data: data[:-1], "config.json cannot be read"),
@@ -141,7 +155,8 @@ def hub(request, family, tmp_path, monkeypatch):
     repository, fetched = tmp_path / "models--org--tiny", []
     source = family(getattr(request, "param", "idefics3")).folder
 
-    def snapshot_download(name, cache_dir, allow_patterns, **_):
+    def snapshot_download(name, revision, cache_dir, allow_patterns, **_):
+        assert revision == "c0ffee" or not allow_patterns[0].endswith(".safetensors")
         if name != "org/tiny":
             raise OSError("404: no such repository")
         snapshot = repository / "snapshots" / "c0ffee"
@@ -164,7 +179,7 @@ def test_a_cached_model_needs_no_network_and_a_partial_one_is_completed(hub, tmp
     for revision in (None, "c0ffee"):
         LLM("org/tiny", download_dir=tmp_path, revision=revision)
     assert not hub
-    for pattern in ("model.safetensors", "*processor_config.json"):
+    for pattern in ("model.safetensors", "*processor_config.json", "tokenizer_config.json"):
         removed = list(tmp_path.rglob(pattern))
         for path in removed:
             path.unlink()
@@ -187,8 +202,41 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tmp
 
 
 @pytest.mark.parametrize(
+    ("status", "code", "remedy"),
+    [
+        (401, "RepoNotFound", "the hub answered 401. Check the name"),
+        (403, "GatedRepo", "it is gated. Ask for access"),
+        (404, "RevisionNotFound", "Check the name and the revision 'v9'"),
+        (403, "", "the hub answered 403"),
+    ],
+)
+def test_the_real_client_s_refusals_get_their_remedies(tmp_path, monkeypatch, status, code, remedy):
+    class Refusing(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        monkeypatch.setattr(
+            huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}"
+        )
+        try:
+            with pytest.raises(ModelError, match=remedy):
+                LLM("org/tiny", download_dir=tmp_path, revision="v9", hf_token=False)
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize(
     ("name", "cause"),
-    [("org/other", "could not be downloaded: 404"), ("./nowhere", "neither"), ("", "neither")],
+    [
+        ("org/other", "could not be downloaded: 404"),
+        *[(name, "neither") for name in ("./nowhere", "", "~nobody-at-all/m", "m" * 300 + "!")],
+    ],
 )
 def test_an_unknown_model_is_refused(hub, tmp_path, name, cause):
     with pytest.raises(ModelError, match=cause):

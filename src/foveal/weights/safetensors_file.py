@@ -15,6 +15,7 @@ from foveal.errors import ModelError
 DTYPES: dict[str, type[np.generic]] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 MAX_HEADER_BYTES = 100 << 20
 PIECE_BYTES = 8 << 20
+REMEDY = "Delete it and download it again"
 
 
 @dataclass(frozen=True)
@@ -90,15 +91,25 @@ def read_header(path: Path) -> list[StoredTensor]:
             if name != "__metadata__"
             for at, end in [entry["data_offsets"]]
         ]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ModelError(f"{path} is not a safetensors file: its header is unreadable") from error
-    _require_length(path, file_size, max((t.offset + t.size for t in tensors), default=0))
+    # The format allows neither gaps nor overlaps, so either is a sign of damage.
+    end = start
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.size)):
+        is_whole = all(
+            type(n) is int and n >= 0 for n in (tensor.offset, tensor.size, *tensor.shape)
+        )
+        if tensor.offset != end or not is_whole:
+            raise ModelError(f"{path} is damaged: its header misplaces {tensor.name}. {REMEDY}")
+        end += tensor.size
+    _require_length(path, file_size, end)
+    if file_size > end:
+        raise ModelError(f"{path} is damaged: it has {file_size - end:,} bytes too many. {REMEDY}")
     return tensors
 
 
 def _require_length(path: Path, actual: int, needed: int) -> None:
     if actual < needed:
         raise ModelError(
-            f"{path} is cut off: it has {actual:,} bytes and needs at least {needed:,}. "
-            "Delete it and download it again"
+            f"{path} is cut off: it has {actual:,} bytes and needs at least {needed:,}. {REMEDY}"
         )
