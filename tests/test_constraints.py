@@ -79,6 +79,17 @@ def test_a_json_object_is_one(llm):
     assert {type(json.loads(t)) for t in texts(llm, bias=closing, json_object=True)} == {dict}
 
 
+def test_a_schema_s_own_options_keep_the_rule_for_whitespace(llm):
+    schema = {"const": [1], "x-guidance": {"lenient": True}}
+    space = {llm.get_tokenizer().encode(" ")[0]: 100}
+    assert texts(llm, 1, space, json=schema, disable_any_whitespace=True) == ["[1]"]
+
+
+def test_a_choice_may_hold_any_character(llm):
+    option = "".join(map(chr, range(0xA1)))
+    assert texts(llm, 1, choice=[option]) == [option]
+
+
 def test_a_structural_tag_binds_only_after_its_trigger(llm):
     structure = {"begin": "<tool_call>f", "schema": {"const": 7}, "end": ";"}
     tag = json.dumps({"structures": [structure], "triggers": ["<tool_call>"]})
@@ -143,6 +154,7 @@ def nested(depth):
         ({"grammar": "start: absent"}, "absent"),
         ({"grammar": "start: <absent>"}, "absent"),
         ({"structural_tag": {"structures": [{}], "triggers": ["a"]}}, "'begin' is missing"),
+        ({"structural_tag": {"structures": [{"begin": "a"}], "triggers": [""]}}, "no trigger"),
     ],
 )
 def test_a_bad_constraint_is_refused(llm, form, words):

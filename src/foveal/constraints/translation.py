@@ -4,6 +4,7 @@ This runs as a program of its own, with JSON in and out. A schema can be made to
 memory or the whole stack, and a thread could be neither stopped nor survived.
 """
 
+import contextlib
 import json
 import sys
 from typing import Any
@@ -14,6 +15,11 @@ import llguidance
 WHITESPACE = r"( |\r?\n[ \t]{0,32})"
 MAX_MEMORY = 2 << 30
 MAX_CPU_SECONDS = 60  # For a trial whose parent has died.
+
+
+def lark_string(text: str) -> str:
+    """JSON lets DEL stand in a string, but llguidance does not."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def lark_schema(schema: Any, **options: Any) -> str:
@@ -35,7 +41,11 @@ def _with_options(
     if disable_any_whitespace:
         guidance = {"whitespace_flexible": False}
     schema = _closed(schema) if disable_additional_properties else schema
-    return {"x-guidance": guidance, **schema}
+    own = schema.get("x-guidance", {})  # llguidance's options, which a schema may carry.
+    if not isinstance(own, dict):
+        raise ValueError("x-guidance must be an object")
+    sets_whitespace = any(str(key).startswith("whitespace") for key in own)
+    return {**schema, "x-guidance": own if sets_whitespace else guidance | own}
 
 
 def _closed(schema: Any, holds_names: bool = False) -> Any:
@@ -59,7 +69,7 @@ def _structural_tag(tag: Any, asked: dict[str, Any]) -> str:
     for structure in tag["structures"]:
         begin = structure["begin"]
         trigger = next(filter(begin.startswith, tag["triggers"]), None)
-        if trigger is None:
+        if not trigger:
             raise ValueError(f"no trigger starts {begin!r}")
         schema = _with_options(structure["schema"], **asked)
         tags.append(
@@ -76,7 +86,7 @@ def _answer(asked: dict[str, Any]) -> str:
         return _structural_tag(asked["structural_tag"], asked)
     if "choice" in asked:
         # One terminal takes any number of options. A rule would take two thousand.
-        options = " | ".join(json.dumps(option, ensure_ascii=False) for option in asked["choice"])
+        options = " | ".join(map(lark_string, asked["choice"]))
         return f"start: OPTION\nOPTION: {options}"
     if "regex" in asked:
         # Nobody who writes \d for a phone number means the digits of every script.
@@ -105,10 +115,13 @@ def _problem(grammar: str) -> str | None:
 def main() -> None:
     import resource
 
-    if sys.platform == "linux":
-        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
-    resource.setrlimit(resource.RLIMIT_CPU, (MAX_CPU_SECONDS, MAX_CPU_SECONDS))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for kind, most in (
+        (resource.RLIMIT_AS, MAX_MEMORY),
+        (resource.RLIMIT_CPU, MAX_CPU_SECONDS),
+        (resource.RLIMIT_CORE, 0),
+    ):
+        with contextlib.suppress(ValueError, OSError):  # It is lower already, or this is macOS.
+            resource.setrlimit(kind, (most, most))
     try:
         reply = {"grammar": translate(*json.load(sys.stdin))}
     except KeyError as error:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from foveal.constraints.reasoning import ANY_TEXT, lark_literal, lark_text_up_to
-from foveal.constraints.translation import lark_schema
+from foveal.constraints.translation import lark_schema, lark_string
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.prompts.tools import CALL_CLOSE, CALL_OPEN
 from foveal.server.bodies import Function
@@ -82,7 +82,7 @@ class CallFormat:
 
     def _call(self, name: str, arguments: str) -> str:
         opening = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
-        return f'{json.dumps(opening, ensure_ascii=False)} {arguments} "}}"'
+        return f'{lark_string(opening)} {arguments} "}}"'
 
     def _literal(self, text: str) -> str:
         return lark_literal(self._tokenizer, text)
@@ -116,7 +116,7 @@ class MistralFormat(CallFormat):
     def _call(self, name: str, arguments: str) -> str:
         if self._is_listed:
             return super()._call(name, arguments)
-        return f"{json.dumps(name, ensure_ascii=False)} {self._literal(self.ARGUMENTS)} {arguments}"
+        return f"{lark_string(name)} {self._literal(self.ARGUMENTS)} {arguments}"
 
 
 def call_format(tokenizer: Tokenizer, name: str | None) -> CallFormat | None:
