@@ -173,3 +173,30 @@ def test_generate_needs_no_template(text_folder, tmp_path):
 def test_a_bad_conversation_is_refused(llm, messages, keywords, cause):
     with pytest.raises(InputError, match=cause):
         chat(llm, messages, **keywords)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "pixtral-mistral"])
+def test_openai_s_developer_is_the_system_and_its_refusal_is_text(family, name):
+    llm, (system, question, reply) = LLM(family(name).folder, max_model_len=256), CONVERSATION
+    expected = chat(llm, [system, question, reply, question]).prompt_token_ids
+    text = reply["content"]
+    for refusal in (
+        {"content": None, "refusal": text},
+        {"content": [{"type": "refusal", "refusal": text}]},
+    ):
+        messages = [system | {"role": "developer"}, question, reply | refusal, question]
+        assert chat(llm, messages).prompt_token_ids == expected
+
+
+def test_a_template_that_knows_the_developer_gets_it(llm):
+    template = "{{ messages[0].role == 'developer' }}"
+    messages = [{"role": "developer", "content": "a"}]
+    assert chat(llm, messages, chat_template=template).prompt == "True"
+
+
+def test_a_template_s_file_loses_its_byte_order_mark_and_must_be_utf_8(llm, tmp_path):
+    (path := tmp_path / "template").write_text("{{ messages[0].content }}", "utf-8-sig")
+    assert chat(llm, user("a"), chat_template=str(path)).prompt == "a"
+    path.write_text("{{ messages[0].content }}", "utf-16")
+    with pytest.raises(InputError, match="template cannot be read"):
+        chat(llm, user("a"), chat_template=str(path))

@@ -9,10 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from openai.types import completion_create_params as completion_params
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.chat import completion_create_params as chat_params
 
 import checkpoints
 import foveal
 from foveal import LLM, SamplingParams
+from foveal.server.bodies import HARMLESS, REFUSED, ChatBody, CompletionBody
 from helpers import chat, generate, greedy, picture, token_ids, user
 from serving import both_ways, image_part, running_server, said
 
@@ -389,3 +393,23 @@ def test_bench_serve_runs_against_it(server, vision_folder, capsys):
     assert main(words.split()) == 0
     report = dict(line.split(":") for line in capsys.readouterr().out.splitlines() if ":" in line)
     assert (int(report["Successful requests"]), int(report["Total generated tokens"])) == (4, 20)
+
+
+def test_every_field_of_openai_s_is_known():
+    for theirs, ours in [(chat_params, ChatBody), (completion_params, CompletionBody)]:
+        fields = theirs.CompletionCreateParamsStreaming.__annotations__.keys()
+        assert not fields - {*ours.model_fields, *REFUSED, *HARMLESS}
+
+
+def test_replies_fit_openai_s_types(server):
+    body = {"messages": said("a"), "max_tokens": 2, "logprobs": True, "top_logprobs": 1}
+    ChatCompletion.model_validate(server.request(CHAT, body)[2], strict=True)
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    *events, _ = server.request(CHAT, body)[2].removeprefix("data: ").split("\n\ndata: ")
+    chunks = [ChatCompletionChunk.model_validate_json(event, strict=True) for event in events]
+    assert [chunk.to_dict()["usage"] for chunk in chunks[:-1]] == [None] * (len(chunks) - 1)
+
+
+def test_a_wrong_route_gets_the_right_one(server):
+    for path, remedy in [("/chat/completions", "base URL ends in /v1"), (CHAT, "it takes POST")]:
+        assert remedy in server.request(path)[2]["error"]["message"]

@@ -275,7 +275,7 @@ def test_a_config_file_as_people_save_it(tmp_path, encoding, newline):
         ("", ["--ssl-keyfile", "k"], "need ssl_certfile"),
         ("", ["--ssl-certfile", "absent.pem"], "absent.pem"),
         ("", ["--tool-call-parser", "pythonic"], "'hermes', 'mistral'"),
-        ("", ["--port", "TAKEN"], "cannot listen on 127.0.0.1"),
+        ("", ["--port", "TAKEN"], "in use. Choose another --port"),
     ],
 )
 def test_a_bad_start_names_its_cause_before_any_model_loads(tmp_path, capsys, config, flags, words):
@@ -286,3 +286,24 @@ def test_a_bad_start_names_its_cause_before_any_model_loads(tmp_path, capsys, co
             main(["serve", "/absent", "--port=0", "--config", str(tmp_path / "a.yaml"), *flags])
         )
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, the second bind fails")
+def test_a_port_that_is_taken_while_the_model_loads(text_folder):
+    program = """
+import sys
+from foveal.cli import main
+from foveal.server import serving
+
+def listen(listener, *rest, listen=serving._listen):
+    with serving._bind(*listener.getsockname()) as rival:
+        rival.listen()
+        listen(listener, *rest)
+
+serving._listen = listen
+sys.exit(main(["serve", sys.argv[1], "--port=0"]))
+"""
+    command = [sys.executable, "-c", program, text_folder]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert "Choose another --port" in done.stderr

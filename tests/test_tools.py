@@ -4,6 +4,7 @@ import json
 from itertools import pairwise
 
 import jsonschema
+import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -271,6 +272,25 @@ def test_a_named_tool_is_the_one_called(noisy):
     [(name, arguments)] = choice["calls"]
     assert (name, choice["reason"]) == ("weather", "stop")
     jsonschema.validate(arguments, CITY)
+
+
+def allowing(mode, *tools):
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_only_the_allowed_tools_are_called(reciter):
+    ask = {"tools": TOOLS, "parallel_tool_calls": False}
+    for prompt, mode, calls in [
+        ("@plain", "auto", 0),
+        ("@wrong", "auto", 1),
+        ("@muse", "required", 1),
+    ]:
+        choice = allowing(mode, TOOLS[1])
+        [answer] = both_ways(reciter, messages=said(prompt), tool_choice=choice, **ask)
+        assert answer["calls"] == [("time", {})] * calls
+        assert answer["reason"] == ("tool_calls" if calls else "stop")
+    with pytest.raises(openai.BadRequestError, match="names 'time', not a tool"):
+        both_ways(reciter, messages=said("a"), tools=TOOLS[:1], tool_choice=choice)
 
 
 def test_auto_beside_a_schema_gives_one_or_the_other(noisy):

@@ -17,7 +17,7 @@ from foveal.prompts.tools import with_tools_as_text
 
 # Each type of content part, with what it holds.
 PARTS = {
-    **dict.fromkeys(("text", "input_text", "output_text"), "text"),
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
     **dict.fromkeys(("image_url", "input_image", "image_pil", "image", "image_embeds"), "image"),
     **dict.fromkeys(("video_url", "video"), "video"),
     **dict.fromkeys(("file", "input_file"), "pages"),
@@ -87,12 +87,13 @@ class ChatRenderer:
             return self._through_template(conversation, options), sources
         if options.template_kwargs or options.content_format == "string":
             raise InputError("Tekken has no chat template to take keywords or a content format")
-        return tokenizer.encode_chat(
-            conversation, options.tools, options.continue_final_message
-        ), sources
+        turns = _without_developer(conversation)
+        return tokenizer.encode_chat(turns, options.tools, options.continue_final_message), sources
 
     def _through_template(self, conversation: Sequence[Message], options: ChatOptions) -> str:
         template = self._tokenizer.template(options.chat_template)
+        if not template.uses("developer"):
+            conversation = _without_developer(conversation)
         has_calls = any(message.get("tool_calls") for message in conversation)
         if (options.tools or has_calls) and not template.uses("tools"):
             conversation = with_tools_as_text(conversation, options.tools)
@@ -133,12 +134,15 @@ class ChatRenderer:
         """With its content as a list of parts, of the types text, image and video."""
         fields = checks.mapping("a message", message)
         checks.string("role", fields.get("role"))
-        if "content" not in fields and "tool_calls" not in fields:
+        for key in ("function_call", "audio"):  # A template would drop them.
+            if fields.get(key):
+                raise InputError(f"{key} is not supported; a message has content and tool_calls")
+        if fields.keys().isdisjoint(("content", "tool_calls", "refusal")):
             raise InputError("it has no content")
         # Clients send a reply back with null here, and templates ask only whether the key is there.
         if calls := checks.items("tool_calls", fields.pop("tool_calls", None)):
             fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-        content = fields.get("content")
+        content = fields.get("refusal") if fields.get("content") is None else fields["content"]
         listed = [content] if isinstance(content, str) else checks.items("content", content)
         return fields | {"content": [new for part in listed for new in self._parts(part, sources)]}
 
@@ -146,7 +150,8 @@ class ChatRenderer:
         fields = {"text": part} if isinstance(part, str) else checks.mapping("a part", part)
         checks.one_of("a content part's type", kind := _kind(fields), PARTS)
         if (modality := PARTS[str(kind)]) == "text":
-            text = checks.string("a text part's text", fields.get("text"))
+            key = "refusal" if kind == "refusal" else "text"
+            text = checks.string(f"a {key} part's {key}", fields.get(key))
             return [{"type": "text", "text": text}]
         if modality == "pages":
             return self._pages(fields, sources)
@@ -164,6 +169,11 @@ class ChatRenderer:
                 f"but limit_mm_per_prompt allows {self._max_images}"
             )
         return [{"type": "image"} for _ in pages]
+
+
+def _without_developer(conversation: Sequence[Message]) -> list[Message]:
+    """OpenAI's newer name for the system. Qwen's templates drop a role that they do not know."""
+    return [{**m, "role": "system"} if m["role"] == "developer" else m for m in conversation]
 
 
 def _with_parsed_arguments(call: object) -> dict[str, Any]:

@@ -114,7 +114,7 @@ class ItemLoader:
 
     def _from_uuid(self, modality: str, uuid: str | None, terms: Terms) -> tuple[str, Item]:
         if uuid is None:
-            raise InputError("it is missing")
+            raise InputError("it is missing: give its URL or its content, or a cached uuid")
         shown = f"the uuid {uuid[:200]!r}"
         if (key := self.cache.key_of(_key(modality, uuid, terms))) is None:
             raise InputError(f"{shown} has named different {modality}s, so send the {modality} too")

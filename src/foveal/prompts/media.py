@@ -207,7 +207,8 @@ def _require_room(taken: int, max_length: int, tokens: int) -> None:
     if taken + tokens >= max_length:
         raise InputError(
             f"with it, the prompt's media take {taken + tokens} tokens, "
-            f"but max_model_len is {max_length}"
+            f"but max_model_len is {max_length}. "
+            f"Send fewer, or lower {BUDGET} or a video's num_frames"
         )
 
 

@@ -151,11 +151,10 @@ class PromptProcessor:
         if self._must_fit and len(body) >= self._max_length:
             raise InputError(
                 f"the prompt has {len(body)} tokens, but max_model_len is {self._max_length}, "
-                "and that must leave room for the answer"
+                "and that must leave room for the answer. Shorten the prompt"
             )
-        return body, locate(
-            body, items, self.media.slot_ids.values()
-        ) if self.media and items else []
+        ranges = locate(body, items, self.media.slot_ids.values()) if self.media and items else []
+        return body, ranges
 
     def _encode(self, text: str, add_special_tokens: bool | None) -> list[int]:
         bos = self.tokenizer.bos_token

@@ -23,7 +23,7 @@ PROBE = "probe\nline"  # A template that prints a list would show the line break
 def read_chat_template(folder: Path, tokenizer_config: Settings) -> str | None:
     """A file of its own wins: beside one, the tokenizer's copy may be for text alone."""
     if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text("utf-8")
+        return _read(path)
     for settings in (Settings.read(folder / "chat_template.json", False), tokenizer_config):
         template = settings.values.get("chat_template")
         if isinstance(template, list):
@@ -39,7 +39,14 @@ def template_text(source: str) -> str:
         return source
     if not os.path.isfile(source):
         raise InputError(f"the chat template {source!r} is neither Jinja nor a file")
-    return Path(source).read_text("utf-8")
+    return _read(Path(source))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")  # An editor's mark would start every prompt.
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"the chat template {path} cannot be read: {error}") from error
 
 
 class ChatTemplate:

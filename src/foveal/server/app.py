@@ -154,5 +154,16 @@ def _add_playground(app: FastAPI) -> None:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    refusal = Refusal.of(error)
+    refusal = _no_route(request, error) if isinstance(error, HTTPException) else Refusal.of(error)
     return Json(refusal.body, refusal.status, refusal.headers)
+
+
+def _no_route(request: Request, error: HTTPException) -> Refusal:
+    asked = f"{request.method} {request.url.path[:200]}"
+    if error.status_code == 405:
+        remedy = f"it takes {(error.headers or {}).get('Allow')}"
+    else:
+        remedy = (
+            "a client's base URL ends in /v1, which has /chat/completions, /completions and /models"
+        )
+    return Refusal(f"there is no route {asked}; {remedy}", status=error.status_code)

@@ -25,7 +25,8 @@ REFUSED: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     **dict.fromkeys(
         (
-            *("audio", "functions", "function_call", "web_search_options", "prompt_embeds"),
+            *("audio", "functions", "function_call", "web_search_options", "moderation"),
+            "prompt_embeds",
             *("logits_processors", "thinking_token_budget", "kv_transfer_params", "vllm_xargs"),
         ),
         ([], {}),
@@ -34,7 +35,8 @@ REFUSED: dict[str, tuple[object, ...]] = {
 # Labels and hints, which ask nothing of the answer.
 HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "guided_decoding_backend"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    "guided_decoding_backend",
 }
 MAX_WARNINGS = 100
 MAX_PROBLEMS = 10_000
@@ -76,7 +78,8 @@ class Body(BaseModel):
         """Clients send fields that are meant for other servers, so an unknown one only warns."""
         for name, value in (self.model_extra or {}).items():
             if name in REFUSED and value not in REFUSED[name]:
-                raise Refusal(f"{name} is not supported", name)
+                remedy = "; use tools and tool_choice" if name.startswith("function") else ""
+                raise Refusal(f"{name} is not supported{remedy}", name)
             is_news = name not in REFUSED and name not in HARMLESS and name[:80] not in self._warned
             if is_news and len(self._warned) < MAX_WARNINGS:
                 self._warned.add(name[:80])
@@ -115,6 +118,16 @@ class Function(Part):
 class Tool(Part):
     type: Literal["function"] = "function"
     function: Function
+
+
+class AllowedTools(Part):
+    mode: Literal["auto", "required"]
+    tools: Items[Tool]
+
+
+class ToolSubset(Part):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class Sampling(Part):
@@ -196,7 +209,7 @@ class ChatBody(Conversation, Generation):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=-1)] = 0
-    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | ToolSubset | None = None
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 

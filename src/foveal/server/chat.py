@@ -8,7 +8,7 @@ from foveal.constraints.reasoning import CLOSE
 from foveal.errors import InputError
 from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.prompts.chat import has_media
-from foveal.server.bodies import ChatBody
+from foveal.server.bodies import ChatBody, Tool
 from foveal.server.conversations import prepare_chat
 from foveal.server.errors import Refusal
 from foveal.server.generation import Route, Served
@@ -56,7 +56,7 @@ class Chat(Route):
         if is_first and body.echo:
             piece.content = self._last_text() + piece.content
         # As in OpenAI's API, a call that the request named ends like any answer.
-        has_chosen = piece.calls and reason == "stop" and isinstance(body.tool_choice, str | None)
+        has_chosen = piece.calls and reason == "stop" and not isinstance(body.tool_choice, Tool)
         choice: dict[str, Any] = {
             "index": index,
             "delta" if body.stream else "message": self._message(piece),

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from starlette.exceptions import HTTPException
-
 from foveal.errors import EngineError, InputError, OverloadedError
 
 TYPES = {404: "NotFoundError", 429: "RateLimitError", 503: "ServiceUnavailableError"}
@@ -24,8 +22,6 @@ class Refusal(Exception):
             return cls(str(error), error.param)
         if isinstance(error, OverloadedError):
             return cls(str(error), status=429)
-        if isinstance(error, HTTPException):
-            return cls(error.detail, status=error.status_code)
         return cls(
             str(error) if isinstance(error, EngineError) else "an internal error", status=500
         )

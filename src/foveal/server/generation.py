@@ -120,6 +120,8 @@ class Route(ABC):
         async for output in outputs:
             for choice in self._choices(output):
                 chunk = self._frame(self.CHUNK_OBJECT, [choice], counts_always)
+                if asked.include_usage:  # OpenAI's chunks have the key, with null until the last.
+                    chunk.setdefault("usage", None)
                 yield chunk | self.about_prompt(output) if is_first else chunk
                 is_first = False
         if asked.include_usage:

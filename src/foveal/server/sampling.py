@@ -67,5 +67,7 @@ def _from_format(format_: ResponseFormat) -> dict[str, Any]:
     if format_.type == "structural_tag":
         return {"structural_tag": format_.model_extra}
     if format_.json_schema is None:
-        raise Refusal("response_format has the type json_schema, but none", "response_format")
+        raise Refusal(
+            'response_format of that type needs "json_schema": {"schema": ...}', "response_format"
+        )
     return {"json": format_.json_schema.schema_}

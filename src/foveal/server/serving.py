@@ -1,11 +1,13 @@
 """From options to a server that listens, and drains when it is told to stop."""
 
 import contextlib
+import errno
 import gc
 import logging
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -64,8 +66,9 @@ def _listen(listener: socket.socket, service: Service, flags: ServerOptions) -> 
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # Or a collection would walk all that start-up made, in the middle of a stream.
 
-    listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
+    with _reporting(host, port):  # On Linux, two that start together can both bind one port.
+        listener.listen(config.backlog)
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     scheme = "https" if config.is_ssl else "http"
     logger.info("serving %s at %s://%s", served.names[0], scheme, address)
@@ -73,18 +76,27 @@ def _listen(listener: socket.socket, service: Service, flags: ServerOptions) -> 
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    with contextlib.ExitStack() as on_failure:
-        try:
-            family, *_, address = min(socket.getaddrinfo(host or "0.0.0.0", port))
-            # Only with this protocol does asyncio turn Nagle's delay off.
-            listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-            on_failure.enter_context(listener)
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind(address)
-        except (OSError, UnicodeError) as error:
-            raise InputError(f"cannot listen on {host}, port {port}: {error}") from error
+    with _reporting(host, port), contextlib.ExitStack() as on_failure:
+        family, *_, address = min(socket.getaddrinfo(host or "0.0.0.0", port))
+        # Only with this protocol does asyncio turn Nagle's delay off.
+        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        on_failure.enter_context(listener)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
         on_failure.pop_all()
     return listener
+
+
+@contextlib.contextmanager
+def _reporting(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        is_port = getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES)
+        raise InputError(
+            f"cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}. "
+            f"Choose another {'--port' if is_port else '--host'}"
+        ) from error
 
 
 def _tls(flags: ServerOptions) -> dict[str, Any]:

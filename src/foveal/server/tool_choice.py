@@ -6,7 +6,7 @@ from pydantic_core import to_json
 
 from foveal.constraints.reasoning import ANY_TEXT
 from foveal.constraints.translation import lark_schema
-from foveal.server.bodies import ChatBody, Tool, Tools
+from foveal.server.bodies import ChatBody, Function, Tool, Tools, ToolSubset
 from foveal.server.calls import CallFormat
 from foveal.server.errors import Refusal
 from foveal.server.generation import Served
@@ -28,13 +28,14 @@ def plan_tools(
     intake = served.service.intake
     options = dict(intake.rules.grammars.defaults)
     calls, otherwise = served.calls or CallFormat(intake.prompts.tokenizer), None
+    is_subset = isinstance(choice, ToolSubset)
+    if isinstance(choice, ToolSubset):
+        functions, choice = _named(functions, choice.allowed_tools.tools), choice.allowed_tools.mode
     if isinstance(choice, Tool):
-        functions = [function for function in functions if function.name == choice.function.name]
-        if not functions:
-            raise Refusal(f"tool_choice names {choice.function.name!r}, not a tool", "tool_choice")
+        functions = _named(functions, [choice])
     elif choice == "auto":
         _require_auto(served)
-        if not (content or any(function.strict for function in functions)):
+        if not (content or is_subset or any(function.strict for function in functions)):
             return calls, None
         otherwise = _as_term(content, options) if content else ANY_TEXT
     if content and not otherwise:
@@ -42,6 +43,14 @@ def plan_tools(
     is_parallel = body.parallel_tool_calls and not isinstance(choice, Tool)
     grammar = calls.grammar(functions, is_parallel, otherwise, **options)
     return calls, ("tools", StructuredOutputsParams(grammar=grammar))
+
+
+def _named(functions: list[Function], chosen: list[Tool]) -> list[Function]:
+    if not (names := {tool.function.name for tool in chosen}):
+        raise Refusal('tool_choice allows no tool; "none" asks for that', "tool_choice")
+    if unknown := names - {function.name for function in functions}:
+        raise Refusal(f"tool_choice names {min(unknown)!r}, not a tool", "tool_choice")
+    return [function for function in functions if function.name in names]
 
 
 def _require_auto(served: Served) -> None:
