@@ -545,6 +545,13 @@ def test_a_limit_is_where_its_variable_puts_it(doors, monkeypatch, variable, val
         doors.own(part)
 
 
+def test_a_number_beyond_any_float_is_the_request_s_fault(doors):
+    status, reply = doors.post(
+        {"video": [data_url(saved(IMAGE))]}, mm_processor_kwargs={"fps": 10**400}
+    )
+    assert (status, "fps must be a finite number" in reply["error"]["message"]) == (400, True)
+
+
 def test_a_bad_limit_stops_the_start(text_folder, monkeypatch):
     monkeypatch.setenv("FOVEAL_MAX_PAGES", "many")
     with pytest.raises(InputError, match="FOVEAL_MAX_PAGES must be a whole number"):

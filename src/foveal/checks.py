@@ -3,6 +3,7 @@
 import math
 import numbers
 import reprlib
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +19,14 @@ def integer(name: str, value: object, low: float = -math.inf, high: float = math
 
 
 def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+    # JSON can hold an integer that no float can.
+    is_huge = isinstance(value, int) and abs(value) > sys.float_info.max
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, numbers.Real)
+        or is_huge
+        or not math.isfinite(value)
+    ):
         raise InputError(f"{name} must be a finite number, not {reprlib.repr(value)}")
     _within(name, float(value), low, high)
     return float(value)
