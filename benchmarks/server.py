@@ -1,7 +1,6 @@
 """What the server adds: its start, its cost per token, and a stream's waits beside a photo."""
 
 import argparse
-import base64
 import http.client
 import io
 import json
@@ -20,10 +19,9 @@ from typing import Any
 from PIL import Image
 
 from foveal import LLM, SamplingParams
+from foveal.bench.sample import data_url
 from full_size import random_checkpoint
-from workloads import PHOTO, WORKLOADS
-
-LM, VLM = WORKLOADS["chat"].model, WORKLOADS["photo"].model
+from workloads import LM, PHOTO, VLM, WORKLOADS
 
 
 @contextmanager
@@ -79,7 +77,7 @@ def per_token(rounds: int) -> tuple[list[float], list[float]]:
 def waits_beside_photo(model: str, size: tuple[int, int], limit: float) -> tuple[list[float], bool]:
     """A text stream's gaps until the photo's first token or the limit, and which came first."""
     Image.open(PHOTO).resize(size).save(jpeg := io.BytesIO(), "JPEG", quality=90)
-    url = "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
+    url = data_url("image/jpeg", jpeg.getvalue())
     messages = [{"role": "user", "content": [{"image_url": url}, "What is this?"]}]
     answered, times = threading.Event(), []
     with server(model) as address:

@@ -78,7 +78,7 @@ class ServerProcess:
                 return False
 
     def _signal(self, number: int) -> None:
-        with suppress(ProcessLookupError):
+        with suppress(ProcessLookupError, PermissionError):  # macOS raises that for a zombie.
             os.killpg(self._process.pid, number)
 
 

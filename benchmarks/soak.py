@@ -4,7 +4,6 @@ A tenth are malformed and a tenth disconnect, under a KV pool so small that it f
 """
 
 import argparse
-import base64
 import http.client
 import io
 import json
@@ -26,6 +25,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
+from foveal.bench.sample import data_url
 from random_models import save_llava
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -103,7 +103,7 @@ def _image_file(draw: random.Random) -> bytes:
 
 
 def _image_part(file: bytes) -> dict[str, Any]:
-    url = "data:image/png;base64," + base64.b64encode(file).decode()
+    url = data_url("image/png", file)
     return {"type": "image_url", "image_url": {"url": url}}
 
 
@@ -277,12 +277,15 @@ def main() -> int:
     requests = parser.parse_args().requests
     with tempfile.TemporaryDirectory() as folder:
         findings = soak(tiny_checkpoint(Path(folder)), requests)
-    if (grown := growth(findings.resident)) > MAX_GROWTH:
-        findings.faults.append(f"resident memory grew by {grown:.1%} after the warm-up")
     print(", ".join(f"{name}: {count}" for name, count in sorted(findings.outcomes.items())))
     print(f"Preemptions: {findings.preemptions}")
-    tenths = " ".join(f"{size / 2**20:.0f}" for size in findings.resident[4::5])
-    print(f"Resident MiB at each tenth: {tenths} ({grown:+.1%} after the warm-up)")
+    if not any(findings.resident):
+        print("Resident memory was not checked: /metrics has it only on Linux")
+    else:
+        if (grown := growth(findings.resident)) > MAX_GROWTH:
+            findings.faults.append(f"resident memory grew by {grown:.1%} after the warm-up")
+        tenths = " ".join(f"{size / 2**20:.0f}" for size in findings.resident[4::5])
+        print(f"Resident MiB at each tenth: {tenths} ({grown:+.1%} after the warm-up)")
     print(*findings.faults or ["No 5xx, no changed answer, no leaked block."], sep="\n")
     return bool(findings.faults)
 
