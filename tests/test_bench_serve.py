@@ -266,7 +266,7 @@ def test_an_absent_server_is_named(run):
         port = unheard.getsockname()[1]
         status, _, err = run(f"--port {port}")
     assert status == 1
-    assert f"Cannot connect to host 127.0.0.1:{port}" in err
+    assert f"nothing listens on 127.0.0.1:{port}; start the server" in err
 
 
 def test_only_other_machines_are_reached_through_a_proxy(server, measure, monkeypatch):

@@ -1,6 +1,7 @@
-"""`foveal chat` and its flags."""
+"""`foveal chat`, and the flags and help of every command."""
 
 import io
+import re
 
 import pytest
 
@@ -99,3 +100,31 @@ def test_vllm_s_spellings(words, options):
     arguments = command.parser().parse_intermixed_args(respelled(["m", *words.split(), "why_not?"]))
     assert engine_options(arguments) == EngineOptions("m", **options)
     assert arguments.question == "why_not?"
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "shown"),
+    [
+        ("", 2, "serve run an OpenAI-compatible server chat ask"),
+        ("--port=1 serve", 2, "the command must come first"),
+        ("bench", 2, "limits Measures the most"),
+        ("chat m --temprature 1 x", 2, "--temprature is not a flag; did you mean --temperature?"),
+        ("chat m what is this", 2, "'is' has no place; put the question in quotes"),
+        ("bench serve --num_prompt=1", 2, "did you mean --num-prompts?"),
+        ("serve --api-key key m", 2, "MODEL is missing; put it before the flags"),
+        ("serve --help", 0, r"--no-public-media-only [^(]*\(default: on\)"),
+        ("bench latency --help", 0, r"--no-enable-prefix-caching [^(]*\(default: off\)"),
+    ],
+)
+def test_help_and_slips_in_a_command(capsys, words, status, shown):
+    with pytest.raises(SystemExit) as raised:
+        main(words.split())
+    assert raised.value.code == status
+    assert re.search(shown, " ".join("".join(capsys.readouterr()).split()))
+
+
+def test_an_answer_is_printed_in_any_locale(run, vlm, monkeypatch):
+    expected = reply(vlm, user("x")) + "\n"
+    assert not expected.isascii()
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(out := io.BytesIO(), "ascii"))
+    assert (run("x")[0], out.getvalue()) == (0, expected.encode("ascii", "replace"))

@@ -9,7 +9,7 @@ import socket
 import ssl
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -270,7 +270,9 @@ def test_a_config_file_as_people_save_it(tmp_path, encoding, newline):
     [
         ("port: 0\nhost:\n\t- a", [], "line 3"),
         ("- port", [], "must hold lines such as"),
-        ("prot: 1", [], "a.yaml, line 1: --prot=1 is not a flag"),
+        ("prot: 1", [], "a.yaml, line 1: --prot is not a flag; did you mean --port?"),
+        ("\nport: many", [], "a.yaml, line 2: argument --port: 'many' is not a whole number"),
+        ("", ["--model", "other"], "MODEL and --model disagree"),
         ("", ["--api-key", ""], "api_key is empty"),
         ("", ["--ssl-keyfile", "k"], "need ssl_certfile"),
         ("", ["--ssl-certfile", "absent.pem"], "absent.pem"),
@@ -307,3 +309,18 @@ sys.exit(main(["serve", sys.argv[1], "--port=0"]))
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "Choose another --port" in done.stderr
+
+
+def test_more_clients_than_the_shell_allows_files(text_folder):
+    program = (
+        "import resource as r, sys; from foveal.cli import main; "
+        "r.setrlimit(r.RLIMIT_NOFILE, (64, r.getrlimit(r.RLIMIT_NOFILE)[1])); main(sys.argv[1:])"
+    )
+    with (
+        running_server(text_folder, program=("-c", program, "serve")) as server,
+        ExitStack() as stack,
+    ):
+        for _ in range(100):
+            connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=30)
+            stack.enter_context(closing(connection)).request("GET", "/health")
+            assert connection.getresponse().status == 200

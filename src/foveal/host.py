@@ -1,7 +1,9 @@
-"""The cores and memory that this process may use, containers included."""
+"""The cores, memory and open files that this process may use, containers included."""
 
+import contextlib
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,6 +36,15 @@ def available_memory(root: Path = Path("/")) -> int:
 def total_memory(root: Path = Path("/")) -> int:
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed, *(limit for _, limit in _memory_limits(root))])
+
+
+def allow_many_files() -> None:
+    """A connection is an open file, and a shell often allows only 1024, or 256 on macOS."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for most in (hard, 10_240):  # macOS states no hard limit, and may refuse more than this.
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+            return
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[Path, int]]:

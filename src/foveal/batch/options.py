@@ -30,10 +30,16 @@ class BatchOptions:
     prompt: str | None = option(None, str, "asked of every item, before any prompt of its own")
     system_prompt: str | None = option(None, str, "the system message of every item")
     json_schema: Any = option(None, str, "a JSON schema for the answers, or a file with one")
-    max_tokens: int | None = option(None, int, "default: the model's, else the context")
-    temperature: float | None = option(None, float, "default: the model's, else greedy")
-    top_p: float | None = option(None, float, "default: the model's")
-    top_k: int | None = option(None, int, "default: the model's")
+    max_tokens: int | None = option(
+        None, int, "the longest answer (default: the model's, else the context)"
+    )
+    temperature: float | None = option(
+        None, float, "from 0 to 2 (default: the model's, else 0, which is greedy)"
+    )
+    top_p: float | None = option(
+        None, float, "the probability to draw within (default: the model's)"
+    )
+    top_k: int | None = option(None, int, "the tokens to draw among (default: the model's)")
 
     def __post_init__(self) -> None:
         for name in ("prompt", "system_prompt"):
@@ -53,7 +59,9 @@ def _read_schema(given: object) -> dict[str, Any]:
         return checks.mapping("json_schema", StructuredOutputsParams(json=given).json)
     try:
         is_inline = isinstance(given, str) and given.lstrip().startswith("{")
-        schema = json.loads(str(given) if is_inline else Path(given).expanduser().read_bytes())
+        schema = json.loads(
+            str(given) if is_inline else Path(os.path.expanduser(given)).read_bytes()
+        )
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"json_schema cannot be read: {error}") from error
     if not isinstance(schema, dict):

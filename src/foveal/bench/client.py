@@ -1,9 +1,9 @@
 """The HTTP side of `bench serve`."""
 
 import contextlib
+import errno
 import ipaddress
 import json
-import resource
 import time
 import urllib.request
 from collections.abc import AsyncIterator, Mapping
@@ -14,6 +14,7 @@ import aiohttp
 
 from foveal.bench.reply import Reply, StreamError, StreamReader, error_message, printable
 from foveal.bench.spool import Body
+from foveal.host import allow_many_files
 
 TIMEOUT_SECONDS = 6 * 3600  # A request may queue behind all the others.
 MAX_ERROR_BYTES = 64 << 10
@@ -70,9 +71,7 @@ class Client:
 @contextlib.asynccontextmanager
 async def connect(server: Server) -> AsyncIterator[Client]:
     """With as many connections as there are requests in flight."""
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_files()
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, ssl=server.verify_tls),
         headers={**HEADERS, **server.headers},
@@ -103,4 +102,7 @@ async def _require_ok(response: aiohttp.ClientResponse) -> None:
 
 
 def _cause(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorError) and error.errno == errno.ECONNREFUSED:
+        remedy = "start the server, or give its --port or --base-url"
+        return f"nothing listens on {error.host}:{error.port}; {remedy}"
     return printable(str(error)) or type(error).__name__

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import random
 import re
 from collections.abc import Iterator
@@ -46,7 +47,7 @@ class Custom:
     def __post_init__(self) -> None:
         if self.custom_output_len not in (None, -1):
             checks.integer("--custom-output-len", self.custom_output_len, low=1)
-        self.dataset_path = self.dataset_path.expanduser()
+        self.dataset_path = Path(os.path.expanduser(self.dataset_path))
         self._lines = []
         # Not splitlines(), which also breaks at characters that a JSON string may hold.
         for number, line in enumerate(re.split(r"\r*\n|\r", _read(self.dataset_path)), 1):
@@ -107,13 +108,13 @@ class Custom:
         if is_url(source):
             return source
         try:
-            path = Path(source).expanduser()
+            path = Path(os.path.expanduser(source))
             if (beside := self.dataset_path.parent / path).exists():
                 path = beside
             with open_image(path) as image:
                 # A camera's JPEG may open as MPO, a type that no server expects.
                 return _File(path, f"image/{str(image.format).replace('MPO', 'JPEG').lower()}")
-        except (OSError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError) as error:
             raise InputError(f"the image {source[:200]!r} cannot be read: {error}") from error
 
 

@@ -16,7 +16,7 @@ class ResultFile:
     """Made before the run, so that a path that cannot be written wastes no run."""
 
     def __init__(self, path: Path, append: bool = False) -> None:
-        self.path, self._append = path.expanduser(), append
+        self.path, self._append = Path(os.path.expanduser(path)), append
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             existed = os.path.lexists(self.path)

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -9,39 +10,39 @@ from collections.abc import Sequence
 
 from foveal import __version__
 from foveal.cli.flags import respelled
+from foveal.cli.parsing import choose
 from foveal.errors import EngineError, FovealError
 
 # Each is a module here, with `run`, and with `parser` or else a `parse` of its own.
 COMMANDS = {
     "serve": "run an OpenAI-compatible server",
-    "chat": "ask a model",
-    "batch": "answer a folder or a list of items, and resume after any stop",
+    "chat": "ask a model one question, or talk with it",
+    "batch": "answer a folder or a list of items, resumably",
     "bench": "measure a server, the engine or this machine",
-    "quantize": "save a model in NF4",
+    "quantize": "save a model in 4 bits (NF4)",
     "verify": "compare a model with transformers",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="foveal", description="Run vision-language and language models.", allow_abbrev=False
+    menu = argparse.ArgumentParser(
+        prog="foveal", description="Runs vision-language and language models.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=f"foveal {__version__}")
-    meanings = ". ".join(f"{name}: {meaning}" for name, meaning in COMMANDS.items())
-    parser.add_argument("command", choices=COMMANDS, help=meanings)
+    menu.add_argument("--version", action="version", version=f"foveal {__version__}")
     words = list(sys.argv[1:] if argv is None else argv)
-    command = importlib.import_module(f"foveal.cli.{parser.parse_args(words[:1]).command}")
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")  # An answer may hold what the locale lacks.
     try:
-        # Subparsers cannot take a positional argument after a flag, so each command parses alone.
-        parse = getattr(command, "parse", None) or command.parser().parse_intermixed_args
+        command = importlib.import_module(f"foveal.cli.{choose(menu, 'command', COMMANDS, words)}")
+        parse = getattr(command, "parse", None) or command.parser().parse
         command.run(parse(respelled(words[1:])))
-    except (FovealError, EngineError) as error:
-        print(f"foveal: {error}", file=sys.stderr)
-        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         # Python flushes standard output on exit, and would fail there again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except (FovealError, EngineError, OSError) as error:
+        print(f"foveal: {error}", file=sys.stderr)
+        return 1
     return 0

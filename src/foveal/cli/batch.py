@@ -4,11 +4,11 @@ import argparse
 import sys
 import time
 from contextlib import closing
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from foveal.batch.options import SERVER_OPTIONS, BatchOptions
-from foveal.cli.flags import add_engine_flags, add_flags, engine_options
+from foveal.cli.flags import add_engine_flags, add_flags, engine_options, given
+from foveal.cli.parsing import Parser
 from foveal.server.options import ServerOptions
 
 if TYPE_CHECKING:
@@ -18,16 +18,20 @@ SHOWN_ERRORS = 5
 LOG_SECONDS = 30  # Between two states of the bar, where it goes to a file.
 
 
-def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="foveal batch",
-        usage="%(prog)s MODEL INPUT --output FILE [flags]",
-        description="Writes a row for each item. Run it again, and it goes on where it stopped.",
-        allow_abbrev=False,
+def parser() -> Parser:
+    parser = Parser(
+        "batch",
+        "MODEL INPUT --output FILE [flags]",
+        "Writes a row with each item's answer. Run it again, and it goes on where it stopped.",
+        surplus="there is one INPUT, so put a glob in quotes",
     )
-    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the hub")
-    parser.add_argument("input", metavar="INPUT", help="a folder, a quoted glob, JSONL or CSV")
-    parser.add_argument("--output", "-o", required=True, metavar="FILE", help="the rows, as JSONL")
+    parser.add_model()
+    parser.add_argument(
+        "input", metavar="INPUT", help="a folder, a file, a quoted glob, or a JSONL or CSV list"
+    )
+    parser.add_argument(
+        "--output", "-o", required=True, metavar="FILE", help="the JSONL file for the rows"
+    )
     parser.add_argument("--retry-errors", action="store_true", help="run the failed items again")
     add_flags(parser, "request", BatchOptions)
     add_flags(parser, "as for the server", ServerOptions, SERVER_OPTIONS)
@@ -35,22 +39,9 @@ def parser() -> argparse.ArgumentParser:
     return parser
 
 
-def parse(words: list[str]) -> argparse.Namespace:
-    flags = parser()
-    arguments, others = flags.parse_known_intermixed_args(words)
-    if others:
-        hint = "" if others[0].startswith("-") else "; there is one INPUT, so put a glob in quotes"
-        flags.error(f"unrecognized argument {others[0]!r}{hint}")
-    return arguments
-
-
 def run(arguments: argparse.Namespace) -> None:
-    def given(names: Any) -> dict[str, Any]:
-        return {name: getattr(arguments, name) for name in names if name in arguments}
-
-    asked = BatchOptions(**given(option.name for option in fields(BatchOptions)))
-    server, engine = ServerOptions(**given(SERVER_OPTIONS)), engine_options(arguments)
-
+    asked = BatchOptions(**given(arguments, BatchOptions))
+    server, engine = ServerOptions(**given(arguments, ServerOptions)), engine_options(arguments)
     from foveal.batch.job import Job
 
     job = Job(arguments.input, arguments.output, arguments.retry_errors, asked, engine, server)

@@ -3,6 +3,7 @@
 import argparse
 
 from foveal.cli import bench_latency, bench_limits, bench_serve, bench_throughput
+from foveal.cli.parsing import Parser, choose
 
 BENCHMARKS = {
     "serve": bench_serve,
@@ -13,16 +14,15 @@ BENCHMARKS = {
 
 
 def parse(words: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+    menu = argparse.ArgumentParser(
         prog="foveal bench", description="Measures speed.", allow_abbrev=False
     )
-    benchmarks = parser.add_subparsers(dest="benchmark", required=True)
-    for name, module in BENCHMARKS.items():
-        purpose = module.PURPOSE
-        module.add_flags(
-            benchmarks.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        )
-    return parser.parse_args(words)
+    name = choose(menu, "benchmark", {k: module.PURPOSE for k, module in BENCHMARKS.items()}, words)
+    module = BENCHMARKS[name]
+    parser = Parser(f"bench {name}", module.USAGE, module.PURPOSE)
+    parser.set_defaults(benchmark=name)
+    module.add_flags(parser)
+    return parser.parse(words[1:])
 
 
 def run(arguments: argparse.Namespace) -> None:

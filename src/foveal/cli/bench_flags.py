@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from foveal.cli.flags import add_engine_flags
+from foveal.cli.flags import MergeObjects, add_engine_flags, flag
+from foveal.cli.parsing import MODEL_HELP
 from foveal.errors import InputError
 from foveal.sampling_params import SamplingParams
-from foveal.weights.settings import merged
 
 if TYPE_CHECKING:
     from foveal.bench.custom_data import Custom
@@ -26,10 +26,13 @@ DATASET_FLAGS: dict[str, tuple[type, str]] = {
     "random_range_ratio": (float, "lengths vary by up to this share (default: 0)"),
     "random_mm_base_items_per_request": (int, "images and videos (default: 1)"),
     "random_mm_num_mm_items_range_ratio": (float, "their count varies by this share (default: 0)"),
-    "random_mm_limit_mm_per_prompt": (dict, 'default: {"image": 255, "video": 1}'),
+    "random_mm_limit_mm_per_prompt": (
+        dict,
+        'the most of each (default: {"image": 255, "video": 1})',
+    ),
     "random_mm_bucket_config": (dict, "{(height, width, frames): weight, ...}"),
     "dataset_path": (Path, 'custom: a JSONL file with a "prompt" on each line'),
-    "custom_output_len": (int, "default: each line's output_tokens, else 256"),
+    "custom_output_len": (int, "custom: tokens of an answer (default: the line's, else 256)"),
     "skip_chat_template": (bool, "custom: send completions their prompts as they are"),
     "disable_shuffle": (bool, "custom: keep the file's order"),
 }
@@ -39,14 +42,10 @@ ALIASES = {
 }
 
 
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def add(group: Any, name: str, kind: type, meaning: str | None = None, **more: Any) -> None:
     how: dict[type, dict[str, Any]] = {
         bool: {"action": "store_true"},
-        dict: {"action": _MergeObjects, "type": _object, "metavar": "JSON"},
+        dict: {"action": MergeObjects, "type": _object, "metavar": "JSON"},
         int: {"type": int, "metavar": "N"},
         float: {"type": float, "metavar": "X"},
         Path: {"type": Path, "metavar": "PATH"},
@@ -59,7 +58,7 @@ def add(group: Any, name: str, kind: type, meaning: str | None = None, **more: A
 
 
 def add_offline_flags(parser: argparse.ArgumentParser) -> None:
-    add(parser, "model", str, "a folder, or a name on the hub", required=True)
+    add(parser, "model", str, MODEL_HELP, required=True, metavar="MODEL")
     add(parser, "n", int, "answers to each prompt", default=1)
     add(parser, "disable_detokenize", bool, "leave the making of text out of the time")
     add(parser, "output_json", Path, "a file for the result")
@@ -73,8 +72,14 @@ def offline_params(arguments: argparse.Namespace) -> SamplingParams:
 
 def add_dataset_flags(parser: argparse.ArgumentParser) -> None:
     data = partial(add, parser.add_argument_group("dataset"))
-    data("dataset_name", str, choices=("random", "random-mm", "custom"), default="random")
-    data("num_prompts", int, default=1000)
+    data(
+        "dataset_name",
+        str,
+        "text, text with images, or a file",
+        choices=("random", "random-mm", "custom"),
+        default="random",
+    )
+    data("num_prompts", int, "the requests that are timed", default=1000)
     data("output_len", int, "tokens of an answer, in any dataset")
     for name, (kind, meaning) in DATASET_FLAGS.items():
         data(name, kind, meaning, aliases=ALIASES.get(name, ()), default=argparse.SUPPRESS)
@@ -101,11 +106,6 @@ def open_dataset(arguments: argparse.Namespace) -> "RandomText | Custom":
         raise InputError("--dataset-name custom needs --dataset-path")
     dataset: RandomText | Custom = kind(**{k.removeprefix(prefix): v for k, v in given.items()})
     return dataset
-
-
-class _MergeObjects(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        setattr(namespace, self.dest, merged(getattr(namespace, self.dest, None) or {}, values))
 
 
 def _object(text: str) -> dict[Any, Any]:

@@ -4,26 +4,27 @@ import argparse
 from dataclasses import asdict, replace
 
 from foveal import checks
-from foveal.cli.bench_flags import add, add_offline_flags, flag, offline_params
-from foveal.cli.flags import engine_options
+from foveal.cli.bench_flags import add, add_offline_flags, offline_params
+from foveal.cli.flags import engine_options, flag
 
+USAGE = "--model MODEL [flags]"
 PURPOSE = "Times one batch of random prompts, again and again, in this process."
-# Name, default and least value.
+# The default, the least value and the meaning.
 COUNTS = {
-    "input_len": (32, 1),
-    "output_len": (128, 1),
-    "batch_size": (8, 1),
-    "num_iters_warmup": (10, 0),
-    "num_iters": (30, 1),
+    "input_len": (32, 1, "tokens of a prompt"),
+    "output_len": (128, 1, "tokens of an answer"),
+    "batch_size": (8, 1, "prompts in the batch"),
+    "num_iters_warmup": (10, 0, "runs before the timed ones"),
+    "num_iters": (30, 1, "timed runs"),
 }
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add_offline_flags(parser)
-    for name, (default, _) in COUNTS.items():
-        add(parser, name, int, default=default)
-    parser.epilog = "Prefix caching is off unless asked for: the batch is the same every time."
     parser.set_defaults(enable_prefix_caching=False)
+    parser.epilog = "Prefix caching is off unless asked for: the batch is the same every time."
+    add_offline_flags(parser)
+    for name, (default, _, meaning) in COUNTS.items():
+        add(parser, name, int, meaning, default=default)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
     from foveal.bench.result_file import ResultFile
     from foveal.llm import LLM
 
-    for name, (_, least) in COUNTS.items():
+    for name, (_, least, _) in COUNTS.items():
         checks.integer(flag(name), getattr(arguments, name), low=least)
     options = engine_options(arguments)
     seed = checks.integer("--seed", options.seed, low=0)

@@ -6,11 +6,12 @@ from pathlib import Path
 from foveal import checks, host
 from foveal.cli.bench_flags import add
 
+USAGE = "[flags]"
 PURPOSE = "Measures the most that this machine can multiply and read."
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    add(parser, "num_threads", int, default=host.usable_cores())
+    add(parser, "num_threads", int, "the threads to measure on", default=host.usable_cores())
     add(parser, "output_json", Path, "a file for the result")
 
 

@@ -7,14 +7,14 @@ import os
 import re
 import sys
 import time
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from foveal import __version__, checks
-from foveal.cli.bench_flags import add, add_dataset_flags, flag, open_dataset
+from foveal.cli.bench_flags import add, add_dataset_flags, open_dataset
+from foveal.cli.flags import flag, given
 from foveal.errors import InputError, ModelError
 from foveal.options import FORMATS
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from foveal.bench.result_file import ResultFile
     from foveal.prompts.tokenizer import Tokenizer
 
+USAGE = "[flags]"
 PURPOSE = "Times streamed requests to any OpenAI-compatible server."
 SAMPLING_FLAGS = {
     "temperature": float,
@@ -33,26 +34,33 @@ SAMPLING_FLAGS = {
     "presence_penalty": float,
     "repetition_penalty": float,
 }
-SAVING_FLAGS: dict[str, tuple[type, str | None]] = {
-    "save_result": (bool, None),
+SAVING_FLAGS: dict[str, tuple[type, str]] = {
+    "save_result": (bool, "under a name made of the settings and the date"),
     "save_detailed": (bool, "add each request's times, text and error"),
     "append_result": (bool, "add a line to the file"),
-    "result_dir": (Path, None),
-    "result_filename": (Path, None),
+    "result_dir": (Path, "its folder"),
+    "result_filename": (Path, "its name"),
     "label": (str, "starts the file's name, in place of the backend"),
 }
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     pairs = {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"}
-    server = partial(add, parser.add_argument_group("server", "The key is OPENAI_API_KEY."))
+    server = partial(add, parser.add_argument_group("server", "A key is read from OPENAI_API_KEY."))
     backends = ("openai", "openai-chat", "vllm")
-    server("backend", str, aliases=["--endpoint-type"], choices=backends, default="openai")
+    server(
+        "backend",
+        str,
+        "openai-chat sends chats, the others completions",
+        aliases=["--endpoint-type"],
+        choices=backends,
+        default="openai",
+    )
     server("host", str, "default: 127.0.0.1")
     server("port", int, "default: 8000")
     server("base_url", str, "in place of the host and port")
     server("endpoint", str, "default: /v1/completions or /v1/chat/completions")
-    server("header", str, **pairs)
+    server("header", str, "more headers for every request", **pairs)
     server("insecure", bool, "accept any TLS certificate")
     server("model", str, "default: the first that the server lists")
     server("served_model_name", str, "the name in requests, if not the model's")
@@ -64,9 +72,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     load("request_rate", float, "requests a second", default=math.inf)
     load("burstiness", float, "1 is Poisson, less is burstier, inf is even", default=1.0)
     load("max_concurrency", int, "the most requests in flight")
-    load("num_warmups", int, default=0)
+    load("num_warmups", int, "requests before the timed ones", default=0)
     load("ready_check_timeout_sec", float, "how long to wait for a first success", default=0)
-    load("seed", int, default=0)
+    load("seed", int, "of the prompts and their times", default=0)
     add_dataset_flags(parser)
 
     request = partial(add, parser.add_argument_group("sampling", "Each is sent only if given."))
@@ -84,7 +92,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     saving = partial(add, parser.add_argument_group("result file", "Any of these saves one."))
     for name, (kind, meaning) in SAVING_FLAGS.items():
         saving(name, kind, meaning)
-    saving("metadata", str, **pairs)
+    saving("metadata", str, "more keys for the result", **pairs)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -94,7 +102,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     chat = arguments.backend == "openai-chat"
     server = _server(arguments, chat)
-    load = Load(**{field.name: getattr(arguments, field.name) for field in fields(Load)})
+    load = Load(**given(arguments, Load))
     dataset = open_dataset(arguments)
     if dataset.has_media and not chat:
         raise InputError("a dataset with images needs --backend openai-chat")

@@ -13,6 +13,7 @@ from foveal.cli.bench_flags import (
 )
 from foveal.cli.flags import engine_options
 
+USAGE = "--model MODEL [flags]"
 PURPOSE = "Times many prompts, all submitted at once, in this process."
 
 

@@ -6,29 +6,37 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
-from foveal.cli.flags import add_engine_flags, engine_options
+from foveal.cli.flags import add_engine_flags, engine_options, flag
 from foveal.cli.media import read_part
+from foveal.cli.parsing import QUOTE_THE_QUESTION, Parser
 from foveal.errors import FovealError
 from foveal.sampling_params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
     from foveal.engine.engine import Engine
 
-SAMPLING_FLAGS = {"temperature": float, "top_p": float, "top_k": int, "max_tokens": int}
+SAMPLING_FLAGS = {
+    "temperature": (float, "from 0, which is greedy, to 2"),
+    "top_p": (float, "draw from the likeliest tokens that add up to this probability"),
+    "top_k": (int, "draw from this many of the likeliest tokens"),
+    "max_tokens": (int, "the longest answer"),
+}
 HELP = "/image PATH adds an image, a PDF or a video, /clear starts over, Ctrl-D leaves."
 # A model's text must not drive the terminal.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="foveal chat",
-        usage="%(prog)s MODEL [--image PATH]... [flags] [QUESTION]",
-        description="Streams a model's answer. With no question, starts a conversation.",
-        allow_abbrev=False,
+def parser() -> Parser:
+    parser = Parser(
+        "chat",
+        "MODEL [--image PATH]... [flags] [QUESTION]",
+        "Streams a model's answer.",
+        surplus=QUOTE_THE_QUESTION,
     )
-    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the hub")
-    parser.add_argument("question", metavar="QUESTION", nargs="?")
+    parser.add_model()
+    parser.add_argument(
+        "question", metavar="QUESTION", nargs="?", help="with none, it starts a conversation"
+    )
     parser.add_argument(
         "--image",
         "--file",
@@ -37,13 +45,14 @@ def parser() -> argparse.ArgumentParser:
         metavar="PATH",
         help="an image, a PDF, a TIFF or a video, or the URL of one; repeat it for several",
     )
-    parser.add_argument("--system-prompt", metavar="TEXT")
+    parser.add_argument("--system-prompt", metavar="TEXT", help="the system message")
     sampling = parser.add_argument_group(
         "sampling", "The defaults are the model's own. If it has none, the answer is greedy."
     )
-    for name, kind in SAMPLING_FLAGS.items():
-        metavar = "N" if kind is int else "X"
-        sampling.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar)
+    for name, (kind, meaning) in SAMPLING_FLAGS.items():
+        sampling.add_argument(
+            flag(name), type=kind, metavar="N" if kind is int else "X", help=meaning
+        )
     add_engine_flags(parser)
     return parser
 

@@ -1,6 +1,7 @@
 """A YAML file of flags."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,7 @@ def _entries(path: str) -> list[tuple[Any, Any]]:
     import yaml
 
     try:
-        content = Path(path).expanduser().read_bytes()
+        content = Path(os.path.expanduser(path)).read_bytes()
         text = content.decode(json.detect_encoding(content))
         trees = [tree for tree in yaml.compose_all(text, yaml.SafeLoader) if tree.value]
     except OSError as error:

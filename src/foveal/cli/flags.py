@@ -24,16 +24,26 @@ VALUED_WITHOUT_EFFECT = (
 SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def add_flags(
     parser: argparse.ArgumentParser, title: str, options: Any, only: Sequence[str] = ()
 ) -> Any:
-    """A group with a flag for each field of a dataclass. An absent flag sets no attribute."""
+    """A group with a flag for each field of a dataclass.
+
+    An absent flag sets no attribute, unless the parser has a default for it already.
+    """
     group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
     for option in fields(options):
         if option.metadata and (not only or option.name in only):
-            meaning = option.metadata["help"]
-            if option.default not in (None, ""):
-                meaning += f" (default: {option.default})"
+            meaning, default = option.metadata["help"], parser.get_default(option.name)
+            default = option.default if default is None else default
+            if isinstance(default, bool):
+                default = "on" if default else "off"
+            if default not in (None, ""):
+                meaning += f" (default: {default})"
             _add(group, option.name, option.metadata["kind"], meaning)
     return group
 
@@ -50,6 +60,11 @@ def add_engine_flags(parser: argparse.ArgumentParser, only: Sequence[str] = ()) 
         _add(engine, name, str if values[0] is None else type(values[0]), argparse.SUPPRESS)
 
 
+def given(arguments: argparse.Namespace, options: Any) -> dict[str, Any]:
+    """The flags that are fields of a dataclass."""
+    return {f.name: getattr(arguments, f.name) for f in fields(options) if f.name in arguments}
+
+
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
     names = {option.name for option in fields(EngineOptions)}.union(NO_EFFECT, FIXED, SYNONYMS)
     return EngineOptions.from_keywords(**{k: v for k, v in vars(arguments).items() if k in names})
@@ -62,10 +77,10 @@ def respelled(words: Sequence[str]) -> list[str]:
     for word in rest:
         if word == "--":
             return [*result, word, *rest]
-        if not (flag := re.fullmatch(r"(--[\w-]+)((?:\.\w+)*)(=.*)?", word, re.S)):
+        if not (match := re.fullmatch(r"(--[\w-]+)((?:\.\w+)*)(=.*)?", word, re.S)):
             result.append(word)
             continue
-        name, path, inline = flag[1].replace("_", "-"), flag[2], flag[3] or ""
+        name, path, inline = match[1].replace("_", "-"), match[2], match[3] or ""
         if path:
             value = _json_or_text(inline[1:] if inline else next(rest, ""))
             for key in reversed(path[1:].split(".")):
@@ -75,9 +90,9 @@ def respelled(words: Sequence[str]) -> list[str]:
     return result
 
 
-class _MergeObjects(argparse.Action):
+class MergeObjects(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        setattr(namespace, self.dest, merged(getattr(namespace, self.dest, {}), values))
+        setattr(namespace, self.dest, merged(getattr(namespace, self.dest, None) or {}, values))
 
 
 class _Listed(argparse.Action):
@@ -89,10 +104,10 @@ class _Listed(argparse.Action):
 
 
 def _add(group: Any, name: str, kind: type, meaning: str) -> None:
-    spellings = [f"--{name.replace('_', '-')}", *([SHORT[name]] if name in SHORT else [])]
+    spellings = [flag(name), *([SHORT[name]] if name in SHORT else [])]
     how: dict[type, dict[str, Any]] = {
         bool: {"action": argparse.BooleanOptionalAction},
-        dict: {"action": _MergeObjects, "type": _object, "metavar": "JSON"},
+        dict: {"action": MergeObjects, "type": _object, "metavar": "JSON"},
         list: {"action": _Listed, "nargs": "+", "metavar": "TEXT"},
         int: {"type": _integer, "metavar": "N"},
         float: {"type": float, "metavar": "X"},
@@ -117,7 +132,7 @@ def _object(text: str) -> dict[str, Any]:
         pairs = (pair.partition("=") for pair in text.split(","))
         return {key: _json_or_text(value) for key, _, value in pairs}
     if not isinstance(value := _json_or_text(text), dict):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object, such as '{{\"key\": 4}}'")
     return value
 
 

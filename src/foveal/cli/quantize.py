@@ -1,22 +1,24 @@
 """`foveal quantize`: a 16-bit checkpoint, saved in NF4."""
 
 import argparse
+import os
 from pathlib import Path
 
 from foveal.cli.flags import add_engine_flags, engine_options
+from foveal.cli.parsing import Parser
 from foveal.errors import ModelError
 
 FLAGS = ("revision", "download_dir", "hf_token", "num_threads")
 
 
-def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="foveal quantize",
-        description="Writes a model in bitsandbytes' NF4 format, which transformers loads too.",
-        allow_abbrev=False,
+def parser() -> Parser:
+    parser = Parser(
+        "quantize",
+        "MODEL OUT [flags]",
+        "Writes a model in bitsandbytes' 4-bit NF4 format, which transformers loads too.",
     )
-    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the hub")
-    parser.add_argument("out", metavar="OUT", type=Path, help="a new or empty folder")
+    parser.add_model()
+    parser.add_argument("out", metavar="OUT", help="a new or empty folder")
     add_engine_flags(parser, only=FLAGS)
     return parser
 
@@ -36,6 +38,6 @@ def run(arguments: argparse.Namespace) -> None:
             f"{folder} is in Mistral's layout, which transformers cannot load. Quantize a copy in "
             "Hugging Face's, or load this one with --quantization bitsandbytes"
         )
-    out = arguments.out.expanduser()
+    out = Path(os.path.expanduser(arguments.out))
     save_nf4(folder, checkpoint.plain_tensors(), out, open_ops(options))
     print(f"{out}: {(out / 'model.safetensors').stat().st_size / 1e9:.2f} GB")

@@ -1,23 +1,21 @@
 """`foveal serve`: an OpenAI-compatible server."""
 
 import argparse
-from dataclasses import fields
 
 from foveal.cli.config_file import flags_from_file
-from foveal.cli.flags import add_engine_flags, add_flags, engine_options, respelled
+from foveal.cli.flags import add_engine_flags, add_flags, engine_options, given, respelled
+from foveal.cli.parsing import MODEL_HELP, Parser
 from foveal.server.options import ServerOptions
 
 
-def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="foveal serve",
-        usage="%(prog)s MODEL [flags]",
-        description="Serves a model through OpenAI's API, with a playground at /.",
-        allow_abbrev=False,
+def parser() -> Parser:
+    parser = Parser(
+        "serve", "MODEL [flags]", "Serves a model through OpenAI's API, with a playground at /."
     )
-    parser.add_argument("name", metavar="MODEL", nargs="?", help="a folder, or a name on the hub")
+    parser.set_defaults(public_media_only=True)
+    parser.add_argument("name", metavar="MODEL", nargs="?", help=MODEL_HELP)
     parser.add_argument("--model", help=argparse.SUPPRESS)
-    parser.add_argument("--config", metavar="FILE", help="flags in YAML, which these override")
+    parser.add_argument("--config", metavar="FILE", help="flags in YAML; the command line wins")
     server = add_flags(parser, "server", ServerOptions)
     server.add_argument(
         "--disable-log-requests",
@@ -25,30 +23,32 @@ def parser() -> argparse.ArgumentParser:
         help=argparse.SUPPRESS,
     )
     add_engine_flags(parser)
-    parser.set_defaults(public_media_only=True)
     return parser
 
 
 def parse(words: list[str]) -> argparse.Namespace:
     flags = parser()
-    arguments = flags.parse_intermixed_args(words)
+    arguments = flags.parse(words)
+    if arguments.name and arguments.model not in (None, arguments.name):
+        flags.error("MODEL and --model disagree; --served-model-name sets its name in requests")
     if arguments.config:
         from_file = argparse.Namespace()
         for line, own in flags_from_file(arguments.config).items():
-            if unknown := flags.parse_known_args(respelled(own), from_file)[1]:
-                flags.error(f"{arguments.config}, line {line}: {unknown[0]} is not a flag")
-        arguments = flags.parse_intermixed_args(words, from_file)
+            flags.origin = f"{arguments.config}, line {line}: "
+            flags.parse(respelled(own), from_file)
+        flags.origin = ""
+        arguments = flags.parse(words, from_file)
     if "disable_log_requests" in arguments:
         arguments.enable_log_requests = not arguments.disable_log_requests
     arguments.model = arguments.name or arguments.model
     if not arguments.model:
-        flags.error("MODEL is missing")
+        # A flag that takes several words would have swallowed it.
+        flags.error("MODEL is missing; put it before the flags")
     return arguments
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names = {option.name for option in fields(ServerOptions)}
-    flags = ServerOptions(**{k: v for k, v in vars(arguments).items() if k in names})
+    flags = ServerOptions(**given(arguments, ServerOptions))
     engine = engine_options(arguments)
 
     from foveal.server.serving import serve

@@ -4,23 +4,26 @@ import argparse
 
 from foveal.cli.flags import add_engine_flags, engine_options
 from foveal.cli.media import read_image
+from foveal.cli.parsing import QUOTE_THE_QUESTION, Parser
 from foveal.errors import FovealError
 
 QUESTION = "Describe what you know of this in 2 or 3 sentences:\n a cat, at a café in 1912."
 
 
-def parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="foveal verify",
-        usage="%(prog)s MODEL [--image PATH] [flags] [QUESTION]",
-        description="Runs a model in Foveal and then in transformers, and says where they part.",
-        allow_abbrev=False,
+def parser() -> Parser:
+    parser = Parser(
+        "verify",
+        "MODEL [--image PATH] [flags] [QUESTION]",
+        "Runs a model in Foveal and then in transformers, and says where they first differ.",
+        surplus=QUOTE_THE_QUESTION,
     )
-    parser.add_argument("model", metavar="MODEL", help="a folder, or a name on the hub")
-    parser.add_argument("question", metavar="QUESTION", nargs="?", default=QUESTION)
-    parser.add_argument("--image", metavar="PATH", help="or a URL")
+    parser.add_model()
     parser.add_argument(
-        "--reference", metavar="MODEL", help="another copy for transformers to load"
+        "question", metavar="QUESTION", nargs="?", default=QUESTION, help="default: a short one"
+    )
+    parser.add_argument("--image", metavar="PATH", help="an image to ask about, or its URL")
+    parser.add_argument(
+        "--reference", metavar="MODEL", help="another copy of the model, for transformers to load"
     )
     add_engine_flags(parser)
     return parser

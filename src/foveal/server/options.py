@@ -13,32 +13,38 @@ LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 
 @dataclass
 class ServerOptions:
-    host: str = option("127.0.0.1", str, "0.0.0.0 is every interface")
-    port: int = option(8000, int, "0 takes a free one")
-    served_model_name: list[str] | None = option(None, list, "default: MODEL")
-    api_key: list[str] | None = option(None, list, "default: VLLM_API_KEY, else none")
+    host: str = option("127.0.0.1", str, "the address to listen on; 0.0.0.0 is all")
+    port: int = option(8000, int, "the port to listen on; 0 takes a free one")
+    served_model_name: list[str] | None = option(
+        None, list, "its names in requests (default: MODEL)"
+    )
+    api_key: list[str] | None = option(None, list, "clients must send one (default: VLLM_API_KEY)")
     root_path: str = option("", str, "the prefix that a proxy serves it under")
-    ssl_keyfile: str | None = option(None, str, "for HTTPS, unless the certificate's file has it")
-    ssl_certfile: str | None = option(None, str, "for HTTPS")
-    ssl_ca_certs: str | None = option(None, str, "who vouches for clients' certificates")
+    ssl_keyfile: str | None = option(
+        None, str, "the private key, if the certificate's file lacks it"
+    )
+    ssl_certfile: str | None = option(None, str, "the certificate's file, for HTTPS")
+    ssl_ca_certs: str | None = option(None, str, "the file of CAs for clients' certificates")
     ssl_cert_reqs: int = option(0, int, "clients' certificates: 1 is optional, 2 is required")
     allowed_origins: list[str] | None = option(None, list, "the web pages that may call it, or *")
-    allowed_methods: list[str] | None = option(None, list, "for those pages; default: all")
-    allowed_headers: list[str] | None = option(None, list, "for those pages; default: all")
-    allow_credentials: bool = option(False, bool, "for those pages")
+    allowed_methods: list[str] | None = option(None, list, "those pages' methods (default: all)")
+    allowed_headers: list[str] | None = option(None, list, "those pages' headers (default: all)")
+    allow_credentials: bool = option(False, bool, "let those pages send credentials")
     max_num_queued_reqs: int = option(1024, int, "the sequences that may wait; more get 429")
     max_body_bytes: int = option(256 << 20, int, "the largest request")
-    shutdown_timeout: float | None = option(None, float, "seconds to drain for; default: no limit")
+    shutdown_timeout: float | None = option(None, float, "the most seconds to finish requests in")
     uvicorn_log_level: str = option("info", str, ", ".join(LOG_LEVELS))
     disable_uvicorn_access_log: bool = option(False, bool, "log no line for each request")
     enable_log_requests: bool = option(False, bool, "log each request's parameters")
     enable_prompt_tokens_details: bool = option(True, bool, "report cached tokens in usage")
-    chat_template_content_format: str = option("auto", str, "auto, string or openai")
-    default_chat_template_kwargs: dict[str, Any] | None = option(None, dict, "for every chat")
+    chat_template_content_format: str = option("auto", str, "auto, string or openai (parts)")
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, dict, "variables for every chat's template"
+    )
     trust_request_chat_template: bool = option(False, bool, "let a request bring a template")
     trust_request_mm_kwargs: bool = option(False, bool, "let a request ask for larger images")
     enable_auto_tool_choice: bool = option(True, bool, "let the model choose to call a tool")
-    tool_call_parser: str | None = option(None, str, "hermes or mistral; default: the model's")
+    tool_call_parser: str | None = option(None, str, "hermes or mistral (default: the model's)")
 
     def __post_init__(self) -> None:
         check_kinds(self)

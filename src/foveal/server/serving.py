@@ -13,6 +13,7 @@ from typing import Any
 
 from foveal.engine.service import Service
 from foveal.errors import InputError
+from foveal.host import allow_many_files
 from foveal.options import EngineOptions
 from foveal.server.options import ServerOptions
 
@@ -63,6 +64,7 @@ def _listen(listener: socket.socket, service: Service, flags: ServerOptions) -> 
     # uvicorn raises the signal again once it has drained, and that should end nothing.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+    allow_many_files()
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # Or a collection would walk all that start-up made, in the middle of a stream.
 
