@@ -48,7 +48,7 @@ def answer(folder: Path, photo: tuple[int, int] | None, quantization: str | None
 
     from foveal import LLM, SamplingParams
 
-    llm = LLM(folder, quantization=quantization)
+    llm = LLM(folder, device="cpu", quantization=quantization)
     load = time.monotonic() - start
     content: list[dict[str, object]] = [{"type": "text", "text": "What is this?"}]
     if photo:

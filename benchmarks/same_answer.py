@@ -54,7 +54,7 @@ def main() -> None:
     print("| | Without | With | Faster by, in the median pair |\n|---|---|---|---|")
     for name, (before, after, prompt, params) in CASES.items():
         try:
-            models = LLM(LM, **before), LLM(LM, **after)
+            models = [LLM(LM, device="cpu", **options) for options in (before, after)]
         except InputError as error:
             print(f"| {name} | | | {error} |")
             continue

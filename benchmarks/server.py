@@ -59,7 +59,7 @@ def ready_seconds() -> float:
 
 def per_token(rounds: int) -> tuple[list[float], list[float]]:
     """In process and over HTTP, in turns, so that both meet the same noise."""
-    chat, llm, offline, online = WORKLOADS["chat"], LLM(LM), [], []
+    chat, llm, offline, online = WORKLOADS["chat"], LLM(LM, device="cpu"), [], []
     gaps = 32  # The machine's speed changes within seconds, so the turns are short.
     params = SamplingParams(temperature=0, max_tokens=gaps + 1, ignore_eos=True)
     with server(LM) as address:

@@ -43,11 +43,10 @@ class LLM:
     """A loaded model. The keywords are the engine's options; see docs/options.md."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        chosen = EngineOptions.from_keywords(model, **options)
-        engines = open_engines(chosen)
+        engines = open_engines(EngineOptions.from_keywords(model, **options))
         self._engine: Engine | Fleet = Fleet(engines) if len(engines) > 1 else engines[0]
         # The other prompts wait here, for whichever replica is free first.
-        self._window = 2 * chosen.max_num_seqs * len(engines)
+        self._window = 2 * sum(engine.max_running for engine in engines)
         self._ids = itertools.count()
         self._lock = threading.Lock()
 

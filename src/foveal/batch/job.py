@@ -96,8 +96,7 @@ class Job:
         stack.callback(service.stop)
         answerer = Answerer(service, self._asked, options, self._server)
         # As many again as can run, so that the next ones are decoded by the time there is room.
-        size = 2 * options.max_num_seqs * options.data_parallel_size
-        window = Window(answerer.row, service.check_health, size)
+        window = Window(answerer.row, service.check_health, 2 * service.max_running)
         stack.callback(window.close)
         return window.rows(items)
 

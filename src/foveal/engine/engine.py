@@ -49,6 +49,7 @@ class Engine:
         weakref.finalize(self, self.crew.close)
         self.intake = parts.intake
         self.prompts = parts.intake.prompts
+        self.max_running = parts.capacity.sequences
         self.observer = Observer()
         self.scheduler = Scheduler(parts.capacity)
         self._encoder = parts.encoder

@@ -175,4 +175,4 @@ def _size_from_environment() -> int | None:
 
 
 def _gib(size: int) -> str:
-    return f"{size / GIB:.3g} GiB"
+    return f"{size / GIB:.3g} GiB" if size >= GIB // 1000 else f"{size:,} bytes"

@@ -54,8 +54,8 @@ class Service:
         self.engines = open_engines(options)
         self.intake = self.engines[0].intake
         self.sequences = 0  # Of all tickets: preparing, waiting or running.
-        running = options.max_num_seqs * len(self.engines)
-        self._capacity = None if max_queued is None else running + max_queued
+        self.max_running = sum(engine.max_running for engine in self.engines)
+        self._capacity = None if max_queued is None else self.max_running + max_queued
         self._tickets: dict[str, Ticket] = {}
         self._media_bytes = 0
         self._changed = threading.Condition()  # Guards the three above, and the tickets' fields.

@@ -31,6 +31,8 @@ from foveal.weights.settings import Settings
 
 T = TypeVar("T")
 
+STEP_TOKENS = {"cpu": 512, "cuda": 4096}
+SEQUENCES = {"cpu": 64, "cuda": 256}
 EMBEDDING_CACHE_BYTES = 128 << 20
 SLICE_FLOPS_PER_THREAD = 2e9  # 5 to 40 ms.
 GUESSING_ROWS = 16  # A larger step is bound by its products, and a wrong guess is no longer free.
@@ -66,8 +68,8 @@ def start(options: EngineOptions) -> list[Parts]:
             media = PromptMedia(processor, tokenizer, model.width, options)
             needs, embeddings = _media_needs(media, model)
 
-        tokens = options.max_num_batched_tokens
-        sequences = min(options.max_num_seqs, tokens)
+        tokens = options.max_num_batched_tokens or STEP_TOKENS[options.device]
+        sequences = min(options.max_num_seqs or SEQUENCES[options.device], tokens)
         speculation = options.speculation
         guessing_rows = (
             min(tokens, max(GUESSING_ROWS, speculation.tokens + 1)) if speculation else 0

@@ -25,9 +25,11 @@ def connect() -> None:
     address = os.environ.get("RAY_ADDRESS") or "auto"  # With none, Ray would start a cluster.
     try:
         ray.init(address, logging_level=logging.WARNING)
-    except ConnectionError as error:
+    # Also a wrong token, another version of Ray or Python, and a malformed address.
+    except (ConnectionError, RuntimeError, ValueError) as error:
         raise InputError(
-            f"no Ray cluster was found at {address!r}: run `ray start --head`, or set RAY_ADDRESS"
+            f"no Ray cluster could be joined at {address!r}: run `ray start --head`, or set "
+            f"RAY_ADDRESS. Ray says: {error}"
         ) from error
 
 
@@ -51,8 +53,11 @@ def place(kind: type[Rank], ranks: int, each: Hardware) -> Iterator["Actor"]:
     """The ranks of one replica, on as few nodes as can hold them."""
     needs = {"CPU": each.threads} | ({} if each.gpu is None else {"GPU": 1})
     group = placement_group([needs] * ranks, strategy="PACK")
-    if not group.wait(PLACEMENT_SECONDS):
-        remove_placement_group(group)
+    with contextlib.ExitStack() as unless_placed:
+        unless_placed.callback(remove_placement_group, group)
+        if is_placed := group.wait(PLACEMENT_SECONDS):
+            unless_placed.pop_all()
+    if not is_placed:
         wanted = f"{each.threads} CPUs" if each.gpu is None else "a GPU and a CPU"
         raise InputError(
             f"the Ray cluster did not free {wanted} for each of {ranks} ranks in "
