@@ -13,7 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from foveal.backends.cuda.kernels import attention, coded, rotary, rowwise
+from foveal.backends.cuda.kernels.lookup import lookup_ptx
 from foveal.backends.ops import Paging, Scoring
+from foveal.weights.bitsandbytes.nf4 import TABLE
 
 PROGRAMS = 512
 
@@ -40,7 +42,9 @@ def product(dtype, rows, inputs, block, straddles=False):
     codes = empty(4096, 4096, dtype=torch.uint8 if block else torch.int8)
     scales = empty(4096, -(-inputs // (block or inputs)) + straddles)
     splits = empty(4096, dtype=torch.int32) if straddles else None
-    weight = coded.Packed(codes, scales, splits, empty(16) if block else None, block or inputs)
+    table = empty(16) if block and dtype == torch.float32 else None
+    lookup = lookup_ptx(TABLE.tolist(), dtype) if block and table is None else None
+    weight = coded.Packed(codes, scales, splits, table, lookup, block or inputs)
     coded.coded_product(empty(rows, inputs, dtype=dtype), weight, PROGRAMS)
 
 

@@ -3,6 +3,7 @@
 import importlib.util
 
 import pytest
+import torch
 
 from environment import ON_GPU
 
@@ -11,6 +12,12 @@ if not importlib.util.find_spec("triton"):  # It exists for Linux only.
 
 # The interpreter computes bf16 wrongly, and says nothing.
 PRECISIONS = ["float32", "float16", *["bfloat16"] * ON_GPU]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def require_the_gpu_that_was_asked_for():
+    if ON_GPU and not torch.cuda.is_available():
+        pytest.exit(f"FOVEAL_TEST_GPU is set, but PyTorch {torch.__version__} finds no GPU", 1)
 
 
 @pytest.fixture

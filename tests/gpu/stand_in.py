@@ -17,6 +17,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+import triton.language as tl
 from torch import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -26,6 +27,7 @@ from foveal.backends.cuda import gpu
 from foveal.engine import devices
 from foveal.engine.worker import Worker
 from foveal.parallel import nccl
+from gpu import ptx
 
 MIB = 1 << 20
 aten = torch.ops.aten
@@ -113,6 +115,7 @@ class StandIn:
             return call(function, *arguments, **keywords)
 
         patch(kind, "__call__", inner_call)
+        patch(tl, "inline_asm_elementwise", ptx.run_elementwise)
         for name in ("create_masked_load", "create_masked_store"):
             patch(builder, name, self._bounded(getattr(builder, name)))
 
@@ -195,9 +198,10 @@ class Traffic(TorchDispatchMode):
             if source.is_meta and keywords["device"].type == "cpu":
                 self.reads.append(tuple(source.shape))
                 return torch.zeros(source.shape, dtype=source.dtype)
-            assert source.is_meta or (source.is_staged and not waits), "an upload waits"
-        elif op is aten.copy_.default and not tensors[1].is_meta:
-            assert tensors[1].is_staged and arguments[2:] == (True,), "an upload waits"
+            is_upload = keywords["device"].type == "meta" and not source.is_meta
+            assert not is_upload or (hasattr(source, "is_staged") and not waits), "an upload waits"
+        elif op is aten.copy_.default and tensors[0].is_meta and not tensors[1].is_meta:
+            assert hasattr(tensors[1], "is_staged") and arguments[2:] == (True,), "an upload waits"
         else:
             assert len(places) < 2, f"{op} mixes devices"
         return op(*arguments, **keywords)

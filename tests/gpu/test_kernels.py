@@ -218,9 +218,17 @@ def test_a_coded_product_is_that_of_the_decoded_weights(cuda, format_, rows, out
     assert_as_decoded(cuda, [coded(format_, outputs)], rows)
 
 
+@pytest.mark.parametrize(("block", "roundings"), [(64, 1), (32, 2)])
+def test_every_code_has_its_value_in_the_table(cuda, block, roundings):
+    matrix = Nibbles((9, 128), block, exact=False)
+    identity = np.eye(128, dtype=np.float32)
+    weights = run(cuda, lambda ops, x: ops.linear(x, ops.load_matrix([matrix])), identity).T
+    np.testing.assert_allclose(weights, matrix.weights, rounding(cuda, roundings), 1e-7)
+
+
 def test_a_coded_product_of_many_rows_is_not_split(cuda):
     cuda.gpu.programs = 1
-    assert_as_decoded(cuda, [Nibbles((3, 320), 64, exact=False)], 257)
+    assert_as_decoded(cuda, [Nibbles((3, 320), 64)], 65)
 
 
 @pytest.mark.parametrize("kinds", ["ccc", "cpc", "ppo", "oc"])

@@ -11,6 +11,7 @@ from torch import Tensor
 from foveal.backends.coded import CodedMatrix, Coding
 from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.cuda.kernels.coded import Packed, coded_product, pack
+from foveal.backends.cuda.kernels.lookup import lookup_ptx
 from foveal.backends.ops import Part, StoredMatrix
 
 
@@ -18,7 +19,7 @@ def load_parts(gpu: Gpu, parts: Sequence[Part], dtype: torch.dtype) -> list[Tens
     """Neighbours of one format become one matrix, and so one product."""
     runs = groupby(parts, lambda part: part.coding if isinstance(part, CodedMatrix) else None)
     return [
-        _load_coded(gpu, coding, [part for part in run if isinstance(part, CodedMatrix)])
+        _load_coded(gpu, coding, [part for part in run if isinstance(part, CodedMatrix)], dtype)
         if coding
         else _load_plain(gpu, [part for part in run if not isinstance(part, CodedMatrix)], dtype)
         for coding, run in runs
@@ -54,17 +55,21 @@ def _load_plain(gpu: Gpu, parts: Sequence[StoredMatrix], dtype: torch.dtype) -> 
     return matrix
 
 
-def _load_coded(gpu: Gpu, coding: Coding, parts: Sequence[CodedMatrix]) -> Packed:
+def _load_coded(
+    gpu: Gpu, coding: Coding, parts: Sequence[CodedMatrix], dtype: torch.dtype
+) -> Packed:
     pieces = [
         (pack(rows.codes, coding), rows.scales.copy(), rows.splits.copy())
         for part in parts
         for rows in part.coded_pieces()
     ]
     codes, scales, splits = map(np.concatenate, zip(*pieces, strict=True))
+    table, is_wide = coding.table, dtype == torch.float32
     return Packed(
         gpu.upload(codes),
         gpu.upload(scales),
         gpu.upload(splits) if coding.straddles else None,
-        gpu.upload(np.array(coding.table, np.float32)) if coding.table else None,
+        gpu.upload(np.array(table, np.float32)) if table and is_wide else None,
+        lookup_ptx(table, dtype) if table and not is_wide else None,
         coding.block,
     )

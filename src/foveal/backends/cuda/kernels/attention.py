@@ -1,5 +1,6 @@
 """Attention by tiles of queries, with a running softmax over tiles of keys."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from foveal.backends.ops import Paging, Scoring
 
 MIN_TILE = 16  # Tensor cores take no less along any axis.
 MAX_SPLITS = tl.constexpr(32)
+LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are kept in base 2, which the hardware raises.
 NO_WINDOW = 1 << 30
 # Two stages of keys and values, with the queries, fit the 99 KiB of the smallest GPUs.
 KEY_TILE_BYTES = 16 << 10
@@ -35,7 +37,7 @@ class Tiles(NamedTuple):
     @property
     def options(self) -> dict[str, int]:
         warps = 8 if self.queries * self.channels > 64 * 128 else 4
-        return {"num_warps": warps, "num_stages": 2}
+        return {"num_warps": warps, "num_stages": 2, "enable_fp_fusion": True}
 
 
 def paged_attention(
@@ -80,7 +82,9 @@ def paged_attention(
         **tiles.options,
     )
     if log_totals is not None:
-        _merge[(len(parts),)](parts, log_totals, out, splits, SIZE=size, CHANNELS=tiles.channels)
+        _merge[(len(parts),)](
+            parts, log_totals, out, splits, SIZE=size, CHANNELS=tiles.channels, **tiles.options
+        )
     return out
 
 
@@ -155,7 +159,7 @@ def _paged(
     total = tl.where(total == 0, 1.0, total)  # It saw no key, and its peak is still -inf.
     if log_totals is not None:
         vector = vector * splits + split
-        tl.store(log_totals + vector, peak + tl.log(total), token < rows)
+        tl.store(log_totals + vector, peak + tl.log2(total), token < rows)
     tl.store(out + vector[:, None] * SIZE + channel, mixed / total[:, None], live)
 
 
@@ -172,7 +176,7 @@ def _merge(
     split, channel = tl.arange(0, MAX_SPLITS), tl.arange(0, CHANNELS)
     part = vector * splits + split
     logs = tl.load(log_totals + part, split < splits, float("-inf"))
-    shares = tl.exp(logs - tl.max(logs, 0))
+    shares = tl.exp2(logs - tl.max(logs, 0))
     live = (split < splits)[:, None] & (channel < SIZE)[None, :]
     mixed = tl.load(parts + part[:, None] * SIZE + channel[None, :], live, 0.0)
     merged = tl.sum(mixed * shares[:, None], 0) / tl.sum(shares, 0)
@@ -234,12 +238,14 @@ def _absorb(
     total: tl.tensor,
     mixed: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-    if cap is not None:
-        scores = cap * (2 * tl.sigmoid(scores * (2 / cap)) - 1)  # cap * tanh(scores / cap)
+    scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+    if cap is not None:  # tanh(u) is 2 sigmoid(2u) - 1.
+        scores = (2 * tl.sigmoid(scores * (2 * scale / cap)) - 1) * (cap * LOG2_E)
+    else:
+        scores *= scale * LOG2_E
     scores = tl.where(seen, scores, float("-inf"))
     higher = tl.maximum(peak, tl.max(scores, 1))
     base = tl.where(higher == float("-inf"), 0.0, higher)
-    weights, fade = tl.exp(scores - base[:, None]), tl.exp(peak - base)
+    weights, fade = tl.exp2(scores - base[:, None]), tl.exp2(peak - base)
     mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
     return higher, total * fade + tl.sum(weights, 1), mixed

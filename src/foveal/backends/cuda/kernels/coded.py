@@ -1,4 +1,8 @@
-"""Products with 4-bit and 8-bit weights, which are decoded in registers."""
+"""Products with 4-bit and 8-bit weights, which are decoded in registers.
+
+As on the CPU, code times input is summed over a run in float32, and then scaled. Only where a run
+has several scales is each weight scaled first.
+"""
 
 from typing import NamedTuple
 
@@ -23,7 +27,8 @@ class Packed(NamedTuple):
     codes: Tensor  # [output, byte], as `pack` lays them out.
     scales: Tensor  # [output, block]
     splits: Tensor | None  # If blocks straddle rows: see `CodedRows`.
-    table: Tensor | None  # None for signed bytes.
+    table: Tensor | None  # Of 4-bit codes in float32.
+    lookup: str | None  # Of 4-bit codes in 16 bits: see lookup.py. With neither, they are bytes.
     block: int
 
 
@@ -39,10 +44,11 @@ def pack(codes: Array, coding: Coding) -> Array:
 def coded_product(x: Tensor, weight: Packed, programs: int) -> Tensor:
     """With fewer tiles than `programs`, which would fill the GPU, the inputs are split too."""
     (count, inputs), outputs = x.shape, len(weight.codes)
-    rows = 16 if count <= 32 or x.itemsize == 4 else 64 if count <= 256 else 128
+    rows = 16 if count <= 32 or x.itemsize == 4 else 64
     tiles = triton.cdiv(count, rows), triton.cdiv(outputs, OUTPUTS_AT_ONCE)
     steps = triton.cdiv(inputs, 2 * RUN.value)
     share = max(MIN_STEPS, triton.cdiv(steps, triton.cdiv(programs, tiles[0] * tiles[1])))
+    is_even = weight.splits is None and (weight.block % RUN.value == 0 or weight.block >= inputs)
     parts = x.new_empty(triton.cdiv(steps, share), count, outputs, dtype=torch.float32)
     _coded_product[(*tiles, len(parts))](
         *strided(x),
@@ -53,13 +59,17 @@ def coded_product(x: Tensor, weight: Packed, programs: int) -> Tensor:
         parts,
         count,
         share,
+        LOOKUP=weight.lookup,
         INPUTS=inputs,
         OUTPUTS=outputs,
         BLOCK=weight.block,
         BLOCKS=weight.scales.shape[1],
+        EVEN=is_even,
         ROWS=rows,
         COLUMNS=OUTPUTS_AT_ONCE,
-        num_stages=2,
+        # Further stages would send each of a table's or a scale's loads through shared memory.
+        num_stages=3 if weight.table is None and is_even else 1,
+        enable_fp_fusion=True,
     )
     return parts[0] if len(parts) == 1 else parts.sum(dim=0)
 
@@ -76,10 +86,12 @@ def _coded_product(
     parts: tl.tensor,
     count: tl.tensor,
     share: tl.tensor,
+    LOOKUP: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
+    EVEN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -90,7 +102,7 @@ def _coded_product(
     lane = tl.arange(0, RUN)
     codes += own * codes_stride + lane[None, :]
     scales += own * BLOCKS
-    skipped = None
+    skipped = 0
     if splits is not None:
         skipped = BLOCK - tl.load(splits + own)
     x += row * x_stride
@@ -98,15 +110,26 @@ def _coded_product(
     sums = tl.full([COLUMNS, ROWS], 0, tl.float32)
     first = tl.program_id(2) * share
     for step in range(first, tl.minimum(first + share, (INPUTS - 1) // (2 * RUN) + 1)):
-        if table is not None:
+        if LOOKUP is not None:
+            low, high = tl.inline_asm_elementwise(
+                LOOKUP,
+                "=r,=r,=r,=r,r",
+                [tl.load(codes + step * RUN)],
+                (x.dtype.element_ty, x.dtype.element_ty),
+                True,
+                4,
+            )
+        elif table is not None:
             pairs = tl.load(codes + step * RUN).to(tl.int32)
             low, high = tl.load(table + (pairs & 15)), tl.load(table + (pairs >> 4))
         else:
             low = tl.load(codes + 2 * step * RUN).to(tl.float32)
             high = tl.load(codes + (2 * step + 1) * RUN).to(tl.float32)
         start = 2 * step * RUN
-        sums = _add_run(sums, x, row < count, low, scales, skipped, start, INPUTS, BLOCK)
-        sums = _add_run(sums, x, row < count, high, scales, skipped, start + RUN, INPUTS, BLOCK)
+        sums = _add_run(sums, x, row < count, low, scales, skipped, start, INPUTS, BLOCK, EVEN)
+        sums = _add_run(
+            sums, x, row < count, high, scales, skipped, start + RUN, INPUTS, BLOCK, EVEN
+        )
     place = (tl.program_id(2) * count + row) * OUTPUTS + output
     tl.store(parts + place, sums, (row < count) & (output < OUTPUTS))
 
@@ -122,14 +145,14 @@ def _add_run(
     start: tl.tensor,
     INPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
+    EVEN: tl.constexpr,
 ) -> tl.tensor:
     index = start + tl.arange(0, RUN)
     inputs = tl.load(x + index[:, None], live & (index < INPUTS)[:, None], 0.0)
-    if skipped is not None:
-        block = (tl.minimum(index, INPUTS - 1)[None, :] + skipped) // BLOCK
-    elif BLOCK // RUN * RUN == BLOCK or BLOCK >= INPUTS:  # One scale serves the whole run.
-        block = tl.minimum(start, INPUTS - 1) // BLOCK
+    if EVEN:
+        scale = tl.load(scales + tl.minimum(start, INPUTS - 1) // BLOCK)
+        sums += scale * tl.dot(values.to(inputs.dtype), inputs, input_precision="ieee")
     else:
-        block = tl.minimum(index, INPUTS - 1)[None, :] // BLOCK
-    weights = (values * tl.load(scales + block)).to(inputs.dtype)
-    return tl.dot(weights, inputs, sums, input_precision="ieee")
+        scale = tl.load(scales + (tl.minimum(index, INPUTS - 1)[None, :] + skipped) // BLOCK)
+        sums = tl.dot((values * scale).to(inputs.dtype), inputs, sums, input_precision="ieee")
+    return sums

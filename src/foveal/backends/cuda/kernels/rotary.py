@@ -19,7 +19,7 @@ def rotary(x: Tensor, angles: Tensor, dtype: torch.dtype) -> Tensor:
     out, size = x.new_empty(x.shape, dtype=dtype), angles.shape[1]
     heads = x.shape[1] // size
     _rotary[len(x), triton.cdiv(heads, HEADS_AT_ONCE.value)](
-        *strided(x), angles, out, HEADS=heads, SIZE=size, PAIRS=_pairs(size)
+        *strided(x), angles, out, HEADS=heads, SIZE=size, PAIRS=_pairs(size), enable_fp_fusion=True
     )
     return out
 
@@ -46,6 +46,7 @@ def rotate_and_store(
         KV_HEADS=kv_heads,
         SIZE=size,
         PAIRS=_pairs(size),
+        enable_fp_fusion=True,
     )
     return out
 

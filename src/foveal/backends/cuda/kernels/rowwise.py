@@ -39,6 +39,7 @@ def norm(
         ROWS=rows,
         COLUMNS=columns,
         num_warps=4 if columns <= TILE_VALUES else 8,
+        enable_fp_fusion=True,
     )
     return total, out
 
@@ -66,6 +67,7 @@ def epilogue(
         GATED=gated,
         ROWS=rows,
         COLUMNS=columns,
+        enable_fp_fusion=True,
     )
     return out
 
