@@ -2,12 +2,13 @@
 PYTHON ?= python3
 BASE := .venv/base
 DEV := .venv/dev
+CHECKPOINTS ?= build/checkpoints
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 NATIVE_TESTS := $(patsubst %,tests/test_%.py,ops coded_ops sampling_ops recording same_bits screen \
 	shares slim w8a8)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 
-.PHONY: demo test sanitize lint format bench clean
+.PHONY: demo test sanitize lint format bench gpu clean
 
 demo: $(BASE)/installed
 	$(BASE)/bin/foveal chat HuggingFaceTB/SmolVLM-256M-Instruct --image examples/cat.jpg \
@@ -39,6 +40,11 @@ format: $(DEV)/installed
 
 bench: $(BASE)/installed
 	$(BASE)/bin/python benchmarks/run.py $(ARGS)
+
+# On a machine with an NVIDIA GPU. It downloads no model.
+gpu: $(DEV)/installed
+	FOVEAL_TEST_GPU=1 $(DEV)/bin/pytest tests/gpu
+	$(DEV)/bin/python benchmarks/on_gpu.py $(CHECKPOINTS) $(ARGS)
 
 clean:
 	rm -rf $(BASE) $(DEV) build

@@ -13,8 +13,12 @@ from functools import partial
 from pathlib import Path
 
 from PIL import Image
+from ray.util import placement_group_table
 
 from foveal import LLM, AsyncLLM, EngineError, SamplingParams, run_batch
+from foveal.engine.devices import choose_device
+from foveal.options import EngineOptions
+from foveal.parallel.launch import launched
 from foveal.parallel.rank import Rank
 
 HEAD, OTHER = "10.213.0.1", "10.213.0.2"
@@ -45,10 +49,24 @@ def start_cluster():
             run(f"{enter} ip {command}")
     ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--disable-usage-stats"]
     # A node has room for one rank of two CPUs, and one replica of one.
-    ray += ["--num-cpus=3", "--object-store-memory=80000000"]
+    ray += ["--num-cpus=3", "--num-gpus=1", "--object-store-memory=80000000"]
     run("", *ray, "--head", "--include-dashboard=false", f"--node-ip-address={HEAD}")
     run(there, *ray, f"--address={HEAD}:6379", f"--node-ip-address={OTHER}")
     return node
+
+
+def check_that_each_rank_gets_a_gpu():
+    """Ray only counts them, so they need not exist. Those ranks load nothing."""
+    options = EngineOptions("", data_parallel_size=2, distributed_executor_backend="ray")
+    options.device = choose_device(options)
+    with launched(Rank, options, None) as crews:
+        seats = [crew.call_all(getattr, "seat")[0] for crew in crews]
+        assert {(seat.site.address, seat.hardware.gpu) for seat in seats} == {(HEAD, 0), (OTHER, 0)}
+        assert [[*group["bundles"].values()] for group in placement_group_table().values()] == [
+            [{"CPU": 1, "GPU": 1}]
+        ] * 2
+    for crew in crews:
+        crew.close()
 
 
 async def finish(engine, prompt, params=PARAMS):
@@ -57,11 +75,15 @@ async def finish(engine, prompt, params=PARAMS):
 
 async def main(folder):
     node = start_cluster()
+    check_that_each_rank_gets_a_gpu()
     image = Image.effect_mandelbrot((50, 31), (-2, -1, 1, 1), 30)
     prompt = {"prompt": "A <image> sat", "multi_modal_data": {"image": image}}
-    on_ray = {"distributed_executor_backend": "ray"}
+    on_ray = {"distributed_executor_backend": "ray", "device": "cpu"}
     job = partial(run_batch, folder, [{"prompt": "A" * n} for n in range(1, 9)], max_tokens=4)
-    rows = [sorted(job(**how), key=str) for how in ({}, {"data_parallel_size": 2, **on_ray})]
+    rows = [
+        sorted(job(**how), key=str)
+        for how in ({"device": "cpu"}, {"data_parallel_size": 2, **on_ray})
+    ]
     assert rows[0] == rows[1] and all("text" in row for row in rows[0])
 
     ranks = AsyncLLM(folder, tensor_parallel_size=2, num_threads=2, **on_ray)
@@ -71,7 +93,9 @@ async def main(folder):
         sites = [s for each in engine._service.engines for s in each.crew.call_all(Rank.site)]
         assert {site.address for site in sites} == {HEAD, OTHER}, sites
     one, two = (
-        LLM(folder, tensor_parallel_size=size).generate(prompt, PARAMS, use_tqdm=False)[0].outputs
+        LLM(folder, device="cpu", tensor_parallel_size=size)
+        .generate(prompt, PARAMS, use_tqdm=False)[0]
+        .outputs
         for size in (1, 2)
     )
     assert await finish(ranks, prompt) == two  # Gloo gives the bits of shared memory.
@@ -95,6 +119,7 @@ async def main(folder):
 
 
 if __name__ == "__main__":
+    del os.environ["CUDA_VISIBLE_DEVICES"]  # Ray would offer no GPU that this hides.
     os.environ |= {"RAY_ADDRESS": f"{HEAD}:6379", "RAY_USAGE_STATS_ENABLED": "0"}
     os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     asyncio.run(main(sys.argv[1]))

@@ -38,7 +38,7 @@ def assert_holds_nothing(engine):
     scheduler = engine.scheduler
     assert not (engine.busy or scheduler.running or scheduler.waiting or scheduler.images.pending)
     assert scheduler.pool.free == scheduler.capacity.blocks
-    assert not engine._encoder._started
+    assert not (engine._encoder._started or engine.crew.rank._embeddings._views)
 
 
 def test_deltas_add_up_to_the_cumulative_and_the_final_output(engine):

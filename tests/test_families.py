@@ -79,8 +79,11 @@ def test_a_mirrored_image_fails_that_comparison(family, name):
 
 
 @every_family
-def test_bfloat16_is_no_further_off_than_the_reference_s_own(family, name):
-    errors, inputs, output, exact = error_against_reference(family(name), conversation(name))
+@backends
+def test_bfloat16_is_no_further_off_than_the_reference_s_own(family, name, backend):
+    errors, inputs, output, exact = error_against_reference(
+        family(name), conversation(name), backend=backend
+    )
     theirs = family(name).reference.logprobs(inputs, output.outputs[0].token_ids, torch.bfloat16)
     assert errors.mean() <= np.abs(theirs - exact).mean()
 

@@ -185,7 +185,9 @@ def test_both_caches_are_bounded(vision_folder, monkeypatch):
     llm = LLM(vision_folder, mm_processor_cache_gb=30_000 / 2**30)
     llm.generate([with_images(PROMPT, picture(seed=i)) for i in range(9)], greedy(), use_tqdm=False)
     assert 0 < llm._engine.prompts.media.loader.cache.size <= 30_000
-    assert 0 < sum(map(len, llm._engine._encoder.outputs.values())) <= 90  # The costliest image.
+    assert (
+        0 < sum(map(len, llm._engine.crew.rank._embeddings.items.values())) <= 90
+    )  # The costliest image.
 
 
 def test_a_call_with_many_images_holds_few_and_answers_alike(vision_folder, vlm, monkeypatch):

@@ -74,14 +74,20 @@ class EngineOptions:
     device: str = option("auto", str, "auto, cpu or cuda")
     enforce_eager: bool = option(False, bool, "on a GPU, capture no CUDA graphs")
     backend: str = option("auto", str, "auto, native or torch")
-    num_threads: int | None = option(None, int, "threads per rank (default: OMP_NUM_THREADS, or all cores)")
+    num_threads: int | None = option(
+        None, int, "threads per rank (default: OMP_NUM_THREADS, or all cores)"
+    )
     tensor_parallel_size: int = option(1, int, "the processes that each hold a part of the model")
     data_parallel_size: int = option(1, int, "the copies of the model that share the requests")
-    mm_encoder_tp_mode: str = option("weights", str, "weights (split the tower) or data (share out the images)")
+    mm_encoder_tp_mode: str = option(
+        "weights", str, "weights (split the tower) or data (share out the images)"
+    )
     distributed_executor_backend: str | None = option(None, str, "mp (this host), ray or uni")
     seed: int | None = option(0, int, "seeds the requests that bring no seed")
     max_model_len: int | str | None = option(None, int, "the context; auto is the most that fits")
-    max_num_seqs: int | None = option(None, int, "sequences that run at once (default: 64; GPU: 256)")
+    max_num_seqs: int | None = option(
+        None, int, "sequences that run at once (default: 64; GPU: 256)"
+    )
     max_num_batched_tokens: int | None = option(None, int, "in one step (default: 512; GPU: 4096)")
     max_logprobs: int = option(20, int, "the most logprobs per token; -1 is no limit")
     kv_cache_memory_bytes: int | None = option(None, int, "the most that the KV cache takes")
@@ -96,7 +102,9 @@ class EngineOptions:
         False, bool, "12 bits a weight, losslessly: for one stream at a time"
     )
     screened_head: bool = option(True, bool, "find greedy tokens by an 8-bit copy of the head")
-    limit_mm_per_prompt: dict[str, Any] | None = option(None, dict, 'the most items in a prompt, such as {"image": 4}')
+    limit_mm_per_prompt: dict[str, Any] | None = option(
+        None, dict, 'the most items in a prompt, such as {"image": 4}'
+    )
     mm_processor_kwargs: dict[str, Any] | None = option(None, dict, "image and video options")
     max_image_tokens: int | None = option(None, int, "shrink each image to this many tokens")
     media_io_kwargs: dict[str, Any] | None = option(None, dict, "a video's num_frames or fps")
@@ -108,8 +116,12 @@ class EngineOptions:
     chat_template: str | None = option(None, str, "a Jinja template, or the path of one")
     generation_config: str = option("auto", str, "auto, a folder with the file, or vllm for none")
     override_generation_config: dict[str, Any] | None = option(None, dict, "sampling defaults")
-    reasoning_parser: str | None = option(None, str, "qwen3 or deepseek_r1: separate thinking from the answer")
-    structured_outputs_config: dict[str, Any] | None = option(None, dict, 'defaults for JSON, such as {"disable_any_whitespace": true}')
+    reasoning_parser: str | None = option(
+        None, str, "qwen3 or deepseek_r1: separate thinking from the answer"
+    )
+    structured_outputs_config: dict[str, Any] | None = option(
+        None, dict, 'defaults for JSON, such as {"disable_any_whitespace": true}'
+    )
 
     @classmethod
     def from_keywords(cls, model: str | os.PathLike[str], **keywords: Any) -> "EngineOptions":
