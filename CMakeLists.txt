@@ -28,6 +28,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     target_sources(_kernels PRIVATE csrc/targets/bf16_emulated.cpp)
     target_compile_definitions(_kernels PRIVATE FOVEAL_EMULATE_BF16)
   endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(_kernels PRIVATE
+    csrc/targets/neon.cpp
+    csrc/targets/neon_bf16.cpp
+    csrc/targets/neon_dot.cpp)
+  # GCC would hoist a tile's loads until its sums no longer fit the registers.
+  target_compile_options(_kernels PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 
 target_compile_features(_kernels PRIVATE cxx_std_20)

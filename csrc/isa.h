@@ -13,7 +13,7 @@ struct Isa {
   const Kernels* kernels;
 };
 
-// The instruction sets that this processor runs, fastest first.
+// The instruction sets that this processor runs. The first is the default.
 std::vector<Isa> supported_isas();
 
 // Whether a core reads memory fastest as one stream, as AMD's do. Intel's need several.

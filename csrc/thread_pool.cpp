@@ -25,6 +25,19 @@ class FloatMode {
 
  private:
   unsigned saved_ = _mm_getcsr();
+#elif defined(__aarch64__)
+ public:
+  FloatMode() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    set(kFlushToZero);
+  }
+  ~FloatMode() { set(saved_); }
+
+ private:
+  static constexpr std::uint64_t kFlushToZero = 1 << 24;
+  static void set(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+
+  std::uint64_t saved_;
 #endif
 };
 
@@ -34,7 +47,7 @@ void relax() {
 #if defined(__x86_64__)
   _mm_pause();
 #elif defined(__aarch64__)
-  asm volatile("yield");
+  asm volatile("isb");  // YIELD takes no time on a core that runs one thread.
 #endif
 }
 

@@ -88,18 +88,21 @@ class ThreadPool {
   bool spin_for_work() const;
   void wake_workers();
 
+  // Apple's cache lines are this long, and Intel's are fetched in pairs.
+  static constexpr std::size_t kApart = 128;
+
   // The job. A thread reads it only while it holds a claim, and so while it cannot change.
-  alignas(64) std::atomic<Index> unclaimed_{0};
+  alignas(kApart) std::atomic<Index> unclaimed_{0};
   Index count_ = 0;
   const void* task_ = nullptr;
   Invoke invoke_ = nullptr;
 
-  alignas(64) std::atomic<Index> unfinished_{0};
+  alignas(kApart) std::atomic<Index> unfinished_{0};
 
-  alignas(64) std::atomic<int> sleepers_{0};
+  alignas(kApart) std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
 
-  alignas(64) std::mutex caller_;
+  alignas(kApart) std::mutex caller_;
   std::atomic<Index> given_{0};
   std::vector<Scratch> scratch_;
   std::unique_ptr<Workers> workers_;

@@ -12,29 +12,23 @@
 // These follow the kMaxDepth bytes of a row of operands.
 struct InputGroup {
   float scale;
-  std::int32_t start;  // The weights are stored plus 128, and a sum that starts here undoes that.
+  std::int32_t start;  // Weights are multiplied plus kByteOffset. A sum from here undoes that.
 };
 static_assert(kMaxDepth + kDepthBlock / kInputGroup * sizeof(InputGroup) <= kOperandStride);
 
 inline void round_inputs(const float* from, Index count, std::int8_t* to) {
   for (Index first = 0; first < count; first += kInputGroup) {
     const Index end = std::min(first + kInputGroup, count);
-    F32 peaks{}, poison{}, total{};
+    const auto [peak, poison] = magnitude_of(from, {first, end});
+    const float inverse = peak > 1e-30f ? 127 / peak : 0;
+    F32 total{};
     for (Index i = first; i < end; i += kLanes) {
-      const F32 x = load_up_to(from + i, end - i);
-      peaks = max(max(x, -x), peaks);
-      poison += x * 0;  // NaN if any value is not finite.
-    }
-    const float peak = max_lane(peaks), inverse = peak > 1e-30f ? 127 / peak : 0;
-    for (Index i = first; i < end; i += kLanes) {
-      constexpr float kRounder = 0x1.8p23f;  // Leaves the nearest integer in the low bits.
       const F32 rounded = load_up_to(from + i, end - i) * inverse + kRounder;
-      using Narrow = std::uint8_t __attribute__((vector_size(kLanes)));
-      const Narrow bytes = __builtin_convertvector((U32)rounded, Narrow);
+      const auto bytes = low_bytes((U32)rounded);
       std::memcpy(to + i, &bytes, kLanes);
       total += rounded - kRounder;
     }
-    const float excess = sum_lanes(total) * 128, scale = peak / 127 + sum_lanes(poison);
+    const float excess = sum_lanes(total) * kByteOffset, scale = peak / 127 + poison;
     const InputGroup group{scale, scale == scale ? -static_cast<std::int32_t>(excess) : 0};
     std::memcpy(to + kMaxDepth + first / kInputGroup * sizeof group, &group, sizeof group);
   }

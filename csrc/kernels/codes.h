@@ -3,13 +3,14 @@
 
 #include "kernels/product.h"
 
-using I32 = std::int32_t __attribute__((vector_size(sizeof(F32))));
 using Bytes = std::uint8_t __attribute__((vector_size(sizeof(F32))));
 
-#if !defined(FOVEAL_BYTE_SHUFFLE)
 // Each index picks a 16-bit value by its two bytes. Within each 16 bytes, the first eight values go
 // to `first` and the others to `second`.
 FOVEAL_INLINE void look_up(F32 low, F32 high, F32 indices, F32& first, F32& second) {
+#if defined(FOVEAL_BYTE_SHUFFLE)
+  interleave_bytes(shuffle_bytes(low, indices), shuffle_bytes(high, indices), first, second);
+#else
   const Bytes lows = (Bytes)low, highs = (Bytes)high, picks = (Bytes)indices;
   std::uint16_t values[2][2 * kLanes];
   for (Index i = 0; i < 4 * kLanes; ++i) {
@@ -17,8 +18,8 @@ FOVEAL_INLINE void look_up(F32 low, F32 high, F32 indices, F32& first, F32& seco
   }
   first = load(values[0]);
   second = load(values[1]);
-}
 #endif
+}
 
 // Half a unit of kLanes outputs: a vector for each step, or for each pair of steps in bf16.
 template <class A>
@@ -98,24 +99,38 @@ struct ByteCodes {
   }
 };
 
+// What a scale is made from.
+struct Magnitude {
+  float peak;    // The largest of some values' magnitudes.
+  float poison;  // NaN if any value is not finite, or else zero.
+};
+
+FOVEAL_INLINE Magnitude magnitude_of(const float* values, Range range) {
+  F32 peaks{}, poison{};
+  for (Index i = range.begin; i < range.end; i += kLanes) {
+    const F32 x = load_up_to(values + i, range.end - i);
+    peaks = max(max(x, -x), peaks);
+    poison += x * 0;
+  }
+  return {max_lane(peaks), sum_lanes(poison)};
+}
+
+FOVEAL_INLINE auto low_bytes(U32 x) {
+  using Narrow = std::uint8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(x, Narrow);
+}
+
 // Each value of a block gets the code whose value is nearest to its share of the block's largest.
 inline void quantize_block(const Quantize& op, const float* midpoints, Index block) {
   const Index first = block * op.block, count = std::min(op.block, std::ssize(op.values) - first);
   const float* values = op.values.data() + first;
-  F32 peaks{}, poison{};
-  for (Index i = 0; i < count; i += kLanes) {
-    const F32 x = load_up_to(values + i, count - i);
-    peaks = max(max(x, -x), peaks);
-    poison += x * 0;  // NaN if any value is not finite.
-  }
-  const float peak = max_lane(peaks);
-  op.scales[block] = peak + sum_lanes(poison);
+  const auto [peak, poison] = magnitude_of(values, {0, count});
+  op.scales[block] = peak + poison;
   for (Index i = 0; i < count; i += kLanes) {
     const F32 shares = load_up_to(values + i, count - i) * (peak > 0 ? 1 / peak : 0);
     I32 codes{};
     FOVEAL_UNROLL for (int m = 0; m < kTableSize - 1; ++m) codes -= shares > midpoints[m];
-    using Narrow = std::uint8_t __attribute__((vector_size(kLanes)));
-    const Narrow narrow = __builtin_convertvector(codes, Narrow);
+    const auto narrow = low_bytes((U32)codes);
     if (count - i >= kLanes) {
       std::memcpy(op.codes + first + i, &narrow, kLanes);
     } else {

@@ -17,7 +17,7 @@ FOVEAL_INLINE void store_operand(bf16* to, F32 x) {
 }
 #else
 template <class W>
-using Operand = float;
+using Operand = std::conditional_t<std::is_same_v<W, bf16>, float, W>;
 #endif
 
 FOVEAL_INLINE void store_operand(float* to, F32 x) { store(to, x); }
@@ -29,7 +29,6 @@ FOVEAL_INLINE void copy_operands(const float* from, Index count, A* to) {
 }
 
 constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kMaxTilePanels = 4;
 constexpr Index kLineBytes = 64;
 
 // Rows of operands lie a fixed distance apart, so that a tile reaches them all from one register.

@@ -6,6 +6,13 @@
 
 #include "kernels/coded_linear.h"
 
+// The most that one rounding of a product's sum is off by, as a share of the sum.
+#if defined(FOVEAL_ROUNDS_TO_ODD)
+constexpr float kRoundoff = 0x1p-23f;
+#else
+constexpr float kRoundoff = 0x1p-24f;
+#endif
+
 // Steps k and k + 1 of kLanes outputs.
 FOVEAL_INLINE F32 load_pairs(const bf16* lanes, Index k) { return load(lanes + k * kPanel); }
 
@@ -20,7 +27,6 @@ inline void screen_lanes(const bf16* lanes, Index depth, std::uint8_t* codes, fl
   for (Index k = 0; k < depth; k += kHalfSteps, codes += kHalfSteps * kPanel) {
     U32 word{};
     FOVEAL_UNROLL for (int i = 0; i < kHalfSteps; ++i) {
-      constexpr float kRounder = 0x1.8p23f;  // Leaves the nearest integer in the low bits.
       const F32 pairs = load_pairs(lanes, k + i / 2 * 2);
       const F32 weight = i % 2 ? odd_bf16(pairs) : even_bf16(pairs);
       const F32 rounded = weight * inverse + kRounder;
@@ -32,10 +38,10 @@ inline void screen_lanes(const bf16* lanes, Index depth, std::uint8_t* codes, fl
     store(codes, (F32)word);
   }
   store(scales, scale);
-  // Each of the two sums rounds once a step, by at most 2^-24 of |x| times its weights' norm. The
-  // rest of 2^-22 covers the rounding here, and the last term squares that were flushed to zero.
+  // Each of the two sums rounds once a step, by at most kRoundoff of |x| times its weights' norm.
+  // As much again covers the rounding here, and the last term squares that were flushed to zero.
   for (Index i = 0; i < kLanes; ++i) {
-    bounds[i] = std::sqrt(error[i]) + depth * (0x1p-22f * std::sqrt(norm[i]) + 1e-18f);
+    bounds[i] = std::sqrt(error[i]) + depth * (4 * kRoundoff * std::sqrt(norm[i]) + 1e-18f);
   }
 }
 

@@ -2,9 +2,12 @@
 #pragma once
 
 using U32 = std::uint32_t __attribute__((vector_size(sizeof(F32))));
+using I32 = std::int32_t __attribute__((vector_size(sizeof(F32))));
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = 1.44269504f;
+// Adding this rounds to the nearest integer, and leaves that in the low bits.
+constexpr float kRounder = 0x1.8p23f;
 
 template <std::size_t... Lane>
 FOVEAL_INLINE F32 repeat(float x, std::index_sequence<Lane...>) {
@@ -85,14 +88,13 @@ FOVEAL_INLINE U32 bf16_bits(F32 x) {
 // the last, so several vectors in lockstep are faster than one after another.
 template <int N>
 FOVEAL_INLINE void exp2_in_place(F32 (&x)[N]) {
-  // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
-  constexpr float kRounder = 0x1.8p23f + 127;
+  constexpr float kBiased = kRounder + 127;  // The integer comes with the exponent's bias.
   // A minimax fit on [-1/2, 1/2].
   constexpr float kSeries[] = {9.67151299e-3f, 5.55073358e-2f, 2.40222424e-1f, 6.93147004e-1f, 1};
   F32 rounded[N], power[N];
   FOVEAL_UNROLL for (int i = 0; i < N; ++i) x[i] = max(splat(-127), x[i]);
-  FOVEAL_UNROLL for (int i = 0; i < N; ++i) rounded[i] = x[i] + kRounder;
-  FOVEAL_UNROLL for (int i = 0; i < N; ++i) x[i] -= rounded[i] - kRounder;
+  FOVEAL_UNROLL for (int i = 0; i < N; ++i) rounded[i] = x[i] + kBiased;
+  FOVEAL_UNROLL for (int i = 0; i < N; ++i) x[i] -= rounded[i] - kBiased;
   FOVEAL_UNROLL for (int i = 0; i < N; ++i) power[i] = splat(1.32647273e-3f);
   FOVEAL_UNROLL for (float term : kSeries) {
     FOVEAL_UNROLL for (int i = 0; i < N; ++i) power[i] = fmadd(power[i], x[i], splat(term));

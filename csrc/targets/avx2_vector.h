@@ -3,7 +3,7 @@
 
 using F32 = float __attribute__((vector_size(32)));
 constexpr Index kLanes = 8;
-constexpr int kTileRows = 6, kTileVectors = 12;
+constexpr int kTileRows = 6, kTileVectors = 12, kMaxTilePanels = 4;
 
 FOVEAL_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 FOVEAL_INLINE F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
@@ -41,9 +41,7 @@ FOVEAL_INLINE F32 shuffle_bytes(F32 table, F32 indices) {
   return (F32)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
 
-FOVEAL_INLINE void look_up(F32 low, F32 high, F32 indices, F32& first, F32& second) {
-  const __m256i lows = _mm256_shuffle_epi8((__m256i)low, (__m256i)indices);
-  const __m256i highs = _mm256_shuffle_epi8((__m256i)high, (__m256i)indices);
-  first = (F32)_mm256_unpacklo_epi8(lows, highs);
-  second = (F32)_mm256_unpackhi_epi8(lows, highs);
+FOVEAL_INLINE void interleave_bytes(F32 lows, F32 highs, F32& first, F32& second) {
+  first = (F32)_mm256_unpacklo_epi8((__m256i)lows, (__m256i)highs);
+  second = (F32)_mm256_unpackhi_epi8((__m256i)lows, (__m256i)highs);
 }

@@ -22,6 +22,8 @@ FOVEAL_INLINE __m256i narrow_to_bf16(F32 x) { return (__m256i)_mm512_cvtneps_pbh
 
 #define FOVEAL_BYTE_DOT
 
+constexpr int kByteOffset = 128;
+
 // Each lane holds four bytes, signed in `a` and not in `b`. Adds their products to an integer.
 FOVEAL_INLINE F32 accumulate_quads(F32 sum, F32 a, F32 b) {
   asm("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));

@@ -5,7 +5,7 @@ namespace foveal::portable {
 
 using F32 = float __attribute__((vector_size(16)));
 constexpr Index kLanes = 4;
-constexpr int kTileRows = 2, kTileVectors = 8;
+constexpr int kTileRows = 2, kTileVectors = 8, kMaxTilePanels = 4;
 
 FOVEAL_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
 FOVEAL_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }

@@ -3,14 +3,17 @@
 //   max(a, b), min(a, b)          `b` if either is NaN
 //   fmadd(a, b, c)                a * b + c
 //   accumulate(sum, a, b)         the same, in the register of `sum`, which an intrinsic may not be
-//   kTileRows, kTileVectors       the tallest register tile, and the sums that a tile may hold
+//                                 (here and in every other accumulate, the lanes of `a` are equal)
+//   kTileRows, kMaxTilePanels     the tallest register tile, and the widest
+//   kTileVectors                  the sums that a tile may hold
 //   FOVEAL_BROADCAST_FMA          if accumulate_from(sum, a, b) broadcasts `a` from memory
 //   FOVEAL_BF16_DOT               if it has accumulate_pairs and narrow_to_bf16, for bf16 pairs
-//   FOVEAL_BYTE_DOT               if it has those, and accumulate_quads for bytes too
+//   FOVEAL_ROUNDS_TO_ODD          if accumulate_pairs does, and not to nearest
+//   FOVEAL_BYTE_DOT               if it has accumulate_quads, for signed bytes `a` and bytes `b`
+//                                 that are stored plus 128, and multiplied plus kByteOffset
 //   FOVEAL_NO_NEAR_PREFETCH       if the processor's own prefetching feeds a tile better
 //   FOVEAL_FEW_REGISTERS          if it has its own odd_bf16_frugally and keep_in_registers
-//   FOVEAL_BYTE_SHUFFLE           if it has shuffle_bytes, and the look_up that kernels/codes.h
-//   spells out
+//   FOVEAL_BYTE_SHUFFLE           if it has shuffle_bytes and interleave_bytes, by 16 bytes
 // and includes kernels/all.h.
 //
 // The instruction set is switched on by pragma, after the headers below. With a compiler flag, the
@@ -32,6 +35,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "isa.h"
