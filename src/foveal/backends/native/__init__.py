@@ -12,7 +12,7 @@ __all__ = ["NativeOps", "chosen_isa", "open_device"]
 
 
 def chosen_isa() -> str:
-    """The fastest instruction set that this processor has, unless FOVEAL_ISA names another."""
+    """This processor's default instruction set, unless FOVEAL_ISA names another."""
     supported = _kernels.supported_isas()
     isa = os.environ.get("FOVEAL_ISA") or supported[0]
     checks.one_of("on this processor, FOVEAL_ISA", isa, supported)

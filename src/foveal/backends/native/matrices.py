@@ -44,7 +44,6 @@ class Matrix:
 class Packer:
     def __init__(self, device: _kernels.Device, dtype: type[np.generic]) -> None:
         self._device, self._dtype, self._slabs = device, dtype, memory.Slabs()
-        self._spare: Array = np.empty(0, np.uint8)  # Holds a matrix until it is slim.
 
     def pack(self, parts: Sequence[Part], bias: Floats | None, gated: bool, slim: bool) -> Matrix:
         inputs, segments, start = math.prod(parts[0].shape[1:]), [], 0
@@ -87,13 +86,12 @@ class Packer:
     def _slim(self, stacks: Stacks, panels: int, inputs: int) -> Packed:
         """See csrc/slim_matrix.h. One that needs many patches, as if pruned, stays plain."""
         if not self._device.slims:
-            raise InputError("slim_weights needs a processor with AVX-512 BF16")
+            raise InputError(
+                "slim_weights needs the instruction set avx512_bf16 or neon_bf16 (see FOVEAL_ISA)"
+            )
         shape = panels, inputs * PANEL
         size = math.prod(shape)
-        if len(self._spare) < 2 * size:
-            self._spare = memory.reserve(2 * size)
-        plain = memory.view(self._spare, shape, np.uint16)
-        plain[-len(stacks) :] = 0  # Where outputs may be missing.
+        plain = memory.view(memory.reserve(2 * size), shape, np.uint16)  # Only until it is slim.
         units = self._slabs.take((size * 3 // 2,), np.uint8)
         slim, patches = self._device.make_slim(self._plain(stacks, plain), inputs, units)
         if patches <= MAX_PATCHED_SHARE * size:
@@ -113,7 +111,10 @@ class Packer:
 
     def _coded(self, stacks: Stacks, panels: int, inputs: int, coding: Coding) -> _kernels.Coded:
         if coding.rounds_inputs and not self._device.multiplies_bytes:
-            raise InputError("quantization='w8a8' needs a processor with AVX-512 BF16 and VNNI")
+            raise InputError(
+                "quantization='w8a8' needs a processor with AVX-512 BF16 and VNNI, "
+                "or with Arm's dot products"
+            )
         padded = inputs + -inputs % _kernels.UNIT_STEPS
         codes = self._slabs.take((panels, padded * PANEL // (2 if coding.table else 1)), np.uint8)
         scales = self._slabs.take((panels, coding.blocks(inputs), PANEL), np.float32)

@@ -9,7 +9,7 @@ import numpy as np
 
 from foveal.arrays import Array
 
-PAGE = 4096
+PAGE = 4096  # The least that a system has. Nothing here needs the real size.
 HUGE_PAGE = 2 << 20
 # One huge photo should not leave gigabytes behind. Its ops dwarf the cost of fresh pages.
 MAX_KEPT_BUFFER = 64 << 20
