@@ -7,14 +7,14 @@ from safetensors.numpy import save_file
 import families
 from families.quantized import four_bit, quantize
 from foveal import LLM, InputError, ModelError
-from foveal.backends.native import NativeOps, open_device
+from foveal.backends.native import NativeOps, _kernels, open_device
 from foveal.backends.torch import TorchOps
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.w8a8 import W8A8
 from helpers import ISAS, all_logprobs, answer, chat, every_logprob, picture, user
 from ops_helpers import normal, run
 
-ABLE = [isa for isa in ISAS if "bf16" in isa]
+ABLE = [isa for isa in ISAS if _kernels.Device(isa, 1).multiplies_bytes]
 pytestmark = pytest.mark.skipif(not ABLE, reason="no instruction set here has 8-bit products")
 
 
@@ -24,7 +24,10 @@ def able_isa(monkeypatch):
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 107), (130, 256), (70, 1699)])
-def test_a_product_is_its_definition_and_has_the_same_bits_for_any_rows(tmp_path, outputs, inputs):
+@pytest.mark.parametrize("isa", ABLE, indirect=True)
+def test_a_product_is_its_definition_with_the_same_bits_for_any_rows(
+    isa, tmp_path, outputs, inputs
+):
     weights, x = normal(outputs, inputs, scale=inputs**-0.5), normal(103, inputs, seed=1)
     x[3], x[4, 0] = 0, 50
     save_file({"w": weights}, path := tmp_path / "model.safetensors")
