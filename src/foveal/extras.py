@@ -1,7 +1,11 @@
 """What to tell a user whose install lacks an optional package."""
 
 import json
+import re
 import shlex
+import sys
+from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 
@@ -10,21 +14,39 @@ def needs_extra(what: str, extra: str) -> str:
 
 
 def install_command(extra: str) -> str:
-    """From where this copy came. By name alone, pip would look for a stranger's package."""
+    """Never by our name alone, for which pip would look for a stranger's package."""
     from importlib import metadata
 
+    # A bare `pip` may belong to another environment, and uv's environments have none.
+    command = [sys.executable, "-m", "pip", "install"]
     try:
-        origin = json.loads(metadata.distribution("foveal").read_text("direct_url.json") or "{}")
-    except metadata.PackageNotFoundError:
-        origin = {}
+        installed = metadata.distribution("foveal")
+    except metadata.PackageNotFoundError:  # It runs from its source folder.
+        return shlex.join([*command, f"{Path(__file__).parents[2]}[{extra}]"])
+    if (installed.read_text("INSTALLER") or "").strip() == "uv":
+        command = ["uv", "pip", "install", "--python", sys.executable]
+    origin = json.loads(installed.read_text("direct_url.json") or "{}")
+    arguments = _from_origin(origin, extra) or _packages(installed.requires or [], extra)
+    return shlex.join(command + arguments)
+
+
+def _from_origin(origin: dict[str, Any], extra: str) -> list[str] | None:
+    """This very copy, with the extra. None if its source is unknown or gone."""
     if "url" not in origin:
-        return f"in Foveal's source folder, pip install '.[{extra}]'"
-    url = urlsplit(origin["url"])
+        return None
+    url, folder = origin["url"], origin.get("subdirectory")
+    is_local, path = url.startswith("file:"), Path(unquote(urlsplit(url).path))
+    if is_local and not path.exists():
+        return None
     if repository := origin.get("vcs_info"):
-        source = f"foveal[{extra}] @ {repository['vcs']}+{url.geturl()}@{repository['commit_id']}"
-    elif url.scheme == "file":
-        source = f"{unquote(url.path)}[{extra}]"
-    else:
-        source = f"foveal[{extra}] @ {url.geturl()}"
-    editable = "-e " if origin.get("dir_info", {}).get("editable") else ""
-    return f"pip install {editable}{shlex.quote(source)}"
+        url = f"{repository['vcs']}+{url}@{repository['commit_id']}"
+    elif is_local and not folder:
+        editable = ["-e"] if origin.get("dir_info", {}).get("editable") else []
+        return [*editable, f"{path}[{extra}]"]
+    return [f"foveal[{extra}] @ {url}" + (f"#subdirectory={folder}" if folder else "")]
+
+
+def _packages(requirements: list[str], extra: str) -> list[str]:
+    """Those of the extra, each with the rest of its marker."""
+    own = re.compile(rf"""( *;| and) *extra *== *['"]{extra}['"]$""")
+    return [own.sub("", requirement) for requirement in requirements if own.search(requirement)]
