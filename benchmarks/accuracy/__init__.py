@@ -1,0 +1,1 @@
+"""Scores Foveal and transformers with lmms-eval, on generated documents."""
