@@ -1,9 +1,8 @@
 import sys
 from pathlib import Path
 
-# For the modules that all the benchmarks share.
-sys.path[0] = str(Path(__file__).parents[1])
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[1])  # For the modules that the benchmarks share.
+    from accuracy.command import main
 
-from accuracy.command import main
-
-main()
+    main()

@@ -60,14 +60,16 @@ def complete(run: str, folder: Path, arguments: argparse.Namespace) -> None:
         return
     (folder / run).mkdir(exist_ok=True)
     threads = max(1, arguments.threads // (2 if run == "2-ranks" else 1))
-    log = folder / run / "server.log"
+    # Foveal's requests share steps. transformers' would only queue, towards the client's timeout.
+    at_once = 1 if run == REFERENCE else 4
+    task, log = folder / "task", folder / run / "server.log"
     try:
         with (
             started(engine(run), MODEL_KEYS[VLM], Path(VLM), threads, log, START_SECONDS) as up,
             (server := up[0]).running(),
         ):
             for part, indices in missing.items():
-                harness.evaluate(arguments.harness, folder / "task", server.url, indices, part)
+                harness.evaluate(arguments.harness, task, server.url, at_once, indices, part)
                 print(f"{run}: {indices.stop} of {len(everything)}", file=sys.stderr)
     except ServerFailure as error:
         raise FovealError(f"{run}: {error} ({log})") from error

@@ -11,8 +11,7 @@ from accuracy.task import NAME
 from foveal.errors import FovealError
 from workloads import VLM
 
-# One try, since a failure must show. Four at once, so that Foveal's requests share steps.
-CLIENT = "api_key=none,httpx_trust_env=False,timeout=600,max_retries=1,num_concurrent=4"
+CLIENT = "api_key=none,httpx_trust_env=False,max_retries=1"
 OFFLINE = {
     "HF_HUB_OFFLINE": "1",
     "HF_DATASETS_OFFLINE": "1",
@@ -29,13 +28,13 @@ class Sample(NamedTuple):
     prompt_tokens: int
 
 
-def evaluate(python: Path, task: Path, url: str, indices: range, part: Path) -> None:
+def evaluate(python: Path, task: Path, url: str, at_once: int, indices: range, part: Path) -> None:
     """Writes `part` only if every request was answered."""
     scratch, log = part.with_suffix(""), part.with_suffix(".log")
     shutil.rmtree(scratch, ignore_errors=True)
     flags = {
         "model": "openai",
-        "model_args": f"model={VLM},base_url={url}/v1,{CLIENT}",
+        "model_args": f"model={VLM},base_url={url}/v1,num_concurrent={at_once},{CLIENT}",
         "include_path": task,
         "tasks": NAME,
         "offset": indices.start,
