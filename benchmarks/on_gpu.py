@@ -94,7 +94,7 @@ class Transformers:
 
 ENGINES: dict[str, Callable[[Path, str], LikeVllm | Transformers]] = {
     "Foveal": partial(LikeVllm, "foveal"),
-    "Foveal, NF4": partial(LikeVllm, "foveal", quantization="bitsandbytes"),
+    "Foveal-NF4": partial(LikeVllm, "foveal", quantization="bitsandbytes"),
     "transformers": Transformers,
     "vLLM": partial(LikeVllm, "vllm"),
 }
@@ -156,7 +156,8 @@ def read_bandwidth(device: str, size: int = TRIAL_BYTES) -> float:
 def row(model: str, engine: str, figures: Figures, limit: float) -> str:
     return (
         f"| {model} | {engine} | {figures.first_token * 1e3:.1f} | {figures.per_token * 1e3:.2f} "
-        f"| {limit / figures.per_token:.0%} | {figures.photo * 1e3:.0f} | {figures.batch_rate:.0f} |"
+        f"| {limit / figures.per_token:.0%} | {figures.photo * 1e3:.0f} "
+        f"| {figures.batch_rate:.0f} |"
     )
 
 

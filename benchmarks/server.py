@@ -28,7 +28,7 @@ from workloads import LM, PHOTO, VLM, WORKLOADS
 def server(model: str, *flags: str) -> Iterator[str]:
     """Its address, once it has answered /health."""
     command = [sys.executable, "-m", "foveal", "serve", model, "--port=0", *flags]
-    command.append("--disable-uvicorn-access-log")
+    command += ["--device=cpu", "--disable-uvicorn-access-log"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             found = (re.search(r"serving .* at http://(\S+)", line) for line in process.stderr)

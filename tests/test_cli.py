@@ -84,7 +84,8 @@ def test_an_error_is_one_line(run, words, cause):
     [
         ("--max_model_len=1K --max-num-seqs 2k", {"max_model_len": 1024, "max_num_seqs": 2000}),
         ("--max-model-len -1", {"max_model_len": "auto"}),
-        ("--no-enable_prefix_caching --enforce-eager", {"enable_prefix_caching": False}),
+        ("--no-enable_prefix_caching --trust-remote-code", {"enable_prefix_caching": False}),
+        ("--enforce-eager", {"enforce_eager": True}),
         ('--limit-mm-per-prompt {"image":4}', {"limit_mm_per_prompt": {"image": 4}}),
         (
             "--limit-mm-per-prompt image=4,video=1",

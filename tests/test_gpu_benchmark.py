@@ -7,7 +7,7 @@ from checkpoints import SIZES
 
 
 @pytest.mark.parametrize("name", ["llava-1.5", "qwen2.5-vl"])
-@pytest.mark.parametrize("engine", ["Foveal, NF4", "transformers"])
+@pytest.mark.parametrize("engine", ["Foveal-NF4", "transformers"])
 def test_each_engine_does_every_workload(family, name, engine):
     sizes = on_gpu.Sizes(prompt=8, answer=2, batch=2, photo=(60, 40), rounds=1)
     figures = on_gpu.measure(engine, family(name).folder, "cpu", sizes)

@@ -18,7 +18,7 @@ from server_process import ServerFailure, started
 from workloads import MODEL_KEYS, VLM
 
 LONGEST_EDGE = 1024  # Two tiles by two, and the overview.
-PART = 25  # Documents in one run of the harness, and so the most that an interruption loses.
+PART = 50  # Documents in one run of the harness, and so the most that an interruption loses.
 START_SECONDS = 600
 REFERENCE = "transformers"
 SETTINGS = {
