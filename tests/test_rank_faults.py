@@ -61,7 +61,7 @@ def test_a_rank_that_waits_for_ever_is_noticed(text_folder, impatient):
     request = engine.intake.request("a", engine.prompts.from_prompt("x"), greedy())
     request.choices[0].sequence.block_ids = [0]
     with pytest.raises(EngineError, match="no progress"):  # The other never joins its collective.
-        engine.crew.call(Worker.run, {0: ([request.chunk(request.choices[0], 1, {}, [])],)})
+        engine.crew.call(Worker.run, {0: ([request.chunk(request.choices[0], 1, [])],)})
 
 
 def test_an_interrupt_leaves_the_ranks_in_step(text_folder):
