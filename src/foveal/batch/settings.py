@@ -42,7 +42,7 @@ def job_settings(
         **_unusual(server, ServerOptions(), SERVER_SETTINGS),
     }
     implied = {
-        "dtype": engine.dtype == "float32" and "float32",
+        "dtype": engine.dtype in ("float16", "float32") and engine.dtype,
         "chat_template": file_digest(Path(str(template)), MODEL_SAMPLES) if is_file else template,
         "generation_config": read_sampling_defaults(folder, engine),
     }
