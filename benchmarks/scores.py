@@ -1,5 +1,6 @@
 """What the table and the chart show: each engine's median time, against the limit and the peers."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
@@ -7,6 +8,8 @@ from typing import NamedTuple
 from foveal.bench.limits import Limits
 from results import Results
 from workloads import WORKLOADS
+
+Pick = Callable[[Iterable[float]], float]  # One figure for several measurements.
 
 
 class Figure(NamedTuple):
@@ -49,7 +52,8 @@ FIGURES = [
 @dataclass(frozen=True)
 class Score:
     figure: Figure
-    limit: float
+    limit: float  # At the best of the run's measurements, so that noise can only lower a share.
+    usual_limit: float  # At their median, which is nearer to what a shared machine gave a round.
     times: dict[str, list[float]]  # Each round's, for the engines that have a result.
     peers: list[str]
 
@@ -63,6 +67,9 @@ class Score:
     def share(self, engine: str) -> float:
         return self.limit / self.seconds(engine)
 
+    def usual_share(self, engine: str) -> float:
+        return self.usual_limit / self.seconds(engine)
+
     def lead(self, engine: str) -> float | None:
         """How many times faster than the best peer. Below 1, it loses."""
         best = min((self.seconds(peer) for peer in self.peers if peer in self.times), default=None)
@@ -70,7 +77,7 @@ class Score:
 
 
 def scores(results: Results, isa: str) -> list[Score]:
-    limits = best_limits(results, isa)
+    best, usual = (_limits(results, isa, pick) for pick in (max, median))
     # The rounds before a failure would be a biased sample.
     failed = {(blank["engine"], blank["workload"]) for blank in results.blanks}
     rows = []
@@ -81,22 +88,22 @@ def scores(results: Results, isa: str) -> list[Score]:
                 engine, workload = round_["engine"], round_["workload"]
                 if workload == figure.workload and (engine, workload) not in failed:
                     times.setdefault(engine, []).append(round_[figure.time])
-            rows.append(Score(figure, figure.limit(limits), times, peer_names(results)))
+            limits = figure.limit(best), figure.limit(usual)
+            rows.append(Score(figure, *limits, times, peer_names(results)))
     return rows
 
 
-def best_limits(results: Results, isa: str) -> Limits:
-    """The best of the run's trials, so that noise can only lower a share."""
+def _limits(results: Results, isa: str, pick: Pick) -> Limits:
     trials = [trial for trial in results.limits if trial["isa"] == isa]
-    return Limits(*(max(trial[name] for trial in trials) for name in Limits._fields))
+    return Limits(*(pick(trial[name] for trial in trials) for name in Limits._fields))
 
 
 def peer_names(results: Results) -> list[str]:
     return [engine["name"] for engine in results.engines if not engine["isa"]]
 
 
-def describe_limits(results: Results, isa: str) -> str:
-    limits = best_limits(results, isa)
+def describe_limits(results: Results, isa: str, pick: Pick = max) -> str:
+    limits = _limits(results, isa, pick)
     return f"{limits.flops / 1e9:,.0f} GFLOP/s and {limits.bandwidth / 1e9:.1f} GB/s"
 
 

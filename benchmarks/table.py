@@ -1,6 +1,7 @@
 """A comparison in Markdown."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
 
 from engines import FOVEAL
 from results import Results
@@ -16,9 +17,10 @@ def markdown(results: Results) -> str:
     peers = peer_names(results)
     ours = [(engine["name"], engine["isa"]) for engine in results.engines if engine["isa"]]
     for name, isa in ours or [(FOVEAL, results.isa)]:
-        limits = describe_limits(results, isa)
-        parts.append(f"{name} with the `{isa}` kernels, whose limits were {limits}:")
-        header = ["", "Rounds", "Limit", name, "Of limit", "Against the best peer", *peers]
+        best, usual = (describe_limits(results, isa, pick) for pick in (max, median))
+        parts.append(f"{name} with `{isa}`, whose limits were {best} at best, and usually {usual}:")
+        shares = ["Of limit", "Of usual limit"]
+        header = ["", "Rounds", "Limit", name, *shares, "Against the best peer", *peers]
         parts.append(_table(header, [_speed_row(score, name) for score in scores(results, isa)]))
     names = [engine["name"] for engine in results.engines]
     parts += [_table(["", *names], _server_rows(results, names)), "\n".join(_notes(results))]
@@ -42,6 +44,7 @@ def _speed_row(score: Score, engine: str) -> list[str]:
         figure.show(score.limit),
         cells[engine],
         f"{score.share(engine):.0%}" if engine in present else "",
+        f"{score.usual_share(engine):.0%}" if engine in present else "",
         "" if lead is None else f"{lead:.2f}x",
         *(cells[peer] for peer in score.peers),
     ]

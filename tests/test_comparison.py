@@ -92,16 +92,16 @@ def results():
     )
 
 
-def test_the_table_holds_shares_of_the_best_limits_and_ratios_to_the_best_peer(results, tmp_path):
+def test_the_table_holds_shares_of_the_limits_and_ratios_to_the_best_peer(results, tmp_path):
     results.save(tmp_path / "results.json")
     lines = markdown(Results.load(tmp_path / "results.json")).splitlines()
     for line in [
-        "| chat, first token (ms) | 1 | 130 | **200** ±20% | 65% | 1.50x | 300 | 400 |",
-        "| chat, per token (ms) | 1 | 7.05 | 12.5 ±0% | 56% | 0.80x | 20.0 | **10.0** |",
-        "| batch output (tokens/s) | 1 | 883 | **512** | 58% | 2.00x | 256 |  |",
-        "| 4-bit prefill (tokens/s) | 1 | 222 | 128 | 58% |  |  |  |",
-        "| 4-bit decode (tokens/s) | 1 | 17.3 | 20.0 | 116% |  |  |  |",
-        "| chat, first token (ms) | 1 | 521 | 1,000 | 52% | 0.30x | **300** | 400 |",
+        "| chat, first token (ms) | 1 | 130 | **200** ±20% | 65% | 73% | 1.50x | 300 | 400 |",
+        "| chat, per token (ms) | 1 | 7.05 | 12.5 ±0% | 56% | 64% | 0.80x | 20.0 | **10.0** |",
+        "| batch output (tokens/s) | 1 | 883 | **512** | 58% | 65% | 2.00x | 256 |  |",
+        "| 4-bit prefill (tokens/s) | 1 | 222 | 128 | 58% | 65% |  |  |  |",
+        "| 4-bit decode (tokens/s) | 1 | 17.3 | 20.0 | 116% | 131% |  |  |  |",
+        "| chat, first token (ms) | 1 | 521 | 1,000 | 52% | 52% | 0.30x | **300** | 400 |",
         "| lm, ready to serve (s) |  |  | 1.50 |  |",
         "| lm, peak RSS (GB) |  |  | 2.34 |  |",
         "- b&c 1. No batch: it broke.",
