@@ -196,6 +196,9 @@ class Ops(Protocol):
 
     def new_kv_cache(self, shape: KVShape, blocks: int) -> KVCache: ...
 
+    def commit_kv_block(self, cache: KVCache, block: int) -> int:
+        """Faults in an unused block's pages. Returns their bytes, or 0 if it never does this."""
+
     # Layers
 
     def embed(

@@ -10,7 +10,7 @@ class BlockPool:
         self.blocks = blocks
         self._users: dict[int, int] = {}
         # Blocks from this number on were never used. They go last, so their memory stays untouched.
-        self._untouched = 0
+        self.untouched = 0
         self._empty: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_of: dict[bytes, int] = {}
@@ -23,9 +23,9 @@ class BlockPool:
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
-        elif self._untouched < self.blocks:
-            block = self._untouched
-            self._untouched += 1
+        elif self.untouched < self.blocks:
+            block = self.untouched
+            self.untouched += 1
         else:
             block, _ = self._evictable.popitem(last=False)
             del self._block_of[self._hash_of.pop(block)]

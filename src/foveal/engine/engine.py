@@ -11,6 +11,7 @@ from foveal.arrays import Floats
 from foveal.backends.ops import BLOCK_TOKENS
 from foveal.engine.choice import Choice
 from foveal.engine.encoder import ItemFailure
+from foveal.engine.headroom import Headroom
 from foveal.engine.observer import Observer
 from foveal.engine.pacer import Pacer
 from foveal.engine.request import Request
@@ -56,6 +57,7 @@ class Engine:
         self._encoder_flops = parts.encoder_flops
         self._slice_flops = parts.slice_flops
         self._pacer = Pacer()
+        self._headroom = Headroom(lambda block: parts.crew.call_all(Worker.commit_block, block)[0])
         self._requests: dict[str, Request] = {}
         self._owners: dict[Sequence, tuple[Request, Choice]] = {}
         self._changed: dict[str, Request] = {}  # Outlives a step that fails.
@@ -63,6 +65,11 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._requests)
+
+    @property
+    def has_chores(self) -> bool:
+        """Whether a step with no request would make the next one faster."""
+        return not self.busy and self._headroom.is_short(self.scheduler.pool)
 
     def add(
         self, request_id: str, prompt: Prompt, params: SamplingParams, priority: int = 0
@@ -97,6 +104,9 @@ class Engine:
         It raises StepError if it can tell whose work failed. Those requests should be aborted.
         The tower cuts its share short once `has_news`, so that a request or an abort need not wait.
         """
+        if self.has_chores:
+            self._headroom.extend()
+            return []
         try:
             self._step(has_news)
         except BaseException:

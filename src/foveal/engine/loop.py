@@ -77,7 +77,7 @@ class EngineLoop:
     def _run(self) -> None:
         try:
             while not self.failure:
-                if self.engine.busy and self._orders.empty():
+                if (self.engine.busy or self.engine.has_chores) and self._orders.empty():
                     self._step()
                 else:
                     self._orders.get()()

@@ -130,6 +130,9 @@ class Worker(Rank):
         results = self._runner.run(chunks)
         return results if self._is_first else []  # Every rank has the same.
 
+    def commit_block(self, block: int) -> int:
+        return self._runner.commit_block(block)
+
     def begin_view(self, task: Task | None, view: View | None) -> None:
         self._task = task
         self.tower.begin(view)

@@ -94,6 +94,9 @@ class Runner:
         """What a step of the largest size takes, the KV cache aside."""
         return self._step.memory_bytes + 2 * self._logits_bytes  # They may be capped or gathered.
 
+    def commit_block(self, block: int) -> int:
+        return self._ops.commit_kv_block(self._cache, block)
+
     def rehearse(self) -> None:
         """Runs the costliest step, so that its memory can be measured. It spoils block 0."""
         tokens, sequences, length = self._limits[:3]

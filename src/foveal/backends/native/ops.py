@@ -69,6 +69,10 @@ class NativeOps:
     def new_kv_cache(self, shape: KVShape, blocks: int) -> KVCache:
         return KVCache(shape, blocks, STORAGE[self.precision])
 
+    def commit_kv_block(self, cache: KVCache, block: int) -> int:
+        cache.blocks[block] = 0
+        return int(cache.blocks[block].nbytes)
+
     def embed(
         self, table: Matrix, ids: Tensor, scale: float = 1.0, rows: Rows | None = None
     ) -> Tensor:

@@ -29,8 +29,8 @@ class KVCache:
         self.head_dim = shape.head_dim
         width = shape.kv_heads * _kernels.kv_block_size(shape.head_dim)
         rows = memory.reserve(blocks * self.block_bytes(shape, dtype)).view(dtype)
-        rows = rows.reshape(blocks, -1)
-        self.layers = [rows[:, i * width : (i + 1) * width] for i in range(shape.layers)]
+        self.blocks = rows.reshape(blocks, -1)
+        self.layers = [self.blocks[:, i * width : (i + 1) * width] for i in range(shape.layers)]
 
     @staticmethod
     def block_bytes(shape: KVShape, dtype: type[np.generic]) -> int:

@@ -87,6 +87,9 @@ class TorchOps:
             shape.layers, 2, slots, *shape[1:], dtype=self._dtype, device=self._device
         )
 
+    def commit_kv_block(self, cache: Tensor, block: int) -> int:
+        return 0
+
     def embed(
         self, table: Matrix, ids: Tensor, scale: float = 1.0, rows: Rows | None = None
     ) -> Tensor:
