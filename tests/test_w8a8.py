@@ -77,5 +77,5 @@ def test_it_is_refused_where_it_cannot_run(text_folder, tmp_path, monkeypatch):
     with pytest.raises(ModelError, match="needs 16-bit weights"):
         LLM(quantize(text_folder, tmp_path, [four_bit()])[0], quantization="w8a8")
     monkeypatch.setenv("FOVEAL_ISA", "portable")
-    with pytest.raises(InputError, match="needs a processor with AVX-512 BF16 and VNNI"):
+    with pytest.raises(InputError, match="needs the instruction set avx512_bf16, avx2"):
         LLM(text_folder, quantization="w8a8")

@@ -1,4 +1,4 @@
-// Linear layers with 8-bit weights whose inputs are rounded to 8 bits too, for twice the bf16 rate.
+// Linear layers with 8-bit weights whose inputs are rounded to 8 bits too, which multiply faster.
 //
 // Each group of a row's inputs has a scale. Within a group the sum is an exact integer, and groups
 // are added in order, so a row's bits do not depend on its batch.
@@ -9,14 +9,20 @@
 
 #if defined(FOVEAL_BYTE_DOT)
 
-// These follow the kMaxDepth bytes of a row of operands.
+using RoundedInput = Operand<std::int8_t>;
+
+// These follow the kMaxDepth operands of a row.
 struct InputGroup {
   float scale;
   std::int32_t start;  // Weights are multiplied plus kByteOffset. A sum from here undoes that.
 };
-static_assert(kMaxDepth + kDepthBlock / kInputGroup * sizeof(InputGroup) <= kOperandStride);
+constexpr Index kGroupSize = sizeof(InputGroup) / sizeof(RoundedInput);
+constexpr Index kScaleAt = offsetof(InputGroup, scale) / sizeof(RoundedInput);
+constexpr Index kStartAt = offsetof(InputGroup, start) / sizeof(RoundedInput);
+static_assert(kMaxDepth + kDepthBlock / kInputGroup * kGroupSize <= kOperandStride);
 
-inline void round_inputs(const float* from, Index count, std::int8_t* to) {
+inline void round_inputs(const float* from, Index count, RoundedInput* to) {
+  using Rounded = RoundedInput __attribute__((vector_size(kLanes * sizeof(RoundedInput))));
   for (Index first = 0; first < count; first += kInputGroup) {
     const Index end = std::min(first + kInputGroup, count);
     const auto [peak, poison] = magnitude_of(from, {first, end});
@@ -24,28 +30,28 @@ inline void round_inputs(const float* from, Index count, std::int8_t* to) {
     F32 total{};
     for (Index i = first; i < end; i += kLanes) {
       const F32 rounded = load_up_to(from + i, end - i) * inverse + kRounder;
-      const auto bytes = low_bytes((U32)rounded);
-      std::memcpy(to + i, &bytes, kLanes);
+      const auto narrow = __builtin_convertvector((U32)rounded, Rounded);
+      std::memcpy(to + i, &narrow, sizeof narrow);
       total += rounded - kRounder;
     }
     const float excess = sum_lanes(total) * kByteOffset, scale = peak / 127 + poison;
     const InputGroup group{scale, scale == scale ? -static_cast<std::int32_t>(excess) : 0};
-    std::memcpy(to + kMaxDepth + first / kInputGroup * sizeof group, &group, sizeof group);
+    std::memcpy(to + kMaxDepth + first / kInputGroup * kGroupSize, &group, sizeof group);
   }
 }
 
 // Like multiply_tile, but for the weights' scales.
 template <int R, int P>
-void byte_tile(const std::int8_t* a, const Panels<std::int8_t>& b, Index first_panel, Rows<float> c,
-               bool resume, Fetch fetch) {
+void byte_tile(const RoundedInput* a, const Panels<std::int8_t>& b, Index first_panel,
+               Rows<float> c, bool resume, Fetch fetch) {
   constexpr int V = P * kPanelVectors;
   const std::int8_t* panels[P];
   FOVEAL_UNROLL for (int p = 0; p < P; ++p) panels[p] = b.data + b.offsets[first_panel + p];
-  const std::int8_t* group = a + kMaxDepth;
-  for (Index k = 0; k < b.depth; group += sizeof(InputGroup), resume = true) {
+  const RoundedInput* group = a + kMaxDepth;
+  for (Index k = 0; k < b.depth; group += kGroupSize, resume = true) {
     F32 sums[R][V];
     FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
-      const F32 start = splat_word(group + r * kOperandStride + offsetof(InputGroup, start));
+      const F32 start = splat_word(group + r * kOperandStride + kStartAt);
       FOVEAL_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = start;
     }
     for (const Index end = std::min(k + kInputGroup, b.depth); k < end; k += 4) {
@@ -55,7 +61,7 @@ void byte_tile(const std::int8_t* a, const Panels<std::int8_t>& b, Index first_p
       multiply_step<R, V, std::int8_t>(a + k, panels, k * kPanel, sums);
     }
     FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
-      const F32 scale = splat_word(group + r * kOperandStride + offsetof(InputGroup, scale));
+      const F32 scale = splat_word(group + r * kOperandStride + kScaleAt);
       FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
         const F32 before = resume ? load(c[r] + v * kLanes) : F32{};
         store(c[r] + v * kLanes,

@@ -7,17 +7,24 @@
 #include "kernels/vector.h"
 
 // What rows are held as when they multiply panels of W.
-#if defined(FOVEAL_BF16_DOT)
 template <class W>
-using Operand = W;
+struct OperandOf : std::type_identity<W> {};
+template <class W>
+using Operand = typename OperandOf<W>::type;
 
+#if defined(FOVEAL_WIDENS_BYTES)
+template <>
+struct OperandOf<std::int8_t> : std::type_identity<std::int16_t> {};
+#endif
+
+#if defined(FOVEAL_BF16_DOT)
 FOVEAL_INLINE void store_operand(bf16* to, F32 x) {
   const auto narrow = narrow_to_bf16(x);
   std::memcpy(to, &narrow, sizeof narrow);
 }
 #else
-template <class W>
-using Operand = std::conditional_t<std::is_same_v<W, bf16>, float, W>;
+template <>
+struct OperandOf<bf16> : std::type_identity<float> {};
 #endif
 
 FOVEAL_INLINE void store_operand(float* to, F32 x) { store(to, x); }
@@ -62,14 +69,14 @@ FOVEAL_INLINE void prefetch_near([[maybe_unused]] const void* line) {
 #endif
 }
 
-// sum + a * b, where a lane holds one float, a pair of bf16, or four bytes.
+// sum + a * b, where a lane holds one float, a pair of bf16, or small integers.
 template <class A>
 FOVEAL_INLINE F32 accumulate_operands(F32 sum, F32 a, F32 b) {
 #if defined(FOVEAL_BF16_DOT)
   if constexpr (std::is_same_v<A, bf16>) return accumulate_pairs(sum, a, b);
 #endif
 #if defined(FOVEAL_BYTE_DOT)
-  if constexpr (std::is_same_v<A, std::int8_t>) return accumulate_quads(sum, a, b);
+  if constexpr (std::is_same_v<A, Operand<std::int8_t>>) return accumulate_integers(sum, a, b);
 #endif
   return accumulate(sum, a, b);
 }
@@ -87,6 +94,15 @@ FOVEAL_INLINE F32 odd_bf16_frugally(F32 pairs) { return odd_bf16(pairs); }
 FOVEAL_INLINE void keep_in_registers(auto&) {}
 #endif
 
+// The first or the second half of the weights in each lane, as operands.
+template <class W>
+FOVEAL_INLINE F32 widen(F32 weights, int half) {
+#if defined(FOVEAL_WIDENS_BYTES)
+  if constexpr (std::is_same_v<W, std::int8_t>) return widen_bytes(weights, half);
+#endif
+  return half ? odd_bf16_frugally(weights) : even_bf16(weights);
+}
+
 // One line of each panel. `at` is the line's place within its panel.
 template <int R, int V, class W>
 FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, Index at,
@@ -96,7 +112,7 @@ FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, In
     F32 b[V];
     FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
       b[v] = load(panels[v / kPanelVectors] + at + v % kPanelVectors * kLanes * kDepthStep<W>);
-      if constexpr (kWidens) b[v] = half ? odd_bf16_frugally(b[v]) : even_bf16(b[v]);
+      if constexpr (kWidens) b[v] = widen<W>(b[v], half);
     }
     if constexpr (kWidens) keep_in_registers(sums);
     FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
@@ -109,7 +125,7 @@ FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, In
         continue;
       }
 #endif
-      const F32 x = splat_word(a + r * kOperandStride + half);
+      const F32 x = splat_word(a + r * kOperandStride + half * kDepthStep<Operand<W>>);
       FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
         sums[r][v] = accumulate_operands<Operand<W>>(sums[r][v], x, b[v]);
       }

@@ -25,7 +25,7 @@ FOVEAL_INLINE __m256i narrow_to_bf16(F32 x) { return (__m256i)_mm512_cvtneps_pbh
 constexpr int kByteOffset = 128;
 
 // Each lane holds four bytes, signed in `a` and not in `b`. Adds their products to an integer.
-FOVEAL_INLINE F32 accumulate_quads(F32 sum, F32 a, F32 b) {
+FOVEAL_INLINE F32 accumulate_integers(F32 sum, F32 a, F32 b) {
   asm("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }

@@ -25,7 +25,7 @@ FOVEAL_INLINE __m128i narrow_to_bf16(F32 x) {
 
 constexpr int kByteOffset = 128;
 
-FOVEAL_INLINE F32 accumulate_quads(F32 sum, F32 a, F32 b) {
+FOVEAL_INLINE F32 accumulate_integers(F32 sum, F32 a, F32 b) {
   const __m256i x = (__m256i)a, w = (__m256i)b;
   const __m256i even = _mm256_madd_epi16(_mm256_srai_epi16(_mm256_slli_epi16(x, 8), 8),
                                          _mm256_and_si256(w, _mm256_set1_epi16(0xff)));

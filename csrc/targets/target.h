@@ -9,8 +9,9 @@
 //   FOVEAL_BROADCAST_FMA          if accumulate_from(sum, a, b) broadcasts `a` from memory
 //   FOVEAL_BF16_DOT               if it has accumulate_pairs and narrow_to_bf16, for bf16 pairs
 //   FOVEAL_ROUNDS_TO_ODD          if accumulate_pairs does, and not to nearest
-//   FOVEAL_BYTE_DOT               if it has accumulate_quads, for signed bytes `a` and bytes `b`
+//   FOVEAL_BYTE_DOT               if it has accumulate_integers, for signed bytes `a` and bytes `b`
 //                                 that are stored plus 128, and multiplied plus kByteOffset
+//   FOVEAL_WIDENS_BYTES           if that takes 16-bit integers instead, and widen_bytes makes them
 //   FOVEAL_NO_NEAR_PREFETCH       if the processor's own prefetching feeds a tile better
 //   FOVEAL_FEW_REGISTERS          if it has its own odd_bf16_frugally and keep_in_registers
 //   FOVEAL_BYTE_SHUFFLE           if it has shuffle_bytes and interleave_bytes, by 16 bytes

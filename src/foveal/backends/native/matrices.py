@@ -112,8 +112,8 @@ class Packer:
     def _coded(self, stacks: Stacks, panels: int, inputs: int, coding: Coding) -> _kernels.Coded:
         if coding.rounds_inputs and not self._device.multiplies_bytes:
             raise InputError(
-                "quantization='w8a8' needs a processor with AVX-512 BF16 and VNNI, "
-                "or with Arm's dot products"
+                "quantization='w8a8' needs the instruction set avx512_bf16, avx2, neon_bf16 or "
+                "neon_dot. If the processor has AVX2, set FOVEAL_ISA=avx2"
             )
         padded = inputs + -inputs % _kernels.UNIT_STEPS
         codes = self._slabs.take((panels, padded * PANEL // (2 if coding.table else 1)), np.uint8)
