@@ -58,7 +58,7 @@ def test_a_local_source_is_named_while_it_is_there(command, tmp_path, name, deta
     ("origin", "url"),
     [
         ({"url": "https://example.org/f.git", **GIT}, "git+https://example.org/f.git@c0ffee"),
-        ({"url": "file:///", **GIT}, "git+file:///@c0ffee"),
+        ({"url": "file:///", **GIT}, "git+file://localhost/@c0ffee"),
         (
             {"url": "ssh://git@example.org/all", "subdirectory": "f", **GIT},
             "git+ssh://git@example.org/all@c0ffee#subdirectory=f",

@@ -39,6 +39,7 @@ def _from_origin(origin: dict[str, Any], extra: str) -> list[str] | None:
     if is_local and not path.exists():
         return None
     if repository := origin.get("vcs_info"):
+        url = url.replace("file:///", "file://localhost/")  # Python 3.11's own pip wants a host.
         url = f"{repository['vcs']}+{url}@{repository['commit_id']}"
     elif is_local and not folder:
         editable = ["-e"] if origin.get("dir_info", {}).get("editable") else []
