@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from foveal.backends.native import NativeOps, open_device
 from foveal.backends.ops import Draw, LogitEdits
@@ -77,8 +78,8 @@ def test_scores(ops, size, top):
     generator = np.random.default_rng(0)
     logits = (generator.standard_normal((4, size), np.float32) * 4).round(1)  # With ties.
     rows, tokens = np.array([3, 0, 3], np.int32), generator.integers(0, size, 3, np.int32)
-    actual, expected = (
-        each.score(each.tensor(logits), rows, tokens, top) for each in (ops, TorchOps("float32"))
-    )
+    actual = ops.score(ops.tensor(logits), rows, tokens, top)
+    # In float64: on Arm, PyTorch's own float32 sum is off by more than the tolerance.
+    expected = TorchOps("float32").score(torch.from_numpy(logits).double(), rows, tokens, top)
     for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)
