@@ -9,8 +9,6 @@ import pytest
 import torch
 from hypothesis import settings
 
-import checkpoints
-import families
 from foveal import LLM
 from foveal.backends.native import NativeOps, open_device
 from foveal.backends.torch import TorchOps
@@ -38,13 +36,18 @@ def native(request, isa):
     return NativeOps(open_device(2), request.param)
 
 
+# These import transformers only when used, or the workers would wait for pytest to load it first.
 @pytest.fixture(scope="session")
 def text_folder(tmp_path_factory):
+    import checkpoints
+
     return checkpoints.save_llama(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="session")
 def vision_folder(tmp_path_factory):
+    import checkpoints
+
     return checkpoints.save_idefics3(tmp_path_factory.mktemp("idefics3"))
 
 
@@ -56,6 +59,7 @@ class Saved(NamedTuple):
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
     """From a name in `families` to its checkpoint and its reference."""
+    import families
 
     @functools.cache
     def saved(name):

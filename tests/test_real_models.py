@@ -18,7 +18,7 @@ pytestmark = pytest.mark.real
 LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PHOTO = Image.open(EXAMPLES / "cat.jpg")
-THREE_VIEWS = {"size": {"longest_edge": 768}}
+FIVE_VIEWS = {"size": {"longest_edge": 768}}
 AWKWARD_TEXTS = [
     "Steps:\n\n1. Add  12 and 345.\n 2. Halve it: ½ of 2024 isn't ²3",
     " naïve café 東京 🙂\r\n\tdone ",
@@ -30,12 +30,16 @@ STORY = (
 ANSWER = "In this image we can see a cat with green eyes. The background is blurred."
 # The portable kernels would take minutes on these models. The small checkpoints cover them.
 FAST_ISAS = [isa for isa in ISAS if isa != "portable"] or ["portable"]
+# So would the tower on emulated instructions.
+RUNS = [(LM, isa) for isa in FAST_ISAS] + [(VLM, i) for i in FAST_ISAS if i != "bf16_emulated"]
+
+their_processor = functools.cache(transformers.AutoProcessor.from_pretrained)
 
 
 @functools.cache
 def case(model):
     """A conversation, as Foveal takes it and as transformers' inputs, and the text's first row."""
-    processor = transformers.AutoProcessor.from_pretrained(model)
+    processor = their_processor(model)
     if model == LM:
         messages = [{"role": "user", "content": STORY}]
         inputs = processor.apply_chat_template(
@@ -45,8 +49,8 @@ def case(model):
     reply = {"role": "assistant", "content": [{"type": "text", "text": ANSWER}]}
     theirs = [*user({"type": "image"}, "What is this?"), reply, *user(STORY)]
     text = processor.apply_chat_template(theirs, add_generation_prompt=True)
-    inputs = processor(text=text, images=[PHOTO], return_tensors="pt", **THREE_VIEWS)
-    return [*user(PHOTO, "What is this?"), reply, *user(STORY)], THREE_VIEWS, inputs
+    inputs = processor(text=text, images=[PHOTO], return_tensors="pt", **FIVE_VIEWS)
+    return [*user(PHOTO, "What is this?"), reply, *user(STORY)], FIVE_VIEWS, inputs
 
 
 class WideProducts(torch.overrides.TorchFunctionMode):
@@ -81,8 +85,7 @@ def mean_errors(model, **options):
     return errors
 
 
-@pytest.mark.parametrize("model", [LM, VLM])
-@pytest.mark.parametrize("fast_isa", FAST_ISAS)
+@pytest.mark.parametrize(("model", "fast_isa"), RUNS)
 def test_the_default_is_no_further_off_than_transformers_in_bf16(model, fast_isa, monkeypatch):
     monkeypatch.setenv("FOVEAL_ISA", fast_isa)
     ours, theirs = mean_errors(model)
@@ -101,22 +104,22 @@ def test_awkward_text_gets_transformers_token_ids(model):
         assert ours.encode(text) == theirs.encode(text)
 
 
-@pytest.mark.parametrize("size", [(1024, 768), (300, 2000), (513, 512), (4000, 30)])
-def test_photos_get_transformers_token_ids_and_pixels(size):
-    image = PHOTO.resize(size)
+def test_photos_get_transformers_token_ids_and_pixels():
     text = "<|im_start|>User:<image>\nWhat is this?<end_of_utterance>\nAssistant:"
-    expected = transformers.AutoProcessor.from_pretrained(VLM)(text=text, images=[image])
     prompts = LLM(VLM)._engine.prompts
-    prompt = prompts.from_prompt({"prompt": text, "multi_modal_data": {"image": image}})
-    assert prompt.token_ids == expected.input_ids[0]
-    pixels = [view.patches(512).reshape(3, 512, 512) for view in prompt.media[0].item.views]
-    np.testing.assert_allclose(pixels, expected.pixel_values[0], rtol=0, atol=1e-6)
+    for size in [(1024, 768), (300, 2000), (513, 512), (4000, 30)]:
+        image = PHOTO.resize(size)
+        expected = their_processor(VLM)(text=text, images=[image])
+        prompt = prompts.from_prompt({"prompt": text, "multi_modal_data": {"image": image}})
+        assert prompt.token_ids == expected.input_ids[0], size
+        pixels = [view.patches(512).reshape(3, 512, 512) for view in prompt.media[0].item.views]
+        np.testing.assert_allclose(pixels, expected.pixel_values[0], 0, 1e-6, err_msg=str(size))
 
 
 def test_smolvlm_in_nf4_still_sees_the_cat():
-    llm = LLM(VLM, quantization="bitsandbytes")
+    llm = LLM(VLM, quantization="bitsandbytes", max_image_tokens=100)
     messages = user(PHOTO, "Describe this photo in one sentence.")
-    output = chat(llm, messages, greedy(24, ignore_eos=False), mm_processor_kwargs=THREE_VIEWS)
+    output = chat(llm, messages, greedy(24, ignore_eos=False))
     assert " cat" in output.outputs[0].text
 
 

@@ -55,21 +55,20 @@ def assert_same_bits_in_any_batch(llm, name):
 
 
 @pytest.mark.parametrize("quantization", [None, "bitsandbytes"])
-@pytest.mark.parametrize(
-    ("name", "mode"),
-    [(name, "weights") for name in families.ALL] + [(name, "data") for name in families.VISION],
-)
-def test_two_ranks_are_within_the_noise_of_one(family, name, mode, quantization):
+@pytest.mark.parametrize("name", families.ALL)
+def test_two_ranks_are_within_the_noise_of_one(family, name, quantization):
     def load(**options):
         return LLM(family(name).folder, max_logprobs=-1, quantization=quantization, **options)
 
     messages, one = conversation(name), load()
-    two = load(tensor_parallel_size=2, mm_encoder_tp_mode=mode)
-    exact, expected, found = (logprobs(llm, messages) for llm in (load(dtype="float32"), one, two))
-    assert np.abs(found - expected).mean() <= np.abs(expected - exact).mean()
-    if mode == "data":
-        np.testing.assert_array_equal(embeddings(two, messages), embeddings(one, messages))
-    assert_same_bits_in_any_batch(two, name)
+    expected = logprobs(one, messages)
+    noise = np.abs(expected - logprobs(load(dtype="float32"), messages)).mean()
+    for mode in ["weights", "data"] if name in families.VISION else ["weights"]:
+        two = load(tensor_parallel_size=2, mm_encoder_tp_mode=mode)
+        assert np.abs(logprobs(two, messages) - expected).mean() <= noise, mode
+        if mode == "data":
+            np.testing.assert_array_equal(embeddings(two, messages), embeddings(one, messages))
+        assert_same_bits_in_any_batch(two, name)
 
 
 @pytest.mark.parametrize(
