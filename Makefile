@@ -8,6 +8,9 @@ NATIVE_TESTS := $(patsubst %,tests/test_%.py,ops coded_ops sampling_ops recordin
 	shares slim w8a8)
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 
+# The tests start many interpreters, and each would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test sanitize lint format bench gpu clean
 
 demo: $(BASE)/installed
@@ -55,9 +58,11 @@ $(BASE)/installed: $(BUILD_INPUTS) $(shell find src -type f -not -name '*.pyc')
 	$(BASE)/bin/python -m pip install --quiet .
 	@touch $@
 
-# Editable, with the test oracles and the linters.
+# Editable, with the test oracles and the linters. Most of their modules are never imported, and
+# an old pip takes twice as long to choose their versions.
 $(DEV)/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(DEV)
-	$(DEV)/bin/python -m pip install --quiet --editable '.[dev]' \
+	$(DEV)/bin/python -m pip install --quiet 'pip>=26'
+	$(DEV)/bin/python -m pip install --quiet --no-compile --editable '.[dev]' \
 		--config-settings=cmake.define.FOVEAL_EMULATE_BF16=ON
 	@touch $@
