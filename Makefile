@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BASE := .venv/base
 DEV := .venv/dev
+DEV_INSTALL := $(DEV)/bin/python -m pip install --quiet
 CHECKPOINTS ?= build/checkpoints
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 NATIVE_TESTS := $(patsubst %,tests/test_%.py,ops coded_ops sampling_ops recording same_bits screen \
@@ -11,7 +12,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 # The tests start many interpreters, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test sanitize lint format bench gpu clean
+.PHONY: demo test sanitize lint format bench gpu clean dev-packages dev-kernels
 
 demo: $(BASE)/installed
 	$(BASE)/bin/foveal chat HuggingFaceTB/SmolVLM-256M-Instruct --image examples/cat.jpg \
@@ -23,8 +24,7 @@ test: $(DEV)/installed
 # Leaves the environment marked as stale, so that the next target builds it plainly again.
 sanitize: $(DEV)/installed
 	@rm $<
-	$(DEV)/bin/python -m pip install --quiet --no-deps --editable . \
-		--config-settings=cmake.define.FOVEAL_SANITIZE=ON
+	$(DEV_INSTALL) --no-deps --editable . --config-settings=cmake.define.FOVEAL_SANITIZE=ON
 	ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(DEV)/bin/pytest --numprocesses=auto --maxprocesses=4 --capture=sys $(NATIVE_TESTS)
@@ -58,11 +58,16 @@ $(BASE)/installed: $(BUILD_INPUTS) $(shell find src -type f -not -name '*.pyc')
 	$(BASE)/bin/python -m pip install --quiet .
 	@touch $@
 
-# Editable, with the test oracles and the linters. Most of their modules are never imported, and
-# an old pip takes twice as long to choose their versions.
+# Editable, with the test oracles and the linters. The kernels compile while those download.
 $(DEV)/installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(DEV)
-	$(DEV)/bin/python -m pip install --quiet 'pip>=26'
-	$(DEV)/bin/python -m pip install --quiet --no-compile --editable '.[dev]' \
-		--config-settings=cmake.define.FOVEAL_EMULATE_BF16=ON
+	$(DEV_INSTALL) 'pip>=26.3'
+	@$(MAKE) --no-print-directory --jobs=2 dev-packages dev-kernels
 	@touch $@
+
+# Most of their modules are never imported, so none is compiled ahead.
+dev-packages:
+	$(DEV_INSTALL) --no-compile --only-deps '.[dev]'
+
+dev-kernels:
+	$(DEV_INSTALL) --no-deps --editable . --config-settings=cmake.define.FOVEAL_EMULATE_BF16=ON

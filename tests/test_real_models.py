@@ -11,6 +11,7 @@ import transformers
 from PIL import Image
 
 from foveal import LLM
+from foveal.backends.native import chosen_isa
 from helpers import EXAMPLES, ISAS, answer, chat, generate, greedy, user
 
 pytestmark = pytest.mark.real
@@ -30,8 +31,7 @@ STORY = (
 ANSWER = "In this image we can see a cat with green eyes. The background is blurred."
 # The portable kernels would take minutes on these models. The small checkpoints cover them.
 FAST_ISAS = [isa for isa in ISAS if isa != "portable"] or ["portable"]
-# So would the tower on emulated instructions.
-RUNS = [(LM, isa) for isa in FAST_ISAS] + [(VLM, i) for i in FAST_ISAS if i != "bf16_emulated"]
+RUNS = [*((LM, isa) for isa in FAST_ISAS), (VLM, chosen_isa())]  # A tower takes long on any.
 
 their_processor = functools.cache(transformers.AutoProcessor.from_pretrained)
 
