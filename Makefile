@@ -19,7 +19,7 @@ demo: $(BASE)/installed
 		"Describe this photo in one sentence."
 
 test: $(DEV)/installed
-	$(DEV)/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
+	$(DEV)/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(or $(ARGS),-m 'not slow')
 
 # Leaves the environment marked as stale, so that the next target builds it plainly again.
 sanitize: $(DEV)/installed

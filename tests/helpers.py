@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -15,6 +16,10 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 ISAS = _kernels.supported_isas()
 if {"avx512_bf16", "bf16_emulated"} <= set(ISAS):
     ISAS.remove("bf16_emulated")  # It only stands in for the other.
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def greedy(max_tokens=4, **fields):

@@ -14,7 +14,7 @@ from families.quantized import four_bit, int8, plain, quantize
 from foveal import LLM, InputError, SamplingParams
 from foveal.engine.scheduler import Scheduler
 from foveal.prompts.chat import ChatOptions
-from helpers import all_logprobs, answer, chat, every_logprob, generate, picture, user
+from helpers import all_logprobs, answer, chat, every_logprob, generate, picture, slow, user
 
 every_family = pytest.mark.parametrize("name", families.ALL)
 vision_families = pytest.mark.parametrize("name", families.VISION)
@@ -91,7 +91,8 @@ def test_bfloat16_is_no_further_off_than_the_reference_s_own(family, name, backe
 @pytest.mark.parametrize(
     ("name", "in_flight"),
     # No quantized checkpoint is in Mistral's layout.
-    [(name, f) for name in families.ALL for f in (False, True) if f or name != "pixtral-mistral"],
+    [(name, False) for name in families.ALL if name != "pixtral-mistral"]
+    + [slow(name, True) for name in families.ALL],
 )
 def test_quantized_weights_match_the_reference_on_their_decoded_values(
     family, tmp_path, name, in_flight

@@ -23,6 +23,7 @@ def why_no_namespaces():
     return done.returncode and f"network namespaces cannot be made: {done.stderr.strip()}"
 
 
+@pytest.mark.slow
 def test_a_lost_node_fails_its_ranks_and_is_routed_around(vision_folder):
     if reason := why_no_namespaces():
         pytest.skip(reason)

@@ -16,7 +16,17 @@ from foveal.engine.worker import Worker
 from foveal.models import FAMILIES
 from foveal.models.transformer import LLAMA
 from foveal.prompts.chat import ChatOptions
-from helpers import EXAMPLES, all_logprobs, answer, chat, every_logprob, generate, picture, user
+from helpers import (
+    EXAMPLES,
+    all_logprobs,
+    answer,
+    chat,
+    every_logprob,
+    generate,
+    picture,
+    slow,
+    user,
+)
 from serving import both_ways, image_part, running_server
 
 IMAGES = [picture(640, 480), picture(31, 50, seed=1)]
@@ -54,7 +64,7 @@ def assert_same_bits_in_any_batch(llm, name):
     assert [*map(answer, llm.chat(chats, params, use_tqdm=False))] == [*map(answer, alone)]
 
 
-@pytest.mark.parametrize("quantization", [None, "bitsandbytes"])
+@pytest.mark.parametrize("quantization", [None, slow("bitsandbytes")])
 @pytest.mark.parametrize("name", families.ALL)
 def test_two_ranks_are_within_the_noise_of_one(family, name, quantization):
     def load(**options):

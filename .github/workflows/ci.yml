@@ -41,7 +41,7 @@ jobs:
         run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet /usr/share/swift
       - run: make lint
         if: matrix.lint
-      - run: make test
+      - run: make test ARGS=tests
 
   wheels:
     strategy:

@@ -82,6 +82,7 @@ def test_a_batch_that_shrinks_draws_what_the_cpu_does(text_folder, eager):
     assert tokens(enforce_eager=eager) == tokens(device="cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["data", *["weights"] * ON_GPU])
 def test_two_ranks_sum_and_gather_on_their_devices(vision_folder, stand_in, monkeypatch, mode):
     """Without a GPU, Gloo carries what NCCL would."""
