@@ -11,8 +11,7 @@ import transformers
 from PIL import Image
 
 from foveal import LLM
-from foveal.backends.native import chosen_isa
-from helpers import EXAMPLES, ISAS, answer, chat, generate, greedy, user
+from helpers import EXAMPLES, ISAS, answer, chat, generate, greedy, slow, user
 
 pytestmark = pytest.mark.real
 
@@ -31,7 +30,8 @@ STORY = (
 ANSWER = "In this image we can see a cat with green eyes. The background is blurred."
 # The portable kernels would take minutes on these models. The small checkpoints cover them.
 FAST_ISAS = [isa for isa in ISAS if isa != "portable"] or ["portable"]
-RUNS = [*((LM, isa) for isa in FAST_ISAS), (VLM, chosen_isa())]  # A tower takes long on any.
+RUNS = [(LM, isa) for isa in FAST_ISAS]
+RUNS += [(VLM, FAST_ISAS[0]), *(slow(VLM, isa) for isa in FAST_ISAS[1:])]
 
 their_processor = functools.cache(transformers.AutoProcessor.from_pretrained)
 
