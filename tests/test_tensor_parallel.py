@@ -85,13 +85,13 @@ def test_two_ranks_are_within_the_noise_of_one(family, name, quantization):
     ("name", "ranks", "weights", "options"),
     [
         ("idefics3", 4, "plain", {}),  # The tower has three heads.
-        ("idefics3", 2, "in flight", {"backend": "torch"}),
         ("qwen2.5-vl", 2, "stored", {"backend": "torch", "mm_encoder_tp_mode": "data"}),
         ("gemma2", 2, "plain", {"backend": "torch"}),
         ("qwen2.5-vl", 3, "stored", {}),
         ("pixtral-mistral", 3, "in flight", {}),
         ("minicpmv-2.6", 4, "stored", {"mm_encoder_tp_mode": "data"}),
         ("llava-1.5", 3, "plain", {"mm_encoder_tp_mode": "data"}),  # Two views.
+        *(slow(name, 2, "in flight", {"backend": "torch"}) for name in families.ALL),
     ],
 )
 def test_any_count_of_ranks_has_the_same_weights(family, tmp_path, name, ranks, weights, options):
