@@ -15,6 +15,10 @@ class Step(NamedTuple):
 
     angles: Tensor
     paging: Paging
+    kept_rows: Tensor | None = None  # The others only store their keys and values.
+
+    def kept(self, ops: Ops, x: Tensor) -> Tensor:
+        return x if self.kept_rows is None else ops.gather_rows(x, self.kept_rows)
 
 
 class Patches(NamedTuple):
@@ -51,7 +55,7 @@ class CausalAttention:
             q, k = self.q_norm(ops, q), self.k_norm(ops, k)
         q, k = ops.rotary(q, step.angles), ops.rotary(k, step.angles)
         mixed = ops.paged_attention(q, k, v, step.paging, self.layer, self.scoring)
-        return ops.linear(mixed, self.out, residual=residual)
+        return ops.linear(step.kept(ops, mixed), self.out, residual=residual)
 
 
 class TowerAttention:

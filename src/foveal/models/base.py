@@ -28,7 +28,10 @@ class Decoder(Protocol):
 
     def embed(self, ops: Ops, ids: Tensor) -> Tensor: ...
 
-    def __call__(self, ops: Ops, hidden: Tensor, positions: Tensor, paging: Paging) -> Tensor: ...
+    def __call__(
+        self, ops: Ops, hidden: Tensor, positions: Tensor, paging: Paging, kept_rows: Tensor
+    ) -> Tensor:
+        """Returns only `kept_rows`, so the last layer can leave out most of a prompt."""
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
         """After its one linear layer, it may apply nothing but a rising function."""

@@ -32,7 +32,7 @@ class Block:
         self.mlp = GatedMLP(weights / "mlp", c.width, c.inner, c.activation, c.mlp_bias)
 
     def __call__(self, ops: Ops, x: Tensor, step: Step) -> Tensor:
-        x = self.attention(ops, self.attention_norm(ops, x), step, residual=x)
+        x = self.attention(ops, self.attention_norm(ops, x), step, residual=step.kept(ops, x))
         return self.mlp(ops, self.mlp_norm(ops, x), residual=x)
 
 
@@ -46,7 +46,7 @@ class SandwichBlock(Block):
 
     def __call__(self, ops: Ops, x: Tensor, step: Step) -> Tensor:
         mixed = self.attention(ops, self.attention_norm(ops, x), step)
-        x = self.after_attention(ops, mixed, residual=x)
+        x = self.after_attention(ops, mixed, residual=step.kept(ops, x))
         return self.after_mlp(ops, self.mlp(ops, self.mlp_norm(ops, x)), residual=x)
 
 
@@ -80,11 +80,13 @@ class Transformer:
     def embed(self, ops: Ops, ids: Tensor) -> Tensor:
         return ops.embed(self.embeddings, ids, self.embedding_scale)
 
-    def __call__(self, ops: Ops, hidden: Tensor, positions: Tensor, paging: Paging) -> Tensor:
+    def __call__(
+        self, ops: Ops, hidden: Tensor, positions: Tensor, paging: Paging, kept_rows: Tensor
+    ) -> Tensor:
         step = Step(ops.rotary_angles(positions, self.frequencies), paging)
-        for block in self.blocks:
+        for block in self.blocks[:-1]:
             hidden = block(ops, hidden, step)
-        return hidden
+        return self.blocks[-1](ops, hidden, step._replace(kept_rows=kept_rows))
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
         logits = ops.linear(self.norm(ops, hidden), self.head)

@@ -37,6 +37,11 @@ class Chunk:
     top_prompt_logprobs: int = 0
 
     @property
+    def kept(self) -> int:
+        """How many of its last rows to finish. At least one, so that no op is empty."""
+        return len(self.token_ids) if self.following_ids else max(1, len(self.draws))
+
+    @property
     def wants_only_the_largest(self) -> bool:
         is_greedy = not any(draw.temperature or draw.edits for draw in self.draws)
         return is_greedy and self.top_logprobs is None and self.allowed is None
@@ -86,6 +91,7 @@ class Runner:
             Input((sequences * blocks,), per_row=blocks),
             Input((tokens,), per_row=0),  # Padding would overwrite the first token's embedding.
             Input((tokens, decoder.width), np.float32, per_row=0),
+            Input((tokens, 1)),
             Input((limits.draws, 1)),
         )
 
@@ -118,7 +124,7 @@ class Runner:
         for chunk, result in zip(chunks, results, strict=True):
             if chunk.following_ids:
                 result.prompt_scores = self._score_prompt(hidden, first_row, chunk)
-            first_row += len(chunk.token_ids)
+            first_row += chunk.kept
         return results
 
     def _forward(
@@ -130,11 +136,13 @@ class Runner:
         block_ids: Tensor,
         image_rows: Tensor,
         image_embeddings: Tensor,
-        last_rows: Tensor,
+        kept_rows: Tensor,
+        last_rows: Tensor,  # Among those that are kept.
     ) -> tuple[Tensor, Tensor]:
         hidden = self._decoder.embed(ops, ids)
         ops.scatter_rows(hidden, image_rows, image_embeddings)
-        hidden = self._decoder(ops, hidden, positions, Paging(self._cache, sequences, block_ids))
+        paging = Paging(self._cache, sequences, block_ids)
+        hidden = self._decoder(ops, hidden, positions, paging, kept_rows)
         return hidden, ops.gather_rows(hidden, last_rows)
 
     def _inputs(self, chunks: Sequence[Chunk]) -> tuple[Array, ...]:
@@ -143,6 +151,7 @@ class Runner:
         indices: list[int] = []
         block_ids: list[int] = []
         image_rows: list[int] = []
+        kept_rows: list[int] = []
         last_rows: list[int] = []
         sequences = []
         for chunk in chunks:
@@ -153,7 +162,8 @@ class Runner:
             block_ids += chunk.block_ids
             for embedded in chunk.embeddings:
                 image_rows += (embedded.rows + first_row).tolist()
-            last_rows += range(len(ids) - len(chunk.draws), len(ids))
+            kept_rows += range(len(ids) - chunk.kept, len(ids))
+            last_rows += range(len(kept_rows) - len(chunk.draws), len(kept_rows))
         positions = np.array(indices, np.int32)[:, None].repeat(self._decoder.position_axes, 1)
         for chunk, (first_row, count, _, _) in zip(chunks, sequences, strict=True):
             if chunk.positions is not None:
@@ -163,7 +173,7 @@ class Runner:
             positions,
             *(np.array(x, np.int32) for x in (sequences, block_ids, image_rows)),
             self._embeddings.pick(each for chunk in chunks for each in chunk.embeddings),
-            np.array(last_rows, np.int32).reshape(-1, 1),
+            *(np.array(x, np.int32).reshape(-1, 1) for x in (kept_rows, last_rows)),
         )
 
     def _sample(self, hidden: Tensor, drawing: list[tuple[Chunk, ChunkResult]]) -> None:
