@@ -56,4 +56,11 @@ constexpr Index panel_index(Index k, Index output) {
   return (k - k % step) * kPanel + output * step + k % step;
 }
 
+// Part `index` of `range` cut into `parts` nearly equal parts, at multiples of `unit`.
+inline Range share(Range range, Index index, Index parts, Index unit) {
+  const Index units = ceil_div(range.size(), unit);
+  return {range.begin + units * index / parts * unit,
+          std::min(range.end, range.begin + units * (index + 1) / parts * unit)};
+}
+
 }  // namespace foveal

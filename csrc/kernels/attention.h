@@ -12,6 +12,7 @@ constexpr Index kSpanBlocks = kSpanKeys / kBlockTokens;
 // Leaves room for four panels, which both a span and the usual head sizes divide into.
 constexpr Index kAttentionTileRows = std::min(kTileRows, 6);
 constexpr Index kTaskQueries = 48;
+constexpr Index kTaskSpans = 8;  // Where threads share spans. Each but the first is fetched ahead.
 static_assert(kMaxHeadDim + kSpanKeys <= kMaxDepth && kTaskQueries < kSpanKeys);
 
 // Some tokens of one sequence, with every query head that reads one KV head.
@@ -32,6 +33,23 @@ struct QueryGroup {
   Range spans() const {
     return {visible_keys(rows.begin).begin / kSpanKeys,
             ceil_div(visible_keys(rows.end - 1).end, kSpanKeys)};
+  }
+};
+
+// The keys and values that a group reads in one span.
+struct Span {
+  Index first_key, keys, blocks;
+  Index offsets[kSpanBlocks];  // Of the head in each block, from the start of the cache.
+
+  Span(const QueryGroup& group, Index index)
+      : first_key(index * kSpanKeys),
+        keys(std::min(kSpanKeys, group.visible_keys(group.rows.end - 1).end - first_key)),
+        blocks(ceil_div(keys, kBlockTokens)) {
+    const Attention& op = *group.op;
+    const std::int32_t* ids = op.block_ids + group.sequence->first_block + index * kSpanBlocks;
+    for (Index b = 0; b < blocks; ++b) {
+      offsets[b] = ids[b] * op.block_stride + group.kv_head * kv_block_size(op.head_dim);
+    }
   }
 };
 
@@ -104,7 +122,7 @@ class SpanAttender {
         queries_(scratch.take<A>(group.queries() * kOperandStride)),
         scores_{scratch.take<float>(group.queries() * kScoreStride), kScoreStride},
         weights_(queries_ + width_),
-        value_panels_(scratch.take<Index>(width_ / kPanel)) {
+        value_offsets_(scratch.take<Index>(width_ / kPanel)) {
     A* query = queries_;
     for (Index row = group.rows.begin; row < group.rows.end; ++row) {
       for (Index head = 0; head < group.heads(); ++head, query += kOperandStride) {
@@ -115,31 +133,36 @@ class SpanAttender {
       }
     }
     for (Index p = 0; p < width_ / kPanel; ++p) {
-      value_panels_[p] = key_block_size(op_.head_dim) + p * kPanel * kBlockTokens;
+      value_offsets_[p] = key_block_size(op_.head_dim) + p * kPanel * kBlockTokens;
     }
   }
 
-  void attend(Index span, Partials out) const {
-    const Index first_key = span * kSpanKeys, heads = group_.heads();
-    const Index keys =
-        std::min(kSpanKeys, group_.visible_keys(group_.rows.end - 1).end - first_key);
-    const Index blocks = ceil_div(keys, kBlockTokens);
-    const std::int32_t* ids = op_.block_ids + group_.sequence->first_block + span * kSpanBlocks;
-    Index offsets[kSpanBlocks];
-    for (Index b = 0; b < blocks; ++b) offsets[b] = ids[b] * op_.block_stride;
-    const W* head = static_cast<const W*>(op_.cache) + group_.kv_head * kv_block_size(op_.head_dim);
-
-    Panels<W> key_panels{head, offsets, blocks, op_.head_dim, op_.head_dim};
+  // `next` is what this thread will read after it, if that is known.
+  void attend(const Span& span, Partials out, const Span* next = nullptr) const {
+    const auto& [first_key, keys, blocks, offsets] = span;
+    const Index heads = group_.heads(), to_values = key_block_size(op_.head_dim);
+    const W* cache = static_cast<const W*>(op_.cache);
+    Panels<W> key_panels{cache, offsets, blocks, op_.head_dim, op_.head_dim};
+    Panels<W> value_panels{.data = cache,
+                           .offsets = value_offsets_,
+                           .count = width_ / kPanel,
+                           .piece_depth = kBlockTokens,
+                           .depth = round_up(keys, kDepthStep<W>),
+                           .pieces = offsets};
     // A decode is bound by memory. It asks for the start of every block's keys and values, which
-    // sets the processor's prefetching going, and fetches the values while it reads the keys.
+    // sets the processor's prefetching going. Then it fetches the values while it reads the keys,
+    // and the next span's keys while it reads the values.
+    Index to_next_keys[kSpanBlocks] = {};
     if (group_.rows.size() == 1) {
-      key_panels.ahead = key_block_size(op_.head_dim);
       for (Index b = 0; b < blocks; ++b) {
-        for (const W* start : {head + offsets[b], head + offsets[b] + key_panels.ahead}) {
+        for (const W* start : {cache + offsets[b], cache + offsets[b] + to_values}) {
           __builtin_prefetch(start, 0, 2);
           __builtin_prefetch(start + kLineBytes / sizeof(W), 0, 2);
         }
+        if (next && b < next->blocks) to_next_keys[b] = next->offsets[b] - offsets[b] - to_values;
       }
+      key_panels.aheads = &to_values;
+      if (next) value_panels.aheads = to_next_keys;
     }
     multiply<W>(queries_, tiling_, key_panels, scores_);
     const Index padded = round_up(keys, kSoftmaxVectors * kLanes);
@@ -156,14 +179,7 @@ class SpanAttender {
       out.weight(q) = weigh_scores(scores_[q], padded, out.peak(q), exponent_scale(op_),
                                    weights_ + q * kOperandStride);
     }
-    multiply<W>(weights_, tiling_,
-                {.data = head,
-                 .offsets = value_panels_,
-                 .count = width_ / kPanel,
-                 .piece_depth = kBlockTokens,
-                 .depth = round_up(keys, kDepthStep<W>),
-                 .pieces = offsets},
-                out.values());
+    multiply<W>(weights_, tiling_, value_panels, out.values());
   }
 
  private:
@@ -174,7 +190,7 @@ class SpanAttender {
   A* queries_;
   Rows<float> scores_;
   A* weights_;  // In the same rows as the queries.
-  Index* value_panels_;
+  Index* value_offsets_;
 };
 
 // A span that a query cannot see has peak -inf, so the other side comes out exactly as it is. A
@@ -217,9 +233,9 @@ void attend_by_group(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
     const SpanAttender<W> attender(group, scratch);
     const Partials total{scratch.take<float>(size), width}, next{scratch.take<float>(size), width};
     const Range spans = group.spans();
-    attender.attend(spans.begin, total);
+    attender.attend({group, spans.begin}, total);
     for (Index span = spans.begin + 1; span < spans.end; ++span) {
-      attender.attend(span, next);
+      attender.attend({group, span}, next);
       merge(group, total, next);
     }
     write_out(group, total);
@@ -229,26 +245,40 @@ void attend_by_group(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
 // For too few groups to keep the threads busy. Whoever finishes a group's last span merges them.
 template <class W>
 void attend_by_span(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
+  struct Visit {
+    Index group, span;
+  };
   const Index head_dim = groups[0].op->head_dim, width = round_up(head_dim, kPanel);
-  Index spans = 0, size = 0;
-  for (const QueryGroup& group : groups) {
-    spans = std::max(spans, group.spans().size());
-    size = std::max(size, group.queries() * Partials::stride(head_dim));
+  std::vector<Visit> visits;
+  Index size = 0;
+  for (Index group = 0; group < std::ssize(groups); ++group) {
+    const Range spans = groups[group].spans();
+    for (Index span = spans.begin; span < spans.end; ++span) visits.push_back({group, span});
+    size = std::max(size, groups[group].queries() * Partials::stride(head_dim));
   }
+  const Index count = std::ssize(visits);
+  const Index tasks = std::min(count, round_up(ceil_div(count, kTaskSpans), pool.size()));
   static thread_local Scratch shared;
   shared.reset();
-  float* partials = shared.take<float>(std::ssize(groups) * spans * size);
+  float* partials = shared.take<float>(count * size);
+  const auto partials_of = [&](Index visit) { return Partials{partials + visit * size, width}; };
+  const auto span_of = [&](Index i) { return Span(groups[visits[i].group], visits[i].span); };
   std::vector<std::atomic<Index>> finished(groups.size());
-  pool.for_each(std::ssize(groups) * spans, [&](Index task, Scratch& scratch) {
-    const Index index = task % std::ssize(groups), span = task / std::ssize(groups);
-    const QueryGroup& group = groups[index];
-    const Range own = group.spans();
-    if (span >= own.size()) return;
-    float* first = partials + index * spans * size;
-    SpanAttender<W>(group, scratch).attend(own.begin + span, {first + span * size, width});
-    if (++finished[index] < own.size()) return;
-    for (Index s = 1; s < own.size(); ++s) merge(group, {first, width}, {first + s * size, width});
-    write_out(group, {first, width});
+  pool.for_each(tasks, [&](Index task, Scratch& scratch) {
+    const Range own = share({0, count}, task, tasks, 1);
+    for (Index i = own.begin; i < own.end; ++i) {
+      const QueryGroup& group = groups[visits[i].group];
+      const bool is_last = i + 1 == own.end;
+      const Span next = span_of(is_last ? i : i + 1);
+      scratch.reset();
+      SpanAttender<W>(group, scratch).attend(span_of(i), partials_of(i), is_last ? nullptr : &next);
+      const Range spans = group.spans();
+      if (++finished[visits[i].group] < spans.size()) continue;
+      const Index first = i - (visits[i].span - spans.begin);
+      for (Index s = 1; s < spans.size(); ++s)
+        merge(group, partials_of(first), partials_of(first + s));
+      write_out(group, partials_of(first));
+    }
   });
 }
 

@@ -52,9 +52,9 @@ struct Task {
   Scratch& scratch;
 };
 
-// The panels of a strip. Each tile fetches one of the next strip's, so a few tiles take as few.
+// The panels of a strip. A few rows take as few as their products can hide the fetching of.
 inline Index widest_strip(Index rows) {
-  if (rows > kTileRows) return ceil_div(rows, kTileRows);
+  if (rows > kTileRows) return ceil_div(rows, std::min(kTileRows, 6));
   return rows <= 2 && prefers_one_stream() ? 1 : kMaxTilePanels;
 }
 
@@ -113,13 +113,6 @@ template <class W>
 void multiply_task(const Linear& op, const Matrix& w, const Task& task) {
   multiply_panels<W>(op, PlainPanels<W>{static_cast<const W*>(w.data), w.depth, w.panel_size()},
                      task);
-}
-
-// Part `index` of `range` cut into `parts` nearly equal parts, at multiples of `unit`.
-inline Range share(Range range, Index index, Index parts, Index unit) {
-  const Index units = ceil_div(range.size(), unit);
-  return {range.begin + units * index / parts * unit,
-          std::min(range.end, range.begin + units * (index + 1) / parts * unit)};
 }
 
 // Hands some outputs to `multiply`, and then finishes them.

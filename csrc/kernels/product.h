@@ -60,7 +60,12 @@ struct Panels {
   Index piece_depth;  // A multiple of kDepthStep<W>, as is `depth`.
   Index depth;
   const Index* pieces = kOnePiece;
-  Index ahead = kNearLines * kLineBytes / sizeof(W);  // How far beyond each load to prefetch.
+  const Index* aheads = nullptr;  // For each piece, how far beyond its loads to prefetch.
+
+  Index ahead(Index piece, bool is_last) const {
+    if (aheads) return aheads[piece];
+    return is_last ? kNearLines * kLineBytes / sizeof(W) : pieces[piece + 1] - pieces[piece];
+  }
 };
 
 FOVEAL_INLINE void prefetch_near([[maybe_unused]] const void* line) {
@@ -153,10 +158,11 @@ void multiply_tile(const Operand<W>* a, const Panels<W>& b, Index first_panel, R
   const W* panels[P];
   FOVEAL_UNROLL for (int p = 0; p < P; ++p) panels[p] = b.data + b.offsets[first_panel + p];
   const Operand<W>* const end = a + b.depth;
-  for (const Index* piece = b.pieces; a < end; ++piece) {
+  for (Index piece = 0; a < end; ++piece) {
     const Operand<W>* const piece_end = std::min(end, a + b.piece_depth);
-    const Index ahead = piece_end < end ? piece[1] - piece[0] : b.ahead;
-    for (Index at = *piece; a < piece_end; a += kDepthStep<W>, at += kDepthStep<W> * kPanel) {
+    const Index ahead = b.ahead(piece, piece_end == end);
+    for (Index at = b.pieces[piece]; a < piece_end;
+         a += kDepthStep<W>, at += kDepthStep<W> * kPanel) {
       FOVEAL_UNROLL for (int p = 0; p < P; ++p) prefetch_near(panels[p] + (at + ahead));
       __builtin_prefetch(fetch.from += fetch.step, 0, 2);
       multiply_step<R, V, W>(a, panels, at, sums);
