@@ -12,7 +12,7 @@ constexpr Index kSpanBlocks = kSpanKeys / kBlockTokens;
 // Leaves room for four panels, which both a span and the usual head sizes divide into.
 constexpr Index kAttentionTileRows = std::min(kTileRows, 6);
 constexpr Index kTaskQueries = 48;
-constexpr Index kTaskSpans = 8;  // Where threads share spans. Each but the first is fetched ahead.
+constexpr Index kDecodeSpans = 8;  // For one task, which fetches all but the first ahead.
 static_assert(kMaxHeadDim + kSpanKeys <= kMaxDepth && kTaskQueries < kSpanKeys);
 
 // Some tokens of one sequence, with every query head that reads one KV head.
@@ -256,8 +256,9 @@ void attend_by_span(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
     for (Index span = spans.begin; span < spans.end; ++span) visits.push_back({group, span});
     size = std::max(size, groups[group].queries() * Partials::stride(head_dim));
   }
-  const Index count = std::ssize(visits);
-  const Index tasks = std::min(count, round_up(ceil_div(count, kTaskSpans), pool.size()));
+  const bool decodes = std::ranges::all_of(groups, [](auto& g) { return g.rows.size() == 1; });
+  const Index count = std::ssize(visits), per_task = decodes ? kDecodeSpans : 1;
+  const Index tasks = std::min(count, round_up(ceil_div(count, per_task), pool.size()));
   static thread_local Scratch shared;
   shared.reset();
   float* partials = shared.take<float>(count * size);
