@@ -8,12 +8,23 @@ import sys
 import threading
 
 import huggingface_hub
+import numpy as np
 import pytest
 import torch
+import transformers
 
 import checkpoints
-from foveal import LLM, ModelError, host
-from helpers import answer, generate
+from foveal import LLM, ModelError, cli, host
+from foveal.weights.hub import locate
+from helpers import (
+    all_logprobs,
+    answer,
+    every_logprob,
+    generate,
+    picture,
+    reference_logprobs,
+    with_images,
+)
 
 NORM = "model.norm.weight"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -30,6 +41,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
         ({"config": {"hidden_act": "relu6"}}, "'relu6'"),
         ({"config": {"rope_scaling": {"type": "novel"}}}, "RoPE scaling of type 'novel'"),
         ({"config": {"quantization_config": {"quant_method": "gptq"}}}, "quantized with gptq"),
+        ({"config": {"transformers_weights": "tuned.safetensors"}}, "transformers_weights="),
         ({"config": {"num_hidden_layers": 1}}, r"no place for: model\.layers\.1\..* and 6 more"),
         ({"tensors": lambda t: t.pop(UP)}, f"tensor {UP} is missing"),
         ({"tensors": lambda t: t.update(extra=torch.ones(1))}, "no place for: extra$"),
@@ -85,15 +97,73 @@ def test_a_missing_shard_is_named(tmp_path):
         LLM(tmp_path)
 
 
-def test_known_spare_tensors_are_skipped(tmp_path):
-    def add_spares(tensors):
-        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
-        tensors["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(10)
+EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
-    (tied := tmp_path / "tied").mkdir()
-    checkpoints.save_llama(tied, tie_word_embeddings=True)
-    spare = checkpoints.copy_with(tied, tmp_path / "spare", add_spares)
-    assert answer(generate(LLM(spare), "cat")) == answer(generate(LLM(tied), "cat"))
+
+def with_last_value_changed(values):
+    values = values.clone()
+    values[-1, -1] += 4
+    return values
+
+
+@pytest.mark.parametrize(
+    ("change", "is_tied"),
+    [
+        (lambda t: t.update({HEAD: t[EMBEDDINGS].clone()}), True),
+        (lambda t: t.update({HEAD: t[EMBEDDINGS].float()}), True),
+        (lambda t: t.update({HEAD: t.pop(EMBEDDINGS)}), True),
+        (lambda t: t.update({HEAD: t[EMBEDDINGS].flip(0)}), False),
+        (lambda t: t.update({HEAD: with_last_value_changed(t[EMBEDDINGS])}), False),
+    ],
+    ids=["equal", "equal in fp32", "head alone", "different", "one value differs"],
+)
+def test_a_stored_head_is_used_though_the_config_ties_it(tmp_path, change, is_tied):
+    checkpoints.save_llama(tmp_path, tie_word_embeddings=True)
+    checkpoints.copy_with(tmp_path, tmp_path, change)
+    llm = LLM(tmp_path, dtype="float32", max_logprobs=-1)
+    output = generate(llm, "The cat sat", every_logprob())
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32")
+    np.testing.assert_allclose(all_logprobs(output), reference_logprobs(model, output), 0, 1e-4)
+    decoder = llm._engine.crew.rank._decoder
+    assert (decoder.head is decoder.embeddings) == is_tied
+
+
+def test_no_skipped_tensor_means_anything_to_transformers(family, tmp_path):
+    """LLaVA skips the most: a tower's last block, its final norm, and old buffers."""
+    tower, generator = "vision_tower.vision_model", torch.Generator().manual_seed(0)
+
+    def spoil(tensors):
+        last = max(int(n.split(".")[4]) for n in tensors if n.startswith(f"{tower}.encoder"))
+        for name, values in tensors.items():
+            if name.startswith((f"{tower}.encoder.layers.{last}.", f"{tower}.post_layernorm")):
+                values.normal_(generator=generator)
+        tensors[f"{tower}.embeddings.position_ids"] = torch.zeros(1, 3, dtype=torch.long)
+        tensors["language_model.model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(10)
+
+    folder, reference = family("llava-1.5")
+    spoiled = checkpoints.copy_with(folder, tmp_path, spoil)
+    outputs = [generate(LLM(f), with_images("<image>cat", picture())) for f in (folder, spoiled)]
+    assert answer(outputs[0]) == answer(outputs[1])
+    side = reference.config.vision_config.image_size
+    pixels = torch.rand(1, 3, side, side, generator=generator)
+    load = transformers.LlavaForConditionalGeneration.from_pretrained
+    clean, changed = (
+        reference_logprobs(load(f, dtype="float32"), outputs[0], pixel_values=pixels)
+        for f in (folder, spoiled)
+    )
+    assert np.array_equal(clean, changed)
+
+
+def test_an_adapter_is_not_applied_without_a_word(text_folder, tmp_path, caplog):
+    folder = checkpoints.copy_with(
+        text_folder, tmp_path / "a", adapter_config={"peft_type": "LORA"}
+    )
+    LLM(folder)
+    assert cli.main(["quantize", str(folder), str(tmp_path / "nf4")]) == 0
+    assert caplog.text.count("has an adapter (adapter_config.json), which is not applied") == 2
+    (folder / "config.json").unlink()
+    with pytest.raises(ModelError, match="holds an adapter, and no model"):
+        LLM(folder)
 
 
 def test_weights_are_read_in_pieces(text_folder, llm, monkeypatch):
@@ -149,56 +219,107 @@ def test_memory_is_planned_for_the_costliest_image(vision_folder, monkeypatch):
         ).finished
 
 
+class Hub:
+    """Stands in for the hub's client, with one model, whose files are in `source`."""
+
+    def __init__(self, source, cache):
+        self.source, self.repository = source, cache / "models--org--tiny"
+        self.snapshot = self.repository / "snapshots" / "c0ffee"
+        self.fetched, self.revisions, self.is_reachable = [], [], True
+
+    def snapshot_download(self, name, revision, cache_dir, allow_patterns, **_):
+        assert revision == "c0ffee" or not allow_patterns[0].endswith(".safetensors")
+        if name != "org/tiny" or not self.is_reachable:
+            raise OSError("404: no such repository")
+        self.revisions.append(revision)
+        files = {str(path.relative_to(self.source)): {} for path in self.source.rglob("*.*")}
+        self._write(self.repository / "refs" / "main", b"c0ffee")
+        self._write(
+            self.repository / "trees" / "c0ffee.json", json.dumps({"files": files}).encode()
+        )
+        for path in (path for pattern in allow_patterns for path in self.source.glob(pattern)):
+            if not (copy := self.snapshot / path.relative_to(self.source)).exists():
+                self.fetched.append(path.name)
+                self._write(copy, path.read_bytes())
+        return str(self.snapshot)
+
+    def _write(self, path, content):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+
+
 @pytest.fixture
 def hub(request, family, tmp_path, monkeypatch):
-    """Stands in for the hub's client, with one model. Lists the files that it was asked for."""
-    repository, fetched = tmp_path / "models--org--tiny", []
     source = family(getattr(request, "param", "idefics3")).folder
-
-    def snapshot_download(name, revision, cache_dir, allow_patterns, **_):
-        assert revision == "c0ffee" or not allow_patterns[0].endswith(".safetensors")
-        if name != "org/tiny":
-            raise OSError("404: no such repository")
-        snapshot = repository / "snapshots" / "c0ffee"
-        for folder in (snapshot, repository / "refs"):
-            folder.mkdir(parents=True, exist_ok=True)
-        (repository / "refs" / "main").write_text("c0ffee")
-        for path in (path for pattern in allow_patterns for path in source.glob(pattern)):
-            fetched.append(path.name)
-            shutil.copy(path, snapshot)
-        return str(snapshot)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    return fetched
+    hub = Hub(shutil.copytree(source, tmp_path / "source"), tmp_path)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    return hub
 
 
 def test_a_cached_model_needs_no_network_and_a_partial_one_is_completed(hub, tmp_path):
+    checkpoints.copy_with(hub.source, hub.source, generation_config={}, special_tokens_map={})
+    (hub.source / "additional_chat_templates").mkdir()
+    (hub.source / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
     LLM("org/tiny", download_dir=tmp_path)
-    assert hub[-1] == "model.safetensors"
-    hub.clear()
+    assert hub.fetched[-1] == "model.safetensors"
+    hub.revisions.clear()
     for revision in (None, "c0ffee"):
         LLM("org/tiny", download_dir=tmp_path, revision=revision)
-    assert not hub
-    for pattern in ("model.safetensors", "*processor_config.json", "tokenizer_config.json"):
-        removed = list(tmp_path.rglob(pattern))
-        for path in removed:
-            path.unlink()
+    assert not hub.revisions
+    for path in hub.source.rglob("*.*"):
+        (cached := hub.snapshot / path.relative_to(hub.source)).unlink()
         LLM("org/tiny", download_dir=tmp_path)
-        assert removed[0].exists()
+        assert cached.exists()
+
+
+def test_another_library_s_cache_is_checked_once_at_its_own_commit(hub, tmp_path):
+    LLM("org/tiny", download_dir=tmp_path)
+    shutil.rmtree(hub.repository / "trees")
+    (hub.snapshot / "chat_template.json").unlink()
+    hub.revisions.clear()
+    assert LLM("org/tiny", download_dir=tmp_path).get_tokenizer().chat_template
+    assert set(hub.revisions) == {"c0ffee"}
+
+
+def test_a_partial_cache_loads_offline_and_says_what_it_lacks(hub, tmp_path, caplog):
+    LLM("org/tiny", download_dir=tmp_path)
+    hub.is_reachable = False
+    LLM("org/tiny", download_dir=tmp_path)
+    assert not caplog.text
+    (hub.snapshot / "chat_template.json").unlink()
+    LLM("org/tiny", download_dir=tmp_path)
+    assert "the cached copy of org/tiny lacks chat_template.json" in caplog.text
+
+
+@pytest.mark.real
+def test_the_real_client_s_cache_counts_as_complete(monkeypatch):
+    folder = locate(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail("asked"))
+    assert locate(name) == folder
 
 
 @pytest.mark.parametrize("hub", ["pixtral-mistral"], indirect=True)
 def test_mistral_s_layout_is_fetched_once_too(hub, tmp_path):
     for _ in range(2):
         LLM("org/tiny", download_dir=tmp_path)
-    assert hub == ["params.json", "tekken.json", "consolidated.safetensors"]
+    assert hub.fetched == ["params.json", "tekken.json", "consolidated.safetensors"]
+    assert hub.revisions == [None, "c0ffee", "c0ffee"]
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, tmp_path):
-    with pytest.raises(ModelError, match="MambaLM"):
-        LLM("org/tiny", download_dir=tmp_path, hf_overrides={"architectures": ["MambaLM"]})
-    assert "config.json" in hub
-    assert "model.safetensors" not in hub
+@pytest.mark.parametrize(
+    ("absent", "overrides", "cause"),
+    [
+        ("README.md", {"architectures": ["MambaLM"]}, "MambaLM"),
+        ("tokenizer.json", {}, "has no tokenizer.json"),
+        ("preprocessor_config.json", {}, "has no preprocessor_config.json"),
+    ],
+)
+def test_a_model_is_refused_before_its_weights_are_fetched(hub, tmp_path, absent, overrides, cause):
+    (hub.source / absent).unlink(missing_ok=True)
+    with pytest.raises(ModelError, match=cause):
+        LLM("org/tiny", download_dir=tmp_path, hf_overrides=overrides)
+    assert "config.json" in hub.fetched
+    assert "model.safetensors" not in hub.fetched
 
 
 @pytest.mark.parametrize(

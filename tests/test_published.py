@@ -15,7 +15,9 @@ import tokenizers
 
 import random_checkpoint
 import random_models
+from foveal import ModelError
 from foveal.backends.torch import TorchOps
+from foveal.engine import loading
 from foveal.engine.generation_config import read_eos_ids, read_sampling_defaults
 from foveal.models import find_family
 from foveal.models.files import ModelFiles
@@ -109,8 +111,12 @@ def build(name, checkpoint):
     return find_family(config).build(config, Weights(checkpoint, NoMatrices("bfloat16")))
 
 
-def test_every_folder_is_covered():
-    assert {path.name for path in ROOT.iterdir() if path.is_dir()} == GEOMETRY.keys()
+def test_every_published_checkpoint_of_our_families_is_covered():
+    """The folder also has models that Foveal does not run, and those must be refused by name."""
+    for config in ROOT.glob("*/config.json"):
+        if config.parent.name not in GEOMETRY:
+            with pytest.raises(ModelError, match="is not supported"):
+                loading.read_config(config.parent, EngineOptions(""))
 
 
 @pytest.mark.parametrize("name", GEOMETRY)

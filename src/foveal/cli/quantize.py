@@ -24,12 +24,19 @@ def parser() -> Parser:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from foveal.engine.loading import locate_model, open_checkpoint, open_ops, read_config
+    from foveal.engine.loading import (
+        locate_model,
+        open_checkpoint,
+        open_ops,
+        read_config,
+        warn_of_adapter,
+    )
     from foveal.weights.bitsandbytes.saving import save_nf4
 
     options = engine_options(arguments)
-    folder = locate_model(options)
+    folder = locate_model(options, weights_only=True)
     read_config(folder, options)
+    warn_of_adapter(folder)
     checkpoint = open_checkpoint(folder, options)
     if checkpoint.is_quantized:
         raise ModelError(f"{folder} is quantized already")

@@ -15,6 +15,8 @@ from foveal.errors import InputError, ModelError
 from foveal.extras import needs_extra
 from foveal.models import find_family
 from foveal.models.base import Family, Model
+from foveal.models.files import ModelFiles
+from foveal.models.processor import Processor
 from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
 from foveal.weights import hub, mistral
@@ -29,6 +31,9 @@ if TYPE_CHECKING:
     from foveal.backends.cuda.ops import CudaOps
 
 logger = logging.getLogger("foveal")
+
+ADAPTER_CONFIG = "adapter_config.json"
+MERGE_THE_ADAPTER = "To use it, merge it into its base model with peft's merge_and_unload"
 
 
 def open_ops(options: EngineOptions) -> Ops:
@@ -71,9 +76,29 @@ def _locate(name: str, options: EngineOptions, **keywords: Any) -> Path:
     return hub.locate(name, cache_dir=cache, token=token, layout=_layout(options), **keywords)
 
 
-def locate_model(options: EngineOptions) -> Path:
-    vet = partial(read_config, options=options)
+def locate_model(options: EngineOptions, weights_only: bool = False) -> Path:
+    """Whatever the small files would be refused for is found before the weights are fetched."""
+    vet = partial(read_config if weights_only else read_small_files, options=options)
     return _locate(options.model, options, revision=options.revision, vet=vet)
+
+
+def read_small_files(
+    folder: Path, options: EngineOptions
+) -> tuple[Settings, Family, Tokenizer, Processor | None]:
+    config, family = read_config(folder, options)
+    tokenizer = open_tokenizer(folder, options)
+    files = ModelFiles(config, folder, tokenizer)
+    return config, family, tokenizer, family.processor(files) if family.processor else None
+
+
+def warn_of_adapter(folder: Path) -> None:
+    """transformers would apply it, where peft is installed."""
+    if (folder / ADAPTER_CONFIG).is_file():
+        logger.warning(
+            "%s has an adapter (%s), which is not applied: the answers are those of the weights "
+            "beside it. %s",
+            *(folder, ADAPTER_CONFIG, MERGE_THE_ADAPTER),
+        )
 
 
 def open_tokenizer(model_folder: Path, options: EngineOptions) -> Tokenizer:
@@ -89,7 +114,10 @@ def open_checkpoint(folder: Path, options: EngineOptions) -> Checkpoint:
 
 def read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]:
     path = _layout(options).config_file(folder)
+    if not path.is_file() and (folder / ADAPTER_CONFIG).is_file():
+        raise ModelError(f"{folder} holds an adapter, and no model. {MERGE_THE_ADAPTER}")
     config = Settings.read(path)
+    config.require("transformers_weights", "model.safetensors", "model.safetensors.index.json")
     if path.name == MISTRAL_CONFIG:
         config = mistral.hf_config(config)
     config = config.overridden(options.hf_overrides or {})

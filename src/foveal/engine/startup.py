@@ -12,14 +12,13 @@ from foveal.engine.devices import choose_device
 from foveal.engine.encoder import Encoder
 from foveal.engine.generation_config import read_eos_ids, read_sampling_defaults
 from foveal.engine.intake import Intake
-from foveal.engine.loading import locate_model, open_tokenizer, read_config, requested_threads
+from foveal.engine.loading import locate_model, read_small_files, requested_threads, warn_of_adapter
 from foveal.engine.memory import MediaNeeds
 from foveal.engine.rules import Rules
 from foveal.engine.scheduler import Capacity
 from foveal.engine.worker import Loaded, Worker
 from foveal.errors import InputError
 from foveal.models import registered
-from foveal.models.files import ModelFiles
 from foveal.options import EngineOptions
 from foveal.parallel.crew import Crew
 from foveal.parallel.launch import launched
@@ -50,12 +49,9 @@ class Parts(NamedTuple):
 def start(options: EngineOptions) -> list[Parts]:
     options = replace(options, device=choose_device(options))
     folder = locate_model(options)
-    config, family = read_config(folder, options)
-    tokenizer = open_tokenizer(folder, options)
+    config, family, tokenizer, processor = read_small_files(folder, options)
+    warn_of_adapter(folder)
     sampling_defaults = read_sampling_defaults(folder, options)
-    processor = (
-        family.processor(ModelFiles(config, folder, tokenizer)) if family.processor else None
-    )
     for name in ("mm_processor_kwargs", "media_io_kwargs", "max_image_tokens"):
         if processor is None and getattr(options, name):
             raise InputError(f"{name} was given, but this model takes no images")

@@ -63,6 +63,7 @@ class Transformer:
         self.flops_per_token = 2.0 * layers * c.width * projections
 
         body.skip("*rotary_emb.inv_freq")
+        is_tied = c.tied and body.tie("embed_tokens", head, "lm_head")
         self.embeddings = body.linear("embed_tokens", c.vocab_size, c.width)
         self.embedding_scale = math.sqrt(c.width) if c.gemma else 1.0
         if body.ops.precision == "bfloat16":  # As in training: 59.75 and not 59.87, for the 9b.
@@ -70,9 +71,7 @@ class Transformer:
         block = SandwichBlock if c.gemma else Block
         self.blocks = [block(c, body / "layers" / i, i) for i in range(layers)]
         self.norm = _norm(c, body / "norm")
-        if c.tied:
-            head.skip("lm_head.weight")
-        self.head = self.embeddings if c.tied else head.linear("lm_head", c.vocab_size, c.width)
+        self.head = self.embeddings if is_tied else head.linear("lm_head", c.vocab_size, c.width)
 
     def set_max_length(self, ops: Ops, length: int) -> None:
         self.frequencies = ops.tensor(self.config.rope.table(length))

@@ -91,7 +91,7 @@ class ChatRenderer:
         return tokenizer.encode_chat(turns, options.tools, options.continue_final_message), sources
 
     def _through_template(self, conversation: Sequence[Message], options: ChatOptions) -> str:
-        template = self._tokenizer.template(options.chat_template)
+        template = self._tokenizer.template(options.chat_template, options.tools)
         if not template.uses("developer"):
             conversation = _without_developer(conversation)
         has_calls = any(message.get("tool_calls") for message in conversation)

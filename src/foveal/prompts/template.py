@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from foveal.errors import InputError
 from foveal.inputs import Message
 from foveal.prompts.guard import MARK
-from foveal.weights.settings import Settings
+from foveal.prompts.template_files import read_template
 
 if TYPE_CHECKING:
     import jinja2
@@ -20,33 +20,15 @@ CUT_HERE = "\ufdd1\ufdee\ufdd6\ufde2"
 PROBE = "probe\nline"  # A template that prints a list would show the line break escaped.
 
 
-def read_chat_template(folder: Path, tokenizer_config: Settings) -> str | None:
-    """A file of its own wins: beside one, the tokenizer's copy may be for text alone."""
-    if (path := folder / "chat_template.jinja").is_file():
-        return _read(path)
-    for settings in (Settings.read(folder / "chat_template.json", False), tokenizer_config):
-        template = settings.values.get("chat_template")
-        if isinstance(template, list):
-            template = next((t["template"] for t in template if t["name"] == "default"), None)
-        if template:
-            return str(template)
-    return None
-
-
 def template_text(source: str) -> str:
     """`source` is a template or the path of one."""
     if "{" in source:
         return source
     if not os.path.isfile(source):
-        raise InputError(f"the chat template {source!r} is neither Jinja nor a file")
-    return _read(Path(source))
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")  # An editor's mark would start every prompt.
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"the chat template {path} cannot be read: {error}") from error
+        raise InputError(
+            f"the chat template {source!r} is neither Jinja nor a file, nor a known name"
+        )
+    return read_template(Path(source))
 
 
 class ChatTemplate:

@@ -123,7 +123,8 @@ def call_format(tokenizer: Tokenizer, name: str | None) -> CallFormat | None:
     """The one that is named, or else the model's. None if its template teaches another."""
     if name == "mistral" or (not name and tokenizer.added_token_id(MistralFormat.opener)):
         return MistralFormat(tokenizer)
-    template = tokenizer.template() if tokenizer.chat_template else None
+    has_template = tokenizer.chat_template or "tool_use" in tokenizer.templates
+    template = tokenizer.template(tools=[]) if has_template else None
     teaches_another = template and template.uses("tools") and not template.uses(CALL_OPEN)
     return None if teaches_another and not name else CallFormat(tokenizer)
 

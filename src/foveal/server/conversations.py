@@ -13,10 +13,10 @@ from foveal.server.generation import Served
 
 def prepare_chat(served: Served, body: Conversation, prompts: PromptProcessor) -> Prompt:
     flags = served.options
-    if body.chat_template is not None:
+    if body.chat_template not in (None, *prompts.tokenizer.templates):
         if not flags.trust_request_chat_template:
             raise Refusal("chat_template needs --trust-request-chat-template", "chat_template")
-        if "{" not in body.chat_template:  # It would be taken for a path.
+        if "{" not in str(body.chat_template):  # It would be taken for a path.
             raise Refusal("chat_template is not Jinja", "chat_template")
     media = _media_options(served, body)
     with checks.about("messages"):
@@ -54,7 +54,7 @@ def _template_variables(served: Served, body: Conversation) -> dict[str, Any]:
         }
     variables = dict(served.options.default_chat_template_kwargs or {})
     for field, values in implied.items():
-        template = served.service.intake.prompts.tokenizer.template(body.chat_template)
+        template = served.service.intake.prompts.tokenizer.template(body.chat_template, body.tools)
         if any(map(template.uses, values)):
             variables |= values
         elif values.get("enable_thinking", True):  # A model that cannot think does not.

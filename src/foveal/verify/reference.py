@@ -1,6 +1,7 @@
 """transformers' half of the comparison."""
 
 import importlib
+import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -119,11 +120,13 @@ class Reference:
             keywords["processor_kwargs"] = dict(self._options.mm_processor_kwargs or {})
             if image is None:
                 messages = [{"role": "user", "content": [{"type": "text", "text": question}]}]
-        own_template = self._options.chat_template
+        template = self._options.chat_template
+        if template and os.path.isfile(template):  # transformers takes its text or its name.
+            template = template_text(template)
         try:
             return self._processor.apply_chat_template(
                 messages,
-                chat_template=own_template and template_text(own_template),
+                chat_template=template,
                 add_generation_prompt=True,
                 tokenize=True,
                 return_dict=True,

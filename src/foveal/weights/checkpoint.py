@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+import numpy as np
+
 from foveal.backends.ops import Part, Precision, loaded_bytes
 from foveal.errors import ModelError
 from foveal.weights import mistral
@@ -12,6 +14,8 @@ from foveal.weights.bitsandbytes.nf4 import EMBEDDING, Quantizer
 from foveal.weights.bitsandbytes.stored import Stored, gather_layers
 from foveal.weights.layout import MISTRAL_WEIGHTS
 from foveal.weights.safetensors_file import StoredTensor, read_header
+
+COMPARED_ROWS = 256
 
 
 class Checkpoint:
@@ -68,6 +72,15 @@ class Checkpoint:
             )
         return tensor
 
+    def tie(self, name: str, twin: str) -> bool:
+        """Keeps two tensors as one, under `name`, unless both are stored and they differ."""
+        first, second = self._unused.get(name), self._unused.get(twin)
+        if first and second and not _are_equal(first, second):
+            return False
+        if second:
+            self._unused.setdefault(name, self._unused.pop(twin))
+        return True
+
     def skip(self, pattern: str) -> None:
         self._unused = {k: v for k, v in self._unused.items() if not fnmatchcase(k, pattern)}
 
@@ -77,6 +90,19 @@ class Checkpoint:
                 f"{self._folder} has tensors that the model has no place for: "
                 + _first_few(tensor.name for tensor in self._unused.values())
             )
+
+
+def _are_equal(first: Stored, second: Stored) -> bool:
+    if not (isinstance(first, StoredTensor) and isinstance(second, StoredTensor)):
+        return False
+    if first.shape != second.shape or not first.shape:
+        return False
+    for start in range(0, first.shape[0], COMPARED_ROWS):
+        count = min(COMPARED_ROWS, first.shape[0] - start)
+        read = StoredTensor.read_bytes if first.dtype == second.dtype else StoredTensor.read
+        if not np.array_equal(read(first.rows(start, count)), read(second.rows(start, count))):
+            return False
+    return True
 
 
 def _first_few(names: Iterable[str]) -> str:

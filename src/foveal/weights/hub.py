@@ -1,19 +1,25 @@
 """From a model's name to a folder with its files."""
 
+import contextlib
 import gc
+import logging
 import os
 import re
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from foveal.errors import ModelError
-from foveal.weights.layout import MISTRAL_CONFIG, MISTRAL_TOKENIZER, Layout
+from foveal.weights.layout import MISTRAL_CONFIG, MISTRAL_TOKENIZER, NAMED_TEMPLATES, Layout
 from foveal.weights.settings import Settings
+
+logger = logging.getLogger("foveal")
 
 SMALL_FILES = [
     "*config.json",
     "*.index.json",
     "chat_template.*",
+    NAMED_TEMPLATES,
     "tokenizer.json",
     MISTRAL_CONFIG,
     MISTRAL_TOKENIZER,
@@ -41,15 +47,35 @@ def locate(
     if not HUB_NAME.fullmatch(name):
         raise ModelError(f"{name!r} is neither a folder nor a name on the hub, such as owner/model")
     cached = _cached_snapshot(name, revision or "main", cache_dir)
-    if _is_complete(cached, weights, layout):
+    is_usable = _has_essentials(cached, weights, layout)
+    if is_usable and _missing_files(cached, layout) == []:
         return cached
-    # The weights come last, so a snapshot that has them has everything.
-    folder = _download(name, revision, cache_dir, token, SMALL_FILES)
+
+    def download(commit: str | None, patterns: list[str]) -> Path:
+        return _download(name, commit, cache_dir, token, patterns)
+
+    def small_files(commit: str | None) -> Path:
+        folder = download(commit, SMALL_FILES)
+        # By commit from here on, since a branch may move.
+        older = layout.older_tokenizer_files(folder)
+        return download(folder.name, older) if older else folder
+
+    if is_usable:  # Its own commit, whose weights need no second download.
+        with contextlib.suppress(ModelError):
+            small_files(cached.name)
+        if (missing := _missing_files(cached, layout)) != []:
+            logger.warning(
+                "the cached copy of %s %s, and the hub cannot be reached. "
+                "Without such files, prompts and sampling defaults may differ from the model's",
+                name,
+                f"lacks {', '.join(missing)}" if missing else "may lack some small files",
+            )
+        return cached
+    folder = small_files(revision)
     if vet:
         vet(folder)
     for files in layout.weight_choices(folder) if weights else ():
-        # By commit, since a branch may have moved on from the small files.
-        folder = _download(name, folder.name, cache_dir, token, [file.name for file in files])
+        folder = download(folder.name, [file.name for file in files])
         if (folder / files[0].name).is_file():
             break
     return folder
@@ -66,18 +92,27 @@ def _cached_snapshot(name: str, revision: str, cache_dir: str | None) -> Path:
     return repository / "snapshots" / commit
 
 
-def _is_complete(snapshot: Path, weights: bool, layout: Layout) -> bool:
-    """Another library may have fetched just the files that it needed."""
-    needed = [layout.tokenizer_file(snapshot)]
-    if needed[0].name != MISTRAL_TOKENIZER:  # It names the end token, and may hold the template.
-        needed.append(snapshot / "tokenizer_config.json")
-    if weights:
-        needed += [layout.config_file(snapshot), *layout.weight_files(snapshot)]
-        sees = "vision_config" in Settings.read(snapshot / "config.json", required=False).values
-        has_image_settings = needed[0].name == MISTRAL_TOKENIZER
-        if sees and not (has_image_settings or any(snapshot.glob("*processor_config.json"))):
-            return False
-    return all(path.is_file() for path in needed)
+def _has_essentials(snapshot: Path, weights: bool, layout: Layout) -> bool:
+    if not weights:
+        return layout.tokenizer_file(snapshot).is_file()
+    return all(map(Path.is_file, [layout.config_file(snapshot), *layout.weight_files(snapshot)]))
+
+
+def _missing_files(snapshot: Path, layout: Layout) -> list[str] | None:
+    """Another library may have fetched just the small files that it needed.
+
+    The hub's client keeps a list of each commit's files. Without that list, this returns None.
+    """
+    listing = snapshot.parents[1] / "trees" / f"{snapshot.name}.json"
+    if not (names := Settings.read(listing, required=False).section("files").values):
+        return None
+    patterns = [*SMALL_FILES, *layout.older_tokenizer_files(snapshot)]
+    return [
+        name
+        for name in names
+        if any(fnmatchcase(name, p) and name.count("/") == p.count("/") for p in patterns)
+        and not (snapshot / name).is_file()
+    ]
 
 
 def _download(

@@ -9,6 +9,10 @@ from foveal.weights.settings import Settings
 MISTRAL_CONFIG = "params.json"
 MISTRAL_TOKENIZER = "tekken.json"
 MISTRAL_WEIGHTS = "consolidated"
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+VOCABULARY = "vocab.json"  # With merges.txt, it stands in for a missing tokenizer.json.
+# These count only where tokenizer_config.json has no added_tokens_decoder.
+OLDER_TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
 
 
 class Layout(NamedTuple):
@@ -24,7 +28,17 @@ class Layout(NamedTuple):
 
     def tokenizer_file(self, folder: Path) -> Path:
         choices = _choices(self.tokenizer, "tokenizer.json", MISTRAL_TOKENIZER)
+        choices += [VOCABULARY] * (self.tokenizer != "mistral")
         return _present([[folder / name] for name in choices])[0]
+
+    def older_tokenizer_files(self, folder: Path) -> list[str]:
+        """Those that would be read, since the newer files in the folder leave them something."""
+        tokenizer = self.tokenizer_file(folder)
+        if tokenizer.name == MISTRAL_TOKENIZER:
+            return []
+        config = Settings.read(folder / "tokenizer_config.json", required=False)
+        names = [] if (folder / "tokenizer.json").is_file() else [VOCABULARY, "merges.txt"]
+        return names if "added_tokens_decoder" in config.values else [*names, *OLDER_TOKEN_LISTS]
 
     def weight_files(self, folder: Path) -> list[Path]:
         """The files that the weights should be in, whether or not they exist."""

@@ -10,7 +10,10 @@ VOCABULARY_LAYERS = (EMBEDDINGS, "lm_head")
 
 def decoder_scopes(checkpoint: Checkpoint) -> tuple[str, ...]:
     """The decoder is the layers that lie beside the token embeddings."""
-    return tuple(f"{scope}layers." for scope in checkpoint.scopes_of(f"{EMBEDDINGS}.weight"))
+    scopes = checkpoint.scopes_of(f"{EMBEDDINGS}.weight")
+    # Tied embeddings may be stored only as the head.
+    scopes = scopes or checkpoint.scopes_of("layers.0.input_layernorm.weight")
+    return tuple(f"{scope}layers." for scope in scopes)
 
 
 @dataclass

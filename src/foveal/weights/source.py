@@ -132,6 +132,14 @@ class Weights:
         values = np.ascontiguousarray(self.array(name, inputs, outputs).T)
         return self._load([_InMemory(values)])
 
+    def tie(self, name: str, scope: "Weights", twin: str) -> bool:
+        """Whether a layer here can also serve as `twin` in `scope`, as a config asks.
+
+        A saver keeps either of two tied weights, or both. A merged fine-tune may keep two that
+        differ, and then each layer takes its own, as in transformers.
+        """
+        return self.checkpoint.tie(f"{self.prefix}{name}.weight", f"{scope.prefix}{twin}.weight")
+
     def skip(self, pattern: str) -> None:
         """Declares that the tensors matching a glob, if any, are not needed."""
         self.checkpoint.skip(self.prefix + pattern)

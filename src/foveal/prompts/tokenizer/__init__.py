@@ -10,10 +10,16 @@ from foveal.weights.layout import MISTRAL_TOKENIZER, Layout
 
 __all__ = ["TekkenTokenizer", "Tokenizer", "load_tokenizer"]
 
+CONVERSION = (
+    "If it has SentencePiece's tokenizer.model, load that with transformers' AutoTokenizer, "
+    "call save_pretrained, and give the new folder as `tokenizer`"
+)
+
 
 def load_tokenizer(folder: Path, mode: str = "auto", chat_template: str | None = None) -> Tokenizer:
     path = Layout(tokenizer=mode).tokenizer_file(folder)
     if not path.is_file():
-        raise ModelError(f"{folder} has no {path.name}")
+        remedy = "" if mode == "mistral" else f". {CONVERSION}"
+        raise ModelError(f"{folder} has no {path.name}{remedy}")
     kind = TekkenTokenizer if path.name == MISTRAL_TOKENIZER else HFTokenizer
     return kind(path, chat_template)

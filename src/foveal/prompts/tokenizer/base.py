@@ -8,6 +8,7 @@ from foveal.errors import InputError
 from foveal.inputs import Message
 from foveal.prompts.guard import Guard
 from foveal.prompts.template import ChatTemplate
+from foveal.prompts.template_files import DEFAULT
 from foveal.weights.settings import Settings
 
 
@@ -15,8 +16,13 @@ class Tokenizer(ABC):
     image_settings = Settings({}, "the tokenizer")
 
     def __init__(
-        self, named_tokens: Mapping[str, str], special: Mapping[int, str], chat_template: str | None
+        self,
+        named_tokens: Mapping[str, str],
+        special: Mapping[int, str],
+        chat_template: str | None,
+        templates: Mapping[str, str],
     ) -> None:
+        """`chat_template` is the user's choice, and `templates` are the checkpoint's, by name."""
         self.named_tokens = named_tokens
         self.bos_token = named_tokens.get("bos_token")
         self.eos_token = named_tokens.get("eos_token")
@@ -27,7 +33,9 @@ class Tokenizer(ABC):
         self._special = special
         self.all_special_ids = sorted(special)
         self.all_special_tokens = [special[id_] for id_ in self.all_special_ids]
-        self.chat_template = chat_template
+        self.templates = templates
+        self._is_template_chosen = bool(chat_template)
+        self.chat_template = templates.get(chat_template or DEFAULT, chat_template)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         require_unicode(text)
@@ -51,8 +59,15 @@ class Tokenizer(ABC):
         id_ = self._id_of(token)
         return id_ if id_ is not None and self.is_added(id_) else None
 
-    def template(self, source: str | None = None) -> ChatTemplate:
-        return ChatTemplate(source or self.chat_template, self.named_tokens)
+    def template(self, source: str | None = None, tools: object = None) -> ChatTemplate:
+        """`source` is a template, its path or its name. A chat with tools may have its own."""
+        if not source and tools is not None and not self._is_template_chosen:
+            source = self.templates.get("tool_use")
+        source = self.templates.get(source, source) if source else self.chat_template
+        if not source and self.templates:
+            names = ", ".join(self.templates)
+            raise InputError(f"this model has no default chat template: name one of {names}")
+        return ChatTemplate(source, self.named_tokens)
 
     def apply_chat_template(
         self,
@@ -64,7 +79,7 @@ class Tokenizer(ABC):
         **variables: Any,
     ) -> str | list[int]:
         """Renders as transformers does. Unlike `LLM.chat`, it does not guard the messages' text."""
-        text = self.template(chat_template).render(
+        text = self.template(chat_template, variables.get("tools")).render(
             conversation, add_generation_prompt=add_generation_prompt, **variables
         )
         return self.encode(text, add_special_tokens=False) if tokenize else text

@@ -42,7 +42,7 @@ class TekkenTokenizer(Tokenizer):
         self._control = re.compile(f"({'|'.join(map(re.escape, self._controls))})")
         names = ("bos", "eos", "pad", "unk")
         named_tokens = {f"{n}_token": controls[getattr(self._tekken, f"{n}_id")] for n in names}
-        super().__init__(named_tokens, controls, chat_template)
+        super().__init__(named_tokens, controls, chat_template, {})
 
     def encode_chat(
         self,

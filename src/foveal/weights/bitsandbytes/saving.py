@@ -15,6 +15,7 @@ from foveal.errors import InputError, ModelError
 from foveal.weights.bitsandbytes import nf4
 from foveal.weights.bitsandbytes.blocks import pack_nibbles
 from foveal.weights.bitsandbytes.stored import STATE
+from foveal.weights.layout import NAMED_TEMPLATES
 from foveal.weights.safetensors_file import PIECE_BYTES, StoredTensor
 from foveal.weights.safetensors_writer import Entry, Writer
 from foveal.weights.settings import Settings
@@ -31,6 +32,7 @@ NOT_COPIED = (
     ".h5",
     ".msgpack",
     ".onnx",
+    "adapter_config.json",  # The adapter's weights stay behind too.
 )
 ZERO_CODE = int(np.argmin(np.abs(nf4.TABLE)))
 
@@ -44,13 +46,14 @@ def save_nf4(source: Path, tensors: Mapping[str, StoredTensor], out: Path, ops: 
     try:
         draft.mkdir(parents=True)
         _write_weights(tensors, draft / "model.safetensors", ops)
-        for path in source.iterdir():
+        for path in [*source.iterdir(), *source.glob(NAMED_TEMPLATES)]:
             if path.is_file() and not path.name.endswith(NOT_COPIED):
-                shutil.copyfile(path, draft / path.name)
+                (copy := draft / path.relative_to(source)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)
         config = Settings.read(source / "config.json").values
         config = {**config, "quantization_config": _describe(tensors)}
         (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        for path in draft.iterdir():
+        for path in filter(Path.is_file, draft.rglob("*")):
             with path.open("rb") as file:
                 os.fsync(file.fileno())
         draft.rename(out)
