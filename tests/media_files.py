@@ -147,3 +147,73 @@ def video(frames, ticks=None, container="mov", display=None):
             out.mux(stream.encode(frame))
         out.mux(stream.encode(None))
     return file.getvalue()
+
+
+def icc_profile(space, tags):
+    """A version 2 profile, from the contents of its tags."""
+    tags = {b"wtpt": icc_xyz(D50), **tags}
+    table, body, start = b"", b"", 132 + 12 * len(tags)
+    for name, content in tags.items():
+        table += struct.pack(">4sII", name, start + len(body), len(content))
+        body += content + b"\0" * (-len(content) % 4)
+    kinds = b"prtrCMYKLab " if space == b"CMYK" else b"mntr" + space + b"XYZ "
+    header = struct.pack(">I4xI12s12x4s28x", start + len(body), 0x02100000, kinds, b"acsp")
+    return (
+        (header + icc_xyz(D50)[8:]).ljust(128, b"\0") + struct.pack(">I", len(tags)) + table + body
+    )
+
+
+D50 = 0.9642, 1, 0.8249
+
+
+def icc_xyz(values):
+    return struct.pack(">4s4x3i", b"XYZ ", *(round(value * 65536) for value in values))
+
+
+def icc_curve(light):
+    return (
+        struct.pack(">4s4xI", b"curv", len(light)) + np.rint(light * 65535).astype(">u2").tobytes()
+    )
+
+
+def srgb_light(signal):
+    return np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
+
+
+def srgb_signal(light):
+    return np.where(light <= 0.0031308, light * 12.92, 1.055 * light ** (1 / 2.4) - 0.055)
+
+
+def display_p3_profile():
+    """With the published colorants, which are adapted to D50."""
+    colorants = {
+        b"r": (0.51512, 0.24120, -0.00105),
+        b"g": (0.29198, 0.69225, 0.04189),
+        b"b": (0.15710, 0.06657, 0.78407),
+    }
+    tags = {c + b"XYZ": icc_xyz(xyz) for c, xyz in colorants.items()}
+    curve = icc_curve(srgb_light(np.linspace(0, 1, 1024)))
+    return icc_profile(b"RGB ", tags | {c + b"TRC": curve for c in colorants})
+
+
+def one_colour_cmyk_profile(lab):
+    """Every mixture of inks prints as this colour."""
+    ramp, identity = bytes(range(256)), struct.pack(">9i", *(65536 * np.eye(3, dtype=int)).flat)
+    colour = bytes([round(lab[0] * 2.55), lab[1] + 128, lab[2] + 128])
+    table = struct.pack(">4s4x3Bx", b"mft1", 4, 3, 2) + identity + ramp * 4 + colour * 16 + ramp * 3
+    return icc_profile(b"CMYK", {b"A2B0": table})
+
+
+def twelve_bit(jpeg):
+    """The same picture: 16 times the steps of quantization, over 16 times the range."""
+    result, at = jpeg[:2], 2
+    while (marker := jpeg[at + 1]) != 0xDA:
+        end = at + 2 + int.from_bytes(jpeg[at + 2 : at + 4])
+        body = jpeg[at + 4 : end]
+        if marker == 0xDB:
+            steps = np.frombuffer(body[1:], np.uint8).astype(">u2") * 16
+            body = bytes([body[0] | 0x10]) + steps.astype(">u2").tobytes()
+        elif marker == 0xC0:
+            marker, body = 0xC1, b"\x0c" + body[1:]
+        result, at = result + struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body, end
+    return result + jpeg[at:]

@@ -15,10 +15,10 @@ PIP = [sys.executable, "-m", "pip", "install"]
 METADATA = """Name: foveal
 Requires-Dist: numpy>=2.0
 Requires-Dist: av<99,>=15; extra == "media"
-Requires-Dist: pi-heif>=1; sys_platform == "linux" and extra == "media"
+Requires-Dist: pillow-heif>=1; sys_platform == "linux" and extra == "media"
 Requires-Dist: torch>=2.5; extra == "torch"
 """
-PACKAGES = ["av<99,>=15", 'pi-heif>=1; sys_platform == "linux"']
+PACKAGES = ["av<99,>=15", 'pillow-heif>=1; sys_platform == "linux"']
 GIT = {"vcs_info": {"vcs": "git", "commit_id": "c0ffee", "requested_revision": "main"}}
 
 

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import pickle
+import signal
 import struct
 import sys
 import threading
@@ -25,7 +26,7 @@ import media_files as files
 from families import qwen2_5_vl
 from foveal import LLM, InputError, host
 from foveal.cli import main
-from foveal.media import limits, video_file
+from foveal.media import heif, limits, video_file, worker
 from foveal.media.documents import pages_of
 from foveal.media.images import load_image
 from foveal.media.kinds import is_video
@@ -332,10 +333,10 @@ def test_no_image_waits_behind_a_video(family, monkeypatch):
     prompts = LLM(family("qwen2.5-vl").folder, max_model_len=512)._engine.prompts
     has_begun, may_end = threading.Event(), threading.Event()
 
-    def slowly(data):
+    def slowly(*arguments):
         has_begun.set()
         may_end.wait()
-        return load_video(data)
+        return load_video(*arguments)
 
     monkeypatch.setattr(items, "load_video", slowly)
     with ThreadPoolExecutor(2) as pool:
@@ -369,11 +370,18 @@ def test_no_image_passes_for_a_video(format_):
     assert not is_video(encoded(Image.new("RGB", (64, 64), (0x47,) * 3), format_))
 
 
-def test_a_heic_file_that_crashes_its_decoder_harms_no_other(doors):
+def test_a_heic_file_that_crashes_its_decoder_harms_no_other(doors, monkeypatch):
     data, upright = files.oriented("HEIC", 6)
-    # pi-heif 1.4 dies of a kind of metadata whose name is not text.
-    doors.refuse("image 0: it (is damaged|cannot)", url_part(data.replace(b"Exif", b"Exi\xff", 1)))
+
+    def crash(*_):
+        heif._worker._process.send_signal(signal.SIGSEGV)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="image 0: it is damaged"):
+        patch.setattr(worker, "send", crash)
+        doors.own(url_part(data))
     doors.show(url_part(data), upright)
+    # libheif's earlier binding died of a kind of metadata whose name is not text.
+    doors.show(url_part(data.replace(b"Exif", b"Exi\xff", 1)), upright)
 
 
 def test_a_tiff_is_its_pages_without_its_thumbnails(doors):
@@ -627,7 +635,7 @@ def test_embeddings_are_never_unpickled(doors, tmp_path):
 
 def test_only_heic_and_pdf_need_the_media_extra(monkeypatch):
     heic = encoded(IMAGE, "HEIC")
-    for module in ("pi_heif", "pypdfium2"):
+    for module in ("pillow_heif", "pypdfium2"):
         monkeypatch.setitem(sys.modules, module, None)
     assert len(pages_of(files.tiff(IMAGE, OTHER))) == 2
     for data in (heic, files.pdf(*PAGES)):

@@ -55,6 +55,7 @@ class MediaReport:
     views: int  # The pieces that the tower encodes.
     num_tokens: int  # Those that hold its embeddings.
     offset: int  # Of the first of them in the prompt.
+    omitted_frames: int = 0  # The further pages or frames of a file that was sent as one image.
 
 
 @dataclass

@@ -8,10 +8,11 @@ from functools import partial
 from PIL import ExifTags, Image
 
 from foveal.errors import InputError
-from foveal.media.image_file import open_image
-from foveal.media.images import load_image
+from foveal.media.image_file import FILE_TYPES, open_image
+from foveal.media.images import as_shown, load_image, square_size
 from foveal.media.kinds import is_pdf
 from foveal.media.limits import PAGES
+from foveal.media.resizing import Size
 
 THUMBNAIL_OR_MASK = 0b101  # Bits of a TIFF's NewSubfileType.
 
@@ -19,22 +20,59 @@ THUMBNAIL_OR_MASK = 0b101  # Bits of a TIFF's NewSubfileType.
 @dataclass(frozen=True)
 class Page:
     load: Callable[[], Image.Image]  # Upright and RGB.
+    size: Size | None = None  # From the header, so perhaps before it is turned upright.
 
 
 def pages_of(data: bytes) -> list[Page]:
     if is_pdf(data):
-        from foveal.media.pdf import count_pages, draw_page
+        from foveal.media.pdf import draw_page, page_sizes
 
-        PAGES.require(count := count_pages(data), f"it has {count} pages")
-        return [Page(partial(draw_page, data, number)) for number in range(count)]
+        return [Page(partial(draw_page, data, n), size) for n, size in enumerate(page_sizes(data))]
     with open_image(data) as image:
         if image.format != "TIFF":
-            return [Page(partial(load_image, data))]
-        return [Page(partial(_tiff_page, data, number)) for number in _tiff_frames(image)]
+            return [Page(partial(load_image, data), square_size(image))]
+        return [Page(partial(_tiff_page, data, n), size) for n, size in _tiff_pages(image).items()]
 
 
-def _tiff_frames(image: Image.Image) -> list[int]:
-    frames = []
+def header_size(source: object) -> Size | None:
+    """An image's size without decoding it, so perhaps before it is turned upright."""
+    if isinstance(source, FILE_TYPES):
+        with open_image(source) as image:
+            return square_size(image)
+    if isinstance(source, Image.Image):
+        return square_size(source)
+    return source.size if isinstance(source, Page) else None
+
+
+def load_first_frame(source: object) -> tuple[Image.Image, int]:
+    """An image, and how many further pages or frames its file has."""
+    if isinstance(source, Page):
+        return source.load(), 0
+    if isinstance(source, FILE_TYPES):
+        with open_image(source) as image:
+            count = _count_frames(image)
+            return as_shown(image, is_ours=True), count - 1
+    return load_image(source), _count_frames(source) - 1 if isinstance(source, Image.Image) else 0
+
+
+def _count_frames(image: Image.Image) -> int:
+    place = image.tell()
+    try:
+        if image.format != "TIFF":  # A JPEG's further frames are previews and gain maps.
+            return 1 if image.format == "MPO" else int(getattr(image, "n_frames", 1))
+        if not getattr(image, "is_animated", False):
+            return 1
+        try:
+            return len(_tiff_pages(image))
+        finally:
+            image.seek(place)
+    except Exception:  # There is a further frame, damaged or one too many, but the first will do.
+        return 2
+
+
+def _tiff_pages(image: Image.Image) -> dict[int, Size | None]:
+    """The size of each frame that is a page, by its number."""
+    pages: dict[int, Size | None] = {}
     for number in itertools.count():
         try:
             image.seek(number)
@@ -44,11 +82,11 @@ def _tiff_frames(image: Image.Image) -> list[int]:
             raise InputError(f"it is cut off or damaged at page {number + 1}: {error}") from error
         PAGES.require(number + 1, f"it has over {number} pages")
         if not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & THUMBNAIL_OR_MASK:
-            frames.append(number)
-    return frames or [0]
+            pages[number] = square_size(image)
+    return pages or {0: None}
 
 
 def _tiff_page(data: bytes, number: int) -> Image.Image:
     with open_image(data) as image:
         image.seek(number)
-        return load_image(image)
+        return as_shown(image, is_ours=True)

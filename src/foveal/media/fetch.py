@@ -104,6 +104,8 @@ class _Fetcher(urllib.request.AbstractHTTPHandler):
 
     def close(self) -> None:
         self._timer.cancel()
+        if self._timer.is_alive():
+            self._timer.join()
         self._hang_up()
 
     def http_open(self, request: urllib.request.Request) -> Any:

@@ -6,7 +6,7 @@ from PIL import Image
 
 from foveal.media.worker import Worker
 
-_worker = Worker("heif", "pi_heif")
+_worker = Worker("heif", "pillow_heif")
 
 
 class HeifImage(Image.Image):
@@ -17,6 +17,8 @@ class HeifImage(Image.Image):
         self._data = data
         header, _ = _worker.ask(data, decodes=False)
         self._mode, self._size = header["mode"], tuple(header["size"])
+        self.n_frames = header["images"]
+        self.info = {"icc_profile": bytes.fromhex(header["profile"]), "cicp": header["cicp"]}
 
     def load(self) -> Any:
         if self._data:

@@ -2,6 +2,8 @@
 
 import io
 import os
+import re
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TypeAlias
@@ -9,7 +11,7 @@ from typing import IO, TypeAlias
 from PIL import Image, UnidentifiedImageError
 
 from foveal.errors import InputError
-from foveal.media import limits
+from foveal.media import jpeg, limits
 from foveal.media.kinds import HEAD_BYTES, is_heif, is_pdf, is_video
 
 File: TypeAlias = bytes | bytearray | str | os.PathLike[str]
@@ -17,6 +19,9 @@ FILE_TYPES = (bytes, bytearray, str, os.PathLike)  # A file's bytes, or its path
 
 # Pillow's other decoders include some that run outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
+# Pillow passes over these boxes, which name the primaries and the transfer function.
+CODE_POINTS = {"AVIF": rb"(?s)colrnclx\0(.)\0(.)", "PNG": rb"(?s)\0\0\0\x04cICP(.)(.)"}
+METADATA_BYTES = 1 << 16
 
 
 def open_file(source: File) -> io.BytesIO | io.BufferedReader:
@@ -52,9 +57,14 @@ def open_image(source: File) -> Iterator[Image.Image]:
 def _identified(file: IO[bytes]) -> Image.Image:
     if not (head := file.read(HEAD_BYTES)):
         raise InputError("it is empty")
+    file.seek(0)
     try:
-        return Image.open(file, formats=FORMATS)
-    except UnidentifiedImageError:
+        if head.startswith(jpeg.START):
+            return jpeg.open_jpeg(file)
+        return _with_code_points(Image.open(file, formats=FORMATS), file)
+    except (UnidentifiedImageError, SyntaxError, IndexError, TypeError, struct.error) as error:
+        if head.startswith(jpeg.START):
+            raise InputError(f"it is a JPEG that is damaged, or of a rare kind: {error}") from error
         if is_heif(head):  # Only now, when it is known not to be AVIF.
             from foveal.media.heif import HeifImage
 
@@ -65,3 +75,13 @@ def _identified(file: IO[bytes]) -> Image.Image:
     if is_video(head):
         raise InputError("it is a video, which goes in a chat's `video_url` part")
     raise InputError(f"it is not an image in one of {', '.join(FORMATS)}, HEIC, or it is damaged")
+
+
+def _with_code_points(image: Image.Image, file: IO[bytes]) -> Image.Image:
+    if pattern := CODE_POINTS.get(image.format or ""):
+        place = file.tell()
+        file.seek(0)
+        if found := re.search(pattern, file.read(METADATA_BYTES)):
+            image.info["cicp"] = tuple(b"".join(found.groups()))
+        file.seek(place)
+    return image

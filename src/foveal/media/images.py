@@ -1,4 +1,4 @@
-"""One way in for images: whatever the source, upright 8-bit RGB."""
+"""One way in for images: whatever the source, what a viewer shows, in 8-bit sRGB."""
 
 import hashlib
 from typing import Any
@@ -9,7 +9,9 @@ from PIL import ExifTags, Image
 from foveal.arrays import Array
 from foveal.errors import InputError
 from foveal.media import limits
+from foveal.media.colour import to_srgb
 from foveal.media.image_file import FILE_TYPES, decoding, open_image
+from foveal.media.resizing import Size, with_square_pixels
 
 # What undoes each EXIF orientation.
 TURNS = {
@@ -21,6 +23,8 @@ TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# Where Pillow puts the pixels per unit, across and down, for one format or another.
+DENSITY_KEYS = ("dpi", "resolution", "aspect", "jfif_density")
 BAND_PIXELS = 1 << 20
 
 
@@ -28,12 +32,12 @@ def load_image(source: object) -> Image.Image:
     """Takes a PIL image, an array or tensor, a file's bytes, or its path."""
     if isinstance(source, FILE_TYPES):
         with open_image(source) as image:
-            return _upright_rgb(image)
+            return as_shown(image, is_ours=True)
     with decoding():
         if isinstance(source, Image.Image):
-            return _upright_rgb(source)
+            return as_shown(source)
         if is_array(source):
-            return _upright_rgb(_from_array(to_array(source)))
+            return as_shown(_from_array(to_array(source)))
     raise InputError(f"expected a PIL image, array, bytes or path, not {type(source).__name__}")
 
 
@@ -74,17 +78,33 @@ def _from_array(array: Array) -> Image.Image:
     return Image.fromarray(array[:, :, 0] if array.shape[2:] == (1,) else array)
 
 
-def _upright_rgb(image: Image.Image) -> Image.Image:
+def as_shown(image: Image.Image, is_ours: bool = False) -> Image.Image:
+    """An image that `is_ours` may be overwritten, which saves a large photo's copy."""
     if 0 in image.size:
         raise InputError(f"it has no pixels: its size is {image.width}x{image.height}")
     limits.require_size(*image.size)
+    limits.require_size(*(size := square_size(image)))
     image.load()  # This turns a TIFF upright already, and drops its tag.
-    result, turn = _rgb(image), _turn(image)
+    result, turn = _rgb(image, is_ours), _turn(image)
+    if result.size != size:
+        result = result.resize(size, Image.Resampling.BICUBIC)
     if turn is not None:
         result = result.transpose(turn)
-    if result is not image:
-        result.info = {}  # Or loading the result would turn it again.
+    if is_ours or result is not image:
+        result.info = {}  # Or loading the result would turn and convert it again.
     return result
+
+
+def square_size(image: Image.Image) -> Size:
+    """Its size once its pixels are square, as those of a fax are not."""
+    # Only a file's own resolution counts: an edited copy inherits one that may no longer hold.
+    density = next(filter(None, map(image.info.get, DENSITY_KEYS)), None)
+    if not (image.format and isinstance(density, tuple) and len(density) == 2 and all(density)):
+        return image.size
+    aspect = float(density[1]) / float(density[0])
+    # A TIFF has the size that it will have when upright, but the resolution of its stored rows.
+    is_sideways = getattr(image, "tag_v2", {}).get(ExifTags.Base.Orientation, 1) in range(5, 9)
+    return with_square_pixels(image.size, 1 / aspect if is_sideways else aspect)
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
@@ -95,15 +115,24 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _rgb(image: Image.Image) -> Image.Image:
+def _rgb(image: Image.Image, is_ours: bool) -> Image.Image:
+    info, alpha = image.info, None
     if image.mode[0] in "IF":
         image = _eight_bit_grey(image)
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    if image.mode == "La":
-        image = image.convert("LA")
-    white = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    if image.has_transparency_data:
+        is_grey = image.mode[0] == "L"
+        image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+        image, alpha, is_ours = (
+            image.convert("L" if is_grey else "RGB"),
+            image.getchannel("A"),
+            True,
+        )
+    image = to_srgb(image, info, in_place=is_ours)
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    if alpha is None:
+        return image
+    image.putalpha(alpha)
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
 def _eight_bit_grey(image: Image.Image) -> Image.Image:

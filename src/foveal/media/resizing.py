@@ -10,6 +10,15 @@ from foveal.arrays import Array, Floats
 Size = tuple[int, int]  # Width, height.
 
 MAX_UNCROPPED_PIXELS = 1 << 26
+# Below this range nobody would see the difference, and above it the metadata is wrong.
+MIN_PIXEL_ASPECT, MAX_PIXEL_ASPECT = 1.02, 4.5
+
+
+def with_square_pixels(size: Size, aspect: float) -> Size:
+    """`aspect` is a pixel's width over its height. The coarser side grows, so no detail is lost."""
+    if not MIN_PIXEL_ASPECT < max(aspect, 1 / aspect) <= MAX_PIXEL_ASPECT:
+        return size
+    return round(size[0] * max(aspect, 1)), round(size[1] * max(1 / aspect, 1))
 
 
 def padded_size(size: Size, max_aspect: float) -> Size:

@@ -39,6 +39,10 @@ def is_url(text: str) -> bool:
     return re.match(r"(https?|file)://|data:", text, re.I) is not None
 
 
+def is_remote(url: str) -> bool:
+    return re.match(r"\s*https?:", url, re.I) is not None
+
+
 def read_video_url(url: str, reach: Reach) -> bytes | list[bytes]:
     """A video file, or the frames that a `data:video/jpeg` URL lists between commas."""
     header = DATA_HEADER.match(url)

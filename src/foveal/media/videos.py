@@ -1,7 +1,7 @@
 """One way in for videos: a file, or frames that the caller has read already."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -72,10 +72,13 @@ class FrameSampling(NamedTuple):
         return False
 
 
-def load_video(source: Any) -> Video:
-    """Takes a file's path or bytes, a list or array of frames, or (frames, metadata)."""
+def load_video(source: Any, vet: Callable[[Size, int], object] | None = None) -> Video:
+    """Takes a file's path or bytes, a list or array of frames, or (frames, metadata).
+
+    `vet` can refuse a file's frames, by their size and number, before they are decoded.
+    """
     if isinstance(source, FILE_TYPES):
-        return VideoFile(source)
+        return VideoFile(source, vet)
     frames, metadata = source if has_metadata(source) else (source, None)
     if hasattr(metadata, "fps"):  # transformers' VideoMetadata.
         metadata = {key: getattr(metadata, key, None) for key in METADATA_KEYS}

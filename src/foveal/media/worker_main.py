@@ -1,10 +1,11 @@
 """A program that decodes PDFs and HEIC files, until its input ends.
 
 PDFium is not thread-safe, and a small file can cost it any time or memory. One wrong byte can crash
-pi-heif. This file imports nothing of Foveal's, which keeps their process small.
+libheif. This file imports nothing of Foveal's, which keeps their process small.
 """
 
 import contextlib
+import ctypes
 import json
 import math
 import resource
@@ -15,6 +16,7 @@ from typing import IO, Any
 MAX_MEMORY = 4 << 30
 MAX_EDGE = 4096  # Scanners and drawings state pages of any size.
 POINTS_PER_INCH = 72
+MAX_SIZES = 10_000
 
 Reply = tuple[dict[str, Any], bytes]
 
@@ -32,29 +34,80 @@ def receive(pipe: IO[bytes]) -> Reply:
     raise EOFError
 
 
-def _pdf(data: bytes, number: int | None = None, dpi: int = POINTS_PER_INCH) -> Reply:
-    """The count of pages, or one of them."""
+def _pdf(data: bytes, dpi: int, number: int | None = None) -> Reply:
+    """The sizes of its pages, or one of them."""
     import pypdfium2  # type: ignore[import-untyped]
 
-    with pypdfium2.PdfDocument(data) as document:
+    class Document(pypdfium2.PdfDocument):  # type: ignore[misc]
+        def get_formtype(self) -> Any:
+            """Tools that merge files keep the fields, and drop the form that lists them."""
+            return super().get_formtype() or pypdfium2.raw.FORMTYPE_ACRO_FORM
+
+    with Document(data) as document:
         if number is None:
-            return {"pages": len(document)}, b""
+            count, sizes = len(document), []
+            with contextlib.suppress(pypdfium2.PdfiumError):  # Drawing that page will tell of it.
+                for points in map(document.get_page_size, range(min(count, MAX_SIZES))):
+                    sizes.append([math.ceil(side * _scale(points, dpi)) for side in points])
+            return {"pages": count, "sizes": sizes}, b""
         document.init_forms()  # Or what has been filled in would be missing.
         page = document[number]
-        scale = min(dpi / POINTS_PER_INCH, MAX_EDGE / max(page.get_size()))
-        # Sizes are rounded up, so a product that should be whole must not come out above.
-        bitmap = page.render(math.nextafter(scale, 0), rev_byteorder=True)
+        if font := _missing_font(page, pypdfium2.raw):
+            raise ValueError(
+                f"its text needs the font {font!a}, which is not in the file, and no font on this "
+                "host has those characters. Embed it, or install one such as Noto Sans CJK"
+            )
+        bitmap = page.render(_scale(page.get_size(), dpi), rev_byteorder=True)
         return {"mode": "RGB", "size": (bitmap.width, bitmap.height)}, bytes(bitmap.buffer)
+
+
+def _scale(points: tuple[float, float], dpi: int) -> float:
+    # Sizes are rounded up, so a product that should be whole must not come out above.
+    return math.nextafter(min(dpi / POINTS_PER_INCH, MAX_EDGE / max(points)), 0)
+
+
+def _missing_font(page: Any, pdfium: Any) -> str | None:
+    """The font of a letter that PDFium would leave blank. Such a letter's box is a mere line."""
+    text, unseen = (
+        page.get_textpage(),
+        (pdfium.FPDF_TEXTRENDERMODE_INVISIBLE, pdfium.FPDF_TEXTRENDERMODE_CLIP),
+    )
+    for index in range(text.count_chars()):
+        left, bottom, right, top = text.get_charbox(index)
+        thickness, length = sorted((right - left, top - bottom))
+        if thickness > length / 100:
+            continue
+        code, run = (
+            pdfium.FPDFText_GetUnicode(text, index),
+            pdfium.FPDFText_GetTextObject(text, index),
+        )
+        is_letter = code <= sys.maxunicode and chr(code).isalnum()
+        if not (run and is_letter) or pdfium.FPDFTextObj_GetTextRenderMode(run) in unseen:
+            continue
+        font, name = pdfium.FPDFTextObj_GetFont(run), ctypes.create_string_buffer(256)
+        pdfium.FPDFFont_GetBaseFontName(font, name, len(name))
+        # A Type 3 font, whose glyphs are always in the file, has no name.
+        is_absent = name.value and not pdfium.FPDFFont_GetIsEmbedded(font)
+        if is_absent and not pdfium.FPDFFont_GetGlyphPath(font, code, 1):
+            return name.value.decode(errors="replace")
+    return None
 
 
 def _heif(data: bytes, decodes: bool) -> Reply:
     """The primary image, upright."""
-    import pi_heif  # type: ignore[import-untyped]
+    import pillow_heif
 
-    image = pi_heif.open_heif(data)
+    image: Any = pillow_heif.open_heif(data)
     # A copy, since the view would outlive its memory. It comes first, as it can change the size.
     pixels = bytes(image.data) if decodes else b""
-    return {"mode": image.mode, "size": image.size}, pixels
+    points = image.info.get("nclx_profile")
+    return {
+        "mode": image.mode,
+        "size": image.size,
+        "images": len(image),
+        "profile": image.info.get("icc_profile", b"").hex(),
+        "cicp": points and (points["color_primaries"], points["transfer_characteristics"]),
+    }, pixels
 
 
 def _answer(fields: dict[str, Any], data: bytes) -> Reply:

@@ -44,6 +44,7 @@ class Item:
     size: Size | None = None  # After resizing, if the first view is only a part of it.
     original_size: Size | None = None  # Set by the shared code.
     frames: int = 1
+    omitted_frames: int = 0  # Set by the shared code.
 
     @property
     def nbytes(self) -> int:

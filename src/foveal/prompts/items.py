@@ -4,6 +4,7 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -13,19 +14,25 @@ import numpy as np
 from foveal import checks, host
 from foveal.arrays import Array, Floats
 from foveal.errors import InputError
-from foveal.media.documents import Page
+from foveal.media.documents import header_size, load_first_frame
 from foveal.media.image_file import FILE_TYPES
-from foveal.media.images import is_array, load_image, pixel_digest
+from foveal.media.images import is_array, pixel_digest
 from foveal.media.limits import FILE_BYTES
-from foveal.media.urls import Reach, read_url, read_video_url, require_listable
+from foveal.media.resizing import Size
+from foveal.media.urls import Reach, is_remote, read_url, read_video_url, require_listable
 from foveal.media.videos import has_metadata, load_video
 from foveal.models.processor import Item, Processor
+from foveal.notices import warn_once
 from foveal.options import EngineOptions
 from foveal.prompts.budget import Budget
 from foveal.prompts.sources import Source
 
 MAX_HELD_BYTES = 512 << 20  # About how much the items of unfinished requests may take.
 MAX_UUIDS = 1 << 16
+FIRST_FRAME_ONLY = (
+    "an image has several pages or frames, and the model sees only the first, as %a in the reply's "
+    "media tells. Send a TIFF in a `file` part, or an animation as a video"
+)
 
 
 class Terms(NamedTuple):
@@ -112,6 +119,16 @@ class ItemLoader:
             self.cache.name(_key(modality, source.uuid, terms), key)
         return key, item
 
+    def least_tokens(self, source: Source, terms: Terms) -> int:
+        """What an image takes at least, from its header. 0 if that needs a download, or is bad."""
+        data = source.data
+        with suppress(InputError):
+            if source.strings_are_urls and isinstance(data, str):
+                data = None if is_remote(data) else read_url(data, self._reach)
+            if (size := header_size(data)) and all(size):
+                return min(self._fitted(each, terms)[1] for each in {size, (size[1], size[0])})
+        return 0
+
     def _from_uuid(self, modality: str, uuid: str | None, terms: Terms) -> tuple[str, Item]:
         if uuid is None:
             raise InputError("it is missing: give its URL or its content, or a cached uuid")
@@ -134,20 +151,33 @@ class ItemLoader:
     ) -> tuple[str, Item]:
         data = self._fetched(source.data, modality) if source.strings_are_urls else source.data
         processor, options = self.processor, terms.options
+
+        def vet(size: Size, frames: int) -> None:
+            require_room(processor.slots(modality, processor.dummy_video(options, size, frames)))
+
         with self._decoders[modality]:
             if modality == "video":
-                video = load_video(data)
-                size, content = video.size, video.digest()
+                video = load_video(data, vet)
+                size, omitted, content = video.size, 0, video.digest()
                 process = partial(processor.process_video, video)
             else:
-                image = data.load() if isinstance(data, Page) else load_image(data)
-                options = terms.budget.fit(processor, options, image.size)
-                require_room(processor.slots(modality, processor.dummy(options, image.size)))
+                image, omitted = load_first_frame(data)
+                options, tokens = self._fitted(image.size, terms)
+                require_room(tokens)
                 size, content = image.size, pixel_digest(image)
                 process = partial(processor.process, image)
-            key = _key(modality, options, terms.salt, content=content)
-            item = self.cache.get(key)
-            return key, item or self.cache.add(key, replace(process(options), original_size=size))
+                if omitted:
+                    warn_once(FIRST_FRAME_ONLY, "omitted_frames")
+            key = _key(modality, options, omitted, terms.salt, content=content)
+            if item := self.cache.get(key):
+                return key, item
+            item = replace(process(options), original_size=size, omitted_frames=omitted)
+            return key, self.cache.add(key, item)
+
+    def _fitted(self, size: Size, terms: Terms) -> tuple[Any, int]:
+        """The options for an image of this size, and the tokens that it then takes."""
+        options = terms.budget.fit(self.processor, terms.options, size)
+        return options, self.processor.slots("image", self.processor.dummy(options, size))
 
     def _fetched(self, data: object, modality: str) -> object:
         """With every URL replaced by its bytes. Within a video, a URL is that of a frame."""

@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,14 +15,19 @@ from foveal.options import EngineOptions
 from foveal.prompts.budget import NAME as BUDGET
 from foveal.prompts.budget import Budget
 from foveal.prompts.items import ItemLoader, Terms
+from foveal.prompts.length import overflow
 from foveal.prompts.limits import DEFAULT_FRAME_SIZE, read_limit
 from foveal.prompts.placement import Loaded
-from foveal.prompts.sources import Sources
+from foveal.prompts.sources import Source, Sources
 from foveal.prompts.tokenizer import Tokenizer
 
 Queues = dict[str, deque[Loaded]]  # By modality.
 
 LARGEST_FRAME = (8192, 8192)
+REMEDIES = {
+    "image": f"Send fewer images or pages, or lower {BUDGET}",
+    "video": "Send a shorter video, or lower num_frames or fps in mm_processor_kwargs",
+}
 
 
 class PromptMedia:
@@ -154,19 +160,27 @@ class PromptMedia:
                 raise InputError(f"fps must be one rate, or one for each video, not {rates}")
         options = self.processor.options(chosen)
         queues: Queues = {modality: deque() for modality in self._placeholders}
+
+        def terms(source: Source) -> Terms:
+            return Terms(options, Budget(tokens, source.is_low_detail), salt)
+
+        # Where the images might not fit, their headers tell before the first is decoded.
+        images, total = sources.get("image", ()), 0
+        if len(images) > 1 and len(images) * self._most_image_tokens(options) >= max_length:
+            for number, source in enumerate(images):
+                with _blaming("image", number, source):
+                    least = self.loader.least_tokens(source, terms(source))
+                    _require_room("image", total, max_length, least)
+                total += least
         total = 0
         for modality, queue in queues.items():
             for number, source in enumerate(sources.get(modality, ())):
                 if rates and modality == "video":
                     options = self.processor.options(chosen | {"fps": rates[number]})
-                require_room = partial(_require_room, total, max_length)
-                terms = Terms(options, Budget(tokens, source.is_low_detail), salt)
-                try:
-                    key, item = self.loader.load(modality, source, terms, require_room)
+                require_room = partial(_require_room, modality, total, max_length)
+                with _blaming(modality, number, source):
+                    key, item = self.loader.load(modality, source, terms(source), require_room)
                     require_room(slots := self.processor.slots(modality, item))
-                except InputError as error:
-                    origin = f", {source.origin}" if source.origin else ""
-                    raise InputError(f"{modality} {number}{origin}: {error}") from error
                 layout = item.label.replace("{}", str(number)) + item.text
                 queue.append(Loaded(modality, key, item, layout, self.slot_ids[modality], slots))
                 total += slots
@@ -178,10 +192,14 @@ class PromptMedia:
         return {k: v for k, v in self._defaults.items() if k not in replaced} | dict(overrides)
 
     def _most_tokens(self, options: Any) -> dict[str, int]:
-        items = {"image": self.processor.dummy(options, None)}
+        most = {"image": self._most_image_tokens(options)}
         if "video" in self._placeholders:
-            items["video"] = self.processor.dummy_video(options, LARGEST_FRAME, 1)
-        return {modality: self.processor.slots(modality, item) for modality, item in items.items()}
+            frame = self.processor.dummy_video(options, LARGEST_FRAME, 1)
+            most["video"] = self.processor.slots("video", frame)
+        return most
+
+    def _most_image_tokens(self, options: Any) -> int:
+        return self.processor.slots("image", self.processor.dummy(options, None))
 
     def _require_one_each(
         self, order: Sequence[str], items: Mapping[str, Sequence[object]]
@@ -203,13 +221,22 @@ def frame_options(media_io_kwargs: object) -> dict[str, Any]:
     return {"do_sample_frames": False} if given and not limits else limits
 
 
-def _require_room(taken: int, max_length: int, tokens: int) -> None:
+def _require_room(modality: str, taken: int, max_length: int, tokens: int) -> None:
     if taken + tokens >= max_length:
-        raise InputError(
-            f"with it, the prompt's media take {taken + tokens} tokens, "
-            f"but max_model_len is {max_length}. "
-            f"Send fewer, or lower {BUDGET} or a video's num_frames"
+        raise overflow(
+            max_length,
+            f"with this {modality}, the prompt's media take {taken + tokens} tokens, "
+            f"but max_model_len is {max_length}. {REMEDIES[modality]}",
         )
+
+
+@contextmanager
+def _blaming(modality: str, number: int, source: Source) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        origin = f", {source.origin}" if source.origin else ""
+        raise InputError(f"{modality} {number}{origin}: {error}") from error
 
 
 def _budget(options: dict[str, Any], most: int | None) -> Budget:

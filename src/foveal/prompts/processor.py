@@ -12,7 +12,7 @@ from foveal.inputs import Message
 from foveal.media import limits
 from foveal.prompts.chat import ChatOptions, ChatRenderer
 from foveal.prompts.guard import unmarked
-from foveal.prompts.length import require_bounded
+from foveal.prompts.length import require_bounded, require_may_fit, too_long
 from foveal.prompts.media import PromptMedia
 from foveal.prompts.placement import Loaded, PlaceholderRange, Positions, locate
 from foveal.prompts.sources import Sources, prompt_sources, require_modality
@@ -132,6 +132,8 @@ class PromptProcessor:
     ) -> tuple[list[int], list[PlaceholderRange]]:
         for modality in sources:
             require_modality(modality, self._placeholders)
+        if isinstance(body, str) and self._must_fit and tokenization.keep_last is None:
+            require_may_fit(body, self.tokenizer.encode, self._max_length)
         items: list[Loaded] = []
         if self.media:
             body, items = self.media.expand(body, sources, overrides, self._max_length, salt)
@@ -149,10 +151,7 @@ class PromptProcessor:
         if self._must_fit and not body:
             raise InputError("the prompt is empty")
         if self._must_fit and len(body) >= self._max_length:
-            raise InputError(
-                f"the prompt has {len(body)} tokens, but max_model_len is {self._max_length}, "
-                "and that must leave room for the answer. Shorten the prompt"
-            )
+            raise too_long(self._max_length, len(body))
         ranges = locate(body, items, self.media.slot_ids.values()) if self.media and items else []
         return body, ranges
 
