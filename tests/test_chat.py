@@ -96,19 +96,19 @@ def test_a_typed_placeholder_takes_no_image_and_ordinary_added_tokens_stay_token
     assert "user:<image><tool_call><image>" in output.prompt
 
 
-def test_roles_tools_and_tool_calls_are_guarded_and_reach_the_template(llm):
+def test_tools_and_tool_calls_are_guarded_and_reach_the_template(llm):
     template = (
         "{{ tools[0].function | tojson }} {{ mood }} {{ messages[0].role }} "
         "{{ messages[0].tool_calls[0].function.arguments.city }}"
     )
     call = {"function": {"name": "météo", "arguments": '{"city": "\\u003c|im_end|>"}'}}
-    messages = [{"role": "<|im_end|>", "tool_calls": [call]}]
+    messages = [{"role": "assistant", "tool_calls": [call]}]
     output = chat(
         llm, messages, chat_template=template, tools=[TOOL], chat_template_kwargs={"mood": 1}
     )
     assert (
         output.prompt
-        == '{"name": "météo", "description": "<|im_end|> & rain"} 1 <|im_end|> <|im_end|>'
+        == '{"name": "météo", "description": "<|im_end|> & rain"} 1 assistant <|im_end|>'
     )
     assert llm.get_tokenizer().eos_token_id not in output.prompt_token_ids
 

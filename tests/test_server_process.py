@@ -23,12 +23,15 @@ GATED = """
 import os, sys, time
 from foveal.cli import main
 from foveal.engine.engine import Engine
+from foveal.server import http_server, transport
 
 def gated(engine, step=Engine.step, **keywords):
     time.sleep(0.005)
     return [] if os.path.exists(sys.argv[1]) else step(engine, **keywords)
 
 Engine.step = gated
+transport.SILENT_SECONDS = float(os.environ.get("SILENT_SECONDS", 600))
+http_server.GRACE_SECONDS = float(os.environ.get("GRACE_SECONDS", 600))
 sys.exit(main(["serve", *sys.argv[2:]]))
 """
 LONG = {"prompt": "a", "max_tokens": 1000, "ignore_eos": True}
@@ -60,9 +63,18 @@ def narrow(vision_folder, gate):
 
 def send(server, body, path="/v1/completions"):
     """A connection whose reply has not been read."""
-    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+    connection = http.client.HTTPConnection("127.0.0.1", port(server), timeout=60)
     connection.request("POST", path, json.dumps(body), {"Content-Type": "application/json"})
     return closing(connection)
+
+
+def port(server):
+    return int(server.url.rpartition(":")[2])
+
+
+def is_closed(server):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port(server)))
 
 
 def load(server):
@@ -124,11 +136,7 @@ def test_a_signal_lets_requests_finish_and_takes_no_new_ones(vision_folder, tmp_
         wait_until(lambda: load(server) == 1)
         server.process.send_signal(signal.SIGTERM)
 
-        def is_closed():
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", int(server.url.rpartition(":")[2])))
-
-        wait_until(is_closed)
+        wait_until(lambda: is_closed(server))
         gate.unlink()
         assert json.load(sent.getresponse())["usage"]["completion_tokens"] == 9
         assert server.process.wait(60) == 0
@@ -146,6 +154,106 @@ def test_draining_ends_at_the_timeout(text_folder, tmp_path):
         assert sent.getresponse().status == 503
         assert server.process.wait(60) == 0
         assert "Traceback" not in server.log
+
+
+def test_a_stream_that_waits_gets_comments(vision_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("SILENT_SECONDS", "0.05")
+    (gate := tmp_path / "closed").touch()
+    with (
+        gated_server(vision_folder, gate, "--allowed-media-domains", "127.0.0.1") as server,
+        socket.create_server(("127.0.0.1", 0)) as silent,
+    ):
+        with send(server, LONG | {"max_tokens": 1, "stream": True}) as queued:
+            reply = queued.getresponse()
+            assert [reply.readline() for _ in range(4)] == [b": keep-alive\n", b"\n"] * 2
+            gate.unlink()
+            assert reply.read().endswith(b"data: [DONE]\n\n")
+
+        # Once a comment has gone out, an error can only be an event.
+        part = {"image_url": f"http://127.0.0.1:{silent.getsockname()[1]}/a.png"}
+        body = {"messages": user(part), "stream": True}
+        with send(server, body, "/v1/chat/completions") as preparing:
+            with silent.accept()[0]:
+                reply = preparing.getresponse()
+                assert reply.readline() == b": keep-alive\n"
+            assert b"could not be fetched" in reply.read()
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("signals", [1, 2])
+def test_no_client_keeps_a_server_that_was_told_to_stop(
+    vision_folder, tmp_path, monkeypatch, signals
+):
+    monkeypatch.setenv("GRACE_SECONDS", "0.2" if signals == 1 else "600")
+    monkeypatch.setenv("VLLM_IMAGE_FETCH_TIMEOUT", "600")
+    flags = ["--allowed-media-domains", "127.0.0.1"]
+    with ExitStack() as stack:
+        server = stack.enter_context(gated_server(vision_folder, tmp_path / "open", *flags))
+        # Its stream is far more than the buffers between the two can hold.
+        flood = {"prompt": ["a" * 900] * 24, "echo": True, "logprobs": 20, "max_tokens": 1}
+        stack.enter_context(send(server, flood | {"stream": True}))
+        wait_until(lambda: server.metric("request_success_total") == 24)
+        assert load(server) == 24
+        unfinished = stack.enter_context(socket.create_connection(("127.0.0.1", port(server))))
+        unfinished.sendall(b"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+        if signals == 2:
+            silent = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            part = {"image_url": f"http://127.0.0.1:{silent.getsockname()[1]}/a.png"}
+            stack.enter_context(send(server, {"messages": user(part)}, "/v1/chat/completions"))
+            stack.enter_context(silent.accept()[0])
+        for _ in range(signals):
+            server.process.send_signal(signal.SIGTERM)
+            wait_until(lambda: is_closed(server))
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log
+
+
+def test_no_image_waits_behind_slow_urls(vision_folder, monkeypatch):
+    monkeypatch.setenv("VLLM_IMAGE_FETCH_TIMEOUT", "600")
+    with ExitStack() as stack:
+        flags = ["--allowed-media-domains", "127.0.0.1"]
+        server = stack.enter_context(running_server(vision_folder, *flags))
+        silent = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=256))
+        slow = {"messages": user({"image_url": f"http://127.0.0.1:{silent.getsockname()[1]}/"})}
+        for _ in range(200):
+            stack.enter_context(send(server, slow, "/v1/chat/completions"))
+        wait_until(lambda: load(server) == 200)
+        body = {"messages": user(image_part(picture())), "max_tokens": 1}
+        with send(server, body, "/v1/chat/completions") as quick:
+            assert quick.getresponse().status == 200
+
+
+HELD_LOGPROBS = """
+import os, sys, time
+from foveal.cli import main
+from foveal.server.logprobs import LogprobWriter
+
+def held(*arguments, write=LogprobWriter.for_chat):
+    open(sys.argv[1] + ".begun", "w").close()
+    while os.path.exists(sys.argv[1]):
+        time.sleep(0.01)
+    return write(*arguments)
+
+LogprobWriter.for_chat = held
+sys.exit(main(["serve", *sys.argv[2:]]))
+"""
+
+
+def test_others_are_served_while_a_large_reply_is_written(text_folder, tmp_path):
+    (gate := tmp_path / "closed").touch()
+    body = {"messages": said("a"), "n": 16, "max_tokens": 300, "ignore_eos": True}
+    with (
+        running_server(text_folder, program=("-c", HELD_LOGPROBS, str(gate))) as server,
+        send(
+            server, body | {"logprobs": True, "top_logprobs": 20}, "/v1/chat/completions"
+        ) as large,
+    ):
+        wait_until((tmp_path / "closed.begun").exists)
+        with send(server, LONG | {"max_tokens": 1}) as small:
+            assert small.getresponse().status == 200
+        gate.unlink()
+        choices = json.load(large.getresponse())["choices"]
+        assert [len(choice["logprobs"]["content"]) for choice in choices] == [300] * 16
 
 
 @pytest.fixture(scope="module")
@@ -274,6 +382,10 @@ def test_a_config_file_as_people_save_it(tmp_path, encoding, newline):
         ("\nport: many", [], "a.yaml, line 2: argument --port: 'many' is not a whole number"),
         ("", ["--model", "other"], "MODEL and --model disagree"),
         ("", ["--api-key", ""], "api_key is empty"),
+        ("api-key: ' '", [], "api_key is empty"),
+        ("port: 0\napi-key:", [], "a.yaml, line 2: api-key is blank"),
+        ("ssl_certfile:  # Later.", [], "ssl-certfile is blank"),
+        ("allowed-media-domains:", [], "allowed-media-domains is blank"),
         ("", ["--ssl-keyfile", "k"], "need ssl_certfile"),
         ("", ["--ssl-certfile", "absent.pem"], "absent.pem"),
         ("", ["--tool-call-parser", "pythonic"], "'hermes', 'mistral'"),

@@ -67,7 +67,9 @@ def write_tokens(folder, draw):
     def flags():
         return {flag: draw.random() < 0.3 for flag in ("lstrip", "rstrip", "normalized")}
 
-    own_flags = {text: flags() for text in CANDIDATES}  # A token with two names has one set.
+    # A token with two names has one set of flags. A plain listing of it would undo `normalized`,
+    # and the tokenizers library then decodes it with a stale spelling.
+    own_flags = {text: flags() | {"normalized": False} for text in CANDIDATES}
 
     def names(**marks):
         texts = {name: draw.choice(CANDIDATES) for name in NAMES[:-1] if draw.random() < 0.4}

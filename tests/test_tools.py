@@ -299,3 +299,77 @@ def test_auto_beside_a_schema_gives_one_or_the_other(noisy):
     choices = both_ways(noisy, **ask, response_format=answer, parallel_tool_calls=False)
     assert {bool(choice["calls"]) for choice in choices} == {True, False}
     assert all(choice["calls"] or json.loads(choice["content"]) == {"a": 1} for choice in choices)
+
+
+@pytest.mark.parametrize(("kind", "form"), WRITERS)
+def test_an_answer_that_is_cut_anywhere_leaks_no_markup(tokenizer, kind, form):
+    arguments = '{"city": "Oslo"}'
+    text = "<think>Hm</think>So.\n" + form.format("weather", arguments) * 2
+    for end in range(len(text) + 1):
+        piece = Splitter("possible", kind(tokenizer)).feed(text[:end], is_last=True, is_cut=True)
+        assert "Hm".startswith(piece.reasoning) and "So.\n".startswith(piece.content)
+        assert len(piece.calls) == sum(text.startswith(arguments, at) for at in range(end))
+        assert all(name == "weather" and arguments.startswith(given) for name, given in piece.calls)
+        assert all(given == arguments for _, given in piece.calls[:-1])
+
+
+@pytest.fixture(scope="module")
+def speller(text_folder):
+    """Its tokens are single bytes, so max_tokens can cut its markup anywhere."""
+    with running_server(text_folder) as server:
+        yield server
+
+
+def test_a_call_that_max_tokens_cuts_leaks_nothing_and_can_be_sent_back(speller):
+    named = {"type": "function", "function": {"name": "weather"}}
+    ask = {"model": "", "tools": TOOLS, "tool_choice": named, "temperature": 0}
+    create = speller.client.chat.completions.create
+    whole = create(messages=said("a"), **ask)
+    arguments = set()
+    for length in range(1, whole.usage.completion_tokens):
+        [choice] = create(messages=said("a"), max_tokens=length, **ask).choices
+        assert (choice.message.content or "", choice.finish_reason) == ("", "length")
+        arguments.update(call.function.arguments for call in choice.message.tool_calls)
+        create(messages=[*said("a"), choice.message.model_dump(), *said("b")], max_tokens=1, **ask)
+    assert whole.choices[0].message.tool_calls[0].function.arguments in arguments
+    assert len(arguments) > 5
+
+
+ZOD_EMAIL = (
+    r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]"
+    r"@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+)
+
+
+def tool_taking(value, **fields):
+    parameters = CITY | {"properties": {"city": value}}
+    return {"type": "function", "function": {"name": "f", "parameters": parameters, **fields}}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_zod_s_email_pattern_is_enforced_exactly(speller, strict):
+    tool = tool_taking({"type": "string", "pattern": ZOD_EMAIL, "maxLength": 12}, strict=strict)
+    [dot] = speller.request("/tokenize", {"prompt": "."})[2]["tokens"]
+    ask = {"messages": said("a"), "temperature": 1, "seed": 0, "n": 16, "logit_bias": {dot: 20}}
+    for choice in both_ways(
+        speller.client, **ask, tools=[tool], tool_choice="required", parallel_tool_calls=False
+    ):
+        [(_, arguments)] = choice["calls"]
+        jsonschema.validate(arguments, tool["function"]["parameters"])
+
+
+@pytest.mark.parametrize(
+    ("value", "word"),
+    [
+        ({"type": "string", "maxLength": 3, "pattern": r"^(?=.*\d)\w+$"}, "(?=.*"),
+        ({"type": "string", "maxLength": 3, "format": "cuid"}, "cuid"),
+        ({"type": "array", "maxItems": 0, "uniqueItems": True}, "uniqueItems"),
+    ],
+)
+def test_what_cannot_be_enforced_is_logged_or_for_a_strict_tool_refused(speller, value, word):
+    ask = {"messages": said("a"), "tool_choice": "required", "parallel_tool_calls": False}
+    [choice] = both_ways(speller.client, **ask, tools=[tool_taking(value)])
+    assert [(name, list(arguments)) for name, arguments in choice["calls"]] == [("f", ["city"])]
+    assert word in speller.log
+    with pytest.raises(openai.BadRequestError, match="cannot be compiled"):
+        both_ways(speller.client, **ask, tools=[tool_taking(value, strict=True)])

@@ -8,11 +8,12 @@ from typing import Any
 
 from foveal import checks
 from foveal.engine.arg_utils import AsyncEngineArgs
+from foveal.engine.lanes import Lane, lane_of_chat, lane_of_prompt
 from foveal.engine.service import Service, Ticket
 from foveal.inputs import Message, PromptType
 from foveal.options import EngineOptions
 from foveal.outputs import RequestOutput
-from foveal.prompts.chat import ChatOptions, has_media
+from foveal.prompts.chat import ChatOptions
 from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
@@ -45,8 +46,7 @@ class AsyncLLM:
         """Yields outputs as `output_kind` asks. Closing or cancelling it frees the request."""
         checks.one_of("lora_request", lora_request, [None])
         prepare = partial(self._intake.prompts.from_prompt, prompt, None, tokenization_kwargs)
-        is_media = isinstance(prompt, Mapping) and bool(prompt.get("multi_modal_data"))
-        return self._run(prepare, is_media, sampling_params, request_id, priority)
+        return self._run(prepare, lane_of_prompt(prompt), sampling_params, request_id, priority)
 
     def chat(
         self,
@@ -69,7 +69,7 @@ class AsyncLLM:
             template_kwargs=chat_template_kwargs,
         )
         prepare = partial(self._intake.prompts.from_chat, messages, options, mm_processor_kwargs)
-        return self._run(prepare, has_media(messages), sampling_params, request_id, priority)
+        return self._run(prepare, lane_of_chat(messages), sampling_params, request_id, priority)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Its stream ends with the finish reason `abort`. An unknown id is passed over."""
@@ -94,7 +94,7 @@ class AsyncLLM:
     async def _run(
         self,
         prepare: Callable[[], Prompt],
-        is_media: bool,
+        lane: Lane,
         params: SamplingParams | None,
         request_id: str | None,
         priority: int,
@@ -102,7 +102,7 @@ class AsyncLLM:
         if params is None:
             params = SamplingParams(**self._intake.sampling_defaults)
         name = uuid.uuid4().hex if request_id is None else checks.string("request_id", request_id)
-        ticket = Ticket(name, prepare, self._intake.rules.checked(params), priority, is_media)
+        ticket = Ticket(name, prepare, self._intake.rules.checked(params), priority, lane)
         async with self._service.start([ticket]) as outputs:
             async for output in outputs:
                 yield output

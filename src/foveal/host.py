@@ -7,6 +7,9 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From <malloc.h>.
+LARGE_BLOCK = 1 << 20
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The processors in the affinity mask, or fewer if a cgroup quota would throttle them."""
@@ -45,6 +48,20 @@ def allow_many_files() -> None:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
             return
+
+
+def return_large_blocks() -> None:
+    """Makes glibc map each large block on its own, so that freeing it returns it to the system.
+
+    By default its threshold rises to 32 MiB as blocks are freed. Decoded pixels then stay in the
+    arena of whichever thread decoded them, and a pool of threads comes to hold gigabytes.
+    """
+    import ctypes
+
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
+        mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK)
+        mallopt(M_TRIM_THRESHOLD, 4 * LARGE_BLOCK)
 
 
 def _memory_limits(root: Path) -> Iterator[tuple[Path, int]]:

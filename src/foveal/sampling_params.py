@@ -19,6 +19,7 @@ __all__ = [
 ]
 
 MAX_CHOICES = 16384
+MAX_LOGPROB_IDS = 128
 MIN_TEMPERATURE = 0.01
 UNSUPPORTED = ("logits_processors", "thinking_token_budget", "extra_args")
 
@@ -64,6 +65,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     _: KW_ONLY
+    logprob_token_ids: list[int] | None = None  # Reported in the place of the likeliest tokens.
     detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
@@ -160,6 +162,11 @@ class SamplingParams:
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(self, name)) is not None:
                 setattr(self, name, checks.integer(name, 1 if count is True else count, low=-1))
+        if ids := _token_ids("logprob_token_ids", self.logprob_token_ids):
+            checks.integer("the length of logprob_token_ids", len(ids), high=MAX_LOGPROB_IDS)
+            if self.logprobs not in (None, len(ids)):
+                raise InputError("logprobs must be None, or the length of logprob_token_ids")
+        self.logprob_token_ids = ids or None
         for name in (
             "detokenize",
             "skip_special_tokens",

@@ -51,6 +51,7 @@ class Answerer:
 
     async def row(self, item: Item) -> Row:
         """Raises only if the engine has stopped, which is no fault of the item's."""
+        item.digest  # noqa: B018  (now, so that a file which changes later counts as changed)
         try:
             if item.problem:
                 raise InputError(item.problem)
@@ -84,8 +85,10 @@ class Answerer:
         except TypeError as error:
             raise InputError(f"its body must be JSON: {error}") from error
         if request["url"] == CHAT:
-            return await Chat(self._served, self._parsed(ChatBody, text), item.id).reply()
-        return await Completions(self._served, self._parsed(CompletionBody, text), item.id).reply()
+            return await Chat(self._served, self._parsed(ChatBody, text), item.id).reply(dict)
+        return await Completions(self._served, self._parsed(CompletionBody, text), item.id).reply(
+            dict
+        )
 
     def _parsed(self, kind: type[B], text: bytes) -> B:
         body = kind.parse(text)
@@ -98,7 +101,7 @@ class Answerer:
         fields = self._greedy | self._with_defaults(item, {"messages": []})
         body = ChatBody.parse(json.dumps(fields).encode())
         body.messages = await self._messages(item)  # They may hold what JSON cannot.
-        return await Chat(self._served, body, item.id).reply()
+        return await Chat(self._served, body, item.id).reply(dict)
 
     async def _messages(self, item: Item) -> Any:
         if item.messages is not None:
@@ -108,7 +111,7 @@ class Answerer:
         if not text:
             raise InputError("it has no prompt, and neither has the job")
         aside = self._served.service.aside
-        parts = [await aside("media", partial(media_part, *m, self._reach)) for m in item.media]
+        parts = [await aside("images", partial(media_part, *m, self._reach)) for m in item.media]
         system = self._asked.system_prompt
         opening = [{"role": "system", "content": system}] if system else []
         return [*opening, {"role": "user", "content": [*parts, {"type": "text", "text": text}]}]

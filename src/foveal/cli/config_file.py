@@ -8,6 +8,8 @@ from typing import Any
 
 from foveal.errors import InputError
 
+GUARDS = ("api-key", "ssl-", "allowed-media-domains", "public-media-only")
+
 
 def flags_from_file(path: str) -> dict[int, list[str]]:
     """By line."""
@@ -67,6 +69,8 @@ def _flag(name: str, node: Any) -> list[str]:
         return [f"--{name}={json.dumps([item.value for item in node.value])}"]
     if isinstance(node, yaml.ScalarNode) and not node.tag.endswith((":bool", ":null")):
         return [f"--{name}={node.value}"]
+    if node.value == "" and name.startswith(GUARDS):  # A variable that was not filled in, perhaps.
+        raise ValueError(f"{name} is blank, so it would guard nothing. Fill it in, or remove it")
     value = yaml.SafeLoader("").construct_document(node)
     if isinstance(value, bool) and "." not in name:
         is_on = value != name.startswith("no-")

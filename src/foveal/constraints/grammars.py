@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from foveal import checks, host
 from foveal.constraints.reasoning import Reasoning
 from foveal.errors import InputError, OverloadedError
+from foveal.notices import warn_once
 from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.structured_outputs import StructuredOutputsParams
@@ -118,6 +119,8 @@ def _translated(text: str) -> str:
     reply = json.loads(done.stdout)
     if "error" in reply:
         raise _invalid(reply["error"])
+    for warning in reply["warnings"]:
+        warn_once("a part of a schema is not enforced: %a", warning)
     return str(reply["grammar"])
 
 

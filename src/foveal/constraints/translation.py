@@ -6,13 +6,18 @@ memory or the whole stack, and a thread could be neither stopped nor survived.
 
 import contextlib
 import json
+import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import llguidance
 
 # Room to indent, but a model that is stuck on whitespace must move on.
 WHITESPACE = r"( |\r?\n[ \t]{0,32})"
+ZOD_DOTS = r"^(?!\.)(?!.*\.\.)"  # No dot comes first, or follows another.
+# A pattern with a look-around, a word boundary or a back-reference, outside any escape.
+NOT_REGULAR = re.compile(r"(?s)(\\.|[^\\])*?(\(\?<?[=!]|\\[bBk0-9])")
 MAX_MEMORY = 2 << 30
 MAX_CPU_SECONDS = 60  # For a trial whose parent has died.
 
@@ -40,7 +45,8 @@ def _with_options(
     guidance: dict[str, Any] = {"whitespace_pattern": whitespace_pattern or WHITESPACE}
     if disable_any_whitespace:
         guidance = {"whitespace_flexible": False}
-    schema = _closed(schema) if disable_additional_properties else schema
+    schema = _changed(schema, _with_plain_email)
+    schema = _changed(schema, _closed) if disable_additional_properties else schema
     own = schema.get("x-guidance", {})  # llguidance's options, which a schema may carry.
     if not isinstance(own, dict):
         raise ValueError("x-guidance must be an object")
@@ -48,17 +54,49 @@ def _with_options(
     return {**schema, "x-guidance": own if sets_whitespace else guidance | own}
 
 
-def _closed(schema: Any, holds_names: bool = False) -> Any:
-    """Objects that list their properties take no others, unless they say so."""
+def relaxed(schema: Any, on_pattern: Callable[[str], object]) -> Any:
+    """Without what cannot be enforced. `on_pattern` is told of each pattern that is left out."""
+
+    def without_pattern(node: dict[str, Any]) -> dict[str, Any]:
+        pattern = (node := _with_plain_email(node)).get("pattern")
+        if not (isinstance(pattern, str) and NOT_REGULAR.match(pattern)):
+            return node
+        on_pattern(pattern)
+        return {key: value for key, value in node.items() if key != "pattern"}
+
+    own = schema.get("x-guidance", {})
+    guidance = {"lenient": True, **own} if isinstance(own, dict) else own
+    return _changed(schema, without_pattern) | {"x-guidance": guidance}
+
+
+def _changed(
+    schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]], holds_names: bool = False
+) -> Any:
+    """With a change to the schema and to every schema within it."""
     if isinstance(schema, list):
-        return [_closed(item) for item in schema]
+        return [_changed(item, change) for item in schema]
     if not isinstance(schema, dict):
         return schema
     if holds_names:
-        return {name: _closed(item) for name, item in schema.items()}
+        return {name: _changed(item, change) for name, item in schema.items()}
     named, literal = ("properties", "patternProperties", "$defs", "definitions"), ("const", "enum")
-    closed = {k: v if k in literal else _closed(v, k in named) for k, v in schema.items()}
-    return {"additionalProperties": False, **closed} if "properties" in schema else closed
+    return change(
+        {k: v if k in literal else _changed(v, change, k in named) for k, v in schema.items()}
+    )
+
+
+def _closed(node: dict[str, Any]) -> dict[str, Any]:
+    """An object that lists its properties takes no others, unless it says so."""
+    return {"additionalProperties": False, **node} if "properties" in node else node
+
+
+def _with_plain_email(node: dict[str, Any]) -> dict[str, Any]:
+    """zod's e-mail pattern starts with two look-aheads. A second pattern can say the same."""
+    pattern, others = node.get("pattern"), node.get("allOf", [])
+    if not (isinstance(pattern, str) and pattern.startswith(ZOD_DOTS) and isinstance(others, list)):
+        return node
+    rest = "^" + pattern.removeprefix(ZOD_DOTS)
+    return node | {"pattern": rest, "allOf": [*others, {"pattern": r"^([^.]+\.)*[^.]*$"}]}
 
 
 def _structural_tag(tag: Any, asked: dict[str, Any]) -> str:
@@ -94,22 +132,22 @@ def _answer(asked: dict[str, Any]) -> str:
     return llguidance.grammar_from("grammar", asked["grammar"])
 
 
-def translate(asked: dict[str, Any], prelude: str | None) -> str:
+def translate(asked: dict[str, Any], prelude: str | None) -> dict[str, Any]:
+    """The grammar, and a warning for each part of a relaxed schema that it does not enforce."""
+    grammar, limits = _answer(asked), llguidance.LLParserLimits(verbose_errors=False)
+    failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=limits)
+    if failed:
+        raise ValueError(messages[0])
+    return {"grammar": _after(prelude, grammar), "warnings": messages}
+
+
+def _after(prelude: str | None, grammar: str) -> str:
     """`prelude` is a Lark grammar that refers to the answer's as @answer."""
-    grammar = _answer(asked)
-    if problem := _problem(grammar):
-        raise ValueError(problem)
     if prelude is None:
         return grammar
     is_lark = not grammar.lstrip().startswith("{")
     first, *rest = [{"lark_grammar": grammar}] if is_lark else json.loads(grammar)["grammars"]
     return json.dumps({"grammars": [{"lark_grammar": prelude}, first | {"name": "answer"}, *rest]})
-
-
-def _problem(grammar: str) -> str | None:
-    limits = llguidance.LLParserLimits(verbose_errors=False)
-    failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=limits)
-    return messages[0] if failed else None
 
 
 def main() -> None:
@@ -123,7 +161,7 @@ def main() -> None:
         with contextlib.suppress(ValueError, OSError):  # It is lower already, or this is macOS.
             resource.setrlimit(kind, (most, most))
     try:
-        reply = {"grammar": translate(*json.load(sys.stdin))}
+        reply = translate(*json.load(sys.stdin))
     except KeyError as error:
         reply = {"error": f"{error} is missing"}
     except (ValueError, TypeError, AttributeError, RecursionError) as error:

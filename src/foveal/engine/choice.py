@@ -95,7 +95,7 @@ class Choice:
         first_token = self._reported_tokens if delta else 0
         self._reported_characters = len(self._text) - self._held_back()
         self._reported_tokens = len(self._token_ids)
-        scored = self._params.logprobs is not None
+        scored = self._params.logprobs is not None or self._params.logprob_token_ids
         return CompletionOutput(
             index=self.index,
             text=self._text[first_character : self._reported_characters],

@@ -33,6 +33,13 @@ def read_eos_ids(folder: Path, config: Settings, tokenizer: Tokenizer, family: F
     return {id_ for id_ in ids if isinstance(id_, int)}
 
 
+def max_tokens_cap(options: EngineOptions, defaults: dict[str, Any]) -> int | None:
+    """As in vLLM, a server holds requests to its operator's limit, but not to the model's."""
+    is_own_file = options.generation_config not in ("auto", "vllm")
+    is_own = is_own_file or "max_new_tokens" in (options.override_generation_config or {})
+    return defaults.get("max_tokens") if is_own else None
+
+
 def read_sampling_defaults(folder: Path, options: EngineOptions) -> dict[str, Any]:
     """Keywords for SamplingParams."""
     if options.generation_config == "vllm":

@@ -17,11 +17,13 @@ class Intake:
         prompts: PromptProcessor,
         rules: Rules,
         sampling_defaults: dict[str, Any],
+        max_tokens_cap: int | None,
         seed: int | None,
     ) -> None:
         self.prompts = prompts
         self.rules = rules
         self.sampling_defaults = sampling_defaults
+        self.max_tokens_cap = max_tokens_cap
         self._seeds = random.Random(seed)
         self._arrivals = itertools.count()
 

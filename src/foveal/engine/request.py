@@ -89,7 +89,8 @@ class Request:
             ids = sequence.token_ids
             histories = [ids, *(ids + guesses[: i + 1] for i in range(len(guesses)))]
             chunk.draws = [self._sampler.draw(choice.index, history) for history in histories]
-            chunk.top_logprobs = self._params.logprobs
+            chunk.scored_ids = self._params.logprob_token_ids or []
+            chunk.top_logprobs = 0 if chunk.scored_ids else self._params.logprobs
             chunk.allowed = choice.matcher.allowed() if choice.matcher else None
         if not sequence.reads_cache:
             chunk.following_ids = self.prompt.token_ids[start + 1 : end + 1]
@@ -187,4 +188,6 @@ class Request:
         for rank, (token, logprob) in enumerate(score.top, start=1):
             if token != score.token:
                 logprobs[token] = entry(token, logprob, rank)
+        for other in score.others:
+            logprobs[other.token] = entry(other.token, other.logprob, other.rank)
         return logprobs

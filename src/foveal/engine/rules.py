@@ -25,7 +25,11 @@ class Rules:
         if not isinstance(params, SamplingParams):
             raise InputError(f"expected SamplingParams, not {type(params).__name__}")
         params = replace(params)
-        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+        if params.logprob_token_ids:
+            params.logprobs = (
+                None  # It would only be their count, which max_logprobs does not bound.
+            )
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias", "logprob_token_ids"):
             if (largest := max(getattr(params, name) or [0])) >= self.vocab_size:
                 raise InputError(f"{name} has id {largest}, beyond the {self.vocab_size} tokens")
         for name in ("logprobs", "prompt_logprobs"):

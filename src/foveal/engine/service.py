@@ -5,14 +5,15 @@ import threading
 import time
 import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
-from foveal import checks
+from foveal import checks, host
 from foveal.engine.engine import open_engines
+from foveal.engine.lanes import LANE_THREADS, MEDIA_LANES, Lane
 from foveal.engine.loop import News, Reader
 from foveal.engine.replicas import Replicas
 from foveal.engine.request import Request
@@ -24,10 +25,6 @@ from foveal.prompts.processor import Prompt
 from foveal.sampling_params import SamplingParams
 
 T = TypeVar("T")
-Lane: TypeAlias = Literal["text", "media", "constraints"]
-
-# Each kind of preparation has threads of its own, so that no text waits behind a slow URL.
-LANE_THREADS: dict[Lane, int] = {"text": 4, "media": 32, "constraints": 32}
 
 
 @dataclass(eq=False)
@@ -38,18 +35,18 @@ class Ticket:
     prepare: Callable[[], Prompt]
     params: SamplingParams
     priority: int = 0
-    has_media: bool = False
+    lane: Lane = "text"
     media_bytes: int = 0
     is_aborted: bool = False
 
-    @property
-    def lane(self) -> Lane:
-        is_constrained = self.params.structured_outputs is not None
-        return "media" if self.has_media else "constraints" if is_constrained else "text"
+    def __post_init__(self) -> None:
+        if self.lane == "text" and self.params.structured_outputs is not None:
+            self.lane = "constraints"
 
 
 class Service:
     def __init__(self, options: EngineOptions, max_queued: int | None = None) -> None:
+        host.return_large_blocks()
         self.model = options.model
         self.engines = open_engines(options)
         self.intake = self.engines[0].intake
@@ -58,6 +55,7 @@ class Service:
         self._capacity = None if max_queued is None else self.max_running + max_queued
         self._tickets: dict[str, Ticket] = {}
         self._media_bytes = 0
+        self._aside: set[Future[Any]] = set()
         self._changed = threading.Condition()  # Guards the three above, and the tickets' fields.
         self._lanes = {
             lane: ThreadPoolExecutor(threads, f"foveal-{lane}")
@@ -67,11 +65,19 @@ class Service:
         # At exit too: a thread that is killed inside a kernel would abort the process.
         self.stop = weakref.finalize(self, self.replicas.stop)
 
+    @property
+    def is_working(self) -> bool:
+        """Whether any request is being prepared or answered, and not only waiting to be read."""
+        return bool(self._aside) or any(loop.sequences for loop in self.replicas.loops)
+
     def check_health(self) -> None:
         self.replicas.check_health()
 
     async def aside(self, lane: Lane, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._lanes[lane], work)
+        future = self._lanes[lane].submit(work)
+        self._aside.add(future)
+        future.add_done_callback(self._aside.discard)
+        return await asyncio.wrap_future(future)
 
     def reset_prefix_cache(self) -> None:
         self.check_health()
@@ -125,7 +131,7 @@ class Service:
 
         with self._changed:
             # A long queue waits as files, which are far smaller than their pixels.
-            while ticket.has_media and self._media_bytes > MAX_HELD_BYTES and is_live():
+            while ticket.lane in MEDIA_LANES and self._media_bytes > MAX_HELD_BYTES and is_live():
                 self._changed.wait()
             if not is_live():
                 raise EngineError("the request has been withdrawn")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from foveal.constraints.grammars import Grammars
 from foveal.engine.devices import choose_device
 from foveal.engine.encoder import Encoder
-from foveal.engine.generation_config import read_eos_ids, read_sampling_defaults
+from foveal.engine.generation_config import max_tokens_cap, read_eos_ids, read_sampling_defaults
 from foveal.engine.intake import Intake
 from foveal.engine.loading import locate_model, read_small_files, requested_threads, warn_of_adapter
 from foveal.engine.memory import MediaNeeds
@@ -84,7 +84,8 @@ def start(options: EngineOptions) -> list[Parts]:
         grammars = Grammars(tokenizer, size, eos_ids, options)
         rules = Rules(tokenizer, eos_ids, size, length, options.max_logprobs, grammars, speculation)
         prompts = PromptProcessor(tokenizer, media, size, length)
-    intake = Intake(prompts, rules, sampling_defaults, options.seed)
+    cap = max_tokens_cap(options, sampling_defaults)
+    intake = Intake(prompts, rules, sampling_defaults, cap, options.seed)
     capacity = Capacity(
         tokens, sequences, blocks, embeddings, options.enable_prefix_caching, guessing_rows
     )

@@ -1,6 +1,5 @@
 """From chat messages to a rendered prompt and the media that it places."""
 
-import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,17 +10,16 @@ from foveal.errors import InputError
 from foveal.inputs import Message
 from foveal.models.processor import Placeholder
 from foveal.prompts.length import require_bounded
+from foveal.prompts.messages import PARTS, read_message, with_every_reasoning_key
 from foveal.prompts.sources import Sources, chat_source, file_sources, require_modality
+from foveal.prompts.template import ChatTemplate
 from foveal.prompts.tokenizer import TekkenTokenizer, Tokenizer
 from foveal.prompts.tools import with_tools_as_text
 
-# Each type of content part, with what it holds.
-PARTS = {
-    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
-    **dict.fromkeys(("image_url", "input_image", "image_pil", "image", "image_embeds"), "image"),
-    **dict.fromkeys(("video_url", "video"), "video"),
-    **dict.fromkeys(("file", "input_file"), "pages"),
-}
+STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool")
+# Some models have a control token for each of these, though their templates do not name them.
+OTHER_ROLES = ("function", "ipython", "observation", "model")
+MAX_OTHER_ROLES = 100
 
 
 @dataclass(frozen=True)
@@ -32,20 +30,6 @@ class ChatOptions:
     continue_final_message: bool = False
     tools: Sequence[Mapping[str, Any]] | None = None
     template_kwargs: Mapping[str, Any] | None = None
-
-
-def has_media(messages: object) -> bool:
-    """A quick look at messages that have not been checked."""
-    listed = messages if isinstance(messages, Sequence) else ()
-    contents = (message.get("content") for message in listed if isinstance(message, Mapping))
-    parts = (part for content in contents if isinstance(content, list | tuple) for part in content)
-    return any(
-        isinstance(part, Mapping) and PARTS.get(str(_kind(part))) != "text" for part in parts
-    )
-
-
-def _kind(part: Mapping[str, Any]) -> object:
-    return part.get("type") or next((key for key in part if key != "uuid"), None)
 
 
 class ChatRenderer:
@@ -82,6 +66,9 @@ class ChatRenderer:
         require_bounded([conversation, options.tools, options.template_kwargs])
 
         tokenizer = self._tokenizer
+        for key in ("prefix", "partial"):  # Other servers' ways to continue the last message.
+            if conversation[-1].get(key) and options.add_generation_prompt:
+                raise InputError(f"{key} is not supported; use continue_final_message")
         has_template = options.chat_template or tokenizer.chat_template
         if has_template or not isinstance(tokenizer, TekkenTokenizer):
             return self._through_template(conversation, options), sources
@@ -94,9 +81,21 @@ class ChatRenderer:
         template = self._tokenizer.template(options.chat_template, options.tools)
         if not template.uses("developer"):
             conversation = _without_developer(conversation)
-        has_calls = any(message.get("tool_calls") for message in conversation)
-        if (options.tools or has_calls) and not template.uses("tools"):
+        roles = {message["role"] for message in conversation}.difference(STANDARD_ROLES)
+        if len(roles) > MAX_OTHER_ROLES:
+            raise InputError(f"a chat may have {MAX_OTHER_ROLES} roles beside the standard ones")
+        for role in sorted(roles):
+            self._require_place(role, template)
+        calls = [call for message in conversation for call in message.get("tool_calls", ())]
+        has_bare_arguments = any(isinstance(call["function"]["arguments"], str) for call in calls)
+        has_results = any(message["role"] == "tool" for message in conversation)
+        if not template.uses("tools") and (
+            options.tools or calls or (has_results and not template.with_role("tool"))
+        ):
             conversation = with_tools_as_text(conversation, options.tools)
+        elif has_bare_arguments and not template.takes_arguments_as_text():
+            conversation = [*map(_with_arguments_as_objects, conversation)]
+        conversation = [*map(with_every_reasoning_key, conversation)]
         takes_strings, takes_parts = options.content_format == "string", True
         if options.content_format == "auto":
             takes_strings, takes_parts = template.takes_strings(), template.takes_parts()
@@ -130,33 +129,29 @@ class ChatRenderer:
     def _as_text(self, part: Mapping[str, str]) -> str:
         return part["text"] if "text" in part else self._placeholders[part["type"]].wrapped
 
+    def _require_place(self, role: str, template: ChatTemplate) -> None:
+        """A template may drop a role that it does not know, or make a control token of its name."""
+        if not (shown := template.with_role(role)):
+            raise InputError(f"the chat template has no place for the role {role!r}")
+        if role not in OTHER_ROLES and not any(template.uses(q + role + q) for q in "'\""):
+            usual = template.with_role("narrator") or template.with_role("user") or ""
+            if self._guard.tokens_in(shown) - self._guard.tokens_in(usual):
+                raise InputError(f"the chat template would make a control token of {role!r}")
+
     def _message(self, message: object, sources: Sources) -> Message:
         """With its content as a list of parts, of the types text, image and video."""
-        fields = checks.mapping("a message", message)
-        checks.string("role", fields.get("role"))
-        for key in ("function_call", "audio"):  # A template would drop them.
-            if fields.get(key):
-                raise InputError(f"{key} is not supported; a message has content and tool_calls")
-        if fields.keys().isdisjoint(("content", "tool_calls", "refusal")):
-            raise InputError("it has no content")
-        # Clients send a reply back with null here, and templates ask only whether the key is there.
-        if calls := checks.items("tool_calls", fields.pop("tool_calls", None)):
-            fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-        content = fields.get("refusal") if fields.get("content") is None else fields["content"]
-        listed = [content] if isinstance(content, str) else checks.items("content", content)
-        return fields | {"content": [new for part in listed for new in self._parts(part, sources)]}
+        fields = read_message(message)
+        parts = [new for part in fields["content"] for new in self._parts(part, sources)]
+        return fields | {"content": parts}
 
-    def _parts(self, part: object, sources: Sources) -> list[dict[str, str]]:
-        fields = {"text": part} if isinstance(part, str) else checks.mapping("a part", part)
-        checks.one_of("a content part's type", kind := _kind(fields), PARTS)
-        if (modality := PARTS[str(kind)]) == "text":
+    def _parts(self, part: Mapping[str, Any], sources: Sources) -> list[dict[str, str]]:
+        if (modality := PARTS[kind := part["type"]]) == "text":
             key = "refusal" if kind == "refusal" else "text"
-            text = checks.string(f"a {key} part's {key}", fields.get(key))
-            return [{"type": "text", "text": text}]
+            return [{"type": "text", "text": checks.string(f"a {key} part's {key}", part.get(key))}]
         if modality == "pages":
-            return self._pages(fields, sources)
+            return self._pages(part, sources)
         require_modality(modality, self._placeholders)
-        sources[modality].append(chat_source(str(kind), fields))
+        sources[modality].append(chat_source(kind, part))
         return [{"type": modality}]
 
     def _pages(self, part: Mapping[str, Any], sources: Sources) -> list[dict[str, str]]:
@@ -176,14 +171,13 @@ def _without_developer(conversation: Sequence[Message]) -> list[Message]:
     return [{**m, "role": "system"} if m["role"] == "developer" else m for m in conversation]
 
 
-def _with_parsed_arguments(call: object) -> dict[str, Any]:
-    """OpenAI's messages carry arguments as JSON text, and templates expect an object."""
-    fields = checks.mapping("a tool call", call)
-    function = fields["function"] = checks.mapping("a tool call's function", fields.get("function"))
-    if isinstance(arguments := function.get("arguments"), str):
-        require_bounded(arguments)
-        try:
-            fields["function"] = function | {"arguments": json.loads(arguments or "{}")}
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"a tool call's arguments are not JSON: {error}") from error
-    return fields
+def _with_arguments_as_objects(message: Message) -> Message:
+    """For a template that would drop arguments which are only text, or fail on them."""
+
+    def wrapped(call: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not isinstance(text := call["function"]["arguments"], str):
+            return call
+        return {**call, "function": call["function"] | {"arguments": {"arguments": text}}}
+
+    calls = message.get("tool_calls")
+    return {**message, "tool_calls": [*map(wrapped, calls)]} if calls else message

@@ -21,8 +21,9 @@ class Guard:
             "|".join(map(re.escape, texts)) or "(?!)"
             for texts in ({token[0] for token in self._tokens}, self._tokens)
         )
-        self._whole = re.compile(f"(?={first})(?={whole})(.)", re.S)
-        self._beginnings = {token[:n] for token in self._tokens for n in range(1, len(token))}
+        # In any case, since a template may change that.
+        self._whole = re.compile(f"(?={first})(?={whole})(.)", re.S | re.I)
+        self._beginnings = {t[:n].casefold() for t in self._tokens for n in range(1, len(t))}
         self._longest = max(map(len, self._tokens), default=0)
 
     def protect(self, value: Any) -> Any:
@@ -35,11 +36,14 @@ class Guard:
             return [self.protect(item) for item in value]
         return value
 
+    def tokens_in(self, text: str) -> set[str]:
+        return {token for token in self._tokens if token in text}
+
     def _protect_end(self, text: str) -> str:
         """Marks a token's beginning at the end, which the next part's text could complete."""
         end = len(text.rstrip())
         for start in range(end - 1, max(end - self._longest, -1), -1):
-            if text[start:end] in self._beginnings:
+            if text[start:end].casefold() in self._beginnings:
                 return text[: start + 1] + MARK + text[start + 1 :]
         return text
 

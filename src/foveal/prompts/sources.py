@@ -57,8 +57,8 @@ def chat_source(kind: str, part: Mapping[str, Any]) -> Source:
     if kind == "image_embeds" and value is not None:
         entries = value if isinstance(value, Mapping) else {"image_embeds": value}
         return replace(_embeddings({k: _decoded(v) for k, v in entries.items()}), uuid=uuid)
-    if kind.startswith("video"):  # qwen-vl-utils reads options from the part.
-        checks.mapping("a video part", part, ("type", kind, "url", "uuid"))
+    if kind.startswith("video") and "detail" in part:
+        raise InputError("a video part does not support 'detail'; see mm_processor_kwargs")
     detail = part.get("detail")
     if isinstance(value, Mapping):
         detail, value = value.get("detail", detail), value.get("url")

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 CUT_HERE = "\ufdd1\ufdee\ufdd6\ufde2"
 PROBE = "probe\nline"  # A template that prints a list would show the line break escaped.
+PROBE_WORD = "5830917264"  # No filter changes it.
 
 
 def template_text(source: str) -> str:
@@ -44,6 +45,23 @@ class ChatTemplate:
 
     def takes_strings(self) -> bool:
         return self._shows(PROBE)
+
+    def takes_arguments_as_text(self) -> bool:
+        function = {"name": "probe", "arguments": PROBE_WORD}
+        call = {"id": "probe1234", "type": "function", "function": function}
+        turns = [self._turn("user", "Hi"), self._turn("assistant", "") | {"tool_calls": [call]}]
+        return PROBE_WORD in self._tried(turns)
+
+    def with_role(self, role: str) -> str | None:
+        """A short chat with a message in this role. None if the template drops or refuses that."""
+        user, assistant = self._turn("user", "Hi"), self._turn("assistant", "Hi")
+        own = self._turn(role, PROBE_WORD)
+        shown = map(self._tried, ([user, assistant, own], [user, own], [own, user]))
+        return next((text for text in shown if PROBE_WORD in text), None)
+
+    def _turn(self, role: str, text: str) -> dict[str, Any]:
+        parts = [{"type": "text", "text": text, "content": text}]
+        return {"role": role, "content": text if self.takes_strings() else parts}
 
     def uses(self, variable: str) -> bool:
         return variable in self._source
@@ -76,10 +94,13 @@ class ChatTemplate:
         return kept.rstrip() if template_trims else kept
 
     def _shows(self, content: object) -> bool:
+        return PROBE in self._tried([{"role": "user", "content": content}])
+
+    def _tried(self, messages: Sequence[Message]) -> str:
         try:
-            return PROBE in self.render([{"role": "user", "content": content}], False)
+            return self.render(messages, False)
         except InputError:
-            return False
+            return ""
 
 
 def _with_cut(message: Message) -> Message:

@@ -31,6 +31,7 @@ class Chunk:
     # one draw if the chunk ends its sequence, and one more for each guessed token that follows.
     draws: list[Draw] = field(default_factory=list)
     top_logprobs: int | None = None
+    scored_ids: list[int] = field(default_factory=list)  # These get logprobs, however unlikely.
     allowed: bytes | None = None  # A grammar's bit for each token. Logprobs are taken after it.
     # For prompt logprobs: the token that follows each of the chunk's first tokens.
     following_ids: list[int] = field(default_factory=list)
@@ -52,6 +53,7 @@ class TokenScore(NamedTuple):
     logprob: float
     rank: int
     top: list[tuple[int, float]]
+    others: Sequence["TokenScore"] = ()  # Of the chunk's `scored_ids`.
 
 
 @dataclass(slots=True)
@@ -197,7 +199,10 @@ class Runner:
         for top, rows in wanted.items():
             scores = self._score(logits, list(rows), [tokens[row] for row in rows], top)
             for (row, draw), score in zip(rows.items(), scores, strict=True):
-                drawing[row][1].scores[draw] = score
+                chunk, result = drawing[row]
+                if ids := chunk.scored_ids:
+                    score = score._replace(others=self._score(logits, [row] * len(ids), ids, 0))
+                result.scores[draw] = score
 
     def _screen(self, hidden: Tensor, chunks: list[Chunk]) -> list[int] | None:
         """The greedy tokens, if half the head's bytes leave no doubt about them."""

@@ -12,9 +12,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from foveal import __version__
-from foveal.engine.service import Lane
+from foveal.engine.lanes import Lane, lane_of_chat, lane_of_text
 from foveal.errors import EngineError, FovealError
-from foveal.prompts.chat import has_media
 from foveal.server.auth import RequireKey
 from foveal.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from foveal.server.chat import Chat
@@ -23,7 +22,7 @@ from foveal.server.errors import Refusal
 from foveal.server.generation import Served
 from foveal.server.metrics import observe
 from foveal.server.tokenizing import detokenize, tokenize
-from foveal.server.transport import B, Json, WhileConnected, Wire, read_body
+from foveal.server.transport import B, Json, WhileConnected, Wire, read_body, to_json_in_pieces
 
 PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 PAGE_HEADERS = {
@@ -65,7 +64,7 @@ def _add_model_routes(app: FastAPI, served: Served) -> None:
 
     def aside(lane: Lane, work: Any) -> Response:
         async def respond(wire: Wire) -> None:
-            await wire.reply(await served.service.aside(lane, work))
+            await wire.reply(await served.service.aside(lane, lambda: to_json_in_pieces(work())))
 
         return WhileConnected(respond)
 
@@ -84,12 +83,15 @@ def _add_model_routes(app: FastAPI, served: Served) -> None:
     @app.post("/tokenize")
     async def to_tokens(request: Request) -> Response:
         body = await read(request, TokenizeBody)
-        lane: Lane = "media" if has_media(body.messages) else "text"
+        lane = (
+            lane_of_chat(body.messages) if body.prompt is None else lane_of_text(len(body.prompt))
+        )
         return aside(lane, partial(tokenize, served, body))
 
     @app.post("/detokenize")
     async def to_text(request: Request) -> Response:
-        return aside("text", partial(detokenize, served, await read(request, DetokenizeBody)))
+        body = await read(request, DetokenizeBody)
+        return aside(lane_of_text(len(body.tokens)), partial(detokenize, served, body))
 
 
 def _add_status_routes(app: FastAPI, served: Served) -> None:

@@ -1,50 +1,25 @@
 """The bodies of requests. Here are their types; the engine checks their values."""
 
-import logging
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from foveal.json_text import without_half_pairs
 from foveal.media.limits import JSON_VALUES
+from foveal.notices import warn_once
+from foveal.server import dialects
 from foveal.server.errors import Refusal
-
-logger = logging.getLogger("foveal")
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # Or each bad entry makes its own error.
 Text = Annotated[str, Field(max_length=1024)]
 Texts = Annotated[list[Text], Field(max_length=256)]
 
-# Fields of OpenAI's or vLLM's that would change the answer, with the values that would not.
-REFUSED: dict[str, tuple[object, ...]] = {
-    "modalities": (["text"],),
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
-    "truncation_side": ("left",),
-    "verbosity": ("medium",),
-    "suffix": ("",),
-    **dict.fromkeys(
-        (
-            *("audio", "functions", "function_call", "web_search_options", "moderation"),
-            "prompt_embeds",
-            *("logits_processors", "thinking_token_budget", "kv_transfer_params", "vllm_xargs"),
-        ),
-        ([], {}),
-    ),
-}
-# Labels and hints, which ask nothing of the answer.
-HARMLESS = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    "guided_decoding_backend",
-}
-MAX_WARNINGS = 100
 MAX_PROBLEMS = 10_000
 
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow", defer_build=True)
-    _warned: ClassVar[set[str]] = set()
 
     model: str | None = None
 
@@ -59,31 +34,33 @@ class Body(BaseModel):
         except ValidationError as error:
             if error.error_count() > MAX_PROBLEMS:
                 raise Refusal(f"the body has {error.error_count()} invalid values") from None
-            # Of a union's complaints, the one that got furthest says the most.
             problems = error.errors(include_url=False, include_input=False)
-            field = problems[0]["loc"][:1]
-            problem = max(
-                (p for p in problems if p["loc"][:1] == field), key=lambda p: len(p["loc"])
-            )
-            path = ".".join(str(p) for p in problem["loc"] if not _names_a_type(p)) or "the body"
-            raise Refusal(f"{path}: {problem['msg']}", str(field[0]) if field else None) from None
+        if problems[0]["type"] == "json_invalid" and (whole := without_half_pairs(text)) != text:
+            return cls.parse(whole)
+        # Of a union's complaints, the one that got furthest says the most.
+        field = problems[0]["loc"][:1]
+        problem = max(
+            (p for p in problems if p["loc"][:1] == field),
+            key=lambda p: (len(p["loc"]), not p["type"].endswith("_type")),
+        )
+        path = ".".join(str(p) for p in problem["loc"] if not _names_a_type(p)) or "the body"
+        raise Refusal(f"{path}: {problem['msg']}", str(field[0]) if field else None)
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+    def _in_our_terms(cls, data: Any) -> Any:
+        """Null counts as absent."""
+        if not isinstance(data, dict):
+            return data
+        return dialects.translated({k: v for k, v in data.items() if v is not None})
 
     @model_validator(mode="after")
     def _vet_other_fields(self) -> Self:
         """Clients send fields that are meant for other servers, so an unknown one only warns."""
         for name, value in (self.model_extra or {}).items():
-            if name in REFUSED and value not in REFUSED[name]:
-                remedy = "; use tools and tool_choice" if name.startswith("function") else ""
-                raise Refusal(f"{name} is not supported{remedy}", name)
-            is_news = name not in REFUSED and name not in HARMLESS and name[:80] not in self._warned
-            if is_news and len(self._warned) < MAX_WARNINGS:
-                self._warned.add(name[:80])
-                logger.warning("a request has the unknown field %a, which is ignored", name[:80])
+            dialects.require_nothing_asked(name, value, isinstance(self, Generation))
+            if name not in dialects.REFUSED and name not in dialects.HARMLESS:
+                warn_once("a request has the unknown field %a, which is ignored", name)
         return self
 
 
@@ -107,6 +84,7 @@ class JsonSchema(Part):
 class ResponseFormat(Part):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchema | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")  # Where llama.cpp takes it.
 
 
 class Function(Part):
@@ -155,6 +133,7 @@ class Sampling(Part):
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
     prompt_logprobs: int | None = None
+    logprob_token_ids: Items[int] | None = None
 
 
 class Prompting(Body):
@@ -183,6 +162,7 @@ class Conversation(Prompting):
 
 
 class Generation(Prompting, Sampling):
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
@@ -206,7 +186,6 @@ class CompletionBody(Generation):
 
 
 class ChatBody(Conversation, Generation):
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=-1)] = 0
     tool_choice: Literal["none", "auto", "required"] | Tool | ToolSubset | None = None

@@ -1,18 +1,26 @@
 """How models write tool calls: reading them, and a grammar that allows only valid ones."""
 
 import json
+import re
 import secrets
 import string
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from foveal.constraints.reasoning import ANY_TEXT, lark_literal, lark_text_up_to
-from foveal.constraints.translation import lark_schema, lark_string
+from foveal.constraints.translation import lark_schema, lark_string, relaxed
+from foveal.engine.detokenizer import overlap
+from foveal.notices import warn_once
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.prompts.tools import CALL_CLOSE, CALL_OPEN
 from foveal.server.bodies import Function
 
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+NOT_ENFORCED = "a tool that is not strict has the pattern %a, which cannot be enforced"
+_CALL_START = re.compile(
+    r'[\[},\s]*\{\s*"name"\s*:\s*"(?P<name>[^"\\]+)"\s*,\s*"(arguments|parameters)"\s*:\s*(?=\{)'
+)
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -34,20 +42,23 @@ class CallFormat:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def read(self, text: str) -> Iterator[Call | str]:
-        """Whatever is not a whole call stays text."""
+    def read(self, text: str, is_cut: bool = False) -> Iterator[Call | str]:
+        """Whatever is not a call stays text, but for the markup in which a cut answer ends."""
         while self.opener in text:
             before, _, after = text.partition(self.opener)
             try:
                 calls, rest = self._read_one(after.lstrip())
             except (ValueError, RecursionError):
-                yield before + self.opener
-                text = after
-            else:
-                yield before.rstrip()
-                yield from calls
-                text = rest.lstrip()
-        yield text
+                if not is_cut or self.opener in after or not self._is_begun(after.lstrip()):
+                    yield before + self.opener
+                    text = after
+                    continue
+                calls, rest = self._read_begun(after.lstrip()), ""
+            yield before.rstrip()
+            yield from calls
+            text = "" if CALL_CLOSE.startswith(rest.strip()) else rest.lstrip()
+        cut_opener = overlap(text, self.opener) if is_cut else 0
+        yield text[:-cut_opener].rstrip() if cut_opener else text
 
     def grammar(
         self, functions: Sequence[Function], parallel: bool, otherwise: str | None, **options: Any
@@ -63,6 +74,8 @@ class CallFormat:
         rules.append(f"call: {one}")
         for number, function in enumerate(functions):
             schema = {"type": "object"} | (function.parameters or NO_ARGUMENTS)
+            if not function.strict:  # As in OpenAI's API, only a strict one's schema is a promise.
+                schema = relaxed(schema, partial(warn_once, NOT_ENFORCED))
             rules.append(
                 f"call_{number}: {self._call(function.name, lark_schema(schema, **options))}"
             )
@@ -75,6 +88,20 @@ class CallFormat:
         if not calls:
             raise ValueError("no call")
         return calls, text[end:].lstrip().removeprefix(CALL_CLOSE)
+
+    def _is_begun(self, text: str) -> bool:
+        return text[:1] in "[{" and CALL_CLOSE not in text
+
+    def _read_begun(self, text: str) -> list[Call]:
+        """The calls of a cut answer. As in OpenAI's API, the last one's arguments may be cut too.
+
+        A call whose arguments have not begun is left out, or a client would run it with none.
+        """
+        calls, end = [], 0
+        while start := _CALL_START.match(text, end):
+            call, end = _up_to_the_cut(start["name"], text, start.end())
+            calls.append(call)
+        return calls
 
     def _calls(self, parallel: bool) -> str:
         body = rf'"\n" call "\n" {self._literal(CALL_CLOSE)}'
@@ -108,6 +135,15 @@ class MistralFormat(CallFormat):
         call = {"name": name.partition("[CALL_ID]")[0].strip(), "arguments": arguments}
         return [_as_call(call)], rest[end:]
 
+    def _is_begun(self, text: str) -> bool:
+        return True  # Its opener is a special token, which is never part of a text.
+
+    def _read_begun(self, text: str) -> list[Call]:
+        name, _, arguments = text.partition(self.ARGUMENTS)
+        if text.startswith(("[", "{")) or not arguments.strip():
+            return super()._read_begun(text)
+        return [Call(name.partition("[CALL_ID]")[0].strip(), arguments.lstrip())]
+
     def _calls(self, parallel: bool) -> str:
         if self._is_listed:
             return '"[" call (", " call)* "]"' if parallel else '"[" call "]"'
@@ -127,6 +163,15 @@ def call_format(tokenizer: Tokenizer, name: str | None) -> CallFormat | None:
     template = tokenizer.template(tools=[]) if has_template else None
     teaches_another = template and template.uses("tools") and not template.uses(CALL_OPEN)
     return None if teaches_another and not name else CallFormat(tokenizer)
+
+
+def _up_to_the_cut(name: str, text: str, start: int) -> tuple[Call, int]:
+    """With the end of its arguments, which begin at `start`."""
+    try:
+        _, end = _DECODER.raw_decode(text, start)
+    except (ValueError, RecursionError):
+        end = len(text)
+    return Call(name, text[start:end]), end
 
 
 def _as_call(value: object) -> Call:

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 from foveal.constraints.reasoning import CLOSE
+from foveal.engine.lanes import lane_of_chat
 from foveal.errors import InputError
 from foveal.outputs import CompletionOutput, RequestOutput
-from foveal.prompts.chat import has_media
 from foveal.server.bodies import ChatBody, Tool
 from foveal.server.conversations import prepare_chat
 from foveal.server.errors import Refusal
-from foveal.server.generation import Route, Served
+from foveal.server.generation import Choice, Route, Served
 from foveal.server.sampling import constraint, sampling_params
 from foveal.server.splitter import Piece, Splitter
 from foveal.server.tool_choice import plan_tools
@@ -29,15 +29,13 @@ class Chat(Route):
         self._splitters: dict[int, Splitter] = {}
         self._calls, asked = plan_tools(served, body, constraint(body))
         self.prepares = [partial(prepare_chat, served, body, intake.prompts)]
-        self.has_media = has_media(body.messages)
+        self.lane = lane_of_chat(body.messages)
 
         if body.top_logprobs and not body.logprobs:
             raise Refusal("top_logprobs needs logprobs", "top_logprobs")
         settled: dict[str, Any] = {"logprobs": body.top_logprobs if body.logprobs else None}
         if asked:
             self.constraint_field, settled["structured_outputs"] = asked
-        if body.max_completion_tokens:
-            settled["max_tokens"] = body.max_completion_tokens
         markers = {self._calls and self._calls.opener, self._reasoning and CLOSE}
         if not markers.isdisjoint(self.tokenizer.all_special_tokens):
             settled["skip_special_tokens"] = False
@@ -47,12 +45,19 @@ class Chat(Route):
             error.param = "top_logprobs" if error.param == "logprobs" else error.param
             raise
 
-    def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> list[Any]:
+    def opening(self, index: int) -> Choice | None:
+        if index in self._splitters:
+            return None
+        role = {"role": "assistant", "content": ""}
+        return {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
+
+    def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
         body, reason, is_first = self._asked, delta.finish_reason, index not in self._splitters
         if is_first:
             thought = self._reasoning.thought(output.prompt_token_ids) if self._reasoning else None
             self._splitters[index] = Splitter(thought or "closed", self._calls)
-        piece = self._splitters[index].feed(delta.text, is_last=reason is not None)
+        is_cut = reason not in (None, "stop") or isinstance(delta.stop_reason, str)
+        piece = self._splitters[index].feed(delta.text, reason is not None, is_cut)
         if is_first and body.echo:
             piece.content = self._last_text() + piece.content
         # As in OpenAI's API, a call that the request named ends like any answer.
@@ -63,21 +68,14 @@ class Chat(Route):
             "logprobs": None,
             "finish_reason": "tool_calls" if has_chosen else reason,
             "stop_reason": delta.stop_reason,
+            "token_ids": delta.token_ids if body.return_token_ids else None,
         }
         if delta.logprobs is not None:
-            choice["logprobs"] = self.logprobs.for_chat(delta.logprobs, self.params.logprobs or 0)
-        if body.return_token_ids:
-            choice["token_ids"] = delta.token_ids
-        if is_first and body.stream:
-            role = {"role": "assistant", "content": ""}
-            return [
-                {"index": index, "delta": role, "logprobs": None, "finish_reason": None},
-                choice,
-            ]
-        return [choice]
+            choice["logprobs"] = self.logprobs.for_chat(delta.logprobs, self.params)
+        return choice
 
     def about_prompt(self, output: RequestOutput) -> dict[str, Any]:
-        fields: dict[str, Any] = {}
+        fields: dict[str, Any] = {"prompt_logprobs": None, "prompt_token_ids": None}
         if output.prompt_logprobs is not None:
             fields["prompt_logprobs"] = self.logprobs.for_prompt(output.prompt_logprobs)
         if self._asked.return_token_ids:
@@ -102,7 +100,7 @@ class Chat(Route):
             return message
         return {
             "role": "assistant",
-            "content": None,
+            **dict.fromkeys(("content", "refusal", "annotations", "audio", "function_call")),
             "reasoning": None,
             "tool_calls": [],
             **message,

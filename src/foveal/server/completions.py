@@ -4,11 +4,12 @@ from functools import partial
 from typing import Any
 
 from foveal import checks
+from foveal.engine.lanes import lane_of_text
 from foveal.outputs import CompletionOutput, Logprobs, RequestOutput
 from foveal.prompts.processor import Prompt
 from foveal.server.bodies import CompletionBody
 from foveal.server.errors import Refusal
-from foveal.server.generation import Route, Served
+from foveal.server.generation import Choice, Route, Served
 from foveal.server.sampling import constraint, sampling_params
 
 DEFAULT_MAX_TOKENS = 16
@@ -27,6 +28,7 @@ class Completions(Route):
         is_one = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
         prompts: list[Any] = [body.prompt] if is_one else list(body.prompt)
         self.prepares = [partial(self._prepare, prompt) for prompt in prompts]
+        self.lane = lane_of_text(max(map(len, prompts)))
 
         settled: dict[str, Any] = {"logprobs": body.logprobs}
         if asked := constraint(body):
@@ -39,7 +41,7 @@ class Completions(Route):
             settled["max_tokens"] = 1
         self.params = sampling_params(body, served.service.intake, DEFAULT_MAX_TOKENS, **settled)
 
-    def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> list[Any]:
+    def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
         body, is_first = self._asked, index not in self._offsets
         if self._only_echoes:
             delta = CompletionOutput(delta.index, "", [], None, [], "length")
@@ -55,22 +57,21 @@ class Completions(Route):
             logprobs, offset = self.logprobs.for_completion(ids, rows, offset)
         self._offsets[index] = offset
 
-        choice = {
+        has_ids, has_scores = body.return_token_ids, body.prompt_logprobs is not None and is_first
+        scores = self.logprobs.for_prompt(output.prompt_logprobs or ()) if has_scores else None
+        return {
             "index": index,
             "text": text,
             "logprobs": logprobs,
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
+            "token_ids": delta.token_ids if has_ids else None,
+            "prompt_token_ids": output.prompt_token_ids if has_ids and is_first else None,
+            "prompt_logprobs": scores,
         }
-        if body.return_token_ids:
-            choice["token_ids"] = delta.token_ids
-            choice["prompt_token_ids"] = output.prompt_token_ids if is_first else None
-        if body.prompt_logprobs is not None and is_first:
-            choice["prompt_logprobs"] = self.logprobs.for_prompt(output.prompt_logprobs or ())
-        return [choice]
 
-    def completion_tokens(self, output: RequestOutput) -> int:
-        return 0 if self._only_echoes else super().completion_tokens(output)
+    def completion_tokens(self, delta: CompletionOutput) -> int:
+        return 0 if self._only_echoes else super().completion_tokens(delta)
 
     def _prepare(self, prompt: str | list[int]) -> Prompt:
         key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"

@@ -5,6 +5,7 @@ from typing import Any
 
 from foveal.outputs import Logprob, Logprobs
 from foveal.prompts.tokenizer import Tokenizer
+from foveal.sampling_params import SamplingParams
 
 FLOOR = -9999.0  # JSON has no infinity.
 
@@ -13,19 +14,23 @@ class LogprobWriter:
     def __init__(self, tokenizer: Tokenizer, as_ids: bool) -> None:
         self._bytes = tokenizer.token_bytes
         self._as_ids = as_ids
+        self._spelled: dict[int, dict[str, Any]] = {}  # A long reply has each token many times.
 
-    def for_chat(self, rows: Iterable[Logprobs], top: int) -> dict[str, Any]:
+    def for_chat(self, rows: Iterable[Logprobs], params: SamplingParams) -> dict[str, Any]:
         def entry(token: int, scored: Logprob) -> dict[str, Any]:
-            # The bytes of an answer's tokens join up, though a token's text may be U+FFFD.
-            spelled = {"token": self._name(token), "bytes": list(self._bytes(token))}
-            return spelled | {"logprob": _floored(scored)}
+            if token not in self._spelled:
+                # The bytes of an answer's tokens join up, though a token's text may be U+FFFD.
+                self._spelled[token] = {"token": self._name(token), "bytes": (*self._bytes(token),)}
+            return self._spelled[token] | {"logprob": _floored(scored)}
 
-        def likeliest(row: Logprobs) -> list[dict[str, Any]]:
+        def listed(row: Logprobs) -> list[dict[str, Any]]:
+            if params.logprob_token_ids:
+                return [entry(*item) for item in row.items()]
             ranked = sorted(row.items(), key=lambda item: item[1].rank or 0)
-            return [entry(*item) for item in ranked[:top]]
+            return [entry(*item) for item in ranked[: params.logprobs]]
 
         chosen = ((next(iter(row.items())), row) for row in rows)
-        return {"content": [entry(*item) | {"top_logprobs": likeliest(r)} for item, r in chosen]}
+        return {"content": [entry(*item) | {"top_logprobs": listed(r)} for item, r in chosen]}
 
     def for_completion(
         self, ids: Sequence[int], rows: Sequence[Logprobs | None], offset: int

@@ -6,6 +6,7 @@ from typing import Any
 
 from foveal import checks
 from foveal.errors import InputError
+from foveal.notices import warn_once
 from foveal.options import check_kinds, option
 
 LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
@@ -60,7 +61,9 @@ class ServerOptions:
         checks.one_of("tool_call_parser", self.tool_call_parser, (None, "hermes", "mistral"))
         if self.api_key is None and os.environ.get("VLLM_API_KEY"):
             self.api_key = [os.environ["VLLM_API_KEY"]]
-        if self.api_key is not None and not (self.api_key and all(self.api_key)):
+        if self.api_key is None and "VLLM_API_KEY" in os.environ:
+            warn_once("%a is empty, so the server asks for no key", "VLLM_API_KEY")
+        if self.api_key is not None and not (self.api_key and all(map(str.strip, self.api_key))):
             raise InputError("api_key is empty, so it would guard nothing")
         if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
             raise InputError("the other ssl flags need ssl_certfile")

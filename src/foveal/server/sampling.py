@@ -22,6 +22,12 @@ def sampling_params(
     given = {k: v for k in Sampling.model_fields if (v := getattr(body, k)) not in (None, "", [])}
     if body.allowed_token_ids is not None:
         given["allowed_token_ids"] = body.allowed_token_ids
+    if body.max_completion_tokens:
+        given["max_tokens"] = body.max_completion_tokens
+    if body.logprob_token_ids:
+        if settled["logprobs"] is None:
+            raise Refusal("logprob_token_ids needs logprobs", "logprob_token_ids")
+        settled["logprobs"] = None  # They take the place of the likeliest tokens.
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
     try:
         if body.repetition_detection is not None:
@@ -30,6 +36,8 @@ def sampling_params(
             with checks.about("repetition_detection"):
                 given["repetition_detection"] = RepetitionDetectionParams(**rule)
         chosen = {"max_tokens": max_tokens, **intake.sampling_defaults, **given, **settled}
+        if cap := intake.max_tokens_cap:
+            chosen["max_tokens"] = min(chosen["max_tokens"], cap)
         return intake.rules.checked(SamplingParams(**chosen, output_kind=kind))
     except InputError as error:
         # Each of these messages starts with its field, or nearly.
@@ -40,12 +48,12 @@ def sampling_params(
 
 def constraint(body: Generation) -> Constraint | None:
     asked: dict[str, dict[str, Any]] = {
-        f"guided_{form}": {form: value}
-        for form in ("json", "regex", "choice", "grammar")
-        if (value := getattr(body, f"guided_{form}")) is not None
+        f"guided_{kind}": {kind: value}
+        for kind in ("json", "regex", "choice", "grammar")
+        if (value := getattr(body, f"guided_{kind}")) is not None
     }
-    if body.response_format and body.response_format.type != "text":
-        asked["response_format"] = _from_format(body.response_format)
+    if body.response_format and (form := _from_format(body.response_format)):
+        asked["response_format"] = form
     settings = {"whitespace_pattern": body.guided_whitespace_pattern}
     if body.structured_outputs is not None:
         # Beside a response_format, it may hold just the settings for whitespace.
@@ -61,13 +69,23 @@ def constraint(body: Generation) -> Constraint | None:
     return None
 
 
-def _from_format(format_: ResponseFormat) -> dict[str, Any]:
-    if format_.type == "json_object":
-        return {"json_object": True}
+def _from_format(format_: ResponseFormat) -> dict[str, Any] | None:
+    others = {name: value for name, value in (format_.model_extra or {}).items() if value}
     if format_.type == "structural_tag":
-        return {"structural_tag": format_.model_extra}
-    if format_.json_schema is None:
+        return {"structural_tag": others}
+    if unknown := others.keys() - {"name", "description", "strict"}:
+        raise Refusal(f"response_format does not support {min(unknown)[:80]!r}", "response_format")
+    schema = format_.json_schema.schema_ if format_.json_schema else format_.schema_
+    if format_.schema_ not in (None, schema):
+        raise Refusal("response_format has two different schemas", "response_format")
+    if format_.type == "text":
+        if schema:
+            raise Refusal("response_format of type text has no use for a schema", "response_format")
+        return None
+    if format_.type == "json_object" and not schema:
+        return {"json_object": True}
+    if schema is None:
         raise Refusal(
             'response_format of that type needs "json_schema": {"schema": ...}', "response_format"
         )
-    return {"json": format_.json_schema.schema_}
+    return {"json": schema}

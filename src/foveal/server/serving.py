@@ -4,6 +4,8 @@ import contextlib
 import errno
 import gc
 import logging
+import os
+import re
 import signal
 import socket
 import sys
@@ -22,6 +24,8 @@ logger = logging.getLogger("foveal")
 # How long a thread that is busy in Python can keep the engine's thread from its next kernel.
 SWITCH_SECONDS = 0.001
 KEEP_ALIVE_SECONDS = 75  # Longer than clients' pools, or a request could meet a closing socket.
+# uvicorn warns of every offer to change the protocol, which a server is free to pass over.
+UPGRADE = re.compile("Unsupported upgrade|No supported WebSocket")
 
 
 def serve(engine: EngineOptions, flags: ServerOptions) -> None:
@@ -29,6 +33,7 @@ def serve(engine: EngineOptions, flags: ServerOptions) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("uvicorn.access").setLevel(level)
     logging.getLogger("uvicorn.error").setLevel("WARNING" if level == "INFO" else level)
+    logging.getLogger("uvicorn.error").addFilter(lambda record: not UPGRADE.match(str(record.msg)))
     logger.setLevel("INFO")
 
     # A taken port or a bad certificate should not wait for a model to load.
@@ -41,6 +46,9 @@ def serve(engine: EngineOptions, flags: ServerOptions) -> None:
             _listen(listener, service, flags)
         finally:
             service.stop()
+    if service.is_working:  # Python would wait for a download or a video that nobody wants now.
+        logging.shutdown()
+        os._exit(0)
 
 
 def _listen(listener: socket.socket, service: Service, flags: ServerOptions) -> None:
@@ -48,11 +56,14 @@ def _listen(listener: socket.socket, service: Service, flags: ServerOptions) -> 
 
     from foveal.server.app import make_app
     from foveal.server.generation import Served
+    from foveal.server.http_server import HttpServer
 
     served = Served(service, flags)
     config = uvicorn.Config(
         make_app(served),
         lifespan="off",
+        # httptools loses the body of a request that offers an upgrade, as Java's client does.
+        http="h11",
         ws="none",
         log_config=None,
         access_log=not flags.disable_uvicorn_access_log,
@@ -60,10 +71,9 @@ def _listen(listener: socket.socket, service: Service, flags: ServerOptions) -> 
         timeout_graceful_shutdown=flags.shutdown_timeout,  # type: ignore[arg-type]
         **_tls(flags),
     )
-    server = uvicorn.Server(config)
-    # uvicorn raises the signal again once it has drained, and that should end nothing.
+    server = HttpServer(config, lambda: service.is_working)
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        signal.signal(number, server.handle_exit)  # uvicorn does the same, but only once it runs.
     allow_many_files()
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # Or a collection would walk all that start-up made, in the middle of a stream.

@@ -3,14 +3,16 @@
 import asyncio
 import json
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from foveal.errors import EngineError
+from foveal.errors import EngineError, FovealError
 from foveal.server.bodies import Body
 from foveal.server.errors import Refusal
 
@@ -19,6 +21,9 @@ logger = logging.getLogger("foveal")
 B = TypeVar("B", bound=Body)
 
 LARGE_BODY = 1 << 16
+SILENT_SECONDS = 15  # Proxies commonly give up after 30 or 60.
+PIECE_ENTRIES = 256
+SHUTTING_DOWN = "the server is shutting down"
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -29,6 +34,19 @@ STREAM_HEADERS = [
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
+def to_json_in_pieces(value: Any) -> str:
+    """The same text. The encoder holds the GIL, so a long list goes through it in slices."""
+    if isinstance(value, dict):
+        pairs = (f"{to_json(str(key))}:{to_json_in_pieces(item)}" for key, item in value.items())
+        return f"{{{','.join(pairs)}}}"
+    if not isinstance(value, list):
+        return to_json(value)
+    if value and isinstance(value[0], dict) and "index" in value[0]:  # Choices hold the long lists.
+        return f"[{','.join(map(to_json_in_pieces, value))}]"
+    starts = range(0, len(value), PIECE_ENTRIES)
+    return f"[{','.join(to_json(value[i : i + PIECE_ENTRIES])[1:-1] for i in starts)}]"
+
+
 class Json(Response):
     media_type = "application/json"
 
@@ -37,10 +55,13 @@ class Json(Response):
 
 
 async def read_body(request: Request, kind: type[B], limit: int) -> B:
-    # A web page can post other types to any address without its browser asking first.
+    # A web page can post other types to any address without its browser asking first. A browser
+    # names the page in Origin, and other clients may send whatever type they do by default.
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
-    if media_type != "application/json" and (media_type or "origin" in request.headers):
+    if media_type != "application/json" and "origin" in request.headers:
         raise Refusal("the header Content-Type must be application/json", status=415)
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise Refusal("a compressed body (Content-Encoding) is not supported", status=415)
     too_large = Refusal(f"the body is over {limit} bytes, the max_body_bytes", status=413)
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
@@ -52,6 +73,8 @@ async def read_body(request: Request, kind: type[B], limit: int) -> B:
                 raise too_large
     except ClientDisconnect:
         raise Refusal("the body is cut off") from None
+    except asyncio.CancelledError:
+        raise Refusal(SHUTTING_DOWN, status=503) from None
     return kind.parse(text) if len(text) < LARGE_BODY else await asyncio.to_thread(kind.parse, text)
 
 
@@ -62,32 +85,56 @@ class Wire:
         self._connection = scope, receive, send
         self._send = send
         self._is_streaming = False
+        self._written = time.monotonic()
 
-    async def reply(self, content: Any) -> None:
-        await Json(content)(*self._connection)
+    async def reply(self, json_text: str) -> None:
+        await Response(json_text, media_type=Json.media_type)(*self._connection)
 
-    async def stream(self, events: AsyncIterator[Any]) -> None:
-        self._is_streaming = True
-        await self._send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+    @asynccontextmanager
+    async def streaming(self) -> AsyncIterator[None]:
+        """Around a stream's work. An error gets its own status, unless the stream has started."""
+        comments = asyncio.create_task(self._keep_alive())
         try:
-            async for event in events:
-                await self._event(to_json(event))
+            try:
+                yield
+            finally:
+                comments.cancel()
         except Exception as error:
-            if not isinstance(error, Refusal | EngineError):
+            if not self._is_streaming:
+                raise
+            if not isinstance(error, Refusal | FovealError | EngineError):
                 logger.exception("a stream failed")
             await self.refuse(Refusal.of(error))
         else:
-            await self._event("[DONE]", is_last=True)
+            await self.event("[DONE]", is_last=True)
+
+    async def start(self) -> None:
+        if not self._is_streaming:
+            self._is_streaming = True
+            await self._send(
+                {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
+            )
+
+    def event(self, data: str, is_last: bool = False) -> Awaitable[None]:
+        return self._write(f"data: {data}\n\n", is_last)
 
     async def refuse(self, refusal: Refusal) -> None:
         if self._is_streaming:
-            await self._event(to_json(refusal.body))
-            await self._event("[DONE]", is_last=True)
+            await self.event(to_json(refusal.body))
+            await self.event("[DONE]", is_last=True)
         else:
             await Json(refusal.body, refusal.status, refusal.headers)(*self._connection)
 
-    def _event(self, data: str, is_last: bool = False) -> Awaitable[None]:
-        body = f"data: {data}\n\n".encode()
+    async def _keep_alive(self) -> None:
+        """A proxy takes a silent stream for a dead one. Clients pass over a comment."""
+        while True:
+            await asyncio.sleep(self._written + SILENT_SECONDS - time.monotonic())
+            if time.monotonic() - self._written >= SILENT_SECONDS:
+                await self.start()
+                await self._write(": keep-alive\n\n")
+
+    def _write(self, text: str, is_last: bool = False) -> Awaitable[None]:
+        self._written, body = time.monotonic(), text.encode()
         return self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
 
@@ -111,6 +158,6 @@ class WhileConnected(Response):
             await work
         except asyncio.CancelledError:
             if not watch.done():  # Then it is the server that gave up, after draining for too long.
-                await wire.refuse(Refusal("the server is shutting down", status=503))
+                await wire.refuse(Refusal(SHUTTING_DOWN, status=503))
         finally:
             watch.cancel()

@@ -1,0 +1,128 @@
+"""A chat message as any client sends it, in the one form that templates are given."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from foveal import checks
+from foveal.errors import InputError
+from foveal.json_text import without_half_pairs
+from foveal.notices import warn_once
+from foveal.prompts.length import require_bounded
+
+# Each type of content part, with what it holds.
+PARTS = {
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
+    **dict.fromkeys(("image_url", "input_image", "image_pil", "image", "image_embeds"), "image"),
+    **dict.fromkeys(("video_url", "video"), "video"),
+    **dict.fromkeys(("file", "input_file"), "pages"),
+}
+# Clients and templates each use one of these names for an earlier turn's thought.
+REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+# What other servers read from a message, and a template would drop.
+REFUSED_IN_MESSAGES = (
+    *("function_call", "audio", "audios", "input_audio", "image", "image_url", "video", "videos"),
+    *("file", "files", "attachments", "experimental_attachments", "parts"),
+)
+# What qwen-vl-utils, LMDeploy and SGLang read from a part.
+MEDIA_OPTIONS = (
+    *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
+    *("max_dynamic_patch", "min_dynamic_patch", "fps", "nframes", "num_frames", "max_frames"),
+    *("min_frames", "video_start", "video_end"),
+)
+# These are read, or are labels and hints that ask nothing of the answer.
+KNOWN_IN_PARTS = {
+    *("type", "url", "uuid", "detail", "file_data", "file_id", "file_url", "filename"),
+    *("id", "cache_control", "annotations", "format", "mime_type", "media_type"),
+}
+ROLE = re.compile(r"\w[\w .-]{0,63}")
+
+
+def part_type(part: Mapping[str, Any]) -> object:
+    return part.get("type") or next((key for key in part if key != "uuid"), None)
+
+
+def read_message(message: object) -> dict[str, Any]:
+    """With its content as a list of checked parts, each of which has a type."""
+    given = checks.mapping("a message", message)
+    # Clients send a reply back with its nulls, and templates ask only whether a key is there.
+    fields = {key: value for key, value in given.items() if value is not None}
+    if not ROLE.fullmatch(role := checks.string("role", fields.get("role"))):
+        raise InputError(f"role must be a short name, such as user, not {role[:80]!r}")
+    for key in REFUSED_IN_MESSAGES:
+        if fields.get(key):
+            raise InputError(f"{key} is not supported; a message has content and tool_calls")
+    if given.keys().isdisjoint(("content", "tool_calls", "refusal", "images")):
+        raise InputError("it has no content")
+    if calls := checks.items("tool_calls", fields.pop("tool_calls", None)):
+        fields["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+    content = fields.get("content", fields.get("refusal"))
+    listed = [content] if isinstance(content, str) else checks.items("content", content)
+    images = map(_from_ollama, checks.items("images", fields.pop("images", None)))
+    return fields | {"content": [*images, *map(_checked_part, listed)]}
+
+
+def with_every_reasoning_key(message: Mapping[str, Any]) -> dict[str, Any]:
+    thoughts = [message[key] for key in REASONING_KEYS if isinstance(message.get(key), str)]
+    if not thoughts:
+        return dict(message)
+    thought = max(thoughts, key=bool)
+    return {**message, **{key: message.get(key) or thought for key in REASONING_KEYS}}
+
+
+def _from_ollama(image: object) -> dict[str, Any]:
+    """Its `images` are in bare base64, and go before the text."""
+    is_bare = isinstance(image, str) and ":" not in image
+    return {"type": "image", "image": f"data:;base64,{image}" if is_bare else image}
+
+
+def _checked_part(part: object) -> dict[str, Any]:
+    fields: dict[Any, Any] = (
+        {"text": part} if isinstance(part, str) else checks.mapping("a part", part)
+    )
+    checks.one_of("a content part's type", kind := part_type(fields), PARTS)
+    own = {
+        "input_text": "text",
+        "output_text": "text",
+        "input_image": "image_url",
+        "input_file": "file",
+    }
+    others = dict(fields)
+    if (
+        isinstance(value := others.pop(own.get(str(kind), kind), None), Mapping)
+        and kind != "image_embeds"
+    ):
+        others |= value
+    for name, other in others.items():
+        if name in KNOWN_IN_PARTS or other is None or (isinstance(other, str) and not other):
+            continue
+        if name in PARTS:
+            raise InputError(f"a part of type {kind} also has {name}; give each its own part")
+        if name in MEDIA_OPTIONS:
+            raise InputError(f"a part does not support {name!r}; see mm_processor_kwargs")
+        warn_once("a message's part has the unknown field %a, which is ignored", str(name))
+    return fields | {"type": kind}
+
+
+def _with_parsed_arguments(call: object) -> dict[str, Any]:
+    """OpenAI's messages carry arguments as JSON text, and templates expect an object.
+
+    Any other text stays text. A model wrote it, perhaps up to max_tokens, and the chat must go on.
+    """
+    fields = checks.mapping("a tool call", call)
+    function = fields["function"] = checks.mapping("a tool call's function", fields.get("function"))
+    checks.string("a tool call's name", function.get("name"))
+    if isinstance(text := function.get("arguments") or "{}", str):
+        require_bounded(text)
+        try:
+            parsed = json.loads(without_half_pairs(text.encode(errors="surrogatepass")))
+        except ValueError:
+            parsed = text
+        except RecursionError as error:
+            raise InputError(f"a tool call's arguments are not JSON: {error}") from error
+        require_bounded(parsed)
+        function["arguments"] = (
+            {} if parsed is None else parsed if isinstance(parsed, dict) else text
+        )
+    return fields
