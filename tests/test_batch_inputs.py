@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal import InputError
-from foveal.batch import lists
+from foveal.batch import list_file
 from foveal.batch.inputs import Inputs
 
 CSV = 'id,image,prompt\na,1.png,"Café, or not?"\nb,,"Say ""hi""\ntwice"\n'
@@ -96,7 +96,7 @@ def test_dialects_of_csv(read, text):
     ],
 )
 def test_a_bad_line_is_named_and_spoils_no_other(read, monkeypatch, name, line, cause):
-    monkeypatch.setattr(lists, "MAX_LINE_CHARACTERS", 1000)
+    monkeypatch.setattr(list_file, "MAX_LINE_CHARACTERS", 1000)
     around = b'id,prompt\na,one\n%s\nb,two\nc,"three"\n'
     if name == "in.jsonl":
         around = b'\n{"id":"a","prompt":"one"}\n%s\n{"id":"b","prompt":"two"}\n'
@@ -199,3 +199,29 @@ def test_any_line_of_jsonl_is_one_item_with_an_id_of_its_own(read, lines):
 def test_no_junk_in_a_csv_takes_the_next_row_with_it(read, junk):
     items = read("in.csv", b"id,prompt\n%s\nlast,good\n" % junk)
     assert asked(items[-1:]) == [("last", "good", [])]
+
+
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ['"Unclosed', "plain", 'a 5 inch nail: 5"', "last"],
+        ['"Hello" she said', '"Hello," and "bye"', "last"],
+        ['"Never closed', "last"],
+    ],
+)
+def test_a_quote_in_a_tsv_s_cell_swallows_no_row(read, prompts):
+    for row in ("{0}\t{1}", "{1}\t{0}"):
+        lines = [row.format(*cells) for cells in [("id", "prompt"), *enumerate(prompts)]]
+        items = read("in.tsv", "\n".join(lines))
+        assert asked(items) == [(str(n), prompt, []) for n, prompt in enumerate(prompts)]
+
+
+def test_a_csv_s_quote_that_may_have_swallowed_rows_is_told_of(read, caplog):
+    [item] = read("in.csv", "id,prompt\n" + "\n" * 70 + 'a,"One\nb,two\nc,three"\n')
+    assert item.prompt == "One\nb,two\nc,three"
+    assert "a quote makes one item of 'lines 72 to 74'" in caplog.text
+
+
+def test_half_an_emoji_in_a_line_is_a_replacement_character(read):
+    [item] = read("in.jsonl", r'{"prompt": "\ud83d\ude00 \\ud83d \ud83d"}')
+    assert item.prompt == "😀 \\ud83d \ufffd"

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from checkpoints import copy_with
 from foveal import FovealError, InputError, run_batch
 from foveal.batch.output import Output, Paths
+from foveal.cli import main
 from helpers import picture
 from serving import wait_until
 
@@ -242,3 +243,57 @@ def test_an_output_cut_anywhere_resumes_whole(tmp_path_factory, ids, cut, zeros)
     paths.rows.write_bytes(whole[:cut] + b"\0" * zeros)  # A power cut can leave zeros.
     assert finish() == whole
     assert list(map(json.loads, whole.splitlines())) == rows
+
+
+def replaced(path):
+    shutil.copy(path, copy := path.with_name("copy"))
+    copy.replace(path)
+
+
+@pytest.mark.parametrize("meddle", [replaced, os.unlink, lambda path: path.write_text("")])
+def test_an_output_that_another_program_changes_stops_the_job(job, meddle):
+    rows = job.start()
+    next(rows)
+    meddle(job.output)
+    with pytest.raises(FovealError, match="another program has changed, moved or replaced"):
+        list(rows)
+    job.run()
+    assert [row["id"] for row in job.rows] == ["a", "b", "bad", "c"]
+
+
+def test_the_command_claims_no_rows_that_the_output_lacks(job, monkeypatch, capsys):
+    monkeypatch.setattr("foveal.cli.batch.Report.count", lambda *_: replaced(job.output))
+    assert (
+        main(["batch", *map(str, (job.model, job.input, "-o", job.output, "--max-tokens=1"))]) == 1
+    )
+    assert "answered" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("is_appended", [False, True])
+def test_an_input_may_grow_under_a_job_but_not_change(job, is_appended):
+    items = [{"id": str(n), "prompt": "a", "note": "x" * 5000} for n in range(60)]
+    job.write(*items)
+    rows = job.start(max_num_seqs=1)
+    next(rows)
+    if is_appended:
+        job.write(*items, {"id": "new", "prompt": "a"})
+        assert len(list(rows)) == 60
+        return
+    job.write(*items[:30])
+    with pytest.raises(InputError, match="has changed while it was being read"):
+        list(rows)
+
+
+def test_a_refused_job_leaves_no_files(job, tmp_path):
+    for refused in ({"model": tmp_path / "absent"}, {"max_model_len": 10**6}):
+        with pytest.raises(FovealError):
+            job.run(**refused)
+        assert list(tmp_path.iterdir()) == [job.input]
+
+
+def test_a_change_to_an_older_token_list_is_another_model(job, tmp_path):
+    model = copy_with(job.model, tmp_path / "model")
+    job.run(model)
+    copy_with(model, model, special_tokens_map={"eos_token": "<|endoftext|>"})
+    with pytest.raises(InputError, match="its files have changed"):
+        job.run(model)

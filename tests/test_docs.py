@@ -18,9 +18,10 @@ import pytest
 import checkpoints
 import foveal
 from foveal import cli
+from foveal.cli import commands as commands_menu
 from foveal.cli.flags import engine_options
 from foveal.options import FIXED, NO_EFFECT, SYNONYMS, EngineOptions
-from foveal.server.bodies import REFUSED
+from foveal.server.dialects import REFUSED
 from helpers import EXAMPLES, picture
 from serving import running_server, said
 
@@ -177,7 +178,7 @@ def status_of(words):
 def only_parse(words, monkeypatch):
     parsed = []
     with monkeypatch.context() as patch:
-        if words[0] in cli.COMMANDS:
+        if words[0] in commands_menu.COMMANDS:
             patch.setattr(importlib.import_module(f"foveal.cli.{words[0]}"), "run", parsed.append)
         assert status_of(words) == 0
     if parsed and words[0] != "bench":

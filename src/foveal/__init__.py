@@ -1,20 +1,22 @@
 """Foveal: fast inference for vision-language and language models, with vLLM's interface."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
 
-from foveal.errors import EngineError, FovealError, InputError, ModelError, OverloadedError
-from foveal.inputs import TextPrompt, TokensPrompt
-from foveal.outputs import CompletionOutput, Logprob, MediaReport, RequestOutput
-from foveal.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
-from foveal.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
-
+# Not typing's, whose import would lengthen the time in which Ctrl-C prints a traceback.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from foveal.async_llm import AsyncLLM, AsyncLLMEngine
     from foveal.batch.job import run_batch
     from foveal.engine.arg_utils import AsyncEngineArgs
+    from foveal.errors import EngineError, FovealError, InputError, ModelError, OverloadedError
+    from foveal.inputs import TextPrompt, TokensPrompt
     from foveal.llm import LLM
     from foveal.models import register_model
+    from foveal.outputs import CompletionOutput, Logprob, MediaReport, RequestOutput
+    from foveal.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
+    from foveal.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,18 +44,28 @@ __all__ = [
     "run_batch",
 ]
 
-_LAZY = {
-    "LLM": "foveal.llm",
-    "AsyncLLM": "foveal.async_llm",
-    "AsyncLLMEngine": "foveal.async_llm",
-    "AsyncEngineArgs": "foveal.engine.arg_utils",
-    "register_model": "foveal.models",
-    "run_batch": "foveal.batch.job",
+_MODULES = {
+    "async_llm": ("AsyncLLM", "AsyncLLMEngine"),
+    "batch.job": ("run_batch",),
+    "engine.arg_utils": ("AsyncEngineArgs",),
+    "errors": ("EngineError", "FovealError", "InputError", "ModelError", "OverloadedError"),
+    "inputs": ("TextPrompt", "TokensPrompt"),
+    "llm": ("LLM",),
+    "models": ("register_model",),
+    "outputs": ("CompletionOutput", "Logprob", "MediaReport", "RequestOutput"),
+    "sampling_params": ("RepetitionDetectionParams", "RequestOutputKind", "SamplingParams"),
+    "structured_outputs": ("GuidedDecodingParams", "StructuredOutputsParams"),
 }
 
 
-def __getattr__(name: str) -> Any:
-    """Imports the engine on first use, so that `foveal --help` does not wait for it."""
-    if name in _LAZY:
-        return getattr(importlib.import_module(_LAZY[name]), name)
+def __getattr__(name: str) -> "Any":
+    """Imports each name on first use, so that the command line starts without waiting for any."""
+    for module, names in _MODULES.items():
+        if name == module or name in names:
+            found = importlib.import_module(f"foveal.{module}")
+            return found if name == module else getattr(found, name)
     raise AttributeError(f"module 'foveal' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -11,6 +11,7 @@ from typing import Any
 
 from foveal.batch.index import Index
 from foveal.batch.items import Item, Record, read_item
+from foveal.batch.list_file import ListFile
 from foveal.batch.lists import read_csv, read_jsonl
 from foveal.errors import InputError
 
@@ -29,6 +30,7 @@ class Inputs:
     def __init__(self, source: object, excluded: Collection[Path] = ()) -> None:
         self._excluded = excluded
         self._warned: set[str] = set()
+        self._list: ListFile | None = None
         self._objects: Iterable[Any] = ()
         self.path: Path | None = None  # With one, the items can be read twice.
         if isinstance(source, str | os.PathLike):
@@ -41,15 +43,15 @@ class Inputs:
             self._objects = source
         else:
             raise InputError(f"inputs must be a path or an iterable, not {type(source).__name__}")
-        is_file = self.path and os.path.isfile(self.path)
-        self._read = READERS.get(self.path.suffix.lower()) if self.path and is_file else None
+        if self.path and os.path.isfile(self.path) and self.path.suffix.lower() in READERS:
+            self._list = ListFile(self.path)
 
     @property
     def are_files(self) -> bool:
-        return self.path is not None and self._read is None
+        return self.path is not None and self._list is None
 
     def __iter__(self) -> Iterator[Item]:
-        folder = self.path.parent if self.path and self._read else Path()
+        folder = self.path.parent if self.path and self._list else Path()
         with closing(Index()) as seen:
             for number, record in enumerate(self._records(), 1):
                 item = read_item(record, number, folder)
@@ -62,7 +64,9 @@ class Inputs:
     def _records(self) -> Iterator[Record]:
         if self.path is None:
             return (_from_object(each, n) for n, each in enumerate(self._objects, 1))
-        return self._read(self.path) if self._read else self._files(self.path)
+        return (
+            READERS[self.path.suffix.lower()](self._list) if self._list else self._files(self.path)
+        )
 
     def _files(self, path: Path) -> Iterator[Record]:
         """An id is the path from the folder, or from the glob's start, wherever those lie."""

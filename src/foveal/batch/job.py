@@ -76,7 +76,7 @@ class Job:
     ) -> Generator[Row, None, None]:
         """`on_start` is called once the model has loaded, or has turned out not to be needed."""
         with ExitStack() as stack:
-            output = stack.enter_context(closing(Output(self._paths))) if self._paths else None
+            output = stack.enter_context(Output(self._paths)) if self._paths else None
             survey = self._resume(output) if output else self._survey(None, None)
             left = (item for item in self._inputs if not (output and self._earlier(item, output)))
             stack.callback(left.close)

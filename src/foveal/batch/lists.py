@@ -1,62 +1,56 @@
 """Reads JSONL and CSV as people save them. A bad line is a record too, and spoils no other."""
 
 import csv
-import io
-import json
 import re
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from pydantic_core import from_json
 
 from foveal.batch.items import Record, role_of
+from foveal.batch.list_file import MAX_LINE_CHARACTERS, Line, ListFile
 from foveal.errors import InputError
+from foveal.json_text import without_half_pairs
+from foveal.notices import warn_once
 
-MAX_LINE_CHARACTERS = 256 << 20  # The server's default for a body.
 DELIMITERS = ",;\t|"
-UNDECODED = re.compile("[\udc80-\udcff]")
+ONE_ITEM = "a quote makes one item of %a, which could also be rows. If they are, double the quote"
 
 
-class Line(NamedTuple):
-    number: int
-    text: str
-
-    @property
-    def problem(self) -> str | None:
-        if len(self.text) > MAX_LINE_CHARACTERS:
-            return f"it is longer than {MAX_LINE_CHARACTERS} characters"
-        if not self.text.isascii() and UNDECODED.search(self.text):
-            return "it is not UTF-8; save the file in that encoding"
-        return None
-
-
-def read_jsonl(path: Path) -> Iterator[Record]:
+def read_jsonl(file: ListFile) -> Iterator[Record]:
     is_first = True
-    for line in _lines(path):
+    for line in file:
         text, problem = line.text.strip(), line.problem
         if not (text or problem):
             continue
         if is_first and (text == "{" or text.startswith("[")):
             raise InputError(
-                f"{path}, line {line.number}: this starts a JSON list or an indented object, "
+                f"{file.path}, line {line.number}: this starts a JSON list or an indented object, "
                 "but JSONL has one whole object on each line"
             )
-        is_first, value = False, text
+        is_first = False
+        value: object = text
         try:
-            value = text if problem else from_json(text, cache_strings=False)
+            value = text if problem else _parsed(text)
         except ValueError as error:
             problem = f"it is not JSON: {str(error).replace(' line 1 ', ' ')}"
         yield Record(f"line {line.number}", value, len(text), problem)
 
 
-def read_csv(path: Path) -> Iterator[Record]:
+def _parsed(text: str) -> object:
+    try:
+        return from_json(text, cache_strings=False)
+    except ValueError:
+        return from_json(without_half_pairs(text.encode()), cache_strings=False)
+
+
+def read_csv(file: ListFile) -> Iterator[Record]:
     # A cell may hold a data URL. The module has one limit for all its readers.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
-    lines = _lines(path)
-    delimiter, names = _header(path, lines)
-    for taken, cells in _rows(lines, delimiter):
+    lines = iter(file)
+    delimiter, names = _header(file.path, lines)
+    for taken, cells in _rows(lines, delimiter, len(names)):
         place, size = f"line {taken[0].number}", sum(len(line.text) for line in taken)
         problem = next((line.problem for line in taken if line.problem), None)
         if isinstance(cells, csv.Error):
@@ -99,7 +93,7 @@ def _header(path: Path, lines: Iterator[Line]) -> tuple[str, list[str]]:
 
 
 def _rows(
-    lines: Iterator[Line], delimiter: str
+    lines: Iterator[Line], delimiter: str, width: int
 ) -> Iterator[tuple[list[Line], list[str] | csv.Error]]:
     """An unclosed quote swallows the lines after it, so those are read again."""
     again: deque[Line] = deque()
@@ -109,17 +103,35 @@ def _rows(
             taken.append(line)
             yield line.text
 
+    def is_whole_row(line: Line) -> bool:
+        return len(_trimmed(_split(line, delimiter))) <= width <= line.text.count(delimiter) + 1
+
     while True:
         taken: list[Line] = []
+        cells: list[str] | csv.Error
         try:
             cells = _cells(feed(taken), delimiter, strict=True)
         except csv.Error as error:
-            again.extendleft(reversed(taken[1:]))
-            yield taken[:1], error
-        else:
-            if not taken:
-                return
+            cells = error
+        if not taken:
+            return
+        is_broken = isinstance(cells, csv.Error)
+        may_be_rows = len(taken) > 1 and is_whole_row(taken[0]) and is_whole_row(taken[-1])
+        # Spreadsheets quote the cells of a TSV, but most programs write a quote as it is. A tab is
+        # hardly ever part of a text, so a line with the header's tabs is a row.
+        if delimiter == "\t" and (may_be_rows or (is_broken and is_whole_row(taken[0]))):
+            cells = _split(taken[0], delimiter)
+        elif not is_broken:
+            if may_be_rows:
+                warn_once(ONE_ITEM, f"lines {taken[0].number} to {taken[-1].number}")
             yield taken, cells
+            continue
+        again.extendleft(reversed(taken[1:]))
+        yield taken[:1], cells
+
+
+def _split(line: Line, delimiter: str) -> list[str]:
+    return [cell.strip() for cell in line.text.split(delimiter)]
 
 
 def _cells(lines: Iterator[str], delimiter: str, strict: bool) -> list[str]:
@@ -145,18 +157,3 @@ def _misfit(cells: list[str], names: list[str]) -> str | None:
             f"it has more cells than the header's {len(names)}; quote a cell that has a delimiter"
         )
     return None
-
-
-def _lines(path: Path) -> Iterator[Line]:
-    number = 0
-    try:
-        with path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.peek(4)[:4])
-            with io.TextIOWrapper(raw, encoding, "surrogateescape") as file:
-                while text := (rest := file.readline(MAX_LINE_CHARACTERS + 1)):
-                    while rest and not rest.endswith("\n"):
-                        rest = file.readline(1 << 20)
-                    number += 1
-                    yield Line(number, text.removeprefix("\ufeff"))
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"{path} cannot be read, from line {number + 1} on: {error}") from error

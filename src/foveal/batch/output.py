@@ -6,7 +6,7 @@ import os
 import reprlib
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
@@ -17,7 +17,12 @@ from foveal.errors import FovealError, InputError
 Row: TypeAlias = dict[str, Any]
 
 FORMAT_VERSION = 1
+NEWER_SETTINGS = {"token_files_digest"}  # A job file from before these were stored is taken as is.
 SYNC_SECONDS = 1  # About the most work that a power cut loses.
+
+
+class OutputChanged(FovealError):
+    """The count of the rows that were written no longer says what the file has."""
 
 
 class Paths(NamedTuple):
@@ -45,6 +50,7 @@ class Output:
         with ExitStack() as self._open, self._reporting():
             self._index = Index()
             self._open.callback(self._index.close)
+            self._is_new = not paths.rows.exists()
             self._file = self._open.enter_context(_locked(paths.rows))
             self._job = self._read_job() if os.fstat(self._file.fileno()).st_size else {}
             self._read_rows()
@@ -58,14 +64,14 @@ class Output:
         """Whether the rows were made in this way. Raises if not, unless they are all errors."""
         before = self._job.get("settings", {})
         # As text, since the order of a schema's properties is that of the answer's.
-        names = sorted(before.keys() | settings.keys())
+        names = sorted(before.keys() | (settings.keys() - NEWER_SETTINGS))
         changed = [k for k in names if json.dumps(before.get(k)) != json.dumps(settings.get(k))]
         if changed and self._answers:
             name, show = changed[0], reprlib.Repr()
             show.maxstring = 200
             change = f"{name} was {show.repr(before.get(name))}"
             change += f", and is now {show.repr(settings.get(name))}"
-            if "model_digest" in changed:
+            if any(name.endswith("_digest") for name in changed):
                 change = f"they came from another model, {show.repr(self._job.get('model'))}"
                 change += ", or its files have changed"
             raise InputError(
@@ -90,6 +96,7 @@ class Output:
 
     def append(self, row: Row) -> None:
         with self._reporting():
+            self._require_unchanged()
             # ASCII, so that no character in an answer can break a line or drive a terminal.
             self._write(json.dumps(row, allow_nan=False).encode() + b"\n")
             if time.monotonic() - self._synced > SYNC_SECONDS:
@@ -98,10 +105,32 @@ class Output:
     def sync(self) -> None:
         with self._reporting():
             os.fsync(self._file.fileno())
+            self._require_unchanged()
         self._synced = time.monotonic()
+
+    def __enter__(self) -> "Output":
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        """A job that fails before its first row leaves nothing behind."""
+        with closing(self), suppress(OSError):
+            if error and self._is_new and not self._paths.rows.stat().st_size:
+                self._paths.job.unlink(missing_ok=True)
+                self._paths.rows.unlink()
 
     def close(self) -> None:
         self._open.close()
+
+    def _require_unchanged(self) -> None:
+        """Rows that went to a file which has lost its name would vanish with the job."""
+        ours = os.fstat(self._file.fileno())
+        with suppress(FileNotFoundError):
+            if os.path.samestat(ours, self._paths.rows.stat()) and ours.st_size == self._end:
+                return
+        raise OutputChanged(
+            f"another program has changed, moved or replaced {self._paths.rows}, so the job has "
+            "stopped. The same command resumes it from the rows that the file has now"
+        )
 
     def _write(self, line: bytes) -> None:
         try:

@@ -12,7 +12,7 @@ from foveal.engine.generation_config import read_sampling_defaults
 from foveal.engine.loading import locate_model
 from foveal.options import EngineOptions
 from foveal.server.options import ServerOptions
-from foveal.weights.layout import Layout
+from foveal.weights.layout import NAMED_TEMPLATES, Layout
 
 # The options that bear on answers, and so must not change within a job.
 ENGINE_SETTINGS = (
@@ -37,6 +37,7 @@ def job_settings(
     is_file = template and os.path.isfile(template)
     settings = {
         "model_digest": _model_digest(folder, engine),
+        "token_files_digest": _token_files_digest(folder, engine),
         **{name: value for name, value in asdict(asked).items() if value is not None},
         **_unusual(engine, EngineOptions(engine.model), ENGINE_SETTINGS),
         **_unusual(server, ServerOptions(), SERVER_SETTINGS),
@@ -52,6 +53,13 @@ def job_settings(
 
 def _unusual(given: object, usual: object, names: tuple[str, ...]) -> dict[str, Any]:
     return {k: getattr(given, k) for k in names if getattr(given, k) != getattr(usual, k)}
+
+
+def _token_files_digest(folder: Path, options: EngineOptions) -> str:
+    """Of the files that `_model_digest` cannot come to cover, since jobs have stored that one."""
+    older = Layout(tokenizer=options.tokenizer_mode).older_tokenizer_files(folder)
+    files = [*map(folder.joinpath, older), *sorted(folder.glob(NAMED_TEMPLATES))]
+    return digest([file_digest(file, MODEL_SAMPLES) for file in files])
 
 
 def _model_digest(folder: Path, options: EngineOptions) -> str:

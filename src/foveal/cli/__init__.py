@@ -1,48 +1,29 @@
-"""The `foveal` command."""
+"""The `foveal` command. This file imports next to nothing, so that Ctrl-C is caught at once."""
 
-import argparse
-import importlib
-import io
-import os
 import signal
-import sys
 from collections.abc import Sequence
-
-from foveal import __version__
-from foveal.cli.flags import respelled
-from foveal.cli.parsing import choose
-from foveal.errors import EngineError, FovealError
-
-# Each is a module here, with `run`, and with `parser` or else a `parse` of its own.
-COMMANDS = {
-    "serve": "run an OpenAI-compatible server",
-    "chat": "ask a model one question, or talk with it",
-    "batch": "answer a folder or a list of items, resumably",
-    "bench": "measure a server, the engine or this machine",
-    "quantize": "save a model in 4 bits (NF4)",
-    "verify": "compare a model with transformers",
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    menu = argparse.ArgumentParser(
-        prog="foveal", description="Runs vision-language and language models.", allow_abbrev=False
-    )
-    menu.add_argument("--version", action="version", version=f"foveal {__version__}")
-    words = list(sys.argv[1:] if argv is None else argv)
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="replace")  # An answer may hold what the locale lacks.
+    """Without arguments it is the whole program, and takes over Ctrl-C."""
+    interrupts: list[int] = []
+
+    def interrupt(number: int, _: object) -> None:
+        interrupts.append(number)
+        raise KeyboardInterrupt
+
+    owns_signal = argv is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler
     try:
-        command = importlib.import_module(f"foveal.cli.{choose(menu, 'command', COMMANDS, words)}")
-        parse = getattr(command, "parse", None) or command.parser().parse
-        command.run(parse(respelled(words[1:])))
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # Python flushes standard output on exit, and would fail there again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
-    except (FovealError, EngineError, OSError) as error:
-        print(f"foveal: {error}", file=sys.stderr)
-        return 1
-    return 0
+        if owns_signal:
+            signal.signal(signal.SIGINT, interrupt)
+        from foveal.cli.commands import run
+
+        return run(argv)
+    except BaseException as error:
+        # An extension module that is interrupted while it loads raises an error of its own.
+        if isinstance(error, KeyboardInterrupt) or (interrupts and isinstance(error, Exception)):
+            return 128 + signal.SIGINT
+        raise
+    finally:
+        if owns_signal:  # What is left is the interpreter's own ending.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)

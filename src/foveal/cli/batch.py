@@ -43,11 +43,16 @@ def run(arguments: argparse.Namespace) -> None:
     asked = BatchOptions(**given(arguments, BatchOptions))
     server, engine = ServerOptions(**given(arguments, ServerOptions)), engine_options(arguments)
     from foveal.batch.job import Job
+    from foveal.batch.output import OutputChanged
 
     job = Job(arguments.input, arguments.output, arguments.retry_errors, asked, engine, server)
     with closing(Report(arguments.output)) as report, closing(job.rows(report.start)) as rows:
-        for row in rows:
-            report.count(row)
+        try:
+            for row in rows:
+                report.count(row)
+        except OutputChanged:
+            report.has_summary = False
+            raise
 
 
 class Report:
@@ -56,6 +61,7 @@ class Report:
     def __init__(self, output: str) -> None:
         self._output = output
         self._bar: Any = None
+        self.has_summary = True
         self._answers = self._errors = self._cut_off = 0
 
     def start(self, survey: "Survey") -> None:
@@ -88,6 +94,8 @@ class Report:
         if self._bar is None:
             return
         self._bar.close()
+        if not self.has_summary:
+            return
         survey, new = self._survey, self._answers + self._errors
         answers, errors = survey.answers + self._answers, survey.errors + self._errors
         lines = [

@@ -1,6 +1,7 @@
 """The thread that steps an engine, and passes its outputs to event loops."""
 
 import asyncio
+import atexit
 import contextlib
 import logging
 import queue
@@ -42,8 +43,9 @@ class EngineLoop:
         self._readers: dict[str, tuple[Reader, int]] = {}  # With the request's sequences.
         self._lock = threading.Lock()  # For the count, and to queue no request after a failure.
         self._thread = threading.Thread(target=self._run, name="foveal-engine", daemon=True)
+        self._watcher = threading.Thread(target=self._watch, name="foveal-watch", daemon=True)
         self._thread.start()
-        threading.Thread(target=self._watch, name="foveal-watch", daemon=True).start()
+        self._watcher.start()
 
     @property
     def trouble(self) -> str | None:
@@ -69,10 +71,17 @@ class EngineLoop:
         with self._lock:
             self.failure = self.failure or reason
             self._orders.put(bool)  # Wakes it.
-        if threading.current_thread() is not self._thread:
-            # A kernel that hangs must not keep the process from ending.
-            while self._thread.is_alive() and not self._is_stalled:
-                self._thread.join(TICK_SECONDS)
+        # Either thread may be the one to free the engine, and a daemon thread that does so while
+        # the interpreter ends aborts the process. So both are joined, at the latest on exit.
+        if threading.current_thread() in (self._thread, self._watcher):
+            for thread in (self._thread, self._watcher):
+                atexit.register(thread.join, STALL_TICKS * TICK_SECONDS)
+            return
+        # A kernel that hangs must not keep the process from ending.
+        while self._thread.is_alive() and not self._is_stalled:
+            self._thread.join(TICK_SECONDS)
+        self._stopped.set()
+        self._watcher.join()
 
     def _run(self) -> None:
         try:

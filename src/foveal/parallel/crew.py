@@ -88,7 +88,8 @@ class RemoteCrew(Crew):
         self._closing, self._closed = threading.Lock(), threading.Event()
         # An interrupt cannot leave a call half sent or unanswered if another thread makes it.
         self._caller = ThreadPoolExecutor(1, "foveal-crew")
-        threading.Thread(target=self._watch, name="foveal-watch", daemon=True).start()
+        self._watcher = threading.Thread(target=self._watch, name="foveal-watch", daemon=True)
+        self._watcher.start()
 
     def call(self, method: Callable[..., T], arguments: Mapping[int, tuple[Any, ...]]) -> list[T]:
         if os.getpid() != self._owner:
@@ -111,6 +112,8 @@ class RemoteCrew(Crew):
     def close(self) -> None:
         if os.getpid() == self._owner:
             self._end("the engine has been shut down", is_fault=False)
+            if threading.current_thread() is not self._watcher:  # The collector may call this.
+                self._watcher.join(PATIENCE_TICKS * TICK_SECONDS)
 
     def _exchange(self, calls: Mapping[int, bytes]) -> list[bytes]:
         if self.failure:

@@ -1,0 +1,46 @@
+"""Chooses the command, runs it, and turns its errors into a message and a status."""
+
+import argparse
+import importlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from foveal import __version__
+from foveal.cli.flags import respelled
+from foveal.cli.parsing import choose
+from foveal.errors import EngineError, FovealError
+
+# Each is a module here, with `run`, and with `parser` or else a `parse` of its own.
+COMMANDS = {
+    "serve": "run an OpenAI-compatible server",
+    "chat": "ask a model one question, or talk with it",
+    "batch": "answer a folder or a list of items, resumably",
+    "bench": "measure a server, the engine or this machine",
+    "quantize": "save a model in 4 bits (NF4)",
+    "verify": "compare a model with transformers",
+}
+
+
+def run(argv: Sequence[str] | None) -> int:
+    menu = argparse.ArgumentParser(
+        prog="foveal", description="Runs vision-language and language models.", allow_abbrev=False
+    )
+    menu.add_argument("--version", action="version", version=f"foveal {__version__}")
+    words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="replace")  # An answer may hold what the locale lacks.
+    try:
+        command = importlib.import_module(f"foveal.cli.{choose(menu, 'command', COMMANDS, words)}")
+        parse = getattr(command, "parse", None) or command.parser().parse
+        command.run(parse(respelled(words[1:])))
+    except BrokenPipeError:
+        # Python flushes standard output on exit, and would fail there again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (FovealError, EngineError, OSError) as error:
+        print(f"foveal: {error}", file=sys.stderr)
+        return 1
+    return 0
