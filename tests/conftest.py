@@ -24,6 +24,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The other test processes have the oth
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+@pytest.fixture(autouse=True)
+def fresh_notices(monkeypatch):
+    """A warning that is given once is given once in each test, whichever ran before it."""
+    monkeypatch.setattr("foveal.notices._given", set())
+
+
 @pytest.fixture(params=ISAS)
 def isa(request, monkeypatch):
     """Runs a test on every instruction set that this machine has."""
