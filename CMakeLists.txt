@@ -9,14 +9,14 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_kernels NOMINSIZE
-  csrc/bindings.cpp
-  csrc/board.cpp
-  csrc/coded_matrix.cpp
-  csrc/device.cpp
-  csrc/isa.cpp
-  csrc/matrix.cpp
-  csrc/program.cpp
-  csrc/thread_pool.cpp
+  csrc/python/bindings.cpp
+  csrc/runtime/shared_memory_group.cpp
+  csrc/formats/quantized_matrix.cpp
+  csrc/python/device.cpp
+  csrc/runtime/isa.cpp
+  csrc/formats/matrix.cpp
+  csrc/runtime/program.cpp
+  csrc/runtime/thread_pool.cpp
   csrc/targets/portable.cpp)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -5,8 +5,7 @@ DEV := .venv/dev
 DEV_INSTALL := $(DEV)/bin/python -m pip install --quiet
 CHECKPOINTS ?= build/checkpoints
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
-NATIVE_TESTS := $(patsubst %,tests/test_%.py,ops coded_ops sampling_ops recording same_bits screen \
-	shares slim w8a8)
+NATIVE_TESTS := tests/backends tests/engine/test_same_bits.py tests/parallel/test_shares.py
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE)
 
 # The tests start many interpreters, and each would compile its modules again.

@@ -11,7 +11,7 @@ from pathlib import Path
 from engines import Engine
 from foveal.bench.limits import Limits, measure_limits
 from foveal.errors import FovealError
-from foveal.weights import hub
+from foveal.hub import download as hub
 from full_size import random_checkpoint, saved_in_nf4
 from processes import in_new_process
 from results import Results

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import foveal
-from foveal import checks
 from foveal.backends.native import chosen_isa
 from foveal.errors import InputError
+from foveal.utils import checks
 from workloads import MODEL_KEYS
 
 FOVEAL = "Foveal"

@@ -33,7 +33,7 @@ def saved_in_nf4(folder: Path) -> Path:
 
 
 def _write(name: str, folder: Path) -> None:
-    import random_models
+    from fixtures import random_models
 
     # A run that is cut short leaves nothing that looks finished.
     partial = folder.with_name(f"{name}.partial")

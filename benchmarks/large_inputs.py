@@ -22,7 +22,7 @@ from statistics import median
 from typing import Any
 
 from foveal import LLM, SamplingParams
-from foveal.bench.sample import data_url
+from foveal.bench.datasets.sample import data_url
 from processes import in_new_process
 from server import server
 
@@ -32,7 +32,7 @@ CHAT = "/v1/chat/completions"
 
 
 def write_model(folder: Path) -> None:
-    import random_models
+    from fixtures import random_models
 
     tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1}
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 400}

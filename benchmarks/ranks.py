@@ -12,9 +12,9 @@ from statistics import median
 
 from engines import foveal_engine
 from foveal.engine.engine import open_engine
-from foveal.engine.worker import Worker
+from foveal.hub import download as hub
 from foveal.options import EngineOptions
-from foveal.weights import hub
+from foveal.worker.worker import Worker
 from rounds import run_round
 from server_process import ServerProcess, started
 from workloads import WORKLOADS

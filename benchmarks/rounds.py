@@ -6,8 +6,8 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from foveal.bench.client import Server, connect
+from foveal.bench.datasets.sample import data_url
 from foveal.bench.reply import Reply
-from foveal.bench.sample import data_url
 from foveal.bench.spool import Body, spooled
 from foveal.bench.traffic import send_all
 from server_process import ServerFailure, ServerProcess

@@ -13,9 +13,9 @@ from pathlib import Path
 from chart import svg
 from comparison import Comparison
 from engines import Engine, foveal_engine, foveal_variant, load_peers
-from foveal import checks, host
 from foveal.backends.native import chosen_isa
 from foveal.errors import FovealError, InputError
+from foveal.utils import checks, host
 from results import Record, Results
 from table import markdown
 from workloads import WORKLOADS

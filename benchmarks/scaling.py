@@ -10,8 +10,8 @@ from statistics import median
 from typing import NamedTuple
 
 from engines import foveal_engine
-from foveal import checks, host
-from foveal.weights import hub
+from foveal.hub import download as hub
+from foveal.utils import checks, host
 from processes import in_new_process
 from rounds import send
 from server_process import ServerProcess, started
@@ -119,10 +119,10 @@ def measure(server: ServerProcess, axis: Axis, rounds: int, seeds: Iterator[int]
 
 
 def _write_checkpoint(folder: Path) -> Path:
-    from random_models import save_llava
+    from fixtures import random_models
 
     folder.mkdir()
-    return save_llava(folder, DECODER, TOWER)
+    return random_models.save_llava(folder, DECODER, TOWER)
 
 
 def main() -> None:

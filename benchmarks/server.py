@@ -19,7 +19,7 @@ from typing import Any
 from PIL import Image
 
 from foveal import LLM, SamplingParams
-from foveal.bench.sample import data_url
+from foveal.bench.datasets.sample import data_url
 from full_size import random_checkpoint
 from workloads import LM, PHOTO, VLM, WORKLOADS
 

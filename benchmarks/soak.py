@@ -25,8 +25,8 @@ from typing import Any, NamedTuple
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from foveal.bench.sample import data_url
-from random_models import save_llava
+from fixtures import random_models
+from foveal.bench.datasets.sample import data_url
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 CLIENTS = 24
@@ -59,7 +59,7 @@ class Findings:
 
 
 def tiny_checkpoint(folder: Path) -> Path:
-    return save_llava(folder, TEXT, TOWER)
+    return random_models.save_llava(folder, TEXT, TOWER)
 
 
 def make_request(number: int) -> Request:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from foveal.bench.words import Words
+from foveal.bench.datasets.words import Words
+from foveal.hub import download as hub
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
-from foveal.weights import hub
 
 PHOTO = Path(__file__).parents[1] / "examples" / "cat.jpg"
 QUESTION = "What is in this photo? Please describe it in detail."

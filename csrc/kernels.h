@@ -3,10 +3,10 @@
 
 #include <span>
 
-#include "coded_matrix.h"
-#include "matrix.h"
-#include "slim_matrix.h"
-#include "thread_pool.h"
+#include "formats/matrix.h"
+#include "formats/packed_bf16_matrix.h"
+#include "formats/quantized_matrix.h"
+#include "runtime/thread_pool.h"
 #include "types.h"
 
 namespace foveal {

@@ -12,7 +12,7 @@ from hypothesis import settings
 from foveal import LLM
 from foveal.backends.native import NativeOps, open_device
 from foveal.backends.torch import TorchOps
-from helpers import ISAS
+from support.helpers import ISAS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,7 +27,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The other test processes have the oth
 @pytest.fixture(autouse=True)
 def fresh_notices(monkeypatch):
     """A warning that is given once is given once in each test, whichever ran before it."""
-    monkeypatch.setattr("foveal.notices._given", set())
+    monkeypatch.setattr("foveal.utils.notices._given", set())
 
 
 @pytest.fixture(params=ISAS)
@@ -45,14 +45,14 @@ def native(request, isa):
 # These import transformers only when used, or the workers would wait for pytest to load it first.
 @pytest.fixture(scope="session")
 def text_folder(tmp_path_factory):
-    import checkpoints
+    from support import checkpoints
 
     return checkpoints.save_llama(tmp_path_factory.mktemp("llama"))
 
 
 @pytest.fixture(scope="session")
 def vision_folder(tmp_path_factory):
-    import checkpoints
+    from support import checkpoints
 
     return checkpoints.save_idefics3(tmp_path_factory.mktemp("idefics3"))
 
@@ -65,7 +65,7 @@ class Saved(NamedTuple):
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
     """From a name in `families` to its checkpoint and its reference."""
-    import families
+    from support import families
 
     @functools.cache
     def saved(name):

@@ -15,15 +15,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import checkpoints
 import foveal
 from foveal import cli
 from foveal.cli import commands as commands_menu
 from foveal.cli.flags import engine_options
 from foveal.options import FIXED, NO_EFFECT, SYNONYMS, EngineOptions
-from foveal.server.dialects import REFUSED
-from helpers import EXAMPLES, picture
-from serving import running_server, said
+from foveal.protocols.dialects import REFUSED
+from support import checkpoints
+from support.helpers import EXAMPLES, picture
+from support.servers import running_server, said
 
 ROOT = Path(__file__).parents[1]
 PAGES = {

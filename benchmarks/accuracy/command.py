@@ -12,8 +12,8 @@ from accuracy import harness
 from accuracy.summary import table
 from accuracy.task import write_task
 from engines import Engine, foveal_engine
-from foveal import checks, host
 from foveal.errors import FovealError, InputError
+from foveal.utils import checks, host
 from server_process import ServerFailure, started
 from workloads import MODEL_KEYS, VLM
 

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "kernels/attention.h"
-#include "kernels/byte_linear.h"
-#include "kernels/coded_linear.h"
+#include "kernels/int8_linear.h"
 #include "kernels/limits.h"
 #include "kernels/linear.h"
+#include "kernels/packed_bf16_linear.h"
+#include "kernels/quantized_linear.h"
 #include "kernels/rowwise.h"
 #include "kernels/sampling.h"
 #include "kernels/screen.h"
-#include "kernels/slim_linear.h"
 
 constexpr Kernels kKernels = {
     .linear = linear,

@@ -4,7 +4,7 @@
 // hold the largest are multiplied in bf16, and those get the very bits of a plain linear layer.
 #pragma once
 
-#include "kernels/coded_linear.h"
+#include "kernels/quantized_linear.h"
 
 // The most that one rounding of a product's sum is off by, as a share of the sum.
 #if defined(FOVEAL_ROUNDS_TO_ODD)

@@ -40,8 +40,8 @@
 #include <arm_neon.h>
 #endif
 
-#include "isa.h"
 #include "kernels.h"
+#include "runtime/isa.h"
 
 #define FOVEAL_PRAGMA(text) _Pragma(#text)
 #define FOVEAL_UNROLL FOVEAL_PRAGMA(GCC unroll 32)

@@ -6,10 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequenc
 from functools import partial
 from typing import Any
 
-from foveal import checks
 from foveal.engine.arg_utils import AsyncEngineArgs
-from foveal.engine.lanes import Lane, lane_of_chat, lane_of_prompt
-from foveal.engine.service import Service, Ticket
 from foveal.inputs import Message, PromptType
 from foveal.options import EngineOptions
 from foveal.outputs import RequestOutput
@@ -17,6 +14,9 @@ from foveal.prompts.chat import ChatOptions
 from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
+from foveal.serving.client import Service, Ticket
+from foveal.serving.pools import Lane, lane_of_chat, lane_of_prompt
+from foveal.utils import checks
 
 
 class AsyncLLM:

@@ -12,19 +12,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from foveal import checks
 from foveal.engine.engine import Engine, open_engines
-from foveal.engine.fleet import Fleet
 from foveal.errors import InputError, StepError
 from foveal.inputs import Message, PromptType
 from foveal.options import EngineOptions
 from foveal.outputs import RequestOutput
 from foveal.progress import Progress
 from foveal.prompts.chat import ChatOptions
-from foveal.prompts.items import MAX_HELD_BYTES
+from foveal.prompts.multimodal.items import MAX_HELD_BYTES
 from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import RequestOutputKind, SamplingParams
+from foveal.serving.fleet import Fleet
+from foveal.utils import checks
 
 logger = logging.getLogger("foveal")
 

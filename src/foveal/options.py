@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from foveal import checks
 from foveal.errors import InputError
+from foveal.utils import checks
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 FORMATS = ("auto", "hf", "mistral")

@@ -6,9 +6,9 @@ import reprlib
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-from foveal import checks
 from foveal.errors import InputError
 from foveal.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
+from foveal.utils import checks
 
 __all__ = [
     "GuidedDecodingParams",

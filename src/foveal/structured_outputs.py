@@ -3,8 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Any
 
-from foveal import checks
 from foveal.errors import InputError
+from foveal.utils import checks
 
 FORMS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 

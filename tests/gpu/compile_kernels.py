@@ -12,10 +12,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from foveal.backends.cuda.kernels import attention, coded, rotary, rowwise
+from foveal.backends.cuda.kernels import attention, rotary, rowwise
+from foveal.backends.cuda.kernels import quantized as coded
 from foveal.backends.cuda.kernels.lookup import lookup_ptx
 from foveal.backends.ops import Paging, Scoring
-from foveal.weights.bitsandbytes.nf4 import TABLE
+from foveal.weights.quant.bitsandbytes.nf4 import TABLE
 
 PROGRAMS = 512
 

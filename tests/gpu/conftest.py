@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 
-from environment import ON_GPU
+from support.environment import ON_GPU
 
 if not importlib.util.find_spec("triton"):  # It exists for Linux only.
     collect_ignore_glob = ["test_*.py"]

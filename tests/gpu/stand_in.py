@@ -24,9 +24,9 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from foveal.backends.cuda import gpu
-from foveal.engine import devices
-from foveal.engine.worker import Worker
 from foveal.parallel import nccl
+from foveal.worker import devices
+from foveal.worker.worker import Worker
 from gpu import ptx
 
 MIB = 1 << 20

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from environment import ON_GPU
 from foveal.backends.cuda import kernels
-from helpers import slow
+from support.environment import ON_GPU
+from support.helpers import slow
 
 SMALLEST_SHARED_MEMORY = 99 << 10  # That a block may have at compute capability 8.6 or 8.9.
 

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
-import families
-from environment import ON_GPU
 from foveal import LLM, ModelError, SamplingParams
 from foveal.backends.cuda.ops import CudaOps
-from foveal.engine.memory import GPU_HEADROOM
-from foveal.runner.runner import Runner
-from foveal.runner.tower import Tower
+from foveal.worker.memory import GPU_HEADROOM
+from foveal.worker.runner import Runner
+from foveal.worker.tower import Tower
 from gpu.stand_in import MIB, StandIn, Traffic
-from helpers import chat, greedy, picture, user
+from support import families
+from support.environment import ON_GPU
+from support.helpers import chat, greedy, picture, user
 
 pytestmark = [
     pytest.mark.skipif(ON_GPU, reason="it needs the stand-in"),

@@ -8,10 +8,10 @@ from foveal import LLM
 from foveal.backends.cuda.graphs import buckets
 from foveal.backends.cuda.ops import CudaOps
 from foveal.backends.ops import Input
-from foveal.engine.worker import Worker
-from foveal.runner.runner import Chunk
-from helpers import InMemory
-from ops_helpers import indices
+from foveal.worker.runner import Chunk
+from foveal.worker.worker import Worker
+from support.helpers import InMemory
+from support.ops import indices
 
 INPUTS = Input((20, 2), np.float32), Input((6,)), Input((60,), per_row=3), Input((4,), per_row=0)
 

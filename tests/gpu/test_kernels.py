@@ -5,13 +5,13 @@ import pytest
 import torch
 import triton.language as tl
 
-from coded_matrices import FORMATS, Nibbles, coded, every_format
 from foveal.backends.cuda.kernels import paging
 from foveal.backends.ops import KVShape, Paging, Scoring
 from foveal.backends.torch import TorchOps
-from foveal.weights.bitsandbytes.nf4 import TABLE
-from helpers import InMemory
-from ops_helpers import assert_matches, indices, normal, run
+from foveal.weights.quant.bitsandbytes.nf4 import TABLE
+from support.helpers import InMemory
+from support.ops import assert_matches, indices, normal, run
+from support.quantized_matrices import FORMATS, Nibbles, coded, every_format
 
 ACTIVATIONS = ["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
 SUMS = 2e-5

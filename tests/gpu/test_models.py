@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-import families
-from environment import ON_GPU
 from foveal import LLM, SamplingParams
 from foveal.engine import startup
-from helpers import all_logprobs, chat, every_logprob, greedy, picture, user
+from support import families
+from support.environment import ON_GPU
+from support.helpers import all_logprobs, chat, every_logprob, greedy, picture, user
 
 pytestmark = pytest.mark.usefixtures("stand_in")
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from backends.test_sampling_ops import *  # noqa: F403
+from backends.test_sampling_ops import EDITS
 from foveal.backends.cuda import sampling
 from foveal.backends.cuda.ops import CudaOps
 from foveal.backends.ops import Draw
 from foveal.backends.torch import TorchOps
-from test_sampling_ops import *  # noqa: F403
-from test_sampling_ops import EDITS
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 from foveal.backends.ops import Ops, Precision
 from foveal.errors import InputError
-from foveal.extras import needs_extra
+from foveal.utils.extras import needs_extra
 
 
 def open_backend(name: str, precision: Precision, threads: int) -> Ops:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from foveal.arrays import Array, Floats
 from foveal.backends.ops import Ops, Tensor
+from foveal.utils.arrays import Array, Floats
 
 
 class EagerReplay:

@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from foveal.arrays import Array, Floats, Indices
-from foveal.backends.coded import CodedMatrix
+from foveal.backends.quantized import CodedMatrix
+from foveal.utils.arrays import Array, Floats, Indices
 
 Tensor: TypeAlias = Any
 Matrix: TypeAlias = Any

@@ -6,23 +6,23 @@ import logging
 from functools import partial
 from typing import Any, TypeVar
 
-from foveal import checks
 from foveal.batch.digests import digest
 from foveal.batch.items import Item
 from foveal.batch.options import BatchOptions
 from foveal.batch.output import Row
 from foveal.batch.parts import media_part
-from foveal.engine.service import Service
 from foveal.errors import EngineError, InputError, OverloadedError
 from foveal.media.urls import Reach
 from foveal.options import EngineOptions
-from foveal.server.bodies import ChatBody, CompletionBody, Generation
-from foveal.server.chat import Chat
-from foveal.server.completions import Completions
-from foveal.server.errors import RETRY_SECONDS, Refusal
-from foveal.server.generation import Served
+from foveal.protocols.bodies import ChatBody, CompletionBody, Generation
+from foveal.protocols.chat import Chat
+from foveal.protocols.completions import Completions
+from foveal.protocols.endpoint import Served
+from foveal.protocols.errors import RETRY_SECONDS, Refusal
 from foveal.server.options import ServerOptions
+from foveal.serving.client import Service
 from foveal.structured_outputs import StructuredOutputsParams
+from foveal.utils import checks
 
 logger = logging.getLogger("foveal")
 

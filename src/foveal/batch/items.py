@@ -11,10 +11,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from foveal import checks
 from foveal.batch.digests import digest
 from foveal.errors import InputError
 from foveal.media.urls import is_url
+from foveal.utils import checks
 
 ROLES = {
     "id": r"(custom_)?id",

@@ -7,7 +7,6 @@ from dataclasses import dataclass, fields
 from itertools import chain
 from typing import Any
 
-from foveal import checks
 from foveal.batch.answers import Answerer
 from foveal.batch.index import Entry, Index
 from foveal.batch.inputs import Inputs
@@ -16,10 +15,11 @@ from foveal.batch.options import SERVER_OPTIONS, BatchOptions
 from foveal.batch.output import Output, Paths, Row
 from foveal.batch.settings import job_settings
 from foveal.batch.window import Window
-from foveal.engine.service import Service
 from foveal.errors import InputError
 from foveal.options import EngineOptions
 from foveal.server.options import ServerOptions
+from foveal.serving.client import Service
+from foveal.utils import checks
 
 DEFAULT_PROMPT = "Describe this image."  # For a folder or a glob.
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from foveal import checks
 from foveal.errors import InputError
 from foveal.options import option
 from foveal.sampling_params import SamplingParams
 from foveal.structured_outputs import StructuredOutputsParams
+from foveal.utils import checks
 
 SAMPLING = ("max_tokens", "temperature", "top_p", "top_k")
 # The server's flags that a job takes too.

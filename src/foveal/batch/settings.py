@@ -9,10 +9,10 @@ from typing import Any
 from foveal.batch.digests import digest, file_digest
 from foveal.batch.options import BatchOptions
 from foveal.engine.generation_config import read_sampling_defaults
-from foveal.engine.loading import locate_model
+from foveal.hub.layout import NAMED_TEMPLATES, Layout
 from foveal.options import EngineOptions
 from foveal.server.options import ServerOptions
-from foveal.weights.layout import NAMED_TEMPLATES, Layout
+from foveal.worker.loading import locate_model
 
 # The options that bear on answers, and so must not change within a job.
 ENGINE_SETTINGS = (

@@ -14,7 +14,7 @@ import aiohttp
 
 from foveal.bench.reply import Reply, StreamError, StreamReader, error_message, printable
 from foveal.bench.spool import Body
-from foveal.host import allow_many_files
+from foveal.utils.host import allow_many_files
 
 TIMEOUT_SECONDS = 6 * 3600  # A request may queue behind all the others.
 MAX_ERROR_BYTES = 64 << 10

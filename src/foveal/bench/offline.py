@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from tqdm import trange
 
-from foveal.bench.sample import Sample
-from foveal.bench.words import Words
+from foveal.bench.datasets.sample import Sample
+from foveal.bench.datasets.words import Words
 from foveal.errors import InputError
 from foveal.llm import LLM
 from foveal.outputs import RequestOutput

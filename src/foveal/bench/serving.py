@@ -12,14 +12,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from foveal import checks
 from foveal.bench.client import Client, Server, connect
+from foveal.bench.datasets.sample import Sample
 from foveal.bench.reply import Reply, StreamError
-from foveal.bench.sample import Sample
 from foveal.bench.spool import Body, spooled
 from foveal.bench.traffic import arrival_times, send_all, when_ready
 from foveal.errors import FovealError
 from foveal.prompts.tokenizer import Tokenizer
+from foveal.utils import checks
 
 MAX_CAUSES_SHOWN = 5
 

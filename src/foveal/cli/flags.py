@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
+from foveal.hub.settings import merged
 from foveal.options import FIXED, NO_EFFECT, SYNONYMS, EngineOptions
-from foveal.weights.settings import merged
 
 SHORT = {
     "tensor_parallel_size": "-tp",

@@ -24,14 +24,14 @@ def parser() -> Parser:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from foveal.engine.loading import (
+    from foveal.weights.quant.bitsandbytes.saving import save_nf4
+    from foveal.worker.loading import (
         locate_model,
         open_checkpoint,
         open_ops,
         read_config,
         warn_of_adapter,
     )
-    from foveal.weights.bitsandbytes.saving import save_nf4
 
     options = engine_options(arguments)
     folder = locate_model(options, weights_only=True)

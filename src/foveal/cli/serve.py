@@ -51,6 +51,6 @@ def run(arguments: argparse.Namespace) -> None:
     flags = ServerOptions(**given(arguments, ServerOptions))
     engine = engine_options(arguments)
 
-    from foveal.server.serving import serve
+    from foveal.server.launch import serve
 
     serve(engine, flags)

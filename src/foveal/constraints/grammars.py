@@ -10,13 +10,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from foveal import checks, host
 from foveal.constraints.reasoning import Reasoning
 from foveal.errors import InputError, OverloadedError
-from foveal.notices import warn_once
 from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.structured_outputs import StructuredOutputsParams
+from foveal.utils import checks, host
+from foveal.utils.notices import warn_once
 
 if TYPE_CHECKING:
     import llguidance

@@ -1,1 +1,1 @@
-"""The loop: requests, their scheduling, and their outputs."""
+"""One replica: its start-up, and the step that joins the scheduler to the workers."""

@@ -7,25 +7,25 @@ import weakref
 from collections.abc import Callable
 from typing import cast
 
-from foveal.arrays import Floats
 from foveal.backends.ops import BLOCK_TOKENS
-from foveal.engine.choice import Choice
-from foveal.engine.encoder import ItemFailure
-from foveal.engine.headroom import Headroom
-from foveal.engine.observer import Observer
-from foveal.engine.pacer import Pacer
-from foveal.engine.request import Request
-from foveal.engine.scheduler import Batch, Scheduler
-from foveal.engine.sequence import Sequence
+from foveal.engine.prefault import Headroom
 from foveal.engine.startup import Parts, start
-from foveal.engine.worker import Worker
+from foveal.engine.step_budget import Pacer
+from foveal.engine.view_dispatcher import ItemFailure
 from foveal.errors import InputError, ModelError, StepError
 from foveal.options import EngineOptions
 from foveal.outputs import FinishReason, RequestOutput
-from foveal.prompts.placement import PlaceholderRange
+from foveal.prompts.multimodal.placeholders import PlaceholderRange
 from foveal.prompts.processor import Prompt
-from foveal.runner.runner import Chunk, ChunkResult
+from foveal.requests.choice import Choice
+from foveal.requests.observer import Observer
+from foveal.requests.request import Request
 from foveal.sampling_params import SamplingParams
+from foveal.scheduler.scheduler import Batch, Scheduler
+from foveal.scheduler.sequence import Sequence
+from foveal.utils.arrays import Floats
+from foveal.worker.runner import Chunk, ChunkResult
+from foveal.worker.worker import Worker
 
 UNPACED_SLICES = 4  # Longer slices read a large view's keys fewer times.
 

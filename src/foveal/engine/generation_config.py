@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from foveal import checks
 from foveal.errors import InputError, ModelError
+from foveal.hub.settings import Settings
 from foveal.models.base import Family
 from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
-from foveal.weights.settings import Settings
+from foveal.utils import checks
 
 FILE = "generation_config.json"
 FIELDS = (

@@ -8,25 +8,25 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from foveal.constraints.grammars import Grammars
-from foveal.engine.devices import choose_device
-from foveal.engine.encoder import Encoder
 from foveal.engine.generation_config import max_tokens_cap, read_eos_ids, read_sampling_defaults
-from foveal.engine.intake import Intake
-from foveal.engine.loading import locate_model, read_small_files, requested_threads, warn_of_adapter
-from foveal.engine.memory import MediaNeeds
-from foveal.engine.rules import Rules
-from foveal.engine.scheduler import Capacity
-from foveal.engine.worker import Loaded, Worker
+from foveal.engine.view_dispatcher import Encoder
 from foveal.errors import InputError
+from foveal.hub.settings import Settings
 from foveal.models import registered
 from foveal.options import EngineOptions
-from foveal.parallel.crew import Crew
+from foveal.parallel.executor import Crew
 from foveal.parallel.launch import launched
-from foveal.prompts.media import PromptMedia
+from foveal.prompts.multimodal.media import PromptMedia
 from foveal.prompts.processor import PromptProcessor
-from foveal.runner.runner import Limits
-from foveal.runner.tower import Outline
-from foveal.weights.settings import Settings
+from foveal.requests.builder import Intake
+from foveal.requests.rules import Rules
+from foveal.scheduler.scheduler import Capacity
+from foveal.worker.devices import choose_device
+from foveal.worker.loading import locate_model, read_small_files, requested_threads, warn_of_adapter
+from foveal.worker.memory import MediaNeeds
+from foveal.worker.runner import Limits
+from foveal.worker.tower import Outline
+from foveal.worker.worker import Loaded, Worker
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from foveal.backends.ops import Activation, Ops, Tensor
 from foveal.errors import ModelError
-from foveal.weights.settings import Settings
+from foveal.hub.settings import Settings
 from foveal.weights.source import Weights
 
 ACTIVATIONS: dict[str, Activation] = {

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from foveal.arrays import Floats, Indices
 from foveal.errors import ModelError
-from foveal.weights.settings import Settings
+from foveal.hub.settings import Settings
+from foveal.utils.arrays import Floats, Indices
 
 ORIGINAL = "original_max_position_embeddings"
 COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "mrope_section")

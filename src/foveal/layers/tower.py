@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from foveal.backends.ops import Activation, Ops, Tensor
 from foveal.errors import ModelError
+from foveal.hub.settings import Settings
 from foveal.layers.attention import Patches, TowerAttention
 from foveal.layers.mlp import MLP, GatedMLP, read_activation
 from foveal.layers.norm import LayerNorm, RMSNorm
-from foveal.weights.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from functools import partial
 from PIL import ExifTags, Image
 
 from foveal.errors import InputError
-from foveal.media.image_file import FILE_TYPES, open_image
+from foveal.media.decoding.image_file import FILE_TYPES, open_image
 from foveal.media.images import as_shown, load_image, square_size
 from foveal.media.kinds import is_pdf
 from foveal.media.limits import PAGES
@@ -25,7 +25,7 @@ class Page:
 
 def pages_of(data: bytes) -> list[Page]:
     if is_pdf(data):
-        from foveal.media.pdf import draw_page, page_sizes
+        from foveal.media.decoding.pdf import draw_page, page_sizes
 
         return [Page(partial(draw_page, data, n), size) for n, size in enumerate(page_sizes(data))]
     with open_image(data) as image:

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image
 
-from foveal.arrays import Array
 from foveal.errors import InputError
 from foveal.media import limits
-from foveal.media.colour import to_srgb
-from foveal.media.image_file import FILE_TYPES, decoding, open_image
+from foveal.media.decoding.colour import to_srgb
+from foveal.media.decoding.image_file import FILE_TYPES, decoding, open_image
 from foveal.media.resizing import Size, with_square_pixels
+from foveal.utils.arrays import Array
 
 # What undoes each EXIF orientation.
 TURNS = {

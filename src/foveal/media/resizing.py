@@ -5,7 +5,7 @@ import math
 import numpy as np
 from PIL import Image
 
-from foveal.arrays import Array, Floats
+from foveal.utils.arrays import Array, Floats
 
 Size = tuple[int, int]  # Width, height.
 

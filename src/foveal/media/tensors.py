@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from foveal.arrays import Array, to_float32
 from foveal.errors import InputError
+from foveal.utils.arrays import Array, to_float32
 
 STORAGES = {
     "Float": np.float32,

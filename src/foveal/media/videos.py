@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from PIL import Image
 
-from foveal import checks
-from foveal.arrays import Array
 from foveal.errors import InputError
-from foveal.media.image_file import FILE_TYPES
+from foveal.media.decoding.image_file import FILE_TYPES
+from foveal.media.decoding.video_file import VideoFile
 from foveal.media.images import is_array, load_image, pixel_digest, to_array
 from foveal.media.limits import LISTED_PIXELS
 from foveal.media.resizing import Size
-from foveal.media.video_file import VideoFile
+from foveal.utils import checks
+from foveal.utils.arrays import Array
 
 METADATA_KEYS = (
     "fps",

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.arrays import Array, Floats, Indices
 from foveal.media.resizing import Size
+from foveal.utils.arrays import Array, Floats, Indices
 
 
 class Normalization(NamedTuple):

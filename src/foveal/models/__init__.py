@@ -2,24 +2,24 @@
 
 from pkgutil import resolve_name
 
-from foveal import checks
 from foveal.errors import InputError, ModelError
+from foveal.hub.settings import Settings
 from foveal.models.base import Family
-from foveal.weights.settings import Settings
+from foveal.utils import checks
 
 ENTRY_POINTS = "foveal.models"
 
 # A family is imported when a checkpoint first needs it.
 FAMILIES: dict[str, Family | str] = {
-    "Gemma2ForCausalLM": "foveal.models.transformer:GEMMA2",
+    "Gemma2ForCausalLM": "foveal.models.decoders.transformer:GEMMA2",
     "Idefics3ForConditionalGeneration": "foveal.models.idefics3:FAMILY",
-    "LlamaForCausalLM": "foveal.models.transformer:LLAMA",
+    "LlamaForCausalLM": "foveal.models.decoders.transformer:LLAMA",
     "LlavaForConditionalGeneration": "foveal.models.llava:FAMILY",
     "MiniCPMV": "foveal.models.minicpmv:FAMILY",
-    "MistralForCausalLM": "foveal.models.transformer:MISTRAL",
-    "Qwen2ForCausalLM": "foveal.models.transformer:QWEN2",
+    "MistralForCausalLM": "foveal.models.decoders.transformer:MISTRAL",
+    "Qwen2ForCausalLM": "foveal.models.decoders.transformer:QWEN2",
     "Qwen2_5_VLForConditionalGeneration": "foveal.models.qwen2_5_vl:FAMILY",
-    "Qwen3ForCausalLM": "foveal.models.transformer:QWEN3",
+    "Qwen3ForCausalLM": "foveal.models.decoders.transformer:QWEN3",
 }
 
 

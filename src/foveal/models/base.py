@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from foveal.backends.ops import KVShape, Ops, Paging, Tensor
+from foveal.hub.settings import Settings
 from foveal.media.views import View
 from foveal.models.files import ModelFiles
 from foveal.models.processor import Processor
-from foveal.weights.settings import Settings
 from foveal.weights.source import Weights
 
 

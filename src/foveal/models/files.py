@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from PIL import Image
 
 from foveal.errors import ModelError
+from foveal.hub.settings import Settings
 from foveal.media.views import Normalization
-from foveal.weights.settings import Settings
 
 CLIP_NORMALIZATION = Normalization(
     1 / 255, (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)

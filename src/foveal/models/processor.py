@@ -7,12 +7,12 @@ from typing import Any
 
 from PIL import Image
 
-from foveal import checks
-from foveal.arrays import Floats, Indices
 from foveal.errors import InputError
 from foveal.media.resizing import Size
 from foveal.media.videos import Video
 from foveal.media.views import View
+from foveal.utils import checks
+from foveal.utils.arrays import Floats, Indices
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from foveal.arrays import Floats
-from foveal.backends.native.board import Board
+from foveal.backends.native.shared_memory import Board
 from foveal.backends.ops import Group
 from foveal.errors import InputError
-from foveal.extras import needs_extra
-from foveal.parallel.seats import Seat
+from foveal.parallel.placement import Seat
+from foveal.utils.arrays import Floats
+from foveal.utils.extras import needs_extra
 
 MEETING_TIME = timedelta(minutes=2)
 # A slow rank is no fault, and one that hangs is noticed by its crew.

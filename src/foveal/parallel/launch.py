@@ -5,11 +5,11 @@ from contextlib import ExitStack, contextmanager
 from types import ModuleType
 
 from foveal.errors import InputError
-from foveal.extras import needs_extra
 from foveal.options import EngineOptions
-from foveal.parallel.crew import Crew, Link, RemoteCrew, Solo
+from foveal.parallel.executor import Crew, Link, RemoteCrew, Solo
+from foveal.parallel.placement import Hardware, divide_cores, seat_ranks
 from foveal.parallel.rank import Rank
-from foveal.parallel.seats import Hardware, divide_cores, seat_ranks
+from foveal.utils.extras import needs_extra
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import threading
 from multiprocessing.connection import Connection, Pipe
 from pkgutil import resolve_name
 
-from foveal.parallel.crew import TICK_SECONDS, RankLost
+from foveal.parallel.executor import TICK_SECONDS, RankLost
 from foveal.parallel.rank import Rank
 
 PROGRAM = "import sys; sys.path[:] = sys.argv[5:]; from {} import main; main(*sys.argv[1:5])"

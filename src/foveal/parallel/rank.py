@@ -5,11 +5,11 @@ import os
 import pickle
 import traceback
 
-from foveal import host
 from foveal.backends.ops import Group
 from foveal.errors import EngineError
 from foveal.parallel.groups import Invitation, Meeting
-from foveal.parallel.seats import Seat, Site
+from foveal.parallel.placement import Seat, Site
+from foveal.utils import host
 
 
 class Rank:

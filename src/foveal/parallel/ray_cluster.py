@@ -12,9 +12,9 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from foveal.errors import InputError
-from foveal.parallel.crew import TICK_SECONDS, RankLost
+from foveal.parallel.executor import TICK_SECONDS, RankLost
+from foveal.parallel.placement import Hardware
 from foveal.parallel.rank import Rank
-from foveal.parallel.seats import Hardware
 
 PLACEMENT_SECONDS = 60
 

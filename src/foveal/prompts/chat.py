@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from foveal import checks
 from foveal.errors import InputError
 from foveal.inputs import Message
 from foveal.models.processor import Placeholder
 from foveal.prompts.length import require_bounded
 from foveal.prompts.messages import PARTS, read_message, with_every_reasoning_key
-from foveal.prompts.sources import Sources, chat_source, file_sources, require_modality
+from foveal.prompts.multimodal.sources import Sources, chat_source, file_sources, require_modality
 from foveal.prompts.template import ChatTemplate
 from foveal.prompts.tokenizer import TekkenTokenizer, Tokenizer
 from foveal.prompts.tools import with_tools_as_text
+from foveal.utils import checks
 
 STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool")
 # Some models have a control token for each of these, though their templates do not name them.

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from foveal import checks
 from foveal.errors import InputError
-from foveal.json_text import without_half_pairs
-from foveal.notices import warn_once
 from foveal.prompts.length import require_bounded
+from foveal.utils import checks
+from foveal.utils.json_text import without_half_pairs
+from foveal.utils.notices import warn_once
 
 # Each type of content part, with what it holds.
 PARTS = {

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from foveal import checks
 from foveal.errors import InputError
 from foveal.inputs import Message
 from foveal.media import limits
 from foveal.prompts.chat import ChatOptions, ChatRenderer
 from foveal.prompts.guard import unmarked
 from foveal.prompts.length import require_bounded, require_may_fit, too_long
-from foveal.prompts.media import PromptMedia
-from foveal.prompts.placement import Loaded, PlaceholderRange, Positions, locate
-from foveal.prompts.sources import Sources, prompt_sources, require_modality
+from foveal.prompts.multimodal.media import PromptMedia
+from foveal.prompts.multimodal.placeholders import Loaded, PlaceholderRange, Positions, locate
+from foveal.prompts.multimodal.sources import Sources, prompt_sources, require_modality
 from foveal.prompts.tokenizer import Tokenizer
+from foveal.utils import checks
 
 PROMPT_KEYS = (
     "prompt",

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from foveal.errors import InputError, ModelError
-from foveal.weights.layout import NAMED_TEMPLATES
-from foveal.weights.settings import Settings
+from foveal.hub.layout import NAMED_TEMPLATES
+from foveal.hub.settings import Settings
 
 DEFAULT = "default"
 

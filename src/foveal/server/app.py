@@ -12,17 +12,17 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from foveal import __version__
-from foveal.engine.lanes import Lane, lane_of_chat, lane_of_text
 from foveal.errors import EngineError, FovealError
+from foveal.protocols.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from foveal.protocols.chat import Chat
+from foveal.protocols.completions import Completions
+from foveal.protocols.endpoint import Served
+from foveal.protocols.errors import Refusal
+from foveal.protocols.tokenizing import detokenize, tokenize
 from foveal.server.auth import RequireKey
-from foveal.server.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from foveal.server.chat import Chat
-from foveal.server.completions import Completions
-from foveal.server.errors import Refusal
-from foveal.server.generation import Served
 from foveal.server.metrics import observe
-from foveal.server.tokenizing import detokenize, tokenize
 from foveal.server.transport import B, Json, WhileConnected, Wire, read_body, to_json_in_pieces
+from foveal.serving.pools import Lane, lane_of_chat, lane_of_text
 
 PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 PAGE_HEADERS = {

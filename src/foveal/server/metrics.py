@@ -9,11 +9,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from foveal.backends.ops import BLOCK_TOKENS
-from foveal.engine.loop import EngineLoop
-from foveal.engine.observer import Observer
-from foveal.engine.service import Service
 from foveal.outputs import FinishReason, RequestMetrics
-from foveal.prompts.items import ItemCache
+from foveal.prompts.multimodal.items import ItemCache
+from foveal.requests.observer import Observer
+from foveal.serving.client import Service
+from foveal.serving.loop import EngineLoop
 
 SECONDS = [n * 10**power / 10_000 for power in range(7) for n in (10, 15, 25, 40, 60)]
 TOKENS = [n * 10**power for power in range(6) for n in (1, 2, 5)]

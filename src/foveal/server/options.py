@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from foveal import checks
 from foveal.errors import InputError
-from foveal.notices import warn_once
 from foveal.options import check_kinds, option
+from foveal.utils import checks
+from foveal.utils.notices import warn_once
 
 LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 

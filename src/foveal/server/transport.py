@@ -13,8 +13,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from foveal.errors import EngineError, FovealError
-from foveal.server.bodies import Body
-from foveal.server.errors import Refusal
+from foveal.protocols.bodies import Body
+from foveal.protocols.errors import Refusal
 
 logger = logging.getLogger("foveal")
 

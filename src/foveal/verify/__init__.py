@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from PIL import Image
 
-from foveal.engine.loading import locate_model
 from foveal.errors import InputError
 from foveal.options import EngineOptions
 from foveal.verify import compare
 from foveal.verify.compare import Finding
 from foveal.verify.extra import require_packages
 from foveal.verify.ours import choose_dtype, run_foveal
+from foveal.worker.loading import locate_model
 
 
 def verify(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.arrays import Array, Floats
+from foveal.utils.arrays import Array, Floats
 from foveal.verify.ours import Trace
 
 PIXEL_TOLERANCE = 1e-4  # One level of 255 is at least 4e-3.

@@ -3,7 +3,7 @@
 import importlib.util
 
 from foveal.errors import InputError
-from foveal.extras import needs_extra
+from foveal.utils.extras import needs_extra
 
 
 def require_packages(*names: str) -> None:

@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from foveal import host
-from foveal.arrays import Floats
 from foveal.engine.engine import open_engine
-from foveal.engine.loading import open_checkpoint
 from foveal.errors import InputError, ModelError
 from foveal.inputs import Message
 from foveal.options import EngineOptions
 from foveal.prompts.chat import ChatOptions
 from foveal.prompts.tokenizer import TekkenTokenizer
 from foveal.sampling_params import RequestOutputKind, SamplingParams
+from foveal.utils import host
+from foveal.utils.arrays import Floats
+from foveal.worker.loading import open_checkpoint
 
 ANSWER_TOKENS = 16
 TOP_TOKENS = 5

@@ -11,14 +11,14 @@ import torch
 import transformers
 from PIL import Image
 
-from foveal.arrays import Floats
 from foveal.backends.torch import TorchOps
 from foveal.errors import ModelError
+from foveal.hub.settings import Settings
 from foveal.options import EngineOptions
 from foveal.prompts.template import template_text
+from foveal.utils.arrays import Floats
 from foveal.verify.extra import require_packages
 from foveal.verify.ours import Trace, conversation
-from foveal.weights.settings import Settings
 
 library: Any = transformers  # Its classes are looked up by name, and few of them have types.
 

@@ -1,1 +1,1 @@
-"""Checkpoints: finding them, reading them, and handing their tensors to layers."""
+"""Reads a checkpoint's tensors, and hands them to layers."""

@@ -9,10 +9,10 @@ import numpy as np
 
 from foveal.backends.ops import Part, Precision, loaded_bytes
 from foveal.errors import ModelError
+from foveal.hub.layout import MISTRAL_WEIGHTS
 from foveal.weights import mistral
-from foveal.weights.bitsandbytes.nf4 import EMBEDDING, Quantizer
-from foveal.weights.bitsandbytes.stored import Stored, gather_layers
-from foveal.weights.layout import MISTRAL_WEIGHTS
+from foveal.weights.quant.bitsandbytes.nf4 import EMBEDDING, Quantizer
+from foveal.weights.quant.bitsandbytes.stored import Stored, gather_layers
 from foveal.weights.safetensors_file import StoredTensor, read_header
 
 COMPARED_ROWS = 256

@@ -7,15 +7,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from foveal.arrays import Array
-from foveal.backends.coded import CodedMatrix, CodedRows, Coding
 from foveal.backends.ops import Part
-from foveal.weights.bitsandbytes.blocks import MIN_BLOCK
-from foveal.weights.bitsandbytes.nf4 import NF4
-from foveal.weights.bitsandbytes.stored import Stored4Bit, StoredInt8
+from foveal.backends.quantized import CodedMatrix, CodedRows, Coding
+from foveal.utils.arrays import Array
 from foveal.weights.mistral import Plain
+from foveal.weights.quant.bitsandbytes.blocks import MIN_BLOCK
+from foveal.weights.quant.bitsandbytes.nf4 import NF4
+from foveal.weights.quant.bitsandbytes.stored import Stored4Bit, StoredInt8
+from foveal.weights.quant.w8a8 import W8A8
 from foveal.weights.safetensors_file import StoredTensor
-from foveal.weights.w8a8 import W8A8
 
 Coded: TypeAlias = NF4 | W8A8 | Stored4Bit | StoredInt8
 # Each can give its `rows` from one multiple of its `period` to another, or to its end.

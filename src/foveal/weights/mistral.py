@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from foveal.arrays import Array
+from foveal.hub.settings import Settings
+from foveal.utils.arrays import Array
 from foveal.weights.safetensors_file import StoredTensor
-from foveal.weights.settings import Settings
 
 TEXT_SIZES = {
     "dim": "hidden_size",

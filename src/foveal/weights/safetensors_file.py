@@ -9,8 +9,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from foveal.arrays import Array, Floats, to_float32
 from foveal.errors import ModelError
+from foveal.utils.arrays import Array, Floats, to_float32
 
 DTYPES: dict[str, type[np.generic]] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 MAX_HEADER_BYTES = 100 << 20

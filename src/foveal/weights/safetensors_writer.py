@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import BinaryIO, NamedTuple
 
-from foveal.arrays import Array
+from foveal.utils.arrays import Array
 
 
 class Entry(NamedTuple):

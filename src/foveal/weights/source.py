@@ -6,15 +6,15 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from foveal.arrays import Array, Floats
 from foveal.backends.ops import Matrix, Ops, Part, Tensor, loaded_bytes
 from foveal.errors import ModelError
 from foveal.parallel.sharded_ops import SplitByInputs, SplitByVocabulary
 from foveal.parallel.shares import feature_share, head_share
-from foveal.weights.bitsandbytes.nf4 import Quantizer
+from foveal.utils.arrays import Array, Floats
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.cuts import Coded, Whole, cut_columns, cut_rows
 from foveal.weights.mistral import HalfSplit
+from foveal.weights.quant.bitsandbytes.nf4 import Quantizer
 from foveal.weights.safetensors_file import StoredTensor
 from foveal.weights.sharding import VOCABULARY_LAYERS, Sharding
 

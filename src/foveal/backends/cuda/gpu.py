@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.arrays import Array
+from foveal.utils.arrays import Array
 
 T = TypeVar("T")
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.arrays import Array
 from foveal.backends.cuda.gpu import Gpu, GraphPool
 from foveal.backends.ops import Input
+from foveal.utils.arrays import Array
 
 # A larger step takes the GPU longer than it takes Python to launch it.
 BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))

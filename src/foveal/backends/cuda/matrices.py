@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.backends.coded import CodedMatrix, Coding
 from foveal.backends.cuda.gpu import Gpu
-from foveal.backends.cuda.kernels.coded import Packed, coded_product, pack
 from foveal.backends.cuda.kernels.lookup import lookup_ptx
+from foveal.backends.cuda.kernels.quantized import Packed, coded_product, pack
 from foveal.backends.ops import Part, StoredMatrix
+from foveal.backends.quantized import CodedMatrix, Coding
 
 
 def load_parts(gpu: Gpu, parts: Sequence[Part], dtype: torch.dtype) -> list[Tensor | Packed]:

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.arrays import Array, Floats
 from foveal.backends.cuda import matrices, sampling
 from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.cuda.graphs import GraphReplay
@@ -33,6 +32,7 @@ from foveal.backends.ops import (
     Scoring,
 )
 from foveal.backends.torch.ops import Matrix, TorchOps
+from foveal.utils.arrays import Array, Floats
 
 
 @dataclass(eq=False)

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.arrays import Array
 from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.ops import Draw, LogitEdits
+from foveal.utils.arrays import Array
 
 SLICE_LOGITS = 1 << 23  # Sorting takes some 40 bytes for each.
 # Weights are summed as integers: in a parallel sum of floats, a weight of zero could gain mass.

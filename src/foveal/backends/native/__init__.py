@@ -3,10 +3,10 @@
 import os
 from typing import cast
 
-from foveal import checks
 from foveal.backends.native import _kernels
 from foveal.backends.native.ops import NativeOps
 from foveal.backends.native.timing import TimedDevice
+from foveal.utils import checks
 
 __all__ = ["NativeOps", "chosen_isa", "open_device"]
 

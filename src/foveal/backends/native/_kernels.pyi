@@ -1,7 +1,7 @@
 import enum
 from collections.abc import Callable, Sequence
 
-from foveal.arrays import Array, Floats, Indices
+from foveal.utils.arrays import Array, Floats, Indices
 
 PANEL: int
 UNIT_STEPS: int

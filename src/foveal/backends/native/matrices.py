@@ -1,4 +1,4 @@
-"""Packs weight matrices for the kernels: see csrc/matrix.h and csrc/coded_matrix.h."""
+"""Packs weight matrices for the kernels: csrc/formats/ describes each layout."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from foveal.arrays import Array, Floats
-from foveal.backends.coded import CodedMatrix, Coding
 from foveal.backends.native import _kernels, memory
 from foveal.backends.ops import Part, StoredMatrix
+from foveal.backends.quantized import CodedMatrix, Coding
 from foveal.errors import InputError
+from foveal.utils.arrays import Array, Floats
 
 PANEL = _kernels.PANEL
 MAX_PATCHED_SHARE = 0.002  # Beyond that, a fifth of the units would take the slow way.
@@ -84,7 +84,7 @@ class Packer:
         return screened
 
     def _slim(self, stacks: Stacks, panels: int, inputs: int) -> Packed:
-        """See csrc/slim_matrix.h. One that needs many patches, as if pruned, stays plain."""
+        """A matrix that would need many patches, as a pruned one does, stays plain."""
         if not self._device.slims:
             raise InputError(
                 "slim_weights needs the instruction set avx512_bf16 or neon_bf16 (see FOVEAL_ISA)"

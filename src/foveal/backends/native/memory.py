@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from foveal.arrays import Array
+from foveal.utils.arrays import Array
 
 PAGE = 4096  # The least that a system has. Nothing here needs the real size.
 HUGE_PAGE = 2 << 20

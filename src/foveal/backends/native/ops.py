@@ -6,10 +6,9 @@ from typing import cast
 
 import numpy as np
 
-from foveal.arrays import Array, Floats, Indices, clear_winners, unpack_bits
 from foveal.backends.native import _kernels, memory
-from foveal.backends.native.board import Board
 from foveal.backends.native.matrices import Matrix, Packer, Segment
+from foveal.backends.native.shared_memory import Board
 from foveal.backends.native.storage import STORAGE, KVCache, Tensor
 from foveal.backends.ops import (
     BLOCK_TOKENS,
@@ -27,6 +26,7 @@ from foveal.backends.ops import (
     Scores,
     Scoring,
 )
+from foveal.utils.arrays import Array, Floats, Indices, clear_winners, unpack_bits
 
 
 class NativeOps:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from foveal.arrays import Array
 from foveal.backends.native import _kernels, memory
 from foveal.backends.ops import KVShape, Precision
+from foveal.utils.arrays import Array
 
 STORAGE: dict[Precision, type[np.generic]] = {"bfloat16": np.uint16, "float32": np.float32}
 

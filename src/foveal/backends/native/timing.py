@@ -10,7 +10,7 @@ import numpy as np
 
 from foveal.backends.native import _kernels
 
-ROW_CLASSES = ("1", "2 to 16", "more")  # As in csrc/tally.h.
+ROW_CLASSES = ("1", "2 to 16", "more")  # As in csrc/runtime/profile.h.
 LEAST_SHARE = 0.002
 
 

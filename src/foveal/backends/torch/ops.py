@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveal.arrays import Array, Floats, Indices, clear_winners, to_float32, unpack_bits
-from foveal.backends.coded import CodedMatrix
 from foveal.backends.eager import EagerJob, EagerReplay
 from foveal.backends.ops import (
     BLOCK_TOKENS,
@@ -30,7 +28,10 @@ from foveal.backends.ops import (
     Scores,
     Scoring,
 )
-from foveal.backends.torch import coded, sampling
+from foveal.backends.quantized import CodedMatrix
+from foveal.backends.torch import quantized as coded
+from foveal.backends.torch import sampling
+from foveal.utils.arrays import Array, Floats, Indices, clear_winners, to_float32, unpack_bits
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,

@@ -2,11 +2,11 @@
 
 from foveal.backends.ops import Ops, Tensor
 from foveal.errors import ModelError
+from foveal.hub.settings import Settings
 from foveal.media.views import View, squares
 from foveal.models.base import Model
-from foveal.models.clip import SIGLIP_DEFAULTS, Siglip, patches_per_side
-from foveal.models.transformer import Transformer
-from foveal.weights.settings import Settings
+from foveal.models.decoders.transformer import Transformer
+from foveal.models.towers.clip import SIGLIP_DEFAULTS, Siglip, patches_per_side
 from foveal.weights.source import Weights
 
 VISION_DEFAULTS = SIGLIP_DEFAULTS | {

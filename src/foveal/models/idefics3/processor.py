@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from foveal import checks
-from foveal.arrays import Floats
 from foveal.errors import InputError, ModelError
 from foveal.media.resizing import Size, cut_tiles
 from foveal.media.views import View
-from foveal.models.clip import patches_per_side
 from foveal.models.files import CENTRED_NORMALIZATION, ModelFiles
 from foveal.models.idefics3.model import read_vision
 from foveal.models.processor import Item, Placeholder, Processor, read_extras, require_count
+from foveal.models.towers.clip import patches_per_side
+from foveal.utils import checks
+from foveal.utils.arrays import Floats
 
 FENCE = "<fake_token_around_image>"
 OVERVIEW = "<global-img>"

@@ -6,13 +6,13 @@ import numpy as np
 
 from foveal.backends.ops import Ops, Tensor
 from foveal.errors import ModelError
+from foveal.hub.settings import Settings
 from foveal.layers.mlp import MLP, read_activation
 from foveal.media.views import View
 from foveal.models.base import Model
-from foveal.models.clip import CLIP_DEFAULTS, SIGLIP_DEFAULTS, Clip, Siglip
-from foveal.models.pixtral.tower import PIXTRAL_DEFAULTS, Pixtral
-from foveal.models.transformer import Transformer
-from foveal.weights.settings import Settings
+from foveal.models.decoders.transformer import Transformer
+from foveal.models.towers.clip import CLIP_DEFAULTS, SIGLIP_DEFAULTS, Clip, Siglip
+from foveal.models.towers.pixtral import PIXTRAL_DEFAULTS, Pixtral
 from foveal.weights.source import Weights
 
 TOWERS: dict[str, tuple[type[Siglip | Pixtral], dict[str, Any]]] = {

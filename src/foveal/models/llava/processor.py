@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from foveal import checks
-from foveal.arrays import Floats
 from foveal.errors import ModelError
+from foveal.hub.settings import Settings
 from foveal.media.resizing import MAX_UNCROPPED_PIXELS, Size, resize_and_crop
 from foveal.media.views import View
-from foveal.models.clip import patches_per_side
 from foveal.models.files import CENTRED_NORMALIZATION, CLIP_NORMALIZATION, ModelFiles
 from foveal.models.llava.model import Features
 from foveal.models.pixtral.processor import PixtralProcessor
-from foveal.models.pixtral.tower import Pixtral
 from foveal.models.processor import Item, Placeholder, Processor, require_count
-from foveal.weights.settings import Settings
+from foveal.models.towers.clip import patches_per_side
+from foveal.models.towers.pixtral import Pixtral
+from foveal.utils import checks
+from foveal.utils.arrays import Floats
 
 KINDS = ("CLIP", "Siglip", "Llava")
 

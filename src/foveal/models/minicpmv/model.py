@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from foveal.arrays import Array, Floats, Indices
 from foveal.backends.ops import Ops, Tensor
 from foveal.errors import ModelError
+from foveal.hub.settings import Settings
 from foveal.layers.norm import LayerNorm
 from foveal.layers.rotary import base_frequencies
 from foveal.media.views import View, coordinates
 from foveal.models.base import Model
-from foveal.models.clip import SIGLIP_DEFAULTS, Siglip
+from foveal.models.decoders.transformer import Transformer
 from foveal.models.minicpmv.versions import read_version
-from foveal.models.transformer import Transformer
-from foveal.weights.settings import Settings
+from foveal.models.towers.clip import SIGLIP_DEFAULTS, Siglip
+from foveal.utils.arrays import Array, Floats, Indices
 from foveal.weights.source import Weights
 
 VISION_DEFAULTS = SIGLIP_DEFAULTS | {

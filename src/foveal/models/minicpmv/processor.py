@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from foveal import checks
-from foveal.arrays import Floats
 from foveal.media.resizing import Size, cut_tiles
 from foveal.media.videos import SAMPLING_KEYS, FrameSampling, Video
 from foveal.media.views import Normalization, View
@@ -18,6 +16,8 @@ from foveal.models.minicpmv.model import read_vision
 from foveal.models.minicpmv.slicing import Slicing, plan_slices
 from foveal.models.minicpmv.versions import read_version
 from foveal.models.processor import Item, Placeholder, Processor, read_extras, require_count
+from foveal.utils import checks
+from foveal.utils.arrays import Floats
 
 # Under the names that the preprocessor's config has for them.
 TOKENS = {

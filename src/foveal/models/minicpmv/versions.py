@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from foveal.errors import ModelError
-from foveal.weights.settings import Settings
+from foveal.hub.settings import Settings
 
 
 class Version(NamedTuple):

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from foveal import checks
-from foveal.arrays import Array, Floats
 from foveal.errors import InputError, ModelError
+from foveal.hub.settings import Settings
 from foveal.media.resizing import Size, cubic_without_antialiasing, pad_to_aspect, padded_size
 from foveal.media.views import View
 from foveal.models.files import CLIP_NORMALIZATION, ModelFiles
 from foveal.models.processor import Item, Placeholder, Processor, read_extras, require_count
-from foveal.weights.settings import Settings
+from foveal.utils import checks
+from foveal.utils.arrays import Array, Floats
 
 
 class PixtralProcessor(Processor):

@@ -7,6 +7,7 @@ import numpy as np
 
 from foveal.backends.ops import Ops, Tensor
 from foveal.errors import ModelError
+from foveal.hub.settings import Settings
 from foveal.layers.attention import Patches, TowerAttention
 from foveal.layers.mlp import MLP, GatedMLP
 from foveal.layers.norm import RMSNorm
@@ -14,8 +15,7 @@ from foveal.layers.rotary import base_frequencies, grid_frequencies, read_tower_
 from foveal.layers.tower import TowerBlock, TowerConfig
 from foveal.media.views import View, coordinates, squares
 from foveal.models.base import Model
-from foveal.models.transformer import Transformer
-from foveal.weights.settings import Settings
+from foveal.models.decoders.transformer import Transformer
 from foveal.weights.source import Weights
 
 TEXT_DEFAULTS: dict[str, Any] = {

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from foveal import checks
-from foveal.arrays import Array, Floats
 from foveal.errors import InputError
 from foveal.media.resizing import Size, pad_to_aspect, padded_size
 from foveal.media.videos import SAMPLING_KEYS, FrameSampling, Video
@@ -17,6 +15,8 @@ from foveal.media.views import View
 from foveal.models.files import CLIP_NORMALIZATION, ModelFiles
 from foveal.models.processor import Item, Placeholder, Processor, read_extras, require_count
 from foveal.models.qwen2_5_vl.model import VisionConfig
+from foveal.utils import checks
+from foveal.utils.arrays import Array, Floats
 
 MAX_ASPECT = 200
 MAX_PIXELS = 1 << 26

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from foveal.errors import ModelError
+from foveal.hub.layout import MISTRAL_TOKENIZER, Layout
 from foveal.prompts.tokenizer.base import Tokenizer
 from foveal.prompts.tokenizer.hf import HFTokenizer
 from foveal.prompts.tokenizer.tekken import TekkenTokenizer
-from foveal.weights.layout import MISTRAL_TOKENIZER, Layout
 
 __all__ = ["TekkenTokenizer", "Tokenizer", "load_tokenizer"]
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from foveal.errors import InputError
+from foveal.hub.settings import Settings
 from foveal.inputs import Message
 from foveal.prompts.guard import Guard
 from foveal.prompts.template import ChatTemplate
 from foveal.prompts.template_files import DEFAULT
-from foveal.weights.settings import Settings
 
 
 class Tokenizer(ABC):

@@ -7,11 +7,11 @@ from pathlib import Path
 import tokenizers
 from tokenizers import normalizers
 
+from foveal.hub.settings import Settings
 from foveal.prompts.guard import MARK
 from foveal.prompts.template_files import read_templates
 from foveal.prompts.tokenizer.base import Tokenizer
 from foveal.prompts.tokenizer.hf_files import TOKEN_FLAGS, build_tokenizer, is_byte_level
-from foveal.weights.settings import Settings
 
 LONG_TEXT = 1 << 14
 # Every thread has a cache of its own, which the library's default lets grow to 12 MB.

@@ -8,8 +8,8 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from foveal.errors import ModelError
-from foveal.weights.layout import OLDER_TOKEN_LISTS, VOCABULARY
-from foveal.weights.settings import Settings
+from foveal.hub.layout import OLDER_TOKEN_LISTS, VOCABULARY
+from foveal.hub.settings import Settings
 
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 STANDARD_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]

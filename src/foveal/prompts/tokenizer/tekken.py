@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from foveal import checks
 from foveal.errors import InputError, ModelError
-from foveal.extras import needs_extra
+from foveal.hub.settings import Settings
 from foveal.inputs import Message
 from foveal.prompts.guard import unmarked
 from foveal.prompts.tokenizer.base import Tokenizer, require_unicode
-from foveal.weights.settings import Settings
+from foveal.utils import checks
+from foveal.utils.extras import needs_extra
 
 
 class TekkenTokenizer(Tokenizer):

@@ -1,0 +1,48 @@
+// Weight matrices in panel order.
+#pragma once
+
+#include "runtime/thread_pool.h"
+#include "types.h"
+
+namespace foveal {
+
+// A view of [panels][padded depth * 16] weights, zero wherever padded. In a gated matrix, gate and
+// up panels alternate.
+struct Matrix {
+  void* data = nullptr;
+  bool is_bf16 = false;
+  Index panels = 0;
+  Index depth = 0;
+
+  Index panel_size() const { return round_up(depth, 2) * kPanel; }
+};
+
+enum class fp16 : std::uint16_t {};
+
+// Where `count` checkpoint rows go: they are the outputs from `first_output` on, and outputs fill
+// the panels `first_panel`, `first_panel + panel_step`, and so on.
+struct Placement {
+  Index count, first_output, first_panel, panel_step;
+
+  Index panel(Index row) const { return first_panel + (first_output + row) / kPanel * panel_step; }
+
+  // Calls `pack(row, panel, lane)` for each.
+  template <class Pack>
+  void for_each(ThreadPool& pool, const Pack& pack) const {
+    // One long run a thread, so that threads fault in different huge pages.
+    const Index grain = round_up(ceil_div(count, pool.size()), kPanel);
+    pool.for_each_range({0, count}, grain, [&](Range range, Scratch&) {
+      for (Index r = range.begin; r < range.end; ++r)
+        pack(r, panel(r), (first_output + r) % kPanel);
+    });
+  }
+};
+
+template <class Stored>
+void pack_rows(ThreadPool& pool, const Matrix& matrix, Rows<const Stored> rows,
+               Placement placement);
+
+// Reads one output's weights back, which makes a packed matrix an embedding table too.
+void unpack_row(const Matrix& matrix, Index output, float* row);
+
+}  // namespace foveal

@@ -1,0 +1,225 @@
+// The Python module. Its types are spelled out in backends/native/_kernels.pyi.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/device.h"
+#include "runtime/isa.h"
+#include "runtime/profile.h"
+
+namespace foveal {
+namespace {
+
+using namespace nb::literals;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using DrawArguments = std::tuple<Device::Vector, float, float, Index, double, double>;
+
+void require_fit(const Placement& placement, Index panels) {
+  require(placement.first_output >= 0 && placement.first_panel >= 0 && placement.panel_step > 0 &&
+              placement.panel(placement.count - 1) < panels,
+          "the rows do not fit the matrix");
+}
+
+void pack_coded(const Device& device, const Coded& coded, Array2<const std::uint8_t> rows,
+                Index first_output, Index first_panel, Index panel_step) {
+  const Placement placement{extent(rows), first_output, first_panel, panel_step};
+  require_fit(placement, coded.matrix.panels);
+  require(extent(rows, 1) == coded.matrix.depth, "the rows do not match the matrix");
+  const nb::gil_scoped_release unlocked;
+  pack_codes(device.pool(), coded.matrix, rows_of(rows), placement);
+}
+
+void quantize(const Device& device, Device::Vector values, Index block, Device::Vector table,
+              Array1<std::uint8_t> codes, Array1<float> scales) {
+  require(block > 0 && extent(table) == kTableSize && extent(codes) == extent(values) &&
+              extent(scales) == ceil_div(extent(values), block),
+          "the codes and scales do not match the values");
+  const nb::gil_scoped_release unlocked;
+  device.kernels().quantize(
+      device.pool(),
+      {{values.data(), values.size()}, block, table.data(), codes.data(), scales.data()});
+}
+
+void pack(const Device& device, Packed panels, nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig> rows,
+          Index first_output, Index first_panel, Index panel_step) {
+  const Matrix matrix = matrix_of(panels, extent(rows, 1));
+  const Placement placement{extent(rows), first_output, first_panel, panel_step};
+  require_fit(placement, matrix.panels);
+  const auto run = [&](auto stored) {
+    const nb::gil_scoped_release unlocked;
+    pack_rows(device.pool(), matrix, stored, placement);
+  };
+  constexpr nb::dlpack::dtype kFloat16{static_cast<std::uint8_t>(nb::dlpack::dtype_code::Float), 16,
+                                       1};
+  if (rows.dtype() == kFloat16) return run(rows_as<const fp16>(rows));
+  holds_bf16(rows) ? run(rows_as<const bf16>(rows)) : run(rows_as<const float>(rows));
+}
+
+// Returns how many weights needed a patch, too.
+std::tuple<Slim, Index> make_slim(const Device& device, Packed panels, Index depth,
+                                  Array1<std::uint8_t> units) {
+  const Matrix plain = matrix_of(panels, depth);
+  const Slim slim{
+      std::make_shared<SlimMatrix>(SlimMatrix{plain.panels, depth, units.data(), {}, {}}), units};
+  require(device.kernels().make_slim && plain.is_bf16 && depth % kUnitSteps == 0 &&
+              extent(units) == plain.panels * slim.matrix->panel_bytes(),
+          "these weights cannot be held in those units");
+  const nb::gil_scoped_release unlocked;
+  device.kernels().make_slim(device.pool(), plain, *slim.matrix);
+  Index patches = 0;
+  for (const auto& own : slim.matrix->patches) patches += std::ssize(own) - 1;
+  return {slim, patches};
+}
+
+std::vector<std::int32_t> sample(const Device& device, const std::vector<DrawArguments>& requests) {
+  std::vector<Draw> draws;
+  for (const auto& [logits, temperature, min_p, top_k, top_p, uniform] : requests) {
+    require(logits.size() > 0 && temperature >= 0 && min_p <= 1 && top_p > 0 && uniform >= 0 &&
+                uniform < 1,
+            "a sampling setting is out of range");
+    draws.push_back({{logits.data(), logits.size()}, temperature, min_p, top_k, top_p, uniform});
+  }
+  std::vector<std::int32_t> tokens(draws.size());
+  device.kernels().sample(device.pool(), draws, tokens.data());
+  return tokens;
+}
+
+void score(const Device& device, Device::In logits, Device::Indices rows, Device::Indices tokens,
+           Array1<float> logprobs, Array1<std::int32_t> ranks, Array2<std::int32_t> top_tokens,
+           Device::Out top_logprobs) {
+  const Index count = extent(rows);
+  require(extent(tokens) == count && extent(logprobs) == count && extent(ranks) == count &&
+              extent(top_tokens) == count && extent(top_logprobs) == count &&
+              extent(top_tokens, 1) == extent(top_logprobs, 1) &&
+              extent(top_tokens, 1) <= extent(logits, 1),
+          "the outputs do not match the rows");
+  require_indices(rows.data(), {0, count}, extent(logits));
+  require_indices(tokens.data(), {0, count}, extent(logits, 1));
+  const Score args{rows_of(logits), rows.data(),         tokens.data(),        logprobs.data(),
+                   ranks.data(),    rows_of(top_tokens), rows_of(top_logprobs)};
+  const nb::gil_scoped_release unlocked;
+  device.kernels().score(device.pool(), args, count);
+}
+
+// An op reads its arrays later, so a converted copy would silently go stale.
+auto exact(const char* name) { return nb::arg(name).noconvert(); }
+
+}  // namespace
+
+NB_MODULE(_kernels, module) {
+  nb::set_leak_warnings(false);  // An engine that is alive at exit is no fault of its user's.
+  module.attr("PANEL") = kPanel;
+  module.attr("UNIT_STEPS") = kUnitSteps;
+  module.attr("BLOCK_TOKENS") = kBlockTokens;
+  module.def("kv_block_size", kv_block_size);
+  module.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Isa& isa : supported_isas()) names.push_back(isa.name);
+    return names;
+  });
+
+  nb::enum_<Activation>(module, "Activation")
+      .value("none", Activation::kNone)
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("quick_gelu", Activation::kQuickGelu);
+
+  nb::class_<Coded>(module, "Coded")
+      .def(nb::init<Coded::Dense<std::uint8_t>, Coded::Table, Coded::Dense<const float>,
+                    Coded::Splits, Index, Index, bool, bool>(),
+           exact("codes"), exact("table").none(), exact("scales"), exact("splits").none(),
+           "depth"_a, "block"_a, "is_bf16"_a, "rounds_inputs"_a);
+
+  nb::class_<Slim>(module, "Slim");
+
+  nb::class_<Screened>(module, "Screened")
+      .def(nb::init<Packed, Index, Array1<std::uint8_t>, Array1<float>, Array1<float>>(),
+           exact("panels"), "depth"_a, exact("codes"), exact("scales"), exact("bounds"))
+      .def_ro_static("GRAIN", &Screened::kGrain);
+
+  nb::class_<Tally>(module, "Tally").def(nb::init<>()).def_ro("counts", &Tally::counts);
+
+  nb::class_<MappedBoard>(module, "Board")
+      .def(nb::init<Array1<std::uint8_t>, Index, Index>(), exact("memory"), "rank"_a, "ranks"_a)
+      .def_static("bytes", &Board::bytes);
+
+  nb::class_<Op>(module, "Op")
+      .def_static("calling",
+                  [](std::function<void(Index, Index)> run, Index capacity) {
+                    return Op{[run](Range rows) { run(rows.begin, rows.end); }, capacity};
+                  })
+      .def("run", [](const Op& op) { op.run_rows(op.capacity); }, Unlocked());
+
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<>())
+      .def("append", &Program::append, "op"_a, "extent"_a.none())
+      .def("replay", &Program::replay, Unlocked())
+      .def("advance", &Program::advance, Unlocked())
+      .def_prop_rw("costs", &Program::costs, &Program::set_costs)
+      .def_prop_ro("finished", &Program::finished);
+
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<const std::string&, int>())
+      .def("pack", pack, exact("panels"), exact("rows"), "first_output"_a, "first_panel"_a,
+           "panel_step"_a)
+      .def("pack_coded", pack_coded, "coded"_a, exact("rows"), "first_output"_a, "first_panel"_a,
+           "panel_step"_a)
+      .def("make_slim", make_slim, exact("panels"), "depth"_a, exact("units"))
+      .def_prop_ro("slims", [](const Device& d) { return d.kernels().make_slim != nullptr; })
+      .def("quantize", quantize, exact("values"), "block"_a, exact("table"), exact("codes"),
+           exact("scales"))
+      .def("embed", &Device::embed, exact("table"), "first"_a, "last"_a, "all"_a, exact("ids"),
+           "scale"_a, exact("out"))
+      .def("linear", &Device::linear, exact("x"), exact("weight"), exact("bias").none(),
+           "activation"_a, "gated"_a, exact("factor").none(), exact("residual").none(),
+           exact("out"))
+      .def(
+          "make_screen",
+          [](const Device& d, const Screened& s) {
+            d.kernels().make_screen(d.pool(), s.matrix, s.screen);
+          },
+          Unlocked())
+      .def("screened_linear", &Device::screened_linear, exact("x"), "weight"_a, exact("out"))
+      .def("timed", [](const Device& d, Op op,
+                       std::shared_ptr<Tally> tally) { return timed(op, d.pool(), tally); })
+      .def("norm", &Device::norm, exact("x"), exact("weight"), exact("bias").none(), "epsilon"_a,
+           exact("residual").none(), exact("out"))
+      .def("soft_cap", &Device::soft_cap, exact("x"), "cap"_a, exact("out"))
+      .def("rotary_angles", &Device::rotary_angles, exact("positions"), exact("frequencies"),
+           exact("out"))
+      .def("rotary", &Device::rotary, exact("x"), exact("angles"), exact("out"))
+      .def("gather_rows", &Device::gather_rows, exact("x"), exact("rows"), exact("out"))
+      .def("scatter_rows", &Device::scatter_rows, exact("values"), exact("rows"), exact("out"))
+      .def("store_kv", &Device::store_kv, exact("k"), exact("v"), exact("cache"),
+           exact("sequences"), exact("block_ids"), "head_dim"_a)
+      .def("attend", &Device::attend, exact("q"), exact("cache"), exact("sequences"),
+           exact("block_ids"), "head_dim"_a, "scale"_a, "cap"_a, "causal"_a, "window"_a,
+           exact("out"))
+      .def("all_reduce", &Device::all_reduce, "board"_a, exact("x"))
+      .def("all_gather", &Device::all_gather, "board"_a, exact("x"), "widths"_a, exact("out"))
+      .def_prop_ro("multiplies_bytes",
+                   [](const Device& d) { return d.kernels().byte_linear != nullptr; })
+      .def_prop_ro("progress", [](const Device& d) { return d.pool().progress(); })
+      .def("sample", sample)
+      .def("score", score, exact("logits"), exact("rows"), exact("tokens"), exact("logprobs"),
+           exact("ranks"), exact("top_tokens"), exact("top_logprobs"))
+      .def(
+          "multiply_only",
+          [](const Device& d, Index repeats) {
+            return d.kernels().multiply_only(d.pool(), repeats);
+          },
+          Unlocked())
+      .def("read_only", [](const Device& d, Device::Vector memory, Index streams, bool prefetches) {
+        require(streams > 0, "at least one stream is needed");
+        const nb::gil_scoped_release unlocked;
+        d.kernels().read_only(d.pool(), {memory.data(), memory.size()}, streams, prefetches);
+      });
+}
+
+}  // namespace foveal

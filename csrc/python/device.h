@@ -1,0 +1,54 @@
+// An instruction set with its threads. Checks an op's arrays and binds them into an Op.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "kernels.h"
+#include "python/arrays.h"
+#include "runtime/program.h"
+
+namespace foveal {
+
+// An Op keeps its arrays and threads alive. Indices are read, and checked, each time it runs.
+class Device {
+ public:
+  using In = Array2<const float>;
+  using Out = Array2<float>;
+  using Vector = Array1<const float>;
+  using Indices = Array1<const std::int32_t>;
+  using Table = Array2<const std::int32_t>;
+
+  Device(const std::string& isa, int threads);
+
+  const Kernels& kernels() const { return *kernels_; }
+  ThreadPool& pool() const { return *pool_; }
+
+  // The table has the rows of ids `first` to `last`, out of `all`. The other ids give zeros.
+  Op embed(Packed table, Index first, Index last, Index all, Indices ids, float scale,
+           Out out) const;
+  Op linear(In x, std::variant<Coded, Slim, Packed> weight, std::optional<Vector> bias,
+            Activation activation, bool gated, std::optional<In> factor, std::optional<In> residual,
+            Out out) const;
+  Op screened_linear(In x, const Screened& weight, Out out) const;
+  Op norm(In x, Vector weight, std::optional<Vector> bias, float epsilon,
+          std::optional<In> residual, Out out) const;
+  Op soft_cap(In x, float cap, Out out) const;
+  Op rotary_angles(Table positions, In frequencies, Out out) const;
+  Op rotary(In x, In angles, Out out) const;
+  Op gather_rows(In x, Table rows, Out out) const;
+  Op scatter_rows(In values, Indices rows, Out out) const;
+  Op store_kv(In k, In v, Packed cache, Table sequences, Indices block_ids, Index head_dim) const;
+  Op attend(In q, Packed cache, Table sequences, Indices block_ids, Index head_dim, float scale,
+            float cap, bool causal, Index window, Out out) const;
+  Op all_reduce(std::shared_ptr<MappedBoard> board, Out x) const;
+  Op all_gather(std::shared_ptr<MappedBoard> board, In x, std::vector<Index> widths, Out out) const;
+
+ private:
+  const Kernels* kernels_ = nullptr;
+  std::shared_ptr<ThreadPool> pool_;
+};
+
+}  // namespace foveal

@@ -1,0 +1,78 @@
+#include "runtime/isa.h"
+
+#include <utility>
+
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
+namespace foveal {
+
+extern const Kernels kAvx512Bf16, kBf16Emulated, kAvx512, kAvx2;
+extern const Kernels kNeonBf16, kNeonDot, kNeon, kPortable;
+
+#if defined(__aarch64__)
+namespace {
+
+struct ArmFeatures {
+  bool dot = false, bf16 = false;
+};
+
+ArmFeatures arm_features() {
+#if defined(__linux__)
+  // HWCAP_ASIMDDP and HWCAP2_BF16, which the headers of an old C library lack.
+  return {(getauxval(AT_HWCAP) >> 20 & 1) != 0, (getauxval(AT_HWCAP2) >> 14 & 1) != 0};
+#elif defined(__APPLE__)
+  const auto has = [](const char* name) {
+    int value = 0;
+    std::size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+  };
+  return {has("hw.optional.arm.FEAT_DotProd"), has("hw.optional.arm.FEAT_BF16")};
+#else
+  return {};
+#endif
+}
+
+}  // namespace
+#endif
+
+std::vector<Isa> supported_isas() {
+  std::vector<Isa> isas;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni"))
+    isas.push_back({"avx512_bf16", &kAvx512Bf16});
+  if (avx512) isas.push_back({"avx512", &kAvx512});
+  if (avx2) isas.push_back({"avx2", &kAvx2});
+#elif defined(__aarch64__)
+  const auto [dot, bf16] = arm_features();
+  if (dot && bf16) isas.push_back({"neon_bf16", &kNeonBf16});
+  if (dot) isas.push_back({"neon_dot", &kNeonDot});
+  isas.push_back({"neon", &kNeon});
+#if defined(__APPLE__)
+  // It rounds inputs, and is not known to gain anything on Apple's cores, so it must be asked for.
+  if (dot && bf16) std::swap(isas[0], isas[1]);
+#endif
+#endif
+  isas.push_back({"portable", &kPortable});
+#if defined(FOVEAL_EMULATE_BF16)
+  if (avx2) isas.push_back({"bf16_emulated", &kBf16Emulated});
+#endif
+  return isas;
+}
+
+bool prefers_one_stream() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+}  // namespace foveal

@@ -1,0 +1,53 @@
+// Collectives for the ranks of one host, through memory that they all map.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <span>
+
+#include "runtime/thread_pool.h"
+#include "types.h"
+
+namespace foveal {
+
+// In each round, every rank posts some rows and then reads everyone's. A rank has two slots that
+// it uses in turn, so one wait a round is enough: whoever has posted has read the round before.
+//
+// All ranks must make the same calls. One that waits for a dead rank waits until it is killed.
+class Board {
+ public:
+  static constexpr Index kSlotValues = 1 << 20;
+  static constexpr Index bytes(Index ranks) { return ranks * sizeof(Place); }
+
+  // `memory` starts as zeros.
+  Board(void* memory, Index rank, Index ranks)
+      : places_(static_cast<Place*>(memory), ranks), rank_(rank) {}
+
+  Index rank() const { return rank_; }
+  Index size() const { return places_.size(); }
+
+  // Adds in order of rank, so every rank gets the same bits, however many rows there are.
+  void all_reduce(ThreadPool& pool, Rows<float> x, Range rows);
+  // Puts the ranks' rows, of these widths, side by side.
+  void all_gather(ThreadPool& pool, Rows<const float> x, std::span<const Index> widths,
+                  Rows<float> out, Range rows);
+
+ private:
+  struct Place {
+    alignas(4096) std::atomic<std::uint32_t> rounds;
+    std::atomic<std::uint32_t> sleepers;  // The ranks that it must wake.
+    alignas(4096) float slots[2][kSlotValues];
+  };
+
+  // Calls `read(row, offset)` for each row, once it is at that offset of every rank's slot.
+  template <class Read>
+  void exchange(ThreadPool& pool, Rows<const float> x, Index widest, Range rows, const Read& read);
+  void meet();
+  float* slot(Index rank) const { return places_[rank].slots[round_ % 2]; }
+
+  std::span<Place> places_;
+  Index rank_;
+  std::uint32_t round_ = 0;
+};
+
+}  // namespace foveal

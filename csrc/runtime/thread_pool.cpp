@@ -1,0 +1,141 @@
+#include "runtime/thread_pool.h"
+
+#include <unistd.h>
+
+#include <chrono>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
+namespace foveal {
+namespace {
+
+// Long enough to bridge the Python between two decode steps.
+constexpr std::chrono::microseconds kSpinTime{2000};
+constexpr int kSpinsPerYield = 256;
+
+// Gives every thread the same floating-point mode, whatever other libraries set in the caller.
+// Denormals are flushed: softmax tails make them, and they cost a hundred cycles each on Intel.
+class FloatMode {
+#if defined(__x86_64__)
+ public:
+  FloatMode() { _mm_setcsr(_MM_MASK_MASK | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
+  ~FloatMode() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_ = _mm_getcsr();
+#elif defined(__aarch64__)
+ public:
+  FloatMode() {
+    asm volatile("mrs %0, fpcr" : "=r"(saved_));
+    set(kFlushToZero);
+  }
+  ~FloatMode() { set(saved_); }
+
+ private:
+  static constexpr std::uint64_t kFlushToZero = 1 << 24;
+  static void set(std::uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+
+  std::uint64_t saved_;
+#endif
+};
+
+}  // namespace
+
+void relax() {
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");  // YIELD takes no time on a core that runs one thread.
+#endif
+}
+
+void* Scratch::take_bytes(Index bytes) {
+  if (taken_ == buffers_.size()) buffers_.emplace_back();
+  Buffer& buffer = buffers_[taken_++];
+  const Index lines = ceil_div(bytes, sizeof(Line));
+  if (buffer.size < lines) buffer = {std::unique_ptr<Line[]>(new Line[lines]), lines};
+  return buffer.lines.get();
+}
+
+ThreadPool::ThreadPool(int threads)
+    : scratch_(threads), workers_(std::make_unique<Workers>()), owner_(getpid()) {
+  for (int i = 1; i < threads; ++i)
+    workers_->threads.emplace_back([this, i] { work(scratch_[i]); });
+}
+
+ThreadPool::~ThreadPool() {
+  if (getpid() != owner_) {
+    static_cast<void>(workers_.release());
+    return;
+  }
+  stopping_ = true;
+  wake_workers();
+  for (std::thread& worker : workers_->threads) worker.join();
+}
+
+void ThreadPool::wake_workers() {
+  const std::lock_guard lock(workers_->mutex);
+  workers_->wake.notify_all();
+}
+
+void ThreadPool::run(Index count, const void* task, Invoke invoke) {
+  const std::lock_guard lock(caller_);
+  [[maybe_unused]] const FloatMode mode;
+  given_.store(given_.load(std::memory_order_relaxed) + count, std::memory_order_relaxed);
+  if (count == 1) {
+    scratch_[0].reset();
+    return invoke(task, 0, scratch_[0]);
+  }
+  count_ = count;
+  task_ = task;
+  invoke_ = invoke;
+  unfinished_.store(count, std::memory_order_relaxed);
+  unclaimed_ = count;
+  if (sleepers_ > 0 && getpid() == owner_) wake_workers();
+  drain(scratch_[0]);
+  for (int spins = 1; unfinished_.load(std::memory_order_acquire) > 0; ++spins) {
+    spins % kSpinsPerYield ? relax() : std::this_thread::yield();
+  }
+}
+
+void ThreadPool::drain(Scratch& scratch) {
+  Index finished = 0;
+  for (Index left = unclaimed_.load(std::memory_order_relaxed); left > 0;) {
+    if (!unclaimed_.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) continue;
+    scratch.reset();
+    invoke_(task_, count_ - left, scratch);
+    ++finished;
+    left = unclaimed_.load(std::memory_order_relaxed);
+  }
+  if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);
+}
+
+bool ThreadPool::spin_for_work() const {
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  for (int spins = 1; unclaimed_.load(std::memory_order_relaxed) == 0; ++spins) {
+    relax();
+    if (spins % kSpinsPerYield) continue;
+    if (stopping_ || std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::yield();  // With more threads than cores, let the one with work have ours.
+  }
+  return true;
+}
+
+void ThreadPool::work(Scratch& scratch) {
+  [[maybe_unused]] const FloatMode mode;
+  while (!stopping_) {
+    if (spin_for_work()) {
+      drain(scratch);
+      continue;
+    }
+    // Either `run` sees this sleeper, or this sleeper sees its tasks.
+    std::unique_lock lock(workers_->mutex);
+    ++sleepers_;
+    if (unclaimed_ == 0 && !stopping_) workers_->wake.wait(lock);
+    --sleepers_;
+  }
+}
+
+}  // namespace foveal

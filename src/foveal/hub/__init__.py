@@ -1,0 +1,1 @@
+"""A checkpoint's files: finding them, downloading them, and reading their settings."""

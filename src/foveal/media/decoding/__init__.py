@@ -1,0 +1,1 @@
+"""File formats: from a file's bytes to the pixels that a viewer shows."""

@@ -1,0 +1,214 @@
+"""Video files, through PyAV. Only the frames that are asked for become images."""
+
+import bisect
+import hashlib
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain, dropwhile, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from foveal.errors import InputError
+from foveal.media import limits
+from foveal.media.decoding.colour import CodePoints, convert_code_points
+from foveal.media.decoding.image_file import File, open_file
+from foveal.media.resizing import Size, with_square_pixels
+from foveal.utils import host
+from foveal.utils.arrays import Array
+from foveal.utils.extras import needs_extra
+
+# FFmpeg's other formats include playlists, which would open further files and addresses.
+FORMATS = "mov,matroska,avi,mpegts,mpeg,ogg,flv,asf,gif"
+BROADCAST_FORMATS = ("mpegts", "mpeg")  # Their clocks jump where recordings are joined.
+MAX_STEADY_RATE = 60
+MAX_REORDERING = 32  # No codec shows a frame further from its place in the file.
+MIN_SKIPPED_FRAMES = 8  # Seeking empties the decoder's pipeline, which costs about as many.
+MAX_THREADS = 4  # Each holds frames of its own.
+
+
+class Keyframe(NamedTuple):
+    number: int  # Among the frames, in the order of showing.
+    stamp: int
+
+
+class VideoFile:
+    presampled = False
+
+    def __init__(self, source: File, vet: Callable[[Size, int], object] | None = None) -> None:
+        """`vet` is told the size and the number of the wanted frames before they are decoded."""
+        self._source = source
+        self._deadline = time.monotonic() + limits.VIDEO_DECODE_SECONDS.value
+        with self._stream() as stream:
+            limits.require_size(stream.width, stream.height)
+            most = limits.FILE_FRAMES.value
+            found = ((p.pts, p.is_keyframe, p.is_discard) for p in self._packets(stream) if p.size)
+            packets = list(islice(found, most + 1))
+            limits.FILE_FRAMES.require(len(packets), f"it has over {most} frames")
+            # AVI counts its empty frames too, so only MP4's count can be held against a file.
+            if len(packets) < stream.frames and "mp4" in stream.container.format.name:
+                raise InputError(f"it is cut off after {len(packets)} of {stream.frames} frames")
+            stamps = [stamp for stamp, _, hidden in packets if not hidden]
+            self._keyframes = _keyframes(stamps, [key for _, key, hidden in packets if not hidden])
+            if stream.container.format.name == "avi" and stream.codec_context.has_b_frames:
+                self._keyframes = []  # AVI stores no times, so the order of showing is a guess.
+            tick, nominal_rate = stream.time_base, stream.average_rate or stream.guessed_rate
+            may_jump = stream.container.format.name in BROADCAST_FORMATS
+            self._pixel_aspect = float(stream.sample_aspect_ratio or 1)
+        self.count = len(stamps)
+        if not self.count:
+            raise InputError("it has no frames")
+        self.times: Array | None = None
+        self._shown: Array | None = None  # The file's frame at each of ours, if they differ.
+        self._mirrored: bool | None = None
+        self.rate: float | None = float(nominal_rate) if nominal_rate else None
+        if tick and None not in stamps and max(stamps) > min(stamps):
+            self.times = (np.sort(stamps) - min(stamps)) * float(tick)
+            measured = (self.count - 1) / float(self.times[-1])
+            # A header's rate is exact where timestamps are rounded, but it can be plain wrong.
+            if not self.rate or abs(measured / self.rate - 1) > 0.05:
+                self.rate = measured
+            drift = np.abs(self.times * measured - np.arange(self.count)).max()
+            if drift > 1 and not may_jump:
+                self._steady(self.times, measured)
+        [first] = self._images([0])
+        self.size, self._vet = first.size, vet
+
+    def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
+        if self._vet:
+            self._vet(self.size, len(indices))
+        wanted = Counter(indices if self._shown is None else self._shown[list(indices)].tolist())
+        for image, repeats in zip(self._images(wanted), wanted.values(), strict=True):
+            yield from [image] * repeats
+
+    def digest(self) -> bytes:
+        with open_file(self._source) as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    def _images(self, indices: Iterable[int]) -> Iterator[Image.Image]:
+        """Of rising indices. Decoding starts again at a keyframe wherever that is nearer."""
+        left = deque(indices)
+        while left:
+            with self._stream() as stream:
+                decoded, position, frame = _frames_of(self._packets(stream)), 0, None
+                while left:
+                    key = bisect.bisect(self._keyframes, left[0], key=lambda k: k.number) - 1
+                    if key > 0 and self._keyframes[key].number - position > MIN_SKIPPED_FRAMES:
+                        if (sought := self._seek(stream, key)) is None:
+                            self._keyframes = []  # They cannot be trusted, so it decodes all.
+                            break
+                        decoded, position = sought, self._keyframes[key].number
+                    index = left.popleft()
+                    # A stream that was cut from a longer one has fewer frames than packets.
+                    [frame] = deque(islice(decoded, index + 1 - position), 1) or [frame]
+                    position = index + 1
+                    if frame is None:
+                        raise InputError("none of its frames can be decoded")
+                    yield self._as_shown(frame)
+
+    def _seek(self, stream: Any, key: int) -> Iterator[Any] | None:
+        """The frames from that keyframe on, or None if the decoder does not arrive there."""
+        import av
+
+        earlier, stamp = self._keyframes[key - 1].stamp, self._keyframes[key].stamp
+        with suppress(av.FFmpegError):
+            # Some containers land after the place that is asked for, so this asks one too early.
+            stream.container.seek(earlier, stream=stream)
+            packets = dropwhile(lambda p: p.pts != stamp, self._packets(stream))
+            # In an open group of pictures, a few that are shown earlier follow the keyframe.
+            for frame in islice(decoded := _frames_of(packets), MAX_REORDERING):
+                if frame.pts == stamp:
+                    return chain([frame], decoded)
+        return None
+
+    def _packets(self, stream: Any) -> Iterator[Any]:
+        """The clock runs from the opening, and through whatever is done with the frames."""
+        for packet in stream.container.demux(stream):
+            if time.monotonic() > self._deadline:
+                limit = limits.VIDEO_DECODE_SECONDS
+                raise InputError(
+                    f"it takes too long to decode: {limit.variable} is {limit.value}. "
+                    "Send a shorter or smaller video, or a list of its frames"
+                )
+            yield packet
+
+    def _steady(self, times: Array, mean_rate: float) -> None:
+        """Repeats frames as a player shows them, since every family samples by their number."""
+        gaps = np.diff(times)
+        rate = max(mean_rate, min(1 / gaps[gaps > 0].min(), MAX_STEADY_RATE))
+        self.rate = float(min(rate, limits.FILE_FRAMES.value / times[-1]))
+        self.count = round(times[-1] * self.rate) + 1
+        self.times = np.arange(self.count) / self.rate
+        self._shown = np.searchsorted(times, self.times + 0.5 / self.rate) - 1
+
+    def _as_shown(self, frame: Any) -> Image.Image:
+        if self._mirrored is None:  # Once, since a frame whose side data is read lingers in memory.
+            self._mirrored = _is_mirrored(frame)
+        limits.require_size(frame.width, frame.height)
+        points = CodePoints(frame.color_primaries, frame.color_trc)
+        image = convert_code_points(frame.to_image(), points)
+        if (size := with_square_pixels(image.size, self._pixel_aspect)) != image.size:
+            limits.require_size(*size)
+            image = image.resize(size, Image.Resampling.BICUBIC)
+        if self._mirrored:
+            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+        return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+
+    @contextmanager
+    def _stream(self) -> Iterator[Any]:
+        try:
+            import av
+        except ModuleNotFoundError as error:
+            raise InputError(needs_extra("a video file", "media")) from error
+        # The decoder's own limit also holds while the file is probed, and if the size changes.
+        bounded = {"max_pixels": str(min(limits.PIXELS.value, 2**31 - 1))}
+        options, cause = {"format_whitelist": FORMATS} | bounded, ""
+        try:
+            with (
+                open_file(self._source) as file,
+                av.open(file, "r", options=options, metadata_errors="replace") as container,
+            ):
+                if not container.streams.video:
+                    raise InputError("it has no video stream")
+                stream = container.streams.video[0]
+                if stream.codec_context is None:
+                    raise InputError("its codec is not supported")
+                stream.codec_context.options = bounded
+                stream.codec_context.thread_type = "AUTO"
+                stream.codec_context.thread_count = min(host.usable_cores(), MAX_THREADS)
+                if not stream.width:  # That is all the decoder tells of a size that it refuses.
+                    limit = f"{limits.PIXELS.variable} is {limits.PIXELS.value}"
+                    cause = f"its frames are damaged, or have too many pixels: {limit}"
+                yield stream
+        except av.FFmpegError as error:
+            cause = cause or f"it is not a video that can be read: {error.strerror}"
+            raise InputError(cause) from error
+        except OSError as error:
+            raise InputError(f"it cannot be read: {error}") from error
+
+
+def _keyframes(stamps: list[Any], are_keys: list[bool]) -> list[Keyframe]:
+    """The lists are in decoding order. It finds none unless the stamps number the frames."""
+    if None in stamps or len(set(stamps)) < len(stamps):
+        return []
+    places = np.flatnonzero(are_keys)
+    indices = np.searchsorted(np.sort(stamps), np.array(stamps)[places])
+    if (np.abs(indices - places) > MAX_REORDERING).any() or (np.diff(indices) < 0).any():
+        return []
+    return [
+        Keyframe(int(index), stamps[place]) for index, place in zip(indices, places, strict=True)
+    ]
+
+
+def _frames_of(packets: Iterable[Any]) -> Iterator[Any]:
+    return (frame for packet in packets for frame in packet.decode())
+
+
+def _is_mirrored(frame: Any) -> bool:
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return False
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    return bool(a * d < b * c)

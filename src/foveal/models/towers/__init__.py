@@ -1,0 +1,1 @@
+"""The vision towers that families share."""

@@ -1,0 +1,115 @@
+"""The CLIP and SigLIP vision towers, which differ only in how they start."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from foveal.backends.ops import Ops, Tensor
+from foveal.hub.settings import Settings
+from foveal.layers.attention import Patches, TowerAttention
+from foveal.layers.mlp import MLP
+from foveal.layers.norm import LayerNorm
+from foveal.layers.tower import TowerBlock, TowerConfig
+from foveal.media.views import View
+from foveal.utils.arrays import Indices
+from foveal.weights.source import Weights
+
+SIGLIP_DEFAULTS: dict[str, Any] = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "image_size": 224,
+    "patch_size": 16,
+    "hidden_act": "gelu_pytorch_tanh",
+    "layer_norm_eps": 1e-6,
+}
+CLIP_DEFAULTS = SIGLIP_DEFAULTS | {
+    "patch_size": 32,
+    "hidden_act": "quick_gelu",
+    "layer_norm_eps": 1e-5,
+}
+
+
+def patches_per_side(vision: Settings) -> int:
+    """Of the table of learned positions."""
+    return vision.size("image_size") // vision.size("patch_size")
+
+
+class Siglip:
+    has_class_token = False
+
+    def __init__(self, vision: Settings, weights: Weights, depth: int | None = None) -> None:
+        """With a depth, only that many blocks are loaded, and only `states` can be called."""
+        vision = vision.with_defaults(SIGLIP_DEFAULTS)
+        c = TowerConfig.read(vision)
+        self.width, self.patch_size, self.side = c.width, c.patch_size, patches_per_side(vision)
+        self._load_embeddings(c, weights)
+        layers = weights / "encoder.layers"
+        self.blocks = [_block(c, layers / i) for i in range(c.layers if depth is None else depth)]
+        for i in range(len(self.blocks), c.layers):
+            layers.skip(f"{i}.*")
+        weights.skip("head.*")
+        if depth is None:
+            self.norm = LayerNorm(weights / "post_layernorm", c.width, c.epsilon)
+        weights.skip("post_layernorm.*")
+
+    def __call__(self, ops: Ops, view: View, positions: Indices | None = None) -> Tensor:
+        """One row per patch. `positions` picks each patch's row of the position table."""
+        return self.norm(ops, deque(self.states(ops, view, positions), maxlen=1).pop())
+
+    def states(self, ops: Ops, view: View, positions: Indices | None = None) -> Iterator[Tensor]:
+        """The input of the first block, then each block's output. Each frame sees only itself."""
+        rows, columns = view.grid(self.patch_size)
+        count = rows * columns + self.has_class_token
+        picks = np.arange(count, dtype=np.int32) if positions is None else positions
+        x = self._embed(ops, view, ops.tensor(np.tile(picks, view.frames)[:, None]))
+        yield x
+        for block in self.blocks:
+            x = block(ops, x, Patches([count] * view.frames))
+            yield x
+
+    def _load_embeddings(self, c: TowerConfig, weights: Weights) -> None:
+        scope, kernel = weights / "embeddings", (3, c.patch_size, c.patch_size)
+        scope.skip("position_ids")
+        bias = not self.has_class_token
+        self.patch_embedding = scope.linear("patch_embedding", c.width, kernel, bias)
+        rows = self.side**2 + self.has_class_token
+        table = scope.array("position_embedding.weight", rows, c.width)
+        if self.has_class_token:
+            table[0] += scope.array("class_embedding", c.width)
+        self.position_table = weights.ops.tensor(table)
+
+    def _embed(self, ops: Ops, view: View, positions: Tensor) -> Tensor:
+        patches = view.patches(self.patch_size)
+        if self.has_class_token:  # A patch of zeros, whose position holds the class embedding.
+            patches = np.pad(patches, ((1, 0), (0, 0)))
+        placed = ops.gather_rows(self.position_table, positions)
+        return ops.linear(ops.tensor(patches), self.patch_embedding, residual=placed)
+
+
+class Clip(Siglip):
+    """Its first row is a class token, and it norms the embeddings."""
+
+    has_class_token = True
+
+    def __init__(self, vision: Settings, weights: Weights, depth: int | None = None) -> None:
+        super().__init__(vision.with_defaults(CLIP_DEFAULTS), weights, depth)
+
+    def _load_embeddings(self, c: TowerConfig, weights: Weights) -> None:
+        super()._load_embeddings(c, weights)
+        self.first_norm = LayerNorm(weights / "pre_layrnorm", c.width, c.epsilon)  # Sic.
+
+    def _embed(self, ops: Ops, view: View, positions: Tensor) -> Tensor:
+        return self.first_norm(ops, super()._embed(ops, view, positions))
+
+
+def _block(c: TowerConfig, weights: Weights) -> TowerBlock:
+    return TowerBlock(
+        LayerNorm(weights / "layer_norm1", c.width, c.epsilon),
+        TowerAttention(weights / "self_attn", c.width, c.heads, out="out_proj"),
+        LayerNorm(weights / "layer_norm2", c.width, c.epsilon),
+        MLP(weights / "mlp", c.width, c.inner, c.activation),
+    )

@@ -1,0 +1,91 @@
+"""Divides each host's cores and memory among the ranks on it."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from foveal.errors import InputError
+from foveal.parallel.shares import share
+from foveal.utils import host
+
+BINDING = "VLLM_CPU_OMP_THREADS_BIND"
+
+
+class Site(NamedTuple):
+    """Where a rank's process has started."""
+
+    host: str
+    address: str  # At which the other ranks can reach it.
+    available_memory: int
+
+
+class Hardware(NamedTuple):
+    threads: int
+    pinned: Sequence[int] = ()
+    gpu: int | None = None  # Among those that its process sees.
+
+
+class Seat(NamedTuple):
+    rank: int
+    size: int
+    hardware: Hardware
+    site: Site
+    neighbours: int  # The ranks on its host, of all replicas, itself included.
+    speaks: bool  # Only one rank shows notices and progress.
+
+
+def seat_ranks(sites: Sequence[Site], hardware: Sequence[Hardware], size: int) -> list[Seat]:
+    """Of all replicas, each of which has `size` ranks."""
+    neighbours = Counter(site.host for site in sites)
+    return [
+        Seat(number % size, size, own, site, neighbours[site.host], speaks=number == 0)
+        for number, (site, own) in enumerate(zip(sites, hardware, strict=True))
+    ]
+
+
+def divide_cores(ranks: int, threads: int | None, root: Path = Path("/")) -> list[Hardware]:
+    """Of this host. Ranks that would have to share cores are not pinned."""
+    binding = os.environ.get(BINDING, "auto")
+    if binding not in ("auto", "all", "nobind"):
+        return [Hardware(threads or len(own), own) for own in _bound(binding, ranks)]
+    count = threads or max(1, host.usable_cores(root) // ranks)
+    nodes = numa_nodes(root)
+    if ranks % len(nodes):
+        nodes = [[core for node in nodes for core in node]]
+    each = ranks // len(nodes)
+    cuts = [(node, share(len(node), rank, each)) for node in nodes for rank in range(each)]
+    pins = binding == "auto" and all(len(cut) >= count for _, cut in cuts)
+    return [Hardware(count, node[cut.start : cut.stop] if pins else ()) for node, cut in cuts]
+
+
+def numa_nodes(root: Path = Path("/")) -> list[list[int]]:
+    """The processors that this process may use. A core's hyperthreads are side by side."""
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
+    nodes: dict[str, list[tuple[list[int], int]]] = {}
+    for cpu in sorted(allowed):
+        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
+        siblings = folder / "topology/thread_siblings_list"
+        core = _listed(siblings.read_text()) if siblings.exists() else [cpu]
+        node = min((link.name for link in folder.glob("node*")), default="")
+        nodes.setdefault(node, []).append((core, cpu))
+    return [[cpu for _, cpu in sorted(node)] for node in nodes.values()] or [[]]
+
+
+def _bound(binding: str, ranks: int) -> list[list[int]]:
+    lists = binding.split("|")
+    is_list = re.compile(r" *\d{1,4}(-\d{1,4})?( *, *\d{1,4}(-\d{1,4})?)* *").fullmatch
+    if len(lists) != ranks or not all(map(is_list, lists)):
+        raise InputError(f"{BINDING} must list the cores of {ranks} ranks, as in 0-3|4-7")
+    allowed, bound = {cpu for node in numa_nodes() for cpu in node}, [*map(_listed, lists)]
+    if not all(own and allowed.issuperset(own) for own in bound):
+        raise InputError(f"{BINDING} must name cores that this process may use, not {binding}")
+    return bound
+
+
+def _listed(text: str) -> list[int]:
+    """From the kernel's form: `0-3,8`."""
+    runs = [[int(end) for end in run.split("-")] for run in text.split(",")]
+    return [number for run in runs for number in range(run[0], run[-1] + 1)]

@@ -1,0 +1,1 @@
+"""Reads reasoning and tool calls out of an answer's text."""

@@ -1,0 +1,62 @@
+"""Splits an answer into reasoning, content and tool calls, the same however its text is cut."""
+
+from dataclasses import dataclass, field
+
+from foveal.constraints.reasoning import CLOSE, OPEN, Thought
+from foveal.parsers.tool_calls import Call, CallFormat
+from foveal.requests.detokenizer import overlap
+
+
+@dataclass
+class Piece:
+    reasoning: str = ""
+    content: str = ""
+    calls: list[Call] = field(default_factory=list)
+
+
+class Splitter:
+    """Whitespace next to a marker belongs to the marker."""
+
+    def __init__(self, thought: Thought, calls: CallFormat | None) -> None:
+        self._thought = thought
+        self._calls = calls
+        self._held = ""
+        self._trims = thought == "open"  # Whether a marker came last.
+
+    def feed(self, text: str, is_last: bool, is_cut: bool = False) -> Piece:
+        """If the answer `is_cut` short, the beginning of a marker at its end is not text."""
+        is_whole = is_last and not is_cut
+        self._held += text
+        piece = Piece()
+        if self._thought == "possible":
+            start = self._held.lstrip()
+            if start.startswith(OPEN):
+                self._thought, self._held, self._trims = "open", start.removeprefix(OPEN), True
+            elif is_whole or (is_last and not start) or not OPEN.startswith(start):
+                self._thought = "closed"
+        if self._thought == "open":
+            piece.reasoning = self._take_up_to(CLOSE, is_whole)
+            if (rest := self._held.lstrip()).startswith(CLOSE):
+                self._thought, self._held, self._trims = "closed", rest.removeprefix(CLOSE), True
+        if self._thought == "closed":
+            piece.content = self._take_up_to(self._calls.opener if self._calls else "", is_whole)
+            # Only a whole call is known to be one, so the calls come with the last piece.
+            for part in self._calls.read(self._held, is_cut) if self._calls and is_last else ():
+                if isinstance(part, str):
+                    piece.content += part
+                else:
+                    piece.calls.append(part)
+        return piece
+
+    def _take_up_to(self, marker: str, is_whole: bool) -> str:
+        """What certainly comes before the marker, and before the whitespace that leads to it."""
+        text = self._held.lstrip() if self._trims else self._held
+        self._trims = self._trims and not text
+        if marker and (end := text.find(marker)) >= 0:
+            taken = text[:end].rstrip()
+        elif marker and not is_whole:
+            taken = text[: len(text) - overlap(text, marker)].rstrip()
+        else:
+            taken = text
+        self._held = text[len(taken) :]
+        return taken

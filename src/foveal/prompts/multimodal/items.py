@@ -1,0 +1,224 @@
+"""From an image's or a video's source to its processed item and its cache key."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from foveal.errors import InputError
+from foveal.media.decoding.image_file import FILE_TYPES
+from foveal.media.documents import header_size, load_first_frame
+from foveal.media.images import is_array, pixel_digest
+from foveal.media.limits import FILE_BYTES
+from foveal.media.resizing import Size
+from foveal.media.urls import Reach, is_remote, read_url, read_video_url, require_listable
+from foveal.media.videos import has_metadata, load_video
+from foveal.models.processor import Item, Processor
+from foveal.options import EngineOptions
+from foveal.prompts.multimodal.budget import Budget
+from foveal.prompts.multimodal.sources import Source
+from foveal.utils import checks, host
+from foveal.utils.arrays import Array, Floats
+from foveal.utils.notices import warn_once
+
+MAX_HELD_BYTES = 512 << 20  # About how much the items of unfinished requests may take.
+MAX_UUIDS = 1 << 16
+FIRST_FRAME_ONLY = (
+    "an image has several pages or frames, and the model sees only the first, as %a in the reply's "
+    "media tells. Send a TIFF in a `file` part, or an animation as a video"
+)
+
+
+class Terms(NamedTuple):
+    """All that a cache key covers, beside the item itself."""
+
+    options: Any
+    budget: Budget
+    salt: str
+
+
+class ItemCache:
+    """Keeps the most recently used items, within a number of bytes."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.size = 0
+        self.queries = self.hits = 0
+        self._items: OrderedDict[str, Item] = OrderedDict()
+        self._named: OrderedDict[str, str | None] = OrderedDict()  # None has named several.
+        self._lock = threading.Lock()
+
+    def get(self, key: str) -> Item | None:
+        with self._lock:
+            self.queries += 1
+            if key in self._items:
+                self.hits += 1
+                self._items.move_to_end(key)
+            return self._items.get(key)
+
+    def add(self, key: str, item: Item) -> Item:
+        with self._lock:
+            if item.nbytes <= self.capacity and key not in self._items:
+                self._items[key] = item
+                self.size += item.nbytes
+            while self.size > self.capacity:
+                self.size -= self._items.popitem(last=False)[1].nbytes
+        return item
+
+    def name(self, name: str, key: str) -> None:
+        with self._lock:
+            self._named[name] = key if self._named.pop(name, key) == key else None
+            if len(self._named) > MAX_UUIDS:
+                self._named.popitem(last=False)
+
+    def key_of(self, name: str) -> str | None:
+        """None if it has named several items, and empty if it has named none."""
+        with self._lock:
+            if name in self._named:
+                self._named.move_to_end(name)
+            return self._named.get(name, "")
+
+    def clear(self) -> None:
+        with self._lock:
+            self._named.clear()
+            self._items.clear()
+            self.size = 0
+
+
+class ItemLoader:
+    """Thread-safe."""
+
+    def __init__(self, processor: Processor, width: int, options: EngineOptions) -> None:
+        self.processor = processor
+        self.cache = ItemCache(int(options.mm_processor_cache_gb * 2**30))
+        self._width = width
+        self._options = options
+        self._reach = Reach.of(options)
+        # Any number may wait for a URL, but decoding takes memory, and cores from the model.
+        # A video can take minutes, so images have decoders of their own.
+        decoders = max(1, host.usable_cores() // 4)
+        self._decoders = {kind: threading.Semaphore(decoders) for kind in processor.placeholders}
+
+    def load(
+        self, modality: str, source: Source, terms: Terms, require_room: Callable[[int], None]
+    ) -> tuple[str, Item]:
+        """The key always comes from the content, since two callers may choose the same uuid."""
+        if source.embeddings is not None:
+            key, item = self._from_embeddings(source.embeddings, source, terms)
+        elif source.data is not None:
+            key, item = self._from_pixels(modality, source, terms, require_room)
+        else:
+            return self._from_uuid(modality, source.uuid, terms)
+        if source.uuid is not None:
+            self.cache.name(_key(modality, source.uuid, terms), key)
+        return key, item
+
+    def least_tokens(self, source: Source, terms: Terms) -> int:
+        """What an image takes at least, from its header. 0 if that needs a download, or is bad."""
+        data = source.data
+        with suppress(InputError):
+            if source.strings_are_urls and isinstance(data, str):
+                data = None if is_remote(data) else read_url(data, self._reach)
+            if (size := header_size(data)) and all(size):
+                return min(self._fitted(each, terms)[1] for each in {size, (size[1], size[0])})
+        return 0
+
+    def _from_uuid(self, modality: str, uuid: str | None, terms: Terms) -> tuple[str, Item]:
+        if uuid is None:
+            raise InputError("it is missing: give its URL or its content, or a cached uuid")
+        shown = f"the uuid {uuid[:200]!r}"
+        if (key := self.cache.key_of(_key(modality, uuid, terms))) is None:
+            raise InputError(f"{shown} has named different {modality}s, so send the {modality} too")
+        if not (item := self.cache.get(key)):
+            raise InputError(f"{shown} is not cached")
+        return key, item
+
+    def _from_embeddings(self, given: Array, source: Source, terms: Terms) -> tuple[str, Item]:
+        embeddings = self._checked(given)
+        item = self.processor.from_embeddings(embeddings, source.extras, terms.options)
+        terms.budget.require(len(embeddings))
+        key = _key("embeddings", source.extras, terms, content=embeddings.tobytes())
+        return key, item if source.uuid is None else self.cache.add(key, item)
+
+    def _from_pixels(
+        self, modality: str, source: Source, terms: Terms, require_room: Callable[[int], None]
+    ) -> tuple[str, Item]:
+        data = self._fetched(source.data, modality) if source.strings_are_urls else source.data
+        processor, options = self.processor, terms.options
+
+        def vet(size: Size, frames: int) -> None:
+            require_room(processor.slots(modality, processor.dummy_video(options, size, frames)))
+
+        with self._decoders[modality]:
+            if modality == "video":
+                video = load_video(data, vet)
+                size, omitted, content = video.size, 0, video.digest()
+                process = partial(processor.process_video, video)
+            else:
+                image, omitted = load_first_frame(data)
+                options, tokens = self._fitted(image.size, terms)
+                require_room(tokens)
+                size, content = image.size, pixel_digest(image)
+                process = partial(processor.process, image)
+                if omitted:
+                    warn_once(FIRST_FRAME_ONLY, "omitted_frames")
+            key = _key(modality, options, omitted, terms.salt, content=content)
+            if item := self.cache.get(key):
+                return key, item
+            item = replace(process(options), original_size=size, omitted_frames=omitted)
+            return key, self.cache.add(key, item)
+
+    def _fitted(self, size: Size, terms: Terms) -> tuple[Any, int]:
+        """The options for an image of this size, and the tokens that it then takes."""
+        options = terms.budget.fit(self.processor, terms.options, size)
+        return options, self.processor.slots("image", self.processor.dummy(options, size))
+
+    def _fetched(self, data: object, modality: str) -> object:
+        """With every URL replaced by its bytes. Within a video, a URL is that of a frame."""
+        if isinstance(data, str):
+            read = read_video_url if modality == "video" else read_url
+            return read(data, self._reach)
+        if modality == "video" and has_metadata(data):
+            frames, metadata = cast(tuple[object, object], data)
+            return self._fetched(frames, modality), metadata
+        if modality == "video" and not (is_array(data) or isinstance(data, FILE_TYPES)):
+            return self._fetched_frames(checks.items("a video", data))
+        return data
+
+    def _fetched_frames(self, frames: list[object]) -> list[object]:
+        require_listable(sum(isinstance(frame, str) for frame in frames))
+        total = 0
+        for number, frame in enumerate(frames):
+            if isinstance(frame, str):
+                try:
+                    frames[number] = data = read_url(frame, self._reach)
+                except InputError as error:
+                    raise InputError(f"frame {number}: {error}") from error
+                total += len(data)
+                FILE_BYTES.require(total, f"up to frame {number}, it has {total} bytes")
+        return frames
+
+    def _checked(self, embeddings: Array) -> Floats:
+        if not self._options.enable_mm_embeds:
+            raise InputError("it is an array of embeddings, and those need enable_mm_embeds=True")
+        if embeddings.dtype.kind != "f" or embeddings.shape[1:] != (self._width,):
+            raise InputError(
+                f"its embeddings must be floats of shape (tokens, {self._width}), "
+                f"not {embeddings.dtype} of shape {embeddings.shape}"
+            )
+        copy = embeddings.astype(np.float32, order="C")
+        if not np.isfinite(copy).all():
+            raise InputError("its embeddings hold NaN or infinity")
+        return copy
+
+
+def _key(*description: object, content: bytes = b"") -> str:
+    digest = hashlib.blake2b(ascii(description).encode(), digest_size=20)
+    digest.update(content)
+    return digest.hexdigest()

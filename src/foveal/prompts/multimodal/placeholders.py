@@ -1,0 +1,98 @@
+"""Where a prompt's images and videos lie among its tokens, and the positions that follow."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from foveal.errors import InputError
+from foveal.models.processor import Item
+from foveal.outputs import MediaReport
+from foveal.utils.arrays import Indices
+
+
+class Loaded(NamedTuple):
+    """An item of a prompt, before its place is known."""
+
+    modality: str
+    key: str
+    item: Item
+    layout: str  # The item's text, with its label.
+    slot_id: int
+    slots: int
+    # The slot tokens that the prompt's own text has between the last item and this one.
+    typed_slots: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class PlaceholderRange:
+    """An item's tokens, from the first that takes an embedding to the last."""
+
+    modality: str
+    key: str
+    item: Item
+    start: int
+    is_embedding: NDArray[np.bool_]  # The other tokens in the range, such as row breaks, are text.
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.is_embedding)
+
+    @cached_property
+    def num_embeddings(self) -> int:
+        return int(self.is_embedding.sum())
+
+    @property
+    def report(self) -> MediaReport:
+        item, views = self.item, self.item.views
+        size = item.size or (views[0].size if views else None)
+        seen = item.original_size, size, item.frames, len(views)
+        return MediaReport(
+            self.modality, *seen, self.num_embeddings, self.start, item.omitted_frames
+        )
+
+
+def locate(
+    ids: list[int], items: Sequence[Loaded], slot_ids: Collection[int]
+) -> list[PlaceholderRange]:
+    """Deals out the slot tokens of an expanded prompt to its items, in order."""
+    tokens = np.array(ids)
+    is_slot = np.isin(tokens, list(slot_ids))
+    places = np.flatnonzero(is_slot)
+    ranges = []
+    for loaded in items:
+        own, places = np.split(places[loaded.typed_slots :], [loaded.slots])
+        if len(own) < loaded.slots or (tokens[own] != loaded.slot_id).any():
+            raise InputError("the prompt's tokens do not hold the layouts of its images and videos")
+        # With the count in the key, a uuid reused for another item cannot misfit its range.
+        key, mask = f"{loaded.key}:{len(own)}", is_slot[own[0] : own[-1] + 1]
+        ranges.append(PlaceholderRange(loaded.modality, key, loaded.item, int(own[0]), mask))
+    return ranges
+
+
+class Positions:
+    """Rotary positions on several axes, for a prompt in which some item does not just count up.
+
+    They follow from the prompt alone, so neither a cache hit nor a preemption can lose them.
+    """
+
+    def __init__(self, ranges: Sequence[PlaceholderRange]) -> None:
+        pieces, done, self._next = [], 0, 0
+        for span in ranges:
+            if (relative := span.item.positions) is not None:
+                pieces.append(self._counting(0, span.start - done, relative.shape[1]))
+                pieces.append(relative + self._next + span.start - done)
+                done, self._next = span.end, int(pieces[-1].max()) + 1
+        self._known = np.concatenate(pieces)
+
+    def __getitem__(self, tokens: slice) -> Indices:
+        """[token, axis]. After the last item they count up, through the answer too."""
+        known, axes = self._known.shape
+        later = self._counting(max(tokens.start - known, 0), tokens.stop - known, axes)
+        return np.concatenate([self._known[tokens], later])
+
+    def _counting(self, start: int, end: int, axes: int) -> Indices:
+        return np.arange(start, end, dtype=np.int32)[:, None].repeat(axes, 1) + self._next

@@ -1,0 +1,1 @@
+"""OpenAI's API without HTTP: from bodies to requests, and from outputs to replies."""

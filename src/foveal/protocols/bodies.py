@@ -1,0 +1,207 @@
+"""The bodies of requests. Here are their types; the engine checks their values."""
+
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from foveal.media.limits import JSON_VALUES
+from foveal.protocols import dialects
+from foveal.protocols.errors import Refusal
+from foveal.utils.json_text import without_half_pairs
+from foveal.utils.notices import warn_once
+
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # Or each bad entry makes its own error.
+Text = Annotated[str, Field(max_length=1024)]
+Texts = Annotated[list[Text], Field(max_length=256)]
+
+MAX_PROBLEMS = 10_000
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, text: bytes | bytearray) -> Self:
+        # A value of two bytes takes a hundred once it is parsed. This counts too many, but quickly.
+        if len(text) > (most := JSON_VALUES.value) and sum(map(text.count, b",[{")) > most:
+            excess = f"the body has over {most} commas and brackets, the {JSON_VALUES.variable}"
+            raise Refusal(excess, status=413)
+        try:
+            return cls.model_validate_json(text.removeprefix(b"\xef\xbb\xbf"))
+        except ValidationError as error:
+            if error.error_count() > MAX_PROBLEMS:
+                raise Refusal(f"the body has {error.error_count()} invalid values") from None
+            problems = error.errors(include_url=False, include_input=False)
+        if problems[0]["type"] == "json_invalid" and (whole := without_half_pairs(text)) != text:
+            return cls.parse(whole)
+        # Of a union's complaints, the one that got furthest says the most.
+        field = problems[0]["loc"][:1]
+        problem = max(
+            (p for p in problems if p["loc"][:1] == field),
+            key=lambda p: (len(p["loc"]), not p["type"].endswith("_type")),
+        )
+        path = ".".join(str(p) for p in problem["loc"] if not _names_a_type(p)) or "the body"
+        raise Refusal(f"{path}: {problem['msg']}", str(field[0]) if field else None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_our_terms(cls, data: Any) -> Any:
+        """Null counts as absent."""
+        if not isinstance(data, dict):
+            return data
+        return dialects.translated({k: v for k, v in data.items() if v is not None})
+
+    @model_validator(mode="after")
+    def _vet_other_fields(self) -> Self:
+        """Clients send fields that are meant for other servers, so an unknown one only warns."""
+        for name, value in (self.model_extra or {}).items():
+            dialects.require_nothing_asked(name, value, isinstance(self, Generation))
+            if name not in dialects.REFUSED and name not in dialects.HARMLESS:
+                warn_once("a request has the unknown field %a, which is ignored", name)
+        return self
+
+
+def _names_a_type(step: str | int) -> bool:
+    return isinstance(step, str) and ("[" in step or step[:1].isupper() or step.endswith("str"))
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(extra="allow", defer_build=True)
+
+
+class StreamOptions(Part):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class JsonSchema(Part):
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: JsonSchema | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")  # Where llama.cpp takes it.
+
+
+class Function(Part):
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Part):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class AllowedTools(Part):
+    mode: Literal["auto", "required"]
+    tools: Items[Tool]
+
+
+class ToolSubset(Part):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class Sampling(Part):
+    """The fields that go to SamplingParams as they are."""
+
+    n: int | None = None
+    best_of: int | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, float] | None = None
+    allowed_token_ids: Items[int] | None = None
+    bad_words: Texts | None = None
+    stop: Text | Texts | None = None
+    stop_token_ids: Annotated[list[int], Field(max_length=4096)] | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+    logprob_token_ids: Items[int] | None = None
+
+
+class Prompting(Body):
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    cache_salt: Text = ""
+
+    @property
+    def tokenization(self) -> dict[str, Any]:
+        names = {"add_special_tokens", "truncate_prompt_tokens"}
+        return self.model_dump(include=names, exclude_none=True)
+
+
+class Conversation(Prompting):
+    messages: Items[dict[str, Any]]
+    tools: Items[dict[str, Any]] | None = None  # Templates show them with their keys in order.
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    documents: Items[dict[str, str]] | None = None
+    reasoning_effort: str | None = None
+    mm_processor_kwargs: dict[str, Any] = {}
+    media_io_kwargs: dict[str, Any] | None = None
+    max_image_tokens: Annotated[int, Field(ge=1)] | None = None
+
+
+class Generation(Prompting, Sampling):
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    echo: bool = False
+    priority: int = 0
+    request_id: Text | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    repetition_detection: dict[str, int] | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+
+class CompletionBody(Generation):
+    prompt: str | Items[int] | Items[str] | Items[Items[int]] = Field(union_mode="smart")
+    logprobs: Annotated[int, Field(ge=-1)] | None = None
+
+
+class ChatBody(Conversation, Generation):
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=-1)] = 0
+    tool_choice: Literal["none", "auto", "required"] | Tool | ToolSubset | None = None
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+
+class Tools(Body):
+    tools: Annotated[list[Tool], Field(max_length=1024)]
+
+
+class TokenizeBody(Conversation):
+    messages: Items[dict[str, Any]] = []
+    prompt: str | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: Items[Annotated[int, Field(ge=0)]]

@@ -1,0 +1,118 @@
+"""/v1/chat/completions"""
+
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from foveal.constraints.reasoning import CLOSE
+from foveal.errors import InputError
+from foveal.outputs import CompletionOutput, RequestOutput
+from foveal.parsers.splitter import Piece, Splitter
+from foveal.protocols.bodies import ChatBody, Tool
+from foveal.protocols.conversations import prepare_chat
+from foveal.protocols.endpoint import Choice, Route, Served
+from foveal.protocols.errors import Refusal
+from foveal.protocols.sampling import constraint, sampling_params
+from foveal.protocols.tool_choice import plan_tools
+from foveal.serving.pools import lane_of_chat
+
+
+class Chat(Route):
+    ID_PREFIX = "chatcmpl"
+    OBJECT, CHUNK_OBJECT = "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, served: Served, body: ChatBody, request_id: str | None) -> None:
+        super().__init__(served, body, request_id)
+        intake = served.service.intake
+        self._asked = body
+        self._reasoning = intake.rules.grammars.reasoning
+        self._splitters: dict[int, Splitter] = {}
+        self._calls, asked = plan_tools(served, body, constraint(body))
+        self.prepares = [partial(prepare_chat, served, body, intake.prompts)]
+        self.lane = lane_of_chat(body.messages)
+
+        if body.top_logprobs and not body.logprobs:
+            raise Refusal("top_logprobs needs logprobs", "top_logprobs")
+        settled: dict[str, Any] = {"logprobs": body.top_logprobs if body.logprobs else None}
+        if asked:
+            self.constraint_field, settled["structured_outputs"] = asked
+        markers = {self._calls and self._calls.opener, self._reasoning and CLOSE}
+        if not markers.isdisjoint(self.tokenizer.all_special_tokens):
+            settled["skip_special_tokens"] = False
+        try:
+            self.params = sampling_params(body, intake, None, **settled)
+        except InputError as error:
+            error.param = "top_logprobs" if error.param == "logprobs" else error.param
+            raise
+
+    def opening(self, index: int) -> Choice | None:
+        if index in self._splitters:
+            return None
+        role = {"role": "assistant", "content": ""}
+        return {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
+
+    def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
+        body, reason, is_first = self._asked, delta.finish_reason, index not in self._splitters
+        if is_first:
+            thought = self._reasoning.thought(output.prompt_token_ids) if self._reasoning else None
+            self._splitters[index] = Splitter(thought or "closed", self._calls)
+        is_cut = reason not in (None, "stop") or isinstance(delta.stop_reason, str)
+        piece = self._splitters[index].feed(delta.text, reason is not None, is_cut)
+        if is_first and body.echo:
+            piece.content = self._last_text() + piece.content
+        # As in OpenAI's API, a call that the request named ends like any answer.
+        has_chosen = piece.calls and reason == "stop" and not isinstance(body.tool_choice, Tool)
+        choice: dict[str, Any] = {
+            "index": index,
+            "delta" if body.stream else "message": self._message(piece),
+            "logprobs": None,
+            "finish_reason": "tool_calls" if has_chosen else reason,
+            "stop_reason": delta.stop_reason,
+            "token_ids": delta.token_ids if body.return_token_ids else None,
+        }
+        if delta.logprobs is not None:
+            choice["logprobs"] = self.logprobs.for_chat(delta.logprobs, self.params)
+        return choice
+
+    def about_prompt(self, output: RequestOutput) -> dict[str, Any]:
+        fields: dict[str, Any] = {"prompt_logprobs": None, "prompt_token_ids": None}
+        if output.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = self.logprobs.for_prompt(output.prompt_logprobs)
+        if self._asked.return_token_ids:
+            fields["prompt_token_ids"] = output.prompt_token_ids
+        if output.media:
+            fields["media"] = [asdict(report) for report in output.media]
+        return fields
+
+    def _message(self, piece: Piece) -> dict[str, Any]:
+        body = self._asked
+        reasoning = piece.reasoning if body.include_reasoning else ""
+        calls = [call.as_json() for call in piece.calls[: None if body.parallel_tool_calls else 1]]
+        message: dict[str, Any] = {}
+        if piece.content or not (calls or piece.reasoning):
+            message["content"] = piece.content
+        if reasoning:
+            message["reasoning"] = message["reasoning_content"] = reasoning
+        if calls:
+            numbered = [{"index": number, **call} for number, call in enumerate(calls)]
+            message["tool_calls"] = numbered if body.stream else calls
+        if body.stream:
+            return message
+        return {
+            "role": "assistant",
+            **dict.fromkeys(("content", "refusal", "annotations", "audio", "function_call")),
+            "reasoning": None,
+            "tool_calls": [],
+            **message,
+        }
+
+    def _last_text(self) -> str:
+        """What `echo` repeats: the message that the answer continues, if there is one."""
+        last = self._asked.messages[-1]
+        if self._asked.add_generation_prompt and last["role"] != "assistant":
+            return ""
+        content = last.get("content") or ""
+        if isinstance(content, str):
+            return content
+        texts = (part if isinstance(part, str) else part.get("text") for part in content)
+        return "".join(text for text in texts if isinstance(text, str))

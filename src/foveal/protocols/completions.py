@@ -1,0 +1,81 @@
+"""/v1/completions"""
+
+from functools import partial
+from typing import Any
+
+from foveal.outputs import CompletionOutput, Logprobs, RequestOutput
+from foveal.prompts.processor import Prompt
+from foveal.protocols.bodies import CompletionBody
+from foveal.protocols.endpoint import Choice, Route, Served
+from foveal.protocols.errors import Refusal
+from foveal.protocols.sampling import constraint, sampling_params
+from foveal.serving.pools import lane_of_text
+from foveal.utils import checks
+
+DEFAULT_MAX_TOKENS = 16
+
+
+class Completions(Route):
+    ID_PREFIX = "cmpl"
+    OBJECT = CHUNK_OBJECT = "text_completion"
+
+    def __init__(self, served: Served, body: CompletionBody, request_id: str | None) -> None:
+        super().__init__(served, body, request_id)
+        self._asked = body
+        self._offsets: dict[int, int] = {}  # Of the choices that have begun.
+        if not body.prompt:
+            raise Refusal("the prompt is empty", "prompt")
+        is_one = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
+        prompts: list[Any] = [body.prompt] if is_one else list(body.prompt)
+        self.prepares = [partial(self._prepare, prompt) for prompt in prompts]
+        self.lane = lane_of_text(max(map(len, prompts)))
+
+        settled: dict[str, Any] = {"logprobs": body.logprobs}
+        if asked := constraint(body):
+            self.constraint_field, settled["structured_outputs"] = asked
+        if body.echo and body.logprobs is not None and body.prompt_logprobs is None:
+            settled["prompt_logprobs"] = body.logprobs
+        # Harnesses score a text in this way. The engine always draws a token, which is dropped.
+        self._only_echoes = body.echo and body.max_tokens == 0
+        if self._only_echoes:
+            settled["max_tokens"] = 1
+        self.params = sampling_params(body, served.service.intake, DEFAULT_MAX_TOKENS, **settled)
+
+    def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
+        body, is_first = self._asked, index not in self._offsets
+        if self._only_echoes:
+            delta = CompletionOutput(delta.index, "", [], None, [], "length")
+        text, ids = delta.text, delta.token_ids
+        rows: list[Logprobs | None] = list(delta.logprobs or ())
+        if body.echo and is_first:
+            is_whole = output.prompt is not None and body.truncate_prompt_tokens is None
+            prompt = output.prompt if is_whole else self.tokenizer.decode(output.prompt_token_ids)
+            text, ids = f"{prompt}{text}", output.prompt_token_ids + ids
+            rows = (output.prompt_logprobs or []) + rows
+        logprobs, offset = None, self._offsets.get(index, 0)
+        if body.logprobs is not None:
+            logprobs, offset = self.logprobs.for_completion(ids, rows, offset)
+        self._offsets[index] = offset
+
+        has_ids, has_scores = body.return_token_ids, body.prompt_logprobs is not None and is_first
+        scores = self.logprobs.for_prompt(output.prompt_logprobs or ()) if has_scores else None
+        return {
+            "index": index,
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": delta.stop_reason,
+            "token_ids": delta.token_ids if has_ids else None,
+            "prompt_token_ids": output.prompt_token_ids if has_ids and is_first else None,
+            "prompt_logprobs": scores,
+        }
+
+    def completion_tokens(self, delta: CompletionOutput) -> int:
+        return 0 if self._only_echoes else super().completion_tokens(delta)
+
+    def _prepare(self, prompt: str | list[int]) -> Prompt:
+        key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
+        fields = {key: prompt, "cache_salt": self._asked.cache_salt}
+        with checks.about("prompt"):
+            prompts = self._served.service.intake.prompts
+            return prompts.from_prompt(fields, None, self._asked.tokenization)

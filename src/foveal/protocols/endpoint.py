@@ -1,0 +1,211 @@
+"""What the two generating routes share: running their requests, and the frame around choices."""
+
+import asyncio
+import itertools
+import logging
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+from foveal.errors import InputError
+from foveal.outputs import CompletionOutput, RequestOutput
+from foveal.parsers.tool_calls import call_format
+from foveal.prompts.processor import Prompt
+from foveal.protocols.bodies import Generation, StreamOptions
+from foveal.protocols.errors import Refusal
+from foveal.protocols.logprobs import LogprobWriter
+from foveal.sampling_params import SamplingParams
+from foveal.server.options import ServerOptions
+from foveal.server.transport import Wire, to_json, to_json_in_pieces
+from foveal.serving.client import Service, Ticket
+from foveal.serving.pools import Lane
+
+logger = logging.getLogger("foveal")
+
+T = TypeVar("T")
+Choice: TypeAlias = dict[str, Any]
+
+# A reply with more tokens and logprobs is written on a thread, or every stream would wait for it.
+LARGE_REPLY = 4096
+# vLLM's whole replies always have these.
+NULL_FIELDS = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params"))
+
+
+class Served:
+    """The model, as the routes see it."""
+
+    def __init__(self, service: Service, options: ServerOptions) -> None:
+        self.service = service
+        self.options = options
+        self.names = options.served_model_name or [service.model]
+        self.calls = call_format(service.intake.prompts.tokenizer, options.tool_call_parser)
+
+    def require_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            problem = f"the model {name[:200]!r} does not exist; this server has {self.names[0]!r}"
+            raise Refusal(problem, "model", 404)
+
+
+class Route(ABC):
+    """One request. A whole reply is made by the same code as a chunk, from one large delta."""
+
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+    _numbers = itertools.count()
+
+    # A subclass sets these.
+    prepares: Sequence[Callable[[], Prompt]]
+    params: SamplingParams
+    constraint_field: str | None = None
+    lane: Lane = "text"
+
+    def __init__(self, served: Served, body: Generation, request_id: str | None) -> None:
+        if body.stream_options and not body.stream:
+            raise Refusal("stream_options needs stream", "stream_options")
+        self._served = served
+        self._body = body
+        self._stream_options = body.stream_options or StreamOptions()
+        self._id = f"{self.ID_PREFIX}-{request_id or body.request_id or uuid.uuid4().hex}"
+        self._created = int(time.time())
+        self._seen: dict[int, RequestOutput] = {}  # The latest output of each prompt.
+        self._completion_tokens = 0  # In the choices that have been written.
+        self.tokenizer = served.service.intake.prompts.tokenizer
+        self.logprobs = LogprobWriter(self.tokenizer, body.return_tokens_as_token_ids)
+
+    @abstractmethod
+    def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
+        """The entry of `choices` that a delta makes. In a stream, each gets its own chunk."""
+
+    def opening(self, index: int) -> Choice | None:
+        """What a stream sends ahead of a choice's next delta, if anything."""
+        return None
+
+    def about_prompt(self, output: RequestOutput) -> dict[str, Any]:
+        """Further fields for a reply, or for the first chunk."""
+        return {}
+
+    def completion_tokens(self, delta: CompletionOutput) -> int:
+        return len(delta.token_ids)
+
+    async def respond(self, wire: Wire) -> None:
+        if not self._body.stream:
+            await wire.reply(await self.reply(to_json_in_pieces))
+            return
+        async with wire.streaming(), self._running() as outputs:
+            await wire.start()
+            async for output in outputs:
+                if self._is_large([output]):
+                    events = await asyncio.to_thread(
+                        list, map(to_json_in_pieces, self._chunks(output))
+                    )
+                else:
+                    events = [*map(to_json, self._chunks(output))]
+                for event in events:
+                    await wire.event(event)
+            if self._stream_options.include_usage:
+                await wire.event(to_json(self._frame(self.CHUNK_OBJECT, [], with_usage=True)))
+
+    async def reply(self, convert: Callable[[dict[str, Any]], T]) -> T:
+        """Of a request that does not stream."""
+        async with self._running() as outputs:
+            finals = [output async for output in outputs]
+        if self._is_large(finals):
+            return await asyncio.to_thread(lambda: convert(self._whole(finals)))
+        return convert(self._whole(finals))
+
+    @asynccontextmanager
+    async def _running(self) -> AsyncIterator[AsyncIterator[RequestOutput]]:
+        number, body = next(self._numbers), self._body
+        tickets = [
+            Ticket(f"{number}-{place}", prepare, self.params, body.priority, self.lane)
+            for place, prepare in enumerate(self.prepares)
+        ]
+        if self._served.options.enable_log_requests:
+            logger.info("request %a: %a", self._id, self.params)
+        async with AsyncExitStack() as stack:
+            try:
+                outputs = await stack.enter_async_context(self._served.service.start(tickets))
+            except InputError as error:
+                if error.param == "structured_outputs":
+                    raise Refusal(
+                        f"{self.constraint_field}: {error}", self.constraint_field
+                    ) from None
+                raise
+            yield outputs
+
+    def _is_large(self, outputs: Sequence[RequestOutput]) -> bool:
+        def entries(rows: Sequence[Any] | None) -> int:
+            return len(rows) * len(rows[-1] or ()) if rows else 0
+
+        return (
+            sum(
+                len(delta.token_ids) + entries(delta.logprobs) + entries(output.prompt_logprobs)
+                for output in outputs
+                for delta in output.outputs
+            )
+            > LARGE_REPLY
+        )
+
+    def _whole(self, outputs: Sequence[RequestOutput]) -> dict[str, Any]:
+        choices = [choice for output in outputs for choice in self._choices(output)]
+        choices.sort(key=lambda choice: choice["index"])
+        frame = self._frame(self.OBJECT, choices, with_usage=True)
+        return frame | NULL_FIELDS | self.about_prompt(outputs[0])
+
+    def _chunks(self, output: RequestOutput) -> Iterator[dict[str, Any]]:
+        asked = self._stream_options
+        counts_always = bool(asked.include_usage and asked.continuous_usage_stats)
+        about_prompt = {} if self._seen else self.about_prompt(output)
+        for choice in self._choices(output):
+            chunk = self._frame(self.CHUNK_OBJECT, [choice], counts_always)
+            if asked.include_usage:  # OpenAI's chunks have the key, with null until the last.
+                chunk.setdefault("usage", None)
+            yield chunk | about_prompt
+            about_prompt = {}
+
+    def _choices(self, output: RequestOutput) -> Iterator[Choice]:
+        """The usage counts a choice's tokens from the moment that it is yielded."""
+        place = int(output.request_id.rpartition("-")[2])
+        self._seen[place] = output
+        if any(delta.finish_reason == "error" for delta in output.outputs):
+            raise self._no_token()
+        for delta in output.outputs:
+            index = place * self.params.n + delta.index
+            if self._body.stream and (opening := self.opening(index)):
+                yield opening
+            self._completion_tokens += self.completion_tokens(delta)
+            yield self.choice(index, output, delta)
+
+    def _no_token(self) -> Refusal:
+        rules = ("allowed_token_ids", "bad_words")
+        field = self.constraint_field or next((r for r in rules if getattr(self.params, r)), None)
+        if field:
+            return Refusal(f"{field} left no token to choose, or grew too complex to follow", field)
+        return Refusal("the model's logits are not finite", status=500)
+
+    def _frame(self, kind: str, choices: list[Any], with_usage: bool) -> dict[str, Any]:
+        frame = {
+            "id": self._id,
+            "object": kind,
+            "created": self._created,
+            "model": self._body.model or self._served.names[0],
+            "choices": choices,
+        }
+        return frame | {"usage": self._usage()} if with_usage else frame
+
+    def _usage(self) -> dict[str, Any]:
+        outputs = self._seen.values()
+        prompt = sum(len(output.prompt_token_ids) for output in outputs)
+        completion = self._completion_tokens
+        cached = {"cached_tokens": sum(output.num_cached_tokens for output in outputs)}
+        is_detailed = self._served.options.enable_prompt_tokens_details
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": cached if is_detailed else None,
+        }

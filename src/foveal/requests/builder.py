@@ -1,0 +1,41 @@
+"""Turns prompts and parameters into requests. None of it needs the engine's thread."""
+
+import itertools
+import random
+from typing import Any
+
+from foveal.prompts.processor import Prompt, PromptProcessor
+from foveal.requests.request import Request
+from foveal.requests.rules import Rules
+from foveal.sampling_params import SamplingParams
+from foveal.utils import checks
+
+
+class Intake:
+    def __init__(
+        self,
+        prompts: PromptProcessor,
+        rules: Rules,
+        sampling_defaults: dict[str, Any],
+        max_tokens_cap: int | None,
+        seed: int | None,
+    ) -> None:
+        self.prompts = prompts
+        self.rules = rules
+        self.sampling_defaults = sampling_defaults
+        self.max_tokens_cap = max_tokens_cap
+        self._seeds = random.Random(seed)
+        self._arrivals = itertools.count()
+
+    def request(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        priority: int = 0,
+        arrival_time: float | None = None,
+    ) -> Request:
+        params = self.rules.checked(params)
+        order = (checks.integer("priority", priority), next(self._arrivals))
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        return Request(request_id, prompt, params, self.rules, seed, order, arrival_time)

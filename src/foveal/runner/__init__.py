@@ -1,1 +1,0 @@
-"""From a scheduled batch, through the model, to sampled tokens."""

@@ -1,0 +1,1 @@
+"""Chooses each step's tokens, and accounts for the caches. It holds no tensors."""

@@ -1,0 +1,127 @@
+"""From options to a server that listens, and drains when it is told to stop."""
+
+import contextlib
+import errno
+import gc
+import logging
+import os
+import re
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from foveal.errors import InputError
+from foveal.options import EngineOptions
+from foveal.server.options import ServerOptions
+from foveal.serving.client import Service
+from foveal.utils.host import allow_many_files
+
+logger = logging.getLogger("foveal")
+
+# How long a thread that is busy in Python can keep the engine's thread from its next kernel.
+SWITCH_SECONDS = 0.001
+KEEP_ALIVE_SECONDS = 75  # Longer than clients' pools, or a request could meet a closing socket.
+# uvicorn warns of every offer to change the protocol, which a server is free to pass over.
+UPGRADE = re.compile("Unsupported upgrade|No supported WebSocket")
+
+
+def serve(engine: EngineOptions, flags: ServerOptions) -> None:
+    level = {"trace": "debug"}.get(flags.uvicorn_log_level, flags.uvicorn_log_level).upper()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("uvicorn.access").setLevel(level)
+    logging.getLogger("uvicorn.error").setLevel("WARNING" if level == "INFO" else level)
+    logging.getLogger("uvicorn.error").addFilter(lambda record: not UPGRADE.match(str(record.msg)))
+    logger.setLevel("INFO")
+
+    # A taken port or a bad certificate should not wait for a model to load.
+    with _bind(flags.host, flags.port) as listener:
+        _check_certificates(flags)
+        with ThreadPoolExecutor(1) as aside:  # Reading weights leaves the interpreter free.
+            aside.submit(__import__, "foveal.server.app")
+            service = Service(engine, flags.max_num_queued_reqs)
+        try:
+            _listen(listener, service, flags)
+        finally:
+            service.stop()
+    if service.is_working:  # Python would wait for a download or a video that nobody wants now.
+        logging.shutdown()
+        os._exit(0)
+
+
+def _listen(listener: socket.socket, service: Service, flags: ServerOptions) -> None:
+    import uvicorn
+
+    from foveal.protocols.endpoint import Served
+    from foveal.server.app import make_app
+    from foveal.server.http_server import HttpServer
+
+    served = Served(service, flags)
+    config = uvicorn.Config(
+        make_app(served),
+        lifespan="off",
+        # httptools loses the body of a request that offers an upgrade, as Java's client does.
+        http="h11",
+        ws="none",
+        log_config=None,
+        access_log=not flags.disable_uvicorn_access_log,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=flags.shutdown_timeout,  # type: ignore[arg-type]
+        **_tls(flags),
+    )
+    server = HttpServer(config, lambda: service.is_working)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)  # uvicorn does the same, but only once it runs.
+    allow_many_files()
+    sys.setswitchinterval(SWITCH_SECONDS)
+    gc.freeze()  # Or a collection would walk all that start-up made, in the middle of a stream.
+
+    host, port = listener.getsockname()[:2]
+    with _reporting(host, port):  # On Linux, two that start together can both bind one port.
+        listener.listen(config.backlog)
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    scheme = "https" if config.is_ssl else "http"
+    logger.info("serving %s at %s://%s", served.names[0], scheme, address)
+    server.run([listener])
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    with _reporting(host, port), contextlib.ExitStack() as on_failure:
+        family, *_, address = min(socket.getaddrinfo(host or "0.0.0.0", port))
+        # Only with this protocol does asyncio turn Nagle's delay off.
+        listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+        on_failure.enter_context(listener)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        on_failure.pop_all()
+    return listener
+
+
+@contextlib.contextmanager
+def _reporting(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        is_port = getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES)
+        raise InputError(
+            f"cannot listen on {host}, port {port}: {getattr(error, 'strerror', error)}. "
+            f"Choose another {'--port' if is_port else '--host'}"
+        ) from error
+
+
+def _tls(flags: ServerOptions) -> dict[str, Any]:
+    return {name: value for name, value in vars(flags).items() if name.startswith("ssl_")}
+
+
+def _check_certificates(flags: ServerOptions) -> None:
+    if flags.ssl_certfile:
+        import ssl
+
+        try:
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=flags.ssl_ca_certs)
+            context.load_cert_chain(flags.ssl_certfile, flags.ssl_keyfile)
+        except OSError as error:
+            files = ", ".join(value for value in _tls(flags).values() if isinstance(value, str))
+            raise InputError(f"the TLS files ({files}) cannot be used: {error}") from error

@@ -1,0 +1,1 @@
+"""Quantized formats. Each is a reader that yields `QuantizedMatrix`es."""

@@ -1,0 +1,66 @@
+"""Chooses between the CPU and GPUs. PyTorch is imported only where it could find one."""
+
+import importlib.util
+import logging
+import os
+from pathlib import Path
+
+from foveal.errors import InputError
+from foveal.options import EngineOptions
+from foveal.parallel.launch import ray_cluster
+from foveal.utils.extras import needs_extra
+
+logger = logging.getLogger("foveal")
+
+DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
+OLDEST = (8, 0)  # Ampere, the first with bf16.
+
+
+def choose_device(options: EngineOptions) -> str:
+    """`auto` takes a GPU that can be used, and says why it passes one over."""
+    if options.device == "cpu" or options.backend == "native":
+        return "cpu"
+    is_ray = options.distributed_executor_backend == "ray"
+    if options.device == "auto" and not (ray_cluster().gpus() if is_ray else _may_have_gpu()):
+        return "cpu"
+    if obstacle := options.needs_cpu or (None if is_ray else _obstacle()):
+        if options.device == "cuda":
+            raise InputError(f"device='cuda' cannot be used: {obstacle}")
+        logger.warning(f"running on the CPU: {obstacle}")
+        return "cpu"
+    where, gpus = ("Ray", ray_cluster().gpus()) if is_ray else ("this host", _gpu_count())
+    if (ranks := options.tensor_parallel_size * options.data_parallel_size) > gpus:
+        raise InputError(
+            f"every rank needs a GPU: {ranks} in all, and {where} has {gpus}. "
+            "Lower tensor_parallel_size or data_parallel_size, or set device='cpu'"
+        )
+    return "cuda"
+
+
+def _may_have_gpu() -> bool:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(Path(file).exists() for file in DRIVER_FILES)
+
+
+def _obstacle() -> str | None:
+    if not all(map(importlib.util.find_spec, ("torch", "triton"))):
+        return needs_extra("a GPU", "gpu")
+    import torch
+
+    if torch.version.cuda is None:
+        return f"this PyTorch ({torch.__version__}) was built without CUDA. Install a CUDA build"
+    if not torch.cuda.is_available():
+        return (
+            "PyTorch finds no NVIDIA GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES, and that the "
+            f"driver is new enough for CUDA {torch.version.cuda}"
+        )
+    if (capability := torch.cuda.get_device_capability(0)) < OLDEST:
+        found, oldest = ("{}.{}".format(*each) for each in (capability, OLDEST))
+        return f"the {torch.cuda.get_device_name(0)} has compute capability {found}, below {oldest}"
+    return None
+
+
+def _gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count()

@@ -1,0 +1,178 @@
+"""How memory is divided: the host's from shapes alone, and a GPU's after trial runs."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from foveal.backends.ops import BLOCK_TOKENS
+from foveal.errors import InputError, ModelError
+from foveal.options import EngineOptions
+from foveal.parallel.placement import Seat
+from foveal.utils import checks, host
+from foveal.worker.runner import Runner
+from foveal.worker.tower import Outline, Tower
+
+if TYPE_CHECKING:
+    from foveal.backends.cuda.gpu import Gpu
+
+logger = logging.getLogger("foveal")
+
+GIB = 1 << 30
+DEFAULT_KV_BYTES = 4 * GIB
+DEFAULT_SHARE_OF_FREE = 0.9
+AMPLE_SHARE = 0.25
+DEFAULT_SHARE_OF_GPU = 0.92  # As in vLLM.
+GPU_HEADROOM = GIB // 2  # For kernels that load later, even if the whole GPU was asked for.
+
+
+class KVPlan(NamedTuple):
+    blocks: int
+    max_length: int
+
+
+class MediaNeeds(NamedTuple):
+    items: Sequence[tuple[Outline, int]]  # Each costliest item's largest view, and its own bytes.
+    item_cache_bytes: int
+    embedding_cache_bytes: int
+
+
+class MemoryBudget:
+    """Fixed before the weights are loaded."""
+
+    _more_kv = "raise kv_cache_memory_bytes"
+
+    def __init__(self, options: EngineOptions, seat: Seat | None = None) -> None:
+        self._options = options
+        ranks = seat.neighbours if seat else 1
+        self._left = (seat.site.available_memory if seat else host.available_memory()) // ranks
+        self._origin = "are available" + (f" to each of {ranks} ranks" if ranks > 1 else "")
+        if options.gpu_memory_utilization is not None:
+            share = int(options.gpu_memory_utilization * host.total_memory()) // ranks
+            if share < self._left:
+                self._left, self._origin = share, "are left by gpu_memory_utilization"
+
+    def spend(self, size: int, purpose: str, remedy: str) -> None:
+        if size > self._left:
+            raise ModelError(
+                f"not enough memory: {_gib(size)} are needed for {purpose}, "
+                f"and {_gib(self._left)} {self._origin}. {remedy}"
+            )
+        self._left -= size
+
+    def spend_if_ample(self, size: int) -> bool:
+        """For what only makes things faster."""
+        is_ample = size < self._left * AMPLE_SHARE
+        self._left -= size * is_ample
+        return is_ample
+
+    @contextmanager
+    def guard(self, purpose: str, remedy: str) -> Iterator[None]:
+        """Around work that may find less memory than was planned."""
+        yield
+
+    def media_bytes(self, tower: Tower, media: MediaNeeds) -> int:
+        largest = max(tower.memory_bytes(view) + size for view, size in media.items)
+        return largest + media.item_cache_bytes + media.embedding_cache_bytes
+
+    def step_bytes(self, make_runner: Callable[[], Runner]) -> int:
+        return make_runner().memory_bytes
+
+    def recount(self) -> None:
+        """Once the weights are in, and before anything is set aside."""
+
+    def plan_kv(self, block_bytes: int, max_length: int) -> KVPlan:
+        needed = -(-max_length // BLOCK_TOKENS) * block_bytes
+        size = self._asked_kv_bytes()
+        # Some models claim a million tokens. Unless a size was asked for, they get what fits.
+        unasked = self._options.max_model_len is None and not size
+        if size:
+            self.spend(size, "the KV cache", "Lower kv_cache_memory_bytes")
+        else:
+            size = self._usual_kv_bytes(needed)
+        blocks = size // block_bytes
+        fits = blocks * BLOCK_TOKENS
+        if size < needed and not (fits and (unasked or self._options.max_model_len == "auto")):
+            raise ModelError(
+                f"not enough memory: a context of {max_length} tokens needs {_gib(needed)} of KV "
+                f"cache, and there is {_gib(size)}, enough for {fits} tokens. Lower max_model_len, "
+                f"set it to 'auto', or {self._more_kv}"
+            )
+        if size < needed and unasked:
+            logger.warning(
+                f"max_model_len is {fits}, since {max_length} tokens do not fit in memory"
+            )
+        return KVPlan(blocks, min(max_length, fits))
+
+    def _asked_kv_bytes(self) -> int | None:
+        return self._options.kv_cache_memory_bytes or _size_from_environment()
+
+    def _usual_kv_bytes(self, needed: int) -> int:
+        """A ceiling: the host's memory is committed as blocks are first used."""
+        if self._options.gpu_memory_utilization is not None:
+            return self._left
+        return min(max(DEFAULT_KV_BYTES, needed), int(self._left * DEFAULT_SHARE_OF_FREE))
+
+
+class GpuBudget(MemoryBudget):
+    """The KV cache gets all that is left of the GPU's share."""
+
+    _more_kv = "raise gpu_memory_utilization or tensor_parallel_size"
+
+    def __init__(self, options: EngineOptions, gpu: "Gpu") -> None:
+        self._options, self._gpu = options, gpu
+        free, share = gpu.free_bytes(), options.gpu_memory_utilization or DEFAULT_SHARE_OF_GPU
+        self._kept_free = max(free - int(share * gpu.total_bytes), GPU_HEADROOM)
+        self._origin = f"are left of the {gpu.name} at gpu_memory_utilization={share}"
+        self.recount()
+
+    def spend(self, size: int, purpose: str, remedy: str) -> None:
+        super().spend(size, purpose, f"{remedy}; or {self._more_kv}")
+
+    def spend_if_ample(self, size: int) -> bool:
+        return False  # Only the CPU's kernels can use a second copy of a matrix.
+
+    @contextmanager
+    def guard(self, purpose: str, remedy: str) -> Iterator[None]:
+        try:
+            yield
+        except self._gpu.OutOfMemory as error:
+            raise ModelError(
+                f"the {self._gpu.name} ran out of memory for {purpose}. {remedy}; or raise "
+                "tensor_parallel_size. nvidia-smi shows what else is using it"
+            ) from error
+
+    def media_bytes(self, tower: Tower, media: MediaNeeds) -> int:
+        views = [] if self._options.skip_mm_profiling else [view for view, _ in media.items]
+        peaks = [self._gpu.peak_bytes(partial(tower.rehearse, view)) for view in views]
+        # An item's views are still there while they are being put together.
+        return max(peaks, default=0) + 2 * media.embedding_cache_bytes
+
+    def step_bytes(self, make_runner: Callable[[], Runner]) -> int:
+        return self._gpu.peak_bytes(lambda: make_runner().rehearse())
+
+    def recount(self) -> None:
+        self._left = max(0, self._gpu.free_bytes() - self._kept_free)
+
+    def _asked_kv_bytes(self) -> int | None:
+        return self._options.kv_cache_memory_bytes
+
+    def _usual_kv_bytes(self, needed: int) -> int:
+        return self._left
+
+
+def _size_from_environment() -> int | None:
+    name = "VLLM_CPU_KVCACHE_SPACE"
+    if not (value := os.environ.get(name)):
+        return None
+    try:
+        gibibytes = float(value)
+    except ValueError:
+        raise InputError(f"{name} must be a number of GiB, not {value!r}") from None
+    return int(checks.number(name, gibibytes, low=0) * GIB)
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:.3g} GiB" if size >= GIB // 1000 else f"{size:,} bytes"

@@ -1,0 +1,124 @@
+"""Media cost the work and the memory that their answer needs, and no more."""
+
+import ctypes
+import io
+import subprocess
+import sys
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from foveal import LLM, InputError
+from foveal.media.decoding import pdf, video_file
+from foveal.media.videos import load_video
+from support import media_files as files
+from support.helpers import chat, picture, saved, user
+from support.media_files import file_part, url_part
+
+FRAMES = 150
+CLOSED = {"x264-params": "keyint=20:scenecut=0:bframes=3:b-adapt=0"}
+OPEN = {"x264-params": CLOSED["x264-params"] + ":open-gop=1"}
+OLDER = {"g": "20", "bf": "2"}
+
+
+def moving(container, codec, options, rate=25):
+    """Every frame differs from the others."""
+    scene = np.asarray(picture(16 + FRAMES // 4, 12).resize((64 + FRAMES, 48)))
+    with av.open(file := io.BytesIO(), "w", container) as out:
+        stream = out.add_stream(codec, rate, options, width=64, height=48, pix_fmt="yuv420p")
+        for number in range(FRAMES):
+            pixels = np.ascontiguousarray(scene[:, number : number + 64])
+            out.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        out.mux(stream.encode(None))
+    return file.getvalue()
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """Grows by one for each frame that is decoded."""
+    frames, frames_of = [], video_file._frames_of
+    monkeypatch.setattr(
+        video_file,
+        "_frames_of",
+        lambda packets: (frames.append(1) or f for f in frames_of(packets)),
+    )
+    return frames
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "options", "seeks"),
+    [
+        ("mp4", "libx264", CLOSED, True),
+        ("mp4", "libx264", OPEN, True),
+        ("matroska", "libx264", OPEN, True),
+        ("mpegts", "libx264", OPEN, True),
+        ("flv", "libx264", CLOSED, True),
+        ("webm", "libvpx-vp9", {"g": "20", "deadline": "realtime"}, True),
+        ("mp4", "libx265", {"x265-params": "keyint=20:log-level=none"}, True),
+        ("mpegts", "mpeg2video", OLDER, True),
+        ("mpeg", "mpeg2video", OLDER, False),
+        ("avi", "mpeg4", OLDER, False),
+        ("avi", "libx264", CLOSED, False),
+        ("avi", "libx264", OPEN, False),
+        ("mp4", "libx264", {"x264-params": "keyint=20:intra-refresh=1:bframes=0"}, False),
+    ],
+)
+def test_seeking_gives_the_frames_that_decoding_all_gives(
+    decoded, container, codec, options, seeks
+):
+    data = moving(container, codec, options)
+    with av.open(io.BytesIO(data)) as plain:
+        every = [frame.to_image().tobytes() for frame in plain.decode(video=0)]
+    video = load_video(data)
+    for indices in ([0, 59, 60, 60, 61, 99, 149], range(3, FRAMES, 37), [138], [0, 145]):
+        decoded.clear()
+        assert [every.index(frame.tobytes()) for frame in video.frames(indices)] == list(indices)
+    assert not seeks or len(decoded) < 40
+
+
+def test_a_video_that_cannot_fit_is_refused_before_it_is_decoded(family, decoded):
+    llm = LLM(family("qwen2.5-vl").folder, max_model_len=512)
+    with pytest.raises(InputError, match=r"maximum context length .* lower num_frames") as raised:
+        chat(llm, user({"video": moving("mp4", "libx264", CLOSED, rate=1)}))
+    assert "max_image_tokens" not in str(raised.value)
+    assert len(decoded) == 1
+
+
+@pytest.mark.parametrize("kind", ["pdf", "tiff", "images"])
+def test_pages_that_cannot_fit_are_refused_before_any_is_decoded(vlm, monkeypatch, kind):
+    parts = {
+        "pdf": lambda n: [file_part(files.pdf(*[files.marked_page((0, 0, 0))[0]] * n))],
+        "tiff": lambda n: [file_part(files.tiff(*[files.IMAGE] * n))],
+        "images": lambda n: [url_part(saved(files.IMAGE, "JPEG"))] * n,
+    }[kind]
+    assert (
+        len(chat(vlm, user(*parts(12))).media) == 12
+    )  # They fit, though 12 square ones would not.
+    too_many = user(*parts(200))
+    monkeypatch.setattr(pdf, "draw_page", lambda *_: pytest.fail("a page was drawn"))
+    monkeypatch.setattr(Image.Image, "resize", lambda *_: pytest.fail("an image was decoded"))
+    with pytest.raises(InputError, match=r"image 16\b.*maximum context length is 1024 tokens"):
+        chat(vlm, too_many)
+
+
+MAPPED = """
+import ctypes, sys, foveal
+
+class Totals(ctypes.Structure):
+    size = ctypes.c_size_t
+    _fields_ = [("before", size * 4), ("mapped", size), ("after", size * 5)]
+
+totals = ctypes.CDLL(None).mallinfo2
+totals.restype = Totals
+llm = foveal.AsyncLLM(sys.argv[1])
+bytearray(30 << 20)  # By default, freeing this sends every smaller block to an arena.
+before, block = totals().mapped, bytearray(16 << 20)
+print(totals().mapped - before)
+"""
+
+
+@pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="it is about glibc")
+def test_a_block_of_pixels_is_mapped_on_its_own_so_that_freeing_returns_it(text_folder):
+    assert int(subprocess.check_output([sys.executable, "-c", MAPPED, text_folder])) >= 16 << 20

@@ -1,0 +1,224 @@
+"""The one suite that every family passes."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+
+from foveal import LLM, InputError, SamplingParams
+from foveal.prompts.chat import ChatOptions
+from foveal.scheduler.scheduler import Scheduler
+from support import families
+from support.families.quantized import four_bit, int8, plain, quantize
+from support.helpers import all_logprobs, answer, chat, every_logprob, generate, picture, slow, user
+
+every_family = pytest.mark.parametrize("name", families.ALL)
+vision_families = pytest.mark.parametrize("name", families.VISION)
+backends = pytest.mark.parametrize("backend", ["native", "torch"])
+
+STORY = "Then the dog came, and they ran 12 miles in the café's rain. " * 6  # Longer than a span.
+IMAGES = [picture(640, 480), picture(31, 50, seed=1)]
+SWEEP = [
+    (1, 1),
+    (900, 3),
+    (3, 900),
+    (100, 50),
+    (448, 448),
+    (449, 448),
+    (800, 800),
+    (1080, 1920),
+    (3000, 100),
+]
+# For the references that refuse a thin strip: what we pad it to.
+PADDED = {
+    "qwen2.5-vl": {(900, 3): (900, 5), (3, 900): (5, 900)},
+    "pixtral-hf": {(900, 3): (900, 10), (3, 900): (10, 900)},
+}
+
+
+def conversation(name, images=IMAGES):
+    if name in families.TEXT:
+        return [{"role": "user", "content": STORY}]
+    return user("The cat", images[0], " sat on", images[1], STORY[:70])
+
+
+def error_against_reference(saved, messages, theirs=None, **options):
+    """The distance of every logprob from the float32 reference's, then Foveal's output."""
+    folder, reference = saved
+    output = chat(
+        LLM(folder, max_logprobs=-1, max_num_batched_tokens=50, **options),
+        messages,
+        every_logprob(),
+    )
+    inputs = reference.prepare(theirs or messages)
+    assert output.prompt_token_ids == inputs.ids
+    exact = reference.logprobs(inputs, output.outputs[0].token_ids)
+    return np.abs(all_logprobs(output) - exact), inputs, output, exact
+
+
+@every_family
+@backends
+def test_float32_matches_the_reference(family, name, backend):
+    errors, *_ = error_against_reference(
+        family(name), conversation(name), dtype="float32", backend=backend
+    )
+    assert errors.max() < 1e-4
+
+
+@vision_families
+def test_a_mirrored_image_fails_that_comparison(family, name):
+    mirrored = conversation(name, [IMAGES[0], ImageOps.mirror(IMAGES[1])])
+    errors, *_ = error_against_reference(
+        family(name), mirrored, conversation(name), dtype="float32"
+    )
+    assert errors[-1].max() > 100 * 1e-4
+
+
+@every_family
+@backends
+def test_bfloat16_is_no_further_off_than_the_reference_s_own(family, name, backend):
+    errors, inputs, output, exact = error_against_reference(
+        family(name), conversation(name), backend=backend
+    )
+    theirs = family(name).reference.logprobs(inputs, output.outputs[0].token_ids, torch.bfloat16)
+    assert errors.mean() <= np.abs(theirs - exact).mean()
+
+
+@pytest.mark.parametrize(
+    ("name", "in_flight"),
+    # No quantized checkpoint is in Mistral's layout.
+    [(name, False) for name in families.ALL if name != "pixtral-mistral"]
+    + [slow(name, True) for name in families.ALL],
+)
+def test_quantized_weights_match_the_reference_on_their_decoded_values(
+    family, tmp_path, name, in_flight
+):
+    folder, reference = family(name)
+    nested = four_bit(nested=True)
+    formats = [four_bit()] if in_flight else [nested, nested, int8, nested, plain]
+    quantized, decoded = quantize(reference.folder, tmp_path, formats)
+    reference = copy.copy(reference)
+    reference.folder = decoded
+    saved = (folder if in_flight else quantized), reference
+
+    def compare(**options):
+        options["quantization"] = "bitsandbytes" if in_flight else None
+        return error_against_reference(saved, conversation(name), **options)
+
+    for backend in ("native", "torch"):
+        assert compare(dtype="float32", backend=backend)[0].max() < 1e-4
+    errors, inputs, output, exact = compare()
+    theirs = reference.logprobs(inputs, output.outputs[0].token_ids, torch.bfloat16)
+    assert errors.mean() <= np.abs(theirs - exact).mean()
+
+
+@vision_families
+def test_any_size_gets_the_reference_s_tokens_and_pixels(family, name):
+    folder, reference = family(name)
+    llm = LLM(folder)
+    for size in SWEEP:
+        image = seen = picture(*size)
+        if padded := PADDED.get(name, {}).get(size):
+            with pytest.raises((ValueError, IndexError)):
+                reference.prepare(user(image))
+            seen = Image.new("RGB", padded, "white")
+            seen.paste(image)
+        expected = reference.prepare(user(seen, "x"))
+        prompt = llm._engine.prompts.from_chat(user(image, "x"), ChatOptions())
+        assert prompt.token_ids == expected.ids, size
+        for view, patches in zip(prompt.media[0].item.views, expected.patches, strict=True):
+            depth = 2 if name == "qwen2.5-vl" else 1
+            side = round((patches.shape[1] / 3 / depth) ** 0.5)
+            np.testing.assert_allclose(
+                view.patches(side, depth), patches, 0, 1e-4, err_msg=str(size)
+            )
+    for size in [(1, 1), (900, 3), (1, 60_000)]:
+        assert chat(llm, user(picture(*size))).outputs[0].finish_reason == "length"
+
+
+@every_family
+@pytest.mark.parametrize("quantization", [None, "bitsandbytes"])
+def test_chunked_batched_cached_and_preempted_runs_have_the_same_bits(family, name, quantization):
+    load = partial(LLM, family(name).folder, quantization=quantization)
+    other = (
+        conversation(name, IMAGES[::-1])
+        if name in families.VISION
+        else [{"role": "user", "content": STORY[9:]}]
+    )
+    chats = [conversation(name), other, [{"role": "user", "content": "The cat"}]]
+    params = SamplingParams(seed=7, max_tokens=50, ignore_eos=True, logprobs=3)
+    calm = load(num_threads=1, max_num_batched_tokens=1024, enable_prefix_caching=False)
+    alone = [chat(calm, messages, params) for messages in chats]
+
+    def together(llm):
+        outputs = llm.chat(chats, params, use_tqdm=False)
+        assert [*map(answer, outputs)] == [*map(answer, alone)]
+        return outputs
+
+    llm = load(num_threads=2, max_num_batched_tokens=23)
+    together(llm)
+    assert together(llm)[0].num_cached_tokens > len(alone[0].prompt_token_ids) - 17
+    # Room for the first two prompts, but not for their answers.
+    blocks = sum(len(output.prompt_token_ids) // 16 + 2 for output in alone[:2])
+    llm = load()
+    scheduler = llm._engine.scheduler = Scheduler(
+        replace(llm._engine.scheduler.capacity, blocks=blocks)
+    )
+    together(llm)
+    assert scheduler.preemptions > 0
+
+
+@every_family
+def test_generate_needs_no_template_and_gives_the_chat_s_answer(family, name):
+    folder = family(name).folder
+    expected = chat(LLM(folder), conversation(name))
+    llm = LLM(folder)
+    llm.get_tokenizer().chat_template = None
+    media = {"multi_modal_data": {"image": IMAGES}} if name in families.VISION else {}
+    for prompt in ({"prompt": expected.prompt}, {"prompt_token_ids": expected.prompt_token_ids}):
+        assert answer(generate(llm, prompt | media)) == answer(expected)
+
+
+@vision_families
+def test_typed_placeholders_and_slots_stay_text(family, name):
+    llm = LLM(family(name).folder)
+    media = llm._engine.prompts.media
+    typed = "".join(p.wrapped + p.slot for p in media.processor.placeholders.values())
+    plain, tricky = (chat(llm, user(text, IMAGES[1])).prompt_token_ids for text in ("x", typed))
+    for slot in media.slot_ids.values():
+        assert tricky.count(slot) == plain.count(slot)
+    assert typed in llm.get_tokenizer().decode(tricky, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("name", [name for name in families.VISION if name != "idefics3"])
+def test_the_reference_s_embeddings_stand_for_their_images(family, name):
+    folder, reference = family(name)
+    inputs = reference.prepare(conversation(name))
+    embeddings, tensors = reference.embeddings(inputs), inputs.tensors
+    if name.startswith("llava"):
+        data = torch.stack(embeddings)
+    elif name.startswith("pixtral"):
+        data = {"image_embeds": embeddings, "image_grid": tensors["image_sizes"] // 8}
+    elif name.startswith("qwen"):
+        data = {"image_embeds": torch.cat(embeddings), "image_grid_thw": tensors["image_grid_thw"]}
+    else:
+        data = {"image_embeds": embeddings, "image_sizes": [image.size for image in IMAGES]}
+    llm = LLM(folder, dtype="float32", enable_mm_embeds=True, max_logprobs=-1)
+    expected = chat(llm, conversation(name), every_logprob())
+
+    def run(data):
+        return generate(
+            llm, {"prompt": expected.prompt, "multi_modal_data": {"image": data}}, every_logprob()
+        )
+
+    np.testing.assert_allclose(all_logprobs(run(data)), all_logprobs(expected), 0, 1e-4)
+    for wrong, cause in [
+        ([e[..., 1:, :] for e in embeddings], r"image 0: it has \d+ embeddings, but .* takes"),
+        ([e[..., 1:] for e in embeddings], r"image 0: its embeddings must be floats of shape"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            run(data | {"image_embeds": wrong} if isinstance(data, dict) else wrong)

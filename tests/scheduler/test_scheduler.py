@@ -1,0 +1,208 @@
+"""The scheduler, the block pool and the encoder cache, driven with no model."""
+
+from dataclasses import dataclass
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from foveal.backends.ops import BLOCK_TOKENS
+from foveal.scheduler.block_pool import BlockPool
+from foveal.scheduler.scheduler import Capacity, Scheduler
+from foveal.scheduler.sequence import Sequence
+
+MAX_LENGTH = 8 * BLOCK_TOKENS
+
+
+@dataclass(frozen=True)
+class Span:
+    key: str
+    start: int
+    end: int
+
+    @property
+    def num_embeddings(self):
+        return self.end - self.start
+
+
+class Simulation:
+    """Stands in for the engine. A KV slot holds the whole history that produced it."""
+
+    def __init__(self, capacity):
+        self.scheduler = Scheduler(capacity)
+        self.slots = {}
+        self.encoded = set()
+        self.final_lengths = {}
+
+    def add(self, sequence, new_tokens):
+        self.final_lengths[sequence] = len(sequence.token_ids) + new_tokens
+        self.scheduler.add(sequence)
+
+    def end(self, sequence):
+        del self.final_lengths[sequence]
+        self.scheduler.remove(sequence)
+
+    def step(self):
+        scheduler = self.scheduler
+        batch = scheduler.schedule()
+        self.encoded -= set(scheduler.images.take_dropped())
+        assert sum(count for _, count in batch) <= scheduler.capacity.step_tokens
+        assert len(batch) <= scheduler.capacity.sequences
+        for sequence, count in batch:
+            for position in range(sequence.num_computed, sequence.num_computed + count):
+                assert all(
+                    s.key in self.encoded for s in sequence.spans if s.start <= position < s.end
+                )
+                self.slots[self.slot(sequence, position)] = self.history(sequence, position)
+        for sequence, count in batch:
+            for position in range(sequence.num_computed + count):
+                assert self.slots[self.slot(sequence, position)] == self.history(sequence, position)
+        for key in list(scheduler.images.pending)[:1]:
+            self.encoded.add(key)
+            scheduler.images.mark_encoded(key)
+        scheduler.complete(batch)
+        for sequence, _ in batch:
+            if not sequence.num_pending:
+                sequence.token_ids.append(0)
+                if len(sequence.token_ids) == self.final_lengths[sequence]:
+                    self.end(sequence)
+        self.check_accounts()
+        return batch
+
+    def check_accounts(self):
+        scheduler = self.scheduler
+        held = {block for sequence in scheduler.running for block in sequence.block_ids}
+        assert scheduler.pool.free == scheduler.capacity.blocks - len(held)
+        assert not any(sequence.block_ids or sequence.pinned for sequence in scheduler.waiting)
+        assert {*scheduler.running, *scheduler.waiting} == self.final_lengths.keys()
+        assert scheduler.images.size <= scheduler.capacity.embeddings or len(self.encoded) <= 1
+
+    @staticmethod
+    def slot(sequence, position):
+        return sequence.block_ids[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+
+    @staticmethod
+    def history(sequence, position):
+        images = [(span.key, span.start) for span in sequence.spans if span.start <= position]
+        return sequence.salt, sequence.token_ids[: position + 1], images
+
+
+@st.composite
+def requests(draw):
+    """Made of few distinct runs, so that prefixes and images are often shared."""
+    ids, spans = [], []
+    for kind in draw(st.lists(st.sampled_from(["1", "2", "a", "b", "c"]), min_size=1, max_size=4)):
+        if kind.isdigit():
+            ids += [int(kind)] * draw(st.sampled_from([1, 16, 21]))
+        else:
+            size = 23 if kind == "c" else 10
+            spans.append(Span(kind, len(ids), len(ids) + size))
+            ids += [9] * size
+    salt, priority = draw(st.sampled_from(["", "", "salt"])), draw(st.integers(0, 1))
+    return ids, spans, salt, priority, draw(st.booleans()), draw(st.integers(1, 36))
+
+
+capacities = st.builds(
+    lambda tokens, sequences, *rest: Capacity(tokens, min(tokens, sequences), *rest),
+    st.sampled_from([1, 5, 16, 40, 200]),
+    st.integers(1, 6),
+    st.integers(MAX_LENGTH // BLOCK_TOKENS, 14),
+    st.sampled_from([5, 25, 100]),
+    st.sampled_from([True, True, False]),
+)
+actions = st.one_of(
+    requests(), requests(), st.integers(1, 9), st.sampled_from(["abort", "reset", "fail"])
+)
+
+
+@settings(max_examples=250)
+@given(capacities, st.lists(actions, min_size=6, max_size=25))
+def test_every_request_ends_reads_its_own_history_and_leaks_nothing(capacity, script):
+    simulation = Simulation(capacity)
+    scheduler = simulation.scheduler
+    for arrival, action in enumerate(script):
+        if isinstance(action, tuple):
+            ids, spans, salt, priority, reads_cache, new_tokens = action
+            simulation.add(Sequence(ids, spans, salt, (priority, arrival), reads_cache), new_tokens)
+        elif isinstance(action, int):
+            for _ in range(action):
+                simulation.step()
+        elif action == "abort" and (live := list(simulation.final_lengths)):
+            simulation.end(live[arrival % len(live)])
+        elif action == "reset":
+            scheduler.pool.forget_contents()
+            scheduler.images.drop_unpinned()
+        elif action == "fail":
+            scheduler.schedule()
+            scheduler.restart(simulation.final_lengths)
+            simulation.encoded.clear()
+    for _ in range(len(script) * 2 * MAX_LENGTH):
+        if simulation.final_lengths:
+            simulation.step()
+    assert not simulation.final_lengths
+    assert sorted(scheduler.pool.allocate() for _ in range(capacity.blocks)) == [
+        *range(capacity.blocks)
+    ]
+    scheduler.images.drop_unpinned()
+    assert scheduler.images.size == 0
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["new", "share", "release", "forget"]), st.integers(0, 5)))
+)
+def test_the_pool_never_hands_out_a_block_in_use_nor_shares_a_stale_one(script):
+    pool, held, contents = BlockPool(4), [], {}
+    for action, number in script:
+        content = bytes([number])
+        if action == "new" and pool.free:
+            block = pool.allocate()
+            assert block in range(4)
+            assert block not in held
+            held.append(block)
+            contents[block] = content
+            pool.publish(block, content)
+        elif action == "share" and (block := pool.share(content)) is not None:
+            assert contents[block] == content
+            held.append(block)
+        elif action == "release" and held:
+            pool.release(held.pop(number % len(held)))
+        elif action == "forget":
+            pool.forget_contents()
+            contents.clear()
+        assert pool.free == 4 - len(set(held))
+
+
+def test_the_pool_reuses_empty_blocks_then_touches_new_ones_then_evicts_the_oldest():
+    pool = BlockPool(4)
+    blocks = [pool.allocate() for _ in range(3)]
+    pool.publish(0, b"old")
+    pool.publish(1, b"new")
+    for block in blocks:
+        pool.release(block)
+    assert [pool.allocate() for _ in range(3)] == [2, 3, 0]
+    assert (pool.share(b"old"), pool.share(b"new")) == (None, 1)
+
+
+def test_prefill_and_decode_share_one_budget():
+    simulation = Simulation(Capacity(step_tokens=10, sequences=4, blocks=20, embeddings=0))
+    short, long = Sequence([1] * 3, order=(1,)), Sequence([2] * 30, order=(2,))
+    simulation.add(short, 9)
+    simulation.add(long, 9)
+    assert simulation.step() == [(short, 3), (long, 7)]
+    assert simulation.step() == [(short, 1), (long, 9)]
+
+
+def test_an_earlier_prefill_leaves_a_later_decode_its_token():
+    simulation = Simulation(Capacity(step_tokens=10, sequences=4, blocks=20, embeddings=99))
+    image, text = Sequence([9] * 40, [Span("a", 0, 40)], order=(1,)), Sequence([2], order=(2,))
+    simulation.add(image, 9)
+    simulation.add(text, 9)
+    assert simulation.step() == [(text, 1)]
+    assert simulation.step() == [(image, 9), (text, 1)]
+
+
+def test_equal_prompts_in_one_step_are_computed_once():
+    simulation = Simulation(Capacity(step_tokens=99, sequences=4, blocks=20, embeddings=0))
+    first, second = Sequence([1] * 35, order=(1,)), Sequence([1] * 35, order=(2,))
+    simulation.add(first, 1)
+    simulation.add(second, 1)
+    assert simulation.step() == [(first, 35), (second, 3)]

@@ -1,0 +1,66 @@
+"""Random quantized matrices in every kind of format, with their decoded weights."""
+
+import numpy as np
+import pytest
+
+from foveal.backends.quantized import CodedMatrix, CodedRows, Coding
+from foveal.weights.quant.bitsandbytes.blocks import FourBit
+from foveal.weights.quant.bitsandbytes.nf4 import TABLE
+from support.ops import normal
+
+# Each is a block size, or None for int8, with the inputs that make it one kind of case.
+FORMATS = {
+    "whole blocks": (64, 1088),
+    "small blocks": (32, 96),
+    "large blocks": (256, 1280),
+    "blocks that end mid-row, in step": (256, 576),
+    "straddling": (64, 1076),
+    "straddling bytes too": (64, 35),
+    "many rows to a block": (4096, 78),
+    "tiny blocks": (6, 36),
+    "int8": (None, 1088),
+    "ragged int8": (None, 531),
+}
+every_format = pytest.mark.parametrize("format_", FORMATS)
+
+
+def exact_scales(generator, *shape):
+    """Powers of two, so that a weight is exact in bf16 and only the sums can differ."""
+    return np.exp2(generator.integers(-7, -2, shape)).astype(np.float32)
+
+
+class Nibbles(FourBit):
+    def __init__(self, shape, blocksize, seed=0, exact=True):
+        generator, count = np.random.default_rng(seed), np.prod(shape)
+        table = normal(16) if exact else TABLE
+        super().__init__(shape, table, blocksize)
+        self.codes = generator.integers(0, 16, count, np.uint8)
+        self.scales = exact_scales(generator, -(-count // blocksize))
+        self.scales *= 1 if exact else generator.random(len(self.scales), np.float32)
+        self.weights = (table[self.codes] * self.scales.repeat(blocksize)[:count]).reshape(shape)
+
+    def flat_pieces(self):
+        step = 3 * self.period * self.shape[1]
+        for start in range(0, len(self.codes), step):
+            yield self.codes[start : start + step], self.scales[start // self.blocksize :]
+
+
+class Bytes(CodedMatrix):
+    def __init__(self, shape, seed=0):
+        generator = np.random.default_rng(seed)
+        self.shape, self.coding = shape, Coding(None, shape[1])
+        self.codes = generator.integers(-128, 128, shape, np.int8)
+        self.scales = exact_scales(generator, shape[0], 1) / 64
+        self.weights = self.codes * self.scales
+
+    def coded_pieces(self):
+        yield CodedRows(self.codes.view(np.uint8), self.scales, np.zeros(len(self.codes), np.int32))
+
+
+def coded(format_, outputs, seed=0, **options):
+    block, inputs = FORMATS[format_]
+    return (
+        Nibbles((outputs, inputs), block, seed, **options)
+        if block
+        else Bytes((outputs, inputs), seed)
+    )
