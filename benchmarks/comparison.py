@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from engines import Engine
-from foveal.bench.limits import Limits, measure_limits
+from foveal.bench.limits import HardwareLimits, measure_limits
 from foveal.errors import FovealError
 from foveal.hub import download as hub
 from full_size import random_checkpoint, saved_in_nf4
@@ -131,7 +131,7 @@ class Comparison:
         self.results.save(self.folder / "results.json")
 
 
-def _limits(isa: str, threads: int) -> Limits:
+def _limits(isa: str, threads: int) -> HardwareLimits:
     os.environ["FOVEAL_ISA"] = isa
     return measure_limits(threads)
 

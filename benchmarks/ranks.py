@@ -39,7 +39,9 @@ def servers(flags: str = "") -> Iterator[dict[str, ServerProcess]]:
 def held_megabytes(ranks: int, mode: str) -> str:
     options = EngineOptions(PHOTO.model, tensor_parallel_size=ranks, mm_encoder_tp_mode=mode)
     engine = open_engine(options)
-    return " and ".join(f"{size / 1e6:.0f}" for size in engine.crew.call_all(Worker.weight_bytes))
+    return " and ".join(
+        f"{size / 1e6:.0f}" for size in engine.executor.call_all(Worker.weight_bytes)
+    )
 
 
 def mean_first_token(server: ServerProcess, prompts: int) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from foveal.bench.limits import Limits
+from foveal.bench.limits import HardwareLimits
 from results import Results
 from workloads import WORKLOADS
 
@@ -18,7 +18,7 @@ class Figure(NamedTuple):
     time: str  # A field of a round.
     unit: str
 
-    def limit(self, limits: Limits) -> float:
+    def limit(self, limits: HardwareLimits) -> float:
         """The least time, in seconds."""
         workload = WORKLOADS[self.workload]
         first = workload.first_token_flops / limits.flops
@@ -93,9 +93,11 @@ def scores(results: Results, isa: str) -> list[Score]:
     return rows
 
 
-def _limits(results: Results, isa: str, pick: Pick) -> Limits:
+def _limits(results: Results, isa: str, pick: Pick) -> HardwareLimits:
     trials = [trial for trial in results.limits if trial["isa"] == isa]
-    return Limits(*(pick(trial[name] for trial in trials) for name in Limits._fields))
+    return HardwareLimits(
+        *(pick(trial[name] for trial in trials) for name in HardwareLimits._fields)
+    )
 
 
 def peer_names(results: Results) -> list[str]:

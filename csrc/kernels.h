@@ -27,7 +27,7 @@ struct Linear {
 // An 8-bit copy of a bf16 matrix, with one scale an output. For each output, `bounds` has the most
 // that the two products can differ by when the input's norm is 1.
 struct Screen {
-  CodedMatrix copy;
+  QuantizedMatrix copy;
   float* scales;  // The copy's.
   float* bounds;
 };
@@ -127,10 +127,12 @@ struct Score {
 
 struct Kernels {
   void (*linear)(ThreadPool&, const Linear&, const Matrix&, Range rows);
-  void (*coded_linear)(ThreadPool&, const Linear&, const CodedMatrix&, Range rows);
-  void (*byte_linear)(ThreadPool&, const Linear&, const CodedMatrix&, Range rows);  // May be null.
-  void (*make_slim)(ThreadPool&, const Matrix&, SlimMatrix&);  // May be null, as then is the next.
-  void (*slim_linear)(ThreadPool&, const Linear&, const SlimMatrix&, Range rows);
+  void (*quantized_linear)(ThreadPool&, const Linear&, const QuantizedMatrix&, Range rows);
+  void (*int8_linear)(ThreadPool&, const Linear&, const QuantizedMatrix&,
+                      Range rows);  // May be null.
+  void (*pack_bf16)(ThreadPool&, const Matrix&,
+                    PackedBf16Matrix&);  // May be null, as then is the next.
+  void (*packed_bf16_linear)(ThreadPool&, const Linear&, const PackedBf16Matrix&, Range rows);
   void (*make_screen)(ThreadPool&, const Matrix&, const Screen&);
   // The outputs that cannot be their row's largest may get an upper bound in place of their value.
   void (*screened_linear)(ThreadPool&, const Linear&, const Matrix&, const Screen&, Range rows);

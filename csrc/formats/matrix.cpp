@@ -60,8 +60,8 @@ void unpack(const Matrix& matrix, Index output, float* row) {
 
 template <class Stored>
 void pack_rows(ThreadPool& pool, const Matrix& matrix, Rows<const Stored> rows,
-               Placement placement) {
-  placement.for_each(pool, [&](Index row, Index panel, Index lane) {
+               PanelPosition position) {
+  position.for_each(pool, [&](Index row, Index panel, Index lane) {
     const Index offset = panel * matrix.panel_size();
     if (matrix.is_bf16) {
       pack_row(rows[row], matrix.depth, static_cast<bf16*>(matrix.data) + offset, lane);
@@ -71,9 +71,9 @@ void pack_rows(ThreadPool& pool, const Matrix& matrix, Rows<const Stored> rows,
   });
 }
 
-template void pack_rows(ThreadPool&, const Matrix&, Rows<const bf16>, Placement);
-template void pack_rows(ThreadPool&, const Matrix&, Rows<const fp16>, Placement);
-template void pack_rows(ThreadPool&, const Matrix&, Rows<const float>, Placement);
+template void pack_rows(ThreadPool&, const Matrix&, Rows<const bf16>, PanelPosition);
+template void pack_rows(ThreadPool&, const Matrix&, Rows<const fp16>, PanelPosition);
+template void pack_rows(ThreadPool&, const Matrix&, Rows<const float>, PanelPosition);
 
 void unpack_row(const Matrix& matrix, Index output, float* row) {
   matrix.is_bf16 ? unpack<bf16>(matrix, output, row) : unpack<float>(matrix, output, row);

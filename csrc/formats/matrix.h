@@ -21,7 +21,7 @@ enum class fp16 : std::uint16_t {};
 
 // Where `count` checkpoint rows go: they are the outputs from `first_output` on, and outputs fill
 // the panels `first_panel`, `first_panel + panel_step`, and so on.
-struct Placement {
+struct PanelPosition {
   Index count, first_output, first_panel, panel_step;
 
   Index panel(Index row) const { return first_panel + (first_output + row) / kPanel * panel_step; }
@@ -40,7 +40,7 @@ struct Placement {
 
 template <class Stored>
 void pack_rows(ThreadPool& pool, const Matrix& matrix, Rows<const Stored> rows,
-               Placement placement);
+               PanelPosition position);
 
 // Reads one output's weights back, which makes a packed matrix an embedding table too.
 void unpack_row(const Matrix& matrix, Index output, float* row);

@@ -14,7 +14,7 @@ namespace foveal {
 //
 // A unit is kUnitSteps steps, or four lines of a plain panel, in three lines. Two hold the low
 // bytes of two plain lines each, in turn. The third has a nibble for every high byte.
-struct SlimMatrix {
+struct PackedBf16Matrix {
   static constexpr Index kUnitValues = kUnitSteps * kPanel;
   static constexpr Index kUnitBytes = kUnitValues * 3 / 2;
   static constexpr Index kTableBytes = 64;

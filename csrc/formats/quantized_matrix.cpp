@@ -24,7 +24,8 @@ void pack_unit(std::uint64_t codes, bool are_nibbles, std::uint8_t* unit, Index 
   }
 }
 
-void pack_row(const CodedMatrix& matrix, const std::uint8_t* row, std::uint8_t* unit, Index lane) {
+void pack_row(const QuantizedMatrix& matrix, const std::uint8_t* row, std::uint8_t* unit,
+              Index lane) {
   const Index depth = matrix.depth, unit_bytes = matrix.unit_bytes();
   const bool are_nibbles = matrix.table;
   for (Index k = 0; k < depth; k += kUnitSteps, unit += unit_bytes) {
@@ -40,9 +41,9 @@ void pack_row(const CodedMatrix& matrix, const std::uint8_t* row, std::uint8_t* 
 
 }  // namespace
 
-void pack_codes(ThreadPool& pool, const CodedMatrix& matrix, Rows<const std::uint8_t> rows,
-                Placement placement) {
-  placement.for_each(pool, [&](Index row, Index panel, Index lane) {
+void pack_codes(ThreadPool& pool, const QuantizedMatrix& matrix, Rows<const std::uint8_t> rows,
+                PanelPosition position) {
+  position.for_each(pool, [&](Index row, Index panel, Index lane) {
     pack_row(matrix, rows[row], matrix.codes + panel * matrix.panel_bytes(), lane);
   });
 }

@@ -16,7 +16,7 @@ inline constexpr Index kHalfSteps = 4;
 inline constexpr Index kTableSize = 16;
 inline constexpr Index kInputGroup = 128;  // Where inputs are rounded, this many share a scale.
 
-struct CodedMatrix {
+struct QuantizedMatrix {
   std::uint8_t* codes = nullptr;  // [panel][unit]
   const float* table = nullptr;   // The values of 4-bit codes. Null for signed 8-bit ones.
   const float* scales = nullptr;  // [panel][blocks()][16]
@@ -42,7 +42,7 @@ struct CodedMatrix {
 };
 
 // The rows have one code to a byte.
-void pack_codes(ThreadPool& pool, const CodedMatrix& matrix, Rows<const std::uint8_t> rows,
-                Placement placement);
+void pack_codes(ThreadPool& pool, const QuantizedMatrix& matrix, Rows<const std::uint8_t> rows,
+                PanelPosition position);
 
 }  // namespace foveal

@@ -13,10 +13,10 @@
 
 constexpr Kernels kKernels = {
     .linear = linear,
-    .coded_linear = coded_linear,
-    .byte_linear = byte_linear,
-    .make_slim = make_slim,
-    .slim_linear = slim_linear,
+    .quantized_linear = quantized_linear,
+    .int8_linear = int8_linear,
+    .pack_bf16 = pack_bf16,
+    .packed_bf16_linear = packed_bf16_linear,
     .make_screen = make_screen,
     .screened_linear = screened_linear,
     .quantize = quantize,

@@ -1,19 +1,20 @@
 // Attention over blocks of keys and values, for prefill, decode and towers alike.
 //
-// Keys are cut into spans at fixed positions. A query takes a softmax within each span, and merges
-// the spans in order. Whether one thread walks the spans or several share them, the bits are equal.
+// Keys are cut into partitions at fixed positions. A query takes a softmax within each partition,
+// and merges the partitions in order. Whether one thread walks the partitions or several share
+// them, the bits are equal.
 #pragma once
 
 #include "kernels/kv_store.h"
 #include "kernels/product.h"
 
-constexpr Index kSpanKeys = 256;
-constexpr Index kSpanBlocks = kSpanKeys / kBlockTokens;
-// Leaves room for four panels, which both a span and the usual head sizes divide into.
+constexpr Index kPartitionKeys = 256;
+constexpr Index kPartitionBlocks = kPartitionKeys / kBlockTokens;
+// Leaves room for four panels, which both a partition and the usual head sizes divide into.
 constexpr Index kAttentionTileRows = std::min(kTileRows, 6);
 constexpr Index kTaskQueries = 48;
-constexpr Index kDecodeSpans = 8;  // For one task, which fetches all but the first ahead.
-static_assert(kMaxHeadDim + kSpanKeys <= kMaxDepth && kTaskQueries < kSpanKeys);
+constexpr Index kDecodePartitions = 8;  // For one task, which fetches all but the first ahead.
+static_assert(kMaxHeadDim + kPartitionKeys <= kMaxDepth && kTaskQueries < kPartitionKeys);
 
 // Some tokens of one sequence, with every query head that reads one KV head.
 struct QueryGroup {
@@ -30,23 +31,23 @@ struct QueryGroup {
     const Index end = sequence->length - (op->causal ? later_rows : 0);
     return {op->window ? std::max<Index>(0, end - op->window) : 0, end};
   }
-  Range spans() const {
-    return {visible_keys(rows.begin).begin / kSpanKeys,
-            ceil_div(visible_keys(rows.end - 1).end, kSpanKeys)};
+  Range partitions() const {
+    return {visible_keys(rows.begin).begin / kPartitionKeys,
+            ceil_div(visible_keys(rows.end - 1).end, kPartitionKeys)};
   }
 };
 
-// The keys and values that a group reads in one span.
-struct Span {
+// The keys and values that a group reads in one partition.
+struct KeyPartition {
   Index first_key, keys, blocks;
-  Index offsets[kSpanBlocks];  // Of the head in each block, from the start of the cache.
+  Index offsets[kPartitionBlocks];  // Of the head in each block, from the start of the cache.
 
-  Span(const QueryGroup& group, Index index)
-      : first_key(index * kSpanKeys),
-        keys(std::min(kSpanKeys, group.visible_keys(group.rows.end - 1).end - first_key)),
+  KeyPartition(const QueryGroup& group, Index index)
+      : first_key(index * kPartitionKeys),
+        keys(std::min(kPartitionKeys, group.visible_keys(group.rows.end - 1).end - first_key)),
         blocks(ceil_div(keys, kBlockTokens)) {
     const Attention& op = *group.op;
-    const std::int32_t* ids = op.block_ids + group.sequence->first_block + index * kSpanBlocks;
+    const std::int32_t* ids = op.block_ids + group.sequence->first_block + index * kPartitionBlocks;
     for (Index b = 0; b < blocks; ++b) {
       offsets[b] = ids[b] * op.block_stride + group.kv_head * kv_block_size(op.head_dim);
     }
@@ -107,14 +108,14 @@ FOVEAL_INLINE float weigh_scores(const float* scores, Index keys, float peak, fl
   return sum_lanes(sum);
 }
 
-// Attends from one group's queries to any one span.
+// Attends from one group's queries to any one partition.
 template <class W>
-class SpanAttender {
+class PartitionAttender {
   using A = Operand<W>;
-  static constexpr Index kScoreStride = kSpanKeys + 2 * kPanel;
+  static constexpr Index kScoreStride = kPartitionKeys + 2 * kPanel;
 
  public:
-  SpanAttender(const QueryGroup& group, Scratch& scratch)
+  PartitionAttender(const QueryGroup& group, Scratch& scratch)
       : group_(group),
         op_(*group.op),
         tiling_(group.queries(), kAttentionTileRows),
@@ -138,8 +139,9 @@ class SpanAttender {
   }
 
   // `next` is what this thread will read after it, if that is known.
-  void attend(const Span& span, Partials out, const Span* next = nullptr) const {
-    const auto& [first_key, keys, blocks, offsets] = span;
+  void attend(const KeyPartition& partition, Partials out,
+              const KeyPartition* next = nullptr) const {
+    const auto& [first_key, keys, blocks, offsets] = partition;
     const Index heads = group_.heads(), to_values = key_block_size(op_.head_dim);
     const W* cache = static_cast<const W*>(op_.cache);
     Panels<W> key_panels{cache, offsets, blocks, op_.head_dim, op_.head_dim};
@@ -151,8 +153,8 @@ class SpanAttender {
                            .pieces = offsets};
     // A decode is bound by memory. It asks for the start of every block's keys and values, which
     // sets the processor's prefetching going. Then it fetches the values while it reads the keys,
-    // and the next span's keys while it reads the values.
-    Index to_next_keys[kSpanBlocks] = {};
+    // and the next partition's keys while it reads the values.
+    Index to_next_keys[kPartitionBlocks] = {};
     if (group_.rows.size() == 1) {
       for (Index b = 0; b < blocks; ++b) {
         for (const W* start : {cache + offsets[b], cache + offsets[b] + to_values}) {
@@ -193,8 +195,8 @@ class SpanAttender {
   Index* value_offsets_;
 };
 
-// A span that a query cannot see has peak -inf, so the other side comes out exactly as it is. A
-// group is shorter than a span, so each of its queries sees one of its first two spans.
+// A partition that a query cannot see has peak -inf, so the other side comes out exactly as it is.
+// A group is shorter than a partition, so each of its queries sees one of its first two partitions.
 inline void merge(const QueryGroup& group, Partials total, Partials next) {
   const float scale = exponent_scale(*group.op);
   for (Index q = 0, queries = group.queries(); q < queries; ++q) {
@@ -230,53 +232,58 @@ void attend_by_group(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
     const QueryGroup& group = groups[groups.size() - 1 - task];
     const Index width = round_up(group.op->head_dim, kPanel);
     const Index size = group.queries() * Partials::stride(group.op->head_dim);
-    const SpanAttender<W> attender(group, scratch);
+    const PartitionAttender<W> attender(group, scratch);
     const Partials total{scratch.take<float>(size), width}, next{scratch.take<float>(size), width};
-    const Range spans = group.spans();
-    attender.attend({group, spans.begin}, total);
-    for (Index span = spans.begin + 1; span < spans.end; ++span) {
-      attender.attend({group, span}, next);
+    const Range partitions = group.partitions();
+    attender.attend({group, partitions.begin}, total);
+    for (Index partition = partitions.begin + 1; partition < partitions.end; ++partition) {
+      attender.attend({group, partition}, next);
       merge(group, total, next);
     }
     write_out(group, total);
   });
 }
 
-// For too few groups to keep the threads busy. Whoever finishes a group's last span merges them.
+// For too few groups to keep the threads busy. Whoever finishes a group's last partition merges
+// them.
 template <class W>
-void attend_by_span(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
+void attend_by_partition(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
   struct Visit {
-    Index group, span;
+    Index group, partition;
   };
   const Index head_dim = groups[0].op->head_dim, width = round_up(head_dim, kPanel);
   std::vector<Visit> visits;
   Index size = 0;
   for (Index group = 0; group < std::ssize(groups); ++group) {
-    const Range spans = groups[group].spans();
-    for (Index span = spans.begin; span < spans.end; ++span) visits.push_back({group, span});
+    const Range partitions = groups[group].partitions();
+    for (Index partition = partitions.begin; partition < partitions.end; ++partition)
+      visits.push_back({group, partition});
     size = std::max(size, groups[group].queries() * Partials::stride(head_dim));
   }
   const bool decodes = std::ranges::all_of(groups, [](auto& g) { return g.rows.size() == 1; });
-  const Index count = std::ssize(visits), per_task = decodes ? kDecodeSpans : 1;
+  const Index count = std::ssize(visits), per_task = decodes ? kDecodePartitions : 1;
   const Index tasks = std::min(count, round_up(ceil_div(count, per_task), pool.size()));
   static thread_local Scratch shared;
   shared.reset();
   float* partials = shared.take<float>(count * size);
   const auto partials_of = [&](Index visit) { return Partials{partials + visit * size, width}; };
-  const auto span_of = [&](Index i) { return Span(groups[visits[i].group], visits[i].span); };
+  const auto partition_of = [&](Index i) {
+    return KeyPartition(groups[visits[i].group], visits[i].partition);
+  };
   std::vector<std::atomic<Index>> finished(groups.size());
   pool.for_each(tasks, [&](Index task, Scratch& scratch) {
     const Range own = share({0, count}, task, tasks, 1);
     for (Index i = own.begin; i < own.end; ++i) {
       const QueryGroup& group = groups[visits[i].group];
       const bool is_last = i + 1 == own.end;
-      const Span next = span_of(is_last ? i : i + 1);
+      const KeyPartition next = partition_of(is_last ? i : i + 1);
       scratch.reset();
-      SpanAttender<W>(group, scratch).attend(span_of(i), partials_of(i), is_last ? nullptr : &next);
-      const Range spans = group.spans();
-      if (++finished[visits[i].group] < spans.size()) continue;
-      const Index first = i - (visits[i].span - spans.begin);
-      for (Index s = 1; s < spans.size(); ++s)
+      PartitionAttender<W>(group, scratch)
+          .attend(partition_of(i), partials_of(i), is_last ? nullptr : &next);
+      const Range partitions = group.partitions();
+      if (++finished[visits[i].group] < partitions.size()) continue;
+      const Index first = i - (visits[i].partition - partitions.begin);
+      for (Index s = 1; s < partitions.size(); ++s)
         merge(group, partials_of(first), partials_of(first + s));
       write_out(group, partials_of(first));
     }
@@ -296,7 +303,7 @@ inline void attend(ThreadPool& pool, const Attention& op, Range rows) {
     }
   }
   if (pool.size() > 1 && std::ssize(groups) < 4 * pool.size()) {
-    (op.cache_is_bf16 ? attend_by_span<bf16> : attend_by_span<float>)(pool, groups);
+    (op.cache_is_bf16 ? attend_by_partition<bf16> : attend_by_partition<float>)(pool, groups);
   } else {
     (op.cache_is_bf16 ? attend_by_group<bf16> : attend_by_group<float>)(pool, groups);
   }

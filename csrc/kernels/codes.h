@@ -29,7 +29,7 @@ class NibbleCodes {
  public:
   static constexpr Index kUnitBytes = kPanel * 4;
 
-  explicit NibbleCodes(const CodedMatrix& matrix) {
+  explicit NibbleCodes(const QuantizedMatrix& matrix) {
     Bytes planes[4];
     for (Index i = 0; i < 4 * kLanes; ++i) {
       const float value = matrix.table[i % kTableSize];
@@ -76,7 +76,7 @@ class NibbleCodes {
 struct ByteCodes {
   static constexpr Index kUnitBytes = kPanel * 8;
 
-  explicit ByteCodes(const CodedMatrix&) {}
+  explicit ByteCodes(const QuantizedMatrix&) {}
 
   template <class A>
   FOVEAL_INLINE void decode(const std::uint8_t* at, int half, Half<A>& out) const {

@@ -78,7 +78,7 @@ struct Recipe<std::int8_t> {
   static constexpr auto kTiles = tile_table([]<int R, int P>() { return &byte_tile<R, P>; });
 };
 
-inline void byte_linear(ThreadPool& pool, const Linear& op, const CodedMatrix& w, Range rows) {
+inline void int8_linear(ThreadPool& pool, const Linear& op, const QuantizedMatrix& w, Range rows) {
   for_each_task(pool, op, w.panels, rows, plain_shape(pool, rows), [&](const Task& task) {
     const auto* codes = reinterpret_cast<const std::int8_t*>(w.codes);
     multiply_panels<std::int8_t>(op, PlainPanels<std::int8_t>{codes, w.depth, w.panel_bytes()},
@@ -93,5 +93,5 @@ inline void byte_linear(ThreadPool& pool, const Linear& op, const CodedMatrix& w
 }
 
 #else
-constexpr std::nullptr_t byte_linear{};
+constexpr std::nullptr_t int8_linear{};
 #endif

@@ -11,7 +11,7 @@ using U16 = std::uint16_t __attribute__((vector_size(sizeof(F32))));
 
 constexpr int kUnitLines = kUnitSteps / 2;
 constexpr Index kLineValues = 2 * kPanel, kVectorValues = 2 * kLanes;
-constexpr int kSlimDirectRows = std::min(kTileRows, kTileVectors / (4 * kPanelVectors));
+constexpr int kPackedDirectRows = std::min(kTileRows, kTileVectors / (4 * kPanelVectors));
 
 // Four lines of kLanes outputs.
 FOVEAL_INLINE void decode_unit(const std::uint8_t* at, F32 table, F32 (&lines)[kUnitLines]) {
@@ -25,16 +25,17 @@ FOVEAL_INLINE void decode_unit(const std::uint8_t* at, F32 table, F32 (&lines)[k
 }
 
 // Reads one panel from some unit on.
-class SlimPanel {
+class PackedPanel {
  public:
-  SlimPanel() = default;
-  SlimPanel(const SlimMatrix& w, Index panel, Index unit)
+  PackedPanel() = default;
+  PackedPanel(const PackedBf16Matrix& w, Index panel, Index unit)
       : data_(w.units + panel * w.panel_bytes()),
-        table_(w.tables.data() + panel * SlimMatrix::kTableBytes),
-        patch_(&*std::ranges::lower_bound(w.patches[panel], unit, {}, &SlimMatrix::Patch::unit)) {}
+        table_(w.tables.data() + panel * PackedBf16Matrix::kTableBytes),
+        patch_(&*std::ranges::lower_bound(w.patches[panel], unit, {},
+                                          &PackedBf16Matrix::Patch::unit)) {}
 
   Index next_patched_unit() const { return patch_->unit; }
-  const std::uint8_t* at(Index unit) const { return data_ + unit * SlimMatrix::kUnitBytes; }
+  const std::uint8_t* at(Index unit) const { return data_ + unit * PackedBf16Matrix::kUnitBytes; }
   F32 table(int v) const { return load(table_ + v * sizeof(F32)); }
 
   // The next units, as a plain panel has them.
@@ -42,7 +43,7 @@ class SlimPanel {
     FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
       const F32 own = table(v);
       const std::uint8_t* from = at(units.begin) + v * sizeof(F32);
-      for (Index u = 0; u < units.size(); ++u, from += SlimMatrix::kUnitBytes) {
+      for (Index u = 0; u < units.size(); ++u, from += PackedBf16Matrix::kUnitBytes) {
         F32 lines[kUnitLines];
         decode_unit(from, own, lines);
         FOVEAL_UNROLL for (int i = 0; i < kUnitLines; ++i) {
@@ -51,26 +52,27 @@ class SlimPanel {
       }
     }
     for (; patch_->unit < units.end; ++patch_) {
-      to[(patch_->unit - units.begin) * SlimMatrix::kUnitValues + patch_->place] = patch_->value;
+      to[(patch_->unit - units.begin) * PackedBf16Matrix::kUnitValues + patch_->place] =
+          patch_->value;
     }
   }
 
  private:
   const std::uint8_t *data_, *table_;
-  const SlimMatrix::Patch* patch_;
+  const PackedBf16Matrix::Patch* patch_;
 };
 
 // R rows by P panels, over the whole depth.
 template <int R, int P>
-void slim_tile(const bf16* a, const SlimMatrix& w, Index first, Rows<float> c) {
+void packed_tile(const bf16* a, const PackedBf16Matrix& w, Index first, Rows<float> c) {
   constexpr int V = P * kPanelVectors;
-  SlimPanel panels[P];
+  PackedPanel panels[P];
   FOVEAL_UNROLL for (int p = 0; p < P; ++p) panels[p] = {w, first + p, 0};
   F32 sums[R][V] = {};
   const Index depth = w.depth;
   for (Index unit = 0; unit < depth / kUnitSteps; ++unit, a += kUnitSteps) {
     FOVEAL_UNROLL for (int p = 0; p < P; ++p) {
-      alignas(kLineBytes) bf16 patched[SlimMatrix::kUnitValues];
+      alignas(kLineBytes) bf16 patched[PackedBf16Matrix::kUnitValues];
       const bool is_patched = panels[p].next_patched_unit() == unit;
       if (is_patched) [[unlikely]]
         panels[p].decode({unit, unit + 1}, patched);
@@ -99,9 +101,9 @@ void slim_tile(const bf16* a, const SlimMatrix& w, Index first, Rows<float> c) {
 }
 
 template <int R = 1>
-void multiply_slim_directly(const Linear& op, const SlimMatrix& w, const Task& task) {
-  if constexpr (R < kSlimDirectRows) {
-    if (task.rows.size() > R) return multiply_slim_directly<R + 1>(op, w, task);
+void multiply_packed_directly(const Linear& op, const PackedBf16Matrix& w, const Task& task) {
+  if constexpr (R < kPackedDirectRows) {
+    if (task.rows.size() > R) return multiply_packed_directly<R + 1>(op, w, task);
   }
   const auto [rows, panels, sums, scratch] = task;
   auto* inputs = scratch.take<bf16>(R * w.depth + kLanes);
@@ -109,16 +111,16 @@ void multiply_slim_directly(const Linear& op, const SlimMatrix& w, const Task& t
   const Index widest = std::min<Index>(2, widest_strip(R));
   for (Index p = 0; p < panels.size();) {
     const Index width = std::min(widest, panels.size() - p);
-    (width == 2 ? slim_tile<R, 2> : slim_tile<R, 1>)(inputs, w, panels.begin + p,
-                                                     {sums.data + p * kPanel, sums.stride});
+    (width == 2 ? packed_tile<R, 2> : packed_tile<R, 1>)(inputs, w, panels.begin + p,
+                                                         {sums.data + p * kPanel, sums.stride});
     p += width;
   }
 }
 
 // For multiply_panels, as PlainPanels is.
-class SlimPanels {
+class PackedPanels {
  public:
-  SlimPanels(const SlimMatrix& w, const Task& task)
+  PackedPanels(const PackedBf16Matrix& w, const Task& task)
       : depth(w.depth),
         most_steps(task.rows.size() <= kFewRows ? 192 : 576),
         w_(w),
@@ -130,30 +132,31 @@ class SlimPanels {
   const bf16* strip(Range panels, Range steps) const {
     const Range units{steps.begin / kUnitSteps, steps.end / kUnitSteps};
     for (Index p = 0; p < panels.size(); ++p) {
-      SlimPanel(w_, panels.begin + p, units.begin).decode(units, decoded_ + p * panel_size());
+      PackedPanel(w_, panels.begin + p, units.begin).decode(units, decoded_ + p * panel_size());
     }
     return decoded_;
   }
   NextStrip<bf16> next(Index panel, Index k) const {
     const std::uint8_t* at =
-        w_.units + panel * w_.panel_bytes() + k / kUnitSteps * SlimMatrix::kUnitBytes;
+        w_.units + panel * w_.panel_bytes() + k / kUnitSteps * PackedBf16Matrix::kUnitBytes;
     return {reinterpret_cast<const bf16*>(at), w_.panel_bytes() / 2};
   }
 
  private:
-  const SlimMatrix& w_;
+  const PackedBf16Matrix& w_;
   bf16* decoded_;
 };
 
-inline void slim_linear(ThreadPool& pool, const Linear& op, const SlimMatrix& w, Range rows) {
+inline void packed_bf16_linear(ThreadPool& pool, const Linear& op, const PackedBf16Matrix& w,
+                               Range rows) {
   for_each_task(pool, op, w.panels, rows, kTallTask, [&](const Task& task) {
-    if (task.rows.size() <= kSlimDirectRows) return multiply_slim_directly(op, w, task);
-    multiply_panels<bf16>(op, SlimPanels(w, task), task);
+    if (task.rows.size() <= kPackedDirectRows) return multiply_packed_directly(op, w, task);
+    multiply_panels<bf16>(op, PackedPanels(w, task), task);
   });
 }
 
-inline void slim_panel(const bf16* plain, SlimMatrix& w, Index panel) {
-  std::vector<SlimMatrix::Patch>& patches = w.patches[panel];
+inline void packed_panel(const bf16* plain, PackedBf16Matrix& w, Index panel) {
+  std::vector<PackedBf16Matrix::Patch>& patches = w.patches[panel];
   const auto line = [&](Index i, int v) {
     return (U16)load(plain + i * kLineValues + v * kVectorValues);
   };
@@ -164,7 +167,7 @@ inline void slim_panel(const bf16* plain, SlimMatrix& w, Index panel) {
       const U16 high = line(i, v) >> 8 & 0x7f;
       top = high > top ? high : top;
     }
-    std::uint8_t* table = &w.tables[panel * SlimMatrix::kTableBytes + v * sizeof(F32)];
+    std::uint8_t* table = &w.tables[panel * PackedBf16Matrix::kTableBytes + v * sizeof(F32)];
     for (Index i = 0; i < kVectorValues; ++i) {
       tops[v][i] = 0;
       for (Index other = i & -8; other < (i | 7) + 1; ++other)
@@ -182,7 +185,7 @@ inline void slim_panel(const bf16* plain, SlimMatrix& w, Index panel) {
         nibbles |= ((below[i] & 7) | (x[i] >> 12 & 8)) << (i / 2 * 4 + (i % 2 ? 0 : 8));
       }
       std::uint8_t* to =
-          w.units + panel * w.panel_bytes() + unit * SlimMatrix::kUnitBytes + v * sizeof(F32);
+          w.units + panel * w.panel_bytes() + unit * PackedBf16Matrix::kUnitBytes + v * sizeof(F32);
       store(to, (F32)((x[0] & 0xff) | x[1] << 8));
       store(to + kLineBytes, (F32)((x[2] & 0xff) | x[3] << 8));
       store(to + 2 * kLineBytes, (F32)nibbles);
@@ -197,16 +200,16 @@ inline void slim_panel(const bf16* plain, SlimMatrix& w, Index panel) {
   patches.push_back({std::numeric_limits<std::int32_t>::max(), 0, {}});
 }
 
-inline void make_slim(ThreadPool& pool, const Matrix& plain, SlimMatrix& w) {
-  w.tables.resize(w.panels * SlimMatrix::kTableBytes);
+inline void pack_bf16(ThreadPool& pool, const Matrix& plain, PackedBf16Matrix& w) {
+  w.tables.resize(w.panels * PackedBf16Matrix::kTableBytes);
   w.patches.assign(w.panels, {});
   pool.for_each_range({0, w.panels}, ceil_div(w.panels, pool.size()), [&](Range panels, Scratch&) {
     for (Index p = panels.begin; p < panels.end; ++p) {
-      slim_panel(static_cast<const bf16*>(plain.data) + p * plain.panel_size(), w, p);
+      packed_panel(static_cast<const bf16*>(plain.data) + p * plain.panel_size(), w, p);
     }
   });
 }
 
 #else
-constexpr std::nullptr_t slim_linear{}, make_slim{};
+constexpr std::nullptr_t packed_bf16_linear{}, pack_bf16{};
 #endif

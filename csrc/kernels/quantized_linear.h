@@ -28,7 +28,7 @@ struct Scales {
   Index block;
   Index done;  // The steps of the current block that lie behind.
 
-  Scales(const CodedMatrix& w, Index panel, Index k)
+  Scales(const QuantizedMatrix& w, Index panel, Index k)
       : data(w.scale(panel, k)),
         panel_stride(w.blocks() * kPanel),
         group(std::gcd(w.block, kMaxGroup)),
@@ -58,7 +58,7 @@ constexpr int direct_panels(Index rows) {
 
 // R rows by P panels, over the whole depth.
 template <int R, int P, class Codes>
-void direct_tile(Rows<const Input> a, const CodedMatrix& w, const Codes& shared, Index panel,
+void direct_tile(Rows<const Input> a, const QuantizedMatrix& w, const Codes& shared, Index panel,
                  Rows<float> c) {
   constexpr int V = P * kPanelVectors;
   const Codes codes = shared;
@@ -96,7 +96,7 @@ void direct_tile(Rows<const Input> a, const CodedMatrix& w, const Codes& shared,
 }
 
 template <class Codes, int R = 1>
-void multiply_directly(const Linear& op, const CodedMatrix& w, const Task& task) {
+void multiply_directly(const Linear& op, const QuantizedMatrix& w, const Task& task) {
   if constexpr (R < kDirectRows) {
     if (task.rows.size() > R) return multiply_directly<Codes, R + 1>(op, w, task);
   }
@@ -153,7 +153,7 @@ void decode_values(const Codes& shared, const std::uint8_t* unit, Index count, I
 
 // One panel's weights, likewise. The steps of a last unit that lie past the depth hold anything.
 template <class A, class Codes>
-void decode_weights(const Codes& codes, const CodedMatrix& w, Index panel, Range steps, A* to) {
+void decode_weights(const Codes& codes, const QuantizedMatrix& w, Index panel, Range steps, A* to) {
   for (int v = 0; v < kPanelVectors; ++v) {
     const I32 splits = w.splits ? (I32)load(w.splits + panel * kPanel + v * kLanes) : I32{};
     const float* scale = w.scale(panel, steps.begin) + v * kLanes;
@@ -197,7 +197,7 @@ struct Strip {
 
 // `multiply(strip)` must decode a strip, and add its product to its sums.
 template <class A, class Multiply>
-void for_each_strip(const Linear& op, const CodedMatrix& w, const Task& task,
+void for_each_strip(const Linear& op, const QuantizedMatrix& w, const Task& task,
                     const Multiply& multiply) {
   const auto [rows, panels, sums, scratch] = task;
   const Tiling tiling(rows.size(), kTileRows);
@@ -221,7 +221,8 @@ void for_each_strip(const Linear& op, const CodedMatrix& w, const Task& task,
 }
 
 // The first tiles of a strip each fetch a panel of the next strip while they multiply.
-inline Fetch plan_fetch(const CodedMatrix& w, Range panels, const Strip<Input>& strip, Index tile) {
+inline Fetch plan_fetch(const QuantizedMatrix& w, Range panels, const Strip<Input>& strip,
+                        Index tile) {
   if (tile >= strip.tiling.panels) return {reinterpret_cast<const char*>(strip.inputs), 0};
   const bool is_last = strip.panels.end == panels.end;
   const Index panel = (is_last ? panels.begin : strip.panels.end) + tile;
@@ -232,7 +233,7 @@ inline Fetch plan_fetch(const CodedMatrix& w, Range panels, const Strip<Input>& 
 }
 
 template <class Codes>
-void multiply_scaled_groups(const Linear& op, const CodedMatrix& w, const Task& task) {
+void multiply_scaled_groups(const Linear& op, const QuantizedMatrix& w, const Task& task) {
   const Codes codes(w);
   for_each_strip<Input>(op, w, task, [&](const Strip<Input>& strip) {
     const auto& [inputs, tiling, panels, steps, decoded, sums] = strip;
@@ -250,7 +251,7 @@ void multiply_scaled_groups(const Linear& op, const CodedMatrix& w, const Task& 
 }
 
 template <class A, class Codes>
-void multiply_whole_weights(const Linear& op, const CodedMatrix& w, const Task& task) {
+void multiply_whole_weights(const Linear& op, const QuantizedMatrix& w, const Task& task) {
   const Codes codes(w);
   Index offsets[kMaxTilePanels];
   for (Index p = 0; p < kMaxTilePanels; ++p) offsets[p] = p * kStripPanel;
@@ -264,17 +265,18 @@ void multiply_whole_weights(const Linear& op, const CodedMatrix& w, const Task& 
   });
 }
 
-using Product = void (*)(const Linear&, const CodedMatrix&, const Task&);
+using Product = void (*)(const Linear&, const QuantizedMatrix&, const Task&);
 
 template <class Codes>
-Product choose_product(const CodedMatrix& w, Index rows) {
+Product choose_product(const QuantizedMatrix& w, Index rows) {
   if (!w.is_bf16) return multiply_whole_weights<float, Codes>;
   if (w.splits || w.block % kMinGroup || w.depth % w.block)
     return multiply_whole_weights<Input, Codes>;
   return rows <= kDirectRows ? multiply_directly<Codes> : multiply_scaled_groups<Codes>;
 }
 
-inline void coded_linear(ThreadPool& pool, const Linear& op, const CodedMatrix& w, Range rows) {
+inline void quantized_linear(ThreadPool& pool, const Linear& op, const QuantizedMatrix& w,
+                             Range rows) {
   const auto choose = w.table ? choose_product<NibbleCodes> : choose_product<ByteCodes>;
   for_each_task(pool, op, w.panels, rows, kTallTask, [&](const Task& task) {
     std::fill_n(task.sums.data, task.rows.size() * task.sums.stride, 0);

@@ -79,7 +79,7 @@ inline void find_contenders(const float* x, Index depth, const float* bounds, fl
 
 inline void screened_linear(ThreadPool& pool, const Linear& op, const Matrix& w,
                             const Screen& screen, Range rows) {
-  coded_linear(pool, op, screen.copy, rows);
+  quantized_linear(pool, op, screen.copy, rows);
   std::vector<Index> panels;
   for (Index r = rows.begin; r < rows.end; ++r) {
     find_contenders(op.x[r], w.depth, screen.bounds, op.out[r], op.out.width, panels);

@@ -62,15 +62,15 @@ inline Matrix matrix_of(const Packed& panels, Index depth) {
   return matrix;
 }
 
-// A CodedMatrix that keeps its arrays alive.
-struct Coded {
+// A QuantizedMatrix that keeps its arrays alive.
+struct Quantized {
   template <class T>
   using Dense = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
   using Table = std::optional<Array1<const float>>;
   using Splits = std::optional<Dense<const std::int32_t>>;
 
-  Coded(Dense<std::uint8_t> codes, Table table, Dense<const float> scales, Splits splits,
-        Index depth, Index block, bool is_bf16, bool rounds_inputs)
+  Quantized(Dense<std::uint8_t> codes, Table table, Dense<const float> scales, Splits splits,
+            Index depth, Index block, bool is_bf16, bool rounds_inputs)
       : matrix{codes.data(),
                table ? table->data() : nullptr,
                scales.data(),
@@ -91,13 +91,13 @@ struct Coded {
             "the codes, their table and their scales do not match");
   }
 
-  CodedMatrix matrix;
+  QuantizedMatrix matrix;
   std::tuple<Dense<std::uint8_t>, Table, Dense<const float>, Splits> held;
 };
 
-// A SlimMatrix that keeps its units alive.
-struct Slim {
-  std::shared_ptr<SlimMatrix> matrix;
+// A PackedBf16Matrix that keeps its units alive.
+struct PackedBf16 {
+  std::shared_ptr<PackedBf16Matrix> matrix;
   Array1<std::uint8_t> held;
 };
 
@@ -129,10 +129,10 @@ struct Screened {
   std::tuple<Packed, Array1<std::uint8_t>, Array1<float>, Array1<float>> held;
 };
 
-// A Board that keeps its memory alive.
-struct MappedBoard : Board {
-  MappedBoard(Array1<std::uint8_t> memory, Index rank, Index ranks)
-      : Board(memory.data(), rank, ranks), held(memory) {
+// A SharedMemoryGroup that keeps its memory alive.
+struct MappedGroup : SharedMemoryGroup {
+  MappedGroup(Array1<std::uint8_t> memory, Index rank, Index ranks)
+      : SharedMemoryGroup(memory.data(), rank, ranks), held(memory) {
     require(rank >= 0 && rank < ranks && extent(memory) == bytes(ranks) &&
                 reinterpret_cast<std::uintptr_t>(memory.data()) % 4096 == 0,
             "the memory does not match the ranks");

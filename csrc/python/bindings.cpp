@@ -19,19 +19,20 @@ using namespace nb::literals;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using DrawArguments = std::tuple<Device::Vector, float, float, Index, double, double>;
 
-void require_fit(const Placement& placement, Index panels) {
-  require(placement.first_output >= 0 && placement.first_panel >= 0 && placement.panel_step > 0 &&
-              placement.panel(placement.count - 1) < panels,
+void require_fit(const PanelPosition& position, Index panels) {
+  require(position.first_output >= 0 && position.first_panel >= 0 && position.panel_step > 0 &&
+              position.panel(position.count - 1) < panels,
           "the rows do not fit the matrix");
 }
 
-void pack_coded(const Device& device, const Coded& coded, Array2<const std::uint8_t> rows,
-                Index first_output, Index first_panel, Index panel_step) {
-  const Placement placement{extent(rows), first_output, first_panel, panel_step};
-  require_fit(placement, coded.matrix.panels);
-  require(extent(rows, 1) == coded.matrix.depth, "the rows do not match the matrix");
+void pack_quantized(const Device& device, const Quantized& quantized,
+                    Array2<const std::uint8_t> rows, Index first_output, Index first_panel,
+                    Index panel_step) {
+  const PanelPosition position{extent(rows), first_output, first_panel, panel_step};
+  require_fit(position, quantized.matrix.panels);
+  require(extent(rows, 1) == quantized.matrix.depth, "the rows do not match the matrix");
   const nb::gil_scoped_release unlocked;
-  pack_codes(device.pool(), coded.matrix, rows_of(rows), placement);
+  pack_codes(device.pool(), quantized.matrix, rows_of(rows), position);
 }
 
 void quantize(const Device& device, Device::Vector values, Index block, Device::Vector table,
@@ -48,11 +49,11 @@ void quantize(const Device& device, Device::Vector values, Index block, Device::
 void pack(const Device& device, Packed panels, nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig> rows,
           Index first_output, Index first_panel, Index panel_step) {
   const Matrix matrix = matrix_of(panels, extent(rows, 1));
-  const Placement placement{extent(rows), first_output, first_panel, panel_step};
-  require_fit(placement, matrix.panels);
+  const PanelPosition position{extent(rows), first_output, first_panel, panel_step};
+  require_fit(position, matrix.panels);
   const auto run = [&](auto stored) {
     const nb::gil_scoped_release unlocked;
-    pack_rows(device.pool(), matrix, stored, placement);
+    pack_rows(device.pool(), matrix, stored, position);
   };
   constexpr nb::dlpack::dtype kFloat16{static_cast<std::uint8_t>(nb::dlpack::dtype_code::Float), 16,
                                        1};
@@ -61,19 +62,20 @@ void pack(const Device& device, Packed panels, nb::ndarray<nb::ro, nb::ndim<2>, 
 }
 
 // Returns how many weights needed a patch, too.
-std::tuple<Slim, Index> make_slim(const Device& device, Packed panels, Index depth,
-                                  Array1<std::uint8_t> units) {
+std::tuple<PackedBf16, Index> pack_bf16(const Device& device, Packed panels, Index depth,
+                                        Array1<std::uint8_t> units) {
   const Matrix plain = matrix_of(panels, depth);
-  const Slim slim{
-      std::make_shared<SlimMatrix>(SlimMatrix{plain.panels, depth, units.data(), {}, {}}), units};
-  require(device.kernels().make_slim && plain.is_bf16 && depth % kUnitSteps == 0 &&
-              extent(units) == plain.panels * slim.matrix->panel_bytes(),
+  const PackedBf16 packed{std::make_shared<PackedBf16Matrix>(
+                              PackedBf16Matrix{plain.panels, depth, units.data(), {}, {}}),
+                          units};
+  require(device.kernels().pack_bf16 && plain.is_bf16 && depth % kUnitSteps == 0 &&
+              extent(units) == plain.panels * packed.matrix->panel_bytes(),
           "these weights cannot be held in those units");
   const nb::gil_scoped_release unlocked;
-  device.kernels().make_slim(device.pool(), plain, *slim.matrix);
+  device.kernels().pack_bf16(device.pool(), plain, *packed.matrix);
   Index patches = 0;
-  for (const auto& own : slim.matrix->patches) patches += std::ssize(own) - 1;
-  return {slim, patches};
+  for (const auto& own : packed.matrix->patches) patches += std::ssize(own) - 1;
+  return {packed, patches};
 }
 
 std::vector<std::int32_t> sample(const Device& device, const std::vector<DrawArguments>& requests) {
@@ -130,24 +132,24 @@ NB_MODULE(_kernels, module) {
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("quick_gelu", Activation::kQuickGelu);
 
-  nb::class_<Coded>(module, "Coded")
-      .def(nb::init<Coded::Dense<std::uint8_t>, Coded::Table, Coded::Dense<const float>,
-                    Coded::Splits, Index, Index, bool, bool>(),
+  nb::class_<Quantized>(module, "Quantized")
+      .def(nb::init<Quantized::Dense<std::uint8_t>, Quantized::Table, Quantized::Dense<const float>,
+                    Quantized::Splits, Index, Index, bool, bool>(),
            exact("codes"), exact("table").none(), exact("scales"), exact("splits").none(),
            "depth"_a, "block"_a, "is_bf16"_a, "rounds_inputs"_a);
 
-  nb::class_<Slim>(module, "Slim");
+  nb::class_<PackedBf16>(module, "PackedBf16");
 
   nb::class_<Screened>(module, "Screened")
       .def(nb::init<Packed, Index, Array1<std::uint8_t>, Array1<float>, Array1<float>>(),
            exact("panels"), "depth"_a, exact("codes"), exact("scales"), exact("bounds"))
       .def_ro_static("GRAIN", &Screened::kGrain);
 
-  nb::class_<Tally>(module, "Tally").def(nb::init<>()).def_ro("counts", &Tally::counts);
+  nb::class_<OpProfile>(module, "OpProfile").def(nb::init<>()).def_ro("counts", &OpProfile::counts);
 
-  nb::class_<MappedBoard>(module, "Board")
+  nb::class_<MappedGroup>(module, "SharedMemoryGroup")
       .def(nb::init<Array1<std::uint8_t>, Index, Index>(), exact("memory"), "rank"_a, "ranks"_a)
-      .def_static("bytes", &Board::bytes);
+      .def_static("bytes", &SharedMemoryGroup::bytes);
 
   nb::class_<Op>(module, "Op")
       .def_static("calling",
@@ -168,10 +170,11 @@ NB_MODULE(_kernels, module) {
       .def(nb::init<const std::string&, int>())
       .def("pack", pack, exact("panels"), exact("rows"), "first_output"_a, "first_panel"_a,
            "panel_step"_a)
-      .def("pack_coded", pack_coded, "coded"_a, exact("rows"), "first_output"_a, "first_panel"_a,
-           "panel_step"_a)
-      .def("make_slim", make_slim, exact("panels"), "depth"_a, exact("units"))
-      .def_prop_ro("slims", [](const Device& d) { return d.kernels().make_slim != nullptr; })
+      .def("pack_quantized", pack_quantized, "quantized"_a, exact("rows"), "first_output"_a,
+           "first_panel"_a, "panel_step"_a)
+      .def("pack_bf16", pack_bf16, exact("panels"), "depth"_a, exact("units"))
+      .def_prop_ro("has_packed_bf16",
+                   [](const Device& d) { return d.kernels().pack_bf16 != nullptr; })
       .def("quantize", quantize, exact("values"), "block"_a, exact("table"), exact("codes"),
            exact("scales"))
       .def("embed", &Device::embed, exact("table"), "first"_a, "last"_a, "all"_a, exact("ids"),
@@ -187,7 +190,7 @@ NB_MODULE(_kernels, module) {
           Unlocked())
       .def("screened_linear", &Device::screened_linear, exact("x"), "weight"_a, exact("out"))
       .def("timed", [](const Device& d, Op op,
-                       std::shared_ptr<Tally> tally) { return timed(op, d.pool(), tally); })
+                       std::shared_ptr<OpProfile> profile) { return timed(op, d.pool(), profile); })
       .def("norm", &Device::norm, exact("x"), exact("weight"), exact("bias").none(), "epsilon"_a,
            exact("residual").none(), exact("out"))
       .def("soft_cap", &Device::soft_cap, exact("x"), "cap"_a, exact("out"))
@@ -201,10 +204,10 @@ NB_MODULE(_kernels, module) {
       .def("attend", &Device::attend, exact("q"), exact("cache"), exact("sequences"),
            exact("block_ids"), "head_dim"_a, "scale"_a, "cap"_a, "causal"_a, "window"_a,
            exact("out"))
-      .def("all_reduce", &Device::all_reduce, "board"_a, exact("x"))
-      .def("all_gather", &Device::all_gather, "board"_a, exact("x"), "widths"_a, exact("out"))
-      .def_prop_ro("multiplies_bytes",
-                   [](const Device& d) { return d.kernels().byte_linear != nullptr; })
+      .def("all_reduce", &Device::all_reduce, "group"_a, exact("x"))
+      .def("all_gather", &Device::all_gather, "group"_a, exact("x"), "widths"_a, exact("out"))
+      .def_prop_ro("has_int8_gemm",
+                   [](const Device& d) { return d.kernels().int8_linear != nullptr; })
       .def_prop_ro("progress", [](const Device& d) { return d.pool().progress(); })
       .def("sample", sample)
       .def("score", score, exact("logits"), exact("rows"), exact("tokens"), exact("logprobs"),

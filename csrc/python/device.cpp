@@ -114,9 +114,9 @@ Op Device::embed(Packed table, Index first, Index last, Index all, Indices ids, 
           extent(out)};
 }
 
-Op Device::linear(In x, std::variant<Coded, Slim, Packed> weight, std::optional<Vector> bias,
-                  Activation activation, bool gated, std::optional<In> factor,
-                  std::optional<In> residual, Out out) const {
+Op Device::linear(In x, std::variant<Quantized, PackedBf16, Packed> weight,
+                  std::optional<Vector> bias, Activation activation, bool gated,
+                  std::optional<In> factor, std::optional<In> residual, Out out) const {
   const Linear args{.x = rows_of(x),
                     .bias = bias ? bias->data() : nullptr,
                     .activation = activation,
@@ -135,15 +135,15 @@ Op Device::linear(In x, std::variant<Coded, Slim, Packed> weight, std::optional<
                 Range rows) { kernel(device.pool(), args, *held_matrix, rows); },
             extent(out), 2.0 * matrix.depth * matrix.panels * kPanel};
   };
-  if (const Coded* coded = std::get_if<Coded>(&weight)) {
+  if (const Quantized* quantized = std::get_if<Quantized>(&weight)) {
     const auto kernel =
-        coded->matrix.rounds_inputs ? kernels().byte_linear : kernels().coded_linear;
+        quantized->matrix.rounds_inputs ? kernels().int8_linear : kernels().quantized_linear;
     require(kernel != nullptr, "this instruction set has no 8-bit products");
-    return bind(kernel, std::optional(coded->matrix));
+    return bind(kernel, std::optional(quantized->matrix));
   }
-  if (const Slim* slim = std::get_if<Slim>(&weight)) {
-    require(kernels().slim_linear != nullptr, "this instruction set has no 12-bit weights");
-    return bind(kernels().slim_linear, slim->matrix);
+  if (const PackedBf16* packed = std::get_if<PackedBf16>(&weight)) {
+    require(kernels().packed_bf16_linear != nullptr, "this instruction set has no 12-bit weights");
+    return bind(kernels().packed_bf16_linear, packed->matrix);
   }
   const Matrix plain = matrix_of(std::get<Packed>(weight), extent(x, 1));
   return bind(kernels().linear, std::optional(plain));
@@ -290,24 +290,27 @@ Op Device::attend(In q, Packed cache, Table sequences, Indices block_ids, Index 
           extent(out), 4 * pairs * extent(q, 1) / std::max<Index>(1, extent(out))};
 }
 
-Op Device::all_reduce(std::shared_ptr<MappedBoard> board, Out x) const {
-  require(extent(x, 1) > 0 && extent(x, 1) <= Board::kSlotValues, "the rows do not fit the board");
-  return {[device = *this, board, sums = rows_of(x), x](Range rows) {
-            board->all_reduce(device.pool(), sums, rows);
+Op Device::all_reduce(std::shared_ptr<MappedGroup> group, Out x) const {
+  require(extent(x, 1) > 0 && extent(x, 1) <= SharedMemoryGroup::kSlotValues,
+          "the rows do not fit the group");
+  return {[device = *this, group, sums = rows_of(x), x](Range rows) {
+            group->all_reduce(device.pool(), sums, rows);
           },
-          extent(x), kFlopsPerMove * board->size() * extent(x, 1)};
+          extent(x), kFlopsPerMove * group->size() * extent(x, 1)};
 }
 
-Op Device::all_gather(std::shared_ptr<MappedBoard> board, In x, std::vector<Index> widths,
+Op Device::all_gather(std::shared_ptr<MappedGroup> group, In x, std::vector<Index> widths,
                       Out out) const {
-  const auto fits = [](Index width) { return width > 0 && width <= Board::kSlotValues; };
-  require(std::ssize(widths) == board->size() && std::ranges::all_of(widths, fits) &&
-              widths[board->rank()] == extent(x, 1) && extent(x) == extent(out) &&
+  const auto fits = [](Index width) {
+    return width > 0 && width <= SharedMemoryGroup::kSlotValues;
+  };
+  require(std::ssize(widths) == group->size() && std::ranges::all_of(widths, fits) &&
+              widths[group->rank()] == extent(x, 1) && extent(x) == extent(out) &&
               std::reduce(widths.begin(), widths.end()) == extent(out, 1),
-          "the widths do not match the board, the input and the output");
-  return {[device = *this, board, widths, from = rows_of(x), to = rows_of(out),
+          "the widths do not match the group, the input and the output");
+  return {[device = *this, group, widths, from = rows_of(x), to = rows_of(out),
            held = std::tuple(x, out)](Range rows) {
-            board->all_gather(device.pool(), from, widths, to, rows);
+            group->all_gather(device.pool(), from, widths, to, rows);
           },
           extent(out), kFlopsPerMove * extent(out, 1)};
 }

@@ -29,7 +29,7 @@ class Device {
   // The table has the rows of ids `first` to `last`, out of `all`. The other ids give zeros.
   Op embed(Packed table, Index first, Index last, Index all, Indices ids, float scale,
            Out out) const;
-  Op linear(In x, std::variant<Coded, Slim, Packed> weight, std::optional<Vector> bias,
+  Op linear(In x, std::variant<Quantized, PackedBf16, Packed> weight, std::optional<Vector> bias,
             Activation activation, bool gated, std::optional<In> factor, std::optional<In> residual,
             Out out) const;
   Op screened_linear(In x, const Screened& weight, Out out) const;
@@ -43,8 +43,8 @@ class Device {
   Op store_kv(In k, In v, Packed cache, Table sequences, Indices block_ids, Index head_dim) const;
   Op attend(In q, Packed cache, Table sequences, Indices block_ids, Index head_dim, float scale,
             float cap, bool causal, Index window, Out out) const;
-  Op all_reduce(std::shared_ptr<MappedBoard> board, Out x) const;
-  Op all_gather(std::shared_ptr<MappedBoard> board, In x, std::vector<Index> widths, Out out) const;
+  Op all_reduce(std::shared_ptr<MappedGroup> group, Out x) const;
+  Op all_gather(std::shared_ptr<MappedGroup> group, In x, std::vector<Index> widths, Out out) const;
 
  private:
   const Kernels* kernels_ = nullptr;

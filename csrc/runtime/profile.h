@@ -11,17 +11,17 @@
 
 namespace foveal {
 
-struct Tally {
+struct OpProfile {
   // Calls, seconds, FLOPs and tasks: of runs on one row, on up to 16, and on more.
   std::array<std::tuple<Index, double, double, Index>, 3> counts{};
 };
 
-inline Op timed(Op op, const ThreadPool& pool, std::shared_ptr<Tally> tally) {
-  op.run = [inner = op, &pool, tally](Range rows) {
+inline Op timed(Op op, const ThreadPool& pool, std::shared_ptr<OpProfile> profile) {
+  op.run = [inner = op, &pool, profile](Range rows) {
     const Index before = pool.progress();
     const auto start = std::chrono::steady_clock::now();
     inner.run(rows);
-    auto& [calls, seconds, flops, tasks] = tally->counts[(rows.size() > 1) + (rows.size() > 16)];
+    auto& [calls, seconds, flops, tasks] = profile->counts[(rows.size() > 1) + (rows.size() > 16)];
     ++calls;
     seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     flops += inner.flops_per_row * rows.size();

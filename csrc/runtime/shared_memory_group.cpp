@@ -36,7 +36,7 @@ void wake_all(const std::atomic<std::uint32_t>&) {}
 
 }  // namespace
 
-void Board::meet() {
+void SharedMemoryGroup::meet() {
   Place& own = places_[rank_];
   own.rounds = round_;
   if (own.sleepers > 0) wake_all(own.rounds);
@@ -54,8 +54,8 @@ void Board::meet() {
 }
 
 template <class Read>
-void Board::exchange(ThreadPool& pool, Rows<const float> x, Index widest, Range rows,
-                     const Read& read) {
+void SharedMemoryGroup::exchange(ThreadPool& pool, Rows<const float> x, Index widest, Range rows,
+                                 const Read& read) {
   const Index per_round = kSlotValues / widest;
   for (Index first = rows.begin; first < rows.end; first += per_round) {
     const auto for_each_row = [&](const auto& act) {
@@ -71,7 +71,7 @@ void Board::exchange(ThreadPool& pool, Rows<const float> x, Index widest, Range 
   }
 }
 
-void Board::all_reduce(ThreadPool& pool, Rows<float> x, Range rows) {
+void SharedMemoryGroup::all_reduce(ThreadPool& pool, Rows<float> x, Range rows) {
   exchange(pool, {x.data, x.stride, x.width}, x.width, rows, [&](Index r, Index offset) {
     float* sum = x[r];
     std::copy_n(slot(0) + offset, x.width, sum);
@@ -81,8 +81,8 @@ void Board::all_reduce(ThreadPool& pool, Rows<float> x, Range rows) {
   });
 }
 
-void Board::all_gather(ThreadPool& pool, Rows<const float> x, std::span<const Index> widths,
-                       Rows<float> out, Range rows) {
+void SharedMemoryGroup::all_gather(ThreadPool& pool, Rows<const float> x,
+                                   std::span<const Index> widths, Rows<float> out, Range rows) {
   exchange(pool, x, std::ranges::max(widths), rows, [&](Index r, Index offset) {
     float* to = out[r];
     for (Index rank = 0; rank < size(); ++rank) {

@@ -14,13 +14,13 @@ namespace foveal {
 // it uses in turn, so one wait a round is enough: whoever has posted has read the round before.
 //
 // All ranks must make the same calls. One that waits for a dead rank waits until it is killed.
-class Board {
+class SharedMemoryGroup {
  public:
   static constexpr Index kSlotValues = 1 << 20;
   static constexpr Index bytes(Index ranks) { return ranks * sizeof(Place); }
 
   // `memory` starts as zeros.
-  Board(void* memory, Index rank, Index ranks)
+  SharedMemoryGroup(void* memory, Index rank, Index ranks)
       : places_(static_cast<Place*>(memory), ranks), rank_(rank) {}
 
   Index rank() const { return rank_; }

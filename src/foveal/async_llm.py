@@ -14,8 +14,8 @@ from foveal.prompts.chat import ChatOptions
 from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
-from foveal.serving.client import Service, Ticket
-from foveal.serving.pools import Lane, lane_of_chat, lane_of_prompt
+from foveal.serving.client import EngineClient, Submission
+from foveal.serving.pools import Pool, pool_of_chat, pool_of_prompt
 from foveal.utils import checks
 
 
@@ -26,8 +26,8 @@ class AsyncLLM:
         # Older scripts quiet vLLM with these, and this class logs no request.
         checks.one_of("enable_log_requests", options.pop("enable_log_requests", False), [False])
         checks.one_of("disable_log_requests", options.pop("disable_log_requests", True), [True])
-        self._service = Service(EngineOptions.from_keywords(model, **options))
-        self._intake = self._service.intake
+        self._client = EngineClient(EngineOptions.from_keywords(model, **options))
+        self._builder = self._client.builder
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
@@ -45,8 +45,8 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `output_kind` asks. Closing or cancelling it frees the request."""
         checks.one_of("lora_request", lora_request, [None])
-        prepare = partial(self._intake.prompts.from_prompt, prompt, None, tokenization_kwargs)
-        return self._run(prepare, lane_of_prompt(prompt), sampling_params, request_id, priority)
+        prepare = partial(self._builder.prompts.from_prompt, prompt, None, tokenization_kwargs)
+        return self._run(prepare, pool_of_prompt(prompt), sampling_params, request_id, priority)
 
     def chat(
         self,
@@ -68,42 +68,42 @@ class AsyncLLM:
             tools=tools,
             template_kwargs=chat_template_kwargs,
         )
-        prepare = partial(self._intake.prompts.from_chat, messages, options, mm_processor_kwargs)
-        return self._run(prepare, lane_of_chat(messages), sampling_params, request_id, priority)
+        prepare = partial(self._builder.prompts.from_chat, messages, options, mm_processor_kwargs)
+        return self._run(prepare, pool_of_chat(messages), sampling_params, request_id, priority)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Its stream ends with the finish reason `abort`. An unknown id is passed over."""
         for each in [request_id] if isinstance(request_id, str) else request_id:
-            self._service.abort(each)
+            self._client.abort(each)
 
     async def check_health(self) -> None:
         """Raises EngineError if the engine has stopped."""
-        self._service.check_health()
+        self._client.check_health()
 
     async def reset_prefix_cache(self) -> None:
         """Takes effect before any later request."""
-        self._service.reset_prefix_cache()
+        self._client.reset_prefix_cache()
 
     def get_tokenizer(self) -> Tokenizer:
-        return self._intake.prompts.tokenizer
+        return self._builder.prompts.tokenizer
 
     def shutdown(self) -> None:
         """Stops after the current step. Unfinished streams raise EngineError."""
-        self._service.stop()
+        self._client.stop()
 
     async def _run(
         self,
         prepare: Callable[[], Prompt],
-        lane: Lane,
+        pool: Pool,
         params: SamplingParams | None,
         request_id: str | None,
         priority: int,
     ) -> AsyncGenerator[RequestOutput, None]:
         if params is None:
-            params = SamplingParams(**self._intake.sampling_defaults)
+            params = SamplingParams(**self._builder.sampling_defaults)
         name = uuid.uuid4().hex if request_id is None else checks.string("request_id", request_id)
-        ticket = Ticket(name, prepare, self._intake.rules.checked(params), priority, lane)
-        async with self._service.start([ticket]) as outputs:
+        submission = Submission(name, prepare, self._builder.rules.checked(params), priority, pool)
+        async with self._client.start([submission]) as outputs:
             async for output in outputs:
                 yield output
 

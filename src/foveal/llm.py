@@ -114,7 +114,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What applies when no parameters are passed: the model's generation_config.json."""
-        return SamplingParams(**self._engine.intake.sampling_defaults)
+        return SamplingParams(**self._engine.builder.sampling_defaults)
 
     def reset_prefix_cache(self) -> bool:
         """Forgets all computed keys, values and image embeddings."""
@@ -159,7 +159,7 @@ class LLM:
 
     def _check(self, entries: Sequence[_Entry]) -> None:
         """Finds any invalid input before the model has spent time on the others."""
-        held, rules = 0, self._engine.intake.rules
+        held, rules = 0, self._engine.builder.rules
         for number, entry in enumerate(entries):
             try:
                 params = rules.checked(entry.params)

@@ -11,12 +11,12 @@ from support.ops import normal
 
 
 def is_slim(matrix):
-    return isinstance(matrix.segments[0].weights, _kernels.Slim)
+    return isinstance(matrix.segments[0].weights, _kernels.PackedBf16)
 
 
 @pytest.fixture
 def ops(isa):
-    if not open_device(1).slims:
+    if not open_device(1).has_packed_bf16:
         pytest.skip("this instruction set keeps its weights plain")
     return NativeOps(open_device(2), "bfloat16")
 
@@ -54,7 +54,7 @@ def test_a_decoder_is_slim_if_that_is_asked(ops, tmp_path):
     folder = checkpoints.save_llama(tmp_path, hidden_size=96, intermediate_size=128)
     plain, slim = LLM(folder), LLM(folder, slim_weights=True)
     for llm in (plain, slim):
-        decoder = llm._engine.crew.rank._decoder
+        decoder = llm._engine.executor.rank._decoder
         assert is_slim(decoder.blocks[1].mlp.down) == (llm is slim)
         assert not is_slim(decoder.embeddings)
     assert answer(generate(slim, token_ids(40))) == answer(generate(plain, token_ids(40)))

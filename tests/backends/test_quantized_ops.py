@@ -8,13 +8,13 @@ import pytest
 import torch
 
 from foveal.backends.native import NativeOps, _kernels, open_device
-from foveal.backends.quantized import CodedMatrix
+from foveal.backends.quantized import QuantizedMatrix
 from foveal.backends.torch import TorchOps
 from foveal.weights.quant.bitsandbytes.blocks import unpack_nibbles
 from foveal.weights.quant.bitsandbytes.nf4 import TABLE
 from support.helpers import InMemory
 from support.ops import normal, run
-from support.quantized_matrices import FORMATS, Nibbles, coded, every_format
+from support.quantized_matrices import FORMATS, Nibbles, every_format, quantized
 
 
 def assert_as_decoded(native, parts, rows, activation="none", gated=False, extras=False):
@@ -28,7 +28,9 @@ def assert_as_decoded(native, parts, rows, activation="none", gated=False, extra
         )
 
     reference = TorchOps(native.precision)
-    decoded = [InMemory(part.weights) if isinstance(part, CodedMatrix) else part for part in parts]
+    decoded = [
+        InMemory(part.weights) if isinstance(part, QuantizedMatrix) else part for part in parts
+    ]
     expected = run(reference, layer(decoded), *arrays)
     for ops in (native, reference):
         np.testing.assert_allclose(run(ops, layer(parts), *arrays), expected, 2e-5, 2e-5)
@@ -40,17 +42,17 @@ def assert_as_decoded(native, parts, rows, activation="none", gated=False, extra
     [(1, 1), (1, 131), (2, 40), (3, 70), (4, 17), (5, 131), (14, 70), (103, 37)],
 )
 def test_a_product_is_that_of_the_decoded_weights(native, format_, rows, outputs):
-    assert_as_decoded(native, [coded(format_, outputs)], rows)
+    assert_as_decoded(native, [quantized(format_, outputs)], rows)
 
 
 @pytest.mark.parametrize("format_", ["small blocks", "straddling bytes too", "ragged int8"])
 @pytest.mark.parametrize("kinds", ["ccc", "cpc", "ppc", "cco", "cc", "cp", "pc", "oc"])
 @pytest.mark.parametrize("rows", [1, 9])
 def test_stacked_and_gated_parts_may_be_in_any_mix_of_formats(native, format_, kinds, rows):
-    """A part is coded, plain, or coded in another way. Two parts are a gate and its up part."""
+    """A part is quantized, plain, or quantized in another way. Two parts are a gate and its up part."""
     gated, inputs = len(kinds) == 2, FORMATS[format_][1]
     make = {
-        "c": lambda outputs, seed: coded(format_, outputs, seed),
+        "c": lambda outputs, seed: quantized(format_, outputs, seed),
         "p": lambda outputs, seed: InMemory(normal(outputs, inputs, seed=seed, scale=0.1)),
         "o": lambda outputs, seed: Nibbles((outputs, inputs), 16, seed),
     }
@@ -60,7 +62,7 @@ def test_stacked_and_gated_parts_may_be_in_any_mix_of_formats(native, format_, k
 
 @pytest.mark.parametrize("format_", ["whole blocks", "straddling"])
 def test_float32_keeps_every_bit_of_the_table_and_bfloat16_rounds_once(native, format_):
-    matrix = coded(format_, 33, exact=False)
+    matrix = quantized(format_, 33, exact=False)
     identity = np.eye(matrix.shape[1], dtype=np.float32)
     weights = run(native, lambda ops, x: ops.linear(x, ops.load_matrix([matrix])), identity).T
     np.testing.assert_allclose(
@@ -71,7 +73,7 @@ def test_float32_keeps_every_bit_of_the_table_and_bfloat16_rounds_once(native, f
 @every_format
 def test_the_same_bits_for_any_rows_and_threads(native, format_):
     parts = [
-        coded(format_, 131, seed, **({} if "int8" in format_ else {"exact": False}))
+        quantized(format_, 131, seed, **({} if "int8" in format_ else {"exact": False}))
         for seed in range(2)
     ]
     x = np.random.default_rng(0).standard_normal((110, parts[0].shape[1]), np.float32)
@@ -112,9 +114,9 @@ def test_a_value_that_is_not_finite_shows_in_its_scale(native, value):
 def test_mistaken_arguments_raise_instead_of_touching_memory():
     ops, codes = NativeOps(open_device(1), "bfloat16"), np.zeros((1, 512), np.uint8)
     with pytest.raises(ValueError, match="do not match"):
-        _kernels.Coded(codes, TABLE, np.zeros(16, np.float32), None, 64, 32, True, False)
-    matrix = _kernels.Coded(codes, TABLE, np.zeros(16, np.float32), None, 64, 64, True, False)
+        _kernels.Quantized(codes, TABLE, np.zeros(16, np.float32), None, 64, 32, True, False)
+    matrix = _kernels.Quantized(codes, TABLE, np.zeros(16, np.float32), None, 64, 64, True, False)
     with pytest.raises(ValueError, match="do not fit"):
-        ops.device.pack_coded(matrix, np.zeros((17, 64), np.uint8), 0, 0, 1)
+        ops.device.pack_quantized(matrix, np.zeros((17, 64), np.uint8), 0, 0, 1)
     with pytest.raises(ValueError, match="input's width"):
-        ops.linear(ops.tensor(normal(1, 64)), ops.load_matrix([coded("small blocks", 3)]))
+        ops.linear(ops.tensor(normal(1, 64)), ops.load_matrix([quantized("small blocks", 3)]))

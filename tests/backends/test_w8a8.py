@@ -14,7 +14,7 @@ from support.families.quantized import four_bit, quantize
 from support.helpers import ISAS, all_logprobs, answer, chat, every_logprob, picture, user
 from support.ops import normal, run
 
-ABLE = [isa for isa in ISAS if _kernels.Device(isa, 1).multiplies_bytes]
+ABLE = [isa for isa in ISAS if _kernels.Device(isa, 1).has_int8_gemm]
 pytestmark = pytest.mark.skipif(not ABLE, reason="no instruction set here has 8-bit products")
 
 

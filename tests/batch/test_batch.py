@@ -13,7 +13,7 @@ from PIL import Image
 from foveal import LLM, EngineError, InputError, SamplingParams, run_batch
 from foveal.batch import answers
 from foveal.cli import main
-from foveal.serving.client import Service
+from foveal.serving.client import EngineClient
 from support import media_files
 from support.helpers import chat, picture, saved, user
 from support.servers import image_part, running_server, said
@@ -230,8 +230,8 @@ def test_rows_come_as_they_finish(text_folder, monkeypatch):
 def test_an_engine_that_stops_fails_no_item(text_folder, tmp_path, monkeypatch):
     services = []
     monkeypatch.setattr(
-        "foveal.batch.job.Service",
-        lambda options: services.append(Service(options)) or services[-1],
+        "foveal.batch.job.EngineClient",
+        lambda options: services.append(EngineClient(options)) or services[-1],
     )
     items, output = [{"prompt": str(number)} for number in range(20)], tmp_path / "out.jsonl"
     with pytest.raises(EngineError):

@@ -105,7 +105,7 @@ def test_errors_count_as_done_until_retried_or_mended(job, monkeypatch):
     first = job.rows
     job.output.chmod(0o600)
     with monkeypatch.context() as patch:
-        patch.setattr("foveal.batch.job.Service", None)  # A finished job loads no model.
+        patch.setattr("foveal.batch.job.EngineClient", None)  # A finished job loads no model.
         assert job.run() == []
     with closing(job.start(retry_errors=True)) as rows:
         assert next(rows)["id"] == "bad"

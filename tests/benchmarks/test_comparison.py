@@ -10,7 +10,7 @@ import pytest
 import comparison
 import run
 from chart import svg
-from foveal.bench.limits import Limits
+from foveal.bench.limits import HardwareLimits
 from foveal.errors import InputError
 from results import Results
 from table import markdown
@@ -124,7 +124,7 @@ def test_peers_take_turns_and_a_faulty_one_leaves_a_blank(tmp_path, monkeypatch)
         "".join(f"[{name}]\nversion='1'\ncommands.lm='{c}'\n" for name, c in commands.items())
     )
     monkeypatch.setattr(comparison.hub, "locate", lambda _: tmp_path)
-    monkeypatch.setattr(comparison, "in_new_process", lambda *_: Limits(1e12, 1e10))
+    monkeypatch.setattr(comparison, "in_new_process", lambda *_: HardwareLimits(1e12, 1e10))
     monkeypatch.setattr("server_process.SETTLE_SECONDS", 0)
     flags = [f"--peers={peers}", f"--out={tmp_path}", "--workload=chat", "--rounds=2"]
     flags += [f"--engine={name}" for name in commands]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from foveal import LLM, RequestOutputKind, SamplingParams
-from foveal.engine.view_dispatcher import Encoder
+from foveal.engine.view_dispatcher import ViewDispatcher
 from foveal.worker.runner import Runner
 from support.helpers import answer, generate, greedy, picture, token_ids, with_images
 
@@ -38,7 +38,7 @@ def assert_holds_nothing(engine):
     scheduler = engine.scheduler
     assert not (engine.busy or scheduler.running or scheduler.waiting or scheduler.images.pending)
     assert scheduler.pool.free == scheduler.capacity.blocks
-    assert not (engine._encoder._started or engine.crew.rank._embeddings._views)
+    assert not (engine._views._started or engine.executor.rank._embeddings._views)
 
 
 def test_deltas_add_up_to_the_cumulative_and_the_final_output(engine):
@@ -127,7 +127,7 @@ def test_a_running_request_s_id_cannot_be_reused(engine):
 @pytest.fixture
 def slow_clock(monkeypatch):
     """A decoder step takes 10 ms a token, and a slice of the tower 50 ms."""
-    now, run, advance = [1.0], Runner.run, Encoder.advance
+    now, run, advance = [1.0], Runner.run, ViewDispatcher.advance
 
     def timed_run(runner, chunks):
         now[0] += 0.01 * sum(len(chunk.token_ids) for chunk in chunks)
@@ -138,7 +138,7 @@ def slow_clock(monkeypatch):
         return advance(*arguments)
 
     monkeypatch.setattr(Runner, "run", timed_run)
-    monkeypatch.setattr(Encoder, "advance", timed_advance)
+    monkeypatch.setattr(ViewDispatcher, "advance", timed_advance)
     monkeypatch.setattr("foveal.engine.startup.SLICE_FLOPS_PER_THREAD", 1e4)
     monkeypatch.setattr("foveal.engine.engine.time", SimpleNamespace(monotonic=lambda: now[0]))
     return lambda: now[0]

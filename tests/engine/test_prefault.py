@@ -6,7 +6,7 @@ import pytest
 
 from foveal import AsyncEngineArgs, AsyncLLMEngine
 from foveal.backends.native.ops import NativeOps
-from foveal.engine.prefault import MOST_BYTES, Headroom
+from foveal.engine.prefault import MOST_BYTES, Prefaulter
 from foveal.scheduler.block_pool import BlockPool
 from support.helpers import answer, generate, greedy, token_ids
 from support.servers import wait_until
@@ -28,7 +28,7 @@ def test_a_rest_commits_as_many_fresh_blocks_as_the_work_before_it_took(
     block_bytes, spells, expected
 ):
     pool, rests = BlockPool(16), []
-    headroom = Headroom(lambda block: rests[-1].append(block) or block_bytes)
+    headroom = Prefaulter(lambda block: rests[-1].append(block) or block_bytes)
     for blocks in spells:
         for _ in range(blocks):
             pool.allocate()

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from foveal import LLM, SamplingParams
-from foveal.backends.eager import EagerJob, EagerReplay
+from foveal.backends.eager import EagerDeferred, EagerReplay
 from foveal.backends.native import NativeOps
 from foveal.scheduler.scheduler import Scheduler
 from support.helpers import answer, generate, picture, token_ids, with_images
@@ -71,5 +71,5 @@ def test_after_preemption(load, alone):
 
 def test_eager_as_replayed(load, alone, monkeypatch):
     monkeypatch.setattr(NativeOps, "record", lambda ops, function, *_: EagerReplay(ops, function))
-    monkeypatch.setattr(NativeOps, "defer", lambda ops, function: EagerJob(ops, function))
+    monkeypatch.setattr(NativeOps, "defer", lambda ops, function: EagerDeferred(ops, function))
     assert list(map(answer, together(load()))) == alone

@@ -7,7 +7,7 @@ import pytest
 from foveal import LLM, InputError, SamplingParams, StructuredOutputsParams
 from foveal.options import Speculation
 from foveal.requests.observer import Observer
-from foveal.requests.proposer import Drafter
+from foveal.requests.proposer import NgramProposer
 from foveal.scheduler.scheduler import Scheduler
 from support.helpers import answer, chat, generate, greedy, picture, token_ids, user
 
@@ -47,10 +47,10 @@ def speculating(folder, **options):
     ],
 )
 def test_a_guess_is_what_followed_before(tokens, guesses):
-    drafter = Drafter(Speculation(3, 1, 2))
-    drafter.propose(tokens[:2], 3)
-    assert drafter.propose(tokens, 9) == guesses
-    assert drafter.propose(tokens, 1) == guesses[:1]
+    proposer = NgramProposer(Speculation(3, 1, 2))
+    proposer.propose(tokens[:2], 3)
+    assert proposer.propose(tokens, 9) == guesses
+    assert proposer.propose(tokens, 1) == guesses[:1]
 
 
 @pytest.mark.parametrize(

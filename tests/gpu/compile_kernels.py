@@ -13,7 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from foveal.backends.cuda.kernels import attention, rotary, rowwise
-from foveal.backends.cuda.kernels import quantized as coded
+from foveal.backends.cuda.kernels import quantized as quantized
 from foveal.backends.cuda.kernels.lookup import lookup_ptx
 from foveal.backends.ops import Paging, Scoring
 from foveal.weights.quant.bitsandbytes.nf4 import TABLE
@@ -45,8 +45,8 @@ def product(dtype, rows, inputs, block, straddles=False):
     splits = empty(4096, dtype=torch.int32) if straddles else None
     table = empty(16) if block and dtype == torch.float32 else None
     lookup = lookup_ptx(TABLE.tolist(), dtype) if block and table is None else None
-    weight = coded.Packed(codes, scales, splits, table, lookup, block or inputs)
-    coded.coded_product(empty(rows, inputs, dtype=dtype), weight, PROGRAMS)
+    weight = quantized.Packed(codes, scales, splits, table, lookup, block or inputs)
+    quantized.quantized_product(empty(rows, inputs, dtype=dtype), weight, PROGRAMS)
 
 
 def each_kernel(dtype):

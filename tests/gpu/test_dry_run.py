@@ -75,7 +75,7 @@ def test_that_check_catches_a_fault(traffic, fault):
 
 
 def cache_bytes(llm):
-    return llm._engine.crew.rank._runner._cache.nbytes
+    return llm._engine.executor.rank._runner._cache.nbytes
 
 
 @pytest.mark.parametrize(

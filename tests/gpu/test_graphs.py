@@ -91,10 +91,10 @@ def test_padded_rows_touch_no_live_keys(text_folder, stand_in):
         max_num_batched_tokens=4,
         kv_cache_memory_bytes=1 << 20,
     )
-    crew = llm._engine.crew
-    cache = crew.rank._runner._cache.normal_()
+    executor = llm._engine.executor
+    cache = executor.rank._runner._cache.normal_()
     before, replays = cache.clone(), stand_in and stand_in.replays
-    crew.call_all(Worker.run, [Chunk([7], 16, [3, 1]), Chunk([8, 9], 2, [2])])
+    executor.call_all(Worker.run, [Chunk([7], 16, [3, 1]), Chunk([8, 9], 2, [2])])
     changed = torch.nonzero((cache != before).flatten(3).any(3).flatten(0, 1).any(0))
     assert changed.flatten().tolist() == [16, 34, 35]
     assert not stand_in or stand_in.replays == replays + 1

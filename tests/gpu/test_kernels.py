@@ -11,7 +11,7 @@ from foveal.backends.torch import TorchOps
 from foveal.weights.quant.bitsandbytes.nf4 import TABLE
 from support.helpers import InMemory
 from support.ops import assert_matches, indices, normal, run
-from support.quantized_matrices import FORMATS, Nibbles, coded, every_format
+from support.quantized_matrices import FORMATS, Nibbles, every_format, quantized
 
 ACTIVATIONS = ["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
 SUMS = 2e-5
@@ -215,7 +215,7 @@ def assert_as_decoded(cuda, parts, rows, gated=False):
 @every_format
 @pytest.mark.parametrize(("rows", "outputs"), [(1, 70), (33, 5)])
 def test_a_coded_product_is_that_of_the_decoded_weights(cuda, format_, rows, outputs):
-    assert_as_decoded(cuda, [coded(format_, outputs)], rows)
+    assert_as_decoded(cuda, [quantized(format_, outputs)], rows)
 
 
 @pytest.mark.parametrize(("block", "roundings"), [(64, 1), (32, 2)])
@@ -235,7 +235,7 @@ def test_a_coded_product_of_many_rows_is_not_split(cuda):
 def test_stacked_and_gated_parts_may_be_in_any_mix_of_formats(cuda, kinds):
     inputs = FORMATS["straddling bytes too"][1]
     make = {
-        "c": lambda seed: coded("straddling bytes too", 21, seed),
+        "c": lambda seed: quantized("straddling bytes too", 21, seed),
         "p": lambda seed: InMemory(normal(21, inputs, seed=seed, scale=0.1)),
         "o": lambda seed: Nibbles((21, inputs), 16, seed),
     }

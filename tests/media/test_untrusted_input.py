@@ -87,7 +87,7 @@ def rows_under(state, path):
         name, dtype = f"a.weight{end}", "U8" if array.itemsize == 1 else "F32"
         tensors[name] = StoredTensor(name, dtype, array.shape, path, offset, array.nbytes)
         offset += array.nbytes
-    [rows] = gather_layers(tensors)["a.weight"].coded_pieces()
+    [rows] = gather_layers(tensors)["a.weight"].quantized_pieces()
     return rows
 
 

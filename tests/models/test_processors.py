@@ -103,7 +103,7 @@ def test_qwen_s_tower_takes_memory_in_proportion_to_its_patches(family):
     processor = engine.prompts.media.processor
     options = processor.options(PUBLISHED_LIMITS)
     small, large = (
-        engine.crew.rank.tower.memory_bytes(
+        engine.executor.rank.tower.memory_bytes(
             Outline.of(processor.dummy(options, (n * 1008, n * 756)).views[0])
         )
         for n in (1, 4)

@@ -59,14 +59,16 @@ def check_that_each_rank_gets_a_gpu():
     """Ray only counts them, so they need not exist. Those ranks load nothing."""
     options = EngineOptions("", data_parallel_size=2, distributed_executor_backend="ray")
     options.device = choose_device(options)
-    with launched(Rank, options, None) as crews:
-        seats = [crew.call_all(getattr, "seat")[0] for crew in crews]
-        assert {(seat.site.address, seat.hardware.gpu) for seat in seats} == {(HEAD, 0), (OTHER, 0)}
+    with launched(Rank, options, None) as executors:
+        placements = [executor.call_all(getattr, "placement")[0] for executor in executors]
+        assert {
+            (placement.host_info.address, placement.hardware.gpu) for placement in placements
+        } == {(HEAD, 0), (OTHER, 0)}
         assert [[*group["bundles"].values()] for group in placement_group_table().values()] == [
             [{"CPU": 1, "GPU": 1}]
         ] * 2
-    for crew in crews:
-        crew.close()
+    for executor in executors:
+        executor.close()
 
 
 async def finish(engine, prompt, params=PARAMS):
@@ -90,8 +92,10 @@ async def main(folder):
     replicas = AsyncLLM(folder, data_parallel_size=2, num_threads=1, **on_ray)
 
     for engine in (ranks, replicas):
-        sites = [s for each in engine._service.engines for s in each.crew.call_all(Rank.site)]
-        assert {site.address for site in sites} == {HEAD, OTHER}, sites
+        hosts = [
+            s for each in engine._client.engines for s in each.executor.call_all(Rank.host_info)
+        ]
+        assert {host_info.address for host_info in hosts} == {HEAD, OTHER}, hosts
     one, two = (
         LLM(folder, device="cpu", tensor_parallel_size=size)
         .generate(prompt, PARAMS, use_tqdm=False)[0]
@@ -111,7 +115,7 @@ async def main(folder):
             pass
     except EngineError as error:
         print(f"failed after {time.monotonic() - start:.1f} s: {error}")
-    while not any(loop.trouble for loop in replicas._service.replicas.loops):
+    while not any(loop.trouble for loop in replicas._client.replicas.loops):
         await asyncio.sleep(0.1)
     await replicas.check_health()
     assert await asyncio.gather(*(finish(replicas, prompt) for _ in range(6))) == [one] * 6

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from foveal import InputError
 from foveal.backends.native import NativeOps, memory, open_device
-from foveal.backends.native.shared_memory import Board
+from foveal.backends.native.shared_memory import SharedMemoryGroup
 from foveal.parallel.placement import BINDING, Hardware, divide_cores
 from foveal.parallel.shares import feature_share, head_share
 from foveal.weights.checkpoint import Checkpoint
@@ -74,12 +74,12 @@ def test_a_cut_has_the_values_of_the_whole(tmp_path, monkeypatch, kind, inputs):
 
 @pytest.mark.parametrize(("ranks", "rows", "width"), [(2, 1, 1), (5, 70, 33), (3, 7, 300_000)])
 def test_the_board_adds_in_order_of_rank_and_gathers(ranks, rows, width):
-    shared = memory.reserve(Board.size_in_bytes(ranks))
+    shared = memory.reserve(SharedMemoryGroup.size_in_bytes(ranks))
     parts = np.random.default_rng(0).standard_normal((ranks, rows, width + ranks), np.float32)
     widths = [width + rank for rank in range(ranks)]
 
     def take_part(rank):
-        ops, board = NativeOps(open_device(2), "float32"), Board(shared, rank, ranks)
+        ops, board = NativeOps(open_device(2), "float32"), SharedMemoryGroup(shared, rank, ranks)
         for _ in range(3):
             total = ops.all_reduce(ops.tensor(parts[rank].copy()), board)
             joined = ops.all_gather(ops.tensor(parts[rank, :, : widths[rank]]), widths, board)

@@ -111,8 +111,8 @@ def test_any_count_of_ranks_has_the_same_weights(family, tmp_path, name, ranks, 
 @pytest.mark.parametrize(("mode", "least", "most"), [("weights", 0.5, 0.56), ("data", 0.6, 0.75)])
 def test_a_rank_holds_its_share(vision_folder, vlm, mode, least, most):
     llm = LLM(vision_folder, tensor_parallel_size=2, mm_encoder_tp_mode=mode)
-    [whole] = vlm._engine.crew.call_all(Worker.weight_bytes)
-    assert least < np.mean(llm._engine.crew.call_all(Worker.weight_bytes)) / whole < most
+    [whole] = vlm._engine.executor.call_all(Worker.weight_bytes)
+    assert least < np.mean(llm._engine.executor.call_all(Worker.weight_bytes)) / whole < most
 
 
 def test_a_script_needs_no_main_guard(family, tmp_path):

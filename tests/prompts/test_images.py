@@ -186,7 +186,7 @@ def test_both_caches_are_bounded(vision_folder, monkeypatch):
     llm.generate([with_images(PROMPT, picture(seed=i)) for i in range(9)], greedy(), use_tqdm=False)
     assert 0 < llm._engine.prompts.media.loader.cache.size <= 30_000
     assert (
-        0 < sum(map(len, llm._engine.crew.rank._embeddings.items.values())) <= 90
+        0 < sum(map(len, llm._engine.executor.rank._embeddings.items.values())) <= 90
     )  # The costliest image.
 
 

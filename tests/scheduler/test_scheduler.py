@@ -14,7 +14,7 @@ MAX_LENGTH = 8 * BLOCK_TOKENS
 
 
 @dataclass(frozen=True)
-class Span:
+class MediaRange:
     key: str
     start: int
     end: int
@@ -50,7 +50,7 @@ class Simulation:
         for sequence, count in batch:
             for position in range(sequence.num_computed, sequence.num_computed + count):
                 assert all(
-                    s.key in self.encoded for s in sequence.spans if s.start <= position < s.end
+                    s.key in self.encoded for s in sequence.media if s.start <= position < s.end
                 )
                 self.slots[self.slot(sequence, position)] = self.history(sequence, position)
         for sequence, count in batch:
@@ -82,23 +82,27 @@ class Simulation:
 
     @staticmethod
     def history(sequence, position):
-        images = [(span.key, span.start) for span in sequence.spans if span.start <= position]
+        images = [
+            (media_range.key, media_range.start)
+            for media_range in sequence.media
+            if media_range.start <= position
+        ]
         return sequence.salt, sequence.token_ids[: position + 1], images
 
 
 @st.composite
 def requests(draw):
     """Made of few distinct runs, so that prefixes and images are often shared."""
-    ids, spans = [], []
+    ids, media = [], []
     for kind in draw(st.lists(st.sampled_from(["1", "2", "a", "b", "c"]), min_size=1, max_size=4)):
         if kind.isdigit():
             ids += [int(kind)] * draw(st.sampled_from([1, 16, 21]))
         else:
             size = 23 if kind == "c" else 10
-            spans.append(Span(kind, len(ids), len(ids) + size))
+            media.append(MediaRange(kind, len(ids), len(ids) + size))
             ids += [9] * size
     salt, priority = draw(st.sampled_from(["", "", "salt"])), draw(st.integers(0, 1))
-    return ids, spans, salt, priority, draw(st.booleans()), draw(st.integers(1, 36))
+    return ids, media, salt, priority, draw(st.booleans()), draw(st.integers(1, 36))
 
 
 capacities = st.builds(
@@ -121,8 +125,8 @@ def test_every_request_ends_reads_its_own_history_and_leaks_nothing(capacity, sc
     scheduler = simulation.scheduler
     for arrival, action in enumerate(script):
         if isinstance(action, tuple):
-            ids, spans, salt, priority, reads_cache, new_tokens = action
-            simulation.add(Sequence(ids, spans, salt, (priority, arrival), reads_cache), new_tokens)
+            ids, media, salt, priority, reads_cache, new_tokens = action
+            simulation.add(Sequence(ids, media, salt, (priority, arrival), reads_cache), new_tokens)
         elif isinstance(action, int):
             for _ in range(action):
                 simulation.step()
@@ -193,7 +197,10 @@ def test_prefill_and_decode_share_one_budget():
 
 def test_an_earlier_prefill_leaves_a_later_decode_its_token():
     simulation = Simulation(Capacity(step_tokens=10, sequences=4, blocks=20, embeddings=99))
-    image, text = Sequence([9] * 40, [Span("a", 0, 40)], order=(1,)), Sequence([2], order=(2,))
+    image, text = (
+        Sequence([9] * 40, [MediaRange("a", 0, 40)], order=(1,)),
+        Sequence([2], order=(2,)),
+    )
     simulation.add(image, 9)
     simulation.add(text, 9)
     assert simulation.step() == [(text, 1)]

@@ -13,10 +13,10 @@ atexit.register(lambda: print("left:", [t.name for t in threading.enumerate() if
 import asyncio, foveal
 from foveal.cli import main
 from foveal.engine.engine import Engine
-from foveal.parallel.executor import Solo
+from foveal.parallel.executor import InProcessExecutor
 import time
 # A watcher that is slow to look is certain to be still there, unless it is waited for.
-Solo.progress = lambda self: time.sleep(1) or 0
+InProcessExecutor.progress = lambda self: time.sleep(1) or 0
 model, folder = sys.argv[1:]
 params = foveal.SamplingParams(max_tokens=2)
 """
@@ -30,7 +30,7 @@ WAYS = {
     "AsyncLLM": f"llm = foveal.AsyncLLM(model); {LINGER}",
     "AsyncLLM, shut down": f"llm = foveal.AsyncLLM(model); {LINGER}; llm.shutdown()",
     "AsyncLLM, collected on its own thread": f"llm = [foveal.AsyncLLM(model)]; {LINGER}\n"
-    "llm[0]._service.replicas.loops[0].call(llm.clear); time.sleep(0.1)",
+    "llm[0]._client.replicas.loops[0].call(llm.clear); time.sleep(0.1)",
     "replicas": "llm = foveal.LLM(model, data_parallel_size=2); llm.generate('a', params)",
 }
 

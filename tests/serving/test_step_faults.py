@@ -83,7 +83,7 @@ def test_a_stall_is_unhealthy_until_it_passes(text_folder, monkeypatch):
     monkeypatch.setattr("foveal.serving.loop.TICK_SECONDS", 0.01)
     engine, released = AsyncLLM(text_folder), threading.Event()
     fail_in(monkeypatch, Runner, "run", lambda *_: not released.wait())
-    [loop] = engine._service.replicas.loops
+    [loop] = engine._client.replicas.loops
 
     async def stall():
         stream = asyncio.create_task(last(engine, "x", greedy()))
@@ -101,9 +101,9 @@ def test_a_stall_is_unhealthy_until_it_passes(text_folder, monkeypatch):
 def test_a_long_step_whose_kernels_work_is_no_stall(text_folder, monkeypatch):
     monkeypatch.setattr("foveal.serving.loop.STALL_TICKS", 1)
     engine, run, seen = AsyncLLM(text_folder), Runner.run, []
-    [loop] = engine._service.replicas.loops
-    looks, progress = [], loop.engine.crew.progress
-    monkeypatch.setattr(loop.engine.crew, "progress", lambda: looks.append(1) or progress())
+    [loop] = engine._client.replicas.loops
+    looks, progress = [], loop.engine.executor.progress
+    monkeypatch.setattr(loop.engine.executor, "progress", lambda: looks.append(1) or progress())
 
     def slow(*arguments):
         while len(looks) < 4:
@@ -130,7 +130,7 @@ def test_an_id_can_come_again_before_its_abort_has_been_seen(text_folder, monkey
         "run",
         lambda *_: steps.append(1) or (steps[1:] and not released.wait()),
     )
-    [loop] = engine._service.replicas.loops
+    [loop] = engine._client.replicas.loops
 
     async def twice():
         first = engine.generate("x", greedy(9), "same")

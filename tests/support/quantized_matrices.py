@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from foveal.backends.quantized import CodedMatrix, CodedRows, Coding
+from foveal.backends.quantized import QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.weights.quant.bitsandbytes.blocks import FourBit
 from foveal.weights.quant.bitsandbytes.nf4 import TABLE
 from support.ops import normal
@@ -45,19 +45,21 @@ class Nibbles(FourBit):
             yield self.codes[start : start + step], self.scales[start // self.blocksize :]
 
 
-class Bytes(CodedMatrix):
+class Bytes(QuantizedMatrix):
     def __init__(self, shape, seed=0):
         generator = np.random.default_rng(seed)
-        self.shape, self.coding = shape, Coding(None, shape[1])
+        self.shape, self.scheme = shape, QuantScheme(None, shape[1])
         self.codes = generator.integers(-128, 128, shape, np.int8)
         self.scales = exact_scales(generator, shape[0], 1) / 64
         self.weights = self.codes * self.scales
 
-    def coded_pieces(self):
-        yield CodedRows(self.codes.view(np.uint8), self.scales, np.zeros(len(self.codes), np.int32))
+    def quantized_pieces(self):
+        yield QuantizedRows(
+            self.codes.view(np.uint8), self.scales, np.zeros(len(self.codes), np.int32)
+        )
 
 
-def coded(format_, outputs, seed=0, **options):
+def quantized(format_, outputs, seed=0, **options):
     block, inputs = FORMATS[format_]
     return (
         Nibbles((outputs, inputs), block, seed, **options)

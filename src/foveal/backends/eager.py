@@ -17,7 +17,7 @@ class EagerReplay:
         return self._function(self._ops, *map(self._ops.tensor, inputs))
 
 
-class EagerJob:
+class EagerDeferred:
     """Cannot pause, so it takes a whole budget however large."""
 
     memory_bytes = 0

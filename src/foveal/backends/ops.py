@@ -11,14 +11,14 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from foveal.backends.quantized import CodedMatrix
+from foveal.backends.quantized import QuantizedMatrix
 from foveal.utils.arrays import Array, Floats, Indices
 
 Tensor: TypeAlias = Any
 Matrix: TypeAlias = Any
 KVCache: TypeAlias = Any
 # Rows of float32 that can be sliced and assigned: a NumPy array, or on a GPU a PyTorch tensor.
-Held: TypeAlias = Any
+DeviceBuffer: TypeAlias = Any
 
 Precision: TypeAlias = Literal["bfloat16", "float16", "float32"]
 Activation: TypeAlias = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
@@ -37,12 +37,12 @@ class StoredMatrix(Protocol):
         """Runs of whole rows, each valid until the next. bf16 comes as uint16."""
 
 
-Part: TypeAlias = StoredMatrix | CodedMatrix
+Part: TypeAlias = StoredMatrix | QuantizedMatrix
 
 
 def loaded_bytes(part: Part, precision: Precision) -> int:
-    if isinstance(part, CodedMatrix):
-        return part.coding.nbytes(*part.shape)
+    if isinstance(part, QuantizedMatrix):
+        return part.scheme.nbytes(*part.shape)
     return math.prod(part.shape) * BYTES_PER_VALUE[precision]
 
 
@@ -128,10 +128,10 @@ class Group(Protocol):
     rank: int
     size: int
 
-    def all_reduce(self, x: Held) -> None:
+    def all_reduce(self, x: DeviceBuffer) -> None:
         """Overwrites `x` with the sum of every rank's. On a CPU they are added in order of rank."""
 
-    def all_gather(self, x: Held, widths: Sequence[int], out: Held) -> None:
+    def all_gather(self, x: DeviceBuffer, widths: Sequence[int], out: DeviceBuffer) -> None:
         """Puts every rank's `x`, of these widths, side by side."""
 
 
@@ -140,11 +140,11 @@ class Replay(Protocol):
     def memory_bytes(self) -> int:
         """The memory set aside for the largest inputs."""
 
-    def __call__(self, *inputs: Array | Held) -> Sequence[Tensor]:
+    def __call__(self, *inputs: Array | DeviceBuffer) -> Sequence[Tensor]:
         """The outputs are valid until the next call, and may end in rows of padding."""
 
 
-class Job(Protocol):
+class Deferred(Protocol):
     """Work that can be done a little at a time."""
 
     @property
@@ -157,7 +157,7 @@ class Job(Protocol):
     def advance(self, flops: float) -> float:
         """Does about this much, and always something. Returns what it did."""
 
-    def result(self) -> Held: ...
+    def result(self) -> DeviceBuffer: ...
 
 
 class Ops(Protocol):
@@ -294,5 +294,5 @@ class Ops(Protocol):
     def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> Replay:
         """Prepares `function(ops, *inputs)` to be run many times."""
 
-    def defer(self, function: Callable[["Ops"], Tensor]) -> Job:
+    def defer(self, function: Callable[["Ops"], Tensor]) -> Deferred:
         """Prepares `function(ops)` to be run once, in pieces."""

@@ -9,7 +9,7 @@ from foveal.utils.arrays import Array, Floats, Indices
 INPUT_GROUP = 128  # As in csrc/formats/quantized_matrix.h.
 
 
-class Coding(NamedTuple):
+class QuantScheme(NamedTuple):
     """Matrices that agree in this can be stacked."""
 
     table: tuple[float, ...] | None  # The values of 4-bit codes. None for signed bytes.
@@ -25,7 +25,7 @@ class Coding(NamedTuple):
         return outputs * (inputs // (2 if self.table else 1) + 4 * self.blocks(inputs))
 
 
-class CodedRows(NamedTuple):
+class QuantizedRows(NamedTuple):
     """Each row stands alone: input k takes scale (k + block - split) // block."""
 
     codes: Array  # uint8 [row, input], one code to a byte.
@@ -33,10 +33,10 @@ class CodedRows(NamedTuple):
     splits: Indices  # [row]. How many inputs take the first scale, if blocks straddle rows.
 
 
-class CodedMatrix(ABC):
+class QuantizedMatrix(ABC):
     shape: tuple[int, ...]  # Outputs, inputs.
-    coding: Coding
+    scheme: QuantScheme
 
     @abstractmethod
-    def coded_pieces(self) -> Iterator[CodedRows]:
+    def quantized_pieces(self) -> Iterator[QuantizedRows]:
         """Runs of whole rows."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.batch.index import Index
-from foveal.batch.items import Item, Record, read_item
+from foveal.batch.items import BatchItem, Record, read_item
 from foveal.batch.list_file import ListFile
 from foveal.batch.lists import read_csv, read_jsonl
 from foveal.errors import InputError
@@ -50,14 +50,16 @@ class Inputs:
     def are_files(self) -> bool:
         return self.path is not None and self._list is None
 
-    def __iter__(self) -> Iterator[Item]:
+    def __iter__(self) -> Iterator[BatchItem]:
         folder = self.path.parent if self.path and self._list else Path()
         with closing(Index()) as seen:
             for number, record in enumerate(self._records(), 1):
                 item = read_item(record, number, folder)
                 while not seen.add(item.id):
                     problem = f"an earlier item has the id {item.id[:200]!r}"
-                    item = Item(f"{item.id}#{number}", item.place, 0, problem, request=item.request)
+                    item = BatchItem(
+                        f"{item.id}#{number}", item.place, 0, problem, request=item.request
+                    )
                 self._warn_of_metadata(item)
                 yield item
 
@@ -85,7 +87,7 @@ class Inputs:
                 name = str(file.relative_to(root))
                 yield Record(name, {"id": name, "file": file})
 
-    def _warn_of_metadata(self, item: Item) -> None:
+    def _warn_of_metadata(self, item: BatchItem) -> None:
         """A misspelled column would otherwise give wrong answers without a word."""
         for name in item.metadata:
             if name[:80] not in self._warned and len(self._warned) < MAX_WARNINGS:

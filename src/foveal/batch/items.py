@@ -36,7 +36,7 @@ class Record(NamedTuple):
 
 
 @dataclass
-class Item:
+class BatchItem:
     id: str
     place: str
     size: int = 0  # Of its text and its documents, which are held while it runs.
@@ -62,9 +62,9 @@ def role_of(name: object) -> str | None:
     return next((role for role, pattern in ROLES.items() if re.fullmatch(pattern, plain)), None)
 
 
-def read_item(record: Record, number: int, folder: Path) -> Item:
+def read_item(record: Record, number: int, folder: Path) -> BatchItem:
     """Never raises: a bad record gives an item with a problem. Paths start from `folder`."""
-    item = Item(f"item-{number}", record.place, record.size, record.problem)
+    item = BatchItem(f"item-{number}", record.place, record.size, record.problem)
     if record.problem:
         item.request = {} if '"custom_id"' in str(record.value) else None
         return item
@@ -82,13 +82,13 @@ def read_item(record: Record, number: int, folder: Path) -> Item:
     return item
 
 
-def _read_request(item: Item, fields: Mapping[str, Any]) -> None:
+def _read_request(item: BatchItem, fields: Mapping[str, Any]) -> None:
     item.request = dict(fields)
     item.id = _id(fields.get("custom_id")) or item.id
     item.metadata = _as_json({k: v for k, v in fields.items() if k not in OPENAI_FIELDS})
 
 
-def _read_fields(item: Item, fields: Mapping[str, Any], folder: Path) -> None:
+def _read_fields(item: BatchItem, fields: Mapping[str, Any], folder: Path) -> None:
     roles = {name: role_of(name) for name in fields}
     given = {name: role for name, role in roles.items() if role and not _is_blank(fields[name])}
 

@@ -10,7 +10,7 @@ from typing import Any
 from foveal.batch.answers import Answerer
 from foveal.batch.index import Entry, Index
 from foveal.batch.inputs import Inputs
-from foveal.batch.items import Item
+from foveal.batch.items import BatchItem
 from foveal.batch.options import SERVER_OPTIONS, BatchOptions
 from foveal.batch.output import Output, Paths, Row
 from foveal.batch.settings import job_settings
@@ -18,7 +18,7 @@ from foveal.batch.window import Window
 from foveal.errors import InputError
 from foveal.options import EngineOptions
 from foveal.server.options import ServerOptions
-from foveal.serving.client import Service
+from foveal.serving.client import EngineClient
 from foveal.utils import checks
 
 DEFAULT_PROMPT = "Describe this image."  # For a folder or a glob.
@@ -90,13 +90,13 @@ class Job:
             if output:
                 output.sync()
 
-    def _start(self, stack: ExitStack, items: Iterable[Item]) -> Iterator[Row]:
+    def _start(self, stack: ExitStack, items: Iterable[BatchItem]) -> Iterator[Row]:
         options = self._engine
-        service = Service(options)
-        stack.callback(service.stop)
-        answerer = Answerer(service, self._asked, options, self._server)
+        client = EngineClient(options)
+        stack.callback(client.stop)
+        answerer = Answerer(client, self._asked, options, self._server)
         # As many again as can run, so that the next ones are decoded by the time there is room.
-        window = Window(answerer.row, service.check_health, 2 * service.max_running)
+        window = Window(answerer.row, client.check_health, 2 * client.max_running)
         stack.callback(window.close)
         return window.rows(items)
 
@@ -129,7 +129,7 @@ class Job:
             raise InputError(f"{self._inputs.path} has no items")
         return survey
 
-    def _earlier(self, item: Item, output: Output) -> Entry | None:
+    def _earlier(self, item: BatchItem, output: Output) -> Entry | None:
         entry = output.get(item.id)
         if entry and not entry.is_error and entry.digest != item.digest:
             raise InputError(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from foveal.batch.items import Item
+from foveal.batch.items import BatchItem
 from foveal.batch.output import Row
 
 MAX_HELD_BYTES = 256 << 20  # Documents, and lines that carry their images, wait in memory.
@@ -20,7 +20,7 @@ class Window:
 
     def __init__(
         self,
-        answer: Callable[[Item], Coroutine[Any, Any, Row]],
+        answer: Callable[[BatchItem], Coroutine[Any, Any, Row]],
         check_health: Callable[[], None],
         size: int,
     ) -> None:
@@ -36,7 +36,7 @@ class Window:
         # At exit too, while the thread can still answer.
         self.close = weakref.finalize(self, _stop, self._loop, thread)
 
-    def rows(self, items: Iterable[Item]) -> Iterator[Row]:
+    def rows(self, items: Iterable[BatchItem]) -> Iterator[Row]:
         for item in items:
             future = asyncio.run_coroutine_threadsafe(self._answer(item), self._loop)
             self._sizes[future] = item.size

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from foveal.bench.reply import Reply, StreamError, StreamReader, error_message, printable
-from foveal.bench.spool import Body
+from foveal.bench.spool import SpooledBody
 from foveal.utils.host import allow_many_files
 
 TIMEOUT_SECONDS = 6 * 3600  # A request may queue behind all the others.
@@ -36,7 +36,7 @@ class Client:
         self._server = server
         self._session = session
 
-    async def send(self, body: Body, origin: float) -> Reply:
+    async def send(self, body: SpooledBody, origin: float) -> Reply:
         """Its times count from `origin`, on `time.perf_counter`. A failure is a reply too."""
         url = self._server.base_url + self._server.endpoint
         headers = {"content-length": str(body.size)}

@@ -13,12 +13,12 @@ MULTIPLY_REPEATS = 20_000_000
 TRIALS = 3
 
 
-class Limits(NamedTuple):
+class HardwareLimits(NamedTuple):
     flops: float  # Per second, with the instruction that multiplies bf16 weights.
     bandwidth: float  # Bytes per second.
 
 
-def measure_limits(threads: int) -> Limits:
+def measure_limits(threads: int) -> HardwareLimits:
     """Each is the best of several trials, so that noise can only lower the engine's share."""
     device = open_device(threads)
     data = memory.reserve(READ_BYTES).view(np.float32)
@@ -32,4 +32,4 @@ def measure_limits(threads: int) -> Limits:
             start = time.perf_counter()
             device.read_only(data, streams, prefetches)
             bandwidth = max(bandwidth, READ_BYTES / (time.perf_counter() - start))
-    return Limits(flops, bandwidth)
+    return HardwareLimits(flops, bandwidth)

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from foveal.bench.client import Client, Server, connect
 from foveal.bench.datasets.sample import Sample
 from foveal.bench.reply import Reply, StreamError
-from foveal.bench.spool import Body, spooled
+from foveal.bench.spool import SpooledBody, spooled
 from foveal.bench.traffic import arrival_times, send_all, when_ready
 from foveal.errors import FovealError
 from foveal.prompts.tokenizer import Tokenizer
@@ -82,7 +82,7 @@ class Benchmark:
             own = {"prompt": sample.prompt, "max_tokens": sample.output_tokens}
         return {**own, "stream": True, "stream_options": {"include_usage": True}, **self.fields}
 
-    async def _send(self, bodies: Sequence[Body]) -> tuple[list[Reply], float]:
+    async def _send(self, bodies: Sequence[SpooledBody]) -> tuple[list[Reply], float]:
         load = self.load
         measured, warmups = (
             bodies[: load.num_prompts],
@@ -97,7 +97,7 @@ class Benchmark:
             return await self._phase("request", client, measured, arrivals)
 
     async def _phase(
-        self, noun: str, client: Client, bodies: Sequence[Body], arrivals: Sequence[float]
+        self, noun: str, client: Client, bodies: Sequence[SpooledBody], arrivals: Sequence[float]
     ) -> tuple[list[Reply], float]:
         concurrency = self.load.max_concurrency
         with self._bar(f"{noun.capitalize()}s", len(bodies)) as bar:
@@ -141,6 +141,6 @@ def first_model(server: Server, patience: float) -> tuple[str, str]:
     return asyncio.run(ask())
 
 
-async def _probe(client: Client, body: Body) -> None:
+async def _probe(client: Client, body: SpooledBody) -> None:
     if cause := (await client.send(body, origin=0.0)).error:
         raise StreamError(cause)

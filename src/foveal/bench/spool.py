@@ -12,7 +12,7 @@ from foveal.errors import FovealError
 PIECE_BYTES = 64 << 10
 
 
-class Body(NamedTuple):
+class SpooledBody(NamedTuple):
     descriptor: int
     offset: int
     size: int
@@ -25,12 +25,12 @@ class Body(NamedTuple):
 
 
 @contextmanager
-def spooled(requests: Iterable[dict[str, Any]]) -> Iterator[list[Body]]:
+def spooled(requests: Iterable[dict[str, Any]]) -> Iterator[list[SpooledBody]]:
     with tempfile.TemporaryFile(buffering=0) as file:
         bodies = []
         for request in requests:
             rest = memoryview(json.dumps(request).encode())
-            bodies.append(Body(file.fileno(), file.tell(), len(rest)))
+            bodies.append(SpooledBody(file.fileno(), file.tell(), len(rest)))
             try:
                 while rest:
                     rest = rest[file.write(rest) :]

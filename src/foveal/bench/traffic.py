@@ -11,7 +11,7 @@ import numpy as np
 
 from foveal.bench.client import Client
 from foveal.bench.reply import Reply, StreamError
-from foveal.bench.spool import Body
+from foveal.bench.spool import SpooledBody
 from foveal.errors import FovealError
 
 RETRY_SECONDS = 0.25
@@ -31,7 +31,7 @@ def arrival_times(count: int, rate: float, burstiness: float, seed: int) -> list
 
 async def send_all(
     client: Client,
-    bodies: Sequence[Body],
+    bodies: Sequence[SpooledBody],
     arrivals: Sequence[float],
     concurrency: int | None,
     on_reply: Callable[[], object],
@@ -39,7 +39,7 @@ async def send_all(
     """Sends each when it is due and a place is free. Returns the replies and the duration."""
     places = asyncio.Semaphore(concurrency or len(bodies))
 
-    async def send(body: Body, due: float) -> Reply:
+    async def send(body: SpooledBody, due: float) -> Reply:
         reply = await client.send(body, origin)
         reply.queue_time = max(0.0, reply.start - due)
         places.release()

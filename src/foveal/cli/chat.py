@@ -66,17 +66,17 @@ def run(arguments: argparse.Namespace) -> None:
     media = [read_part(source) for source in arguments.image]
 
     engine = open_engine(engine_options(arguments))
-    chosen: dict[str, Any] = {"max_tokens": None} | engine.intake.sampling_defaults | given
+    chosen: dict[str, Any] = {"max_tokens": None} | engine.builder.sampling_defaults | given
     chosen.setdefault("temperature", 1.0 if chosen.keys() & {"top_p", "top_k"} else 0.0)
     params = SamplingParams(**chosen, output_kind=RequestOutputKind.DELTA)
-    conversation = Conversation(engine, params, arguments.system_prompt, media)
+    conversation = ChatSession(engine, params, arguments.system_prompt, media)
     if arguments.question is None:
         _converse(conversation)
     else:
         conversation.ask(arguments.question)
 
 
-class Conversation:
+class ChatSession:
     def __init__(
         self, engine: "Engine", params: SamplingParams, system: str | None, media: list[Any]
     ) -> None:
@@ -117,7 +117,7 @@ class Conversation:
         self._messages, self.media = [*messages, {"role": "assistant", "content": answer}], []
 
 
-def _converse(conversation: Conversation) -> None:
+def _converse(conversation: ChatSession) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):

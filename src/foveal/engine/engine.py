@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import cast
 
 from foveal.backends.ops import BLOCK_TOKENS
-from foveal.engine.prefault import Headroom
+from foveal.engine.prefault import Prefaulter
 from foveal.engine.startup import Parts, start
-from foveal.engine.step_budget import Pacer
+from foveal.engine.step_budget import StepBudget
 from foveal.engine.view_dispatcher import ItemFailure
 from foveal.errors import InputError, ModelError, StepError
 from foveal.options import EngineOptions
@@ -45,19 +45,21 @@ class Engine:
     """Not thread-safe: one thread adds, aborts and steps."""
 
     def __init__(self, parts: Parts) -> None:
-        self.crew = parts.crew
-        self.crew.expect_progress()
-        weakref.finalize(self, self.crew.close)
-        self.intake = parts.intake
-        self.prompts = parts.intake.prompts
+        self.executor = parts.executor
+        self.executor.expect_progress()
+        weakref.finalize(self, self.executor.close)
+        self.builder = parts.builder
+        self.prompts = parts.builder.prompts
         self.max_running = parts.capacity.sequences
         self.observer = Observer()
         self.scheduler = Scheduler(parts.capacity)
-        self._encoder = parts.encoder
+        self._views = parts.encoder
         self._encoder_flops = parts.encoder_flops
         self._slice_flops = parts.slice_flops
-        self._pacer = Pacer()
-        self._headroom = Headroom(lambda block: parts.crew.call_all(Worker.commit_block, block)[0])
+        self._step_budget = StepBudget()
+        self._prefaulter = Prefaulter(
+            lambda block: parts.executor.call_all(Worker.commit_block, block)[0]
+        )
         self._requests: dict[str, Request] = {}
         self._owners: dict[Sequence, tuple[Request, Choice]] = {}
         self._changed: dict[str, Request] = {}  # Outlives a step that fails.
@@ -69,12 +71,12 @@ class Engine:
     @property
     def has_chores(self) -> bool:
         """Whether a step with no request would make the next one faster."""
-        return not self.busy and self._headroom.is_short(self.scheduler.pool)
+        return not self.busy and self._prefaulter.is_short(self.scheduler.pool)
 
     def add(
         self, request_id: str, prompt: Prompt, params: SamplingParams, priority: int = 0
     ) -> None:
-        self.submit(self.intake.request(request_id, prompt, params, priority))
+        self.submit(self.builder.request(request_id, prompt, params, priority))
 
     def submit(self, request: Request) -> None:
         if request.id in self._requests:
@@ -105,21 +107,21 @@ class Engine:
         The tower cuts its share short once `has_news`, so that a request or an abort need not wait.
         """
         if self.has_chores:
-            self._headroom.extend()
+            self._prefaulter.extend()
             return []
         try:
             self._step(has_news)
         except BaseException:
             # Blocks were published that may never have been written.
             self.scheduler.restart(self._owners)
-            if self._encoder:
-                self._encoder.clear()
+            if self._views:
+                self._views.clear()
             raise
         return self._take_outputs()
 
-    def embeddings(self, span: PlaceholderRange) -> Floats:
+    def embeddings(self, placeholder: PlaceholderRange) -> Floats:
         """Of an image or video that has been encoded, for as long as the cache keeps them."""
-        return self.crew.call(Worker.read_embeddings, {0: (span.key,)})[0]
+        return self.executor.call(Worker.read_embeddings, {0: (placeholder.key,)})[0]
 
     def cached_share(self, request: Request) -> float:
         """How much of the prompt it would not have to compute. Any thread may ask."""
@@ -128,7 +130,7 @@ class Engine:
         known = bisect.bisect(blocks, False, key=lambda i: not pool.holds(sequence.block_hash(i)))
         end, images = known * BLOCK_TOKENS, self.scheduler.images
         encoded = sum(
-            s.num_embeddings for s in sequence.spans if s.start >= end and s.key in images
+            s.num_embeddings for s in sequence.media if s.start >= end and s.key in images
         )
         return (end + encoded) / len(sequence.token_ids)
 
@@ -139,10 +141,10 @@ class Engine:
         self._drop_embeddings()
 
     def _step(self, has_news: Callable[[], object]) -> None:
-        running, pacer = self.scheduler.running, self._pacer
+        running, budget = self.scheduler.running, self._step_budget
         is_paced = any(self._owners[sequence][0].is_streaming for sequence in running)
-        batch = self.scheduler.schedule(pacer.prefill_tokens(len(running)) if is_paced else None)
-        deadline = time.monotonic() + (pacer.tower_seconds if is_paced else math.inf)
+        batch = self.scheduler.schedule(budget.prefill_tokens(len(running)) if is_paced else None)
+        deadline = time.monotonic() + (budget.tower_seconds if is_paced else math.inf)
         flops = self._slice_flops * (1 if is_paced else UNPACED_SLICES)
         try:
             self._encode_images(flops, until=lambda: has_news() or time.monotonic() > deadline)
@@ -155,19 +157,19 @@ class Engine:
     def _decode(self, batch: Batch) -> None:
         owners = [self._owners[sequence] for sequence, _ in batch]
         chunks = []
-        spare = self.scheduler.capacity.guessing_rows - sum(count for _, count in batch)
+        spare = self.scheduler.capacity.draft_rows - sum(count for _, count in batch)
         try:
             for (request, choice), (sequence, count) in zip(owners, batch, strict=True):
-                guesses = choice.guesses(spare) if count == sequence.num_pending else []
-                guesses = guesses and guesses[: self.scheduler.reserve(sequence, len(guesses))]
-                spare -= len(guesses)
-                chunks.append(request.chunk(choice, count, guesses))
+                drafts = choice.drafts(spare) if count == sequence.num_pending else []
+                drafts = drafts and drafts[: self.scheduler.reserve(sequence, len(drafts))]
+                spare -= len(drafts)
+                chunks.append(request.chunk(choice, count, drafts))
         except Exception as error:
             raise StepError([request.id]) from error
         start = time.monotonic()
         results = self._run(chunks, [request for request, _ in owners])
         tokens = sum(len(chunk.token_ids) for chunk in chunks)
-        self._pacer.record(tokens, time.monotonic() - start)
+        self._step_budget.record(tokens, time.monotonic() - start)
         self.observer.step(tokens)
         self.scheduler.complete(batch)
         try:
@@ -183,9 +185,9 @@ class Engine:
     def _run(self, chunks: list[Chunk], requests: list[Request]) -> list[ChunkResult]:
         """If the batch fails, each chunk runs alone, which gives the same bits."""
         try:
-            return self.crew.call_all(Worker.run, chunks)[0]
+            return self.executor.call_all(Worker.run, chunks)[0]
         except Exception as error:
-            if self.crew.failure:
+            if self.executor.failure:
                 raise
             if len(chunks) == 1:
                 raise StepError([requests[0].id]) from error
@@ -202,11 +204,11 @@ class Engine:
     def _encode_images(self, slice_flops: float, until: Callable[[], object]) -> None:
         self._drop_embeddings()
         images, left = self.scheduler.images, self._encoder_flops
-        while self._encoder and images.pending and left > 0:
+        while self._views and images.pending and left > 0:
             items = {key: cast(PlaceholderRange, s).item for key, s in images.pending.items()}
-            spent = self._encoder.advance(items, min(left, slice_flops))
-            for key in items.keys() & self._encoder.sizes.keys():
-                made, slots = self._encoder.sizes[key], images.pending[key].num_embeddings
+            spent = self._views.advance(items, min(left, slice_flops))
+            for key in items.keys() & self._views.sizes.keys():
+                made, slots = self._views.sizes[key], images.pending[key].num_embeddings
                 if made != slots:
                     problem = f"the model's encoder made {made} embeddings for {slots} slots"
                     raise ItemFailure(key) from ModelError(problem)
@@ -214,8 +216,8 @@ class Engine:
             left = 0 if until() else left - spent
 
     def _drop_embeddings(self) -> None:
-        if self._encoder:
-            self._encoder.drop(self.scheduler.images.take_dropped())
+        if self._views:
+            self._views.drop(self.scheduler.images.take_dropped())
 
     def _retire(self, choice: Choice) -> None:
         if self._owners.pop(choice.sequence, None):

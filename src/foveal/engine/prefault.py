@@ -11,7 +11,7 @@ from foveal.scheduler.block_pool import BlockPool
 MOST_BYTES = 256 << 20
 
 
-class Headroom:
+class Prefaulter:
     """As many fresh blocks as the last spell of work took, since the next may be like it."""
 
     def __init__(self, commit: Callable[[int], int]) -> None:

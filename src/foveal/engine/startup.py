@@ -9,24 +9,24 @@ from typing import Any, NamedTuple, TypeVar
 
 from foveal.constraints.grammars import Grammars
 from foveal.engine.generation_config import max_tokens_cap, read_eos_ids, read_sampling_defaults
-from foveal.engine.view_dispatcher import Encoder
+from foveal.engine.view_dispatcher import ViewDispatcher
 from foveal.errors import InputError
 from foveal.hub.settings import Settings
 from foveal.models import registered
 from foveal.options import EngineOptions
-from foveal.parallel.executor import Crew
+from foveal.parallel.executor import Executor
 from foveal.parallel.launch import launched
 from foveal.prompts.multimodal.media import PromptMedia
 from foveal.prompts.processor import PromptProcessor
-from foveal.requests.builder import Intake
+from foveal.requests.builder import RequestBuilder
 from foveal.requests.rules import Rules
 from foveal.scheduler.scheduler import Capacity
 from foveal.worker.devices import choose_device
 from foveal.worker.loading import locate_model, read_small_files, requested_threads, warn_of_adapter
 from foveal.worker.memory import MediaNeeds
-from foveal.worker.runner import Limits
+from foveal.worker.runner import RunnerConfig
 from foveal.worker.tower import Outline
-from foveal.worker.worker import Loaded, Worker
+from foveal.worker.worker import ModelInfo, Worker
 
 T = TypeVar("T")
 
@@ -34,14 +34,14 @@ STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 SEQUENCES = {"cpu": 64, "cuda": 256}
 EMBEDDING_CACHE_BYTES = 128 << 20
 SLICE_FLOPS_PER_THREAD = 2e9  # 5 to 40 ms.
-GUESSING_ROWS = 16  # A larger step is bound by its products, and a wrong guess is no longer free.
+DRAFT_ROWS = 16  # A larger step is bound by its products, and a wrong guess is no longer free.
 
 
 class Parts(NamedTuple):
-    intake: Intake  # The same for all replicas.
+    builder: RequestBuilder  # The same for all replicas.
     capacity: Capacity
-    crew: Crew
-    encoder: Encoder | None
+    executor: Executor
+    encoder: ViewDispatcher | None
     encoder_flops: float  # Per step.
     slice_flops: float  # Between two looks at the clock.
 
@@ -57,8 +57,8 @@ def start(options: EngineOptions) -> list[Parts]:
             raise InputError(f"{name} was given, but this model takes no images")
     orders = _loading_orders(options, folder, config)
 
-    with launched(Worker, options, requested_threads(options)) as crews:
-        model = _on_every_rank(crews, Worker.load, *orders)[0]
+    with launched(Worker, options, requested_threads(options)) as executors:
+        model = _on_every_rank(executors, Worker.load, *orders)[0]
         media, needs, embeddings = None, None, 0
         if processor and model.has_tower:
             media = PromptMedia(processor, tokenizer, model.width, options)
@@ -67,14 +67,12 @@ def start(options: EngineOptions) -> list[Parts]:
         tokens = options.max_num_batched_tokens or STEP_TOKENS[options.device]
         sequences = min(options.max_num_seqs or SEQUENCES[options.device], tokens)
         speculation = options.speculation
-        guessing_rows = (
-            min(tokens, max(GUESSING_ROWS, speculation.tokens + 1)) if speculation else 0
-        )
-        draws, length = max(sequences, guessing_rows), _max_length(options, model)
-        asked = Limits(tokens, sequences, length, 1, draws, options.screened_head)
-        plans = _on_every_rank(crews, Worker.plan, asked, needs)
-        limits = Limits(*map(min, zip(*plans, strict=True)))
-        _on_every_rank(crews, Worker.open, limits)
+        draft_rows = min(tokens, max(DRAFT_ROWS, speculation.tokens + 1)) if speculation else 0
+        draws, length = max(sequences, draft_rows), _max_length(options, model)
+        asked = RunnerConfig(tokens, sequences, length, 1, draws, options.screened_head)
+        plans = _on_every_rank(executors, Worker.plan, asked, needs)
+        limits = RunnerConfig(*map(min, zip(*plans, strict=True)))
+        _on_every_rank(executors, Worker.open, limits)
         blocks, length = limits.blocks, limits.length
 
         size = model.vocab_size
@@ -85,17 +83,23 @@ def start(options: EngineOptions) -> list[Parts]:
         rules = Rules(tokenizer, eos_ids, size, length, options.max_logprobs, grammars, speculation)
         prompts = PromptProcessor(tokenizer, media, size, length)
     cap = max_tokens_cap(options, sampling_defaults)
-    intake = Intake(prompts, rules, sampling_defaults, cap, options.seed)
+    builder = RequestBuilder(prompts, rules, sampling_defaults, cap, options.seed)
     capacity = Capacity(
-        tokens, sequences, blocks, embeddings, options.enable_prefix_caching, guessing_rows
+        tokens, sequences, blocks, embeddings, options.enable_prefix_caching, draft_rows
     )
     ranks = options.tensor_parallel_size
     lanes = ranks if options.mm_encoder_tp_mode == "data" else 1
     # The tower gets as much of a step as the decoder does.
     budgets = tokens * model.flops_per_token / ranks, SLICE_FLOPS_PER_THREAD * model.threads
     return [
-        Parts(intake, capacity, crew, Encoder(crew, lanes) if media else None, *budgets)
-        for crew in crews
+        Parts(
+            builder,
+            capacity,
+            executor,
+            ViewDispatcher(executor, lanes) if media else None,
+            *budgets,
+        )
+        for executor in executors
     ]
 
 
@@ -119,16 +123,18 @@ def _loading_orders(options: EngineOptions, folder: Path, config: Settings) -> t
     return replace(options, model=str(folder.resolve())) if is_folder else options, None, families
 
 
-def _on_every_rank(crews: Sequence[Crew], method: Callable[..., T], *arguments: Any) -> list[T]:
-    if len(crews) == 1:
-        return crews[0].call_all(method, *arguments)
-    pool = ThreadPoolExecutor(len(crews))
-    calls = [pool.submit(crew.call_all, method, *arguments) for crew in crews]
+def _on_every_rank(
+    executors: Sequence[Executor], method: Callable[..., T], *arguments: Any
+) -> list[T]:
+    if len(executors) == 1:
+        return executors[0].call_all(method, *arguments)
+    pool = ThreadPoolExecutor(len(executors))
+    calls = [pool.submit(executor.call_all, method, *arguments) for executor in executors]
     pool.shutdown(wait=False)  # An error or an interrupt should not wait for the other replicas.
     return [result for call in calls for result in call.result()]
 
 
-def _media_needs(media: PromptMedia, model: Loaded) -> tuple[MediaNeeds | None, int]:
+def _media_needs(media: PromptMedia, model: ModelInfo) -> tuple[MediaNeeds | None, int]:
     """The memory to set aside, and how many embeddings to cache."""
     if not (items := media.costliest()):
         return None, 0
@@ -143,7 +149,7 @@ def _media_needs(media: PromptMedia, model: Loaded) -> tuple[MediaNeeds | None, 
     ), embeddings
 
 
-def _max_length(options: EngineOptions, model: Loaded) -> int:
+def _max_length(options: EngineOptions, model: ModelInfo) -> int:
     if not isinstance(options.max_model_len, int):
         return model.default_length
     if options.max_model_len > model.context_length:

@@ -7,13 +7,13 @@ import math
 
 STEP_SECONDS = 0.35
 DECODER_SECONDS = 0.25
-FIRST_GUESS = 16
+FIRST_ROWS = 16
 MIN_PREFILL_TOKENS = 4
 
 
-class Pacer:
+class StepBudget:
     def __init__(self) -> None:
-        self._rows = FIRST_GUESS  # What fits in a step.
+        self._rows = FIRST_ROWS  # What fits in a step.
         self._quickest = math.inf  # About the time that it takes to read the weights.
         self._latest = 0.0
 

@@ -9,9 +9,9 @@ import numpy as np
 from foveal.errors import EngineError
 from foveal.media.views import View
 from foveal.models.processor import Item
-from foveal.parallel.executor import Crew
+from foveal.parallel.executor import Executor
 from foveal.worker.embeddings import Encoded
-from foveal.worker.worker import Task, Worker
+from foveal.worker.worker import ViewTask, Worker
 
 SAMPLED_BYTES = 509  # Of a view, to rule out most twins without reading it whole.
 
@@ -31,15 +31,15 @@ class _Progress:
     rows: dict[int, int] = field(default_factory=dict)  # Of the views that are done.
 
 
-class Encoder:
+class ViewDispatcher:
     """A lane is a whole tower: one rank's in `data` mode, or else that of all the ranks together.
 
     A lane that is free takes the largest view left of the oldest item, which balances their costs.
     """
 
-    def __init__(self, crew: Crew, lanes: int) -> None:
-        self._crew = crew
-        self._tasks: list[Task | None] = [None] * lanes
+    def __init__(self, executor: Executor, lanes: int) -> None:
+        self._executor = executor
+        self._tasks: list[ViewTask | None] = [None] * lanes
         self._started: dict[str, _Progress] = {}
         self._is_ready = True
         self.sizes: dict[str, int] = {}  # The embeddings of each item that is done.
@@ -51,7 +51,7 @@ class Encoder:
                 self._finish(key, len(item.embeddings), Worker.put_embeddings, item.embeddings)
         spent = 0.0
         while spent < flops and self._assign(items):
-            advances = self._crew.call_all(Worker.advance_view, flops - spent)
+            advances = self._executor.call_all(Worker.advance_view, flops - spent)
             for lane, (task, advance) in enumerate(zip(self._tasks, advances, strict=False)):
                 if task and advance.error:
                     raise ItemFailure(task.key) from advance.error
@@ -70,7 +70,7 @@ class Encoder:
         lanes = [lane for lane, task in enumerate(self._tasks) if task and task.key in keys]
         with contextlib.suppress(EngineError):  # Ranks that have stopped hold nothing.
             self._begin(dict.fromkeys(lanes))
-            self._crew.call_all(Worker.drop_embeddings, keys)
+            self._executor.call_all(Worker.drop_embeddings, keys)
 
     def clear(self) -> None:
         self.drop([*self._started, *self.sizes])
@@ -78,28 +78,30 @@ class Encoder:
     def _assign(self, items: Mapping[str, Item]) -> bool:
         """Gives the free lanes views. True if there is work that can start at once."""
         free = [lane for lane, task in enumerate(self._tasks) if task is None]
-        tasks: dict[int, Task | None] = {}
+        tasks: dict[int, ViewTask | None] = {}
         for key, item in items.items():
             if free and key not in self.sizes:
                 progress = self._started[key] = self._started.get(key) or _planned(item)
                 while free and progress.unassigned:
-                    tasks[free.pop(0)] = Task(key, progress.unassigned.pop())
+                    tasks[free.pop(0)] = ViewTask(key, progress.unassigned.pop())
         if tasks:
             self._begin(tasks)
         if not any(self._tasks):
             return False
-        self._is_ready = self._is_ready or all(self._crew.call_all(Worker.is_view_ready))
+        self._is_ready = self._is_ready or all(self._executor.call_all(Worker.is_view_ready))
         return self._is_ready
 
-    def _begin(self, tasks: Mapping[int, Task | None]) -> None:
-        arguments: dict[int, tuple[Task | None, View | None]] = {}
+    def _begin(self, tasks: Mapping[int, ViewTask | None]) -> None:
+        arguments: dict[int, tuple[ViewTask | None, View | None]] = {}
         for lane, task in tasks.items():
             self._tasks[lane], self._is_ready = task, False
             view = self._started[task.key].item.views[task.view] if task else None
-            arguments |= dict.fromkeys(range(lane, self._crew.size, len(self._tasks)), (task, view))
-        self._crew.call(Worker.begin_view, arguments)
+            arguments |= dict.fromkeys(
+                range(lane, self._executor.size, len(self._tasks)), (task, view)
+            )
+        self._executor.call(Worker.begin_view, arguments)
 
-    def _count(self, task: Task, rows: int) -> None:
+    def _count(self, task: ViewTask, rows: int) -> None:
         progress = self._started[task.key]
         progress.rows[task.view] = rows
         if progress.rows.keys() >= set(progress.twins):
@@ -110,9 +112,9 @@ class Encoder:
     def _finish(self, key: str, size: int, method: Callable[..., None], source: object) -> None:
         self.sizes[key] = size  # Even if it fails, some rank may have something to drop.
         try:
-            self._crew.call_all(method, key, source)
+            self._executor.call_all(method, key, source)
         except Exception as error:
-            if self._crew.failure:
+            if self._executor.failure:
                 raise
             raise ItemFailure(key) from error
 

@@ -39,7 +39,7 @@ class Link(Protocol):
         """This also ends a `send` or `receive` in another thread."""
 
 
-class Crew(ABC):
+class Executor(ABC):
     size = 1
     failure: str | None = None  # Why it has stopped, for good.
 
@@ -60,7 +60,7 @@ class Crew(ABC):
         """Ends its processes."""
 
 
-class Solo(Crew):
+class InProcessExecutor(Executor):
     """One rank, in this process."""
 
     def __init__(self, rank: Rank) -> None:
@@ -73,7 +73,7 @@ class Solo(Crew):
         return self.rank.progress()
 
 
-class RemoteCrew(Crew):
+class RemoteExecutor(Executor):
     """If one rank dies or hangs, it ends them all.
 
     An error that leaves no rank waiting in a collective leaves them in step, and is just raised.
@@ -87,7 +87,7 @@ class RemoteCrew(Crew):
         self._owner = os.getpid()
         self._closing, self._closed = threading.Lock(), threading.Event()
         # An interrupt cannot leave a call half sent or unanswered if another thread makes it.
-        self._caller = ThreadPoolExecutor(1, "foveal-crew")
+        self._caller = ThreadPoolExecutor(1, "foveal-executor")
         self._watcher = threading.Thread(target=self._watch, name="foveal-watch", daemon=True)
         self._watcher.start()
 

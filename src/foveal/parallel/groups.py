@@ -10,56 +10,60 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from foveal.backends.native.shared_memory import Board
+from foveal.backends.native.shared_memory import SharedMemoryGroup
 from foveal.backends.ops import Group
 from foveal.errors import InputError
-from foveal.parallel.placement import Seat
+from foveal.parallel.placement import Placement
 from foveal.utils.arrays import Floats
 from foveal.utils.extras import needs_extra
 
-MEETING_TIME = timedelta(minutes=2)
-# A slow rank is no fault, and one that hangs is noticed by its crew.
+RENDEZVOUS_TIME = timedelta(minutes=2)
+# A slow rank is no fault, and one that hangs is noticed by its executor.
 COLLECTIVE_TIME = timedelta(days=7)
 
 
-class Invitation(NamedTuple):
+class RendezvousAddress(NamedTuple):
     place: str  # A file to map, or else the first rank's address.
     port: int | None = None
 
 
-class Meeting:
+class Rendezvous:
     """The first rank invites, and then all join."""
 
-    def __init__(self, seat: Seat) -> None:
-        self._rank, self._size, self._address = seat.rank, seat.size, seat.site.address
-        self._gpu = seat.hardware.gpu
+    def __init__(self, placement: Placement) -> None:
+        self._rank, self._size, self._address = (
+            placement.rank,
+            placement.size,
+            placement.host_info.address,
+        )
+        self._gpu = placement.hardware.gpu
         self._store: Any = None
 
-    def invite(self, is_one_host: bool) -> Invitation:
+    def host_rendezvous(self, is_one_host: bool) -> RendezvousAddress:
         if is_one_host and self._gpu is None and hasattr(os, "memfd_create"):
             # It has no name, so it goes with the last process that holds it, however that ends.
-            file = os.memfd_create("foveal-board")
-            os.ftruncate(file, Board.size_in_bytes(self._size))
-            return Invitation(f"/proc/{os.getpid()}/fd/{file}")
+            file = os.memfd_create("foveal-ranks")
+            os.ftruncate(file, SharedMemoryGroup.size_in_bytes(self._size))
+            return RendezvousAddress(f"/proc/{os.getpid()}/fd/{file}")
         # Left to itself, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
         listener = socket.create_server((self._address, 0), family=family)
-        invitation = Invitation(self._address, listener.getsockname()[1])
+        address = RendezvousAddress(self._address, listener.getsockname()[1])
         self._store = _distributed().TCPStore(
-            *invitation,
+            *address,
             is_master=True,
-            timeout=MEETING_TIME,
+            timeout=RENDEZVOUS_TIME,
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
-        return invitation
+        return address
 
-    def join(self, invitation: Invitation) -> Group:
-        if invitation.port is None:
-            with open(invitation.place, "r+b") as file:
+    def join(self, address: RendezvousAddress) -> Group:
+        if address.port is None:
+            with open(address.place, "r+b") as file:
                 memory = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
-            return Board(memory, self._rank, self._size)
-        store = self._store or _distributed().TCPStore(*invitation, timeout=MEETING_TIME)
+            return SharedMemoryGroup(memory, self._rank, self._size)
+        store = self._store or _distributed().TCPStore(*address, timeout=RENDEZVOUS_TIME)
         if self._gpu is None:
             return Gloo(store, self._rank, self._size, self._address)
         from foveal.parallel.nccl import Nccl

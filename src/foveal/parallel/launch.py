@@ -1,4 +1,4 @@
-"""Starts the ranks of every replica, seats them, and has each replica's ranks meet."""
+"""Starts the ranks of every replica, placements them, and has each replica's ranks meet."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -6,17 +6,19 @@ from types import ModuleType
 
 from foveal.errors import InputError
 from foveal.options import EngineOptions
-from foveal.parallel.executor import Crew, Link, RemoteCrew, Solo
-from foveal.parallel.placement import Hardware, divide_cores, seat_ranks
+from foveal.parallel.executor import Executor, InProcessExecutor, Link, RemoteExecutor
+from foveal.parallel.placement import Hardware, divide_cores, place_ranks
 from foveal.parallel.rank import Rank
 from foveal.utils.extras import needs_extra
 
 
 @contextmanager
-def launched(kind: type[Rank], options: EngineOptions, threads: int | None) -> Iterator[list[Crew]]:
-    """A crew for each replica. They go on after the block, unless it raises."""
+def launched(
+    kind: type[Rank], options: EngineOptions, threads: int | None
+) -> Iterator[list[Executor]]:
+    """A executor for each replica. They go on after the block, unless it raises."""
     if options.distributed_executor_backend == "uni":
-        yield [Solo(kind())]
+        yield [InProcessExecutor(kind())]
         return
     size, replicas = options.tensor_parallel_size, options.data_parallel_size
     start = _on_ray if options.distributed_executor_backend == "ray" else _on_this_host
@@ -26,11 +28,13 @@ def launched(kind: type[Rank], options: EngineOptions, threads: int | None) -> I
             on_failure.callback(link.kill)
             links.append(link)
             hardware.append(own)
-        crews: list[Crew] = [RemoteCrew(links[i : i + size]) for i in range(0, len(links), size)]
-        for crew in crews:
-            on_failure.callback(crew.close)
-        _assemble(crews, hardware, size)
-        yield crews
+        executors: list[Executor] = [
+            RemoteExecutor(links[i : i + size]) for i in range(0, len(links), size)
+        ]
+        for executor in executors:
+            on_failure.callback(executor.close)
+        _assemble(executors, hardware, size)
+        yield executors
         on_failure.pop_all()
 
 
@@ -69,14 +73,16 @@ def _on_ray(
             yield actor, own
 
 
-def _assemble(crews: Sequence[Crew], hardware: Sequence[Hardware], size: int) -> None:
-    seats = seat_ranks(
-        [site for crew in crews for site in crew.call_all(Rank.site)], hardware, size
+def _assemble(executors: Sequence[Executor], hardware: Sequence[Hardware], size: int) -> None:
+    placements = place_ranks(
+        [host_info for executor in executors for host_info in executor.call_all(Rank.host_info)],
+        hardware,
+        size,
     )
-    for number, crew in enumerate(crews):
-        own = seats[number * size : (number + 1) * size]
-        crew.call(Rank.sit, {seat.rank: (seat,) for seat in own})
+    for number, executor in enumerate(executors):
+        own = placements[number * size : (number + 1) * size]
+        executor.call(Rank.take_placement, {placement.rank: (placement,) for placement in own})
         if size > 1:
-            is_one_host = len({seat.site.host for seat in own}) == 1
-            [invitation] = crew.call(Rank.invite, {0: (is_one_host,)})
-            crew.call_all(Rank.join, invitation)
+            is_one_host = len({placement.host_info.host for placement in own}) == 1
+            [address] = executor.call(Rank.host_rendezvous, {0: (is_one_host,)})
+            executor.call_all(Rank.join, address)

@@ -14,7 +14,7 @@ from foveal.utils import host
 BINDING = "VLLM_CPU_OMP_THREADS_BIND"
 
 
-class Site(NamedTuple):
+class HostInfo(NamedTuple):
     """Where a rank's process has started."""
 
     host: str
@@ -28,21 +28,25 @@ class Hardware(NamedTuple):
     gpu: int | None = None  # Among those that its process sees.
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     rank: int
     size: int
     hardware: Hardware
-    site: Site
+    host_info: HostInfo
     neighbours: int  # The ranks on its host, of all replicas, itself included.
     speaks: bool  # Only one rank shows notices and progress.
 
 
-def seat_ranks(sites: Sequence[Site], hardware: Sequence[Hardware], size: int) -> list[Seat]:
+def place_ranks(
+    hosts: Sequence[HostInfo], hardware: Sequence[Hardware], size: int
+) -> list[Placement]:
     """Of all replicas, each of which has `size` ranks."""
-    neighbours = Counter(site.host for site in sites)
+    neighbours = Counter(host_info.host for host_info in hosts)
     return [
-        Seat(number % size, size, own, site, neighbours[site.host], speaks=number == 0)
-        for number, (site, own) in enumerate(zip(sites, hardware, strict=True))
+        Placement(
+            number % size, size, own, host_info, neighbours[host_info.host], speaks=number == 0
+        )
+        for number, (host_info, own) in enumerate(zip(hosts, hardware, strict=True))
     ]
 
 

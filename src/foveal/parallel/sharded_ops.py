@@ -4,7 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from foveal.backends.ops import Activation, Group, Input, Job, Matrix, Ops, Replay, Rows, Tensor
+from foveal.backends.ops import (
+    Activation,
+    Deferred,
+    Group,
+    Input,
+    Matrix,
+    Ops,
+    Replay,
+    Rows,
+    Tensor,
+)
 
 
 @dataclass(frozen=True)
@@ -59,5 +69,5 @@ class _ShardedOps:
     def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> Replay:
         return self._ops.record(lambda ops, *x: function(sharded(ops, self._group), *x), *inputs)
 
-    def defer(self, function: Callable[[Ops], Tensor]) -> Job:
+    def defer(self, function: Callable[[Ops], Tensor]) -> Deferred:
         return self._ops.defer(lambda ops: function(sharded(ops, self._group)))

@@ -13,7 +13,7 @@ from foveal.prompts.chat import ChatOptions, ChatRenderer
 from foveal.prompts.guard import unmarked
 from foveal.prompts.length import require_bounded, require_may_fit, too_long
 from foveal.prompts.multimodal.media import PromptMedia
-from foveal.prompts.multimodal.placeholders import Loaded, PlaceholderRange, Positions, locate
+from foveal.prompts.multimodal.placeholders import LoadedItem, PlaceholderRange, Positions, locate
 from foveal.prompts.multimodal.sources import Sources, prompt_sources, require_modality
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.utils import checks
@@ -37,12 +37,12 @@ class Prompt:
 
     @property
     def media_bytes(self) -> int:
-        return sum(span.item.nbytes for span in self.media)
+        return sum(placeholder.item.nbytes for placeholder in self.media)
 
     @cached_property
     def positions(self) -> Positions | None:
         """None if each token's position is its index."""
-        placed = any(span.item.positions is not None for span in self.media)
+        placed = any(placeholder.item.positions is not None for placeholder in self.media)
         return Positions(self.media) if placed else None
 
 
@@ -134,7 +134,7 @@ class PromptProcessor:
             require_modality(modality, self._placeholders)
         if isinstance(body, str) and self._must_fit and tokenization.keep_last is None:
             require_may_fit(body, self.tokenizer.encode, self._max_length)
-        items: list[Loaded] = []
+        items: list[LoadedItem] = []
         if self.media:
             body, items = self.media.expand(body, sources, overrides, self._max_length, salt)
         elif overrides:

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from foveal.media.limits import JSON_VALUES
 from foveal.protocols import dialects
-from foveal.protocols.errors import Refusal
+from foveal.protocols.errors import APIError
 from foveal.utils.json_text import without_half_pairs
 from foveal.utils.notices import warn_once
 
@@ -28,12 +28,12 @@ class Body(BaseModel):
         # A value of two bytes takes a hundred once it is parsed. This counts too many, but quickly.
         if len(text) > (most := JSON_VALUES.value) and sum(map(text.count, b",[{")) > most:
             excess = f"the body has over {most} commas and brackets, the {JSON_VALUES.variable}"
-            raise Refusal(excess, status=413)
+            raise APIError(excess, status=413)
         try:
             return cls.model_validate_json(text.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as error:
             if error.error_count() > MAX_PROBLEMS:
-                raise Refusal(f"the body has {error.error_count()} invalid values") from None
+                raise APIError(f"the body has {error.error_count()} invalid values") from None
             problems = error.errors(include_url=False, include_input=False)
         if problems[0]["type"] == "json_invalid" and (whole := without_half_pairs(text)) != text:
             return cls.parse(whole)
@@ -44,7 +44,7 @@ class Body(BaseModel):
             key=lambda p: (len(p["loc"]), not p["type"].endswith("_type")),
         )
         path = ".".join(str(p) for p in problem["loc"] if not _names_a_type(p)) or "the body"
-        raise Refusal(f"{path}: {problem['msg']}", str(field[0]) if field else None)
+        raise APIError(f"{path}: {problem['msg']}", str(field[0]) if field else None)
 
     @model_validator(mode="before")
     @classmethod

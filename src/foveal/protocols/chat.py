@@ -10,29 +10,29 @@ from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.parsers.splitter import Piece, Splitter
 from foveal.protocols.bodies import ChatBody, Tool
 from foveal.protocols.conversations import prepare_chat
-from foveal.protocols.endpoint import Choice, Route, Served
-from foveal.protocols.errors import Refusal
+from foveal.protocols.endpoint import Choice, Endpoint, ServedModel
+from foveal.protocols.errors import APIError
 from foveal.protocols.sampling import constraint, sampling_params
 from foveal.protocols.tool_choice import plan_tools
-from foveal.serving.pools import lane_of_chat
+from foveal.serving.pools import pool_of_chat
 
 
-class Chat(Route):
+class Chat(Endpoint):
     ID_PREFIX = "chatcmpl"
     OBJECT, CHUNK_OBJECT = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, served: Served, body: ChatBody, request_id: str | None) -> None:
+    def __init__(self, served: ServedModel, body: ChatBody, request_id: str | None) -> None:
         super().__init__(served, body, request_id)
-        intake = served.service.intake
+        builder = served.client.builder
         self._asked = body
-        self._reasoning = intake.rules.grammars.reasoning
+        self._reasoning = builder.rules.grammars.reasoning
         self._splitters: dict[int, Splitter] = {}
         self._calls, asked = plan_tools(served, body, constraint(body))
-        self.prepares = [partial(prepare_chat, served, body, intake.prompts)]
-        self.lane = lane_of_chat(body.messages)
+        self.prepares = [partial(prepare_chat, served, body, builder.prompts)]
+        self.pool = pool_of_chat(body.messages)
 
         if body.top_logprobs and not body.logprobs:
-            raise Refusal("top_logprobs needs logprobs", "top_logprobs")
+            raise APIError("top_logprobs needs logprobs", "top_logprobs")
         settled: dict[str, Any] = {"logprobs": body.top_logprobs if body.logprobs else None}
         if asked:
             self.constraint_field, settled["structured_outputs"] = asked
@@ -40,7 +40,7 @@ class Chat(Route):
         if not markers.isdisjoint(self.tokenizer.all_special_tokens):
             settled["skip_special_tokens"] = False
         try:
-            self.params = sampling_params(body, intake, None, **settled)
+            self.params = sampling_params(body, builder, None, **settled)
         except InputError as error:
             error.param = "top_logprobs" if error.param == "logprobs" else error.param
             raise

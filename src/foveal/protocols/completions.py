@@ -6,29 +6,29 @@ from typing import Any
 from foveal.outputs import CompletionOutput, Logprobs, RequestOutput
 from foveal.prompts.processor import Prompt
 from foveal.protocols.bodies import CompletionBody
-from foveal.protocols.endpoint import Choice, Route, Served
-from foveal.protocols.errors import Refusal
+from foveal.protocols.endpoint import Choice, Endpoint, ServedModel
+from foveal.protocols.errors import APIError
 from foveal.protocols.sampling import constraint, sampling_params
-from foveal.serving.pools import lane_of_text
+from foveal.serving.pools import pool_of_text
 from foveal.utils import checks
 
 DEFAULT_MAX_TOKENS = 16
 
 
-class Completions(Route):
+class Completions(Endpoint):
     ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, served: Served, body: CompletionBody, request_id: str | None) -> None:
+    def __init__(self, served: ServedModel, body: CompletionBody, request_id: str | None) -> None:
         super().__init__(served, body, request_id)
         self._asked = body
         self._offsets: dict[int, int] = {}  # Of the choices that have begun.
         if not body.prompt:
-            raise Refusal("the prompt is empty", "prompt")
+            raise APIError("the prompt is empty", "prompt")
         is_one = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
         prompts: list[Any] = [body.prompt] if is_one else list(body.prompt)
         self.prepares = [partial(self._prepare, prompt) for prompt in prompts]
-        self.lane = lane_of_text(max(map(len, prompts)))
+        self.pool = pool_of_text(max(map(len, prompts)))
 
         settled: dict[str, Any] = {"logprobs": body.logprobs}
         if asked := constraint(body):
@@ -39,7 +39,7 @@ class Completions(Route):
         self._only_echoes = body.echo and body.max_tokens == 0
         if self._only_echoes:
             settled["max_tokens"] = 1
-        self.params = sampling_params(body, served.service.intake, DEFAULT_MAX_TOKENS, **settled)
+        self.params = sampling_params(body, served.client.builder, DEFAULT_MAX_TOKENS, **settled)
 
     def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
         body, is_first = self._asked, index not in self._offsets
@@ -77,5 +77,5 @@ class Completions(Route):
         key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
         fields = {key: prompt, "cache_salt": self._asked.cache_salt}
         with checks.about("prompt"):
-            prompts = self._served.service.intake.prompts
+            prompts = self._served.client.builder.prompts
             return prompts.from_prompt(fields, None, self._asked.tokenization)

@@ -6,18 +6,18 @@ from foveal.prompts.chat import ChatOptions
 from foveal.prompts.multimodal.media import frame_options
 from foveal.prompts.processor import Prompt, PromptProcessor
 from foveal.protocols.bodies import Conversation
-from foveal.protocols.endpoint import Served
-from foveal.protocols.errors import Refusal
+from foveal.protocols.endpoint import ServedModel
+from foveal.protocols.errors import APIError
 from foveal.utils import checks
 
 
-def prepare_chat(served: Served, body: Conversation, prompts: PromptProcessor) -> Prompt:
+def prepare_chat(served: ServedModel, body: Conversation, prompts: PromptProcessor) -> Prompt:
     flags = served.options
     if body.chat_template not in (None, *prompts.tokenizer.templates):
         if not flags.trust_request_chat_template:
-            raise Refusal("chat_template needs --trust-request-chat-template", "chat_template")
+            raise APIError("chat_template needs --trust-request-chat-template", "chat_template")
         if "{" not in str(body.chat_template):  # It would be taken for a path.
-            raise Refusal("chat_template is not Jinja", "chat_template")
+            raise APIError("chat_template is not Jinja", "chat_template")
     media = _media_options(served, body)
     with checks.about("messages"):
         options = ChatOptions(
@@ -31,19 +31,19 @@ def prepare_chat(served: Served, body: Conversation, prompts: PromptProcessor) -
         return prompts.from_chat(body.messages, options, media, body.tokenization, body.cache_salt)
 
 
-def _media_options(served: Served, body: Conversation) -> dict[str, Any]:
+def _media_options(served: ServedModel, body: Conversation) -> dict[str, Any]:
     with checks.about("media_io_kwargs"):
         options = frame_options(body.media_io_kwargs) | body.mm_processor_kwargs
     if body.max_image_tokens:
         options["max_image_tokens"] = body.max_image_tokens
-    media = served.service.intake.prompts.media
+    media = served.client.builder.prompts.media
     if options and media and not served.options.trust_request_mm_kwargs:
         with checks.about("mm_processor_kwargs"):
             media.require_bounded(options)
     return options
 
 
-def _template_variables(served: Served, body: Conversation) -> dict[str, Any]:
+def _template_variables(served: ServedModel, body: Conversation) -> dict[str, Any]:
     implied: dict[str, dict[str, Any]] = {}
     if body.documents:
         implied["documents"] = {"documents": body.documents}
@@ -54,9 +54,9 @@ def _template_variables(served: Served, body: Conversation) -> dict[str, Any]:
         }
     variables = dict(served.options.default_chat_template_kwargs or {})
     for field, values in implied.items():
-        template = served.service.intake.prompts.tokenizer.template(body.chat_template, body.tools)
+        template = served.client.builder.prompts.tokenizer.template(body.chat_template, body.tools)
         if any(map(template.uses, values)):
             variables |= values
         elif values.get("enable_thinking", True):  # A model that cannot think does not.
-            raise Refusal(f"this model's chat template has no place for {field}", field)
+            raise APIError(f"this model's chat template has no place for {field}", field)
     return variables | body.chat_template_kwargs

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from foveal.protocols.errors import Refusal
+from foveal.protocols.errors import APIError
 
 # Ollama and SGLang nest the sampling fields, and raw JSON often copies the OpenAI client's keyword.
 GROUPS = ("options", "sampling_params", "extra_body")
@@ -69,7 +69,7 @@ def translated(fields: dict[str, Any]) -> dict[str, Any]:
             _our_value(name, value) if name in SYNONYMS else value,
         )
         if value is not None and value not in [ours.setdefault(own, value)]:  # NaN is itself here.
-            raise Refusal(f"{own} is given twice with different values, once as {name}", own)
+            raise APIError(f"{own} is given twice with different values, once as {name}", own)
     if ours.pop("do_sample", True) is False:
         ours["temperature"] = 0
     if ours.get("repetition_penalty", 1) == 1:
@@ -79,10 +79,10 @@ def translated(fields: dict[str, Any]) -> dict[str, Any]:
 
 def require_nothing_asked(name: str, value: object, generates: bool) -> None:
     if generates and name in OF_ANOTHER_ROUTE and value:
-        raise Refusal(f"{name} is not a field of this route", name)
+        raise APIError(f"{name} is not a field of this route", name)
     if name in REFUSED and value not in ("", [], {}, *REFUSED[name]):
         remedy = "; use tools and tool_choice" if name.startswith("function") else ""
-        raise Refusal(f"{name} is not supported{remedy}", name)
+        raise APIError(f"{name} is not supported{remedy}", name)
 
 
 def _our_value(name: str, value: Any) -> Any:
@@ -98,7 +98,7 @@ def _our_value(name: str, value: Any) -> Any:
 def _effort(name: str, value: Any) -> Any:
     if isinstance(value, Mapping):
         if len(value) > 1 or value.keys().isdisjoint(("effort", "enabled", "type")):
-            raise Refusal(f"{name} can only turn thinking on or off, or set its effort", name)
+            raise APIError(f"{name} can only turn thinking on or off, or set its effort", name)
         [value] = value.values()
     if value in (False, "disabled"):
         return "none"

@@ -15,13 +15,13 @@ from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.parsers.tool_calls import call_format
 from foveal.prompts.processor import Prompt
 from foveal.protocols.bodies import Generation, StreamOptions
-from foveal.protocols.errors import Refusal
+from foveal.protocols.errors import APIError
 from foveal.protocols.logprobs import LogprobWriter
 from foveal.sampling_params import SamplingParams
 from foveal.server.options import ServerOptions
-from foveal.server.transport import Wire, to_json, to_json_in_pieces
-from foveal.serving.client import Service, Ticket
-from foveal.serving.pools import Lane
+from foveal.server.transport import ResponseWriter, to_json, to_json_in_pieces
+from foveal.serving.client import EngineClient, Submission
+from foveal.serving.pools import Pool
 
 logger = logging.getLogger("foveal")
 
@@ -34,22 +34,22 @@ LARGE_REPLY = 4096
 NULL_FIELDS = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params"))
 
 
-class Served:
+class ServedModel:
     """The model, as the routes see it."""
 
-    def __init__(self, service: Service, options: ServerOptions) -> None:
-        self.service = service
+    def __init__(self, client: EngineClient, options: ServerOptions) -> None:
+        self.client = client
         self.options = options
-        self.names = options.served_model_name or [service.model]
-        self.calls = call_format(service.intake.prompts.tokenizer, options.tool_call_parser)
+        self.names = options.served_model_name or [client.model]
+        self.calls = call_format(client.builder.prompts.tokenizer, options.tool_call_parser)
 
     def require_model(self, name: str | None) -> None:
         if name and name not in self.names:
             problem = f"the model {name[:200]!r} does not exist; this server has {self.names[0]!r}"
-            raise Refusal(problem, "model", 404)
+            raise APIError(problem, "model", 404)
 
 
-class Route(ABC):
+class Endpoint(ABC):
     """One request. A whole reply is made by the same code as a chunk, from one large delta."""
 
     ID_PREFIX: ClassVar[str]
@@ -61,11 +61,11 @@ class Route(ABC):
     prepares: Sequence[Callable[[], Prompt]]
     params: SamplingParams
     constraint_field: str | None = None
-    lane: Lane = "text"
+    pool: Pool = "text"
 
-    def __init__(self, served: Served, body: Generation, request_id: str | None) -> None:
+    def __init__(self, served: ServedModel, body: Generation, request_id: str | None) -> None:
         if body.stream_options and not body.stream:
-            raise Refusal("stream_options needs stream", "stream_options")
+            raise APIError("stream_options needs stream", "stream_options")
         self._served = served
         self._body = body
         self._stream_options = body.stream_options or StreamOptions()
@@ -73,7 +73,7 @@ class Route(ABC):
         self._created = int(time.time())
         self._seen: dict[int, RequestOutput] = {}  # The latest output of each prompt.
         self._completion_tokens = 0  # In the choices that have been written.
-        self.tokenizer = served.service.intake.prompts.tokenizer
+        self.tokenizer = served.client.builder.prompts.tokenizer
         self.logprobs = LogprobWriter(self.tokenizer, body.return_tokens_as_token_ids)
 
     @abstractmethod
@@ -91,12 +91,12 @@ class Route(ABC):
     def completion_tokens(self, delta: CompletionOutput) -> int:
         return len(delta.token_ids)
 
-    async def respond(self, wire: Wire) -> None:
+    async def respond(self, writer: ResponseWriter) -> None:
         if not self._body.stream:
-            await wire.reply(await self.reply(to_json_in_pieces))
+            await writer.reply(await self.reply(to_json_in_pieces))
             return
-        async with wire.streaming(), self._running() as outputs:
-            await wire.start()
+        async with writer.streaming(), self._running() as outputs:
+            await writer.start()
             async for output in outputs:
                 if self._is_large([output]):
                     events = await asyncio.to_thread(
@@ -105,9 +105,9 @@ class Route(ABC):
                 else:
                     events = [*map(to_json, self._chunks(output))]
                 for event in events:
-                    await wire.event(event)
+                    await writer.event(event)
             if self._stream_options.include_usage:
-                await wire.event(to_json(self._frame(self.CHUNK_OBJECT, [], with_usage=True)))
+                await writer.event(to_json(self._frame(self.CHUNK_OBJECT, [], with_usage=True)))
 
     async def reply(self, convert: Callable[[dict[str, Any]], T]) -> T:
         """Of a request that does not stream."""
@@ -120,18 +120,18 @@ class Route(ABC):
     @asynccontextmanager
     async def _running(self) -> AsyncIterator[AsyncIterator[RequestOutput]]:
         number, body = next(self._numbers), self._body
-        tickets = [
-            Ticket(f"{number}-{place}", prepare, self.params, body.priority, self.lane)
+        submissions = [
+            Submission(f"{number}-{place}", prepare, self.params, body.priority, self.pool)
             for place, prepare in enumerate(self.prepares)
         ]
         if self._served.options.enable_log_requests:
             logger.info("request %a: %a", self._id, self.params)
         async with AsyncExitStack() as stack:
             try:
-                outputs = await stack.enter_async_context(self._served.service.start(tickets))
+                outputs = await stack.enter_async_context(self._served.client.start(submissions))
             except InputError as error:
                 if error.param == "structured_outputs":
-                    raise Refusal(
+                    raise APIError(
                         f"{self.constraint_field}: {error}", self.constraint_field
                     ) from None
                 raise
@@ -180,12 +180,14 @@ class Route(ABC):
             self._completion_tokens += self.completion_tokens(delta)
             yield self.choice(index, output, delta)
 
-    def _no_token(self) -> Refusal:
+    def _no_token(self) -> APIError:
         rules = ("allowed_token_ids", "bad_words")
         field = self.constraint_field or next((r for r in rules if getattr(self.params, r)), None)
         if field:
-            return Refusal(f"{field} left no token to choose, or grew too complex to follow", field)
-        return Refusal("the model's logits are not finite", status=500)
+            return APIError(
+                f"{field} left no token to choose, or grew too complex to follow", field
+            )
+        return APIError("the model's logits are not finite", status=500)
 
     def _frame(self, kind: str, choices: list[Any], with_usage: bool) -> dict[str, Any]:
         frame = {

@@ -8,15 +8,15 @@ TYPES = {404: "NotFoundError", 429: "RateLimitError", 503: "ServiceUnavailableEr
 RETRY_SECONDS = 1
 
 
-class Refusal(Exception):
+class APIError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400) -> None:
         super().__init__(message)
         self.param = param
         self.status = status
 
     @classmethod
-    def of(cls, error: Exception) -> "Refusal":
-        if isinstance(error, Refusal):
+    def of(cls, error: Exception) -> "APIError":
+        if isinstance(error, APIError):
             return error
         if isinstance(error, InputError):
             return cls(str(error), error.param)

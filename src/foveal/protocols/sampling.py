@@ -5,8 +5,8 @@ from typing import Any
 
 from foveal.errors import InputError
 from foveal.protocols.bodies import Generation, ResponseFormat, Sampling
-from foveal.protocols.errors import Refusal
-from foveal.requests.builder import Intake
+from foveal.protocols.errors import APIError
+from foveal.requests.builder import RequestBuilder
 from foveal.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
 from foveal.structured_outputs import StructuredOutputsParams
 from foveal.utils import checks
@@ -16,7 +16,7 @@ Constraint = tuple[str, StructuredOutputsParams]
 
 
 def sampling_params(
-    body: Generation, intake: Intake, max_tokens: int | None, /, **settled: Any
+    body: Generation, builder: RequestBuilder, max_tokens: int | None, /, **settled: Any
 ) -> SamplingParams:
     """The model's defaults fill in what the body omits. `max_tokens` is the last resort."""
     given = {k: v for k in Sampling.model_fields if (v := getattr(body, k)) not in (None, "", [])}
@@ -26,7 +26,7 @@ def sampling_params(
         given["max_tokens"] = body.max_completion_tokens
     if body.logprob_token_ids:
         if settled["logprobs"] is None:
-            raise Refusal("logprob_token_ids needs logprobs", "logprob_token_ids")
+            raise APIError("logprob_token_ids needs logprobs", "logprob_token_ids")
         settled["logprobs"] = None  # They take the place of the likeliest tokens.
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
     try:
@@ -35,10 +35,10 @@ def sampling_params(
             rule = checks.mapping("repetition_detection", body.repetition_detection, keys)
             with checks.about("repetition_detection"):
                 given["repetition_detection"] = RepetitionDetectionParams(**rule)
-        chosen = {"max_tokens": max_tokens, **intake.sampling_defaults, **given, **settled}
-        if cap := intake.max_tokens_cap:
+        chosen = {"max_tokens": max_tokens, **builder.sampling_defaults, **given, **settled}
+        if cap := builder.max_tokens_cap:
             chosen["max_tokens"] = min(chosen["max_tokens"], cap)
-        return intake.rules.checked(SamplingParams(**chosen, output_kind=kind))
+        return builder.rules.checked(SamplingParams(**chosen, output_kind=kind))
     except InputError as error:
         # Each of these messages starts with its field, or nearly.
         words = re.findall(r"\w+", str(error))
@@ -62,7 +62,7 @@ def constraint(body: Generation) -> Constraint | None:
         else:
             asked["structured_outputs"] = body.structured_outputs
     if len(asked) > 1:
-        raise Refusal(f"{' and '.join(asked)} cannot go together", next(iter(asked)))
+        raise APIError(f"{' and '.join(asked)} cannot go together", next(iter(asked)))
     for field, form in asked.items():
         with checks.about(field):
             return field, StructuredOutputsParams.from_mapping(field, settings | form)
@@ -74,18 +74,20 @@ def _from_format(format_: ResponseFormat) -> dict[str, Any] | None:
     if format_.type == "structural_tag":
         return {"structural_tag": others}
     if unknown := others.keys() - {"name", "description", "strict"}:
-        raise Refusal(f"response_format does not support {min(unknown)[:80]!r}", "response_format")
+        raise APIError(f"response_format does not support {min(unknown)[:80]!r}", "response_format")
     schema = format_.json_schema.schema_ if format_.json_schema else format_.schema_
     if format_.schema_ not in (None, schema):
-        raise Refusal("response_format has two different schemas", "response_format")
+        raise APIError("response_format has two different schemas", "response_format")
     if format_.type == "text":
         if schema:
-            raise Refusal("response_format of type text has no use for a schema", "response_format")
+            raise APIError(
+                "response_format of type text has no use for a schema", "response_format"
+            )
         return None
     if format_.type == "json_object" and not schema:
         return {"json_object": True}
     if schema is None:
-        raise Refusal(
+        raise APIError(
             'response_format of that type needs "json_schema": {"schema": ...}', "response_format"
         )
     return {"json": schema}

@@ -8,26 +8,26 @@ from foveal.constraints.reasoning import ANY_TEXT
 from foveal.constraints.translation import lark_schema
 from foveal.parsers.tool_calls import CallFormat
 from foveal.protocols.bodies import ChatBody, Function, Tool, Tools, ToolSubset
-from foveal.protocols.endpoint import Served
-from foveal.protocols.errors import Refusal
+from foveal.protocols.endpoint import ServedModel
+from foveal.protocols.errors import APIError
 from foveal.protocols.sampling import Constraint
 from foveal.structured_outputs import StructuredOutputsParams
 
 
 def plan_tools(
-    served: Served, body: ChatBody, content: Constraint | None
+    served: ServedModel, body: ChatBody, content: Constraint | None
 ) -> tuple[CallFormat | None, Constraint | None]:
     """How to read calls, if there may be any, and the constraint on the whole answer."""
     choice = body.tool_choice or "auto"
     if not body.tools and choice not in ("none", "auto"):
-        raise Refusal("tool_choice needs tools", "tool_choice")
+        raise APIError("tool_choice needs tools", "tool_choice")
     functions = [tool.function for tool in Tools.parse(to_json({"tools": body.tools or []})).tools]
     if choice == "none" or not functions:
         return None, content
 
-    intake = served.service.intake
-    options = dict(intake.rules.grammars.defaults)
-    calls, otherwise = served.calls or CallFormat(intake.prompts.tokenizer), None
+    builder = served.client.builder
+    options = dict(builder.rules.grammars.defaults)
+    calls, otherwise = served.calls or CallFormat(builder.prompts.tokenizer), None
     is_subset = isinstance(choice, ToolSubset)
     if isinstance(choice, ToolSubset):
         functions, choice = _named(functions, choice.allowed_tools.tools), choice.allowed_tools.mode
@@ -39,7 +39,7 @@ def plan_tools(
             return calls, None
         otherwise = _as_term(content, options) if content else ANY_TEXT
     if content and not otherwise:
-        raise Refusal(f"{content[0]} has no use, since tool_choice forces a call", content[0])
+        raise APIError(f"{content[0]} has no use, since tool_choice forces a call", content[0])
     is_parallel = body.parallel_tool_calls and not isinstance(choice, Tool)
     grammar = calls.grammar(functions, is_parallel, otherwise, **options)
     return calls, ("tools", StructuredOutputsParams(grammar=grammar))
@@ -47,17 +47,17 @@ def plan_tools(
 
 def _named(functions: list[Function], chosen: list[Tool]) -> list[Function]:
     if not (names := {tool.function.name for tool in chosen}):
-        raise Refusal('tool_choice allows no tool; "none" asks for that', "tool_choice")
+        raise APIError('tool_choice allows no tool; "none" asks for that', "tool_choice")
     if unknown := names - {function.name for function in functions}:
-        raise Refusal(f"tool_choice names {min(unknown)!r}, not a tool", "tool_choice")
+        raise APIError(f"tool_choice names {min(unknown)!r}, not a tool", "tool_choice")
     return [function for function in functions if function.name in names]
 
 
-def _require_auto(served: Served) -> None:
+def _require_auto(served: ServedModel) -> None:
     if not served.options.enable_auto_tool_choice:
-        raise Refusal("tool_choice auto is off on this server", "tool_choice")
+        raise APIError("tool_choice auto is off on this server", "tool_choice")
     if served.calls is None:
-        raise Refusal(
+        raise APIError(
             "this model writes its calls in neither Hermes' format nor Mistral's, so tool_choice "
             "can be required or a name, but not auto",
             "tool_choice",
@@ -67,11 +67,11 @@ def _require_auto(served: Served) -> None:
 def _as_term(content: Constraint, options: dict[str, bool]) -> str:
     field, asked = content
     if asked.json is None and not asked.json_object:
-        raise Refusal(f"beside tools, {field} can ask only for JSON", field)
+        raise APIError(f"beside tools, {field} can ask only for JSON", field)
     given = {name: value for name, value in asdict(asked).items() if value}
     try:
         return lark_schema(
             {"type": "object"} if asked.json is None else asked.json, **options | given
         )
     except (ValueError, RecursionError) as error:
-        raise Refusal(f"{field}: {error}", field) from None
+        raise APIError(f"{field}: {error}", field) from None

@@ -11,7 +11,7 @@ from foveal.sampling_params import SamplingParams
 from foveal.utils import checks
 
 
-class Intake:
+class RequestBuilder:
     def __init__(
         self,
         prompts: PromptProcessor,

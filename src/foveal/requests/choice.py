@@ -6,7 +6,7 @@ from foveal.constraints.grammars import Matcher
 from foveal.outputs import CompletionOutput, FinishReason, Logprobs
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.requests.detokenizer import Detokenizer, overlap
-from foveal.requests.proposer import Drafter
+from foveal.requests.proposer import NgramProposer
 from foveal.sampling_params import SamplingParams
 from foveal.scheduler.sequence import Sequence
 
@@ -21,12 +21,12 @@ class Choice:
         eos_ids: Collection[int],
         max_tokens: int,
         matcher: Matcher | None = None,
-        drafter: Drafter | None = None,
+        proposer: NgramProposer | None = None,
     ) -> None:
         self.index = index
         self.sequence = sequence
         self.matcher = matcher
-        self._drafter = drafter
+        self._proposer = proposer
         self.last_token_ts: float | None = None
         self.finish_reason: FinishReason | None = None
         self._params = params
@@ -51,11 +51,11 @@ class Choice:
     def num_tokens(self) -> int:
         return len(self._token_ids)
 
-    def guesses(self, most: int) -> list[int]:
+    def drafts(self, most: int) -> list[int]:
         """Tokens that may come next. A grammar knows what it allows for one token only."""
         most = min(most, self._max_tokens - self.num_tokens - 1)
-        if self._drafter and self.num_tokens and not self.matcher and most > 0:
-            return self._drafter.propose(self.sequence.token_ids, most)
+        if self._proposer and self.num_tokens and not self.matcher and most > 0:
+            return self._proposer.propose(self.sequence.token_ids, most)
         return []
 
     def append(self, token: int, logprobs: Logprobs | None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from foveal.options import Speculation
 
 
-class Drafter:
+class NgramProposer:
     def __init__(self, speculation: Speculation) -> None:
         self._speculation = speculation
         self._text = ""  # A character for each token, so that `rfind` does the search.

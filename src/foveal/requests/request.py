@@ -9,7 +9,7 @@ from foveal.outputs import FinishReason, Logprob, Logprobs, RequestMetrics, Requ
 from foveal.prompts.processor import Prompt
 from foveal.requests.choice import Choice
 from foveal.requests.observer import Observer
-from foveal.requests.proposer import Drafter
+from foveal.requests.proposer import NgramProposer
 from foveal.requests.rules import Rules
 from foveal.requests.sampler import Sampler
 from foveal.sampling_params import RequestOutputKind, SamplingParams
@@ -35,7 +35,7 @@ class Request:
         self._params = params
         self._tokenizer = rules.tokenizer
         self._metrics = RequestMetrics(arrival_time or time.time(), queued_ts=time.monotonic())
-        self._media = [span.report for span in prompt.media]
+        self._media = [placeholder.report for placeholder in prompt.media]
         self._num_cached_tokens = 0
         self._changed: dict[int, Choice] = {}
         self._prompt_logprobs: list[Logprobs | None] | None = None
@@ -53,9 +53,9 @@ class Request:
                 list(prompt.token_ids), prompt.media, prompt.cache_salt, (*order, i)
             )
             matcher = start.copy() if start else None
-            drafter = Drafter(rules.speculation) if rules.speculation else None
+            proposer = NgramProposer(rules.speculation) if rules.speculation else None
             self.choices.append(
-                Choice(i, sequence, params, rules.tokenizer, eos_ids, max_tokens, matcher, drafter)
+                Choice(i, sequence, params, rules.tokenizer, eos_ids, max_tokens, matcher, proposer)
             )
         if params.prompt_logprobs is not None:
             # The cache holds no logits, so the first choice computes the whole prompt.
@@ -73,21 +73,21 @@ class Request:
         return streams and self._metrics.num_generation_tokens > 0
 
     def has_item(self, key: str) -> bool:
-        return any(span.key == key for span in self.prompt.media)
+        return any(placeholder.key == key for placeholder in self.prompt.media)
 
-    def chunk(self, choice: Choice, count: int, guesses: list[int]) -> Chunk:
-        """`guesses` follow the sequence's last token."""
+    def chunk(self, choice: Choice, count: int, drafts: list[int]) -> Chunk:
+        """`drafts` follow the sequence's last token."""
         self._metrics.scheduled_ts = self._metrics.scheduled_ts or time.monotonic()
         sequence = choice.sequence
         start, end = sequence.num_computed, sequence.num_computed + count
-        chunk = Chunk(sequence.token_ids[start:end] + guesses, start, sequence.block_ids)
+        chunk = Chunk(sequence.token_ids[start:end] + drafts, start, sequence.block_ids)
         if self.prompt.positions:
-            chunk.positions = self.prompt.positions[start : end + len(guesses)]
+            chunk.positions = self.prompt.positions[start : end + len(drafts)]
         if start < len(self.prompt.token_ids):
             chunk.embeddings = self._embeddings(start, end)
         if end == len(sequence.token_ids):
             ids = sequence.token_ids
-            histories = [ids, *(ids + guesses[: i + 1] for i in range(len(guesses)))]
+            histories = [ids, *(ids + drafts[: i + 1] for i in range(len(drafts)))]
             chunk.draws = [self._sampler.draw(choice.index, history) for history in histories]
             chunk.scored_ids = self._params.logprob_token_ids or []
             chunk.top_logprobs = 0 if chunk.scored_ids else self._params.logprobs
@@ -109,7 +109,7 @@ class Request:
         if choice.index == 0 and not choice.num_tokens:
             self._num_cached_tokens = sequence.num_cached
         self._changed[choice.index] = choice
-        guesses = chunk.token_ids[len(chunk.token_ids) - len(chunk.draws) + 1 :]
+        drafts = chunk.token_ids[len(chunk.token_ids) - len(chunk.draws) + 1 :]
         for right, token in enumerate(result.tokens):
             if token < 0:
                 choice.finish("error")
@@ -117,10 +117,10 @@ class Request:
                 score = result.scores.get(right)
                 choice.append(token, self._logprobs(score) if score else None)
                 self._count_token(choice)
-            if choice.finish_reason or guesses[right : right + 1] != [token]:
+            if choice.finish_reason or drafts[right : right + 1] != [token]:
                 break
-        if guesses:
-            self.observer.guess(len(guesses), right)
+        if drafts:
+            self.observer.guess(len(drafts), right)
         self._count_end(choice)
         return right
 

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from foveal.scheduler.sequence import Span
+from foveal.scheduler.sequence import MediaRange
 
 
 @dataclass
@@ -19,35 +19,35 @@ class EncoderCache:
         self.capacity = capacity
         self.size = 0
         self._pinned_size = 0
-        self.pending: dict[str, Span] = {}  # Not encoded yet, oldest first.
+        self.pending: dict[str, MediaRange] = {}  # Not encoded yet, oldest first.
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # Least recently used first.
         self._dropped: list[str] = []
 
     def __contains__(self, key: str) -> bool:
         return key in self._entries
 
-    def pin(self, span: Span) -> bool:
+    def pin(self, media_range: MediaRange) -> bool:
         """Keeps the image's entry, or makes one. False if pinned entries leave no room."""
-        if span.key not in self._entries:
+        if media_range.key not in self._entries:
             # An image larger than the whole cache still runs, alone.
-            if self._pinned_size and self._pinned_size + span.num_embeddings > self.capacity:
+            if self._pinned_size and self._pinned_size + media_range.num_embeddings > self.capacity:
                 return False
-            self._shrink_to(self.capacity - span.num_embeddings)
-            self._entries[span.key] = _Entry(span.num_embeddings)
-            self.size += span.num_embeddings
-            self.pending[span.key] = span
-        entry = self._entries[span.key]
+            self._shrink_to(self.capacity - media_range.num_embeddings)
+            self._entries[media_range.key] = _Entry(media_range.num_embeddings)
+            self.size += media_range.num_embeddings
+            self.pending[media_range.key] = media_range
+        entry = self._entries[media_range.key]
         self._pinned_size += 0 if entry.pins else entry.size
         entry.pins += 1
         return True
 
-    def unpin(self, span: Span) -> None:
-        entry = self._entries[span.key]
+    def unpin(self, media_range: MediaRange) -> None:
+        entry = self._entries[media_range.key]
         entry.pins -= 1
         self._pinned_size -= 0 if entry.pins else entry.size
-        self._entries.move_to_end(span.key)
-        if not entry.pins and span.key in self.pending:
-            self._drop(span.key)
+        self._entries.move_to_end(media_range.key)
+        if not entry.pins and media_range.key in self.pending:
+            self._drop(media_range.key)
 
     def mark_encoded(self, key: str) -> None:
         del self.pending[key]

@@ -22,7 +22,7 @@ class Capacity:
     blocks: int  # Enough for the longest sequence, so the first in line can always go on.
     embeddings: int
     caches_prefixes: bool = True
-    guessing_rows: int = 0  # Guessed tokens may fill a step up to this size.
+    draft_rows: int = 0  # Guessed tokens may fill a step up to this size.
 
 
 class Scheduler:
@@ -62,18 +62,18 @@ class Scheduler:
             spare -= max(1, self._take(admitted, spare, batch))
         return batch
 
-    def reserve(self, sequence: Sequence, guesses: int) -> int:
+    def reserve(self, sequence: Sequence, drafts: int) -> int:
         """Finds blocks for tokens that may follow its last, and returns for how many it could."""
         blocks = len(sequence.block_ids) + self.pool.free
-        guesses = min(guesses, blocks * BLOCK_TOKENS - len(sequence.token_ids))
-        while len(sequence.block_ids) * BLOCK_TOKENS < len(sequence.token_ids) + guesses:
+        drafts = min(drafts, blocks * BLOCK_TOKENS - len(sequence.token_ids))
+        while len(sequence.block_ids) * BLOCK_TOKENS < len(sequence.token_ids) + drafts:
             sequence.block_ids.append(self.pool.allocate())
-        return guesses
+        return drafts
 
-    def confirm(self, sequence: Sequence, guesses: int) -> None:
+    def confirm(self, sequence: Sequence, drafts: int) -> None:
         """This many were right, and are among its tokens now."""
-        self._publish(sequence, sequence.num_computed, sequence.num_computed + guesses)
-        sequence.num_computed += guesses
+        self._publish(sequence, sequence.num_computed, sequence.num_computed + drafts)
+        sequence.num_computed += drafts
 
     def complete(self, batch: Batch) -> None:
         for sequence, count in batch:
@@ -135,17 +135,17 @@ class Scheduler:
 
     def _first_blocked(self, sequence: Sequence, end: int) -> int:
         """Asks for the images before `end`, and returns where the first missing one starts."""
-        for span in sequence.spans:
-            if span.start >= end or span.end <= sequence.num_computed:
+        for media_range in sequence.media:
+            if media_range.start >= end or media_range.end <= sequence.num_computed:
                 continue
-            if span not in sequence.pinned:
+            if media_range not in sequence.pinned:
                 # Once one image finds no room, later ones wait too, or it might never get any.
-                self._images_full = self._images_full or not self.images.pin(span)
+                self._images_full = self._images_full or not self.images.pin(media_range)
                 if self._images_full:
-                    return span.start
-                sequence.pinned.add(span)
-            if span.key in self.images.pending:
-                return span.start
+                    return media_range.start
+                sequence.pinned.add(media_range)
+            if media_range.key in self.images.pending:
+                return media_range.start
         return end
 
     def _adopt_cached_blocks(self, sequence: Sequence) -> None:
@@ -168,10 +168,10 @@ class Scheduler:
         sequence.block_ids += [self.pool.allocate() for _ in range(sequence.missing_blocks)]
 
     def _unpin(self, sequence: Sequence, up_to: int) -> None:
-        for span in sequence.spans if sequence.pinned else ():
-            if span in sequence.pinned and span.end <= up_to:
-                sequence.pinned.remove(span)
-                self.images.unpin(span)
+        for media_range in sequence.media if sequence.pinned else ():
+            if media_range in sequence.pinned and media_range.end <= up_to:
+                sequence.pinned.remove(media_range)
+                self.images.unpin(media_range)
 
     def _release(self, sequence: Sequence) -> None:
         # Back to front, so that a cached prefix is evicted from its end.

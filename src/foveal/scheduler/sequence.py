@@ -9,7 +9,7 @@ from typing import Protocol
 from foveal.backends.ops import BLOCK_TOKENS
 
 
-class Span(Protocol):
+class MediaRange(Protocol):
     """Tokens that cannot be computed until an image is encoded."""
 
     @property
@@ -25,7 +25,7 @@ class Span(Protocol):
 @dataclass(eq=False)
 class Sequence:
     token_ids: list[int]  # The prompt, then the output.
-    spans: Items[Span] = ()
+    media: Items[MediaRange] = ()
     salt: str = ""
     order: tuple[int, ...] = ()  # Lower goes first, and is preempted last.
     reads_cache: bool = True
@@ -33,7 +33,7 @@ class Sequence:
     num_computed: int = 0  # Tokens whose keys and values are in `block_ids`.
     num_cached: int = 0  # Those of them that came from the prefix cache.
     block_ids: list[int] = field(default_factory=list)
-    pinned: set[Span] = field(default_factory=set)
+    pinned: set[MediaRange] = field(default_factory=set)
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
@@ -50,7 +50,7 @@ class Sequence:
             start = len(self._hashes) * BLOCK_TOKENS
             end = start + BLOCK_TOKENS
             # Placeholder ids are the same for every image, so the images count too.
-            images = [(s.key, s.start) for s in self.spans if s.start < end and start < s.end]
+            images = [(s.key, s.start) for s in self.media if s.start < end and start < s.end]
             before = self._hashes[-1] if self._hashes else self.salt
             digest = hashlib.blake2b(ascii((before, images)).encode(), digest_size=20)
             digest.update(array("i", self.token_ids[start:end]))

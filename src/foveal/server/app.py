@@ -16,13 +16,20 @@ from foveal.errors import EngineError, FovealError
 from foveal.protocols.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from foveal.protocols.chat import Chat
 from foveal.protocols.completions import Completions
-from foveal.protocols.endpoint import Served
-from foveal.protocols.errors import Refusal
+from foveal.protocols.endpoint import ServedModel
+from foveal.protocols.errors import APIError
 from foveal.protocols.tokenizing import detokenize, tokenize
 from foveal.server.auth import RequireKey
 from foveal.server.metrics import observe
-from foveal.server.transport import B, Json, WhileConnected, Wire, read_body, to_json_in_pieces
-from foveal.serving.pools import Lane, lane_of_chat, lane_of_text
+from foveal.server.transport import (
+    B,
+    Json,
+    ResponseWriter,
+    WhileConnected,
+    read_body,
+    to_json_in_pieces,
+)
+from foveal.serving.pools import Pool, pool_of_chat, pool_of_text
 
 PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 PAGE_HEADERS = {
@@ -34,13 +41,13 @@ PAGE_HEADERS = {
 }
 
 
-def make_app(served: Served) -> FastAPI:
+def make_app(served: ServedModel) -> FastAPI:
     flags = served.options
     app = FastAPI(root_path=flags.root_path.rstrip("/"), openapi_url=None)
     _add_model_routes(app, served)
     _add_status_routes(app, served)
     _add_playground(app)
-    for kind in (Refusal, FovealError, EngineError, HTTPException, Exception):
+    for kind in (APIError, FovealError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
     if flags.api_key:
         app.add_middleware(RequireKey, keys=flags.api_key)
@@ -56,15 +63,15 @@ def make_app(served: Served) -> FastAPI:
     return app
 
 
-def _add_model_routes(app: FastAPI, served: Served) -> None:
+def _add_model_routes(app: FastAPI, served: ServedModel) -> None:
     async def read(request: Request, kind: type[B]) -> B:
         body = await read_body(request, kind, served.options.max_body_bytes)
         served.require_model(body.model)
         return body
 
-    def aside(lane: Lane, work: Any) -> Response:
-        async def respond(wire: Wire) -> None:
-            await wire.reply(await served.service.aside(lane, lambda: to_json_in_pieces(work())))
+    def aside(pool: Pool, work: Any) -> Response:
+        async def respond(writer: ResponseWriter) -> None:
+            await writer.reply(await served.client.aside(pool, lambda: to_json_in_pieces(work())))
 
         return WhileConnected(respond)
 
@@ -83,28 +90,28 @@ def _add_model_routes(app: FastAPI, served: Served) -> None:
     @app.post("/tokenize")
     async def to_tokens(request: Request) -> Response:
         body = await read(request, TokenizeBody)
-        lane = (
-            lane_of_chat(body.messages) if body.prompt is None else lane_of_text(len(body.prompt))
+        pool = (
+            pool_of_chat(body.messages) if body.prompt is None else pool_of_text(len(body.prompt))
         )
-        return aside(lane, partial(tokenize, served, body))
+        return aside(pool, partial(tokenize, served, body))
 
     @app.post("/detokenize")
     async def to_text(request: Request) -> Response:
         body = await read(request, DetokenizeBody)
-        return aside(lane_of_text(len(body.tokens)), partial(detokenize, served, body))
+        return aside(pool_of_text(len(body.tokens)), partial(detokenize, served, body))
 
 
-def _add_status_routes(app: FastAPI, served: Served) -> None:
-    service, media = served.service, served.service.intake.prompts.media
-    registry = observe(service, served.names[0])
+def _add_status_routes(app: FastAPI, served: ServedModel) -> None:
+    client, media = served.client, served.client.builder.prompts.media
+    registry = observe(client, served.names[0])
     card = {
         "object": "model",
         "created": int(time.time()),
         "owned_by": "foveal",
-        "root": service.model,
+        "root": client.model,
         "parent": None,
         "permission": [],
-        "max_model_len": service.intake.rules.max_length,
+        "max_model_len": client.builder.rules.max_length,
         "input_modalities": ["text", *(media.modalities if media else ())],
     }
 
@@ -115,16 +122,16 @@ def _add_status_routes(app: FastAPI, served: Served) -> None:
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
         if name not in served.names:
-            raise Refusal(f"the model {name!r} does not exist", "model", 404)
+            raise APIError(f"the model {name!r} does not exist", "model", 404)
         return Json({"id": name, **card})
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     @app.api_route("/ping", methods=["GET", "POST"])
     async def health() -> Response:
         try:
-            service.check_health()
+            client.check_health()
         except EngineError:  # No key guards this route, so the cause is only in the log.
-            raise Refusal("the engine has stopped or stalled", status=503) from None
+            raise APIError("the engine has stopped or stalled", status=503) from None
         return Response()
 
     @app.get("/version")
@@ -133,7 +140,7 @@ def _add_status_routes(app: FastAPI, served: Served) -> None:
 
     @app.get("/load")
     async def load() -> Response:
-        return Json({"server_load": service.sequences})
+        return Json({"server_load": client.sequences})
 
     @app.get("/metrics")
     async def scrape() -> Response:
@@ -156,11 +163,11 @@ def _add_playground(app: FastAPI) -> None:
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    refusal = _no_route(request, error) if isinstance(error, HTTPException) else Refusal.of(error)
+    refusal = _no_route(request, error) if isinstance(error, HTTPException) else APIError.of(error)
     return Json(refusal.body, refusal.status, refusal.headers)
 
 
-def _no_route(request: Request, error: HTTPException) -> Refusal:
+def _no_route(request: Request, error: HTTPException) -> APIError:
     asked = f"{request.method} {request.url.path[:200]}"
     if error.status_code == 405:
         remedy = f"it takes {(error.headers or {}).get('Allow')}"
@@ -168,4 +175,4 @@ def _no_route(request: Request, error: HTTPException) -> Refusal:
         remedy = (
             "a client's base URL ends in /v1, which has /chat/completions, /completions and /models"
         )
-    return Refusal(f"there is no route {asked}; {remedy}", status=error.status_code)
+    return APIError(f"there is no route {asked}; {remedy}", status=error.status_code)

@@ -16,7 +16,7 @@ from typing import Any
 from foveal.errors import InputError
 from foveal.options import EngineOptions
 from foveal.server.options import ServerOptions
-from foveal.serving.client import Service
+from foveal.serving.client import EngineClient
 from foveal.utils.host import allow_many_files
 
 logger = logging.getLogger("foveal")
@@ -41,24 +41,24 @@ def serve(engine: EngineOptions, flags: ServerOptions) -> None:
         _check_certificates(flags)
         with ThreadPoolExecutor(1) as aside:  # Reading weights leaves the interpreter free.
             aside.submit(__import__, "foveal.server.app")
-            service = Service(engine, flags.max_num_queued_reqs)
+            client = EngineClient(engine, flags.max_num_queued_reqs)
         try:
-            _listen(listener, service, flags)
+            _listen(listener, client, flags)
         finally:
-            service.stop()
-    if service.is_working:  # Python would wait for a download or a video that nobody wants now.
+            client.stop()
+    if client.is_working:  # Python would wait for a download or a video that nobody wants now.
         logging.shutdown()
         os._exit(0)
 
 
-def _listen(listener: socket.socket, service: Service, flags: ServerOptions) -> None:
+def _listen(listener: socket.socket, client: EngineClient, flags: ServerOptions) -> None:
     import uvicorn
 
-    from foveal.protocols.endpoint import Served
+    from foveal.protocols.endpoint import ServedModel
     from foveal.server.app import make_app
     from foveal.server.http_server import HttpServer
 
-    served = Served(service, flags)
+    served = ServedModel(client, flags)
     config = uvicorn.Config(
         make_app(served),
         lifespan="off",
@@ -71,7 +71,7 @@ def _listen(listener: socket.socket, service: Service, flags: ServerOptions) -> 
         timeout_graceful_shutdown=flags.shutdown_timeout,  # type: ignore[arg-type]
         **_tls(flags),
     )
-    server = HttpServer(config, lambda: service.is_working)
+    server = HttpServer(config, lambda: client.is_working)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)  # uvicorn does the same, but only once it runs.
     allow_many_files()

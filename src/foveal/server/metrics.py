@@ -12,7 +12,7 @@ from foveal.backends.ops import BLOCK_TOKENS
 from foveal.outputs import FinishReason, RequestMetrics
 from foveal.prompts.multimodal.items import ItemCache
 from foveal.requests.observer import Observer
-from foveal.serving.client import Service
+from foveal.serving.client import EngineClient
 from foveal.serving.loop import EngineLoop
 
 SECONDS = [n * 10**power / 10_000 for power in range(7) for n in (10, 15, 25, 40, 60)]
@@ -43,11 +43,11 @@ HISTOGRAMS = {
 }
 
 
-def observe(service: Service, model_name: str) -> CollectorRegistry:
+def observe(client: EngineClient, model_name: str) -> CollectorRegistry:
     """The label `engine` numbers the replicas."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_Readings(service, model_name))
+    registry.register(_Readings(client, model_name))
 
     def make(kind: Any, name: str, meaning: str, *more: str, **how: Any) -> Any:
         return kind(f"vllm:{name}", meaning, [*LABELS, *more], registry=registry, **how)
@@ -60,7 +60,7 @@ def observe(service: Service, model_name: str) -> CollectorRegistry:
         for name, meaning in HISTOGRAMS.items()
     }
     ends = make(Counter, "request_success", "Choices that have ended.", "finished_reason")
-    for number, engine in enumerate(service.engines):
+    for number, engine in enumerate(client.engines):
         engine.observer = _Events(counters, histograms, ends, (model_name, str(number)))
     return registry
 
@@ -124,8 +124,8 @@ class _Events(Observer):
 class _Readings(Collector):
     """What is read when it is asked for."""
 
-    def __init__(self, service: Service, model_name: str) -> None:
-        self._loops, self._model_name = service.replicas.loops, model_name
+    def __init__(self, client: EngineClient, model_name: str) -> None:
+        self._loops, self._model_name = client.replicas.loops, model_name
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Any] = {}

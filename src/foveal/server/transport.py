@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from foveal.errors import EngineError, FovealError
 from foveal.protocols.bodies import Body
-from foveal.protocols.errors import Refusal
+from foveal.protocols.errors import APIError
 
 logger = logging.getLogger("foveal")
 
@@ -59,10 +59,10 @@ async def read_body(request: Request, kind: type[B], limit: int) -> B:
     # names the page in Origin, and other clients may send whatever type they do by default.
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json" and "origin" in request.headers:
-        raise Refusal("the header Content-Type must be application/json", status=415)
+        raise APIError("the header Content-Type must be application/json", status=415)
     if request.headers.get("content-encoding", "identity").lower() != "identity":
-        raise Refusal("a compressed body (Content-Encoding) is not supported", status=415)
-    too_large = Refusal(f"the body is over {limit} bytes, the max_body_bytes", status=413)
+        raise APIError("a compressed body (Content-Encoding) is not supported", status=415)
+    too_large = APIError(f"the body is over {limit} bytes, the max_body_bytes", status=413)
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     text = bytearray()
@@ -72,13 +72,13 @@ async def read_body(request: Request, kind: type[B], limit: int) -> B:
             if len(text) > limit:
                 raise too_large
     except ClientDisconnect:
-        raise Refusal("the body is cut off") from None
+        raise APIError("the body is cut off") from None
     except asyncio.CancelledError:
-        raise Refusal(SHUTTING_DOWN, status=503) from None
+        raise APIError(SHUTTING_DOWN, status=503) from None
     return kind.parse(text) if len(text) < LARGE_BODY else await asyncio.to_thread(kind.parse, text)
 
 
-class Wire:
+class ResponseWriter:
     """Takes either one reply or one stream."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -102,9 +102,9 @@ class Wire:
         except Exception as error:
             if not self._is_streaming:
                 raise
-            if not isinstance(error, Refusal | FovealError | EngineError):
+            if not isinstance(error, APIError | FovealError | EngineError):
                 logger.exception("a stream failed")
-            await self.refuse(Refusal.of(error))
+            await self.refuse(APIError.of(error))
         else:
             await self.event("[DONE]", is_last=True)
 
@@ -118,7 +118,7 @@ class Wire:
     def event(self, data: str, is_last: bool = False) -> Awaitable[None]:
         return self._write(f"data: {data}\n\n", is_last)
 
-    async def refuse(self, refusal: Refusal) -> None:
+    async def refuse(self, refusal: APIError) -> None:
         if self._is_streaming:
             await self.event(to_json(refusal.body))
             await self.event("[DONE]", is_last=True)
@@ -141,7 +141,7 @@ class Wire:
 class WhileConnected(Response):
     """Does the work of a response, and cancels it when the client leaves."""
 
-    def __init__(self, respond: Callable[[Wire], Coroutine[Any, Any, None]]) -> None:
+    def __init__(self, respond: Callable[[ResponseWriter], Coroutine[Any, Any, None]]) -> None:
         super().__init__()
         self._respond = respond
 
@@ -151,13 +151,13 @@ class WhileConnected(Response):
                 pass
             work.cancel()
 
-        wire = Wire(scope, receive, send)
-        work = asyncio.create_task(self._respond(wire))
+        writer = ResponseWriter(scope, receive, send)
+        work = asyncio.create_task(self._respond(writer))
         watch = asyncio.create_task(cancel_on_leaving())
         try:
             await work
         except asyncio.CancelledError:
             if not watch.done():  # Then it is the server that gave up, after draining for too long.
-                await wire.refuse(Refusal(SHUTTING_DOWN, status=503))
+                await writer.refuse(APIError(SHUTTING_DOWN, status=503))
         finally:
             watch.cancel()

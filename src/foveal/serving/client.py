@@ -20,7 +20,7 @@ from foveal.prompts.processor import Prompt
 from foveal.requests.request import Request
 from foveal.sampling_params import SamplingParams
 from foveal.serving.loop import News, Reader
-from foveal.serving.pools import LANE_THREADS, MEDIA_LANES, Lane
+from foveal.serving.pools import MEDIA_POOLS, POOL_THREADS, Pool
 from foveal.serving.replicas import Replicas
 from foveal.utils import checks, host
 
@@ -28,38 +28,40 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Ticket:
+class Submission:
     """A request, from before its prompt is prepared until its last output."""
 
     id: str
     prepare: Callable[[], Prompt]
     params: SamplingParams
     priority: int = 0
-    lane: Lane = "text"
+    pool: Pool = "text"
     media_bytes: int = 0
     is_aborted: bool = False
 
     def __post_init__(self) -> None:
-        if self.lane == "text" and self.params.structured_outputs is not None:
-            self.lane = "constraints"
+        if self.pool == "text" and self.params.structured_outputs is not None:
+            self.pool = "constraints"
 
 
-class Service:
+class EngineClient:
     def __init__(self, options: EngineOptions, max_queued: int | None = None) -> None:
         host.return_large_blocks()
         self.model = options.model
         self.engines = open_engines(options)
-        self.intake = self.engines[0].intake
-        self.sequences = 0  # Of all tickets: preparing, waiting or running.
+        self.builder = self.engines[0].builder
+        self.sequences = 0  # Of all submissions: preparing, waiting or running.
         self.max_running = sum(engine.max_running for engine in self.engines)
         self._capacity = None if max_queued is None else self.max_running + max_queued
-        self._tickets: dict[str, Ticket] = {}
+        self._tickets: dict[str, Submission] = {}
         self._media_bytes = 0
         self._aside: set[Future[Any]] = set()
-        self._changed = threading.Condition()  # Guards the three above, and the tickets' fields.
-        self._lanes = {
-            lane: ThreadPoolExecutor(threads, f"foveal-{lane}")
-            for lane, threads in LANE_THREADS.items()
+        self._changed = (
+            threading.Condition()
+        )  # Guards the three above, and the submissions' fields.
+        self._pools = {
+            pool: ThreadPoolExecutor(threads, f"foveal-{pool}")
+            for pool, threads in POOL_THREADS.items()
         }
         self.replicas = Replicas(self.engines)
         # At exit too: a thread that is killed inside a kernel would abort the process.
@@ -73,8 +75,8 @@ class Service:
     def check_health(self) -> None:
         self.replicas.check_health()
 
-    async def aside(self, lane: Lane, work: Callable[[], T]) -> T:
-        future = self._lanes[lane].submit(work)
+    async def aside(self, pool: Pool, work: Callable[[], T]) -> T:
+        future = self._pools[pool].submit(work)
         self._aside.add(future)
         future.add_done_callback(self._aside.discard)
         return await asyncio.wrap_future(future)
@@ -85,36 +87,38 @@ class Service:
 
     def abort(self, request_id: str) -> None:
         with self._changed:
-            if ticket := self._tickets.get(request_id):
-                ticket.is_aborted = True
+            if submission := self._tickets.get(request_id):
+                submission.is_aborted = True
                 self.replicas.abort(request_id)
 
     @asynccontextmanager
-    async def start(self, tickets: Sequence[Ticket]) -> AsyncIterator[AsyncIterator[RequestOutput]]:
+    async def start(
+        self, submissions: Sequence[Submission]
+    ) -> AsyncIterator[AsyncIterator[RequestOutput]]:
         """Raises if any is invalid, before any runs. Leaving the block frees whatever is left."""
         arrival, news = time.time(), asyncio.Queue[News]()
         reader = Reader(asyncio.get_running_loop(), news)
-        self._admit(tickets)
+        self._admit(submissions)
         try:
             requests = [
-                await self.aside(ticket.lane, partial(self._prepare, ticket, arrival))
-                for ticket in tickets
+                await self.aside(submission.pool, partial(self._prepare, submission, arrival))
+                for submission in submissions
             ]
-            for ticket, request in zip(tickets, requests, strict=True):
+            for submission, request in zip(submissions, requests, strict=True):
                 self.replicas.submit(request, reader)
-                if ticket.is_aborted:
-                    self.replicas.abort(ticket.id)
-            yield _outputs(news, len(tickets))
+                if submission.is_aborted:
+                    self.replicas.abort(submission.id)
+            yield _outputs(news, len(submissions))
         finally:
-            self._release(tickets)
+            self._release(submissions)
 
-    def _admit(self, tickets: Sequence[Ticket]) -> None:
+    def _admit(self, submissions: Sequence[Submission]) -> None:
         self.check_health()
-        sequences = sum(ticket.params.n for ticket in tickets)
+        sequences = sum(submission.params.n for submission in submissions)
         with self._changed:
-            for ticket in tickets:
-                if ticket.id in self._tickets:
-                    raise InputError(f"a request with the id {ticket.id!r} is running already")
+            for submission in submissions:
+                if submission.id in self._tickets:
+                    raise InputError(f"a request with the id {submission.id!r} is running already")
             if self._capacity and sequences > self._capacity:
                 with checks.about("n"):
                     raise InputError(
@@ -122,32 +126,36 @@ class Service:
                     )
             if self._capacity and self.sequences + sequences > self._capacity:
                 raise OverloadedError(f"the queue is full, with {self.sequences} sequences")
-            self._tickets |= {ticket.id: ticket for ticket in tickets}
+            self._tickets |= {submission.id: submission for submission in submissions}
             self.sequences += sequences
 
-    def _prepare(self, ticket: Ticket, arrival: float) -> Request:
+    def _prepare(self, submission: Submission, arrival: float) -> Request:
         def is_live() -> bool:
-            return self._tickets.get(ticket.id) is ticket
+            return self._tickets.get(submission.id) is submission
 
         with self._changed:
             # A long queue waits as files, which are far smaller than their pixels.
-            while ticket.lane in MEDIA_LANES and self._media_bytes > MAX_HELD_BYTES and is_live():
+            while (
+                submission.pool in MEDIA_POOLS and self._media_bytes > MAX_HELD_BYTES and is_live()
+            ):
                 self._changed.wait()
             if not is_live():
                 raise EngineError("the request has been withdrawn")
-        prompt = ticket.prepare()
+        prompt = submission.prepare()
         with self._changed:
-            ticket.media_bytes = prompt.media_bytes if is_live() else 0
-            self._media_bytes += ticket.media_bytes
-        return self.intake.request(ticket.id, prompt, ticket.params, ticket.priority, arrival)
+            submission.media_bytes = prompt.media_bytes if is_live() else 0
+            self._media_bytes += submission.media_bytes
+        return self.builder.request(
+            submission.id, prompt, submission.params, submission.priority, arrival
+        )
 
-    def _release(self, tickets: Sequence[Ticket]) -> None:
+    def _release(self, submissions: Sequence[Submission]) -> None:
         with self._changed:
-            for ticket in tickets:
-                self.replicas.abort(ticket.id)
-                del self._tickets[ticket.id]
-                self.sequences -= ticket.params.n
-                self._media_bytes -= ticket.media_bytes
+            for submission in submissions:
+                self.replicas.abort(submission.id)
+                del self._tickets[submission.id]
+                self.sequences -= submission.params.n
+                self._media_bytes -= submission.media_bytes
             self._changed.notify_all()
 
 

@@ -19,7 +19,7 @@ class Fleet:
     """For requests that report only their end. Those of a replica that stops start again."""
 
     def __init__(self, engines: Sequence[Engine]) -> None:
-        self.intake, self.prompts = engines[0].intake, engines[0].prompts
+        self.builder, self.prompts = engines[0].builder, engines[0].prompts
         self.replicas = Replicas(engines)
         self._news: queue.SimpleQueue[News] = queue.SimpleQueue()
         self._requests: dict[str, tuple[Callable[[], Request], Engine]] = {}
@@ -30,7 +30,7 @@ class Fleet:
         return bool(self._requests)
 
     def add(self, request_id: str, prompt: Prompt, params: SamplingParams, priority: int) -> None:
-        self._submit(partial(self.intake.request, request_id, prompt, params, priority))
+        self._submit(partial(self.builder.request, request_id, prompt, params, priority))
 
     def abort(self, request_id: str, reason: FinishReason = "abort") -> RequestOutput | None:
         if request_id not in self._requests:
@@ -47,7 +47,7 @@ class Fleet:
             return [news] if self._requests.pop(news.request_id, None) else []
         if request := self._requests.get(news.request_ids[0]):
             make, engine = request
-            if not engine.crew.failure:
+            if not engine.executor.failure:
                 raise news
             self._submit(make)
         return []

@@ -51,7 +51,7 @@ class EngineLoop:
     def trouble(self) -> str | None:
         """Why it should get no request. A stall may pass."""
         stall = f"no kernel has made progress for {STALL_TICKS * TICK_SECONDS:g} s"
-        return self.failure or self.engine.crew.failure or (stall if self._is_stalled else None)
+        return self.failure or self.engine.executor.failure or (stall if self._is_stalled else None)
 
     def submit(self, request: Request, reader: Reader) -> None:
         with self._lock:
@@ -97,7 +97,7 @@ class EngineLoop:
             while True:
                 self._orders.get_nowait()()
         self._fail(list(self._readers), str(self.failure))
-        self.engine.crew.close()
+        self.engine.executor.close()
         self._stopped.set()
 
     def _step(self) -> None:
@@ -105,8 +105,8 @@ class EngineLoop:
         try:
             outputs = self.engine.step(has_news=self._orders.qsize)
         except Exception as error:
-            if self.engine.crew.failure:
-                return self.stop(self.engine.crew.failure)
+            if self.engine.executor.failure:
+                return self.stop(self.engine.executor.failure)
             logger.exception("a step failed")
             failed, cause = list(self._readers), repr(error)
             if isinstance(error, StepError):
@@ -123,7 +123,7 @@ class EngineLoop:
         """A slow step is no stall, for as long as its kernels work."""
         still, before = 0, None
         while not self._stopped.wait(TICK_SECONDS):
-            now = self._turns, self.engine.crew.progress()
+            now = self._turns, self.engine.executor.progress()
             still, before = still + 1 if now == before and now[0] % 2 else 0, now
             self._is_stalled = still >= STALL_TICKS
             if still == STALL_TICKS:

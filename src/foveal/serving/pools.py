@@ -1,6 +1,6 @@
 """Each kind of preparation has threads of its own, so that no quick one waits behind slow ones.
 
-The lane is chosen by a quick look at a request that has not been checked.
+The pool is chosen by a quick look at a request that has not been checked.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeAlias
 from foveal.media.urls import is_remote
 from foveal.prompts.messages import PARTS, part_type
 
-Lane: TypeAlias = Literal["text", "long-text", "constraints", "images", "videos", "urls"]
+Pool: TypeAlias = Literal["text", "long-text", "constraints", "images", "videos", "urls"]
 
 # A thread starts when it is first needed. Tokenizing takes over 100 bytes for each character.
-LANE_THREADS: dict[Lane, int] = {
+POOL_THREADS: dict[Pool, int] = {
     "text": 4,
     "long-text": 2,
     "constraints": 32,
@@ -20,35 +20,35 @@ LANE_THREADS: dict[Lane, int] = {
     "videos": 32,
     "urls": 128,
 }
-MEDIA_LANES: tuple[Lane, ...] = ("urls", "videos", "images")  # The slowest first.
+MEDIA_POOLS: tuple[Pool, ...] = ("urls", "videos", "images")  # The slowest first.
 LONG_TEXT = 1 << 18  # Characters or tokens.
 
 
-def lane_of_text(length: int) -> Lane:
+def pool_of_text(length: int) -> Pool:
     return "long-text" if length > LONG_TEXT else "text"
 
 
-def lane_of_prompt(prompt: object) -> Lane:
+def pool_of_prompt(prompt: object) -> Pool:
     if not isinstance(prompt, Mapping):
-        return lane_of_text(_length(prompt))
+        return pool_of_text(_length(prompt))
     if isinstance(media := prompt.get("multi_modal_data"), Mapping) and media:
         return "videos" if "video" in media else "images"
-    return lane_of_text(_length(prompt.get("prompt")))
+    return pool_of_text(_length(prompt.get("prompt")))
 
 
-def lane_of_chat(messages: object) -> Lane:
-    lanes, length = set(), 0
+def pool_of_chat(messages: object) -> Pool:
+    pools, length = set(), 0
     for message in _entries(messages):
         length += _length(message.get("content"))
         for image in images if isinstance(images := message.get("images"), list) else ():
-            lanes.add("urls" if _is_remote(image) else "images")
+            pools.add("urls" if _is_remote(image) else "images")
         for part in _entries(message.get("content")):
             modality = PARTS.get(str(part_type(part)))
             length += _length(part.get("text"))
             if modality != "text":
                 near = "videos" if modality == "video" else "images"
-                lanes.add("urls" if any(map(_is_remote, part.values())) else near)
-    return next((lane for lane in MEDIA_LANES if lane in lanes), lane_of_text(length))
+                pools.add("urls" if any(map(_is_remote, part.values())) else near)
+    return next((pool for pool in MEDIA_POOLS if pool in pools), pool_of_text(length))
 
 
 def _entries(value: object) -> list[Mapping[str, Any]]:

@@ -78,10 +78,10 @@ def run_foveal(options: EngineOptions, question: str, image: Image.Image | None)
         raise ModelError("Foveal's logits are not finite, so there is nothing to compare")
 
     pixels, slots, embeddings = [], [], np.empty((0, 0), np.float32)
-    for span in prompt.media:
-        pixels = [view.patches(1).reshape(*view.grid(1), 3) for view in span.item.views]
-        slots = (span.start + np.flatnonzero(span.is_embedding)).tolist()
-        embeddings = engine.embeddings(span)
+    for placeholder in prompt.media:
+        pixels = [view.patches(1).reshape(*view.grid(1), 3) for view in placeholder.item.views]
+        slots = (placeholder.start + np.flatnonzero(placeholder.is_embedding)).tolist()
+        embeddings = engine.embeddings(placeholder)
     rows = dict(enumerate([*(output.prompt_logprobs or [])[1:], *(choice.logprobs or [])]))
     logprobs = {
         place: {token: entry.logprob for token, entry in (rows[place] or {}).items()}

@@ -36,9 +36,9 @@ class Checkpoint:
                     raise ModelError(f"tensor {tensor.name} is in two files of {folder}")
         self._unused: dict[str, Stored] = gather_layers(tensors)
         self.parameters = sum(math.prod(tensor.shape) for tensor in self._unused.values())
-        coded = self._unused.keys() - self.plain_tensors().keys()
-        self.is_quantized = bool(coded)
-        for name in coded:
+        quantized = self._unused.keys() - self.plain_tensors().keys()
+        self.is_quantized = bool(quantized)
+        for name in quantized:
             if is_mistral or EMBEDDING.fullmatch(name):
                 what = "Mistral's layout" if is_mistral else "an embedding table"
                 raise ModelError(f"tensor {name} is quantized, which {what} cannot be")

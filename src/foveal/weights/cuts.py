@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from foveal.backends.ops import Part
-from foveal.backends.quantized import CodedMatrix, CodedRows, Coding
+from foveal.backends.quantized import QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.utils.arrays import Array
 from foveal.weights.mistral import Plain
 from foveal.weights.quant.bitsandbytes.blocks import MIN_BLOCK
@@ -17,22 +17,22 @@ from foveal.weights.quant.bitsandbytes.stored import Stored4Bit, StoredInt8
 from foveal.weights.quant.w8a8 import W8A8
 from foveal.weights.safetensors_file import StoredTensor
 
-Coded: TypeAlias = NF4 | W8A8 | Stored4Bit | StoredInt8
+Quantized: TypeAlias = NF4 | W8A8 | Stored4Bit | StoredInt8
 # Each can give its `rows` from one multiple of its `period` to another, or to its end.
-Whole: TypeAlias = Plain | Coded
+Whole: TypeAlias = Plain | Quantized
 
 
 def cut_rows(whole: Whole, rows: range) -> Part:
     if len(rows) == whole.shape[0]:
         return whole
-    if isinstance(whole, CodedMatrix):
-        return _CodedCut(whole, rows, range(whole.shape[1]))
+    if isinstance(whole, QuantizedMatrix):
+        return _QuantizedCut(whole, rows, range(whole.shape[1]))
     return whole.rows(rows.start, len(rows))  # Reordered heads are only ever cut between heads.
 
 
-def cut_columns(whole: StoredTensor | Coded, columns: range) -> Part:
-    if isinstance(whole, CodedMatrix):
-        return _CodedCut(whole, range(whole.shape[0]), columns)
+def cut_columns(whole: StoredTensor | Quantized, columns: range) -> Part:
+    if isinstance(whole, QuantizedMatrix):
+        return _QuantizedCut(whole, range(whole.shape[0]), columns)
     return _Columns(whole, columns)
 
 
@@ -49,38 +49,38 @@ class _Columns:
         return self.whole.pieces(self.columns)
 
 
-class _CodedCut(CodedMatrix):
+class _QuantizedCut(QuantizedMatrix):
     """The codes and scales are those of the whole matrix: nothing is quantized again."""
 
-    def __init__(self, whole: Coded, rows: range, columns: range) -> None:
-        self.shape, self.coding = (len(rows), len(columns)), _cut_coding(whole.coding, columns)
+    def __init__(self, whole: Quantized, rows: range, columns: range) -> None:
+        self.shape, self.scheme = (len(rows), len(columns)), _cut_scheme(whole.scheme, columns)
         self._skipped, self._columns = rows.start % whole.period, columns
         start = rows.start - self._skipped
         end = min(rows.stop + -rows.stop % whole.period, whole.shape[0])
         self._around = whole.rows(start, end - start)
 
-    def coded_pieces(self) -> Iterator[CodedRows]:
+    def quantized_pieces(self) -> Iterator[QuantizedRows]:
         first = self._skipped  # Counted from the start of the next piece.
-        for piece in self._around.coded_pieces():
+        for piece in self._around.quantized_pieces():
             rows = slice(max(first, 0), max(first + self.shape[0], 0))
             first -= len(piece.codes)
             if len(piece.codes[rows]):
                 yield self._in_columns(piece.codes[rows], piece.scales[rows], piece.splits[rows])
 
-    def _in_columns(self, codes: Array, scales: Array, splits: Array) -> CodedRows:
-        (_, block, straddles, _), columns = self._around.coding, self._columns
+    def _in_columns(self, codes: Array, scales: Array, splits: Array) -> QuantizedRows:
+        (_, block, straddles, _), columns = self._around.scheme, self._columns
         # Where each row's cut starts, counted from the start of the row's first block.
         starts = columns.start + (block - splits) * straddles
-        offsets = np.arange(self.coding.blocks(len(columns))) * self.coding.block
+        offsets = np.arange(self.scheme.blocks(len(columns))) * self.scheme.block
         blocks = np.minimum((starts[:, None] + offsets) // block, scales.shape[1] - 1)
-        return CodedRows(
+        return QuantizedRows(
             codes[:, columns.start : columns.stop],
             np.take_along_axis(scales, blocks, axis=1),
             (block - starts % block).astype(np.int32),
         )
 
 
-def _cut_coding(whole: Coding, columns: range) -> Coding:
+def _cut_scheme(whole: QuantScheme, columns: range) -> QuantScheme:
     if whole.table is None:  # One scale a row.
         return whole._replace(block=len(columns))
     common = math.gcd(whole.block, columns.start, columns.stop)

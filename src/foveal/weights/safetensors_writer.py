@@ -8,14 +8,14 @@ from typing import BinaryIO, NamedTuple
 from foveal.utils.arrays import Array
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     size: int  # In bytes.
 
 
 class Writer:
-    def __init__(self, file: BinaryIO, entries: Mapping[str, Entry]) -> None:
+    def __init__(self, file: BinaryIO, entries: Mapping[str, TensorInfo]) -> None:
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
         offsets, end = {}, 0
         # The widest types go first, which aligns every tensor.

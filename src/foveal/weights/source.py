@@ -12,7 +12,7 @@ from foveal.parallel.sharded_ops import SplitByInputs, SplitByVocabulary
 from foveal.parallel.shares import feature_share, head_share
 from foveal.utils.arrays import Array, Floats
 from foveal.weights.checkpoint import Checkpoint
-from foveal.weights.cuts import Coded, Whole, cut_columns, cut_rows
+from foveal.weights.cuts import Quantized, Whole, cut_columns, cut_rows
 from foveal.weights.mistral import HalfSplit
 from foveal.weights.quant.bitsandbytes.nf4 import Quantizer
 from foveal.weights.safetensors_file import StoredTensor
@@ -178,7 +178,9 @@ class Weights:
     def _by_inputs(
         self, name: str, outputs: int, inputs: int, own: range, bias: bool, is_spare: bool = False
     ) -> Matrix:
-        part = cut_columns(cast(StoredTensor | Coded, self._weight(name, (outputs, inputs))), own)
+        part = cut_columns(
+            cast(StoredTensor | Quantized, self._weight(name, (outputs, inputs))), own
+        )
         if is_spare:
             part = _InMemory(np.zeros(part.shape, np.float32))
         biases = self.array(f"{name}.bias", outputs) if bias else None

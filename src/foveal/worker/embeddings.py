@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from foveal.backends.ops import Group, Held
+from foveal.backends.ops import DeviceBuffer, Group
 from foveal.errors import ModelError
 from foveal.utils.arrays import Floats, Indices
 
@@ -13,11 +13,11 @@ from foveal.utils.arrays import Floats, Indices
 class Place(Protocol):
     """The memory in which a back end holds values."""
 
-    def zeros(self, rows: int, width: int) -> Held: ...
+    def zeros(self, rows: int, width: int) -> DeviceBuffer: ...
 
-    def upload(self, values: Floats) -> Held: ...
+    def upload(self, values: Floats) -> DeviceBuffer: ...
 
-    def download(self, values: Held) -> Floats: ...
+    def download(self, values: DeviceBuffer) -> Floats: ...
 
 
 class Host:
@@ -49,10 +49,10 @@ class Embeddings:
     def __init__(self, place: Place, width: int, partners: Group | None = None) -> None:
         """`partners` are the ranks that encode the other views, if this one does not do all."""
         self._place, self._width, self._partners = place, width, partners
-        self._views: dict[str, dict[int, Held]] = {}
-        self.items: dict[str, Held] = {}
+        self._views: dict[str, dict[int, DeviceBuffer]] = {}
+        self.items: dict[str, DeviceBuffer] = {}
 
-    def keep_view(self, key: str, view: int, values: Held) -> None:
+    def keep_view(self, key: str, view: int, values: DeviceBuffer) -> None:
         if values.shape[1] != self._width:
             raise ModelError(
                 f"the encoder's embeddings are {values.shape[1]} wide, and not {self._width}"
@@ -78,11 +78,11 @@ class Embeddings:
             self._views.pop(key, None)
             self.items.pop(key, None)
 
-    def pick(self, wanted: Iterable[Embedded]) -> Held:
+    def pick(self, wanted: Iterable[Embedded]) -> DeviceBuffer:
         parts = [(self.items[key][first : first + len(r)], len(r)) for r, key, first in wanted]
         return self._stacked(parts)
 
-    def _stacked(self, parts: Sequence[tuple[Held | None, int]]) -> Held:
+    def _stacked(self, parts: Sequence[tuple[DeviceBuffer | None, int]]) -> DeviceBuffer:
         if len(parts) == 1 and parts[0][0] is not None:
             return parts[0][0]
         stacked, start = self._place.zeros(sum(rows for _, rows in parts), self._width), 0

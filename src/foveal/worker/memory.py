@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from foveal.backends.ops import BLOCK_TOKENS
 from foveal.errors import InputError, ModelError
 from foveal.options import EngineOptions
-from foveal.parallel.placement import Seat
+from foveal.parallel.placement import Placement
 from foveal.utils import checks, host
 from foveal.worker.runner import Runner
 from foveal.worker.tower import Outline, Tower
@@ -44,10 +44,12 @@ class MemoryBudget:
 
     _more_kv = "raise kv_cache_memory_bytes"
 
-    def __init__(self, options: EngineOptions, seat: Seat | None = None) -> None:
+    def __init__(self, options: EngineOptions, placement: Placement | None = None) -> None:
         self._options = options
-        ranks = seat.neighbours if seat else 1
-        self._left = (seat.site.available_memory if seat else host.available_memory()) // ranks
+        ranks = placement.neighbours if placement else 1
+        self._left = (
+            placement.host_info.available_memory if placement else host.available_memory()
+        ) // ranks
         self._origin = "are available" + (f" to each of {ranks} ranks" if ranks > 1 else "")
         if options.gpu_memory_utilization is not None:
             share = int(options.gpu_memory_utilization * host.total_memory()) // ranks

@@ -63,7 +63,7 @@ class ChunkResult:
     prompt_scores: list[TokenScore] = field(default_factory=list)
 
 
-class Limits(NamedTuple):
+class RunnerConfig(NamedTuple):
     step_tokens: int
     sequences: int
     length: int
@@ -74,7 +74,12 @@ class Limits(NamedTuple):
 
 class Runner:
     def __init__(
-        self, ops: Ops, decoder: Decoder, kv_shape: KVShape, limits: Limits, embeddings: Embeddings
+        self,
+        ops: Ops,
+        decoder: Decoder,
+        kv_shape: KVShape,
+        limits: RunnerConfig,
+        embeddings: Embeddings,
     ) -> None:
         self._ops = ops
         self._decoder = decoder

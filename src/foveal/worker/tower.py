@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.backends.ops import Held, Job, Ops, Tensor
+from foveal.backends.ops import Deferred, DeviceBuffer, Ops, Tensor
 from foveal.media.views import View
 
 # Cutting a larger view into patches would hold up the streams, so another thread does it.
@@ -33,7 +33,7 @@ class Outline(NamedTuple):
 
 class Advance(NamedTuple):
     flops: float = 0
-    embeddings: Held | None = None  # Once the view is finished.
+    embeddings: DeviceBuffer | None = None  # Once the view is finished.
 
 
 class Tower:
@@ -42,8 +42,8 @@ class Tower:
         self._encode = encode
         self._aside = futures.ThreadPoolExecutor(1, "foveal-patches")
         self._view: View | None = None
-        self._coming: futures.Future[Job] | None = None
-        self._job: Job | None = None
+        self._coming: futures.Future[Deferred] | None = None
+        self._job: Deferred | None = None
 
     def memory_bytes(self, outline: Outline) -> int:
         """What encoding such a view takes, found without running it."""
@@ -80,5 +80,5 @@ class Tower:
             if self._view is None or time.monotonic() > deadline:
                 return advance._replace(flops=spent)
 
-    def _record(self, view: View) -> Job:
+    def _record(self, view: View) -> Deferred:
         return self._ops.defer(lambda ops: self._encode(ops, view))

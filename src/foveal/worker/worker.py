@@ -25,7 +25,7 @@ from foveal.worker.loading import (
     thread_count,
 )
 from foveal.worker.memory import GpuBudget, MediaNeeds, MemoryBudget
-from foveal.worker.runner import Chunk, ChunkResult, Limits, Runner
+from foveal.worker.runner import Chunk, ChunkResult, Runner, RunnerConfig
 from foveal.worker.tower import Tower
 
 # Ranks with towers of their own work by the clock, or each turn would wait for the slowest.
@@ -41,7 +41,7 @@ STEP = "one step", "Lower max_num_batched_tokens or max_num_seqs, or on a GPU se
 CACHE = "the KV cache", "Lower gpu_memory_utilization or kv_cache_memory_bytes"
 
 
-class Loaded(NamedTuple):
+class ModelInfo(NamedTuple):
     """What an engine must know of a model that may be in other processes."""
 
     width: int
@@ -53,14 +53,14 @@ class Loaded(NamedTuple):
     threads: int
 
 
-class Task(NamedTuple):
+class ViewTask(NamedTuple):
     """A view of an item."""
 
     key: str
     view: int
 
 
-class Turn(NamedTuple):
+class ViewProgress(NamedTuple):
     flops: float = 0
     rows: int | None = None  # Of its embeddings, once the view is finished.
     error: Exception | None = None
@@ -76,7 +76,7 @@ class Worker(Rank):
 
     def load(
         self, options: EngineOptions, folder: Path | None, families: Mapping[str, Family | str]
-    ) -> Loaded:
+    ) -> ModelInfo:
         """With no folder, it finds the model on its own host."""
         FAMILIES.update(families)
         own, place, self._budget = self._open_device(options)
@@ -98,12 +98,12 @@ class Worker(Rank):
         sizes = d.width, d.vocab_size, d.context_length, d.default_length, d.flops_per_token
         self._weight_bytes = sharding.held_bytes
         self._threads = thread_count(options)
-        return Loaded(*sizes, bool(model.encode), self._threads)
+        return ModelInfo(*sizes, bool(model.encode), self._threads)
 
     def weight_bytes(self) -> int:
         return self._weight_bytes
 
-    def plan(self, limits: Limits, media: MediaNeeds | None) -> Limits:
+    def plan(self, limits: RunnerConfig, media: MediaNeeds | None) -> RunnerConfig:
         """The limits that fit, once the largest step and item have their memory."""
         assert self._ops
         budget = self._budget
@@ -116,13 +116,15 @@ class Worker(Rank):
         budget.spend(media_bytes, *MEDIA)
         budget.spend(step_bytes, *STEP)
         screen = (
-            self._decoder.vocab_size * self._decoder.width // (self.seat.size if self.seat else 1)
+            self._decoder.vocab_size
+            * self._decoder.width
+            // (self.placement.size if self.placement else 1)
         )
         screens = limits.screens_head and budget.spend_if_ample(screen)
         blocks, length = budget.plan_kv(self._ops.kv_block_bytes(self._kv_shape), limits.length)
         return limits._replace(blocks=blocks, length=length, screens_head=screens)
 
-    def open(self, limits: Limits) -> None:
+    def open(self, limits: RunnerConfig) -> None:
         with self._budget.guard(*CACHE):
             self._runner = self._new_runner(limits)
 
@@ -133,25 +135,25 @@ class Worker(Rank):
     def commit_block(self, block: int) -> int:
         return self._runner.commit_block(block)
 
-    def begin_view(self, task: Task | None, view: View | None) -> None:
+    def begin_view(self, task: ViewTask | None, view: View | None) -> None:
         self._task = task
         self.tower.begin(view)
 
     def is_view_ready(self) -> bool:
         return self.tower.is_ready()
 
-    def advance_view(self, flops: float) -> Turn:
+    def advance_view(self, flops: float) -> ViewProgress:
         try:
             if self.group and not self._splits_towers:
                 advance = self.tower.advance_for(TURN_SECONDS, PIECE_FLOPS * self._threads)
             else:
                 advance = self.tower.advance(flops)
             if advance.embeddings is None or self._task is None:
-                return Turn(advance.flops)
+                return ViewProgress(advance.flops)
             self._embeddings.keep_view(*self._task, advance.embeddings)
-            return Turn(advance.flops, len(advance.embeddings))
+            return ViewProgress(advance.flops, len(advance.embeddings))
         except Exception as error:  # As a value, since the other ranks' views are not to blame.
-            return Turn(error=portable(error) if self.seat else error)
+            return ViewProgress(error=portable(error) if self.placement else error)
 
     def gather_views(self, key: str, views: Sequence[Encoded]) -> None:
         self._embeddings.gather(key, views)
@@ -167,11 +169,11 @@ class Worker(Rank):
 
     def _open_device(self, options: EngineOptions) -> tuple[Ops, Place, MemoryBudget]:
         if options.device != "cuda":
-            return open_ops(options), Host(), MemoryBudget(options, self.seat)
-        ops = open_gpu_ops(options, (self.seat.hardware.gpu if self.seat else None) or 0)
+            return open_ops(options), Host(), MemoryBudget(options, self.placement)
+        ops = open_gpu_ops(options, (self.placement.hardware.gpu if self.placement else None) or 0)
         return ops, ops.gpu, GpuBudget(options, ops.gpu)
 
-    def _new_runner(self, limits: Limits) -> Runner:
+    def _new_runner(self, limits: RunnerConfig) -> Runner:
         assert self._ops
         return Runner(self._ops, self._decoder, self._kv_shape, limits, self._embeddings)
 

@@ -10,26 +10,30 @@ from torch import Tensor
 
 from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.cuda.kernels.lookup import lookup_ptx
-from foveal.backends.cuda.kernels.quantized import Packed, coded_product, pack
+from foveal.backends.cuda.kernels.quantized import Packed, pack, quantized_product
 from foveal.backends.ops import Part, StoredMatrix
-from foveal.backends.quantized import CodedMatrix, Coding
+from foveal.backends.quantized import QuantizedMatrix, QuantScheme
 
 
 def load_parts(gpu: Gpu, parts: Sequence[Part], dtype: torch.dtype) -> list[Tensor | Packed]:
     """Neighbours of one format become one matrix, and so one product."""
-    runs = groupby(parts, lambda part: part.coding if isinstance(part, CodedMatrix) else None)
+    runs = groupby(parts, lambda part: part.scheme if isinstance(part, QuantizedMatrix) else None)
     return [
-        _load_coded(gpu, coding, [part for part in run if isinstance(part, CodedMatrix)], dtype)
-        if coding
-        else _load_plain(gpu, [part for part in run if not isinstance(part, CodedMatrix)], dtype)
-        for coding, run in runs
+        _load_quantized(
+            gpu, scheme, [part for part in run if isinstance(part, QuantizedMatrix)], dtype
+        )
+        if scheme
+        else _load_plain(
+            gpu, [part for part in run if not isinstance(part, QuantizedMatrix)], dtype
+        )
+        for scheme, run in runs
     ]
 
 
 def product(gpu: Gpu, x: Tensor, parts: Iterable[Tensor | Packed]) -> Tensor:
     """In float32."""
     each = [
-        coded_product(x, part, gpu.programs) if isinstance(part, Packed) else _cublas(x, part)
+        quantized_product(x, part, gpu.programs) if isinstance(part, Packed) else _cublas(x, part)
         for part in parts
     ]
     return each[0] if len(each) == 1 else torch.cat(each, dim=1)
@@ -55,21 +59,21 @@ def _load_plain(gpu: Gpu, parts: Sequence[StoredMatrix], dtype: torch.dtype) -> 
     return matrix
 
 
-def _load_coded(
-    gpu: Gpu, coding: Coding, parts: Sequence[CodedMatrix], dtype: torch.dtype
+def _load_quantized(
+    gpu: Gpu, scheme: QuantScheme, parts: Sequence[QuantizedMatrix], dtype: torch.dtype
 ) -> Packed:
     pieces = [
-        (pack(rows.codes, coding), rows.scales.copy(), rows.splits.copy())
+        (pack(rows.codes, scheme), rows.scales.copy(), rows.splits.copy())
         for part in parts
-        for rows in part.coded_pieces()
+        for rows in part.quantized_pieces()
     ]
     codes, scales, splits = map(np.concatenate, zip(*pieces, strict=True))
-    table, is_wide = coding.table, dtype == torch.float32
+    table, is_wide = scheme.table, dtype == torch.float32
     return Packed(
         gpu.upload(codes),
         gpu.upload(scales),
-        gpu.upload(splits) if coding.straddles else None,
+        gpu.upload(splits) if scheme.straddles else None,
         gpu.upload(np.array(table, np.float32)) if table and is_wide else None,
         lookup_ptx(table, dtype) if table and not is_wide else None,
-        coding.block,
+        scheme.block,
     )

@@ -173,8 +173,8 @@ class CudaOps(TorchOps):
 
         return GraphReplay(self.gpu, step, inputs, self._is_eager)
 
-    def defer(self, function: Callable[[Ops], Value]) -> "CudaJob":
-        return CudaJob(self, partial(function, self))
+    def defer(self, function: Callable[[Ops], Value]) -> "CudaDeferred":
+        return CudaDeferred(self, partial(function, self))
 
     def _wait(self, value: Waiting) -> Waiting:
         self._waiting.add(value)
@@ -223,7 +223,7 @@ class CudaOps(TorchOps):
         return attention.full_attention(q, k, self._rounded(v), table, head_dim, scale)
 
 
-class CudaJob:
+class CudaDeferred:
     """Launches all its work at once, and does not wait for it."""
 
     memory_bytes = 0  # It is measured, by a trial run.

@@ -17,7 +17,7 @@ class Activation(enum.Enum):
     gelu_tanh = 3
     quick_gelu = 4
 
-class Coded:
+class Quantized:
     def __init__(
         self,
         codes: Array,
@@ -30,7 +30,7 @@ class Coded:
         rounds_inputs: bool,
     ) -> None: ...
 
-class Slim: ...
+class PackedBf16: ...
 
 class Screened:
     GRAIN: int
@@ -38,11 +38,11 @@ class Screened:
         self, panels: Array, depth: int, codes: Array, scales: Floats, bounds: Floats
     ) -> None: ...
 
-class Tally:
+class OpProfile:
     @property
     def counts(self) -> list[tuple[int, float, float, int]]: ...
 
-class Board:
+class SharedMemoryGroup:
     def __init__(self, memory: Array, rank: int, ranks: int) -> None: ...
     @staticmethod
     def bytes(ranks: int, /) -> int: ...
@@ -65,8 +65,13 @@ class Device:
     def pack(
         self, panels: Array, rows: Array, first_output: int, first_panel: int, panel_step: int
     ) -> None: ...
-    def pack_coded(
-        self, coded: Coded, rows: Array, first_output: int, first_panel: int, panel_step: int
+    def pack_quantized(
+        self,
+        quantized: Quantized,
+        rows: Array,
+        first_output: int,
+        first_panel: int,
+        panel_step: int,
     ) -> None: ...
     def quantize(
         self, values: Floats, block: int, table: Floats, codes: Array, scales: Floats
@@ -77,7 +82,7 @@ class Device:
     def linear(
         self,
         x: Floats,
-        weight: Array | Coded | Slim,
+        weight: Array | Quantized | PackedBf16,
         bias: Floats | None,
         activation: Activation,
         gated: bool,
@@ -85,12 +90,12 @@ class Device:
         residual: Floats | None,
         out: Floats,
     ) -> Op: ...
-    def make_slim(self, panels: Array, depth: int, units: Array) -> tuple[Slim, int]: ...
+    def pack_bf16(self, panels: Array, depth: int, units: Array) -> tuple[PackedBf16, int]: ...
     @property
-    def slims(self) -> bool: ...
+    def has_packed_bf16(self) -> bool: ...
     def make_screen(self, weight: Screened, /) -> None: ...
     def screened_linear(self, x: Floats, weight: Screened, out: Floats) -> Op: ...
-    def timed(self, op: Op, tally: Tally, /) -> Op: ...
+    def timed(self, op: Op, profile: OpProfile, /) -> Op: ...
     def norm(
         self,
         x: Floats,
@@ -127,10 +132,12 @@ class Device:
         window: int,
         out: Floats,
     ) -> Op: ...
-    def all_reduce(self, board: Board, x: Floats) -> Op: ...
-    def all_gather(self, board: Board, x: Floats, widths: Sequence[int], out: Floats) -> Op: ...
+    def all_reduce(self, group: SharedMemoryGroup, x: Floats) -> Op: ...
+    def all_gather(
+        self, group: SharedMemoryGroup, x: Floats, widths: Sequence[int], out: Floats
+    ) -> Op: ...
     @property
-    def multiplies_bytes(self) -> bool: ...
+    def has_int8_gemm(self) -> bool: ...
     @property
     def progress(self) -> int: ...
     def sample(

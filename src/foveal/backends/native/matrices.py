@@ -10,14 +10,14 @@ import numpy as np
 
 from foveal.backends.native import _kernels, memory
 from foveal.backends.ops import Part, StoredMatrix
-from foveal.backends.quantized import CodedMatrix, Coding
+from foveal.backends.quantized import QuantizedMatrix, QuantScheme
 from foveal.errors import InputError
 from foveal.utils.arrays import Array, Floats
 
 PANEL = _kernels.PANEL
 MAX_PATCHED_SHARE = 0.002  # Beyond that, a fifth of the units would take the slow way.
 
-Packed: TypeAlias = Array | _kernels.Coded | _kernels.Slim
+Packed: TypeAlias = Array | _kernels.Quantized | _kernels.PackedBf16
 
 # A stack of parts fills every panel. A gate and its up part each fill every other one.
 Stacks = Sequence[Sequence[Part]]
@@ -47,17 +47,17 @@ class Packer:
 
     def pack(self, parts: Sequence[Part], bias: Floats | None, gated: bool, slim: bool) -> Matrix:
         inputs, segments, start = math.prod(parts[0].shape[1:]), [], 0
-        for coding, run in groupby(
-            parts, lambda p: p.coding if isinstance(p, CodedMatrix) else None
+        for scheme, run in groupby(
+            parts, lambda p: p.scheme if isinstance(p, QuantizedMatrix) else None
         ):
             alike = list(run)
             stacks = [[part] for part in alike] if gated else [alike]
             outputs = sum(part.shape[0] for part in stacks[0])
             panels = -(-outputs // PANEL) * len(stacks)
-            if coding:
-                weights: Packed = self._coded(stacks, panels, inputs, coding)
+            if scheme:
+                weights: Packed = self._quantized(stacks, panels, inputs, scheme)
             elif slim and inputs % _kernels.UNIT_STEPS == 0:
-                weights = self._slim(stacks, panels, inputs)
+                weights = self._packed_bf16(stacks, panels, inputs)
             else:
                 shape = panels, (inputs + inputs % 2) * PANEL
                 weights = self._plain(stacks, self._slabs.take(shape, self._dtype))
@@ -83,9 +83,9 @@ class Packer:
         self._device.make_screen(screened)
         return screened
 
-    def _slim(self, stacks: Stacks, panels: int, inputs: int) -> Packed:
+    def _packed_bf16(self, stacks: Stacks, panels: int, inputs: int) -> Packed:
         """A matrix that would need many patches, as a pruned one does, stays plain."""
-        if not self._device.slims:
+        if not self._device.has_packed_bf16:
             raise InputError(
                 "slim_weights needs the instruction set avx512_bf16 or neon_bf16 (see FOVEAL_ISA)"
             )
@@ -93,7 +93,7 @@ class Packer:
         size = math.prod(shape)
         plain = memory.view(memory.reserve(2 * size), shape, np.uint16)  # Only until it is slim.
         units = self._slabs.take((size * 3 // 2,), np.uint8)
-        slim, patches = self._device.make_slim(self._plain(stacks, plain), inputs, units)
+        slim, patches = self._device.pack_bf16(self._plain(stacks, plain), inputs, units)
         if patches <= MAX_PATCHED_SHARE * size:
             return slim
         self._slabs.undo()
@@ -109,33 +109,37 @@ class Packer:
                 output += len(piece)
         return packed
 
-    def _coded(self, stacks: Stacks, panels: int, inputs: int, coding: Coding) -> _kernels.Coded:
-        if coding.rounds_inputs and not self._device.multiplies_bytes:
+    def _quantized(
+        self, stacks: Stacks, panels: int, inputs: int, scheme: QuantScheme
+    ) -> _kernels.Quantized:
+        if scheme.rounds_inputs and not self._device.has_int8_gemm:
             raise InputError(
                 "quantization='w8a8' needs the instruction set avx512_bf16, avx2, neon_bf16 or "
                 "neon_dot. If the processor has AVX2, set FOVEAL_ISA=avx2"
             )
         padded = inputs + -inputs % _kernels.UNIT_STEPS
-        codes = self._slabs.take((panels, padded * PANEL // (2 if coding.table else 1)), np.uint8)
-        scales = self._slabs.take((panels, coding.blocks(inputs), PANEL), np.float32)
-        splits = self._slabs.take((panels, PANEL), np.int32) if coding.straddles else None
-        table = None if coding.table is None else np.array(coding.table, np.float32)
+        codes = self._slabs.take((panels, padded * PANEL // (2 if scheme.table else 1)), np.uint8)
+        scales = self._slabs.take((panels, scheme.blocks(inputs), PANEL), np.float32)
+        splits = self._slabs.take((panels, PANEL), np.int32) if scheme.straddles else None
+        table = None if scheme.table is None else np.array(scheme.table, np.float32)
         is_bf16 = self._dtype is np.uint16
-        coded = _kernels.Coded(
-            codes, table, scales, splits, inputs, coding.block, is_bf16, coding.rounds_inputs
+        quantized = _kernels.Quantized(
+            codes, table, scales, splits, inputs, scheme.block, is_bf16, scheme.rounds_inputs
         )
         for first_panel, stack in enumerate(stacks):
             output = 0
-            for rows in (rows for part in stack for rows in cast(CodedMatrix, part).coded_pieces()):
-                own = rows.codes ^ np.uint8(128) if coding.rounds_inputs else rows.codes
-                self._device.pack_coded(coded, own, output, first_panel, len(stacks))
+            for rows in (
+                rows for part in stack for rows in cast(QuantizedMatrix, part).quantized_pieces()
+            ):
+                own = rows.codes ^ np.uint8(128) if scheme.rounds_inputs else rows.codes
+                self._device.pack_quantized(quantized, own, output, first_panel, len(stacks))
                 panel, lane = np.divmod(np.arange(output, output + len(rows.codes)), PANEL)
                 panel = first_panel + panel * len(stacks)
                 scales[panel, :, lane] = rows.scales
                 if splits is not None:
                     splits[panel, lane] = rows.splits
                 output += len(rows.codes)
-        return coded
+        return quantized
 
 
 def _in_panels(bias: Floats) -> Floats:

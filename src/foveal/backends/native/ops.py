@@ -8,7 +8,7 @@ import numpy as np
 
 from foveal.backends.native import _kernels, memory
 from foveal.backends.native.matrices import Matrix, Packer, Segment
-from foveal.backends.native.shared_memory import Board
+from foveal.backends.native.shared_memory import SharedMemoryGroup
 from foveal.backends.native.storage import STORAGE, KVCache, Tensor
 from foveal.backends.ops import (
     BLOCK_TOKENS,
@@ -174,14 +174,14 @@ class NativeOps:
 
     def all_reduce(self, x: Tensor, group: Group) -> Tensor:
         self.group, sums = group, x.array
-        if isinstance(group, Board):
+        if isinstance(group, SharedMemoryGroup):
             return self._launch(self.device.all_reduce(group.native, sums), x)
         return self._call(lambda start, end: group.all_reduce(sums[start:end]), x)
 
     def all_gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor:
         out = self._rows_like(x, sum(widths))
         self.group, own, whole = group, x.array, out.array
-        if isinstance(group, Board):
+        if isinstance(group, SharedMemoryGroup):
             return self._launch(self.device.all_gather(group.native, own, widths, whole), out)
         return self._call(lambda a, b: group.all_gather(own[a:b], widths, whole[a:b]), out)
 
@@ -216,8 +216,8 @@ class NativeOps:
     def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> "Replay":
         return Replay(Recorder(self), function, inputs)
 
-    def defer(self, function: Callable[[Ops], Tensor]) -> "Job":
-        return Job(Recorder(self), function)
+    def defer(self, function: Callable[[Ops], Tensor]) -> "Deferred":
+        return Deferred(Recorder(self), function)
 
     def _multiply(
         self,
@@ -359,7 +359,7 @@ class Replay:
         ]
 
 
-class Job:
+class Deferred:
     def __init__(self, recorder: Recorder, function: Callable[[Ops], Tensor]) -> None:
         self._recorder = recorder
         self._output = function(recorder)

@@ -6,13 +6,13 @@ from foveal.backends.native import _kernels
 from foveal.utils.arrays import Array, Floats
 
 
-class Board:
-    size_in_bytes = staticmethod(_kernels.Board.bytes)
+class SharedMemoryGroup:
+    size_in_bytes = staticmethod(_kernels.SharedMemoryGroup.bytes)
 
     def __init__(self, memory: Array, rank: int, size: int) -> None:
         """Every rank maps the same `memory`, which starts as zeros."""
         self.rank, self.size = rank, size
-        self.native = _kernels.Board(memory, rank, size)
+        self.native = _kernels.SharedMemoryGroup(memory, rank, size)
         self._device = _kernels.Device("portable", 1)  # For the calls outside any recording.
 
     def all_reduce(self, x: Floats) -> None:

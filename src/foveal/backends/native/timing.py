@@ -15,7 +15,7 @@ LEAST_SHARE = 0.002
 
 
 class TimedDevice:
-    """Stands for a device. Ops of one kind and one shape share a tally."""
+    """Stands for a device. Ops of one kind and one shape share a profile."""
 
     def __init__(self, device: _kernels.Device) -> None:
         self._device = device
@@ -30,20 +30,20 @@ class TimedDevice:
             return op
         tensors = [x for x in arguments if isinstance(x, np.ndarray) and x.dtype == np.float32]
         widths = tensors[0].shape[-1], tensors[-1].shape[-1]
-        return self._device.timed(op, tallies()["{} {} to {}".format(name, *widths)])
+        return self._device.timed(op, profiles()["{} {} to {}".format(name, *widths)])
 
 
 @functools.cache
-def tallies() -> dict[str, _kernels.Tally]:
+def profiles() -> dict[str, _kernels.OpProfile]:
     atexit.register(lambda: print(report(), file=sys.stderr))
-    return defaultdict(_kernels.Tally)
+    return defaultdict(_kernels.OpProfile)
 
 
 def report() -> str:
     counts = [
         (seconds, name, rows, calls, flops, tasks)
-        for name, tally in tallies().items()
-        for rows, (calls, seconds, flops, tasks) in zip(ROW_CLASSES, tally.counts, strict=True)
+        for name, profile in profiles().items()
+        for rows, (calls, seconds, flops, tasks) in zip(ROW_CLASSES, profile.counts, strict=True)
     ]
     total = sum(seconds for seconds, *_ in counts)
     lines = ["| Op | Rows | Calls | Share | µs a call | GFLOP/s | Tasks a call |", "|---" * 7 + "|"]

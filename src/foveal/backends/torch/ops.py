@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveal.backends.eager import EagerJob, EagerReplay
+from foveal.backends.eager import EagerDeferred, EagerReplay
 from foveal.backends.ops import (
     BLOCK_TOKENS,
     Activation,
+    Deferred,
     Draw,
     Group,
     Input,
-    Job,
     KVShape,
     Ops,
     Paging,
@@ -28,8 +28,8 @@ from foveal.backends.ops import (
     Scores,
     Scoring,
 )
-from foveal.backends.quantized import CodedMatrix
-from foveal.backends.torch import quantized as coded
+from foveal.backends.quantized import QuantizedMatrix
+from foveal.backends.torch import quantized as quantized
 from foveal.backends.torch import sampling
 from foveal.utils.arrays import Array, Floats, Indices, clear_winners, to_float32, unpack_bits
 
@@ -76,7 +76,7 @@ class TorchOps:
         return Matrix(loaded, None if bias is None else self.tensor(bias), gated)
 
     def quantize(self, values: Floats, table: Floats, block: int) -> tuple[Array, Floats]:
-        codes, scales = coded.quantize(self.tensor(values), self.tensor(table), block)
+        codes, scales = quantized.quantize(self.tensor(values), self.tensor(table), block)
         return codes.cpu().numpy(), scales.cpu().numpy()
 
     def kv_block_bytes(self, shape: KVShape) -> int:
@@ -109,7 +109,7 @@ class TorchOps:
     ) -> Tensor:
         parts = [part if isinstance(part, Tensor) else part.decoded() for part in weight.parts]
         if any(getattr(part, "rounds_inputs", False) for part in weight.parts):
-            x, values = coded.rounded_inputs(x), torch.cat(parts)
+            x, values = quantized.rounded_inputs(x), torch.cat(parts)
         else:
             x, values = self._matrix_input(x), self._matrix_input(torch.cat(parts))
         y = functional.linear(x, values, weight.bias)
@@ -219,12 +219,12 @@ class TorchOps:
     def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> Replay:
         return EagerReplay(self, function)
 
-    def defer(self, function: Callable[[Ops], Tensor]) -> Job:
-        return EagerJob(self, function)
+    def defer(self, function: Callable[[Ops], Tensor]) -> Deferred:
+        return EagerDeferred(self, function)
 
-    def _load_part(self, part: Part) -> Tensor | coded.CodedWeight:
-        if isinstance(part, CodedMatrix):
-            return coded.CodedWeight(part)
+    def _load_part(self, part: Part) -> Tensor | quantized.QuantizedWeight:
+        if isinstance(part, QuantizedMatrix):
+            return quantized.QuantizedWeight(part)
         return torch.cat([torch.from_numpy(to_float32(p)).to(self._dtype) for p in part.pieces()])
 
     def _matrix_input(self, x: Tensor) -> Tensor:

@@ -4,20 +4,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.backends.quantized import INPUT_GROUP, CodedMatrix
+from foveal.backends.quantized import INPUT_GROUP, QuantizedMatrix
 from foveal.utils.arrays import Array
 
 
-class CodedWeight:
-    def __init__(self, matrix: CodedMatrix) -> None:
-        self._coding, self._inputs = matrix.coding, matrix.shape[1]
-        self.rounds_inputs = matrix.coding.rounds_inputs
-        pieces = [(self._packed(r.codes), r.scales, r.splits) for r in matrix.coded_pieces()]
+class QuantizedWeight:
+    def __init__(self, matrix: QuantizedMatrix) -> None:
+        self._scheme, self._inputs = matrix.scheme, matrix.shape[1]
+        self.rounds_inputs = matrix.scheme.rounds_inputs
+        pieces = [(self._packed(r.codes), r.scales, r.splits) for r in matrix.quantized_pieces()]
         columns = (torch.from_numpy(np.concatenate(column)) for column in zip(*pieces, strict=True))
         self._codes, self._scales, self._splits = columns
 
     def decoded(self) -> Tensor:
-        table, block, straddles, _ = self._coding
+        table, block, straddles, _ = self._scheme
         if table is None:
             values = self._codes.view(torch.int8).float()
         else:
@@ -27,7 +27,7 @@ class CodedWeight:
         return values * self._scales.gather(1, (torch.arange(self._inputs) + skipped) // block)
 
     def _packed(self, codes: Array) -> Array:
-        if self._coding.table is None:
+        if self._scheme.table is None:
             return codes.copy()
         even = np.pad(codes, ((0, 0), (0, self._inputs % 2)))
         return np.asarray(even[:, 0::2] << 4 | even[:, 1::2])

@@ -16,7 +16,7 @@ from foveal.media.limits import DECODE_SECONDS
 from foveal.utils.extras import needs_extra
 
 
-class Worker:
+class DecoderProcess:
     """Thread-safe. Its process starts with the first file, and again after one has ended it."""
 
     def __init__(self, job: str, module: str) -> None:

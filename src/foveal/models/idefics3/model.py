@@ -25,7 +25,7 @@ def read_vision(config: Settings) -> tuple[Settings, int]:
     return vision, factor
 
 
-class Encoder:
+class VisionEncoder:
     def __init__(self, config: Settings, weights: Weights, text_width: int) -> None:
         vision, factor = read_vision(config)
         self.tower = Siglip(vision, weights / "vision_model")
@@ -41,4 +41,4 @@ def build(config: Settings, weights: Weights) -> Model:
     tied = {"tie_word_embeddings": config.get("tie_word_embeddings", False)}
     text = config.section("text_config").overridden(tied)
     decoder = Transformer(text, body=weights / "model.text_model", head=weights)
-    return Model(decoder, Encoder(config, weights / "model", decoder.width))
+    return Model(decoder, VisionEncoder(config, weights / "model", decoder.width))

@@ -57,7 +57,7 @@ class Features(NamedTuple):
         return cls(tower, vision, [n % (blocks + 1) for n in layers], drops_first)
 
 
-class Encoder:
+class VisionEncoder:
     def __init__(self, config: Settings, weights: Weights, text_width: int) -> None:
         tower, vision, self.depths, self.drops_first = Features.read(config)
         self.tower = tower(vision, weights.first_of(*TOWER_NAMES), max(self.depths))
@@ -90,4 +90,4 @@ def build(config: Settings, weights: Weights) -> Model:
     body = weights.first_of("language_model.model", "model.language_model", "model")
     head = weights / "language_model" if body.prefix.startswith("language_model") else weights
     decoder = Transformer(text, body, head)
-    return Model(decoder, Encoder(config, weights, decoder.width))
+    return Model(decoder, VisionEncoder(config, weights, decoder.width))

@@ -69,7 +69,7 @@ class Resampler:
         return (places + _sinusoids(np.array(times), self.width)[:, None]).reshape(-1, self.width)
 
 
-class Encoder:
+class VisionEncoder:
     def __init__(self, config: Settings, weights: Weights, text_width: int) -> None:
         vision = read_vision(config)
         if config.get("drop_vision_last_layer", True):
@@ -117,4 +117,4 @@ def build(config: Settings, weights: Weights) -> Model:
     decoder = Transformer(text, body=weights / "llm.model", head=weights / "llm")
     if decoder.width % HEAD_DIM:
         raise ModelError(f"{config.origin}: hidden_size must be a multiple of {HEAD_DIM}")
-    return Model(decoder, Encoder(config, weights, decoder.width))
+    return Model(decoder, VisionEncoder(config, weights, decoder.width))

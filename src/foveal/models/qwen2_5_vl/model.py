@@ -72,7 +72,7 @@ class VisionConfig:
         )
 
 
-class Encoder:
+class VisionEncoder:
     def __init__(self, config: VisionConfig, weights: Weights, text_width: int) -> None:
         self.config, c = config, config.tower
         frequencies = base_frequencies(config.theta, c.head_dim // 2)
@@ -129,4 +129,4 @@ def build(config: Settings, weights: Weights) -> Model:
     if decoder.position_axes != 3:
         raise ModelError(f"{config.origin}: mrope_section must have three parts")
     visual = weights.first_of("visual", "model.visual")
-    return Model(decoder, Encoder(VisionConfig.read(config), visual, decoder.width))
+    return Model(decoder, VisionEncoder(VisionConfig.read(config), visual, decoder.width))

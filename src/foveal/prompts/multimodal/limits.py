@@ -13,13 +13,13 @@ DEFAULT_FRAME_SIZE = (1280, 720)
 
 
 @dataclass(frozen=True)
-class Limit:
+class ModalityLimit:
     count: int
     size: Size | None
     frames: int
 
 
-def read_limit(limits: object, modality: str) -> Limit:
+def read_limit(limits: object, modality: str) -> ModalityLimit:
     # No model takes audio, so every limit on it holds.
     limit = checks.mapping(NAME, limits, ("image", "video", "audio")).get(modality, {})
     keys = ["count", "width", "height", *(["num_frames"] if modality == "video" else [])]
@@ -27,6 +27,6 @@ def read_limit(limits: object, modality: str) -> Limit:
     count = checks.integer(f"{NAME}'s count", given.pop("count", DEFAULT_COUNT), low=0)
     frames = checks.integer(f"{NAME}'s num_frames", given.pop("num_frames", DEFAULT_FRAMES), low=1)
     if not given:
-        return Limit(count, None, frames)
+        return ModalityLimit(count, None, frames)
     width, height = (checks.integer(f"{NAME}'s {k}", given.get(k), 1) for k in ("width", "height"))
-    return Limit(count, (width, height), frames)
+    return ModalityLimit(count, (width, height), frames)

@@ -16,12 +16,12 @@ from foveal.prompts.multimodal.budget import NAME as BUDGET
 from foveal.prompts.multimodal.budget import Budget
 from foveal.prompts.multimodal.items import ItemLoader, Terms
 from foveal.prompts.multimodal.limits import DEFAULT_FRAME_SIZE, read_limit
-from foveal.prompts.multimodal.placeholders import Loaded
+from foveal.prompts.multimodal.placeholders import LoadedItem
 from foveal.prompts.multimodal.sources import Source, Sources
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.utils import checks
 
-Queues = dict[str, deque[Loaded]]  # By modality.
+Queues = dict[str, deque[LoadedItem]]  # By modality.
 
 LARGEST_FRAME = (8192, 8192)
 REMEDIES = {
@@ -95,7 +95,7 @@ class PromptMedia:
         overrides: Mapping[str, Any],
         max_length: int,
         salt: str,
-    ) -> tuple[str | list[int], list[Loaded]]:
+    ) -> tuple[str | list[int], list[LoadedItem]]:
         """Puts each item's layout in the place of its placeholder, and lists them in that order."""
         for modality, limit in self._limits.items():
             if (count := len(sources.get(modality, ()))) > limit.count:
@@ -118,7 +118,7 @@ class PromptMedia:
         pieces[1::2] = [loaded.layout for loaded in items]
         return "".join(pieces), items
 
-    def _expand_ids(self, ids: list[int], queues: Queues) -> tuple[list[int], list[Loaded]]:
+    def _expand_ids(self, ids: list[int], queues: Queues) -> tuple[list[int], list[LoadedItem]]:
         """Each item may be one placeholder, or may be expanded already."""
         is_one_token = all(p.text == p.slot for p in self._placeholders.values())
         if not is_one_token and not any(queues.values()):
@@ -138,7 +138,7 @@ class PromptMedia:
             "of their images, or of their videos, in place already. Or give the prompt as text"
         )
 
-    def _spliced(self, ids: list[int], items: Sequence[Loaded]) -> list[int]:
+    def _spliced(self, ids: list[int], items: Sequence[LoadedItem]) -> list[int]:
         layouts = (self._tokenizer.encode(loaded.layout, False) for loaded in items)
         spliced, placeholders = [], set(self.slot_ids.values())
         for place, id_ in enumerate(ids):
@@ -182,7 +182,9 @@ class PromptMedia:
                     key, item = self.loader.load(modality, source, terms(source), require_room)
                     require_room(slots := self.processor.slots(modality, item))
                 layout = item.label.replace("{}", str(number)) + item.text
-                queue.append(Loaded(modality, key, item, layout, self.slot_ids[modality], slots))
+                queue.append(
+                    LoadedItem(modality, key, item, layout, self.slot_ids[modality], slots)
+                )
                 total += slots
         return queues
 
@@ -247,7 +249,7 @@ def _budget(options: dict[str, Any], most: int | None) -> Budget:
     return Budget(min(tokens, most or tokens))
 
 
-def _in_order_of_slots(order: Sequence[str], queues: Queues) -> list[Loaded]:
+def _in_order_of_slots(order: Sequence[str], queues: Queues) -> list[LoadedItem]:
     """`order` has each slot's modality. Items that misfit it go last, for `locate` to refuse."""
     items, dealt = [], 0
     while dealt < len(order) and queues[order[dealt]]:

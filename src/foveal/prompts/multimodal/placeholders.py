@@ -14,7 +14,7 @@ from foveal.outputs import MediaReport
 from foveal.utils.arrays import Indices
 
 
-class Loaded(NamedTuple):
+class LoadedItem(NamedTuple):
     """An item of a prompt, before its place is known."""
 
     modality: str
@@ -56,7 +56,7 @@ class PlaceholderRange:
 
 
 def locate(
-    ids: list[int], items: Sequence[Loaded], slot_ids: Collection[int]
+    ids: list[int], items: Sequence[LoadedItem], slot_ids: Collection[int]
 ) -> list[PlaceholderRange]:
     """Deals out the slot tokens of an expanded prompt to its items, in order."""
     tokens = np.array(ids)
@@ -81,11 +81,11 @@ class Positions:
 
     def __init__(self, ranges: Sequence[PlaceholderRange]) -> None:
         pieces, done, self._next = [], 0, 0
-        for span in ranges:
-            if (relative := span.item.positions) is not None:
-                pieces.append(self._counting(0, span.start - done, relative.shape[1]))
-                pieces.append(relative + self._next + span.start - done)
-                done, self._next = span.end, int(pieces[-1].max()) + 1
+        for placeholder in ranges:
+            if (relative := placeholder.item.positions) is not None:
+                pieces.append(self._counting(0, placeholder.start - done, relative.shape[1]))
+                pieces.append(relative + self._next + placeholder.start - done)
+                done, self._next = placeholder.end, int(pieces[-1].max()) + 1
         self._known = np.concatenate(pieces)
 
     def __getitem__(self, tokens: slice) -> Indices:

@@ -5,24 +5,24 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from foveal.backends.quantized import CodedMatrix, CodedRows, Coding
+from foveal.backends.quantized import QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.errors import ModelError
 from foveal.utils.arrays import to_float32
 from foveal.weights.mistral import Plain
 
 
-class W8A8(CodedMatrix):
+class W8A8(QuantizedMatrix):
     """Each output has one scale, which takes its largest weight to 127."""
 
     def __init__(self, name: str, stored: Plain, count: Callable[[int], None]) -> None:
         self.shape, self.period = stored.shape, stored.period
-        self.coding = Coding(None, math.prod(stored.shape[1:]), rounds_inputs=True)
+        self.scheme = QuantScheme(None, math.prod(stored.shape[1:]), rounds_inputs=True)
         self._name, self._stored, self._count = name, stored, count
 
     def rows(self, start: int, count: int) -> "W8A8":
         return W8A8(self._name, self._stored.rows(start, count), self._count)
 
-    def coded_pieces(self) -> Iterator[CodedRows]:
+    def quantized_pieces(self) -> Iterator[QuantizedRows]:
         for rows in map(to_float32, self._stored.pieces()):
             scales = np.maximum(rows.max(axis=1), -rows.min(axis=1))[:, None] / np.float32(127)
             if not np.isfinite(scales).all():
@@ -30,4 +30,4 @@ class W8A8(CodedMatrix):
             rows /= np.where(scales > 0, scales, 1)
             codes = np.rint(rows, out=rows).astype(np.int8).view(np.uint8)
             self._count(rows.size)
-            yield CodedRows(codes, scales, np.full(len(rows), rows.shape[1], np.int32))
+            yield QuantizedRows(codes, scales, np.full(len(rows), rows.shape[1], np.int32))

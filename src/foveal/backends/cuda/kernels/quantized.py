@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from foveal.backends.cuda.kernels.rowwise import strided
-from foveal.backends.quantized import Coding
+from foveal.backends.quantized import QuantScheme
 from foveal.utils.arrays import Array
 
 # The inputs of one product of tiles. A byte holds the 4-bit codes of inputs i and i + RUN, so both
@@ -26,22 +26,22 @@ MIN_STEPS = 2  # Of two runs each, for a program that has only a part of the inp
 class Packed(NamedTuple):
     codes: Tensor  # [output, byte], as `pack` lays them out.
     scales: Tensor  # [output, block]
-    splits: Tensor | None  # If blocks straddle rows: see `CodedRows`.
+    splits: Tensor | None  # If blocks straddle rows: see `QuantizedRows`.
     table: Tensor | None  # Of 4-bit codes in float32.
     lookup: str | None  # Of 4-bit codes in 16 bits: see lookup.py. With neither, they are bytes.
     block: int
 
 
-def pack(codes: Array, coding: Coding) -> Array:
+def pack(codes: Array, scheme: QuantScheme) -> Array:
     """From one code a byte. Rows are padded to whole pairs of runs."""
     padded = np.pad(codes, ((0, 0), (0, -codes.shape[1] % (2 * RUN.value))))
-    if coding.table is None:
+    if scheme.table is None:
         return padded.view(np.int8)
     runs = padded.reshape(len(codes), -1, 2, RUN.value)
     return np.asarray(runs[:, :, 0] | runs[:, :, 1] << 4).reshape(len(codes), -1)
 
 
-def coded_product(x: Tensor, weight: Packed, programs: int) -> Tensor:
+def quantized_product(x: Tensor, weight: Packed, programs: int) -> Tensor:
     """With fewer tiles than `programs`, which would fill the GPU, the inputs are split too."""
     (count, inputs), outputs = x.shape, len(weight.codes)
     rows = 16 if count <= 32 or x.itemsize == 4 else 64
@@ -50,7 +50,7 @@ def coded_product(x: Tensor, weight: Packed, programs: int) -> Tensor:
     share = max(MIN_STEPS, triton.cdiv(steps, triton.cdiv(programs, tiles[0] * tiles[1])))
     is_even = weight.splits is None and (weight.block % RUN.value == 0 or weight.block >= inputs)
     parts = x.new_empty(triton.cdiv(steps, share), count, outputs, dtype=torch.float32)
-    _coded_product[(*tiles, len(parts))](
+    _quantized_product[(*tiles, len(parts))](
         *strided(x),
         *strided(weight.codes),
         weight.scales,
@@ -75,7 +75,7 @@ def coded_product(x: Tensor, weight: Packed, programs: int) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["count", "share"])
-def _coded_product(
+def _quantized_product(
     x: tl.tensor,
     x_stride: tl.tensor,
     codes: tl.tensor,

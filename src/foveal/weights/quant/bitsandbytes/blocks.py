@@ -6,19 +6,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from foveal.backends.quantized import CodedMatrix, CodedRows, Coding
+from foveal.backends.quantized import QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.utils.arrays import Array, Floats
 
 MIN_BLOCK = 32  # Finer scales would take more memory than straddling saves.
 
 
-class FourBit(CodedMatrix):
+class FourBit(QuantizedMatrix):
     def __init__(self, shape: tuple[int, ...], table: Floats, blocksize: int) -> None:
         self.shape, self.blocksize, inputs = shape, blocksize, shape[1]
         # A block that no row straddles may be smaller than the file's, with its scale repeated.
         common = math.gcd(blocksize, inputs)
         straddles = common < min(blocksize, MIN_BLOCK)
-        self.coding = Coding(tuple(table.tolist()), blocksize if straddles else common, straddles)
+        self.scheme = QuantScheme(
+            tuple(table.tolist()), blocksize if straddles else common, straddles
+        )
         # After this many rows, a row, a block and a byte start together again.
         self.period = math.lcm(blocksize, inputs, 2) // inputs
 
@@ -26,14 +28,14 @@ class FourBit(CodedMatrix):
     def flat_pieces(self) -> Iterator[tuple[Array, Floats]]:
         """Codes, one to a byte, and their scales. Each piece but the last is whole periods."""
 
-    def coded_pieces(self) -> Iterator[CodedRows]:
+    def quantized_pieces(self) -> Iterator[QuantizedRows]:
         inputs = self.shape[1]
-        offsets = np.arange(self.coding.blocks(inputs)) * self.coding.block
+        offsets = np.arange(self.scheme.blocks(inputs)) * self.scheme.block
         for codes, scales in self.flat_pieces():
             starts = np.arange(0, len(codes), inputs)
             own = scales.take((starts[:, None] + offsets) // self.blocksize, mode="clip")
             splits = self.blocksize - starts % self.blocksize
-            yield CodedRows(codes.reshape(-1, inputs), own, splits.astype(np.int32))
+            yield QuantizedRows(codes.reshape(-1, inputs), own, splits.astype(np.int32))
 
 
 def unpack_nibbles(packed: Array) -> Array:

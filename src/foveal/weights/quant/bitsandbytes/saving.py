@@ -18,7 +18,7 @@ from foveal.weights.quant.bitsandbytes import nf4
 from foveal.weights.quant.bitsandbytes.blocks import pack_nibbles
 from foveal.weights.quant.bitsandbytes.stored import STATE
 from foveal.weights.safetensors_file import PIECE_BYTES, StoredTensor
-from foveal.weights.safetensors_writer import Entry, Writer
+from foveal.weights.safetensors_writer import TensorInfo, Writer
 
 TORCH_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 # Other copies of the weights, and their indexes.
@@ -79,14 +79,14 @@ def _describe(tensors: Mapping[str, StoredTensor]) -> dict[str, object]:
 
 def _write_weights(tensors: Mapping[str, StoredTensor], path: Path, ops: Ops) -> None:
     quantizer = nf4.Quantizer(ops, {name: tensor.shape for name, tensor in tensors.items()})
-    entries = {name: Entry(t.dtype, t.shape, t.size) for name, t in tensors.items()}
+    entries = {name: TensorInfo(t.dtype, t.shape, t.size) for name, t in tensors.items()}
     for name, shape in quantizer.shapes.items():
         packed, blocks = (-(-math.prod(shape) // n) for n in (2, nf4.BLOCKSIZE))
         state = len(_state(tensors[name]))
-        entries[name] = Entry("U8", (packed, 1), packed)
-        entries[f"{name}.absmax"] = Entry("F32", (blocks,), 4 * blocks)
-        entries[f"{name}.quant_map"] = Entry("F32", nf4.TABLE.shape, nf4.TABLE.nbytes)
-        entries[f"{name}{STATE}nf4"] = Entry("U8", (state,), state)
+        entries[name] = TensorInfo("U8", (packed, 1), packed)
+        entries[f"{name}.absmax"] = TensorInfo("F32", (blocks,), 4 * blocks)
+        entries[f"{name}.quant_map"] = TensorInfo("F32", nf4.TABLE.shape, nf4.TABLE.nbytes)
+        entries[f"{name}{STATE}nf4"] = TensorInfo("U8", (state,), state)
 
     with quantizer, path.open("wb") as file:
         writer = Writer(file, entries)

@@ -10,7 +10,7 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from foveal.backends.quantized import CodedMatrix, CodedRows, Coding
+from foveal.backends.quantized import QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.utils.arrays import Array, Floats
@@ -46,7 +46,7 @@ class Layer:
         return tensor.flattened()
 
 
-class _Stored(CodedMatrix):
+class _Stored(QuantizedMatrix):
     period = 1
     _first_row = 0
 
@@ -117,7 +117,7 @@ class StoredInt8(_Stored):
             raise ModelError(
                 f"tensor {self.name}: {list(self.shape)} is not a linear layer's shape"
             )
-        self.coding = Coding(None, self.shape[1])
+        self.scheme = QuantScheme(None, self.shape[1])
         self._codes = layer.take(".weight", math.prod(self.shape), "I8")
         self._largest = layer.take(".SCB", self.shape[0])
         order = layer.tensors.pop(".weight_format", None)
@@ -126,14 +126,14 @@ class StoredInt8(_Stored):
                 f"tensor {order.name} is not 0: only weights in row order are supported"
             )
 
-    def coded_pieces(self) -> Iterator[CodedRows]:
+    def quantized_pieces(self) -> Iterator[QuantizedRows]:
         (outputs, inputs), scales = self.shape, _finite(self._largest)[:, None] / np.float32(127)
         step = PIECE_BYTES // inputs + 1
         end = self._first_row + outputs
         for start in range(self._first_row, end, step):
             own = scales[start : min(start + step, end)]
             codes = self._codes.read_bytes(start * inputs, len(own) * inputs)
-            yield CodedRows(codes.reshape(-1, inputs), own, np.full(len(own), inputs, np.int32))
+            yield QuantizedRows(codes.reshape(-1, inputs), own, np.full(len(own), inputs, np.int32))
 
 
 Stored: TypeAlias = StoredTensor | Stored4Bit | StoredInt8
