@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from engines import foveal_engine
-from foveal.engine.engine import open_engine
+from foveal.engine.engine import open_engines
 from foveal.hub import download as hub
 from foveal.options import EngineOptions
 from foveal.worker.worker import Worker
@@ -38,7 +38,7 @@ def servers(flags: str = "") -> Iterator[dict[str, ServerProcess]]:
 
 def held_megabytes(ranks: int, mode: str) -> str:
     options = EngineOptions(PHOTO.model, tensor_parallel_size=ranks, mm_encoder_tp_mode=mode)
-    engine = open_engine(options)
+    [engine] = open_engines(options)
     return " and ".join(
         f"{size / 1e6:.0f}" for size in engine.executor.call_all(Worker.weight_bytes)
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from foveal.bench.client import Server, connect
 from foveal.bench.datasets.sample import data_url
 from foveal.bench.reply import Reply
-from foveal.bench.spool import Body, spooled
+from foveal.bench.spool import SpooledBody, spooled
 from foveal.bench.traffic import send_all
 from server_process import ServerFailure, ServerProcess
 from workloads import Request, Workload
@@ -58,7 +58,7 @@ def send(
     """The replies, which all succeeded, and the seconds that they took together."""
     endpoint = "/v1/chat/completions" if requests[0].jpegs else "/v1/completions"
 
-    async def exchange(bodies: Sequence[Body]) -> tuple[list[Reply], float]:
+    async def exchange(bodies: Sequence[SpooledBody]) -> tuple[list[Reply], float]:
         async with asyncio.timeout(timeout), connect(Server(server.url, endpoint, {})) as client:
             return await send_all(client, bodies, [0] * len(bodies), at_once, lambda: None)
 

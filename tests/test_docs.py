@@ -214,7 +214,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_every_example_is_listed_and_tested():
-    tests = "".join(path.read_text() for path in (ROOT / "tests").glob("test_*.py"))
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     for path in [*EXAMPLES.glob("*.py"), *(p.parent for p in EXAMPLES.glob("*/pyproject.toml"))]:
         assert f"`{path.name}" in PAGES["examples/README.md"]
         assert f'"{path.name}"' in tests

@@ -45,7 +45,7 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `output_kind` asks. Closing or cancelling it frees the request."""
         checks.one_of("lora_request", lora_request, [None])
-        prepare = partial(self._builder.prompts.from_prompt, prompt, None, tokenization_kwargs)
+        prepare = partial(self._client.prompts.from_prompt, prompt, None, tokenization_kwargs)
         return self._run(prepare, pool_of_prompt(prompt), sampling_params, request_id, priority)
 
     def chat(
@@ -68,7 +68,7 @@ class AsyncLLM:
             tools=tools,
             template_kwargs=chat_template_kwargs,
         )
-        prepare = partial(self._builder.prompts.from_chat, messages, options, mm_processor_kwargs)
+        prepare = partial(self._client.prompts.from_chat, messages, options, mm_processor_kwargs)
         return self._run(prepare, pool_of_chat(messages), sampling_params, request_id, priority)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
@@ -85,7 +85,7 @@ class AsyncLLM:
         self._client.reset_prefix_cache()
 
     def get_tokenizer(self) -> Tokenizer:
-        return self._builder.prompts.tokenizer
+        return self._client.prompts.tokenizer
 
     def shutdown(self) -> None:
         """Stops after the current step. Unfinished streams raise EngineError."""

@@ -3,14 +3,18 @@
 import difflib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from foveal.errors import InputError
 from foveal.utils import checks
+from foveal.utils.options import Options, option
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 FORMATS = ("auto", "hf", "mistral")
+LOAD_FORMATS = (*FORMATS, "safetensors", "bitsandbytes")
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+QUANTIZATIONS = ("bitsandbytes", "w8a8")
 MAX_RANKS = 256
 
 # vLLM options that cannot change what Foveal does. Any value is accepted.
@@ -37,11 +41,7 @@ FIXED: dict[str, tuple[Any, ...]] = {
 # vLLM options that another option expresses: their type, that option, and how to get its value.
 SYNONYMS: dict[str, tuple[type, str, Callable[[Any, Any], Any]]] = {
     "disable_mm_preprocessor_cache": (bool, "mm_processor_cache_gb", lambda _, old: 0),
-    "data_parallel_backend": (
-        str,
-        "distributed_executor_backend",
-        lambda new, old: _same(new, old),
-    ),
+    "data_parallel_backend": (str, "distributed_executor_backend", lambda *both: _same(*both)),
     "language_model_only": (bool, "limit_mm_per_prompt", lambda _, old: {"image": 0, "video": 0}),
     "rope_scaling": (dict, "hf_overrides", lambda new, old: {**(old or {}), "rope_scaling": new}),
 }
@@ -54,61 +54,53 @@ class Speculation(NamedTuple):
     longest: int
 
 
-def option(default: Any, kind: type, meaning: str) -> Any:
-    return field(default=default, metadata={"kind": kind, "help": meaning})
-
-
 @dataclass
-class EngineOptions:
+class EngineOptions(Options):
     model: str
     tokenizer: str | None = option(None, str, "where the tokenizer is, if not with the model")
-    tokenizer_mode: str = option("auto", str, "auto, hf (tokenizer.json) or mistral (tekken.json)")
-    config_format: str = option("auto", str, "auto, hf (config.json) or mistral (params.json)")
-    load_format: str = option("auto", str, "auto, safetensors, mistral or bitsandbytes")
+    tokenizer_mode: str = option("auto", str, "tokenizer.json or tekken.json", choices=FORMATS)
+    config_format: str = option("auto", str, "config.json or params.json", choices=FORMATS)
+    load_format: str = option("auto", str, "which weights to read", choices=LOAD_FORMATS)
     revision: str | None = option(None, str, "a branch, tag or commit on the hub")
     download_dir: str | None = option(None, str, "the hub cache to use")
-    hf_token: str | bool | None = option(None, str, "the token for a gated model")
+    hf_token: str | bool | None = option(None, str, "for a gated model", also=(True, False))
     hf_overrides: dict[str, Any] | None = option(None, dict, "changes to config.json")
-    dtype: Any = option("auto", str, "auto (bfloat16), float32, or on a GPU float16")
-    quantization: str | None = option(None, str, "bitsandbytes (NF4), or w8a8 for 8-bit products")
-    device: str = option("auto", str, "auto, cpu or cuda")
+    dtype: Any = option("auto", str, "auto is bfloat16, and float16 needs a GPU", choices=DTYPES)
+    quantization: str | None = option(None, str, "NF4, or 8-bit products", choices=QUANTIZATIONS)
+    device: str = option("auto", str, "where the model runs", choices=("auto", "cpu", "cuda"))
     enforce_eager: bool = option(False, bool, "on a GPU, capture no CUDA graphs")
-    backend: str = option("auto", str, "auto, native or torch")
-    num_threads: int | None = option(
-        None, int, "threads per rank (default: OMP_NUM_THREADS, or all cores)"
-    )
-    tensor_parallel_size: int = option(1, int, "the processes that each hold a part of the model")
-    data_parallel_size: int = option(1, int, "the copies of the model that share the requests")
+    backend: str = option("auto", str, "whose kernels run", choices=("auto", "native", "torch"))
+    num_threads: int | None = option(None, int, "per rank (default: OMP_NUM_THREADS or all)", low=1)
+    tensor_parallel_size: int = option(1, int, "ranks that split the model", low=1, high=MAX_RANKS)
+    data_parallel_size: int = option(1, int, "replicas of the model", low=1, high=MAX_RANKS)
     mm_encoder_tp_mode: str = option(
-        "weights", str, "weights (split the tower) or data (share out the images)"
+        "weights", str, "ranks split the tower, or share out images", choices=("weights", "data")
     )
     distributed_executor_backend: str | None = option(None, str, "mp (this host), ray or uni")
-    seed: int | None = option(0, int, "seeds the requests that bring no seed")
-    max_model_len: int | str | None = option(None, int, "the context; auto is the most that fits")
-    max_num_seqs: int | None = option(
-        None, int, "sequences that run at once (default: 64; GPU: 256)"
+    seed: int | None = option(0, int, "seeds the requests that bring no seed", also=[None])
+    max_model_len: int | str | None = option(
+        None, int, "the context; auto is the most that fits", low=2, also=["auto"]
     )
-    max_num_batched_tokens: int | None = option(None, int, "in one step (default: 512; GPU: 4096)")
-    max_logprobs: int = option(20, int, "the most logprobs per token; -1 is no limit")
-    kv_cache_memory_bytes: int | None = option(None, int, "the most that the KV cache takes")
+    max_num_seqs: int | None = option(None, int, "that run at once (default: 64; GPU: 256)", low=1)
+    max_num_batched_tokens: int | None = option(
+        None, int, "in one step (default: 512; GPU: 4096)", low=1
+    )
+    max_logprobs: int = option(20, int, "the most logprobs per token; -1 is no limit", low=-1)
+    kv_cache_memory_bytes: int | None = option(None, int, "the KV cache's ceiling", low=1)
     gpu_memory_utilization: float | None = option(
-        None, float, "the share of memory to use (default on a GPU: 0.92)"
+        None, float, "the share of memory to use (default on a GPU: 0.92)", low=1e-9, high=1
     )
     skip_mm_profiling: bool = option(False, bool, "on a GPU, set nothing aside for the tower")
-    cpu_offload_gb: float = option(0, float, "on a GPU, only 0 is supported")
+    cpu_offload_gb: float = option(0, float, "on a GPU, only 0 is supported", low=0)
     enable_prefix_caching: bool = option(True, bool, "reuse the KV of a prompt's known start")
-    speculative_config: dict[str, Any] | None = option(None, dict, "guess tokens by n-gram lookup")
-    slim_weights: bool = option(
-        False, bool, "12 bits a weight, losslessly: for one stream at a time"
-    )
+    speculative_config: dict[str, Any] | None = option(None, dict, "draft tokens by n-gram lookup")
+    slim_weights: bool = option(False, bool, "lossless 12-bit weights, for one stream at a time")
     screened_head: bool = option(True, bool, "find greedy tokens by an 8-bit copy of the head")
-    limit_mm_per_prompt: dict[str, Any] | None = option(
-        None, dict, 'the most items in a prompt, such as {"image": 4}'
-    )
+    limit_mm_per_prompt: dict[str, Any] | None = option(None, dict, 'such as {"image": 4}')
     mm_processor_kwargs: dict[str, Any] | None = option(None, dict, "image and video options")
-    max_image_tokens: int | None = option(None, int, "shrink each image to this many tokens")
+    max_image_tokens: int | None = option(None, int, "shrink each image to this many tokens", low=1)
     media_io_kwargs: dict[str, Any] | None = option(None, dict, "a video's num_frames or fps")
-    mm_processor_cache_gb: float = option(0.25, float, "GiB of processed images to keep")
+    mm_processor_cache_gb: float = option(0.25, float, "GiB of processed images to keep", low=0)
     enable_mm_embeds: bool = option(False, bool, "accept image embeddings in place of images")
     allowed_local_media_path: str = option("", str, "the folder that file:// URLs may read")
     allowed_media_domains: list[str] | None = option(None, list, "the only hosts of media URLs")
@@ -117,7 +109,7 @@ class EngineOptions:
     generation_config: str = option("auto", str, "auto, a folder with the file, or vllm for none")
     override_generation_config: dict[str, Any] | None = option(None, dict, "sampling defaults")
     reasoning_parser: str | None = option(
-        None, str, "qwen3 or deepseek_r1: separate thinking from the answer"
+        None, str, "separate thinking from the answer", choices=("qwen3", "deepseek_r1")
     )
     structured_outputs_config: dict[str, Any] | None = option(
         None, dict, 'defaults for JSON, such as {"disable_any_whitespace": true}'
@@ -138,49 +130,29 @@ class EngineOptions:
                 raise InputError(f"the option {name} is not supported{hint}")
         # As in vLLM, None asks for the default.
         given = {k: v for k, v in keywords.items() if k in own and v is not None}
-        return cls(_text("model", model), **given)
+        name = os.fspath(model) if isinstance(model, os.PathLike) else model
+        return cls(checks.string("model", name), **given)
 
     def __post_init__(self) -> None:
-        self.dtype = str(self.dtype).removeprefix("torch.")
-        self.dtype = DTYPE_ALIASES.get(self.dtype, self.dtype)
-        checks.one_of("dtype", self.dtype, ("auto", "bfloat16", "float16", "float32"))
-        checks.one_of("device", self.device, ("auto", "cpu", "cuda"))
-        checks.one_of("backend", self.backend, ("auto", "native", "torch"))
-        checks.one_of("tokenizer_mode", self.tokenizer_mode, FORMATS)
-        checks.one_of("config_format", self.config_format, FORMATS)
-        checks.one_of("load_format", self.load_format, (*FORMATS, "safetensors", "bitsandbytes"))
-        checks.one_of("quantization", self.quantization, (None, "bitsandbytes", "w8a8"))
+        self._respell()
+        super().__post_init__()
         if self.load_format == "bitsandbytes":  # The files are the same as ever.
-            checks.one_of(
-                "with that load_format, quantization", self.quantization, (None, "bitsandbytes")
-            )
+            name = "with that load_format, quantization"
+            checks.one_of(name, self.quantization, (None, "bitsandbytes"))
             self.quantization, self.load_format = "bitsandbytes", "auto"
-        if self.max_model_len in ("auto", -1):
-            self.max_model_len = "auto"
-        elif self.max_model_len is not None:
-            self.max_model_len = checks.integer("max_model_len", self.max_model_len, low=2)
-        for name in ("num_threads", "max_num_seqs", "max_num_batched_tokens", "max_image_tokens"):
-            if getattr(self, name) is not None:
-                setattr(self, name, checks.integer(name, getattr(self, name), low=1))
         if self.num_threads is not None and self.backend == "torch":
             raise InputError("num_threads is for the native back end; call torch.set_num_threads")
         if self.slim_weights and (self.backend == "torch" or self.dtype == "float32"):
             raise InputError("slim_weights is for bfloat16 on the native back end")
-        checks.number("cpu_offload_gb", self.cpu_offload_gb, low=0)
         if self.device == "cuda" and self.needs_cpu:
             raise InputError(f"device='cuda' cannot be used: {self.needs_cpu}")
-        if self.kv_cache_memory_bytes is not None:
-            size = checks.positive("kv_cache_memory_bytes", self.kv_cache_memory_bytes)
-            self.kv_cache_memory_bytes = int(size)
-        if self.gpu_memory_utilization is not None:
-            checks.positive("gpu_memory_utilization", self.gpu_memory_utilization, high=1)
-        if self.seed is not None:
-            self.seed = checks.integer("seed", self.seed)
-        checks.integer("max_logprobs", self.max_logprobs, low=-1)
-        checks.number("mm_processor_cache_gb", self.mm_processor_cache_gb, low=0)
-        self._check_constraints()
-        self._check_parallelism()
-        check_kinds(self)
+        ranks = self.tensor_parallel_size * self.data_parallel_size
+        backends = ("uni", "mp", "ray") if ranks == 1 else ("mp", "ray")
+        self.distributed_executor_backend = backend = (
+            self.distributed_executor_backend or backends[0]
+        )
+        where = "" if ranks == 1 else f"with {ranks} ranks, "
+        checks.one_of(f"{where}distributed_executor_backend", backend, backends)
         self.speculation = _speculation(self.speculative_config)
 
     @property
@@ -195,41 +167,24 @@ class EngineOptions:
         }
         return next((f"{name} is not supported on a GPU" for name in asked if asked[name]), None)
 
-    def _check_parallelism(self) -> None:
-        for name in ("tensor_parallel_size", "data_parallel_size"):
-            setattr(self, name, checks.integer(name, getattr(self, name), low=1, high=MAX_RANKS))
-        checks.one_of("mm_encoder_tp_mode", self.mm_encoder_tp_mode, ("weights", "data"))
-        ranks = self.tensor_parallel_size * self.data_parallel_size
-        backends = ("uni", "mp", "ray") if ranks == 1 else ("mp", "ray")
-        self.distributed_executor_backend = self.distributed_executor_backend or backends[0]
-        where = "" if ranks == 1 else f"with {ranks} ranks, "
-        checks.one_of(
-            f"{where}distributed_executor_backend", self.distributed_executor_backend, backends
-        )
+    def for_one_request(self) -> "EngineOptions":
+        if self.data_parallel_size > 1:
+            raise InputError("data_parallel_size must be 1 for one request at a time")
+        return self
 
-    def _check_constraints(self) -> None:
+    def _respell(self) -> None:
+        """Turns the other spellings that vLLM takes into the declared ones."""
+        self.dtype = str(self.dtype).removeprefix("torch.")
+        self.dtype = DTYPE_ALIASES.get(self.dtype, self.dtype)
+        self.max_model_len = "auto" if self.max_model_len == -1 else self.max_model_len
+        if (size := self.kv_cache_memory_bytes) is not None:  # Scripts write 4e9.
+            self.kv_cache_memory_bytes = int(checks.positive("kv_cache_memory_bytes", size))
         keys = ("backend", "reasoning_parser", *JSON_SWITCHES)
         given = checks.mapping("structured_outputs_config", self.structured_outputs_config, keys)
         self.structured_outputs_config = {
             key: checks.boolean(key, given[key]) for key in JSON_SWITCHES if key in given
         }
         self.reasoning_parser = self.reasoning_parser or given.get("reasoning_parser") or None
-        checks.one_of("reasoning_parser", self.reasoning_parser, (None, "qwen3", "deepseek_r1"))
-
-
-def check_kinds(options: Any) -> None:
-    """Of a dataclass whose fields `option` made. A path becomes a string."""
-    for entry in fields(options):
-        name, kind, value = entry.name, entry.metadata.get("kind"), getattr(options, entry.name)
-        if kind is dict:
-            checks.mapping(name, value)
-        elif kind is list:
-            for item in checks.items(name, value):
-                checks.string(f"each of {name}", item)
-        elif kind is bool:
-            checks.boolean(name, value)
-        elif kind is str and not isinstance(value, bool | None):
-            setattr(options, name, _text(name, value))
 
 
 def _speculation(config: object) -> Speculation | None:
@@ -256,7 +211,3 @@ def _same(replicas: str, ranks: str | None) -> str:
     if ranks not in (None, replicas):
         raise InputError("data_parallel_backend and distributed_executor_backend must be the same")
     return replicas
-
-
-def _text(name: str, value: object) -> str:
-    return checks.string(name, os.fspath(value) if isinstance(value, os.PathLike) else value)

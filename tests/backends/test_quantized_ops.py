@@ -49,7 +49,7 @@ def test_a_product_is_that_of_the_decoded_weights(native, format_, rows, outputs
 @pytest.mark.parametrize("kinds", ["ccc", "cpc", "ppc", "cco", "cc", "cp", "pc", "oc"])
 @pytest.mark.parametrize("rows", [1, 9])
 def test_stacked_and_gated_parts_may_be_in_any_mix_of_formats(native, format_, kinds, rows):
-    """A part is quantized, plain, or quantized in another way. Two parts are a gate and its up part."""
+    """A part is quantized, plain, or in another format. Two parts are a gate and its up part."""
     gated, inputs = len(kinds) == 2, FORMATS[format_][1]
     make = {
         "c": lambda outputs, seed: quantized(format_, outputs, seed),

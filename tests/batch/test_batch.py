@@ -13,6 +13,7 @@ from PIL import Image
 from foveal import LLM, EngineError, InputError, SamplingParams, run_batch
 from foveal.batch import answers
 from foveal.cli import main
+from foveal.prompts.processor import PromptProcessor
 from foveal.serving.client import EngineClient
 from support import media_files
 from support.helpers import chat, picture, saved, user
@@ -209,19 +210,18 @@ def test_the_iterator_reads_only_a_window_ahead_and_cleans_up(text_folder):
     asyncio.run(in_a_notebook())
     assert 10 <= next(numbers) <= 10 + 4
     names = {thread.name for thread in set(threading.enumerate()) - before}
-    assert not names & {"foveal-batch", "foveal-engine"}
+    assert not names & {"foveal-engine", "foveal-watch"}
 
 
 def test_rows_come_as_they_finish(text_folder, monkeypatch):
-    ask, is_free = answers.Answerer._ask, threading.Event()
+    prepare, is_free = PromptProcessor.from_chat, threading.Event()
 
-    async def held_back(self, item):
-        while item.id == "slow" and not is_free.is_set():
-            await asyncio.sleep(0.01)
-        return await ask(self, item)
+    def held_back(self, messages, *rest):
+        assert "slow" not in str(messages) or is_free.wait(60)
+        return prepare(self, messages, *rest)
 
-    monkeypatch.setattr(answers.Answerer, "_ask", held_back)
-    rows = run_batch(text_folder, [{"id": i, "prompt": "x"} for i in ("slow", "quick")], **QUICK)
+    monkeypatch.setattr(PromptProcessor, "from_chat", held_back)
+    rows = run_batch(text_folder, [{"id": i, "prompt": i} for i in ("slow", "quick")], **QUICK)
     assert next(rows)["id"] == "quick"
     is_free.set()
     assert [row["id"] for row in rows] == ["slow"]

@@ -83,7 +83,7 @@ def test_the_task_holds_each_page_with_its_answer(tmp_path):
 
 @pytest.mark.real
 def test_a_page_is_five_views():
-    prompts = LLM(VLM)._engine.prompts
+    prompts = LLM(VLM)._client.prompts
     size = {"size": {"longest_edge": command.LONGEST_EDGE}}
     page = {"prompt": "<image>", "multi_modal_data": {"image": documents.document(0, 0).image}}
     [placed] = prompts.from_prompt(page, size).media

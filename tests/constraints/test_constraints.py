@@ -126,7 +126,7 @@ def test_a_constrained_answer_survives_preemption_in_a_mixed_batch(text_folder, 
     constrained = greedy(60, logprobs=2, structured_outputs={"regex": "([a-m][n-z]){90}"})
     prompts, params = [token_ids(30, seed) for seed in range(4)], [greedy(60), constrained] * 2
     outputs = tight.generate(prompts, params, use_tqdm=False)
-    assert tight._engine.scheduler.preemptions > 0
+    assert tight._client.engines[0].scheduler.preemptions > 0
     assert [*map(answer, outputs)] == [*map(answer, map(generate, [llm] * 4, prompts, params))]
 
 

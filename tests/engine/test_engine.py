@@ -1,6 +1,7 @@
 """The step loop: streaming, aborts, and steps that fail."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from foveal import LLM, RequestOutputKind, SamplingParams
 from foveal.engine.view_dispatcher import ViewDispatcher
 from foveal.worker.runner import Runner
+from support.engines import add, drain, new_engine, settled
 from support.helpers import answer, generate, greedy, picture, token_ids, with_images
 
 LARGE_IMAGE = with_images("<image>", picture(), mm_processor_kwargs={"size": {"longest_edge": 200}})
@@ -19,19 +21,8 @@ def llm(vision_folder):
 
 
 @pytest.fixture
-def engine(llm):
-    return llm._engine
-
-
-def add(engine, name, prompt, params):
-    engine.add(name, engine.prompts.from_prompt(prompt), params)
-
-
-def drain(engine):
-    outputs = []
-    while engine.busy:
-        outputs += engine.step()
-    return outputs
+def engine(vision_folder):
+    return new_engine(vision_folder, max_num_batched_tokens=16)
 
 
 def assert_holds_nothing(engine):
@@ -109,12 +100,16 @@ def test_a_failed_step_loses_no_request_and_caches_nothing_unwritten(
     assert answer(drain(engine)[-1]) == expected
 
 
-def test_an_interrupted_call_leaves_the_engine_usable(vlm, llm, second_step_fails):
+def test_an_interrupted_call_leaves_the_engine_usable(vlm, llm):
+    def interrupt(**_):
+        return SimpleNamespace(update=mock.Mock(side_effect=KeyboardInterrupt), close=bool)
+
     expected = answer(generate(vlm, token_ids(99)))
-    second_step_fails()
     with pytest.raises(KeyboardInterrupt):
-        llm.generate([token_ids(99), LARGE_IMAGE], use_tqdm=False)
-    assert_holds_nothing(llm._engine)
+        llm.generate(
+            [[60], token_ids(99), LARGE_IMAGE], [greedy(1), *[greedy(500)] * 2], use_tqdm=interrupt
+        )
+    assert_holds_nothing(settled(llm))
     assert answer(generate(llm, token_ids(99))) == expected
 
 
@@ -146,7 +141,7 @@ def slow_clock(monkeypatch):
 
 @pytest.mark.parametrize("kind", [RequestOutputKind.DELTA, RequestOutputKind.FINAL_ONLY])
 def test_steps_are_short_just_while_a_stream_is_read(vision_folder, vlm, slow_clock, kind):
-    engine = LLM(vision_folder)._engine
+    engine = new_engine(vision_folder)
     add(engine, "text", [60], greedy(900, output_kind=kind))
     engine.step()
     add(engine, "image", LARGE_IMAGE, greedy(1, logprobs=3))
@@ -159,7 +154,7 @@ def test_steps_are_short_just_while_a_stream_is_read(vision_folder, vlm, slow_cl
 
 
 def test_news_cuts_the_tower_short(vision_folder, slow_clock):
-    engine = LLM(vision_folder)._engine
+    engine = new_engine(vision_folder)
     add(engine, "image", LARGE_IMAGE, greedy())
     start = slow_clock()
     engine.step(has_news=lambda: True)

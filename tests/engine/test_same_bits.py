@@ -63,7 +63,7 @@ def test_from_the_caches(load, alone):
 
 def test_after_preemption(load, alone):
     llm = load(max_model_len=576, max_num_batched_tokens=64)
-    engine = llm._engine
+    engine = llm._client.engines[0]
     engine.scheduler = Scheduler(replace(engine.scheduler.capacity, blocks=38, embeddings=70))
     assert list(map(answer, together(llm))) == alone
     assert engine.scheduler.preemptions > 0

@@ -33,7 +33,7 @@ class Counts(Observer):
 
 def speculating(folder, **options):
     llm = LLM(folder, speculative_config=NGRAM, **options)
-    llm._engine.observer = counts = Counts()
+    llm._client.engines[0].observer = counts = Counts()
     return llm, counts
 
 
@@ -85,8 +85,8 @@ def test_guesses_keep_within_the_pool_the_step_and_the_context(text_folder):
         greedy(None, logprobs=1, allowed_token_ids=FEW),
     )
     fast, counts = speculating(text_folder, max_model_len=64, max_num_batched_tokens=9)
-    scheduler = fast._engine.scheduler = Scheduler(
-        replace(fast._engine.scheduler.capacity, blocks=7)
+    scheduler = fast._client.engines[0].scheduler = Scheduler(
+        replace(fast._client.engines[0].scheduler.capacity, blocks=7)
     )
     expected, found = (
         llm.generate(prompts, params, use_tqdm=False)

@@ -5,6 +5,7 @@ import torch
 
 from foveal import LLM, ModelError, SamplingParams
 from foveal.backends.cuda.ops import CudaOps
+from foveal.engine.engine import Engine
 from foveal.worker.memory import GPU_HEADROOM
 from foveal.worker.runner import Runner
 from foveal.worker.tower import Tower
@@ -32,8 +33,15 @@ def load(folder, **options):
 
 
 @pytest.fixture
-def traffic(stand_in):
-    with Traffic() as counted:
+def traffic(stand_in, monkeypatch):
+    counted, step = Traffic(), Engine.step
+
+    def counted_step(*arguments, **keywords):
+        with counted:  # A dispatch mode holds for one thread, and the engine has its own.
+            return step(*arguments, **keywords)
+
+    monkeypatch.setattr(Engine, "step", counted_step)
+    with counted:
         yield counted
 
 
@@ -75,7 +83,7 @@ def test_that_check_catches_a_fault(traffic, fault):
 
 
 def cache_bytes(llm):
-    return llm._engine.executor.rank._runner._cache.nbytes
+    return llm._client.engines[0].executor.rank._runner._cache.nbytes
 
 
 @pytest.mark.parametrize(

@@ -333,7 +333,7 @@ def test_a_video_that_takes_too_long_is_stopped_at_the_next_frame(doors, monkeyp
 
 def test_no_image_waits_behind_a_video(family, monkeypatch):
     monkeypatch.setattr(host, "usable_cores", lambda: 1)
-    prompts = LLM(family("qwen2.5-vl").folder, max_model_len=512)._engine.prompts
+    prompts = LLM(family("qwen2.5-vl").folder, max_model_len=512)._client.prompts
     has_begun, may_end = threading.Event(), threading.Event()
 
     def slowly(*arguments):
@@ -377,7 +377,7 @@ def test_a_heic_file_that_crashes_its_decoder_harms_no_other(doors, monkeypatch)
     data, upright = files.oriented("HEIC", 6)
 
     def crash(*_):
-        heif._worker._process.send_signal(signal.SIGSEGV)
+        heif._decoder._process.send_signal(signal.SIGSEGV)
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="image 0: it is damaged"):
         patch.setattr(worker, "send", crash)

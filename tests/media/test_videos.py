@@ -99,8 +99,8 @@ def test_a_video_s_positions_survive_the_cache_and_preemption_and_follow_its_rat
     assert answer(alone[0]) != answer(alone[1])
     llm = LLM(folder, max_num_batched_tokens=19)
     blocks = 2 * (len(alone[0].prompt_token_ids) // 16 + 2)
-    scheduler = llm._engine.scheduler = Scheduler(
-        replace(llm._engine.scheduler.capacity, blocks=blocks)
+    scheduler = llm._client.engines[0].scheduler = Scheduler(
+        replace(llm._client.engines[0].scheduler.capacity, blocks=blocks)
     )
     for order in (1, -1):
         outputs = llm.generate(prompts[::order], params, use_tqdm=False)
@@ -240,7 +240,7 @@ def test_expanded_token_ids_bind_images_and_videos_in_their_order(qwen):
     ],
 )
 def test_qwen_samples_a_file_as_its_authors_do(qwen, count, options, chosen, times):
-    [span] = qwen._engine.prompts.from_prompt(with_video(encoded(numbered(count)), **options)).media
+    [span] = qwen._client.prompts.from_prompt(with_video(encoded(numbered(count)), **options)).media
     assert [frame[0, 0, 0] for view in span.item.views for frame in view.pixels] == chosen
     assert span.item.views[0].pixels.shape == (2, 336, 336, 3)  # At least 128 tokens.
     assert span.item.positions[::144, 0].tolist() == times
@@ -248,7 +248,7 @@ def test_qwen_samples_a_file_as_its_authors_do(qwen, count, options, chosen, tim
 
 @pytest.mark.parametrize(("frames", "tokens"), [(32, 720), (768, 276)])
 def test_qwen_s_frames_shrink_as_a_video_grows(qwen, frames, tokens):
-    processor = qwen._engine.prompts.media.processor
+    processor = qwen._client.prompts.media.processor
     item = processor.dummy_video(processor.options({}), (1920, 1080), frames)
     assert len(item.positions) == tokens * frames // 2
 

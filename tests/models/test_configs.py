@@ -94,7 +94,7 @@ def test_longrope_takes_its_long_factors_only_if_a_long_context_is_asked_for(fam
 )
 def test_a_scaling_stretches_the_context_as_in_vllm(text_folder, scaling, context):
     assert (
-        LLM(text_folder, hf_overrides={"rope_scaling": scaling})._engine.builder.rules.max_length
+        LLM(text_folder, hf_overrides={"rope_scaling": scaling})._client.builder.rules.max_length
         == context
     )
 

@@ -128,7 +128,7 @@ def test_any_size_gets_the_reference_s_tokens_and_pixels(family, name):
             seen = Image.new("RGB", padded, "white")
             seen.paste(image)
         expected = reference.prepare(user(seen, "x"))
-        prompt = llm._engine.prompts.from_chat(user(image, "x"), ChatOptions())
+        prompt = llm._client.prompts.from_chat(user(image, "x"), ChatOptions())
         assert prompt.token_ids == expected.ids, size
         for view, patches in zip(prompt.media[0].item.views, expected.patches, strict=True):
             depth = 2 if name == "qwen2.5-vl" else 1
@@ -165,8 +165,8 @@ def test_chunked_batched_cached_and_preempted_runs_have_the_same_bits(family, na
     # Room for the first two prompts, but not for their answers.
     blocks = sum(len(output.prompt_token_ids) // 16 + 2 for output in alone[:2])
     llm = load()
-    scheduler = llm._engine.scheduler = Scheduler(
-        replace(llm._engine.scheduler.capacity, blocks=blocks)
+    scheduler = llm._client.engines[0].scheduler = Scheduler(
+        replace(llm._client.engines[0].scheduler.capacity, blocks=blocks)
     )
     together(llm)
     assert scheduler.preemptions > 0
@@ -186,7 +186,7 @@ def test_generate_needs_no_template_and_gives_the_chat_s_answer(family, name):
 @vision_families
 def test_typed_placeholders_and_slots_stay_text(family, name):
     llm = LLM(family(name).folder)
-    media = llm._engine.prompts.media
+    media = llm._client.prompts.media
     typed = "".join(p.wrapped + p.slot for p in media.processor.placeholders.values())
     plain, tricky = (chat(llm, user(text, IMAGES[1])).prompt_token_ids for text in ("x", typed))
     for slot in media.slot_ids.values():

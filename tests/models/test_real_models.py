@@ -106,7 +106,7 @@ def test_awkward_text_gets_transformers_token_ids(model):
 
 def test_photos_get_transformers_token_ids_and_pixels():
     text = "<|im_start|>User:<image>\nWhat is this?<end_of_utterance>\nAssistant:"
-    prompts = LLM(VLM)._engine.prompts
+    prompts = LLM(VLM)._client.prompts
     for size in [(1024, 768), (300, 2000), (513, 512), (4000, 30)]:
         image = PHOTO.resize(size)
         expected = their_processor(VLM)(text=text, images=[image])
@@ -153,7 +153,7 @@ def test_real_weights_give_the_same_bits_under_pressure():
     )
     outputs = tight.generate(prompts * 2, params, use_tqdm=False)
     assert list(map(answer, outputs)) == [answer(generate(calm, p, params)) for p in prompts] * 2
-    assert tight._engine.scheduler.preemptions > 0
+    assert tight._client.engines[0].scheduler.preemptions > 0
     assert any(output.num_cached_tokens for output in outputs)
 
 

@@ -13,6 +13,7 @@ import pytest
 
 from foveal import LLM, EngineError
 from foveal.worker.worker import Worker
+from support.engines import new_engine, new_request
 from support.helpers import answer, generate, greedy, token_ids
 from support.servers import running_server, wait_until
 
@@ -48,7 +49,7 @@ def test_a_lost_rank_fails_the_call_and_takes_the_others_along(
     text_folder, impatient, number, cause
 ):
     llm = LLM(text_folder, tensor_parallel_size=2)
-    ranks = pids(llm._engine.executor)
+    ranks = pids(llm._client.engines[0].executor)
     os.kill(ranks[1], number)
     for _ in range(2):
         with pytest.raises(EngineError, match=cause):
@@ -57,8 +58,8 @@ def test_a_lost_rank_fails_the_call_and_takes_the_others_along(
 
 
 def test_a_rank_that_waits_for_ever_is_noticed(text_folder, impatient):
-    engine = LLM(text_folder, tensor_parallel_size=2)._engine
-    request = engine.builder.request("a", engine.prompts.from_prompt("x"), greedy())
+    engine = new_engine(text_folder, tensor_parallel_size=2)
+    request = new_request(engine, "a", "x", greedy())
     request.choices[0].sequence.block_ids = [0]
     with pytest.raises(EngineError, match="no progress"):  # The other never joins its collective.
         engine.executor.call(Worker.run, {0: ([request.chunk(request.choices[0], 1, [])],)})
@@ -66,11 +67,11 @@ def test_a_rank_that_waits_for_ever_is_noticed(text_folder, impatient):
 
 def test_an_interrupt_leaves_the_ranks_in_step(text_folder):
     llm = LLM(text_folder, tensor_parallel_size=2)
-    expected, ranks = answer(generate(llm, "x")), pids(llm._engine.executor)
+    expected, ranks = answer(generate(llm, "x")), pids(llm._client.engines[0].executor)
     os.kill(ranks[1], signal.SIGSTOP)  # So that the interrupt comes during a call.
 
     def interrupt():
-        wait_until(lambda: llm._engine.executor._events % 2)
+        wait_until(lambda: llm._client.engines[0].executor._events % 2)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
@@ -85,7 +86,7 @@ def test_an_interrupt_leaves_the_ranks_in_step(text_folder):
 def test_ranks_have_their_threads_and_end_with_their_model(text_folder, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     llm = LLM(text_folder, tensor_parallel_size=2)
-    ranks = pids(llm._engine.executor)
+    ranks = pids(llm._client.engines[0].executor)
     # The pool's, and one for the pulse.
     assert [len(os.listdir(f"/proc/{pid}/task")) for pid in ranks] == [4, 4]
     del llm
@@ -113,7 +114,7 @@ def test_a_call_goes_on_when_a_replica_dies_under_it(text_folder, llm):
     prompts = [token_ids(20, seed) for seed in range(12)]
     expected = llm.generate(prompts, greedy(30, logprobs=2), use_tqdm=False)
     fleet = LLM(text_folder, data_parallel_size=2, max_num_seqs=2)
-    first = fleet._engine.replicas.loops[0].engine
+    first = fleet._client.replicas.loops[0].engine
     first.observer.step = lambda _: os.kill(pids(first.executor)[0], signal.SIGKILL)
     outputs = fleet.generate(prompts, greedy(30, logprobs=2), use_tqdm=False)
     assert first.executor.failure

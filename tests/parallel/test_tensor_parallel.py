@@ -44,8 +44,8 @@ def logprobs(llm, messages):
 
 
 def embeddings(llm, messages):
-    spans = llm._engine.prompts.from_chat(messages, ChatOptions()).media
-    return np.concatenate([llm._engine.embeddings(span) for span in spans])
+    spans = llm._client.prompts.from_chat(messages, ChatOptions()).media
+    return np.concatenate([llm._client.engines[0].embeddings(span) for span in spans])
 
 
 def assert_same_bits_in_any_batch(llm, name):
@@ -57,7 +57,10 @@ def assert_same_bits_in_any_batch(llm, name):
     params = SamplingParams(seed=7, max_tokens=40, ignore_eos=True, logprobs=3)
     alone = [llm.reset_prefix_cache() and chat(llm, messages, params) for messages in chats]
     llm.reset_prefix_cache()
-    engine, blocks = llm._engine, max(len(output.prompt_token_ids) for output in alone) // 16 + 4
+    engine, blocks = (
+        llm._client.engines[0],
+        max(len(output.prompt_token_ids) for output in alone) // 16 + 4,
+    )
     engine.scheduler = Scheduler(replace(engine.scheduler.capacity, blocks=blocks, step_tokens=23))
     engine._slice_flops = 1e5  # The tower pauses inside its ops.
     assert [*map(answer, llm.chat(chats, params, use_tqdm=False))] == [*map(answer, alone)]
@@ -111,8 +114,12 @@ def test_any_count_of_ranks_has_the_same_weights(family, tmp_path, name, ranks, 
 @pytest.mark.parametrize(("mode", "least", "most"), [("weights", 0.5, 0.56), ("data", 0.6, 0.75)])
 def test_a_rank_holds_its_share(vision_folder, vlm, mode, least, most):
     llm = LLM(vision_folder, tensor_parallel_size=2, mm_encoder_tp_mode=mode)
-    [whole] = vlm._engine.executor.call_all(Worker.weight_bytes)
-    assert least < np.mean(llm._engine.executor.call_all(Worker.weight_bytes)) / whole < most
+    [whole] = vlm._client.engines[0].executor.call_all(Worker.weight_bytes)
+    assert (
+        least
+        < np.mean(llm._client.engines[0].executor.call_all(Worker.weight_bytes)) / whole
+        < most
+    )
 
 
 def test_a_script_needs_no_main_guard(family, tmp_path):

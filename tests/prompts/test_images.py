@@ -35,7 +35,7 @@ def count_calls(monkeypatch, owner, name):
 
 @pytest.fixture(scope="module")
 def processors(vision_folder):
-    ours = LLM(vision_folder)._engine.prompts.media.processor
+    ours = LLM(vision_folder)._client.prompts.media.processor
     return ours, transformers.AutoProcessor.from_pretrained(vision_folder)
 
 
@@ -184,25 +184,10 @@ def test_both_caches_are_bounded(vision_folder, monkeypatch):
     monkeypatch.setattr("foveal.engine.startup.EMBEDDING_CACHE_BYTES", 0)
     llm = LLM(vision_folder, mm_processor_cache_gb=30_000 / 2**30)
     llm.generate([with_images(PROMPT, picture(seed=i)) for i in range(9)], greedy(), use_tqdm=False)
-    assert 0 < llm._engine.prompts.media.loader.cache.size <= 30_000
+    assert 0 < llm._client.prompts.media.loader.cache.size <= 30_000
     assert (
-        0 < sum(map(len, llm._engine.executor.rank._embeddings.items.values())) <= 90
+        0 < sum(map(len, llm._client.engines[0].executor.rank._embeddings.items.values())) <= 90
     )  # The costliest image.
-
-
-def test_a_call_with_many_images_holds_few_and_answers_alike(vision_folder, vlm, monkeypatch):
-    prompts = [with_images(PROMPT, picture(seed=i)) for i in range(6)]
-    expected = vlm.generate(prompts, greedy(), use_tqdm=False)
-    monkeypatch.setattr("foveal.llm.MAX_HELD_BYTES", 20_000)
-    llm = LLM(vision_folder)
-    running, step = [], llm._engine.step
-    monkeypatch.setattr(
-        llm._engine, "step", lambda: running.append(len(llm._engine._requests)) or step()
-    )
-    assert [*map(answer, llm.generate(prompts, greedy(), use_tqdm=False))] == [
-        *map(answer, expected)
-    ]
-    assert max(running) == 2
 
 
 def test_a_uuid_stands_for_a_cached_image(vlm):

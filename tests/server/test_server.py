@@ -181,10 +181,10 @@ def test_a_banned_token_s_logprob_is_floored(server):
 def test_embeddings_give_their_image_s_answer(server, vlm, writer):
     one_view = {"do_image_splitting": False}
     expected = chat(vlm, user(picture(), "?"), greedy(9), mm_processor_kwargs=one_view)
-    prompt = vlm._engine.prompts.from_chat(
+    prompt = vlm._client.prompts.from_chat(
         user(picture(), "?"), foveal.prompts.chat.ChatOptions(), one_view
     )
-    writer(file := io.BytesIO(), vlm._engine.embeddings(prompt.media[0]))
+    writer(file := io.BytesIO(), vlm._client.engines[0].embeddings(prompt.media[0]))
     part = {"type": "image_embeds", "image_embeds": base64.b64encode(file.getvalue()).decode()}
     [choice] = both_ways(server.client, messages=user(part, "?"), max_tokens=9, extra_body=NO_END)
     assert choice["content"] == expected.outputs[0].text

@@ -84,21 +84,6 @@ def test_text_passes_while_every_image_is_stuck_and_a_stuck_one_can_be_aborted(e
     assert asyncio.run(run()) == ["abort"] + ["length"] * 39
 
 
-def test_images_wait_as_files_while_too_many_pixels_are_held(engine, monkeypatch):
-    monkeypatch.setattr("foveal.serving.client.MAX_HELD_BYTES", 0)
-
-    async def run():
-        first = engine.chat(user(picture()), greedy())
-        await anext(first)
-        second = asyncio.create_task(last(engine.chat(user(picture(seed=1)), greedy())))
-        await last(engine.generate("a", greedy(200)))
-        assert not second.done()
-        await first.aclose()
-        return await second
-
-    assert asyncio.run(run()).finished
-
-
 def test_a_program_can_exit_in_the_middle_of_a_request(text_folder):
     program = """
 import asyncio, sys

@@ -1,6 +1,8 @@
 """The public surface: prompts, outputs and options in vLLM's shapes."""
 
 import io
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,6 +13,7 @@ from tqdm import tqdm
 
 import foveal
 from foveal import LLM, InputError, TextPrompt, TokensPrompt
+from support.engines import settled
 from support.helpers import answer, generate, greedy, token_ids, user
 
 
@@ -113,7 +116,7 @@ def test_threads_can_share_one_llm(llm):
 def test_one_bad_input_cancels_the_call_and_the_engine_goes_on(llm, prompt, keywords, cause):
     with pytest.raises(InputError, match=cause):
         llm.generate(["The cat", prompt], **keywords)
-    assert not llm._engine.busy
+    assert not settled(llm).busy
     assert generate(llm, "The cat").finished
 
 
@@ -184,3 +187,23 @@ def test_an_instruction_set_that_the_machine_lacks_is_refused(text_folder, monke
     monkeypatch.setenv("FOVEAL_ISA", "mmx")
     with pytest.raises(InputError, match=r"FOVEAL_ISA='mmx'.*'portable'"):
         LLM(text_folder)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "import os; os.fork() or (ask(), os._exit(0)); os.wait()",
+        "import threading as t; t.Thread(target=lambda: (t.main_thread().join(), ask())).start()",
+    ],
+    ids=["a forked child", "a thread that outlives the main one"],
+)
+def test_an_llm_answers_wherever_it_did_without_threads(text_folder, start):
+    script = (
+        f"import foveal; llm = foveal.LLM({str(text_folder)!r})\n"
+        "params = foveal.SamplingParams(temperature=0, max_tokens=5, ignore_eos=True)\n"
+        "def ask(): print(llm.generate('a', params, use_tqdm=False)[0].outputs, flush=True)\n"
+        f"ask()\n{start}"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+    first, second = done.stdout.splitlines()
+    assert (second, done.stderr) == (first, b"")

@@ -62,7 +62,10 @@ def test_the_other_prompts_of_a_call_get_their_answers(vision_folder, vlm, poiso
     assert outputs.pop(place).outputs[0].finish_reason == "error"
     assert [*map(answer, outputs)] == [*map(answer, expected)]
     assert "ZeroDivisionError: a fault" in caplog.text
-    assert llm._engine.scheduler.pool.free == llm._engine.scheduler.capacity.blocks
+    assert (
+        llm._client.engines[0].scheduler.pool.free
+        == llm._client.engines[0].scheduler.capacity.blocks
+    )
     with pytest.raises(ZeroDivisionError):
         generate(llm, poisoned)
 

@@ -125,7 +125,7 @@ def test_a_stored_head_is_used_though_the_config_ties_it(tmp_path, change, is_ti
     output = generate(llm, "The cat sat", every_logprob())
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32")
     np.testing.assert_allclose(all_logprobs(output), reference_logprobs(model, output), 0, 1e-4)
-    decoder = llm._engine.executor.rank._decoder
+    decoder = llm._client.engines[0].executor.rank._decoder
     assert (decoder.head is decoder.embeddings) == is_tied
 
 
@@ -200,7 +200,7 @@ def test_a_context_that_nobody_asked_for_shrinks_to_fit(text_folder, monkeypatch
     options = {"hf_overrides": {"max_position_embeddings": 1_024_000}, "max_num_seqs": 2}
     llm = LLM(text_folder, **options)
     assert (
-        f"max_model_len is {llm._engine.builder.rules.max_length}, since 1024000 tokens"
+        f"max_model_len is {llm._client.builder.rules.max_length}, since 1024000 tokens"
         in caplog.text
     )
     with pytest.raises(ModelError, match="a context of 1024000 tokens needs"):

@@ -1,10 +1,10 @@
-"""From an item to its row, through the server's own routes."""
+"""From items to their rows, through the endpoints that the server uses."""
 
-import asyncio
 import json
 import logging
-from functools import partial
-from typing import Any, TypeVar
+import queue
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from foveal.batch.digests import digest
 from foveal.batch.items import BatchItem
@@ -14,13 +14,15 @@ from foveal.batch.parts import media_part
 from foveal.errors import EngineError, InputError, OverloadedError
 from foveal.media.urls import Reach
 from foveal.options import EngineOptions
+from foveal.prompts.processor import Prompt
 from foveal.protocols.bodies import ChatBody, CompletionBody, Generation
 from foveal.protocols.chat import Chat
 from foveal.protocols.completions import Completions
-from foveal.protocols.endpoint import ServedModel
-from foveal.protocols.errors import RETRY_SECONDS, APIError
-from foveal.server.options import ServerOptions
-from foveal.serving.client import EngineClient
+from foveal.protocols.endpoint import Endpoint, ServedModel
+from foveal.protocols.errors import APIError
+from foveal.protocols.options import ProtocolOptions
+from foveal.serving.client import EngineClient, Stream
+from foveal.serving.inbox import Event, output_of
 from foveal.structured_outputs import StructuredOutputsParams
 from foveal.utils import checks
 
@@ -33,6 +35,14 @@ CONSTRAINTS = {
     *("response_format", "structured_outputs"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
 }
+MAX_HELD_BYTES = 256 << 20  # Documents, and lines that carry their images, wait in memory.
+HEALTH_SECONDS = 1
+
+
+class _Running(NamedTuple):
+    item: BatchItem
+    endpoint: Endpoint
+    events: list[Event]  # The last event of each of its prompts that has ended.
 
 
 class Answerer:
@@ -41,11 +51,13 @@ class Answerer:
         client: EngineClient,
         asked: BatchOptions,
         engine: EngineOptions,
-        server: ServerOptions,
+        server: ProtocolOptions,
     ) -> None:
         builder = client.builder
         self._served = ServedModel(client, server)
         self._asked = asked
+        self._running: dict[str, _Running] = {}  # By the ids of their requests.
+        self._held = 0
         self._seed = engine.seed
         self._reach = Reach.of(engine)
         chosen = builder.sampling_defaults.keys() | asked.sampling.keys()
@@ -53,31 +65,67 @@ class Answerer:
         if asked.json_schema is not None:  # Once, rather than in an error row for each item.
             builder.rules.grammars.matcher(StructuredOutputsParams(json=asked.json_schema), [])
 
-    async def row(self, item: BatchItem) -> Row:
-        """Raises only if the engine has stopped, which is no fault of the item's."""
+    def rows(self, items: Iterable[BatchItem]) -> Generator[Row, None, None]:
+        """Yields each row as it finishes. Raises only if the engine has stopped."""
+        # Twice as many as can run are in flight, so that the next are decoded in good time.
+        window = 2 * self._served.client.max_running
+        with self._served.client.stream() as stream:
+            for item in items:
+                yield from self._start(item, stream)
+                # Just one, or a slow reader would empty the window before it is filled again.
+                if not stream.inbox.is_empty:
+                    yield from self._take(stream)
+                while len(self._running) >= window or self._held > MAX_HELD_BYTES:
+                    yield from self._take(stream)
+            while self._running:
+                yield from self._take(stream)
+
+    def _start(self, item: BatchItem, stream: Stream) -> Iterator[Row]:
+        """Yields a row only if the item is bad."""
         item.digest  # noqa: B018  (now, so that a file which changes later counts as changed)
         try:
             if item.problem:
                 raise InputError(item.problem)
-            reply = await self._reply(item)
+            endpoint = self._ask(item) if item.request is None else self._request(item)
+            stream.add(submissions := endpoint.submissions())
         except Exception as error:
-            refusal = APIError.of(error)
-            if refusal.status >= 500:
-                self._served.client.check_health()
-                if not isinstance(error, APIError | EngineError):
-                    logger.exception("the item %a failed", item.id)
-            failure = {"code": refusal.status, "message": f"{item.place}: {refusal}"}
-            return _row(item, refusal.status, refusal.body, failure)
-        return _row(item, 200, reply, None)
+            yield self._error_row(item, error)
+        else:
+            running = _Running(item, endpoint, [])
+            self._running |= {submission.id: running for submission in submissions}
+            self._held += item.size
 
-    async def _reply(self, item: BatchItem) -> dict[str, Any]:
-        while True:
-            try:
-                return await (self._ask(item) if item.request is None else self._request(item))
-            except OverloadedError:  # The job's other items are the load, and they will finish.
-                await asyncio.sleep(RETRY_SECONDS)
+    def _take(self, stream: Stream) -> Iterator[Row]:
+        """Waits for one request to end, and yields a row if it was its item's last."""
+        try:
+            event = stream.take(HEALTH_SECONDS)
+        except queue.Empty:
+            self._served.client.check_health()  # A stalled engine finishes nothing.
+            return
+        item, endpoint, events = self._running.pop(event.request_id)
+        events.append(event)
+        if len(events) < len(endpoint.prepares):
+            return
+        self._held -= item.size
+        try:
+            row = _row(item, 200, endpoint.reply([*map(output_of, events)]), None)
+        except OverloadedError:  # The job's other constraints are the load, and they will finish.
+            yield from self._start(item, stream)
+            return
+        except Exception as error:
+            row = self._error_row(item, endpoint.blamed(error))
+        yield row
 
-    async def _request(self, item: BatchItem) -> dict[str, Any]:
+    def _error_row(self, item: BatchItem, error: Exception) -> Row:
+        refusal = APIError.of(error)
+        if refusal.status >= 500:
+            self._served.client.check_health()  # A stopped engine is no fault of the item's.
+            if not isinstance(error, APIError | EngineError):
+                logger.error("the item %a failed", item.id, exc_info=error)
+        failure = {"code": refusal.status, "message": f"{item.place}: {refusal}"}
+        return _row(item, refusal.status, refusal.body, failure)
+
+    def _request(self, item: BatchItem) -> Endpoint:
         request = item.request or {}
         checks.one_of("method", request.get("method", "POST"), ["POST"])
         checks.one_of("url", request.get("url"), [CHAT, COMPLETIONS])
@@ -89,10 +137,8 @@ class Answerer:
         except TypeError as error:
             raise InputError(f"its body must be JSON: {error}") from error
         if request["url"] == CHAT:
-            return await Chat(self._served, self._parsed(ChatBody, text), item.id).reply(dict)
-        return await Completions(self._served, self._parsed(CompletionBody, text), item.id).reply(
-            dict
-        )
+            return Chat(self._served, self._parsed(ChatBody, text), item.id)
+        return Completions(self._served, self._parsed(CompletionBody, text), item.id)
 
     def _parsed(self, kind: type[B], text: bytes) -> B:
         body = kind.parse(text)
@@ -101,24 +147,29 @@ class Answerer:
             raise APIError("a batch cannot stream", "stream")
         return body
 
-    async def _ask(self, item: BatchItem) -> dict[str, Any]:
+    def _ask(self, item: BatchItem) -> Endpoint:
         fields = self._greedy | self._with_defaults(item, {"messages": []})
         body = ChatBody.parse(json.dumps(fields).encode())
-        body.messages = await self._messages(item)  # They may hold what JSON cannot.
-        return await Chat(self._served, body, item.id).reply(dict)
-
-    async def _messages(self, item: BatchItem) -> Any:
         if item.messages is not None:
             self._refuse_prompts("messages")
-            return checks.items("messages", item.messages)
-        text = "\n\n".join(filter(None, (self._asked.prompt, item.prompt)))
-        if not text:
+            body.messages = checks.items("messages", item.messages)  # They may not be JSON.
+            return Chat(self._served, body, item.id)
+        if not (text := "\n\n".join(filter(None, (self._asked.prompt, item.prompt)))):
             raise InputError("it has no prompt, and neither has the job")
-        aside = self._served.client.aside
-        parts = [await aside("images", partial(media_part, *m, self._reach)) for m in item.media]
-        system = self._asked.system_prompt
+        system, content = self._asked.system_prompt, [{"type": "text", "text": text}]
         opening = [{"role": "system", "content": system}] if system else []
-        return [*opening, {"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+        body.messages = [*opening, {"role": "user", "content": content}]
+        chat = Chat(self._served, body, item.id)
+        [prepare] = chat.prepares
+
+        def read_and_prepare() -> Prompt:
+            content[:0] = [media_part(*each, self._reach) for each in item.media]
+            return prepare()
+
+        if item.media:
+            has_url = any(isinstance(source, str) for _, source in item.media)
+            chat.prepares, chat.pool = [read_and_prepare], "urls" if has_url else "images"
+        return chat
 
     def _refuse_prompts(self, what: str) -> None:
         if self._asked.prompt or self._asked.system_prompt:

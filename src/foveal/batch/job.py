@@ -14,10 +14,9 @@ from foveal.batch.items import BatchItem
 from foveal.batch.options import SERVER_OPTIONS, BatchOptions
 from foveal.batch.output import Output, Paths, Row
 from foveal.batch.settings import job_settings
-from foveal.batch.window import Window
 from foveal.errors import InputError
 from foveal.options import EngineOptions
-from foveal.server.options import ServerOptions
+from foveal.protocols.options import ProtocolOptions
 from foveal.serving.client import EngineClient
 from foveal.utils import checks
 
@@ -38,7 +37,7 @@ def run_batch(
     """
     own = [entry.name for entry in fields(BatchOptions)]
     asked = BatchOptions(**{name: options.pop(name) for name in own if name in options})
-    server = ServerOptions(**{k: options.pop(k) for k in SERVER_OPTIONS if k in options})
+    server = ProtocolOptions(**{k: options.pop(k) for k in SERVER_OPTIONS if k in options})
     engine = EngineOptions.from_keywords(model, **options)
     return Job(inputs, output, retry_errors, asked, engine, server).rows()
 
@@ -60,7 +59,7 @@ class Job:
         retry_errors: bool,
         asked: BatchOptions,
         engine: EngineOptions,
-        server: ServerOptions,
+        server: ProtocolOptions,
     ) -> None:
         self._retries = checks.boolean("retry_errors", retry_errors)
         if retry_errors and output is None:
@@ -95,10 +94,7 @@ class Job:
         client = EngineClient(options)
         stack.callback(client.stop)
         answerer = Answerer(client, self._asked, options, self._server)
-        # As many again as can run, so that the next ones are decoded by the time there is room.
-        window = Window(answerer.row, client.check_health, 2 * client.max_running)
-        stack.callback(window.close)
-        return window.rows(items)
+        return stack.enter_context(closing(answerer.rows(items)))
 
     def _resume(self, output: Output) -> Survey:
         settings = job_settings(self._asked, self._engine, self._server)

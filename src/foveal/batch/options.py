@@ -2,56 +2,28 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from foveal.errors import InputError
-from foveal.options import option
-from foveal.sampling_params import SamplingParams
+from foveal.protocols.options import AnswerOptions, ProtocolOptions
 from foveal.structured_outputs import StructuredOutputsParams
 from foveal.utils import checks
+from foveal.utils.options import option
 
-SAMPLING = ("max_tokens", "temperature", "top_p", "top_k")
-# The server's flags that a job takes too.
-SERVER_OPTIONS = (
-    "served_model_name",
-    "chat_template_content_format",
-    "default_chat_template_kwargs",
-    "trust_request_chat_template",
-    "trust_request_mm_kwargs",
-    "enable_auto_tool_choice",
-    "tool_call_parser",
-)
+SERVER_OPTIONS = tuple(entry.name for entry in fields(ProtocolOptions))
 
 
 @dataclass
-class BatchOptions:
+class BatchOptions(AnswerOptions):
     prompt: str | None = option(None, str, "asked of every item, before any prompt of its own")
-    system_prompt: str | None = option(None, str, "the system message of every item")
-    json_schema: Any = option(None, str, "a JSON schema for the answers, or a file with one")
-    max_tokens: int | None = option(
-        None, int, "the longest answer (default: the model's, else the context)"
-    )
-    temperature: float | None = option(
-        None, float, "from 0 to 2 (default: the model's, else 0, which is greedy)"
-    )
-    top_p: float | None = option(
-        None, float, "the probability to draw within (default: the model's)"
-    )
-    top_k: int | None = option(None, int, "the tokens to draw among (default: the model's)")
+    json_schema: Any = option(None, object, "a JSON schema for the answers, or a file with one")
 
     def __post_init__(self) -> None:
-        for name in ("prompt", "system_prompt"):
-            if getattr(self, name) is not None:
-                checks.string(name, getattr(self, name))
-        SamplingParams(**self.sampling)
+        super().__post_init__()
         if self.json_schema is not None:
             self.json_schema = _read_schema(self.json_schema)
-
-    @property
-    def sampling(self) -> dict[str, Any]:
-        return {name: value for name in SAMPLING if (value := getattr(self, name)) is not None}
 
 
 def _read_schema(given: object) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""From an item's media to the parts of a chat message. This reads files, so it runs aside."""
+"""From an item's media to the parts of a chat message. This runs on a pool's thread."""
 
 import stat
 from pathlib import Path

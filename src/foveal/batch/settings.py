@@ -11,7 +11,7 @@ from foveal.batch.options import BatchOptions
 from foveal.engine.generation_config import read_sampling_defaults
 from foveal.hub.layout import NAMED_TEMPLATES, Layout
 from foveal.options import EngineOptions
-from foveal.server.options import ServerOptions
+from foveal.protocols.options import ProtocolOptions
 from foveal.worker.loading import locate_model
 
 # The options that bear on answers, and so must not change within a job.
@@ -30,7 +30,7 @@ MODEL_SAMPLES = 512  # Of each file. Fine-tuning may change only some tensors.
 
 
 def job_settings(
-    asked: BatchOptions, engine: EngineOptions, server: ServerOptions
+    asked: BatchOptions, engine: EngineOptions, server: ProtocolOptions
 ) -> dict[str, Any]:
     """Defaults are left out, so that a later version can add an option and still resume a job."""
     folder, template = locate_model(engine), engine.chat_template
@@ -40,7 +40,7 @@ def job_settings(
         "token_files_digest": _token_files_digest(folder, engine),
         **{name: value for name, value in asdict(asked).items() if value is not None},
         **_unusual(engine, EngineOptions(engine.model), ENGINE_SETTINGS),
-        **_unusual(server, ServerOptions(), SERVER_SETTINGS),
+        **_unusual(server, ProtocolOptions(), SERVER_SETTINGS),
     }
     implied = {
         "dtype": engine.dtype in ("float16", "float32") and engine.dtype,

@@ -6,10 +6,10 @@ import time
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from foveal.batch.options import SERVER_OPTIONS, BatchOptions
+from foveal.batch.options import BatchOptions
 from foveal.cli.flags import add_engine_flags, add_flags, engine_options, given
 from foveal.cli.parsing import Parser
-from foveal.server.options import ServerOptions
+from foveal.protocols.options import ProtocolOptions
 
 if TYPE_CHECKING:
     from foveal.batch.job import Survey
@@ -34,14 +34,14 @@ def parser() -> Parser:
     )
     parser.add_argument("--retry-errors", action="store_true", help="run the failed items again")
     add_flags(parser, "request", BatchOptions)
-    add_flags(parser, "as for the server", ServerOptions, SERVER_OPTIONS)
+    add_flags(parser, "as for the server", ProtocolOptions)
     add_engine_flags(parser)
     return parser
 
 
 def run(arguments: argparse.Namespace) -> None:
     asked = BatchOptions(**given(arguments, BatchOptions))
-    server, engine = ServerOptions(**given(arguments, ServerOptions)), engine_options(arguments)
+    server, engine = ProtocolOptions(**given(arguments, ProtocolOptions)), engine_options(arguments)
     from foveal.batch.job import Job
     from foveal.batch.output import OutputChanged
 

@@ -34,13 +34,15 @@ def add_flags(
     group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
     for option in fields(options):
         if option.metadata and (not only or option.name in only):
-            meaning, default = option.metadata["help"], parser.get_default(option.name)
+            kind, meaning, choices, *_ = option.metadata["option"]
+            meaning += f": {', '.join(choices)}" if choices else ""
+            default = parser.get_default(option.name)
             default = option.default if default is None else default
             if isinstance(default, bool):
                 default = "on" if default else "off"
             if default not in (None, ""):
                 meaning += f" (default: {default})"
-            _add(group, option.name, option.metadata["kind"], meaning)
+            _add(group, option.name, str if kind is object else kind, meaning)
     return group
 
 

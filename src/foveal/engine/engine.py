@@ -16,11 +16,9 @@ from foveal.errors import InputError, ModelError, StepError
 from foveal.options import EngineOptions
 from foveal.outputs import FinishReason, RequestOutput
 from foveal.prompts.multimodal.placeholders import PlaceholderRange
-from foveal.prompts.processor import Prompt
 from foveal.requests.choice import Choice
 from foveal.requests.observer import Observer
 from foveal.requests.request import Request
-from foveal.sampling_params import SamplingParams
 from foveal.scheduler.scheduler import Batch, Scheduler
 from foveal.scheduler.sequence import Sequence
 from foveal.utils.arrays import Floats
@@ -35,12 +33,6 @@ def open_engines(options: EngineOptions) -> list["Engine"]:
     return [Engine(parts) for parts in start(options)]
 
 
-def open_engine(options: EngineOptions) -> "Engine":
-    if options.data_parallel_size > 1:
-        raise InputError("data_parallel_size must be 1 for one request at a time")
-    return open_engines(options)[0]
-
-
 class Engine:
     """Not thread-safe: one thread adds, aborts and steps."""
 
@@ -49,7 +41,6 @@ class Engine:
         self.executor.expect_progress()
         weakref.finalize(self, self.executor.close)
         self.builder = parts.builder
-        self.prompts = parts.builder.prompts
         self.max_running = parts.capacity.sequences
         self.observer = Observer()
         self.scheduler = Scheduler(parts.capacity)
@@ -72,11 +63,6 @@ class Engine:
     def has_chores(self) -> bool:
         """Whether a step with no request would make the next one faster."""
         return not self.busy and self._prefaulter.is_short(self.scheduler.pool)
-
-    def add(
-        self, request_id: str, prompt: Prompt, params: SamplingParams, priority: int = 0
-    ) -> None:
-        self.submit(self.builder.request(request_id, prompt, params, priority))
 
     def submit(self, request: Request) -> None:
         if request.id in self._requests:

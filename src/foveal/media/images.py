@@ -1,10 +1,12 @@
 """One way in for images: whatever the source, what a viewer shows, in 8-bit sRGB."""
 
 import hashlib
+import threading
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile
 
 from foveal.errors import InputError
 from foveal.media import limits
@@ -25,7 +27,14 @@ TURNS = {
 }
 # Where Pillow puts the pixels per unit, across and down, for one format or another.
 DENSITY_KEYS = ("dpi", "resolution", "aspect", "jfif_density")
+_IMAGE_LOCKS = [threading.RLock() for _ in range(61)]
 BAND_PIXELS = 1 << 20
+
+
+def exclusive(source: object) -> AbstractContextManager[object]:
+    """A caller's PIL image may be in many prompts, and two threads cannot read its file at once."""
+    is_shared = isinstance(source, ImageFile.ImageFile)
+    return _IMAGE_LOCKS[id(source) % len(_IMAGE_LOCKS)] if is_shared else nullcontext()
 
 
 def load_image(source: object) -> Image.Image:
@@ -33,7 +42,7 @@ def load_image(source: object) -> Image.Image:
     if isinstance(source, FILE_TYPES):
         with open_image(source) as image:
             return as_shown(image, is_ours=True)
-    with decoding():
+    with decoding(), exclusive(source):
         if isinstance(source, Image.Image):
             return as_shown(source)
         if is_array(source):

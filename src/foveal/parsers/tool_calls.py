@@ -6,13 +6,12 @@ import secrets
 import string
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from foveal.constraints.reasoning import ANY_TEXT, lark_literal, lark_text_up_to
 from foveal.constraints.translation import lark_schema, lark_string, relaxed
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.prompts.tools import CALL_CLOSE, CALL_OPEN
-from foveal.protocols.bodies import Function
 from foveal.requests.detokenizer import overlap
 from foveal.utils.notices import warn_once
 
@@ -22,6 +21,12 @@ _CALL_START = re.compile(
     r'[\[},\s]*\{\s*"name"\s*:\s*"(?P<name>[^"\\]+)"\s*,\s*"(arguments|parameters)"\s*:\s*(?=\{)'
 )
 _DECODER = json.JSONDecoder(strict=False)
+
+
+class Function(Protocol):
+    name: str
+    parameters: dict[str, Any] | None
+    strict: bool | None
 
 
 class Call(NamedTuple):

@@ -35,10 +35,6 @@ class Prompt:
     media: Sequence[PlaceholderRange] = ()
     cache_salt: str = ""
 
-    @property
-    def media_bytes(self) -> int:
-        return sum(placeholder.item.nbytes for placeholder in self.media)
-
     @cached_property
     def positions(self) -> Positions | None:
         """None if each token's position is its index."""

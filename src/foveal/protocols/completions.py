@@ -77,5 +77,5 @@ class Completions(Endpoint):
         key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
         fields = {key: prompt, "cache_salt": self._asked.cache_salt}
         with checks.about("prompt"):
-            prompts = self._served.client.builder.prompts
+            prompts = self._served.client.prompts
             return prompts.from_prompt(fields, None, self._asked.tokenization)

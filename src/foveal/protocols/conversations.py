@@ -36,7 +36,7 @@ def _media_options(served: ServedModel, body: Conversation) -> dict[str, Any]:
         options = frame_options(body.media_io_kwargs) | body.mm_processor_kwargs
     if body.max_image_tokens:
         options["max_image_tokens"] = body.max_image_tokens
-    media = served.client.builder.prompts.media
+    media = served.client.prompts.media
     if options and media and not served.options.trust_request_mm_kwargs:
         with checks.about("mm_processor_kwargs"):
             media.require_bounded(options)
@@ -54,7 +54,7 @@ def _template_variables(served: ServedModel, body: Conversation) -> dict[str, An
         }
     variables = dict(served.options.default_chat_template_kwargs or {})
     for field, values in implied.items():
-        template = served.client.builder.prompts.tokenizer.template(body.chat_template, body.tools)
+        template = served.client.prompts.tokenizer.template(body.chat_template, body.tools)
         if any(map(template.uses, values)):
             variables |= values
         elif values.get("enable_thinking", True):  # A model that cannot think does not.

@@ -1,14 +1,11 @@
-"""What the two generating routes share: running their requests, and the frame around choices."""
+"""What the generating endpoints share: their submissions, and the frame around choices."""
 
-import asyncio
 import itertools
-import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, TypeAlias
 
 from foveal.errors import InputError
 from foveal.outputs import CompletionOutput, RequestOutput
@@ -17,19 +14,13 @@ from foveal.prompts.processor import Prompt
 from foveal.protocols.bodies import Generation, StreamOptions
 from foveal.protocols.errors import APIError
 from foveal.protocols.logprobs import LogprobWriter
+from foveal.protocols.options import ProtocolOptions
 from foveal.sampling_params import SamplingParams
-from foveal.server.options import ServerOptions
-from foveal.server.transport import ResponseWriter, to_json, to_json_in_pieces
 from foveal.serving.client import EngineClient, Submission
 from foveal.serving.pools import Pool
 
-logger = logging.getLogger("foveal")
-
-T = TypeVar("T")
 Choice: TypeAlias = dict[str, Any]
 
-# A reply with more tokens and logprobs is written on a thread, or every stream would wait for it.
-LARGE_REPLY = 4096
 # vLLM's whole replies always have these.
 NULL_FIELDS = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params"))
 
@@ -37,11 +28,14 @@ NULL_FIELDS = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_
 class ServedModel:
     """The model, as the routes see it."""
 
-    def __init__(self, client: EngineClient, options: ServerOptions) -> None:
+    def __init__(
+        self, client: EngineClient, options: ProtocolOptions, shows_cache: bool = True
+    ) -> None:
+        self.shows_cache = shows_cache  # Whether usage tells of cached tokens.
         self.client = client
         self.options = options
         self.names = options.served_model_name or [client.model]
-        self.calls = call_format(client.builder.prompts.tokenizer, options.tool_call_parser)
+        self.calls = call_format(client.prompts.tokenizer, options.tool_call_parser)
 
     def require_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -67,13 +61,13 @@ class Endpoint(ABC):
         if body.stream_options and not body.stream:
             raise APIError("stream_options needs stream", "stream_options")
         self._served = served
-        self._body = body
+        self.body = body
         self._stream_options = body.stream_options or StreamOptions()
-        self._id = f"{self.ID_PREFIX}-{request_id or body.request_id or uuid.uuid4().hex}"
+        self.id = f"{self.ID_PREFIX}-{request_id or body.request_id or uuid.uuid4().hex}"
         self._created = int(time.time())
         self._seen: dict[int, RequestOutput] = {}  # The latest output of each prompt.
         self._completion_tokens = 0  # In the choices that have been written.
-        self.tokenizer = served.client.builder.prompts.tokenizer
+        self.tokenizer = served.client.prompts.tokenizer
         self.logprobs = LogprobWriter(self.tokenizer, body.return_tokens_as_token_ids)
 
     @abstractmethod
@@ -91,72 +85,31 @@ class Endpoint(ABC):
     def completion_tokens(self, delta: CompletionOutput) -> int:
         return len(delta.token_ids)
 
-    async def respond(self, writer: ResponseWriter) -> None:
-        if not self._body.stream:
-            await writer.reply(await self.reply(to_json_in_pieces))
-            return
-        async with writer.streaming(), self._running() as outputs:
-            await writer.start()
-            async for output in outputs:
-                if self._is_large([output]):
-                    events = await asyncio.to_thread(
-                        list, map(to_json_in_pieces, self._chunks(output))
-                    )
-                else:
-                    events = [*map(to_json, self._chunks(output))]
-                for event in events:
-                    await writer.event(event)
-            if self._stream_options.include_usage:
-                await writer.event(to_json(self._frame(self.CHUNK_OBJECT, [], with_usage=True)))
-
-    async def reply(self, convert: Callable[[dict[str, Any]], T]) -> T:
-        """Of a request that does not stream."""
-        async with self._running() as outputs:
-            finals = [output async for output in outputs]
-        if self._is_large(finals):
-            return await asyncio.to_thread(lambda: convert(self._whole(finals)))
-        return convert(self._whole(finals))
-
-    @asynccontextmanager
-    async def _running(self) -> AsyncIterator[AsyncIterator[RequestOutput]]:
-        number, body = next(self._numbers), self._body
-        submissions = [
-            Submission(f"{number}-{place}", prepare, self.params, body.priority, self.pool)
+    def submissions(self) -> list[Submission]:
+        """One for each prompt. Its place among them ends its id."""
+        number, priority = next(self._numbers), self.body.priority
+        return [
+            Submission(f"{number}-{place}", prepare, self.params, priority, self.pool)
             for place, prepare in enumerate(self.prepares)
         ]
-        if self._served.options.enable_log_requests:
-            logger.info("request %a: %a", self._id, self.params)
-        async with AsyncExitStack() as stack:
-            try:
-                outputs = await stack.enter_async_context(self._served.client.start(submissions))
-            except InputError as error:
-                if error.param == "structured_outputs":
-                    raise APIError(
-                        f"{self.constraint_field}: {error}", self.constraint_field
-                    ) from None
-                raise
-            yield outputs
 
-    def _is_large(self, outputs: Sequence[RequestOutput]) -> bool:
-        def entries(rows: Sequence[Any] | None) -> int:
-            return len(rows) * len(rows[-1] or ()) if rows else 0
+    def blamed(self, error: Exception) -> Exception:
+        """An error of a submission, in terms of the field that the client used."""
+        if isinstance(error, InputError) and error.param == "structured_outputs":
+            return APIError(f"{self.constraint_field}: {error}", self.constraint_field)
+        return error
 
-        return (
-            sum(
-                len(delta.token_ids) + entries(delta.logprobs) + entries(output.prompt_logprobs)
-                for output in outputs
-                for delta in output.outputs
-            )
-            > LARGE_REPLY
-        )
+    def last_chunks(self) -> list[dict[str, Any]]:
+        has_usage = self._stream_options.include_usage
+        return [self._frame(self.CHUNK_OBJECT, [], with_usage=True)] if has_usage else []
 
-    def _whole(self, outputs: Sequence[RequestOutput]) -> dict[str, Any]:
+    def reply(self, outputs: Sequence[RequestOutput]) -> dict[str, Any]:
         choices = [choice for output in outputs for choice in self._choices(output)]
         choices.sort(key=lambda choice: choice["index"])
         frame = self._frame(self.OBJECT, choices, with_usage=True)
         return frame | NULL_FIELDS | self.about_prompt(outputs[0])
 
-    def _chunks(self, output: RequestOutput) -> Iterator[dict[str, Any]]:
+    def chunks(self, output: RequestOutput) -> Iterator[dict[str, Any]]:
         asked = self._stream_options
         counts_always = bool(asked.include_usage and asked.continuous_usage_stats)
         about_prompt = {} if self._seen else self.about_prompt(output)
@@ -175,7 +128,7 @@ class Endpoint(ABC):
             raise self._no_token()
         for delta in output.outputs:
             index = place * self.params.n + delta.index
-            if self._body.stream and (opening := self.opening(index)):
+            if self.body.stream and (opening := self.opening(index)):
                 yield opening
             self._completion_tokens += self.completion_tokens(delta)
             yield self.choice(index, output, delta)
@@ -191,10 +144,10 @@ class Endpoint(ABC):
 
     def _frame(self, kind: str, choices: list[Any], with_usage: bool) -> dict[str, Any]:
         frame = {
-            "id": self._id,
+            "id": self.id,
             "object": kind,
             "created": self._created,
-            "model": self._body.model or self._served.names[0],
+            "model": self.body.model or self._served.names[0],
             "choices": choices,
         }
         return frame | {"usage": self._usage()} if with_usage else frame
@@ -204,10 +157,9 @@ class Endpoint(ABC):
         prompt = sum(len(output.prompt_token_ids) for output in outputs)
         completion = self._completion_tokens
         cached = {"cached_tokens": sum(output.num_cached_tokens for output in outputs)}
-        is_detailed = self._served.options.enable_prompt_tokens_details
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": cached if is_detailed else None,
+            "prompt_tokens_details": cached if self._served.shows_cache else None,
         }

@@ -2,10 +2,11 @@
 
 import itertools
 import random
+import time
 from typing import Any
 
 from foveal.prompts.processor import Prompt, PromptProcessor
-from foveal.requests.request import Request
+from foveal.requests.request import Arrival, Request
 from foveal.requests.rules import Rules
 from foveal.sampling_params import SamplingParams
 from foveal.utils import checks
@@ -27,15 +28,13 @@ class RequestBuilder:
         self._seeds = random.Random(seed)
         self._arrivals = itertools.count()
 
-    def request(
-        self,
-        request_id: str,
-        prompt: Prompt,
-        params: SamplingParams,
-        priority: int = 0,
-        arrival_time: float | None = None,
-    ) -> Request:
-        params = self.rules.checked(params)
-        order = (checks.integer("priority", priority), next(self._arrivals))
+    def arrival(self, params: SamplingParams, priority: int = 0) -> Arrival:
+        """Called as a request comes in, so that no seed depends on how long preparing takes."""
+        order = checks.integer("priority", priority), next(self._arrivals)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        return Request(request_id, prompt, params, self.rules, seed, order, arrival_time)
+        return Arrival(order, seed, time.time())
+
+    def request(
+        self, request_id: str, prompt: Prompt, params: SamplingParams, arrival: Arrival
+    ) -> Request:
+        return Request(request_id, prompt, self.rules.checked(params), self.rules, arrival)

@@ -1,7 +1,9 @@
 """A request in flight: makes its sequences' chunks, and gathers their results."""
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +20,12 @@ from foveal.worker.embeddings import Embedded
 from foveal.worker.runner import Chunk, ChunkResult, TokenScore
 
 
+class Arrival(NamedTuple):
+    order: tuple[int, int]  # The request's priority, and then its number.
+    seed: int
+    time: float
+
+
 class Request:
     def __init__(
         self,
@@ -25,16 +33,15 @@ class Request:
         prompt: Prompt,
         params: SamplingParams,
         rules: Rules,
-        seed: int,
-        order: tuple[int, int],
-        arrival_time: float | None = None,
+        arrival: Arrival,
     ) -> None:
         self.id = request_id
         self.prompt = prompt
         self.observer = Observer()
+        self.on_first_token: Callable[[], object] = bool
         self._params = params
         self._tokenizer = rules.tokenizer
-        self._metrics = RequestMetrics(arrival_time or time.time(), queued_ts=time.monotonic())
+        self._metrics = RequestMetrics(arrival.time, queued_ts=time.monotonic())
         self._media = [placeholder.report for placeholder in prompt.media]
         self._num_cached_tokens = 0
         self._changed: dict[int, Choice] = {}
@@ -44,13 +51,13 @@ class Request:
         length = len(prompt.token_ids)
         eos_ids = frozenset[int]() if params.ignore_eos else rules.eos_ids
         stop_ids = eos_ids.union(params.stop_token_ids or ())
-        self._sampler = Sampler(params, seed, length, stop_ids, rules.bad_word_ids(params))
+        self._sampler = Sampler(params, arrival.seed, length, stop_ids, rules.bad_word_ids(params))
         max_tokens = min(params.max_tokens or rules.max_length, rules.max_length - length)
-        start = rules.matcher(params, prompt)
+        start = rules.matcher(params, prompt.token_ids)
         self.choices = []
         for i in range(params.n):
             sequence = Sequence(
-                list(prompt.token_ids), prompt.media, prompt.cache_salt, (*order, i)
+                list(prompt.token_ids), prompt.media, prompt.cache_salt, (*arrival.order, i)
             )
             matcher = start.copy() if start else None
             proposer = NgramProposer(rules.speculation) if rules.speculation else None
@@ -157,6 +164,7 @@ class Request:
         metrics.last_token_ts = now
         metrics.num_generation_tokens += 1
         if metrics.num_generation_tokens == 1:
+            self.on_first_token()
             metrics.first_token_ts = now
             metrics.first_token_latency = time.time() - metrics.arrival_time
             length = len(self.prompt.token_ids)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from foveal.constraints.grammars import Grammars, Matcher
 from foveal.errors import InputError
 from foveal.options import Speculation
-from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 
@@ -49,6 +48,6 @@ class Rules:
         spellings = (self.tokenizer.encode(s + word, False) for word in words for s in ("", " "))
         return [ids for ids in spellings if ids and max(ids) < self.vocab_size]
 
-    def matcher(self, params: SamplingParams, prompt: Prompt) -> Matcher | None:
+    def matcher(self, params: SamplingParams, prompt_ids: list[int]) -> Matcher | None:
         constraint = params.structured_outputs
-        return self.grammars.matcher(constraint, prompt.token_ids) if constraint else None
+        return self.grammars.matcher(constraint, prompt_ids) if constraint else None

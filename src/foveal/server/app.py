@@ -1,5 +1,6 @@
 """The routes."""
 
+import logging
 import time
 from functools import partial
 from importlib.resources import files
@@ -16,11 +17,13 @@ from foveal.errors import EngineError, FovealError
 from foveal.protocols.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from foveal.protocols.chat import Chat
 from foveal.protocols.completions import Completions
-from foveal.protocols.endpoint import ServedModel
+from foveal.protocols.endpoint import Endpoint, ServedModel
 from foveal.protocols.errors import APIError
 from foveal.protocols.tokenizing import detokenize, tokenize
 from foveal.server.auth import RequireKey
 from foveal.server.metrics import observe
+from foveal.server.options import ServerOptions
+from foveal.server.responses import respond
 from foveal.server.transport import (
     B,
     Json,
@@ -30,6 +33,8 @@ from foveal.server.transport import (
     to_json_in_pieces,
 )
 from foveal.serving.pools import Pool, pool_of_chat, pool_of_text
+
+logger = logging.getLogger("foveal")
 
 PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 PAGE_HEADERS = {
@@ -41,10 +46,9 @@ PAGE_HEADERS = {
 }
 
 
-def make_app(served: ServedModel) -> FastAPI:
-    flags = served.options
+def make_app(served: ServedModel, flags: ServerOptions) -> FastAPI:
     app = FastAPI(root_path=flags.root_path.rstrip("/"), openapi_url=None)
-    _add_model_routes(app, served)
+    _add_model_routes(app, served, flags)
     _add_status_routes(app, served)
     _add_playground(app)
     for kind in (APIError, FovealError, EngineError, HTTPException, Exception):
@@ -63,29 +67,32 @@ def make_app(served: ServedModel) -> FastAPI:
     return app
 
 
-def _add_model_routes(app: FastAPI, served: ServedModel) -> None:
+def _add_model_routes(app: FastAPI, served: ServedModel, flags: ServerOptions) -> None:
     async def read(request: Request, kind: type[B]) -> B:
-        body = await read_body(request, kind, served.options.max_body_bytes)
+        body = await read_body(request, kind, flags.max_body_bytes)
         served.require_model(body.model)
         return body
 
     def aside(pool: Pool, work: Any) -> Response:
-        async def respond(writer: ResponseWriter) -> None:
+        async def reply(writer: ResponseWriter) -> None:
             await writer.reply(await served.client.aside(pool, lambda: to_json_in_pieces(work())))
 
-        return WhileConnected(respond)
+        return WhileConnected(reply)
+
+    def generate(endpoint: Endpoint) -> Response:
+        if flags.enable_log_requests:
+            logger.info("request %a: %a", endpoint.id, endpoint.params)
+        return WhileConnected(partial(respond, served.client, endpoint))
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         body = await read(request, ChatBody)
-        return WhileConnected(Chat(served, body, request.headers.get("x-request-id")).respond)
+        return generate(Chat(served, body, request.headers.get("x-request-id")))
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         body = await read(request, CompletionBody)
-        return WhileConnected(
-            Completions(served, body, request.headers.get("x-request-id")).respond
-        )
+        return generate(Completions(served, body, request.headers.get("x-request-id")))
 
     @app.post("/tokenize")
     async def to_tokens(request: Request) -> Response:
@@ -102,7 +109,7 @@ def _add_model_routes(app: FastAPI, served: ServedModel) -> None:
 
 
 def _add_status_routes(app: FastAPI, served: ServedModel) -> None:
-    client, media = served.client, served.client.builder.prompts.media
+    client, media = served.client, served.client.prompts.media
     registry = observe(client, served.names[0])
     card = {
         "object": "model",

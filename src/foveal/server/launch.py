@@ -58,9 +58,9 @@ def _listen(listener: socket.socket, client: EngineClient, flags: ServerOptions)
     from foveal.server.app import make_app
     from foveal.server.http_server import HttpServer
 
-    served = ServedModel(client, flags)
+    served = ServedModel(client, flags, flags.enable_prompt_tokens_details)
     config = uvicorn.Config(
-        make_app(served),
+        make_app(served, flags),
         lifespan="off",
         # httptools loses the body of a request that offers an upgrade, as Java's client does.
         http="h11",

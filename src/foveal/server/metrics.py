@@ -140,7 +140,7 @@ class _Readings(Collector):
 def _read(
     loop: EngineLoop, is_first: bool
 ) -> Iterator[tuple[Any, str, str, float, dict[str, str]]]:
-    scheduler, media = loop.engine.scheduler, loop.engine.prompts.media
+    scheduler, media = loop.engine.scheduler, loop.engine.builder.prompts.media
     is_up, pool = not loop.trouble, scheduler.pool
     usage = 1 - pool.free / pool.blocks
     for name, meaning, value in (

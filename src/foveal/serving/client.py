@@ -1,170 +1,211 @@
-"""An engine behind coroutines. Nothing slow runs on an event loop, or on the engine's thread."""
+"""The engines' one client, under `LLM`, `AsyncLLM`, the server, `chat` and `batch`."""
 
 import asyncio
+import contextvars
+import os
 import threading
-import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from foveal.engine.engine import open_engines
-from foveal.errors import EngineError, InputError, OverloadedError
+from foveal.errors import InputError, OverloadedError
 from foveal.options import EngineOptions
 from foveal.outputs import RequestOutput
-from foveal.prompts.multimodal.items import MAX_HELD_BYTES
+from foveal.prompts.multimodal.decode_queue import CLAIM, Claim, DecodeQueue
 from foveal.prompts.processor import Prompt
-from foveal.requests.request import Request
+from foveal.requests.request import Arrival
 from foveal.sampling_params import SamplingParams
-from foveal.serving.loop import News, Reader
-from foveal.serving.pools import MEDIA_POOLS, POOL_THREADS, Pool
+from foveal.serving.inbox import Event, Failure, Inbox, deliver, output_of
+from foveal.serving.pools import Pool, Pools
 from foveal.serving.replicas import Replicas
-from foveal.utils import checks, host
+from foveal.utils import checks
 
 T = TypeVar("T")
 
 
 @dataclass(eq=False)
 class Submission:
-    """A request, from before its prompt is prepared until its last output."""
+    """A request whose prompt has yet to be prepared. `prepare` will run on a thread of `pool`."""
 
     id: str
     prepare: Callable[[], Prompt]
     params: SamplingParams
     priority: int = 0
     pool: Pool = "text"
-    media_bytes: int = 0
+    is_prepared: bool = False
     is_aborted: bool = False
-
-    def __post_init__(self) -> None:
-        if self.pool == "text" and self.params.structured_outputs is not None:
-            self.pool = "constraints"
 
 
 class EngineClient:
+    """Any thread may call these methods. Nothing slow runs on the caller's thread."""
+
     def __init__(self, options: EngineOptions, max_queued: int | None = None) -> None:
-        host.return_large_blocks()
         self.model = options.model
         self.engines = open_engines(options)
         self.builder = self.engines[0].builder
-        self.sequences = 0  # Of all submissions: preparing, waiting or running.
+        self.prompts = self.builder.prompts
         self.max_running = sum(engine.max_running for engine in self.engines)
         self._capacity = None if max_queued is None else self.max_running + max_queued
-        self._tickets: dict[str, Submission] = {}
-        self._media_bytes = 0
-        self._aside: set[Future[Any]] = set()
-        self._changed = (
-            threading.Condition()
-        )  # Guards the three above, and the submissions' fields.
-        self._pools = {
-            pool: ThreadPoolExecutor(threads, f"foveal-{pool}")
-            for pool, threads in POOL_THREADS.items()
-        }
-        self.replicas = Replicas(self.engines)
-        # At exit too: a thread that is killed inside a kernel would abort the process.
-        self.stop = weakref.finalize(self, self.replicas.stop)
+        self._start_threads()
 
     @property
     def is_working(self) -> bool:
         """Whether any request is being prepared or answered, and not only waiting to be read."""
-        return bool(self._aside) or any(loop.sequences for loop in self.replicas.loops)
+        return self.pools.is_busy or any(loop.sequences for loop in self.replicas.loops)
 
     def check_health(self) -> None:
+        if self._pid != os.getpid():  # A forked child has the engines, but none of the threads.
+            self.stop.detach()
+            self._start_threads()
         self.replicas.check_health()
 
+    def stream(self) -> "closing[Stream]":
+        """Returns a stream for a thread to read. Leaving its block frees whatever is left."""
+        return closing(Stream(self, Inbox()))
+
+    @asynccontextmanager
+    async def start(self, submissions: Sequence[Submission]) -> AsyncIterator["Stream"]:
+        """Returns a stream for a coroutine to read, once all the submissions have proved valid."""
+        with closing(Stream(self, Inbox(asyncio.get_running_loop()))) as stream:
+            await asyncio.wrap_future(stream.add(submissions))
+            yield stream
+
     async def aside(self, pool: Pool, work: Callable[[], T]) -> T:
-        future = self._pools[pool].submit(work)
-        self._aside.add(future)
-        future.add_done_callback(self._aside.discard)
-        return await asyncio.wrap_future(future)
+        """Runs work that needs no engine, such as tokenizing, within the same bounds."""
+        with closing(Claim(self.decode_queue)) as claim:
+            self.decode_queue.charge(claim, 0)  # It keeps no pixels, so it need not wait for room.
+            return await asyncio.wrap_future(
+                self.pools.submit(pool, partial(_claiming, claim, work))
+            )
+
+    def abort(self, request_id: str) -> None:
+        """Ends the request with the finish reason `abort`."""
+        with self._lock:
+            if request_id in self._live:
+                self._live[request_id][0].is_aborted = True
+                self.replicas.abort(request_id)
 
     def reset_prefix_cache(self) -> None:
         self.check_health()
         self.replicas.reset_prefix_cache()
 
-    def abort(self, request_id: str) -> None:
-        with self._changed:
-            if submission := self._tickets.get(request_id):
-                submission.is_aborted = True
-                self.replicas.abort(request_id)
-
-    @asynccontextmanager
-    async def start(
-        self, submissions: Sequence[Submission]
-    ) -> AsyncIterator[AsyncIterator[RequestOutput]]:
-        """Raises if any is invalid, before any runs. Leaving the block frees whatever is left."""
-        arrival, news = time.time(), asyncio.Queue[News]()
-        reader = Reader(asyncio.get_running_loop(), news)
-        self._admit(submissions)
-        try:
-            requests = [
-                await self.aside(submission.pool, partial(self._prepare, submission, arrival))
-                for submission in submissions
-            ]
-            for submission, request in zip(submissions, requests, strict=True):
-                self.replicas.submit(request, reader)
-                if submission.is_aborted:
-                    self.replicas.abort(submission.id)
-            yield _outputs(news, len(submissions))
-        finally:
-            self._release(submissions)
-
-    def _admit(self, submissions: Sequence[Submission]) -> None:
+    def submit(self, submissions: Sequence[Submission], inbox: Inbox) -> Future[None]:
+        """Admits a group and prepares it. Its requests start together, or fail together."""
         self.check_health()
-        sequences = sum(submission.params.n for submission in submissions)
-        with self._changed:
-            for submission in submissions:
-                if submission.id in self._tickets:
-                    raise InputError(f"a request with the id {submission.id!r} is running already")
-            if self._capacity and sequences > self._capacity:
-                with checks.about("n"):
-                    raise InputError(
-                        f"n times the prompts is {sequences}, and the queue holds {self._capacity}"
-                    )
-            if self._capacity and self.sequences + sequences > self._capacity:
-                raise OverloadedError(f"the queue is full, with {self.sequences} sequences")
-            self._tickets |= {submission.id: submission for submission in submissions}
-            self.sequences += sequences
-
-    def _prepare(self, submission: Submission, arrival: float) -> Request:
-        def is_live() -> bool:
-            return self._tickets.get(submission.id) is submission
-
-        with self._changed:
-            # A long queue waits as files, which are far smaller than their pixels.
-            while (
-                submission.pool in MEDIA_POOLS and self._media_bytes > MAX_HELD_BYTES and is_live()
-            ):
-                self._changed.wait()
-            if not is_live():
-                raise EngineError("the request has been withdrawn")
-        prompt = submission.prepare()
-        with self._changed:
-            submission.media_bytes = prompt.media_bytes if is_live() else 0
-            self._media_bytes += submission.media_bytes
-        return self.builder.request(
-            submission.id, prompt, submission.params, submission.priority, arrival
+        arrivals = [self.builder.arrival(each.params, each.priority) for each in submissions]
+        claim = Claim(self.decode_queue, arrivals[0].order)
+        with self._lock:
+            self._require_room(submissions)
+            self._live |= {each.id: (each, claim) for each in submissions}
+            self.sequences += sum(each.params.n for each in submissions)
+        first = submissions[0]
+        pool = (
+            "constraints"
+            if first.pool == "text" and first.params.structured_outputs
+            else first.pool
         )
+        work = partial(self._prepare, submissions, arrivals, claim, inbox)
+        return self.pools.submit(pool, work, first.priority)
 
-    def _release(self, submissions: Sequence[Submission]) -> None:
-        with self._changed:
-            for submission in submissions:
-                self.replicas.abort(submission.id)
-                del self._tickets[submission.id]
+    def release(self, request_ids: Iterable[str], has_ended: bool = False) -> None:
+        """Forgets requests, and stops any work on them."""
+        with self._lock:
+            for request_id in request_ids:
+                submission, claim = self._live.pop(request_id)
                 self.sequences -= submission.params.n
-                self._media_bytes -= submission.media_bytes
-            self._changed.notify_all()
+                claim.close()
+                if not has_ended:
+                    self.replicas.abort(request_id)
+
+    def _start_threads(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.Lock()  # Guards the next two, and the submissions' flags.
+        self._live: dict[str, tuple[Submission, Claim]] = {}
+        self.sequences = 0  # Of all live requests: preparing, waiting or running.
+        self.pools, self.decode_queue = Pools(), DecodeQueue()
+        self.replicas = Replicas(self.engines)
+        # This runs at exit too: a thread that is killed inside a kernel would abort the process.
+        self.stop = weakref.finalize(self, self.replicas.stop)
+
+    def _require_room(self, submissions: Sequence[Submission]) -> None:
+        for submission in submissions:
+            if submission.id in self._live:
+                raise InputError(f"a request with the id {submission.id!r} is running already")
+        sequences, most = sum(each.params.n for each in submissions), self._capacity
+        if most and sequences > most:
+            with checks.about("n"):
+                raise InputError(f"n times the prompts is {sequences}, and the queue holds {most}")
+        if most and self.sequences + sequences > most:
+            raise OverloadedError(f"the queue is full, with {self.sequences} sequences")
+
+    def _prepare(
+        self, submissions: Sequence[Submission], arrivals: list[Arrival], claim: Claim, inbox: Inbox
+    ) -> None:
+        def is_live(submission: Submission) -> bool:
+            return self._live.get(submission.id) == (submission, claim)
+
+        try:
+            requests = []
+            for each, arrival in zip(submissions, arrivals, strict=True):
+                if is_live(each):
+                    prompt = _claiming(claim, each.prepare)
+                    requests.append(self.builder.request(each.id, prompt, each.params, arrival))
+                    requests[-1].on_first_token = claim.close
+            with self._lock:
+                if all(map(is_live, submissions)):
+                    self.replicas.submit(requests, inbox)
+                    for each in submissions:
+                        each.is_prepared = True
+                        if each.is_aborted:
+                            self.replicas.abort(each.id)
+        except BaseException as error:
+            claim.close()
+            deliver((inbox, Failure(each.id, error)) for each in submissions)
+            raise
 
 
-async def _outputs(news: asyncio.Queue[News], unfinished: int) -> AsyncIterator[RequestOutput]:
-    while unfinished:
-        if not news.empty():  # A backlog must not keep the other streams off the event loop.
-            await asyncio.sleep(0)
-        output = await news.get()
-        if isinstance(output, EngineError):
-            raise output
-        unfinished -= output.finished
-        yield output
+class Stream:
+    """One reader's requests. Iterating yields their outputs, and raises at the first failure."""
+
+    def __init__(self, client: EngineClient, inbox: Inbox) -> None:
+        self._client, self.inbox = client, inbox
+        self.unfinished: set[str] = set()
+
+    def add(self, submissions: Sequence[Submission]) -> Future[None]:
+        """Returns the future of their preparation, whose error also comes as an event."""
+        prepared = self._client.submit(submissions, self.inbox)
+        self.unfinished.update(each.id for each in submissions)
+        return prepared
+
+    def take(self, timeout: float | None = None) -> Event:
+        """Waits for the next event. Raises queue.Empty after the timeout."""
+        return self._noted(self.inbox.get(timeout))
+
+    def __iter__(self) -> Iterator[RequestOutput]:
+        while self.unfinished:
+            yield output_of(self.take())
+
+    async def __aiter__(self) -> AsyncIterator[RequestOutput]:
+        while self.unfinished:
+            yield output_of(self._noted(await self.inbox.next()))
+
+    def close(self) -> None:
+        unfinished, self.unfinished = self.unfinished, set()
+        self._client.release(unfinished)
+
+    def _noted(self, event: Event) -> Event:
+        if isinstance(event, Failure) or event.finished:
+            self.unfinished.remove(event.request_id)
+            self._client.release([event.request_id], has_ended=True)
+        return event
+
+
+def _claiming(claim: Claim, work: Callable[[], T]) -> T:
+    context = contextvars.Context()
+    context.run(CLAIM.set, claim)
+    return context.run(work)

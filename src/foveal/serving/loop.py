@@ -1,32 +1,22 @@
-"""The thread that steps an engine, and passes its outputs to event loops."""
+"""The one loop: a thread that steps an engine, and delivers its outputs."""
 
-import asyncio
 import atexit
 import contextlib
 import logging
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
 
 from foveal.engine.engine import Engine
 from foveal.errors import EngineError, StepError
-from foveal.outputs import RequestOutput
 from foveal.requests.request import Request
+from foveal.serving.inbox import Event, Failure, Inbox, deliver
 
 logger = logging.getLogger("foveal")
 
-News: TypeAlias = RequestOutput | StepError
-
-
 TICK_SECONDS = 0.5
 STALL_TICKS = 20
-
-
-class Reader(NamedTuple):
-    loop: asyncio.AbstractEventLoop | None  # None if any thread may fill the queue.
-    news: asyncio.Queue[News] | queue.SimpleQueue[News]
 
 
 class EngineLoop:
@@ -40,7 +30,7 @@ class EngineLoop:
         self._turns = 0  # Odd during a step.
         self.sequences = 0  # Of the requests that have not ended.
         self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._readers: dict[str, tuple[Reader, int]] = {}  # With the request's sequences.
+        self._inboxes: dict[str, tuple[Inbox, int]] = {}  # With the request's count of sequences.
         self._lock = threading.Lock()  # For the count, and to queue no request after a failure.
         self._thread = threading.Thread(target=self._run, name="foveal-engine", daemon=True)
         self._watcher = threading.Thread(target=self._watch, name="foveal-watch", daemon=True)
@@ -53,12 +43,13 @@ class EngineLoop:
         stall = f"no kernel has made progress for {STALL_TICKS * TICK_SECONDS:g} s"
         return self.failure or self.engine.executor.failure or (stall if self._is_stalled else None)
 
-    def submit(self, request: Request, reader: Reader) -> None:
+    def submit(self, requests: Sequence[Request], inbox: Inbox) -> None:
         with self._lock:
-            if trouble := self.trouble:
-                raise EngineError(trouble)
-            self.sequences += len(request.choices)
-            self._orders.put(partial(self._submit, request, reader))
+            if not self.failure:
+                self.sequences += sum(len(request.choices) for request in requests)
+                return self._orders.put(partial(self._submit, requests, inbox))
+        deliver((inbox, self._loss(request.id)) for request in requests)
+        return None
 
     def abort(self, request_id: str) -> None:
         self.call(partial(self._abort, request_id))
@@ -96,7 +87,7 @@ class EngineLoop:
         with contextlib.suppress(queue.Empty):
             while True:
                 self._orders.get_nowait()()
-        self._fail(list(self._readers), str(self.failure))
+        self._deliver([*map(self._loss, self._inboxes)])
         self.engine.executor.close()
         self._stopped.set()
 
@@ -108,14 +99,9 @@ class EngineLoop:
             if self.engine.executor.failure:
                 return self.stop(self.engine.executor.failure)
             logger.exception("a step failed")
-            failed, cause = list(self._readers), repr(error)
-            if isinstance(error, StepError):
-                failed, cause = error.request_ids, repr(error.__cause__)
-            for request_id in failed:
-                self.engine.abort(request_id, "error")
-            self._fail(failed, f"a step of the engine failed: {cause}")
+            self._deliver(self._abort_failed(error))
         else:
-            self._deliver((output.request_id, output) for output in outputs)
+            self._deliver(outputs)
         finally:
             self._turns += 1
 
@@ -129,33 +115,36 @@ class EngineLoop:
             if still == STALL_TICKS:
                 logger.error("the engine has stalled: %s", self.trouble)
 
-    def _submit(self, request: Request, reader: Reader) -> None:
-        self._readers[request.id] = reader, len(request.choices)
-        if not self.failure:
-            self.engine.submit(request)
+    def _submit(self, requests: Sequence[Request], inbox: Inbox) -> None:
+        for request in requests:
+            self._inboxes[request.id] = inbox, len(request.choices)
+            if not self.failure:
+                self.engine.submit(request)
 
     def _abort(self, request_id: str) -> None:
         if not self.failure and (output := self.engine.abort(request_id)):
-            self._deliver([(request_id, output)])
+            self._deliver([output])
 
-    def _fail(self, request_ids: Iterable[str], message: str) -> None:
-        self._deliver((request_id, StepError([request_id], message)) for request_id in request_ids)
+    def _abort_failed(self, error: Exception) -> list[Failure]:
+        """Ends the requests that a StepError names. Any other error ends them all."""
+        named = error.request_ids if isinstance(error, StepError) else None
+        cause = error.__cause__ if named else error
+        failure = EngineError(f"a step of the engine failed: {cause!r}")
+        outputs = {id_: self.engine.abort(id_, "error") for id_ in named or self._inboxes}
+        return [
+            Failure(id_, failure, cause, out if named else None) for id_, out in outputs.items()
+        ]
 
-    def _deliver(self, addressed: Iterable[tuple[str, News]]) -> None:
-        """Wakes each event loop once, however many streams it has."""
-        by_loop: dict[asyncio.AbstractEventLoop | None, list[tuple[Reader, News]]] = {}
-        for request_id, news in addressed:
-            reader, sequences = self._readers[request_id]
-            if isinstance(news, EngineError) or news.finished:
-                del self._readers[request_id]
+    def _loss(self, request_id: str) -> Failure:
+        return Failure(request_id, EngineError(self.failure), is_lost=True)
+
+    def _deliver(self, events: Iterable[Event]) -> None:
+        addressed = []
+        for event in events:
+            inbox, sequences = self._inboxes[event.request_id]
+            if isinstance(event, Failure) or event.finished:
+                del self._inboxes[event.request_id]
                 with self._lock:
                     self.sequences -= sequences
-            by_loop.setdefault(reader.loop, []).append((reader, news))
-        for loop, batch in by_loop.items():
-            with contextlib.suppress(RuntimeError):  # It has closed, and nobody is reading.
-                loop.call_soon_threadsafe(_hand_over, batch) if loop else _hand_over(batch)
-
-
-def _hand_over(batch: list[tuple[Reader, News]]) -> None:
-    for reader, news in batch:
-        reader.news.put_nowait(news)
+            addressed.append((inbox, event))
+        deliver(addressed)

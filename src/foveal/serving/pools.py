@@ -3,12 +3,15 @@
 The pool is chosen by a quick look at a request that has not been checked.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from foveal.media.urls import is_remote
 from foveal.prompts.messages import PARTS, part_type
+from foveal.utils import host
 
+T = TypeVar("T")
 Pool: TypeAlias = Literal["text", "long-text", "constraints", "images", "videos", "urls"]
 
 # A thread starts when it is first needed. Tokenizing takes over 100 bytes for each character.
@@ -22,6 +25,35 @@ POOL_THREADS: dict[Pool, int] = {
 }
 MEDIA_POOLS: tuple[Pool, ...] = ("urls", "videos", "images")  # The slowest first.
 LONG_TEXT = 1 << 18  # Characters or tokens.
+
+
+class Pools:
+    """Priorities below, at and above 0 have separate threads, so that a backlog can be passed."""
+
+    def __init__(self) -> None:
+        self._executors: dict[tuple[Pool, int], ThreadPoolExecutor] = {}
+        self._unfinished: set[Future[Any]] = set()
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._unfinished)
+
+    def submit(self, pool: Pool, work: Callable[[], T], priority: int = 0) -> Future[T]:
+        if (key := (pool, min(max(priority, -1), 1))) not in self._executors:
+            if pool not in ("text", "constraints"):
+                host.return_large_blocks()
+            self._executors[key] = ThreadPoolExecutor(POOL_THREADS[pool], f"foveal-{pool}")
+        try:
+            future = self._executors[key].submit(work)
+        except RuntimeError:  # Pools close with the main thread, which other threads may outlive.
+            future = Future()
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+        self._unfinished.add(future)
+        future.add_done_callback(self._unfinished.discard)
+        return future
 
 
 def pool_of_text(length: int) -> Pool:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from foveal.engine.engine import Engine
 from foveal.errors import EngineError
 from foveal.requests.request import Request
-from foveal.serving.loop import EngineLoop, Reader
+from foveal.serving.inbox import Inbox
+from foveal.serving.loop import EngineLoop
 
 # A replica that has all of a prompt cached gets it, until it is this many sequences busier.
 AFFINITY_SEQUENCES = 2
@@ -22,18 +23,22 @@ class Replicas:
         if all(loop.trouble for loop in self.loops):
             raise EngineError(self.loops[0].trouble)
 
-    def submit(self, request: Request, reader: Reader) -> Engine:
-        """Returns the one that took it."""
-        self._turn = (self._turn + 1) % len(self.loops)  # Ties go round.
-        loops = self.loops[self._turn :] + self.loops[: self._turn]
-        well = [loop for loop in loops if not loop.trouble] or loops[:1]
+    def submit(self, requests: Sequence[Request], inbox: Inbox) -> None:
+        """The requests that go to one replica reach it together, and so can share a step."""
+        well = [loop for loop in self.loops if not loop.trouble] or self.loops[:1]
+        shares: dict[EngineLoop, list[Request]] = {loop: [] for loop in well}
+        loads = {loop: loop.sequences for loop in well}
 
         def cost(loop: EngineLoop) -> float:
-            return loop.sequences - AFFINITY_SEQUENCES * loop.engine.cached_share(request)
+            return loads[loop] - AFFINITY_SEQUENCES * loop.engine.cached_share(request)
 
-        chosen = min(well, key=cost) if len(well) > 1 else well[0]
-        chosen.submit(request, reader)
-        return chosen.engine
+        for request in requests:
+            self._turn = (self._turn + 1) % len(well)  # Ties go round.
+            chosen = min(well[self._turn :] + well[: self._turn], key=cost) if well[1:] else well[0]
+            shares[chosen].append(request)
+            loads[chosen] += len(request.choices)
+        for loop, share in shares.items():
+            loop.submit(share, inbox)
 
     def abort(self, request_id: str) -> None:
         for loop in self.loops:

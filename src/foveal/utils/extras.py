@@ -22,7 +22,7 @@ def install_command(extra: str) -> str:
     try:
         installed = metadata.distribution("foveal")
     except metadata.PackageNotFoundError:  # It runs from its source folder.
-        return shlex.join([*command, f"{Path(__file__).parents[2]}[{extra}]"])
+        return shlex.join([*command, f"{Path(__file__).parents[3]}[{extra}]"])
     if (installed.read_text("INSTALLER") or "").strip() == "uv":
         command = ["uv", "pip", "install", "--python", sys.executable]
     origin = json.loads(installed.read_text("direct_url.json") or "{}")

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from foveal.engine.engine import open_engine
 from foveal.errors import InputError, ModelError
 from foveal.inputs import Message
 from foveal.options import EngineOptions
 from foveal.prompts.chat import ChatOptions
 from foveal.prompts.tokenizer import TekkenTokenizer
 from foveal.sampling_params import RequestOutputKind, SamplingParams
+from foveal.serving.client import EngineClient, Submission
 from foveal.utils import host
 from foveal.utils.arrays import Floats
 from foveal.worker.loading import open_checkpoint
@@ -51,8 +51,8 @@ def choose_dtype(folder: Path, options: EngineOptions) -> str:
 
 
 def run_foveal(options: EngineOptions, question: str, image: Image.Image | None) -> Trace:
-    engine = open_engine(replace(options, max_logprobs=TOP_TOKENS))
-    prompts, tokenizer = engine.prompts, engine.prompts.tokenizer
+    client = EngineClient(replace(options.for_one_request(), max_logprobs=TOP_TOKENS))
+    prompts, tokenizer = client.prompts, client.prompts.tokenizer
     is_chat = bool(tokenizer.chat_template) or isinstance(tokenizer, TekkenTokenizer)
     if is_chat:
         prompt = prompts.from_chat(conversation(question, image), ChatOptions())
@@ -70,10 +70,10 @@ def run_foveal(options: EngineOptions, question: str, image: Image.Image | None)
         logit_bias=dict.fromkeys(prompts.media.slot_ids.values(), -100) if prompts.media else None,
         output_kind=RequestOutputKind.FINAL_ONLY,
     )
-    engine.add("verify", prompt, params)
-    while not (outputs := engine.step()):
-        pass
-    [output], [choice] = outputs, outputs[0].outputs
+    with client.stream() as stream:
+        stream.add([Submission("verify", lambda: prompt, params)])
+        [output] = stream
+    [choice] = output.outputs
     if choice.finish_reason == "error":
         raise ModelError("Foveal's logits are not finite, so there is nothing to compare")
 
@@ -81,7 +81,7 @@ def run_foveal(options: EngineOptions, question: str, image: Image.Image | None)
     for placeholder in prompt.media:
         pixels = [view.patches(1).reshape(*view.grid(1), 3) for view in placeholder.item.views]
         slots = (placeholder.start + np.flatnonzero(placeholder.is_embedding)).tolist()
-        embeddings = engine.embeddings(placeholder)
+        embeddings = client.engines[0].embeddings(placeholder)
     rows = dict(enumerate([*(output.prompt_logprobs or [])[1:], *(choice.logprobs or [])]))
     logprobs = {
         place: {token: entry.logprob for token, entry in (rows[place] or {}).items()}

@@ -1,6 +1,7 @@
 """From an image's or a video's source to its processed item and its cache key."""
 
 import hashlib
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import numpy as np
 from foveal.errors import InputError
 from foveal.media.decoding.image_file import FILE_TYPES
 from foveal.media.documents import header_size, load_first_frame
-from foveal.media.images import is_array, pixel_digest
+from foveal.media.images import exclusive, is_array, pixel_digest
 from foveal.media.limits import FILE_BYTES
 from foveal.media.resizing import Size
 from foveal.media.urls import Reach, is_remote, read_url, read_video_url, require_listable
@@ -22,12 +23,13 @@ from foveal.media.videos import has_metadata, load_video
 from foveal.models.processor import Item, Processor
 from foveal.options import EngineOptions
 from foveal.prompts.multimodal.budget import Budget
+from foveal.prompts.multimodal.decode_queue import CLAIM, Claim
 from foveal.prompts.multimodal.sources import Source
-from foveal.utils import checks, host
+from foveal.utils import checks
 from foveal.utils.arrays import Array, Floats
 from foveal.utils.notices import warn_once
 
-MAX_HELD_BYTES = 512 << 20  # About how much the items of unfinished requests may take.
+LARGE_PIXELS = 16 << 20
 MAX_UUIDS = 1 << 16
 FIRST_FRAME_ONLY = (
     "an image has several pages or frames, and the model sees only the first, as %a in the reply's "
@@ -100,10 +102,6 @@ class ItemLoader:
         self._width = width
         self._options = options
         self._reach = Reach.of(options)
-        # Any number may wait for a URL, but decoding takes memory, and cores from the model.
-        # A video can take minutes, so images have decoders of their own.
-        decoders = max(1, host.usable_cores() // 4)
-        self._decoders = {kind: threading.Semaphore(decoders) for kind in processor.placeholders}
 
     def load(
         self, modality: str, source: Source, terms: Terms, require_room: Callable[[int], None]
@@ -155,7 +153,10 @@ class ItemLoader:
         def vet(size: Size, frames: int) -> None:
             require_room(processor.slots(modality, processor.dummy_video(options, size, frames)))
 
-        with self._decoders[modality]:
+        # A video can take minutes and a huge photo seconds, so each kind has decoders of its own.
+        is_large = modality == "image" and math.prod(header_size(data) or ()) > LARGE_PIXELS
+        claim = CLAIM.get() or Claim()
+        with claim.queue.turn(claim, "large image" if is_large else modality), exclusive(data):
             if modality == "video":
                 video = load_video(data, vet)
                 size, omitted, content = video.size, 0, video.digest()
@@ -169,9 +170,9 @@ class ItemLoader:
                 if omitted:
                     warn_once(FIRST_FRAME_ONLY, "omitted_frames")
             key = _key(modality, options, omitted, terms.salt, content=content)
-            if item := self.cache.get(key):
-                return key, item
-            item = replace(process(options), original_size=size, omitted_frames=omitted)
+            if not (item := self.cache.get(key)):
+                item = replace(process(options), original_size=size, omitted_frames=omitted)
+            claim.queue.charge(claim, item.nbytes)
             return key, self.cache.add(key, item)
 
     def _fitted(self, size: Size, terms: Terms) -> tuple[Any, int]:

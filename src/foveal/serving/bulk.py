@@ -1,0 +1,79 @@
+"""Runs a list of requests to their ends, as `LLM` does. One that is invalid fails them all."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import groupby
+
+from foveal.errors import InputError
+from foveal.outputs import RequestOutput
+from foveal.sampling_params import RequestOutputKind
+from foveal.serving.client import EngineClient, Submission
+from foveal.serving.inbox import Failure
+from foveal.serving.pools import MEDIA_POOLS
+from foveal.utils import checks
+
+
+def run_all(
+    client: EngineClient, submissions: Sequence[Submission], count: Callable[[RequestOutput], None]
+) -> list[RequestOutput]:
+    """A request whose own work fails ends with the reason `error`, or raises if it is alone."""
+    numbers = {submission.id: number for number, submission in enumerate(submissions)}
+
+    @contextmanager
+    def blaming(request_id: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if len(submissions) == 1:
+                raise
+            raise InputError(f"prompt {numbers[request_id]}: {error}") from error
+
+    for submission in submissions:
+        with blaming(submission.id):
+            _check(client, submission)
+    waiting = deque(sorted(submissions, key=lambda submission: submission.priority))
+    unchecked = [submission for submission in waiting if submission.pool in MEDIA_POOLS]
+    outputs: dict[str, RequestOutput] = {}
+    with client.stream() as stream:
+        while waiting or stream.unfinished:
+            # The rest wait here, for whichever replica is free first.
+            room = 2 * client.max_running - len(stream.unfinished)
+            for group in _groups([waiting.popleft() for _ in range(min(room, len(waiting)))]):
+                stream.add(group)
+            # Images that must wait are decoded once early, so that a bad one wastes little work.
+            while unchecked and stream.inbox.is_empty and (waiting or client.decode_queue.is_full):
+                if not (last := unchecked.pop()).is_prepared:
+                    with blaming(last.id):
+                        last.prepare()
+            event = stream.take()
+            if isinstance(event, Failure):
+                if event.is_lost:
+                    waiting.appendleft(submissions[numbers[event.request_id]])
+                    continue
+                if not event.output or len(submissions) == 1:
+                    with blaming(event.request_id):
+                        raise event.cause or event.error
+                event = event.output
+            outputs[event.request_id] = event
+            count(event)
+    return [outputs[submission.id] for submission in submissions]
+
+
+def _check(client: EngineClient, submission: Submission) -> None:
+    """Finds what is quick to find before the model starts. That is everything but bad media."""
+    rules, prompt_ids = client.builder.rules, []
+    params = replace(rules.checked(submission.params), output_kind=RequestOutputKind.FINAL_ONLY)
+    submission.params, submission.priority = params, checks.integer("priority", submission.priority)
+    if submission.pool not in MEDIA_POOLS:
+        prompt = submission.prepare()
+        submission.prepare, prompt_ids = lambda: prompt, prompt.token_ids
+    rules.matcher(params, prompt_ids)
+
+
+def _groups(submissions: list[Submission]) -> Iterator[list[Submission]]:
+    """Neighbouring texts start together. A prompt with media starts as soon as it is decoded."""
+    for has_media, run in groupby(submissions, lambda each: each.pool in MEDIA_POOLS):
+        group = list(run)
+        yield from ([each] for each in group) if has_media else [group]
