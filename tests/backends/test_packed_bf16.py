@@ -55,7 +55,7 @@ def test_a_decoder_is_slim_if_that_is_asked(ops, tmp_path):
     plain, slim = LLM(folder), LLM(folder, slim_weights=True)
     for llm in (plain, slim):
         decoder = llm._client.engines[0].executor.rank._decoder
-        assert is_slim(decoder.blocks[1].mlp.down) == (llm is slim)
+        assert is_slim(decoder.blocks[1].feed_forward.down) == (llm is slim)
         assert not is_slim(decoder.embeddings)
     assert answer(generate(slim, token_ids(40))) == answer(generate(plain, token_ids(40)))
 

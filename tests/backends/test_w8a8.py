@@ -31,7 +31,7 @@ def test_a_product_is_its_definition_with_the_same_bits_for_any_rows(
     weights, x = normal(outputs, inputs, scale=inputs**-0.5), normal(103, inputs, seed=1)
     x[3], x[4, 0] = 0, 50
     save_file({"w": weights}, path := tmp_path / "model.safetensors")
-    part = W8A8("w", Checkpoint([path]).take("w", weights.shape), lambda _: None)
+    part = W8A8("w", Checkpoint([path]).take("w", weights.shape), None, lambda _: None)
 
     def product(ops, x):
         return run(ops, lambda ops, x: ops.linear(x, ops.load_matrix([part])), x)

@@ -71,7 +71,8 @@ def test_an_interrupt_leaves_the_ranks_in_step(text_folder):
     os.kill(ranks[1], signal.SIGSTOP)  # So that the interrupt comes during a call.
 
     def interrupt():
-        wait_until(lambda: llm._client.engines[0].executor._events % 2)
+        [loop] = llm._client.replicas.loops
+        wait_until(lambda: loop.sequences and loop.engine.executor._events % 2)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.

@@ -17,7 +17,8 @@ from foveal.parallel.placement import BINDING, Hardware, divide_cores
 from foveal.parallel.shares import feature_share, head_share
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.cuts import cut_columns, cut_rows
-from foveal.weights.quant.bitsandbytes.nf4 import Quantizer
+from foveal.weights.quant.bitsandbytes.stored import gather_layers
+from foveal.weights.quant.in_flight import Quantizer
 from support.families.quantized import four_bit, int8
 
 sizes = st.integers(1, 9)
@@ -53,7 +54,7 @@ def test_a_cut_has_the_values_of_the_whole(tmp_path, monkeypatch, kind, inputs):
     tensors = formats[kind](weight)[0] if kind in formats else {".weight": weight}
     save_file({f"a{end}": t for end, t in tensors.items()}, path := tmp_path / "model.safetensors")
     ops = NativeOps(open_device(1), "float32")
-    whole = Checkpoint([path]).take("a.weight", (150, inputs))
+    whole = Checkpoint([path], gather_layers).take("a.weight", (150, inputs))
     if kind == "in flight":
         whole = Quantizer(ops, {"a.weight": whole.shape})("a.weight", whole)
 

@@ -1,12 +1,14 @@
 """Quantized matrices on their way to a back end. A weight is its code's value times a scale."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from foveal.utils.arrays import Array, Floats, Indices
 
 INPUT_GROUP = 128  # As in csrc/formats/quantized_matrix.h.
+MIN_BLOCK = 32  # Finer scales would take more memory than straddling saves.
 
 
 class QuantScheme(NamedTuple):
@@ -34,9 +36,19 @@ class QuantizedRows(NamedTuple):
 
 
 class QuantizedMatrix(ABC):
+    """What every format's reader yields. Cutting, stacking and the kernels know only this."""
+
+    name: str
     shape: tuple[int, ...]  # Outputs, inputs.
     scheme: QuantScheme
+    period = 1  # `rows` is only asked to cut at multiples of this, or at the end.
+    first_row = 0  # The row of the stored matrix at which `quantized_pieces` starts.
 
     @abstractmethod
     def quantized_pieces(self) -> Iterator[QuantizedRows]:
-        """Runs of whole rows."""
+        """Yields the matrix in runs of whole rows."""
+
+    def rows(self, start: int, count: int) -> Self:
+        cut = copy.copy(self)
+        cut.shape, cut.first_row = (count, *self.shape[1:]), self.first_row + start
+        return cut

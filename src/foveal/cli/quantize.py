@@ -25,10 +25,10 @@ def parser() -> Parser:
 
 def run(arguments: argparse.Namespace) -> None:
     from foveal.weights.quant.bitsandbytes.saving import save_nf4
+    from foveal.worker.devices import open_ops
     from foveal.worker.loading import (
         locate_model,
         open_checkpoint,
-        open_ops,
         read_config,
         warn_of_adapter,
     )

@@ -21,8 +21,8 @@ from foveal.prompts.processor import PromptProcessor
 from foveal.requests.builder import RequestBuilder
 from foveal.requests.rules import Rules
 from foveal.scheduler.scheduler import Capacity
-from foveal.worker.devices import choose_device
-from foveal.worker.loading import locate_model, read_small_files, requested_threads, warn_of_adapter
+from foveal.worker.devices import choose_device, requested_threads
+from foveal.worker.loading import locate_model, read_small_files, warn_of_adapter
 from foveal.worker.memory import MediaNeeds
 from foveal.worker.runner import RunnerConfig
 from foveal.worker.tower import Outline

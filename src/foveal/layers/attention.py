@@ -3,22 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from foveal.backends.ops import Ops, Paging, Scoring, Tensor
+from foveal.backends.ops import Ops, Scoring, Tensor
+from foveal.layers.block import CacheSpec, Step
 from foveal.layers.norm import RMSNorm
 from foveal.weights.source import Heads, Weights
 
 QKV = ("q_proj", "k_proj", "v_proj")
-
-
-class Step(NamedTuple):
-    """What every attention layer of a decoder needs to know about the step."""
-
-    angles: Tensor
-    paging: Paging
-    kept_rows: Tensor | None = None  # The others only store their keys and values.
-
-    def kept(self, ops: Ops, x: Tensor) -> Tensor:
-        return x if self.kept_rows is None else ops.gather_rows(x, self.kept_rows)
 
 
 class Patches(NamedTuple):
@@ -29,6 +19,9 @@ class Patches(NamedTuple):
 
 
 class CausalAttention:
+    q_norm: RMSNorm | None = None  # A family may set these two, which norm each head.
+    k_norm: RMSNorm | None = None
+
     def __init__(
         self,
         weights: Weights,
@@ -38,16 +31,12 @@ class CausalAttention:
         scoring: Scoring,
         qkv_bias: bool = False,
         out_bias: bool = False,
-        head_norm_epsilon: float | None = None,
     ) -> None:
         self.layer, self.scoring = layer, scoring
         self.heads, self.qkv, self.out = weights.attention(
             QKV, "o_proj", heads, width, qkv_bias, out_bias, is_cached=True
         )
-        self.q_norm = self.k_norm = None
-        if head_norm_epsilon is not None:
-            self.q_norm = RMSNorm(weights / "q_norm", heads.size, head_norm_epsilon)
-            self.k_norm = RMSNorm(weights / "k_norm", heads.size, head_norm_epsilon)
+        self.cache_spec = CacheSpec(self.heads.kv, heads.size, scoring.window)
 
     def __call__(self, ops: Ops, x: Tensor, step: Step, residual: Tensor | None = None) -> Tensor:
         q, k, v = ops.split(ops.linear(x, self.qkv), self.heads.widths)

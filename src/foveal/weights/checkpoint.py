@@ -11,8 +11,8 @@ from foveal.backends.ops import Part, Precision, loaded_bytes
 from foveal.errors import ModelError
 from foveal.hub.layout import MISTRAL_WEIGHTS
 from foveal.weights import mistral
-from foveal.weights.quant.bitsandbytes.nf4 import EMBEDDING, Quantizer
-from foveal.weights.quant.bitsandbytes.stored import Stored, gather_layers
+from foveal.weights.quant import Reader, Stored
+from foveal.weights.quant.in_flight import EMBEDDING, Quantizer
 from foveal.weights.safetensors_file import StoredTensor, read_header
 
 COMPARED_ROWS = 256
@@ -21,7 +21,7 @@ COMPARED_ROWS = 256
 class Checkpoint:
     """Tensors go by Hugging Face's names, whatever the files call them."""
 
-    def __init__(self, files: Sequence[Path]) -> None:
+    def __init__(self, files: Sequence[Path], read: Reader = dict) -> None:
         self._folder = folder = files[0].parent
         is_mistral = files[0].name.startswith(MISTRAL_WEIGHTS)
         # Whether queries and keys are stored for a rotation of channels (2j, 2j + 1).
@@ -34,7 +34,7 @@ class Checkpoint:
                 name = mistral.hf_name(tensor.name) if is_mistral else tensor.name
                 if tensors.setdefault(name, tensor) is not tensor:
                     raise ModelError(f"tensor {tensor.name} is in two files of {folder}")
-        self._unused: dict[str, Stored] = gather_layers(tensors)
+        self._unused: dict[str, Stored] = read(tensors)
         self.parameters = sum(math.prod(tensor.shape) for tensor in self._unused.values())
         quantized = self._unused.keys() - self.plain_tensors().keys()
         self.is_quantized = bool(quantized)
@@ -53,10 +53,6 @@ class Checkpoint:
         if quantizer:
             loaded = [quantizer(name, tensor) for name, tensor in self.plain_tensors().items()]
         return sum(loaded_bytes(part, precision) for part in loaded)
-
-    def scopes_of(self, name: str) -> list[str]:
-        """The prefixes under which an unused tensor has this name."""
-        return [key.removesuffix(name) for key in self._unused if f".{key}".endswith(f".{name}")]
 
     def has_prefix(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self._unused)

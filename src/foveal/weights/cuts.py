@@ -8,18 +8,13 @@ from typing import TypeAlias
 import numpy as np
 
 from foveal.backends.ops import Part
-from foveal.backends.quantized import QuantizedMatrix, QuantizedRows, QuantScheme
+from foveal.backends.quantized import MIN_BLOCK, QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.utils.arrays import Array
 from foveal.weights.mistral import Plain
-from foveal.weights.quant.bitsandbytes.blocks import MIN_BLOCK
-from foveal.weights.quant.bitsandbytes.nf4 import NF4
-from foveal.weights.quant.bitsandbytes.stored import Stored4Bit, StoredInt8
-from foveal.weights.quant.w8a8 import W8A8
 from foveal.weights.safetensors_file import StoredTensor
 
-Quantized: TypeAlias = NF4 | W8A8 | Stored4Bit | StoredInt8
 # Each can give its `rows` from one multiple of its `period` to another, or to its end.
-Whole: TypeAlias = Plain | Quantized
+Whole: TypeAlias = Plain | QuantizedMatrix
 
 
 def cut_rows(whole: Whole, rows: range) -> Part:
@@ -30,7 +25,7 @@ def cut_rows(whole: Whole, rows: range) -> Part:
     return whole.rows(rows.start, len(rows))  # Reordered heads are only ever cut between heads.
 
 
-def cut_columns(whole: StoredTensor | Quantized, columns: range) -> Part:
+def cut_columns(whole: StoredTensor | QuantizedMatrix, columns: range) -> Part:
     if isinstance(whole, QuantizedMatrix):
         return _QuantizedCut(whole, range(whole.shape[0]), columns)
     return _Columns(whole, columns)
@@ -52,7 +47,7 @@ class _Columns:
 class _QuantizedCut(QuantizedMatrix):
     """The codes and scales are those of the whole matrix: nothing is quantized again."""
 
-    def __init__(self, whole: Quantized, rows: range, columns: range) -> None:
+    def __init__(self, whole: QuantizedMatrix, rows: range, columns: range) -> None:
         self.shape, self.scheme = (len(rows), len(columns)), _cut_scheme(whole.scheme, columns)
         self._skipped, self._columns = rows.start % whole.period, columns
         start = rows.start - self._skipped
@@ -60,7 +55,7 @@ class _QuantizedCut(QuantizedMatrix):
         self._around = whole.rows(start, end - start)
 
     def quantized_pieces(self) -> Iterator[QuantizedRows]:
-        first = self._skipped  # Counted from the start of the next piece.
+        first = self._skipped + self.first_row  # Counted from the start of the next piece.
         for piece in self._around.quantized_pieces():
             rows = slice(max(first, 0), max(first + self.shape[0], 0))
             first -= len(piece.codes)

@@ -12,11 +12,11 @@ from foveal.parallel.sharded_ops import SplitByInputs, SplitByVocabulary
 from foveal.parallel.shares import feature_share, head_share
 from foveal.utils.arrays import Array, Floats
 from foveal.weights.checkpoint import Checkpoint
-from foveal.weights.cuts import Quantized, Whole, cut_columns, cut_rows
+from foveal.weights.cuts import Whole, cut_columns, cut_rows
 from foveal.weights.mistral import HalfSplit
-from foveal.weights.quant.bitsandbytes.nf4 import Quantizer
+from foveal.weights.quant import Stored
+from foveal.weights.quant.in_flight import Quantizer
 from foveal.weights.safetensors_file import StoredTensor
-from foveal.weights.sharding import VOCABULARY_LAYERS, Sharding
 
 
 class Heads(NamedTuple):
@@ -30,6 +30,17 @@ class Heads(NamedTuple):
         return self.query * self.size, self.kv * self.size, self.kv * self.size
 
 
+@dataclass
+class Sharding:
+    """This rank's place among those that split the model, and what it has been given so far."""
+
+    rank: int = 0
+    size: int = 1
+    splits_towers: bool = False
+    kv_heads: int | None = None
+    held_bytes: int = 0
+
+
 class _Layer(NamedTuple):
     name: str
     outputs: int
@@ -39,17 +50,26 @@ class _Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Weights:
-    """The tensors under one prefix. `weights / "mlp"` goes one level down."""
+    """The tensors under one prefix. `weights / "mlp"` goes one level down.
+
+    A layer says how ranks split it by the method that it calls: `attention` by heads,
+    `feed_forward` by inner features, and `vocabulary` by tokens. The others are not split.
+    """
 
     checkpoint: Checkpoint
     ops: Ops
     quantizer: Quantizer | None = None
     sharding: Sharding = field(default_factory=Sharding)
-    slim_scopes: tuple[str, ...] = ()
+    packs_decoder: bool = False  # Whether the decoder's blocks are held as packed bf16.
+    is_decoder: bool = False
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def of_decoder(self) -> "Weights":
+        """Marks these as a decoder's blocks, which ranks split even if they keep towers whole."""
+        return replace(self, is_decoder=True)
 
     def first_of(self, *names: str) -> "Weights":
         """Goes down to the first name that has tensors. Savers differ in what they call a part."""
@@ -66,19 +86,21 @@ class Weights:
     def linear(
         self, name: str, outputs: int, inputs: int | tuple[int, ...], bias: bool = False
     ) -> Matrix:
-        """Also serves as an embedding table, and as a patch convolution's kernel."""
+        """A linear layer, or a patch convolution's kernel. Every rank has the whole of it."""
+        return self._stacked([_Layer(name, outputs, [range(outputs)])], inputs, bias)
+
+    def vocabulary(self, name: str, tokens: int, width: int) -> Matrix:
+        """An embedding table or an output head."""
         rank, size = self.sharding.rank, self.sharding.size
-        if size == 1 or name not in VOCABULARY_LAYERS:
-            return self._stacked([_Layer(name, outputs, [range(outputs)])], inputs, bias)
-        shares = [feature_share(outputs, each, size) for each in range(size)]
-        own = self._stacked([_Layer(name, outputs, [shares[rank]])], inputs, bias)
-        return SplitByVocabulary(own, shares)
+        shares = [feature_share(tokens, each, size) for each in range(size)]
+        own = self._stacked([_Layer(name, tokens, [shares[rank]])], width, bias=False)
+        return SplitByVocabulary(own, shares) if size > 1 else own
 
     def feed_forward(
         self, ups: Sequence[str], down: str, width: int, inner: int, outputs: int, bias: bool
     ) -> tuple[Matrix, Matrix]:
         """The layer up, which is gated if it has two names, and the layer down."""
-        rank, size = self.sharding.place(self.prefix)
+        rank, size = self._place(self.is_decoder)
         own = feature_share(inner, rank, size)
         up = self._stacked([_Layer(name, inner, [own]) for name in ups], width, bias, len(ups) == 2)
         if size == 1:
@@ -99,7 +121,7 @@ class Weights:
 
         `qkv` names three layers, or one that stacks them.
         """
-        rank, size = self.sharding.place(self.prefix, always=is_cached)
+        rank, size = self._place(self.is_decoder or is_cached)
         own, (wide, narrow, _) = head_share(heads.query, heads.kv, rank, size), heads.widths
         query, kv = (range(r.start * heads.size, r.stop * heads.size) for r in (own.query, own.kv))
         if len(qkv) == 1:
@@ -144,6 +166,11 @@ class Weights:
         """Declares that the tensors matching a glob, if any, are not needed."""
         self.checkpoint.skip(self.prefix + pattern)
 
+    def _place(self, is_decoder: bool) -> tuple[int, int]:
+        """Returns this rank's number among those that split a layer, and their count."""
+        sharding = self.sharding
+        return (sharding.rank, sharding.size) if is_decoder or sharding.splits_towers else (0, 1)
+
     def _take(self, name: str, *shape: int) -> StoredTensor:
         tensor = self.checkpoint.take(self.prefix + name, shape)
         if not isinstance(tensor, StoredTensor):
@@ -178,9 +205,7 @@ class Weights:
     def _by_inputs(
         self, name: str, outputs: int, inputs: int, own: range, bias: bool, is_spare: bool = False
     ) -> Matrix:
-        part = cut_columns(
-            cast(StoredTensor | Quantized, self._weight(name, (outputs, inputs))), own
-        )
+        part = cut_columns(cast(Stored, self._weight(name, (outputs, inputs))), own)
         if is_spare:
             part = _InMemory(np.zeros(part.shape, np.float32))
         biases = self.array(f"{name}.bias", outputs) if bias else None
@@ -190,7 +215,7 @@ class Weights:
         self, parts: Sequence[Part], bias: Floats | None = None, gated: bool = False
     ) -> Matrix:
         self.sharding.held_bytes += sum(loaded_bytes(part, self.ops.precision) for part in parts)
-        return self.ops.load_matrix(parts, bias, gated, self.prefix.startswith(self.slim_scopes))
+        return self.ops.load_matrix(parts, bias, gated, self.packs_decoder and self.is_decoder)
 
 
 def _shifted(run: range, by: int) -> range:

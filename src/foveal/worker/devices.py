@@ -1,14 +1,21 @@
-"""Chooses between the CPU and GPUs. PyTorch is imported only where it could find one."""
+"""Chooses and opens the CPU or a GPU. PyTorch is imported only where it could find a GPU."""
 
 import importlib.util
 import logging
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
+from foveal.backends import open_backend
+from foveal.backends.ops import Ops, Precision
 from foveal.errors import InputError
 from foveal.options import EngineOptions
 from foveal.parallel.launch import ray_cluster
+from foveal.utils import host
 from foveal.utils.extras import needs_extra
+
+if TYPE_CHECKING:
+    from foveal.backends.cuda.ops import CudaOps
 
 logger = logging.getLogger("foveal")
 
@@ -35,6 +42,37 @@ def choose_device(options: EngineOptions) -> str:
             "Lower tensor_parallel_size or data_parallel_size, or set device='cpu'"
         )
     return "cuda"
+
+
+def open_ops(options: EngineOptions) -> Ops:
+    """Opens a back end on the CPU."""
+    return open_backend(options.backend, _precision(options.dtype), thread_count(options))
+
+
+def open_gpu_ops(options: EngineOptions, index: int) -> "CudaOps":
+    try:
+        from foveal.backends.cuda.gpu import Gpu
+        from foveal.backends.cuda.ops import CudaOps
+    except ModuleNotFoundError as error:  # On a node of Ray's.
+        raise InputError(needs_extra("a GPU", "gpu")) from error
+    precision = "bfloat16" if options.dtype == "auto" else options.dtype
+    return CudaOps(Gpu(index), cast(Precision, precision), options.enforce_eager)
+
+
+def _precision(dtype: str) -> Precision:
+    if dtype == "float16":
+        logger.warning("float16 runs as bfloat16 on a CPU")
+    return "float32" if dtype == "float32" else "bfloat16"
+
+
+def thread_count(options: EngineOptions) -> int:
+    return requested_threads(options) or host.usable_cores()
+
+
+def requested_threads(options: EngineOptions) -> int | None:
+    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    from_environment = int(requested) if requested.isdecimal() else None
+    return options.num_threads or from_environment or None
 
 
 def _may_have_gpu() -> bool:

@@ -1,15 +1,13 @@
-"""From options to a back end, and to a checkpoint's config, tokenizer and model."""
+"""From options to a checkpoint's config, tokenizer and model."""
 
 import logging
-import os
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
-from foveal.backends import open_backend
-from foveal.backends.ops import Ops, Precision
-from foveal.errors import InputError, ModelError
+from foveal.backends.ops import Ops
+from foveal.errors import ModelError
 from foveal.hub import download as hub
 from foveal.hub.layout import MISTRAL_CONFIG, Layout
 from foveal.hub.settings import Settings
@@ -19,53 +17,17 @@ from foveal.models.files import ModelFiles
 from foveal.models.processor import Processor
 from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
-from foveal.utils import host
-from foveal.utils.extras import needs_extra
 from foveal.weights import mistral
 from foveal.weights.checkpoint import Checkpoint
-from foveal.weights.quant.bitsandbytes.nf4 import Quantizer
-from foveal.weights.sharding import Sharding, decoder_scopes
-from foveal.weights.source import Weights
+from foveal.weights.quant import find_reader
+from foveal.weights.quant.in_flight import Quantizer
+from foveal.weights.source import Sharding, Weights
 from foveal.worker.memory import MemoryBudget
-
-if TYPE_CHECKING:
-    from foveal.backends.cuda.ops import CudaOps
 
 logger = logging.getLogger("foveal")
 
 ADAPTER_CONFIG = "adapter_config.json"
 MERGE_THE_ADAPTER = "To use it, merge it into its base model with peft's merge_and_unload"
-
-
-def open_ops(options: EngineOptions) -> Ops:
-    """On the CPU."""
-    return open_backend(options.backend, _precision(options.dtype), thread_count(options))
-
-
-def open_gpu_ops(options: EngineOptions, index: int) -> "CudaOps":
-    try:
-        from foveal.backends.cuda.gpu import Gpu
-        from foveal.backends.cuda.ops import CudaOps
-    except ModuleNotFoundError as error:  # On a node of Ray's.
-        raise InputError(needs_extra("a GPU", "gpu")) from error
-    precision = "bfloat16" if options.dtype == "auto" else options.dtype
-    return CudaOps(Gpu(index), cast(Precision, precision), options.enforce_eager)
-
-
-def _precision(dtype: str) -> Precision:
-    if dtype == "float16":
-        logger.warning("float16 runs as bfloat16 on a CPU")
-    return "float32" if dtype == "float32" else "bfloat16"
-
-
-def thread_count(options: EngineOptions) -> int:
-    return requested_threads(options) or host.usable_cores()
-
-
-def requested_threads(options: EngineOptions) -> int | None:
-    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    from_environment = int(requested) if requested.isdecimal() else None
-    return options.num_threads or from_environment or None
 
 
 def _layout(options: EngineOptions) -> Layout:
@@ -110,7 +72,8 @@ def open_tokenizer(model_folder: Path, options: EngineOptions) -> Tokenizer:
 
 
 def open_checkpoint(folder: Path, options: EngineOptions) -> Checkpoint:
-    return Checkpoint(_layout(options).weight_files(folder))
+    reader = find_reader(read_config(folder, options)[0])
+    return Checkpoint(_layout(options).weight_files(folder), reader)
 
 
 def read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]:
@@ -123,14 +86,7 @@ def read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]
         config = mistral.hf_config(config)
     config = config.overridden(options.hf_overrides or {})
     family = find_family(config)
-    if (quantization := config.section("quantization_config")).values:
-        # The first bitsandbytes configs named no method.
-        is_early = {"load_in_4bit", "load_in_8bit"} & quantization.values.keys()
-        method = quantization.get(
-            "quant_method", "bitsandbytes" if is_early else "an unknown method"
-        )
-        if method != "bitsandbytes":
-            raise ModelError(f"{folder} is quantized with {method}; only bitsandbytes is supported")
+    find_reader(config)
     return config, family
 
 
@@ -150,11 +106,8 @@ def load_model(
         raise ModelError("slim_weights is for 16-bit weights, and these are quantized")
     # A quantized checkpoint has left its other layers in 16 bits on purpose.
     if quantization and not checkpoint.is_quantized:
-        quantizer = Quantizer(
-            ops,
-            {name: t.shape for name, t in checkpoint.plain_tensors().items()},
-            to_bytes=quantization == "w8a8",
-        )
+        shapes = {name: tensor.shape for name, tensor in checkpoint.plain_tensors().items()}
+        quantizer = Quantizer(ops, shapes, quantization)
     elif not checkpoint.is_quantized:
         remedy += ", or quantization='bitsandbytes'"
     remedy += ", or dtype='bfloat16'" if ops.precision == "float32" else ""
@@ -166,9 +119,9 @@ def load_model(
         remedy=remedy,
     )
     spend(even_share := checkpoint.memory_bytes(ops.precision, quantizer) // sharding.size)
-    slim = decoder_scopes(checkpoint) if options.slim_weights else ()
+    weights = Weights(checkpoint, ops, quantizer, sharding, options.slim_weights)
     with budget.guard("the weights", remedy), quantizer or nullcontext():
-        model = family.build(config, Weights(checkpoint, ops, quantizer, sharding, slim))
+        model = family.build(config, weights)
     checkpoint.require_all_used()
     spend(max(0, sharding.held_bytes - even_share))
     return model

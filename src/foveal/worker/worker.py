@@ -13,17 +13,10 @@ from foveal.options import EngineOptions
 from foveal.parallel.rank import Rank, portable
 from foveal.parallel.sharded_ops import sharded
 from foveal.utils.arrays import Floats
-from foveal.weights.sharding import Sharding
+from foveal.weights.source import Sharding
+from foveal.worker.devices import open_gpu_ops, open_ops, thread_count
 from foveal.worker.embeddings import Embeddings, Encoded, Host, Place
-from foveal.worker.loading import (
-    load_model,
-    locate_model,
-    open_checkpoint,
-    open_gpu_ops,
-    open_ops,
-    read_config,
-    thread_count,
-)
+from foveal.worker.loading import load_model, locate_model, open_checkpoint, read_config
 from foveal.worker.memory import GpuBudget, MediaNeeds, MemoryBudget
 from foveal.worker.runner import Chunk, ChunkResult, Runner, RunnerConfig
 from foveal.worker.tower import Tower
@@ -86,9 +79,7 @@ class Worker(Rank):
         checkpoint, sharding = open_checkpoint(folder, options), Sharding()
         self._splits_towers = options.mm_encoder_tp_mode == "weights"
         if self.group:
-            sharding = Sharding.of(
-                checkpoint, self.group.rank, self.group.size, self._splits_towers
-            )
+            sharding = Sharding(self.group.rank, self.group.size, self._splits_towers)
         model = load_model(family, config, checkpoint, ops, self._budget, options, sharding)
         self._decoder = d = model.decoder
         self._kv_shape = d.kv_shape._replace(kv_heads=sharding.kv_heads or d.kv_shape.kv_heads)

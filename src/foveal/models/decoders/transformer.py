@@ -1,77 +1,59 @@
-"""The decoder of Llama, Mistral, Qwen2, Qwen3 and Gemma 2."""
+"""Every family's decoder: embeddings, the blocks of an `Architecture`, and a head."""
 
-import math
 from functools import partial
 
 from foveal.backends.ops import KVShape, Ops, Paging, Tensor
+from foveal.errors import ModelError
 from foveal.hub.settings import Settings
-from foveal.layers.attention import CausalAttention, Step
-from foveal.layers.mlp import GatedMLP
-from foveal.layers.norm import RMSNorm
+from foveal.layers.block import Step
 from foveal.models.base import Family, Model
-from foveal.models.decoders.llama import TransformerConfig
+from foveal.models.decoders.architecture import Architecture
+from foveal.models.decoders.gemma2 import Gemma2
+from foveal.models.decoders.mistral import Mistral
+from foveal.models.decoders.qwen import Qwen2, Qwen3
 from foveal.utils.arrays import round_to_bfloat16
 from foveal.weights.source import Weights
 
-
-class Block:
-    def __init__(self, c: TransformerConfig, weights: Weights, layer: int) -> None:
-        self.attention_norm = _norm(c, weights / "input_layernorm")
-        self.attention = CausalAttention(
-            weights / "self_attn",
-            c.width,
-            c.heads,
-            layer,
-            c.scorings[layer],
-            c.qkv_bias,
-            c.out_bias,
-            c.epsilon if c.head_norms else None,
-        )
-        mlp_norm = "pre_feedforward_layernorm" if c.gemma else "post_attention_layernorm"
-        self.mlp_norm = _norm(c, weights / mlp_norm)
-        self.mlp = GatedMLP(weights / "mlp", c.width, c.inner, c.activation, c.mlp_bias)
-
-    def __call__(self, ops: Ops, x: Tensor, step: Step) -> Tensor:
-        x = self.attention(ops, self.attention_norm(ops, x), step, residual=step.kept(ops, x))
-        return self.mlp(ops, self.mlp_norm(ops, x), residual=x)
-
-
-class SandwichBlock(Block):
-    """Each branch's output is normed too, before it joins the residual stream."""
-
-    def __init__(self, c: TransformerConfig, weights: Weights, layer: int) -> None:
-        super().__init__(c, weights, layer)
-        self.after_attention = _norm(c, weights / "post_attention_layernorm")
-        self.after_mlp = _norm(c, weights / "post_feedforward_layernorm")
-
-    def __call__(self, ops: Ops, x: Tensor, step: Step) -> Tensor:
-        mixed = self.attention(ops, self.attention_norm(ops, x), step)
-        x = self.after_attention(ops, mixed, residual=step.kept(ops, x))
-        return self.after_mlp(ops, self.mlp(ops, self.mlp_norm(ops, x)), residual=x)
+# A vision model's config names its decoder by one of these, as its `model_type`.
+ARCHITECTURES = {
+    "llama": Architecture,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "gemma2": Gemma2,
+}
 
 
 class Transformer:
-    def __init__(self, config: Settings, body: Weights, head: Weights) -> None:
-        """`config` has a `model_type`. `body` holds the layers, and `head` holds `lm_head`."""
-        self.config = c = TransformerConfig.read(config)
-        layers = len(c.scorings)
-        self.width, self.vocab_size = c.width, c.vocab_size
+    def __init__(
+        self,
+        config: Settings,
+        body: Weights,
+        head: Weights,
+        architecture: type[Architecture] | None = None,
+    ) -> None:
+        """`body` holds the embeddings and the layers, and `head` holds `lm_head`."""
+        kind = config.get("model_type", "llama")
+        if not (architecture := architecture or ARCHITECTURES.get(kind)):
+            raise ModelError(f"{config.origin}: a text model of type {kind!r} is not supported")
+        self.config = c = architecture(config)
+        self.width, self.vocab_size, self.flops_per_token = c.width, c.vocab_size, c.flops_per_token
         self.context_length, self.default_length = c.rope.context_length, c.rope.default_length
         self.position_axes = int(c.rope.axes.max()) + 1
-        self.kv_shape = KVShape(layers, c.heads.kv, c.heads.size)
-        projections = 2 * (c.heads.query + c.heads.kv) * c.heads.size + 3 * c.inner
-        self.flops_per_token = 2.0 * layers * c.width * projections
 
         body.skip("*rotary_emb.inv_freq")
         is_tied = c.tied and body.tie("embed_tokens", head, "lm_head")
-        self.embeddings = body.linear("embed_tokens", c.vocab_size, c.width)
-        self.embedding_scale = math.sqrt(c.width) if c.gemma else 1.0
-        if body.ops.precision == "bfloat16":  # As in training: 59.75 and not 59.87, for the 9b.
+        self.embeddings = body.vocabulary("embed_tokens", c.vocab_size, c.width)
+        self.embedding_scale = c.embedding_scale
+        if body.ops.precision == "bfloat16":  # Training rounded it too: Gemma 2 9b's is 59.75.
             self.embedding_scale = round_to_bfloat16(self.embedding_scale)
-        block = SandwichBlock if c.gemma else Block
-        self.blocks = [block(c, body / "layers" / i, i) for i in range(layers)]
-        self.norm = _norm(c, body / "norm")
-        self.head = self.embeddings if is_tied else head.linear("lm_head", c.vocab_size, c.width)
+        self.blocks = [c.block(body.of_decoder() / "layers" / i, i) for i in range(c.layers)]
+        self.cache_specs = [block.mixer.cache_spec for block in self.blocks]
+        self.kv_shape = KVShape(c.layers, c.heads.kv, c.heads.size)
+        self.norm = c.norm(body / "norm")
+        self.head = (
+            self.embeddings if is_tied else head.vocabulary("lm_head", c.vocab_size, c.width)
+        )
 
     def set_max_length(self, ops: Ops, length: int) -> None:
         self.frequencies = ops.tensor(self.config.rope.table(length))
@@ -80,9 +62,15 @@ class Transformer:
         return ops.embed(self.embeddings, ids, self.embedding_scale)
 
     def __call__(
-        self, ops: Ops, hidden: Tensor, positions: Tensor, paging: Paging, kept_rows: Tensor
+        self,
+        ops: Ops,
+        hidden: Tensor,
+        positions: Tensor,
+        paging: Paging,
+        kept_rows: Tensor,
+        **inputs: Tensor,
     ) -> Tensor:
-        step = Step(ops.rotary_angles(positions, self.frequencies), paging)
+        step = Step(ops.rotary_angles(positions, self.frequencies), paging, inputs)
         for block in self.blocks[:-1]:
             hidden = block(ops, hidden, step)
         return self.blocks[-1](ops, hidden, step._replace(kept_rows=kept_rows))
@@ -92,17 +80,12 @@ class Transformer:
         return ops.soft_cap(logits, self.config.logit_cap) if self.config.logit_cap else logits
 
 
-def _norm(c: TransformerConfig, weights: Weights) -> RMSNorm:
-    return RMSNorm(weights, c.width, c.epsilon, offset=1 if c.gemma else 0)
+def build_text_model(architecture: type[Architecture], config: Settings, weights: Weights) -> Model:
+    return Model(Transformer(config, weights / "model", weights, architecture))
 
 
-def _build(model_type: str, config: Settings, weights: Weights) -> Model:
-    config = config.overridden({"model_type": model_type})
-    return Model(Transformer(config, body=weights / "model", head=weights))
-
-
-LLAMA = Family(partial(_build, "llama"))
-MISTRAL = Family(partial(_build, "mistral"))
-QWEN2 = Family(partial(_build, "qwen2"))
-QWEN3 = Family(partial(_build, "qwen3"))
-GEMMA2 = Family(partial(_build, "gemma2"), stop_tokens=("<end_of_turn>",))
+LLAMA = Family(partial(build_text_model, Architecture))
+MISTRAL = Family(partial(build_text_model, Mistral))
+QWEN2 = Family(partial(build_text_model, Qwen2))
+QWEN3 = Family(partial(build_text_model, Qwen3))
+GEMMA2 = Family(partial(build_text_model, Gemma2), stop_tokens=("<end_of_turn>",))

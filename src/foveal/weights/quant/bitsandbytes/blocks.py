@@ -6,10 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from foveal.backends.quantized import QuantizedMatrix, QuantizedRows, QuantScheme
+from foveal.backends.quantized import MIN_BLOCK, QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.utils.arrays import Array, Floats
-
-MIN_BLOCK = 32  # Finer scales would take more memory than straddling saves.
 
 
 class FourBit(QuantizedMatrix):

@@ -17,6 +17,7 @@ from foveal.hub.settings import Settings
 from foveal.weights.quant.bitsandbytes import nf4
 from foveal.weights.quant.bitsandbytes.blocks import pack_nibbles
 from foveal.weights.quant.bitsandbytes.stored import STATE
+from foveal.weights.quant.in_flight import Quantizer, attention_outputs
 from foveal.weights.safetensors_file import PIECE_BYTES, StoredTensor
 from foveal.weights.safetensors_writer import TensorInfo, Writer
 
@@ -64,7 +65,7 @@ def save_nf4(source: Path, tensors: Mapping[str, StoredTensor], out: Path, ops: 
 
 
 def _describe(tensors: Mapping[str, StoredTensor]) -> dict[str, object]:
-    skipped = [name.removesuffix(".weight") for name in nf4.attention_outputs(tensors)]
+    skipped = [name.removesuffix(".weight") for name in attention_outputs(tensors)]
     return {
         "quant_method": "bitsandbytes",
         "load_in_4bit": True,
@@ -78,7 +79,7 @@ def _describe(tensors: Mapping[str, StoredTensor]) -> dict[str, object]:
 
 
 def _write_weights(tensors: Mapping[str, StoredTensor], path: Path, ops: Ops) -> None:
-    quantizer = nf4.Quantizer(ops, {name: tensor.shape for name, tensor in tensors.items()})
+    quantizer = Quantizer(ops, {name: tensor.shape for name, tensor in tensors.items()})
     entries = {name: TensorInfo(t.dtype, t.shape, t.size) for name, t in tensors.items()}
     for name, shape in quantizer.shapes.items():
         packed, blocks = (-(-math.prod(shape) // n) for n in (2, nf4.BLOCKSIZE))

@@ -1,12 +1,10 @@
 """Finds the quantized layers of a checkpoint by their tensors, and never by its skip list."""
 
-import copy
 import json
 import math
 import re
 import reprlib
 from collections.abc import Iterator
-from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -46,17 +44,7 @@ class Layer:
         return tensor.flattened()
 
 
-class _Stored(QuantizedMatrix):
-    period = 1
-    _first_row = 0
-
-    def rows(self, start: int, count: int) -> Self:
-        cut = copy.copy(self)
-        cut.shape, cut._first_row = (count, self.shape[1]), self._first_row + start
-        return cut
-
-
-class Stored4Bit(FourBit, _Stored):
+class Stored4Bit(FourBit):
     def __init__(self, layer: Layer) -> None:
         self.name = f"{layer.name}.weight"
         state = _read_state(layer)
@@ -89,7 +77,7 @@ class Stored4Bit(FourBit, _Stored):
         )
 
     def flat_pieces(self) -> Iterator[tuple[Array, Floats]]:
-        first, scales = self._first_row * self.shape[1], self._scales()
+        first, scales = self.first_row * self.shape[1], self._scales()
         end = first + math.prod(self.shape)
         period = self.period * self.shape[1]
         step = (PIECE_BYTES // period + 1) * period
@@ -107,7 +95,7 @@ class Stored4Bit(FourBit, _Stored):
         return _checked(scales + np.float32(offset), self._absmax.name)
 
 
-class StoredInt8(_Stored):
+class StoredInt8(QuantizedMatrix):
     """LLM.int8. Only its weights are quantized here, so a result does not depend on its batch."""
 
     def __init__(self, layer: Layer) -> None:
@@ -129,19 +117,16 @@ class StoredInt8(_Stored):
     def quantized_pieces(self) -> Iterator[QuantizedRows]:
         (outputs, inputs), scales = self.shape, _finite(self._largest)[:, None] / np.float32(127)
         step = PIECE_BYTES // inputs + 1
-        end = self._first_row + outputs
-        for start in range(self._first_row, end, step):
+        end = self.first_row + outputs
+        for start in range(self.first_row, end, step):
             own = scales[start : min(start + step, end)]
             codes = self._codes.read_bytes(start * inputs, len(own) * inputs)
             yield QuantizedRows(codes.reshape(-1, inputs), own, np.full(len(own), inputs, np.int32))
 
 
-Stored: TypeAlias = StoredTensor | Stored4Bit | StoredInt8
-
-
-def gather_layers(tensors: dict[str, StoredTensor]) -> dict[str, Stored]:
+def gather_layers(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor | QuantizedMatrix]:
     """The tensors, with each quantized weight and its side tensors made into one matrix."""
-    gathered: dict[str, Stored] = dict(tensors)
+    gathered: dict[str, StoredTensor | QuantizedMatrix] = dict(tensors)
     layers: dict[str, Layer] = {}
     for name, tensor in tensors.items():
         if side := SIDE_TENSORS.fullmatch(name):

@@ -1,0 +1,63 @@
+"""A decoder's block: a mixer across tokens, and then a feed-forward layer on each token."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from foveal.backends.ops import Ops, Paging, Tensor
+
+
+class CacheSpec(NamedTuple):
+    """What one layer keeps of earlier tokens. The heads are those of this rank."""
+
+    kv_heads: int
+    head_dim: int
+    window: int = 0  # The layer reads only this many of the latest tokens, unless it is 0.
+
+
+class Step(NamedTuple):
+    """What a decoder's mixers are told about the step."""
+
+    angles: Tensor
+    paging: Paging
+    inputs: Mapping[str, Tensor]  # The further inputs that the model declares.
+    kept_rows: Tensor | None = None  # In the last layer, the other rows only fill the cache.
+
+    def kept(self, ops: Ops, x: Tensor) -> Tensor:
+        return x if self.kept_rows is None else ops.gather_rows(x, self.kept_rows)
+
+
+class Mixer(Protocol):
+    cache_spec: CacheSpec
+
+    def __call__(self, ops: Ops, x: Tensor, step: Step, residual: Tensor | None = None) -> Tensor:
+        """Returns only the step's kept rows, which are also the rows of `residual`."""
+
+
+class FeedForward(Protocol):
+    """Any layer that takes each token by itself. A norm is one too."""
+
+    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Block:
+    """Whichever layer ends a branch adds the residual stream, which saves a pass over it."""
+
+    before_mixer: FeedForward
+    mixer: Mixer
+    before_feed_forward: FeedForward
+    feed_forward: FeedForward
+    after_mixer: FeedForward | None = None
+    after_feed_forward: FeedForward | None = None
+
+    def __call__(self, ops: Ops, x: Tensor, step: Step) -> Tensor:
+        if self.after_mixer:
+            mixed = self.mixer(ops, self.before_mixer(ops, x), step)
+            x = self.after_mixer(ops, mixed, step.kept(ops, x))
+        else:
+            x = self.mixer(ops, self.before_mixer(ops, x), step, step.kept(ops, x))
+        normed = self.before_feed_forward(ops, x)
+        if self.after_feed_forward:
+            return self.after_feed_forward(ops, self.feed_forward(ops, normed), x)
+        return self.feed_forward(ops, normed, x)

@@ -1,0 +1,70 @@
+"""Quantizes a 16-bit checkpoint's linear layers while they load."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from foveal.backends.ops import Ops
+from foveal.backends.quantized import QuantizedMatrix
+from foveal.weights.mistral import Plain
+from foveal.weights.quant.bitsandbytes.nf4 import NF4
+from foveal.weights.quant.w8a8 import W8A8
+
+# By the value of the option `quantization`: the matrix, and its name on the progress bar.
+METHODS: dict[str, tuple[type[NF4 | W8A8], str]] = {
+    "bitsandbytes": (NF4, "NF4"),
+    "w8a8": (W8A8, "8 bits"),
+}
+EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|\w*embeddings?)\.weight")
+HEAD = re.compile(r"(.*\.)?lm_head\.weight")
+
+
+def linear_weights(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
+    """The tensors that transformers would quantize: each plain linear layer's, but the head's."""
+    inside_attention = set(attention_outputs(shapes))
+    return [
+        name
+        for name, shape in shapes.items()
+        if name.endswith(".weight")
+        and len(shape) == 2
+        and not (EMBEDDING.fullmatch(name) or HEAD.fullmatch(name) or name in inside_attention)
+    ]
+
+
+def attention_outputs(names: Mapping[str, object]) -> list[str]:
+    """The weights that PyTorch's own multi-head attention reads without calling their layers."""
+    stacked = "in_proj_weight"
+    return [f"{n.removesuffix(stacked)}out_proj.weight" for n in names if n.endswith(stacked)]
+
+
+class Quantizer:
+    """Knows which tensors to quantize, and shows its progress through them."""
+
+    def __init__(
+        self, ops: Ops, shapes: Mapping[str, tuple[int, ...]], method: str = "bitsandbytes"
+    ) -> None:
+        self._ops, (self._kind, self._title) = ops, METHODS[method]
+        self.shapes = {name: shapes[name] for name in linear_weights(shapes)}
+        self._bar: Any = None
+
+    def __call__(self, name: str, stored: Plain) -> Plain | QuantizedMatrix:
+        return self._kind(name, stored, self._ops, self.count) if name in self.shapes else stored
+
+    def count(self, weights: int) -> None:
+        if self._bar is None:
+            from tqdm.auto import tqdm
+
+            total = sum(map(math.prod, self.shapes.values()))
+            title = f"Quantizing to {self._title}"
+            self._bar = tqdm(total=total, desc=title, unit=" weights", unit_scale=True)
+        self._bar.update(weights)
+
+    def __enter__(self) -> "Quantizer":
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if self._bar is not None:
+            if error is None:  # A model may have skipped some tensors.
+                self._bar.total = self._bar.n
+            self._bar.close()
