@@ -1,6 +1,7 @@
 // The arguments of every kernel, and the table that an instruction set fills in.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "formats/matrix.h"
@@ -10,6 +11,11 @@
 #include "types.h"
 
 namespace foveal {
+
+// Each thread's share of attention's partial results.
+inline constexpr Index kPartialsBytes = 512 << 10;
+// A bound on a thread's whole scratch, that share included, apart from copies of a row of logits.
+inline constexpr Index kScratchBytes = 2 << 20;
 
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kQuickGelu };
 
@@ -106,12 +112,24 @@ struct Attention : Paging {
   Index window;  // How many keys a query sees, its own included. 0 is all.
 };
 
+// Changes to a row of logits before its draw, in this order. No list repeats an id.
+struct LogitEdits {
+  std::optional<std::span<const std::int32_t>> allowed;
+  std::span<const std::int32_t> biased;
+  const float* bias;
+  std::span<const std::int32_t> repeated;
+  float repetition_penalty;
+  std::span<const std::int32_t> penalized;
+  const float* penalty;
+};
+
 // Temperature 0 is greedy, and top_k 0 is off. `uniform` in [0, 1) decides the draw.
 struct Draw {
   std::span<const float> logits;
   float temperature, min_p;
   Index top_k;
   double top_p, uniform;
+  std::optional<LogitEdits> edits;
 };
 
 // Finds the log-probability and rank of one token per row, and the row's most likely tokens.

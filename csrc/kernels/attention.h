@@ -244,31 +244,28 @@ void attend_by_group(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
   });
 }
 
-// For too few groups to keep the threads busy. Whoever finishes a group's last partition merges
-// them.
+struct Visit {
+  Index group, partition;
+};
+
+// Attends to some visits at once. Whoever finishes a group's last visit merges the group's. The
+// slot before the first visit's holds the total of a group that an earlier wave began.
 template <class W>
-void attend_by_partition(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
-  struct Visit {
-    Index group, partition;
-  };
-  const Index head_dim = groups[0].op->head_dim, width = round_up(head_dim, kPanel);
-  std::vector<Visit> visits;
-  Index size = 0;
-  for (Index group = 0; group < std::ssize(groups); ++group) {
-    const Range partitions = groups[group].partitions();
-    for (Index partition = partitions.begin; partition < partitions.end; ++partition)
-      visits.push_back({group, partition});
-    size = std::max(size, groups[group].queries() * Partials::stride(head_dim));
-  }
+void attend_wave(ThreadPool& pool, const std::vector<QueryGroup>& groups,
+                 const std::vector<Visit>& visits, float* slots, Index slot_size) {
+  const Index count = std::ssize(visits), width = round_up(groups[0].op->head_dim, kPanel);
   const bool decodes = std::ranges::all_of(groups, [](auto& g) { return g.rows.size() == 1; });
-  const Index count = std::ssize(visits), per_task = decodes ? kDecodePartitions : 1;
+  const Index per_task = decodes ? kDecodePartitions : 1;
   const Index tasks = std::min(count, round_up(ceil_div(count, per_task), pool.size()));
-  static thread_local Scratch shared;
-  shared.reset();
-  float* partials = shared.take<float>(count * size);
-  const auto partials_of = [&](Index visit) { return Partials{partials + visit * size, width}; };
-  const auto partition_of = [&](Index i) {
+  const auto slot = [&](Index visit) { return Partials{slots + (visit + 1) * slot_size, width}; };
+  const auto keys = [&](Index i) {
     return KeyPartition(groups[visits[i].group], visits[i].partition);
+  };
+  // A group's visits as indices into the wave, which they may begin before or end after.
+  const auto visits_of_group = [&](Index i) {
+    const Range partitions = groups[visits[i].group].partitions();
+    return Range{i + partitions.begin - visits[i].partition,
+                 i + partitions.end - visits[i].partition};
   };
   std::vector<std::atomic<Index>> finished(groups.size());
   pool.for_each(tasks, [&](Index task, Scratch& scratch) {
@@ -276,18 +273,45 @@ void attend_by_partition(ThreadPool& pool, const std::vector<QueryGroup>& groups
     for (Index i = own.begin; i < own.end; ++i) {
       const QueryGroup& group = groups[visits[i].group];
       const bool is_last = i + 1 == own.end;
-      const KeyPartition next = partition_of(is_last ? i : i + 1);
+      const KeyPartition next = keys(is_last ? i : i + 1);
       scratch.reset();
-      PartitionAttender<W>(group, scratch)
-          .attend(partition_of(i), partials_of(i), is_last ? nullptr : &next);
-      const Range partitions = group.partitions();
-      if (++finished[visits[i].group] < partitions.size()) continue;
-      const Index first = i - (visits[i].partition - partitions.begin);
-      for (Index s = 1; s < partitions.size(); ++s)
-        merge(group, partials_of(first), partials_of(first + s));
-      write_out(group, partials_of(first));
+      PartitionAttender<W>(group, scratch).attend(keys(i), slot(i), is_last ? nullptr : &next);
+      const Range all = visits_of_group(i);
+      const Index total = std::max<Index>(all.begin, -1), end = std::min(all.end, count);
+      if (++finished[visits[i].group] < end - std::max<Index>(total, 0)) continue;
+      for (Index later = total + 1; later < end; ++later) merge(group, slot(total), slot(later));
+      if (all.end <= count) write_out(group, slot(total));
     }
   });
+  if (const Range last = visits_of_group(count - 1); last.end > count && last.begin >= 0) {
+    std::copy_n(slot(last.begin).data, slot_size, slot(-1).data);
+  }
+}
+
+// With too few groups to keep the threads busy, each partition is a task. The partitions go in
+// waves, so that their partial results take the same memory at any length of context.
+template <class W>
+void attend_by_partition(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
+  Index slot_size = 0;
+  for (const QueryGroup& group : groups) {
+    slot_size = std::max(slot_size, group.queries() * Partials::stride(group.op->head_dim));
+  }
+  const Index per_thread = std::max<Index>(1, kPartialsBytes / sizeof(float) / slot_size);
+  std::vector<Visit> visits;
+  const auto lock = pool.lock();
+  pool.shared().reset();
+  float* slots = pool.shared().take<float>((per_thread * pool.size() + 1) * slot_size);
+  for (Index group = 0; group < std::ssize(groups); ++group) {
+    const Range partitions = groups[group].partitions();
+    for (Index partition = partitions.begin; partition < partitions.end; ++partition) {
+      if (std::ssize(visits) == per_thread * pool.size()) {
+        attend_wave<W>(pool, groups, visits, slots, slot_size);
+        visits.clear();
+      }
+      visits.push_back({group, partition});
+    }
+  }
+  attend_wave<W>(pool, groups, visits, slots, slot_size);
 }
 
 inline void attend(ThreadPool& pool, const Attention& op, Range rows) {
@@ -302,7 +326,7 @@ inline void attend(ThreadPool& pool, const Attention& op, Range rows) {
       }
     }
   }
-  if (pool.size() > 1 && std::ssize(groups) < 4 * pool.size()) {
+  if (pool.size() > 1 && !groups.empty() && std::ssize(groups) < 4 * pool.size()) {
     (op.cache_is_bf16 ? attend_by_partition<bf16> : attend_by_partition<float>)(pool, groups);
   } else {
     (op.cache_is_bf16 ? attend_by_group<bf16> : attend_by_group<float>)(pool, groups);

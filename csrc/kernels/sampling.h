@@ -51,10 +51,32 @@ inline double keep_from(std::span<float> weights, float least) {
   return total;
 }
 
+// Returns an edited copy, since the logprobs are taken from the row as it is.
+inline const float* edited(std::span<const float> logits, const LogitEdits& edits,
+                           Scratch& scratch) {
+  float* row = scratch.take<float>(std::ssize(logits));
+  if (edits.allowed) {
+    std::fill_n(row, logits.size(), -kInfinity);
+    for (const Index id : *edits.allowed) row[id] = logits[id];
+  } else {
+    std::ranges::copy(logits, row);
+  }
+  for (Index i = 0; i < std::ssize(edits.biased); ++i) row[edits.biased[i]] += edits.bias[i];
+  const float penalty = edits.repetition_penalty;
+  for (const Index id : edits.repeated) {
+    const float either[] = {row[id] * penalty, row[id] / penalty};  // A branch would mispredict.
+    row[id] = either[row[id] > 0];
+  }
+  for (Index i = 0; i < std::ssize(edits.penalized); ++i) {
+    row[edits.penalized[i]] -= edits.penalty[i];
+  }
+  return row;
+}
+
 inline Index draw_token(const Draw& draw, Scratch& scratch) {
-  const float* logits = draw.logits.data();
+  const float* logits = draw.edits ? edited(draw.logits, *draw.edits, scratch) : draw.logits.data();
   const Index count = std::ssize(draw.logits);
-  const float peak = largest(draw.logits);
+  const float peak = largest({logits, logits + count});
   if (!std::isfinite(peak)) return -1;
   if (draw.temperature == 0) return std::find(logits, logits + count, peak) - logits;
 

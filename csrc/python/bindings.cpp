@@ -17,7 +17,10 @@ namespace {
 
 using namespace nb::literals;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-using DrawArguments = std::tuple<Device::Vector, float, float, Index, double, double>;
+// These are the fields of `LogitEdits` and `Draw` in backends/ops.py.
+using EditArguments = std::tuple<std::optional<Device::Indices>, Device::Indices, Device::Vector,
+                                 Device::Indices, float, Device::Indices, Device::Vector>;
+using DrawArguments = std::tuple<float, float, Index, double, double, std::optional<EditArguments>>;
 
 void require_fit(const PanelPosition& position, Index panels) {
   require(position.first_output >= 0 && position.first_panel >= 0 && position.panel_step > 0 &&
@@ -78,13 +81,35 @@ std::tuple<PackedBf16, Index> pack_bf16(const Device& device, Packed panels, Ind
   return {packed, patches};
 }
 
-std::vector<std::int32_t> sample(const Device& device, const std::vector<DrawArguments>& requests) {
+LogitEdits edits_of(const EditArguments& arguments, Index vocabulary) {
+  const auto& [allowed, biased, bias, repeated, repetition_penalty, penalized, penalty] = arguments;
+  require(bias.size() == biased.size() && penalty.size() == penalized.size(),
+          "each edited id needs one value");
+  const auto ids = [&](const Device::Indices& array) {
+    require_indices(array.data(), {0, extent(array)}, vocabulary);
+    return std::span(array.data(), array.size());
+  };
+  return {allowed ? std::optional(ids(*allowed)) : std::nullopt,
+          ids(biased),
+          bias.data(),
+          ids(repeated),
+          repetition_penalty,
+          ids(penalized),
+          penalty.data()};
+}
+
+std::vector<std::int32_t> sample(const Device& device, Device::In logits,
+                                 const std::vector<DrawArguments>& requests) {
+  const nb::gil_scoped_release unlocked;
+  const Rows<const float> rows = rows_of(logits);
+  require(rows.width > 0 && extent(logits) == std::ssize(requests), "each row needs one draw");
   std::vector<Draw> draws;
-  for (const auto& [logits, temperature, min_p, top_k, top_p, uniform] : requests) {
-    require(logits.size() > 0 && temperature >= 0 && min_p <= 1 && top_p > 0 && uniform >= 0 &&
-                uniform < 1,
+  for (const auto& [temperature, min_p, top_k, top_p, uniform, edits] : requests) {
+    require(temperature >= 0 && min_p <= 1 && top_p > 0 && uniform >= 0 && uniform < 1,
             "a sampling setting is out of range");
-    draws.push_back({{logits.data(), logits.size()}, temperature, min_p, top_k, top_p, uniform});
+    draws.push_back({std::span(rows[std::ssize(draws)], rows.width), temperature, min_p, top_k,
+                     top_p, uniform,
+                     edits ? std::optional(edits_of(*edits, rows.width)) : std::nullopt});
   }
   std::vector<std::int32_t> tokens(draws.size());
   device.kernels().sample(device.pool(), draws, tokens.data());
@@ -209,6 +234,9 @@ NB_MODULE(_kernels, module) {
       .def_prop_ro("has_int8_gemm",
                    [](const Device& d) { return d.kernels().int8_linear != nullptr; })
       .def_prop_ro("progress", [](const Device& d) { return d.pool().progress(); })
+      .def_prop_ro("scratch_bytes", [](const Device& d) { return d.pool().scratch_bytes(); })
+      .def_prop_ro("planned_scratch_bytes",
+                   [](const Device& d) { return d.pool().size() * kScratchBytes; })
       .def("sample", sample)
       .def("score", score, exact("logits"), exact("rows"), exact("tokens"), exact("logprobs"),
            exact("ranks"), exact("top_tokens"), exact("top_logprobs"))

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <chrono>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -55,14 +56,23 @@ void* Scratch::take_bytes(Index bytes) {
   if (taken_ == buffers_.size()) buffers_.emplace_back();
   Buffer& buffer = buffers_[taken_++];
   const Index lines = ceil_div(bytes, sizeof(Line));
-  if (buffer.size < lines) buffer = {std::unique_ptr<Line[]>(new Line[lines]), lines};
+  if (buffer.size < lines) {
+    const Index growth = lines - buffer.size;
+    buffer = {std::unique_ptr<Line[]>(new Line[lines]), lines};
+    bytes_ += growth * sizeof(Line);
+  }
   return buffer.lines.get();
 }
 
 ThreadPool::ThreadPool(int threads)
     : scratch_(threads), workers_(std::make_unique<Workers>()), owner_(getpid()) {
-  for (int i = 1; i < threads; ++i)
-    workers_->threads.emplace_back([this, i] { work(scratch_[i]); });
+  try {
+    for (int i = 1; i < threads; ++i)
+      workers_->threads.emplace_back([this, i] { work(scratch_[i]); });
+  } catch (...) {
+    stop();  // No destructor will run, and the members cannot be destroyed under live threads.
+    throw;
+  }
 }
 
 ThreadPool::~ThreadPool() {
@@ -70,6 +80,16 @@ ThreadPool::~ThreadPool() {
     static_cast<void>(workers_.release());
     return;
   }
+  stop();
+}
+
+Index ThreadPool::scratch_bytes() const {
+  Index bytes = shared_.bytes();
+  for (const Scratch& scratch : scratch_) bytes += scratch.bytes();
+  return bytes;
+}
+
+void ThreadPool::stop() {
   stopping_ = true;
   wake_workers();
   for (std::thread& worker : workers_->threads) worker.join();
@@ -98,6 +118,10 @@ void ThreadPool::run(Index count, const void* task, Invoke invoke) {
   for (int spins = 1; unfinished_.load(std::memory_order_acquire) > 0; ++spins) {
     spins % kSpinsPerYield ? relax() : std::this_thread::yield();
   }
+  if (failure_) {
+    has_failed_ = false;
+    std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
 }
 
 void ThreadPool::drain(Scratch& scratch) {
@@ -105,7 +129,11 @@ void ThreadPool::drain(Scratch& scratch) {
   for (Index left = unclaimed_.load(std::memory_order_relaxed); left > 0;) {
     if (!unclaimed_.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) continue;
     scratch.reset();
-    invoke_(task_, count_ - left, scratch);
+    try {
+      invoke_(task_, count_ - left, scratch);
+    } catch (...) {
+      if (!has_failed_.exchange(true)) failure_ = std::current_exception();
+    }
     ++finished;
     left = unclaimed_.load(std::memory_order_relaxed);
   }

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstddef>
+#include <exception>
 #include <memory>
 #include <mutex>
 #include <thread>
@@ -27,6 +28,7 @@ class Scratch {
     return static_cast<T*>(take_bytes(count * sizeof(T)));
   }
   void reset() { taken_ = 0; }
+  Index bytes() const { return bytes_; }
 
  private:
   struct alignas(64) Line {
@@ -41,6 +43,7 @@ class Scratch {
 
   std::vector<Buffer> buffers_;  // The nth request of every task gets the nth buffer.
   std::size_t taken_ = 0;
+  Index bytes_ = 0;
 };
 
 // The caller works too, and waits for tasks rather than for threads. A job therefore finishes
@@ -51,10 +54,15 @@ class ThreadPool {
   ~ThreadPool();
 
   Index size() const { return static_cast<Index>(scratch_.size()); }
-  // The tasks claimed so far. Any thread may ask.
+  Index scratch_bytes() const;
+  // Working memory for all the tasks of one op. The op must hold `lock()` while it uses this.
+  Scratch& shared() { return shared_; }
+  std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(caller_); }
+  // Counts the tasks that have been claimed so far. Any thread may ask.
   Index progress() const { return given_ - unclaimed_; }
 
-  // Calls `task(index, scratch)` for every index below `count`. A task must not throw.
+  // Calls `task(index, scratch)` for every index below `count`. If tasks throw, the
+  // others still run, and the caller then gets the first exception.
   template <class Task>
   void for_each(Index count, const Task& task) {
     run(count, &task, [](const void* erased, Index index, Scratch& scratch) {
@@ -87,6 +95,7 @@ class ThreadPool {
   void work(Scratch& scratch);
   bool spin_for_work() const;
   void wake_workers();
+  void stop();
 
   // Apple's cache lines are this long, and Intel's are fetched in pairs.
   static constexpr std::size_t kApart = 128;
@@ -98,13 +107,16 @@ class ThreadPool {
   Invoke invoke_ = nullptr;
 
   alignas(kApart) std::atomic<Index> unfinished_{0};
+  std::atomic<bool> has_failed_{false};
+  std::exception_ptr failure_;
 
   alignas(kApart) std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
 
-  alignas(kApart) std::mutex caller_;
+  alignas(kApart) std::recursive_mutex caller_;
   std::atomic<Index> given_{0};
   std::vector<Scratch> scratch_;
+  Scratch shared_;
   std::unique_ptr<Workers> workers_;
   pid_t owner_;
 };

@@ -206,9 +206,28 @@ def test_paged_attention(native, shape, scoring):
 def test_attention_has_the_same_bits_however_it_is_cut_and_shared(native, scoring):
     whole = paged_steps(native, 6, 2, 20, [(600, 40)], **scoring)
     cuts = [[(1, 0)] * 600 + [(0, 40)], [(250, 1), (13, 38), (336, 0), (1, 1)]]
-    for threads, steps in itertools.product([1, 2, 5], cuts):
+    for threads, steps in itertools.product([1, 2, 5, 64, 192], cuts):
         ops = NativeOps(open_device(threads), native.precision)
         np.testing.assert_array_equal(paged_steps(ops, 6, 2, 20, steps, **scoring), whole)
+
+
+@pytest.mark.parametrize(("threads", "rows"), [(2, 12), (3, 1), (64, 512), (192, 512)])
+def test_attention_s_scratch_is_as_planned_at_any_length(threads, rows):
+    length, heads, size = 16_384 if rows > 1 else 131_072, 4, 128
+    table, x = indices([(0, rows, length, 0)]), normal(rows, (heads + 2) * size)
+
+    def attend(ops):
+        cache = ops.new_kv_cache(KVShape(1, 1, size), 67)
+        cache.layers[0][:] = normal(*cache.layers[0].shape)
+        paging = Paging(cache, ops.tensor(table), ops.tensor(block_ids))
+        q, k, v = ops.split(ops.tensor(x), [heads * size, size, size])
+        return ops.to_numpy(ops.paged_attention(q, k, v, paging, 0, Scoring(0.1)))
+
+    # The earlier keys repeat a few blocks, and the new ones have blocks of their own.
+    block_ids = indices([*np.arange(length // 16 - 32) % 35, *range(35, 67)])
+    ops = NativeOps(open_device(threads), "float32")
+    np.testing.assert_array_equal(attend(ops), attend(NativeOps(open_device(1), "float32")))
+    assert 0 < ops.device.scratch_bytes <= ops.device.planned_scratch_bytes
 
 
 def test_linear_has_the_same_bits_for_any_rows_and_threads(native):
@@ -216,7 +235,7 @@ def test_linear_has_the_same_bits_for_any_rows_and_threads(native):
     x = generator.standard_normal((230, 1301), np.float32)
     weight = native.load_matrix([InMemory(normal(131, 1301))] * 2, normal(262), gated=True)
     whole = native.to_numpy(native.linear(native.tensor(x), weight, "silu"))
-    for threads, rows in itertools.product([1, 2, 5], [1, 2, 3, 5, 7, 31, 100]):
+    for threads, rows in itertools.product([1, 2, 5, 64, 192], [1, 2, 3, 5, 7, 31, 100]):
         ops = NativeOps(open_device(threads), native.precision)
         part = ops.to_numpy(ops.linear(ops.tensor(x[-rows:]), weight, "silu"))
         np.testing.assert_array_equal(part, whole[-rows:])

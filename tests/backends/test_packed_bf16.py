@@ -54,7 +54,7 @@ def test_a_decoder_is_slim_if_that_is_asked(ops, tmp_path):
     folder = checkpoints.save_llama(tmp_path, hidden_size=96, intermediate_size=128)
     plain, slim = LLM(folder), LLM(folder, slim_weights=True)
     for llm in (plain, slim):
-        decoder = llm._client.engines[0].executor.rank._decoder
+        decoder = llm._client.engines[0].executor.rank._model.decoder
         assert is_slim(decoder.blocks[1].feed_forward.down) == (llm is slim)
         assert not is_slim(decoder.embeddings)
     assert answer(generate(slim, token_ids(40))) == answer(generate(plain, token_ids(40)))

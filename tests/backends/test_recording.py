@@ -94,3 +94,33 @@ if child:
         [sys.executable, "-c", script], capture_output=True, timeout=60, check=True
     )
     assert done.stdout.replace(b"\n", b"") == b"2000.0" * 2
+
+
+SHORT_OF_MEMORY = """
+import resource, numpy as np
+from foveal import ModelError
+from foveal.backends.native import NativeOps, open_device
+from foveal.backends.ops import Draw
+
+ops = NativeOps(open_device(3), "float32")
+logits = ops.tensor(np.zeros((4, 40_000_000), np.float32))
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (30 << 20), resource.RLIM_INFINITY))
+try:
+    open_device(500)
+except ModelError as error:
+    print(error)
+try:
+    ops.sample(logits, [Draw(temperature=1)] * 4)
+except MemoryError:
+    print("no scratch, and then", ops.sample(logits, [Draw()] * 4))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or "ASAN_OPTIONS" in os.environ, reason="limits memory")
+def test_too_little_memory_for_threads_or_their_scratch_is_an_error():
+    printed = subprocess.check_output(
+        [sys.executable, "-c", SHORT_OF_MEMORY], timeout=60, text=True
+    )
+    assert "500 threads cannot be started" in printed
+    assert "no scratch, and then [0, 0, 0, 0]" in printed

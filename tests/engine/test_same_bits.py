@@ -7,8 +7,8 @@ import pytest
 from foveal import LLM, SamplingParams
 from foveal.backends.eager import EagerDeferred, EagerReplay
 from foveal.backends.native import NativeOps
-from foveal.scheduler.scheduler import Scheduler
-from support.helpers import answer, generate, picture, token_ids, with_images
+from support.engines import shrink
+from support.helpers import answer, generate, picture, slow, token_ids, with_images
 
 PROMPTS = [
     token_ids(530),
@@ -43,7 +43,7 @@ def together(llm):
     return llm.generate(PROMPTS, PARAMS, use_tqdm=False)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize("threads", [1, 2, 3, 64, slow(192)])
 def test_in_a_batch_on_any_number_of_threads(load, alone, threads):
     assert list(map(answer, together(load(num_threads=threads)))) == alone
 
@@ -64,7 +64,7 @@ def test_from_the_caches(load, alone):
 def test_after_preemption(load, alone):
     llm = load(max_model_len=576, max_num_batched_tokens=64)
     engine = llm._client.engines[0]
-    engine.scheduler = Scheduler(replace(engine.scheduler.capacity, blocks=38, embeddings=70))
+    shrink(llm, 38, embeddings=70)
     assert list(map(answer, together(llm))) == alone
     assert engine.scheduler.preemptions > 0
 

@@ -1,14 +1,12 @@
 """Guessed tokens change how many steps an answer takes, and nothing else."""
 
-from dataclasses import replace
-
 import pytest
 
 from foveal import LLM, InputError, SamplingParams, StructuredOutputsParams
 from foveal.options import Speculation
 from foveal.requests.observer import Observer
 from foveal.requests.proposer import NgramProposer
-from foveal.scheduler.scheduler import Scheduler
+from support.engines import shrink
 from support.helpers import answer, chat, generate, greedy, picture, token_ids, user
 
 NGRAM = {
@@ -26,7 +24,7 @@ class Counts(Observer):
     def step(self, tokens):
         self.steps += 1
 
-    def guess(self, tokens, right):
+    def draft(self, tokens, right):
         self.guessed += tokens
         self.right += right
 
@@ -85,9 +83,7 @@ def test_guesses_keep_within_the_pool_the_step_and_the_context(text_folder):
         greedy(None, logprobs=1, allowed_token_ids=FEW),
     )
     fast, counts = speculating(text_folder, max_model_len=64, max_num_batched_tokens=9)
-    scheduler = fast._client.engines[0].scheduler = Scheduler(
-        replace(fast._client.engines[0].scheduler.capacity, blocks=7)
-    )
+    scheduler = shrink(fast, 7)
     expected, found = (
         llm.generate(prompts, params, use_tqdm=False)
         for llm in (LLM(text_folder, max_model_len=64), fast)

@@ -8,7 +8,7 @@ from foveal import LLM
 from foveal.backends.cuda.graphs import buckets
 from foveal.backends.cuda.ops import CudaOps
 from foveal.backends.ops import Input
-from foveal.worker.runner import Chunk
+from foveal.worker.chunk import Chunk
 from foveal.worker.worker import Worker
 from support.helpers import InMemory
 from support.ops import indices
@@ -94,7 +94,7 @@ def test_padded_rows_touch_no_live_keys(text_folder, stand_in):
     executor = llm._client.engines[0].executor
     cache = executor.rank._runner._cache.normal_()
     before, replays = cache.clone(), stand_in and stand_in.replays
-    executor.call_all(Worker.run, [Chunk([7], 16, [3, 1]), Chunk([8, 9], 2, [2])])
+    executor.call_all(Worker.run, [Chunk([7], 16, [[3, 1]]), Chunk([8, 9], 2, [[2]])])
     changed = torch.nonzero((cache != before).flatten(3).any(3).flatten(0, 1).any(0))
     assert changed.flatten().tolist() == [16, 34, 35]
     assert not stand_in or stand_in.replays == replays + 1

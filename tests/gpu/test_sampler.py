@@ -1,7 +1,5 @@
 """The CPU's tests of drawing and scoring, on the GPU's sampler. Then whole batches."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -21,7 +19,7 @@ def ops(gpu):
 def test_each_row_has_its_own_settings_and_padding_is_left_out(ops, monkeypatch):
     monkeypatch.setattr(sampling, "SLICE_LOGITS", 4 * 37)
     none = EDITS.biased[:0]
-    only_bias = replace(EDITS, allowed=None, repeated=none, penalized=none, penalty=EDITS.bias[:0])
+    only_bias = EDITS._replace(allowed=None, repeated=none, penalized=none, penalty=EDITS.bias[:0])
     kinds = [
         Draw(),
         Draw(temperature=1e-300),

@@ -3,7 +3,6 @@
 import base64
 import io
 import sys
-from dataclasses import replace
 from fractions import Fraction
 
 import av
@@ -14,7 +13,7 @@ import torch
 from foveal import LLM, InputError
 from foveal.media.videos import FrameSampling, load_video
 from foveal.models.minicpmv.frames import packed_frames, single_frames
-from foveal.scheduler.scheduler import Scheduler
+from support.engines import shrink
 from support.families.reference import Inputs
 from support.helpers import (
     all_logprobs,
@@ -99,9 +98,7 @@ def test_a_video_s_positions_survive_the_cache_and_preemption_and_follow_its_rat
     assert answer(alone[0]) != answer(alone[1])
     llm = LLM(folder, max_num_batched_tokens=19)
     blocks = 2 * (len(alone[0].prompt_token_ids) // 16 + 2)
-    scheduler = llm._client.engines[0].scheduler = Scheduler(
-        replace(llm._client.engines[0].scheduler.capacity, blocks=blocks)
-    )
+    scheduler = shrink(llm, blocks)
     for order in (1, -1):
         outputs = llm.generate(prompts[::order], params, use_tqdm=False)
         assert [*map(answer, outputs)] == [*map(answer, alone[::order])]

@@ -1,7 +1,6 @@
 """The one suite that every family passes."""
 
 import copy
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,8 +10,8 @@ from PIL import Image, ImageOps
 
 from foveal import LLM, InputError, SamplingParams
 from foveal.prompts.chat import ChatOptions
-from foveal.scheduler.scheduler import Scheduler
 from support import families
+from support.engines import force_preemption
 from support.families.quantized import four_bit, int8, plain, quantize
 from support.helpers import all_logprobs, answer, chat, every_logprob, generate, picture, slow, user
 
@@ -162,12 +161,9 @@ def test_chunked_batched_cached_and_preempted_runs_have_the_same_bits(family, na
     llm = load(num_threads=2, max_num_batched_tokens=23)
     together(llm)
     assert together(llm)[0].num_cached_tokens > len(alone[0].prompt_token_ids) - 17
-    # Room for the first two prompts, but not for their answers.
-    blocks = sum(len(output.prompt_token_ids) // 16 + 2 for output in alone[:2])
+    blocks = sum(len(output.prompt_token_ids) // 16 + 9 for output in alone)
     llm = load()
-    scheduler = llm._client.engines[0].scheduler = Scheduler(
-        replace(llm._client.engines[0].scheduler.capacity, blocks=blocks)
-    )
+    scheduler = force_preemption(llm, blocks)
     together(llm)
     assert scheduler.preemptions > 0
 

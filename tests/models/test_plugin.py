@@ -13,9 +13,19 @@ import torch
 import transformers
 
 import foveal
-from foveal import LLM, InputError, ModelError, register_model
+from foveal import LLM, InputError, ModelError, plugin, register_model
 from support import checkpoints
-from support.helpers import EXAMPLES, all_logprobs, every_logprob, generate, picture, with_images
+from support.helpers import (
+    EXAMPLES,
+    all_logprobs,
+    answer,
+    every_logprob,
+    generate,
+    picture,
+    reference_logprobs,
+    token_ids,
+    with_images,
+)
 from support.random_checkpoint import byte_level_tokenizer, random_tensors
 
 NAME = "PatchworkForCausalLM"
@@ -103,3 +113,55 @@ def test_a_layout_that_misfits_its_encoder_is_an_error(package, folder):
     with pytest.raises(ModelError, match="9 embeddings for 8 slots"):
         generate(llm, PROMPT)
     assert generate(llm, "The cat").finished
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+def test_a_family_brings_its_own_mixer_and_step_input(package, text_folder, backend):
+    """Each block also adds one of two vectors, by an input that tells each token's parity."""
+
+    class Adding:
+        def __init__(self, attention):
+            self.attention, self.cache_spec = attention, attention.cache_spec
+
+        def __call__(self, ops, x, step, residual):
+            rows = step.kept(ops, ops.gather_rows(ops.tensor(table), step.inputs["parity"]))
+            added = ops.rms_norm(rows, ops.tensor(np.ones(78, np.float32)), 0, residual)
+            return self.attention(ops, x, step, added)
+
+    class Own(plugin.Architecture):
+        def mixer(self, weights, layer):
+            return Adding(super().mixer(weights, layer))
+
+    def parity(parts):
+        return np.array([[token % 2] for part in parts for token in part.token_ids], np.int32)
+
+    def build(config, weights):
+        decoder = plugin.Transformer(config, weights / "model", weights, Own)
+        return plugin.Model(decoder, inputs={"parity": plugin.TokenInput(1, parity)})
+
+    table = np.random.default_rng(0).choice(np.float32([-1, 1]), (2, 78))
+    register_model("LlamaForCausalLM", plugin.Family(build))
+    llm = LLM(
+        text_folder, dtype="float32", backend=backend, max_logprobs=-1, max_num_batched_tokens=5
+    )
+    output = generate(llm, "The cat sat on the mat", every_logprob(3))
+
+    model = transformers.LlamaForCausalLM.from_pretrained(text_folder, dtype="float32")
+    ids = np.array(output.prompt_token_ids + output.outputs[0].token_ids[:-1])
+    for layer in model.model.layers:
+        layer.self_attn.register_forward_hook(
+            lambda _, x, y: (y[0] + torch.tensor(table[ids % 2]), y[1])
+        )
+    np.testing.assert_allclose(all_logprobs(output), reference_logprobs(model, output), 0, 1e-4)
+
+
+def test_a_decoder_that_gives_only_a_kv_shape_still_runs(package, family):
+    def build(config, weights):
+        decoder = plugin.Transformer(config, weights / "model", weights)
+        del decoder.cache_specs
+        return plugin.Model(decoder)
+
+    folder = family("gemma2").folder
+    expected = answer(generate(LLM(folder), token_ids(99)))
+    register_model("Gemma2ForCausalLM", plugin.Family(build))
+    assert answer(generate(LLM(folder), token_ids(99))) == expected

@@ -100,7 +100,7 @@ def test_options_change_the_answer_as_they_change_the_reference_s(family, name, 
 
 def test_qwen_s_tower_takes_memory_in_proportion_to_its_patches(family):
     engine = LLM(family("qwen2.5-vl").folder)._client.engines[0]
-    processor = engine.prompts.media.processor
+    processor = engine.builder.prompts.media.processor
     options = processor.options(PUBLISHED_LIMITS)
     small, large = (
         engine.executor.rank.tower.memory_bytes(

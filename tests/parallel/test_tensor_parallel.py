@@ -11,9 +11,9 @@ from foveal import LLM, InputError, ModelError, SamplingParams, register_model
 from foveal.models import FAMILIES
 from foveal.models.decoders.transformer import LLAMA
 from foveal.prompts.chat import ChatOptions
-from foveal.scheduler.scheduler import Scheduler
 from foveal.worker.worker import Worker
 from support import checkpoints, families
+from support.engines import shrink
 from support.families.quantized import four_bit, int8, plain, quantize
 from support.helpers import (
     EXAMPLES,
@@ -61,7 +61,7 @@ def assert_same_bits_in_any_batch(llm, name):
         llm._client.engines[0],
         max(len(output.prompt_token_ids) for output in alone) // 16 + 4,
     )
-    engine.scheduler = Scheduler(replace(engine.scheduler.capacity, blocks=blocks, step_tokens=23))
+    shrink(llm, blocks, step_tokens=23)
     engine._slice_flops = 1e5  # The tower pauses inside its ops.
     assert [*map(answer, llm.chat(chats, params, use_tqdm=False))] == [*map(answer, alone)]
 

@@ -186,8 +186,8 @@ def test_both_caches_are_bounded(vision_folder, monkeypatch):
     llm.generate([with_images(PROMPT, picture(seed=i)) for i in range(9)], greedy(), use_tqdm=False)
     assert 0 < llm._client.prompts.media.loader.cache.size <= 30_000
     assert (
-        0 < sum(map(len, llm._client.engines[0].executor.rank._embeddings.items.values())) <= 90
-    )  # The costliest image.
+        0 < sum(map(len, llm._client.engines[0].executor.rank._embeddings.items.values())) <= 120
+    )  # The costliest image's 90, and the share of small ones.
 
 
 def test_a_uuid_stands_for_a_cached_image(vlm):

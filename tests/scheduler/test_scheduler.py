@@ -1,12 +1,14 @@
 """The scheduler, the block pool and the encoder cache, driven with no model."""
 
+import itertools
 from dataclasses import dataclass
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foveal.backends.ops import BLOCK_TOKENS
+from foveal.backends.ops import BLOCK_TOKENS, NULL_BLOCK
 from foveal.scheduler.block_pool import BlockPool
+from foveal.scheduler.kv_cache import peak_blocks
 from foveal.scheduler.scheduler import Capacity, Scheduler
 from foveal.scheduler.sequence import Sequence
 
@@ -42,7 +44,7 @@ class Simulation:
         self.scheduler.remove(sequence)
 
     def step(self):
-        scheduler = self.scheduler
+        scheduler, windows = self.scheduler, self.scheduler.capacity.windows
         batch = scheduler.schedule()
         self.encoded -= set(scheduler.images.take_dropped())
         assert sum(count for _, count in batch) <= scheduler.capacity.step_tokens
@@ -52,10 +54,18 @@ class Simulation:
                 assert all(
                     s.key in self.encoded for s in sequence.media if s.start <= position < s.end
                 )
-                self.slots[self.slot(sequence, position)] = self.history(sequence, position)
-        for sequence, count in batch:
-            for position in range(sequence.num_computed + count):
-                assert self.slots[self.slot(sequence, position)] == self.history(sequence, position)
+                for group in range(len(windows)):
+                    self.slots[self.slot(sequence, group, position)] = self.history(
+                        sequence, group, position
+                    )
+        for (sequence, count), (group, window) in itertools.product(batch, enumerate(windows)):
+            oldest = max(0, sequence.num_computed + 1 - window) if window else 0
+            for position in range(oldest, sequence.num_computed + count):
+                assert self.slots[self.slot(sequence, group, position)] == self.history(
+                    sequence, group, position
+                )
+            most = peak_blocks(MAX_LENGTH, [window], scheduler.capacity.step_tokens)
+            assert not window or len(set(sequence.tables[group]) - {NULL_BLOCK}) <= most
         for key in list(scheduler.images.pending)[:1]:
             self.encoded.add(key)
             scheduler.images.mark_encoded(key)
@@ -70,24 +80,28 @@ class Simulation:
 
     def check_accounts(self):
         scheduler = self.scheduler
-        held = {block for sequence in scheduler.running for block in sequence.block_ids}
+        held = {block for s in scheduler.running for table in s.tables for block in table} - {
+            NULL_BLOCK
+        }
         assert scheduler.pool.free == scheduler.capacity.blocks - len(held)
-        assert not any(sequence.block_ids or sequence.pinned for sequence in scheduler.waiting)
+        assert not any(any(sequence.tables) or sequence.pinned for sequence in scheduler.waiting)
         assert {*scheduler.running, *scheduler.waiting} == self.final_lengths.keys()
         assert scheduler.images.size <= scheduler.capacity.embeddings or len(self.encoded) <= 1
 
     @staticmethod
-    def slot(sequence, position):
-        return sequence.block_ids[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+    def slot(sequence, group, position):
+        block = sequence.tables[group][position // BLOCK_TOKENS]
+        assert block != NULL_BLOCK
+        return block, position % BLOCK_TOKENS
 
     @staticmethod
-    def history(sequence, position):
+    def history(sequence, group, position):
         images = [
             (media_range.key, media_range.start)
             for media_range in sequence.media
             if media_range.start <= position
         ]
-        return sequence.salt, sequence.token_ids[: position + 1], images
+        return group, sequence.salt, sequence.token_ids[: position + 1], images
 
 
 @st.composite
@@ -105,20 +119,29 @@ def requests(draw):
     return ids, media, salt, priority, draw(st.booleans()), draw(st.integers(1, 36))
 
 
+def capacity_of(windows, tokens, sequences, spare_blocks, *rest):
+    blocks = peak_blocks(MAX_LENGTH, windows, tokens) + spare_blocks
+    return Capacity(tokens, min(tokens, sequences), blocks, *rest, windows=windows)
+
+
 capacities = st.builds(
-    lambda tokens, sequences, *rest: Capacity(tokens, min(tokens, sequences), *rest),
+    capacity_of,
+    st.sampled_from([(0,), (0,), (20,), (17, 0), (1, 33, 0, 33)]),
     st.sampled_from([1, 5, 16, 40, 200]),
     st.integers(1, 6),
-    st.integers(MAX_LENGTH // BLOCK_TOKENS, 14),
-    st.sampled_from([5, 25, 100]),
+    st.integers(0, 6),
+    st.sampled_from([5, 25, 100, 160]),
     st.sampled_from([True, True, False]),
 )
 actions = st.one_of(
-    requests(), requests(), st.integers(1, 9), st.sampled_from(["abort", "reset", "fail"])
+    requests(),
+    requests(),
+    st.integers(1, 9),
+    st.sampled_from(["abort", "reset", "fail", "roll back"]),
 )
 
 
-@settings(max_examples=250)
+@settings(max_examples=400)
 @given(capacities, st.lists(actions, min_size=6, max_size=25))
 def test_every_request_ends_reads_its_own_history_and_leaks_nothing(capacity, script):
     simulation = Simulation(capacity)
@@ -139,6 +162,9 @@ def test_every_request_ends_reads_its_own_history_and_leaks_nothing(capacity, sc
             scheduler.schedule()
             scheduler.restart(simulation.final_lengths)
             simulation.encoded.clear()
+        elif action == "roll back":
+            scheduler.schedule()
+            scheduler.roll_back()
     for _ in range(len(script) * 2 * MAX_LENGTH):
         if simulation.final_lengths:
             simulation.step()
@@ -164,7 +190,8 @@ def test_the_pool_never_hands_out_a_block_in_use_nor_shares_a_stale_one(script):
             held.append(block)
             contents[block] = content
             pool.publish(block, content)
-        elif action == "share" and (block := pool.share(content)) is not None:
+        elif action == "share" and pool.holds(content):
+            block = pool.share(content)
             assert contents[block] == content
             held.append(block)
         elif action == "release" and held:
@@ -183,7 +210,7 @@ def test_the_pool_reuses_empty_blocks_then_touches_new_ones_then_evicts_the_olde
     for block in blocks:
         pool.release(block)
     assert [pool.allocate() for _ in range(3)] == [2, 3, 0]
-    assert (pool.share(b"old"), pool.share(b"new")) == (None, 1)
+    assert (pool.holds(b"old"), pool.share(b"new")) == (False, 1)
 
 
 def test_prefill_and_decode_share_one_budget():
@@ -213,3 +240,35 @@ def test_equal_prompts_in_one_step_are_computed_once():
     simulation.add(first, 1)
     simulation.add(second, 1)
     assert simulation.step() == [(first, 35), (second, 3)]
+
+
+def test_a_sequence_that_must_wait_does_not_adopt_its_prefix_at_every_step(monkeypatch):
+    simulation = Simulation(Capacity(step_tokens=999, sequences=4, blocks=30, embeddings=0))
+    first, second = Sequence([1] * 320, order=(1,)), Sequence([1] * 160 + [2] * 200, order=(2,))
+    shares, share = [], BlockPool.share
+    monkeypatch.setattr(BlockPool, "share", lambda *x: shares.append(x) or share(*x))
+    simulation.add(first, 50)
+    simulation.add(second, 1)
+    for _ in range(50):
+        assert [sequence for sequence, _ in simulation.step()] == [first]
+    assert len(shares) == 10
+    assert simulation.step() == [(second, 200)]
+
+
+def test_it_is_admitted_once_another_has_computed_enough_of_its_prompt():
+    simulation = Simulation(Capacity(step_tokens=40, sequences=4, blocks=14, embeddings=99))
+    image = [MediaRange("a", 0, 10)]
+    first, second = (Sequence([1] * 160, image, order=(n,)) for n in (1, 2))
+    simulation.add(first, 30)
+    simulation.add(second, 1)
+    for _ in range(7):
+        simulation.step()
+    assert [*simulation.final_lengths] == [first]
+
+
+def test_a_small_image_is_pinned_while_large_ones_wait_for_room():
+    simulation = Simulation(Capacity(step_tokens=99, sequences=4, blocks=40, embeddings=160))
+    for number, size in enumerate([120, 120, 10]):
+        simulation.add(Sequence([9] * size, [MediaRange(str(number), 0, size)], order=(number,)), 1)
+    simulation.scheduler.schedule()
+    assert [*simulation.scheduler.images.pending] == ["0", "2"]

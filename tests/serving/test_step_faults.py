@@ -6,9 +6,11 @@ import threading
 import pytest
 
 from foveal import LLM, AsyncLLM, EngineError, InputError
+from foveal.errors import StepError
 from foveal.requests.request import Request
 from foveal.worker.runner import Runner
 from foveal.worker.tower import Tower
+from support.engines import add, drain, new_engine
 from support.helpers import answer, generate, greedy, picture, token_ids, with_images
 from support.servers import wait_until
 
@@ -68,6 +70,23 @@ def test_the_other_prompts_of_a_call_get_their_answers(vision_folder, vlm, poiso
     )
     with pytest.raises(ZeroDivisionError):
         generate(llm, poisoned)
+
+
+def test_the_others_keep_their_keys_and_values(vision_folder, vlm, poisoned):
+    engine, params, computed = new_engine(vision_folder), greedy(20, logprobs=2), []
+    add(engine, "cached", cached := token_ids(50, 3), greedy(1))
+    add(engine, "running", long := token_ids(99, 4), params)
+    engine.step()
+    engine.observer.step = computed.append
+    add(engine, "poisoned", poisoned, greedy())
+    with pytest.raises(StepError) as failure:
+        drain(engine)
+    assert failure.value.request_ids == ["poisoned"]
+    engine.abort("poisoned", "error")
+    assert answer(drain(engine)[-1]) == answer(generate(vlm, long, params))
+    assert sum(computed) < len(long)
+    add(engine, "again", cached, greedy(1))
+    assert drain(engine)[-1].num_cached_tokens == 48
 
 
 def test_the_other_streams_go_on(vision_folder, vlm, poisoned):

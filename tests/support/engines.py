@@ -1,9 +1,13 @@
 """Engines that a test steps by hand, and the engine behind an `LLM`."""
 
 import threading
+from dataclasses import replace
 
+from foveal.backends.ops import BLOCK_TOKENS
 from foveal.engine.engine import open_engines
 from foveal.options import EngineOptions
+from foveal.scheduler.kv_cache import peak_blocks
+from foveal.scheduler.scheduler import Scheduler
 
 
 def new_engine(folder, **options):
@@ -33,3 +37,27 @@ def settled(llm):
     loop.call(done.set)
     assert done.wait(60)
     return loop.engine
+
+
+def shrink(llm, blocks, **changes):
+    """Gives it a scheduler with the KV cache for one sequence of this many blocks' tokens."""
+    engine = settled(llm)
+    capacity = replace(engine.scheduler.capacity, **changes)
+    blocks = peak_blocks(blocks * BLOCK_TOKENS, capacity.windows, capacity.step_tokens)
+    engine.scheduler = Scheduler(replace(capacity, blocks=blocks))
+    return engine.scheduler
+
+
+def force_preemption(llm, blocks):
+    """While two sequences run, every free block is taken away, until one of them yields."""
+    scheduler, taken = shrink(llm, blocks), []
+
+    def starve(_):
+        if len(scheduler.running) > 1 and not scheduler.preemptions:
+            taken.extend(scheduler.pool.allocate() for _ in range(scheduler.pool.free))
+        else:
+            while taken:
+                scheduler.pool.release(taken.pop())
+
+    settled(llm).observer.step = starve
+    return scheduler

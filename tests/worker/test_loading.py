@@ -125,7 +125,7 @@ def test_a_stored_head_is_used_though_the_config_ties_it(tmp_path, change, is_ti
     output = generate(llm, "The cat sat", every_logprob())
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32")
     np.testing.assert_allclose(all_logprobs(output), reference_logprobs(model, output), 0, 1e-4)
-    decoder = llm._client.engines[0].executor.rank._decoder
+    decoder = llm._client.engines[0].executor.rank._model.decoder
     assert (decoder.head is decoder.embeddings) == is_tied
 
 

@@ -1,6 +1,6 @@
 """The Ops protocol and its implementations."""
 
-from foveal.backends.ops import Ops, Precision
+from foveal.backends.ops import Ops, Precision, opaque
 from foveal.errors import InputError
 from foveal.utils.extras import needs_extra
 
@@ -9,9 +9,9 @@ def open_backend(name: str, precision: Precision, threads: int) -> Ops:
     if name != "torch":
         from foveal.backends.native import NativeOps, open_device
 
-        return NativeOps(open_device(threads), precision)
+        return opaque(NativeOps(open_device(threads), precision))
     try:
         from foveal.backends.torch import TorchOps
     except ModuleNotFoundError as error:
         raise InputError(needs_extra("backend='torch'", "torch")) from error
-    return TorchOps(precision)
+    return opaque(TorchOps(precision))

@@ -1,19 +1,20 @@
 """`record` and `defer` for a back end that simply calls the function."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from foveal.backends.ops import Ops, Tensor
+from foveal.backends.ops import Backend
 from foveal.utils.arrays import Array, Floats
 
 
 class EagerReplay:
     memory_bytes = 0
 
-    def __init__(self, ops: Ops, function: Callable[..., Sequence[Tensor]]) -> None:
+    def __init__(self, ops: Backend[Any, Any], function: Callable[..., Sequence[Any]]) -> None:
         self._ops = ops
         self._function = function
 
-    def __call__(self, *inputs: Array) -> Sequence[Tensor]:
+    def __call__(self, *inputs: Array) -> Sequence[Any]:
         return self._function(self._ops, *map(self._ops.tensor, inputs))
 
 
@@ -22,7 +23,7 @@ class EagerDeferred:
 
     memory_bytes = 0
 
-    def __init__(self, ops: Ops, function: Callable[[Ops], Tensor]) -> None:
+    def __init__(self, ops: Backend[Any, Any], function: Callable[[Any], Any]) -> None:
         self._ops = ops
         self._function = function
         self.finished = False

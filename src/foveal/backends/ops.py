@@ -6,16 +6,24 @@ Only the back end that made a tensor, matrix or cache knows what is inside it.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.utils.arrays import Array, Floats, Indices
 
-Tensor: TypeAlias = Any
-Matrix: TypeAlias = Any
+
+class Tensor:
+    """A back end's activations or indices. A model can only hand them to another op."""
+
+
+class Matrix:
+    """A back end's form of a layer's weights, for `linear` and `embed`."""
+
+
+T = TypeVar("T")  # What a back end really uses as a Tensor,
+M = TypeVar("M")  # and as a Matrix.
 KVCache: TypeAlias = Any
 # Rows of float32 that can be sliced and assigned: a NumPy array, or on a GPU a PyTorch tensor.
 DeviceBuffer: TypeAlias = Any
@@ -24,6 +32,7 @@ Precision: TypeAlias = Literal["bfloat16", "float16", "float32"]
 Activation: TypeAlias = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 BLOCK_TOKENS = 16
+NULL_BLOCK = -1  # In a block table, this stands for a block that has fallen behind the window.
 BYTES_PER_VALUE: dict[Precision, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
@@ -58,8 +67,14 @@ class Paging(NamedTuple):
     cache: KVCache
     # Per sequence: its first row, its rows, its length with those rows, and the index of its
     # first block in `block_ids`. They are in order of rows, and may be followed by zeros.
-    sequences: Tensor
-    block_ids: Tensor
+    sequences: Any
+    block_ids: Any
+    # Where layers differ in their tables: each layer's table, and its place within a block.
+    layers: Sequence[tuple[Any, int]] = ()
+
+    def of_layer(self, layer: int) -> tuple["Paging", int]:
+        block_ids, place = self.layers[layer] if self.layers else (self.block_ids, layer)
+        return Paging(self.cache, self.sequences, block_ids), place
 
 
 class Scoring(NamedTuple):
@@ -70,8 +85,7 @@ class Scoring(NamedTuple):
     window: int = 0  # The keys that a query sees, its own included.
 
 
-@dataclass(frozen=True)
-class LogitEdits:
+class LogitEdits(NamedTuple):
     """Changes to one row of logits before a draw, in this order. Ids are unique in each array."""
 
     allowed: Indices | None
@@ -140,7 +154,7 @@ class Replay(Protocol):
     def memory_bytes(self) -> int:
         """The memory set aside for the largest inputs."""
 
-    def __call__(self, *inputs: Array | DeviceBuffer) -> Sequence[Tensor]:
+    def __call__(self, *inputs: Array | DeviceBuffer) -> Sequence[Any]:
         """The outputs are valid until the next call, and may end in rows of padding."""
 
 
@@ -155,12 +169,12 @@ class Deferred(Protocol):
     def finished(self) -> bool: ...
 
     def advance(self, flops: float) -> float:
-        """Does about this much, and always something. Returns what it did."""
+        """Works for about this many FLOPs, and always for some. Returns how many."""
 
     def result(self) -> DeviceBuffer: ...
 
 
-class Ops(Protocol):
+class Backend(Protocol[T, M]):
     precision: Precision
 
     def progress(self) -> int:
@@ -168,10 +182,10 @@ class Ops(Protocol):
 
     # Moving data in and out
 
-    def tensor(self, values: Array) -> Tensor: ...
+    def tensor(self, values: Array) -> T: ...
 
-    def to_numpy(self, x: Tensor) -> Array:
-        """May share memory with `x`."""
+    def to_numpy(self, x: T) -> Array:
+        """The result may share memory with `x`."""
 
     def load_matrix(
         self,
@@ -179,11 +193,11 @@ class Ops(Protocol):
         bias: Floats | None = None,
         gated: bool = False,
         slim: bool = False,
-    ) -> Matrix:
+    ) -> M:
         """Stacks the outputs of `parts`, in any mix of formats. If gated, they are gate and up.
 
-        `slim` says that it is mostly read for a few rows, so fewer bytes are worth some decoding.
-        It then serves `linear` alone.
+        `slim` asks for packed bf16, which is quicker to read for a few rows. Such a matrix serves
+        `linear` alone.
         """
 
     def quantize(self, values: Floats, table: Floats, block: int) -> tuple[Array, Floats]:
@@ -194,105 +208,106 @@ class Ops(Protocol):
 
     def kv_block_bytes(self, shape: KVShape) -> int: ...
 
-    def new_kv_cache(self, shape: KVShape, blocks: int) -> KVCache: ...
+    def new_kv_cache(self, shape: KVShape, blocks: int) -> KVCache:
+        """The last block starts as zeros, since attention reads the null block's masked values."""
 
     def commit_kv_block(self, cache: KVCache, block: int) -> int:
         """Faults in an unused block's pages. Returns their bytes, or 0 if it never does this."""
 
     # Layers
 
-    def embed(
-        self, table: Matrix, ids: Tensor, scale: float = 1.0, rows: Rows | None = None
-    ) -> Tensor:
+    def embed(self, table: M, ids: T, scale: float = 1.0, rows: Rows | None = None) -> T:
         """An id that is outside the table's own `rows` gives zeros."""
 
     def linear(
         self,
-        x: Tensor,
-        weight: Matrix,
+        x: T,
+        weight: M,
         activation: Activation = "none",
-        residual: Tensor | None = None,
-    ) -> Tensor:
+        residual: T | None = None,
+    ) -> T:
         """activation(x W + bias) + residual. If gated, activation(gate) * up + residual."""
 
-    def rms_norm(
-        self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
-    ) -> Tensor:
+    def rms_norm(self, x: T, weight: T, epsilon: float, residual: T | None = None) -> T:
         """norm(x) + residual. A weight that is narrower than `x` norms each head by itself."""
 
     def layer_norm(
         self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
+        x: T,
+        weight: T,
+        bias: T,
         epsilon: float,
-        residual: Tensor | None = None,
-    ) -> Tensor: ...
+        residual: T | None = None,
+    ) -> T: ...
 
-    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+    def soft_cap(self, x: T, cap: float) -> T:
         """cap * tanh(x / cap)"""
 
-    def rotary_angles(self, positions: Tensor, frequencies: Tensor) -> Tensor:
+    def rotary_angles(self, positions: T, frequencies: T) -> T:
         """Cosines, then sines, of [token, axis] positions times [axis, pair] frequencies."""
 
-    def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
-        """Turns channels (i, i + head_dim / 2) of every head. It may overwrite `x`."""
+    def rotary(self, x: T, angles: T) -> T:
+        """Turns channels (i, i + head_dim / 2) of every head. The result may overwrite `x`."""
 
-    def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scoring: Scoring
-    ) -> Tensor:
+    def paged_attention(self, q: T, k: T, v: T, paging: Paging, layer: int, scoring: Scoring) -> T:
         """Stores the keys and values of every row, and only then attends causally."""
 
     def ragged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], head_dim: int, scale: float
-    ) -> Tensor:
+        self, q: T, k: T, v: T, lengths: Sequence[int], head_dim: int, scale: float
+    ) -> T:
         """Full attention within each of the consecutive runs of rows that `lengths` gives."""
 
-    def cross_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, scale: float
-    ) -> Tensor:
+    def cross_attention(self, q: T, k: T, v: T, head_dim: int, scale: float) -> T:
         """Every query attends to every key, and their numbers may differ."""
 
-    def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
+    def split(self, x: T, widths: Sequence[int]) -> Sequence[T]:
         """Cuts the features into consecutive groups."""
 
-    def join(self, parts: Sequence[Tensor]) -> Tensor:
+    def join(self, parts: Sequence[T]) -> T:
         """Puts features side by side."""
 
-    def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+    def gather_rows(self, x: T, rows: T) -> T:
         """Output row i is the rows of `x` that `rows[i]` lists, side by side."""
 
-    def scatter_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
+    def scatter_rows(self, x: T, rows: T, values: T) -> None:
         """Overwrites `x[rows]`."""
 
     # Collectives
 
-    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
-        """It may overwrite `x`."""
+    def all_reduce(self, x: T, group: Group) -> T:
+        """Sums `x` over the ranks. The result may overwrite `x`."""
 
-    def all_gather(self, x: Tensor, widths: Sequence[int], group: Group) -> Tensor: ...
+    def all_gather(self, x: T, widths: Sequence[int], group: Group) -> T: ...
 
     # Logits
 
-    def keep_only(self, logits: Tensor, row: int, allowed: bytes) -> None:
+    def keep_only(self, logits: T, row: int, allowed: bytes) -> None:
         """Overwrites with -inf the logits whose bits are clear. A byte's lowest bit is first."""
 
-    def screening(self) -> "Ops":
+    def screening(self) -> Self:
         """The same ops, but `linear` may give an upper bound for an output that is not the largest
         of its row. They may keep a copy of each matrix at one byte a weight."""
 
-    def clear_winners(self, logits: Tensor) -> list[int] | None:
+    def clear_winners(self, logits: T) -> list[int] | None:
         """Each row's largest, if all of them lead by more than a rising function could blur."""
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+    def sample(self, logits: T, draws: Sequence[Draw]) -> list[int]:
         """A token for each draw's row: -1 if its largest logit is not finite. `logits` is kept."""
 
-    def score(self, logits: Tensor, rows: Indices, tokens: Indices, top: int) -> Scores: ...
+    def score(self, logits: T, rows: Indices, tokens: Indices, top: int) -> Scores: ...
 
     # Running many ops at once. `function` gets the Ops to call, and may not read any value.
 
-    def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> Replay:
+    def record(self, function: Callable[..., Sequence[T]], *inputs: Input) -> Replay:
         """Prepares `function(ops, *inputs)` to be run many times."""
 
-    def defer(self, function: Callable[["Ops"], Tensor]) -> Deferred:
+    def defer(self, function: Callable[[Any], T]) -> Deferred:
         """Prepares `function(ops)` to be run once, in pieces."""
+
+
+class Ops(Backend[Tensor, Matrix], Protocol):
+    """A back end as models see it, with its tensors and matrices opaque."""
+
+
+def opaque(backend: Backend[T, M]) -> Ops:
+    return cast(Ops, backend)

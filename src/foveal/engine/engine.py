@@ -1,17 +1,15 @@
-"""The loop. Each step schedules, runs, and reports."""
+"""One replica's step: it schedules, encodes images, runs the decoder, and reports."""
 
-import bisect
 import math
 import time
 import weakref
 from collections.abc import Callable
 from typing import cast
 
-from foveal.backends.ops import BLOCK_TOKENS
 from foveal.engine.prefault import Prefaulter
 from foveal.engine.startup import Parts, start
 from foveal.engine.step_budget import StepBudget
-from foveal.engine.view_dispatcher import ItemFailure
+from foveal.engine.view_dispatcher import ItemFailure, Pending
 from foveal.errors import InputError, ModelError, StepError
 from foveal.options import EngineOptions
 from foveal.outputs import FinishReason, RequestOutput
@@ -22,14 +20,14 @@ from foveal.requests.request import Request
 from foveal.scheduler.scheduler import Batch, Scheduler
 from foveal.scheduler.sequence import Sequence
 from foveal.utils.arrays import Floats
-from foveal.worker.runner import Chunk, ChunkResult
+from foveal.worker.chunk import Chunk, ChunkResult
 from foveal.worker.worker import Worker
 
 UNPACED_SLICES = 4  # Longer slices read a large view's keys fewer times.
 
 
 def open_engines(options: EngineOptions) -> list["Engine"]:
-    """One for each replica."""
+    """Returns an engine for each replica."""
     return [Engine(parts) for parts in start(options)]
 
 
@@ -44,7 +42,7 @@ class Engine:
         self.max_running = parts.capacity.sequences
         self.observer = Observer()
         self.scheduler = Scheduler(parts.capacity)
-        self._views = parts.encoder
+        self._views = parts.views
         self._encoder_flops = parts.encoder_flops
         self._slice_flops = parts.slice_flops
         self._step_budget = StepBudget()
@@ -53,7 +51,7 @@ class Engine:
         )
         self._requests: dict[str, Request] = {}
         self._owners: dict[Sequence, tuple[Request, Choice]] = {}
-        self._changed: dict[str, Request] = {}  # Outlives a step that fails.
+        self._changed: dict[str, Request] = {}  # This outlives a step that fails.
 
     @property
     def busy(self) -> bool:
@@ -74,7 +72,7 @@ class Engine:
             self.scheduler.add(choice.sequence)
 
     def abort(self, request_id: str, reason: FinishReason = "abort") -> RequestOutput | None:
-        """Frees all that the request holds, and returns its last output. None if it has ended."""
+        """Frees all that the request holds, and returns its last output, unless it has ended."""
         request = self._requests.pop(request_id, None)
         self._changed.pop(request_id, None)
         if request is None:
@@ -89,16 +87,17 @@ class Engine:
     def step(self, has_news: Callable[[], object] = bool) -> list[RequestOutput]:
         """Does one budget of work. If it raises, no request is lost, and stepping can go on.
 
-        It raises StepError if it can tell whose work failed. Those requests should be aborted.
-        The tower cuts its share short once `has_news`, so that a request or an abort need not wait.
+        A StepError names the requests whose work failed, which the caller must abort. The others
+        keep their keys and values. The tower stops early once `has_news`, so that no order waits.
         """
         if self.has_chores:
             self._prefaulter.extend()
             return []
         try:
             self._step(has_news)
+        except StepError:
+            raise
         except BaseException:
-            # Blocks were published that may never have been written.
             self.scheduler.restart(self._owners)
             if self._views:
                 self._views.clear()
@@ -106,15 +105,13 @@ class Engine:
         return self._take_outputs()
 
     def embeddings(self, placeholder: PlaceholderRange) -> Floats:
-        """Of an image or video that has been encoded, for as long as the cache keeps them."""
+        """Reads an encoded item's embeddings, for as long as the cache keeps them."""
         return self.executor.call(Worker.read_embeddings, {0: (placeholder.key,)})[0]
 
     def cached_share(self, request: Request) -> float:
-        """How much of the prompt it would not have to compute. Any thread may ask."""
-        sequence, pool = request.choices[0].sequence, self.scheduler.pool
-        blocks = range(len(sequence.token_ids) // BLOCK_TOKENS)
-        known = bisect.bisect(blocks, False, key=lambda i: not pool.holds(sequence.block_hash(i)))
-        end, images = known * BLOCK_TOKENS, self.scheduler.images
+        """The share of a prompt that this replica need not compute. Any thread may ask."""
+        sequence = request.choices[0].sequence
+        end, images = self.scheduler.kv.cached_tokens(sequence), self.scheduler.images
         encoded = sum(
             s.num_embeddings for s in sequence.media if s.start >= end and s.key in images
         )
@@ -134,41 +131,48 @@ class Engine:
         flops = self._slice_flops * (1 if is_paced else UNPACED_SLICES)
         try:
             self._encode_images(flops, until=lambda: has_news() or time.monotonic() > deadline)
-        except ItemFailure as failure:
-            owners = (r for r in self._requests.values() if r.has_item(failure.key))
-            raise StepError([request.id for request in owners]) from failure.__cause__
+            chunks, start = self._chunks(batch), time.monotonic()
+            results = self._run(chunks, [sequence for sequence, _ in batch]) if batch else []
+        except StepError:
+            self.scheduler.roll_back()
+            raise
         if batch:
-            self._decode(batch)
+            tokens = sum(len(chunk.token_ids) for chunk in chunks)
+            budget.record(tokens, time.monotonic() - start)
+            self.observer.step(tokens)
+            self._accept(batch, chunks, results)
 
-    def _decode(self, batch: Batch) -> None:
-        owners = [self._owners[sequence] for sequence, _ in batch]
+    def _chunks(self, batch: Batch) -> list[Chunk]:
         chunks = []
         spare = self.scheduler.capacity.draft_rows - sum(count for _, count in batch)
-        try:
-            for (request, choice), (sequence, count) in zip(owners, batch, strict=True):
+        for sequence, count in batch:
+            request, choice = self._owners[sequence]
+            try:
                 drafts = choice.drafts(spare) if count == sequence.num_pending else []
                 drafts = drafts and drafts[: self.scheduler.reserve(sequence, len(drafts))]
                 spare -= len(drafts)
                 chunks.append(request.chunk(choice, count, drafts))
-        except Exception as error:
-            raise StepError([request.id]) from error
-        start = time.monotonic()
-        results = self._run(chunks, [request for request, _ in owners])
-        tokens = sum(len(chunk.token_ids) for chunk in chunks)
-        self._step_budget.record(tokens, time.monotonic() - start)
-        self.observer.step(tokens)
-        self.scheduler.complete(batch)
-        try:
-            for (request, choice), chunk, result in zip(owners, chunks, results, strict=True):
-                self._changed[request.id] = request
-                if right := request.accept(choice, chunk, result):
-                    self.scheduler.confirm(choice.sequence, right)
-                if choice.finish_reason:
-                    self._retire(choice)
-        except Exception as error:
-            raise StepError([request.id]) from error
+            except Exception as error:
+                raise StepError([request.id]) from error
+        return chunks
 
-    def _run(self, chunks: list[Chunk], requests: list[Request]) -> list[ChunkResult]:
+    def _accept(self, batch: Batch, chunks: list[Chunk], results: list[ChunkResult]) -> None:
+        self.scheduler.complete(batch)
+        errors = {}
+        for (sequence, _), chunk, result in zip(batch, chunks, results, strict=True):
+            request, choice = self._owners[sequence]
+            self._changed[request.id] = request
+            try:
+                if accepted := request.accept(choice, chunk, result):
+                    self.scheduler.confirm(sequence, accepted)
+            except Exception as error:  # The other sequences must still get their tokens.
+                errors[request.id] = error
+            if choice.finish_reason:
+                self._retire(choice)
+        if errors:
+            raise StepError([*errors]) from errors.popitem()[1]
+
+    def _run(self, chunks: list[Chunk], sequences: list[Sequence]) -> list[ChunkResult]:
         """If the batch fails, each chunk runs alone, which gives the same bits."""
         try:
             return self.executor.call_all(Worker.run, chunks)[0]
@@ -176,8 +180,8 @@ class Engine:
             if self.executor.failure:
                 raise
             if len(chunks) == 1:
-                raise StepError([requests[0].id]) from error
-        return [self._run([c], [r])[0] for c, r in zip(chunks, requests, strict=True)]
+                raise StepError([self._owners[sequences[0]][0].id]) from error
+        return [self._run([c], [s])[0] for c, s in zip(chunks, sequences, strict=True)]
 
     def _take_outputs(self) -> list[RequestOutput]:
         changed, self._changed = self._changed, {}
@@ -190,16 +194,28 @@ class Engine:
     def _encode_images(self, slice_flops: float, until: Callable[[], object]) -> None:
         self._drop_embeddings()
         images, left = self.scheduler.images, self._encoder_flops
-        while self._views and images.pending and left > 0:
-            items = {key: cast(PlaceholderRange, s).item for key, s in images.pending.items()}
-            spent = self._views.advance(items, min(left, slice_flops))
-            for key in items.keys() & self._views.sizes.keys():
-                made, slots = self._views.sizes[key], images.pending[key].num_embeddings
-                if made != slots:
-                    problem = f"the model's encoder made {made} embeddings for {slots} slots"
-                    raise ItemFailure(key) from ModelError(problem)
-                images.mark_encoded(key)
-            left = 0 if until() else left - spent
+        try:
+            while self._views and images.pending and left > 0:
+                spent = self._views.advance(self._pending_items(), min(left, slice_flops))
+                for key in images.pending.keys() & self._views.sizes.keys():
+                    made, slots = self._views.sizes[key], images.pending[key].num_embeddings
+                    if made != slots:
+                        problem = f"the model's encoder made {made} embeddings for {slots} slots"
+                        raise ItemFailure(key) from ModelError(problem)
+                    images.mark_encoded(key)
+                left = 0 if until() else left - spent
+        except ItemFailure as failure:
+            owners = (r for r in self._requests.values() if r.has_item(failure.key))
+            raise StepError([request.id for request in owners]) from failure.__cause__
+
+    def _pending_items(self) -> list[Pending]:
+        """The items that wait for the tower, in the order of the sequences that need them."""
+        items: dict[str, Pending] = {}
+        for sequence in self.scheduler.running:
+            for each in cast(set[PlaceholderRange], sequence.pinned):
+                if each.key in self.scheduler.images.pending:
+                    items.setdefault(each.key, Pending(each.key, each.item, sequence.order[0]))
+        return [*items.values()]
 
     def _drop_embeddings(self) -> None:
         if self._views:

@@ -1,9 +1,11 @@
 """From options to the loaded parts of each replica. Cheap checks come before the weights."""
 
+import math
 import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,11 +22,12 @@ from foveal.prompts.multimodal.media import PromptMedia
 from foveal.prompts.processor import PromptProcessor
 from foveal.requests.builder import RequestBuilder
 from foveal.requests.rules import Rules
+from foveal.scheduler.encoder_cache import SMALL_SHARE
 from foveal.scheduler.scheduler import Capacity
+from foveal.worker.chunk import RunnerConfig
 from foveal.worker.devices import choose_device, requested_threads
 from foveal.worker.loading import locate_model, read_small_files, warn_of_adapter
 from foveal.worker.memory import MediaNeeds
-from foveal.worker.runner import RunnerConfig
 from foveal.worker.tower import Outline
 from foveal.worker.worker import ModelInfo, Worker
 
@@ -34,16 +37,16 @@ STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 SEQUENCES = {"cpu": 64, "cuda": 256}
 EMBEDDING_CACHE_BYTES = 128 << 20
 SLICE_FLOPS_PER_THREAD = 2e9  # 5 to 40 ms.
-DRAFT_ROWS = 16  # A larger step is bound by its products, and a wrong guess is no longer free.
+DRAFT_ROWS = 16  # A larger step is bound by its products, and a rejected draft is no longer free.
 
 
 class Parts(NamedTuple):
-    builder: RequestBuilder  # The same for all replicas.
+    builder: RequestBuilder  # All replicas share it.
     capacity: Capacity
     executor: Executor
-    encoder: ViewDispatcher | None
-    encoder_flops: float  # Per step.
-    slice_flops: float  # Between two looks at the clock.
+    views: ViewDispatcher | None
+    encoder_flops: float  # The tower's budget for a step.
+    slice_flops: float  # The tower's work between two looks at the clock.
 
 
 def start(options: EngineOptions) -> list[Parts]:
@@ -69,11 +72,13 @@ def start(options: EngineOptions) -> list[Parts]:
         speculation = options.speculation
         draft_rows = min(tokens, max(DRAFT_ROWS, speculation.tokens + 1)) if speculation else 0
         draws, length = max(sequences, draft_rows), _max_length(options, model)
-        asked = RunnerConfig(tokens, sequences, length, 1, draws, options.screened_head)
+        asked = RunnerConfig(
+            tokens, sequences, length, 1, draws, screens_head=options.screened_head
+        )
         plans = _on_every_rank(executors, Worker.plan, asked, needs)
-        limits = RunnerConfig(*map(min, zip(*plans, strict=True)))
-        _on_every_rank(executors, Worker.open, limits)
-        blocks, length = limits.blocks, limits.length
+        fitting = RunnerConfig(*map(min, zip(*plans, strict=True)))
+        _on_every_rank(executors, Worker.open, fitting)
+        blocks, length = fitting.blocks, fitting.length
 
         size = model.vocab_size
         eos_ids = frozenset(
@@ -85,10 +90,17 @@ def start(options: EngineOptions) -> list[Parts]:
     cap = max_tokens_cap(options, sampling_defaults)
     builder = RequestBuilder(prompts, rules, sampling_defaults, cap, options.seed)
     capacity = Capacity(
-        tokens, sequences, blocks, embeddings, options.enable_prefix_caching, draft_rows
+        tokens,
+        sequences,
+        blocks,
+        embeddings,
+        options.enable_prefix_caching,
+        draft_rows,
+        fitting.windows,
     )
     ranks = options.tensor_parallel_size
-    lanes = ranks if options.mm_encoder_tp_mode == "data" else 1
+    towers = ranks if options.mm_encoder_tp_mode == "data" else 1
+    views = partial(ViewDispatcher, towers=towers, pauses_views=fitting.pauses_views)
     # The tower gets as much of a step as the decoder does.
     budgets = tokens * model.flops_per_token / ranks, SLICE_FLOPS_PER_THREAD * model.threads
     return [
@@ -96,7 +108,7 @@ def start(options: EngineOptions) -> list[Parts]:
             builder,
             capacity,
             executor,
-            ViewDispatcher(executor, lanes) if media else None,
+            views(executor) if media else None,
             *budgets,
         )
         for executor in executors
@@ -139,7 +151,8 @@ def _media_needs(media: PromptMedia, model: ModelInfo) -> tuple[MediaNeeds | Non
     if not (items := media.costliest()):
         return None, 0
     embedding_bytes = 4 * model.width
-    embeddings = max(EMBEDDING_CACHE_BYTES // embedding_bytes, *(slots for _, slots in items))
+    costliest = math.ceil(max(slots for _, slots in items) / (1 - SMALL_SHARE))
+    embeddings = max(EMBEDDING_CACHE_BYTES // embedding_bytes, costliest)
     largest = [
         (Outline.of(max(item.views, key=lambda view: view.pixels.size)), item.nbytes)
         for item, _ in items

@@ -1,8 +1,8 @@
-"""Shares the views of waiting images among the towers. The ranks keep the embeddings."""
+"""Decides which view each tower works on next. The ranks keep the embeddings."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,9 +11,10 @@ from foveal.media.views import View
 from foveal.models.processor import Item
 from foveal.parallel.executor import Executor
 from foveal.worker.embeddings import Encoded
-from foveal.worker.worker import ViewTask, Worker
+from foveal.worker.tower import PASSING_RATIO, ViewTask
+from foveal.worker.worker import Worker
 
-SAMPLED_BYTES = 509  # Of a view, to rule out most twins without reading it whole.
+SAMPLED_BYTES = 509  # This much of a view rules out most twins, without reading it whole.
 
 
 class ItemFailure(Exception):
@@ -23,94 +24,130 @@ class ItemFailure(Exception):
         self.key = key
 
 
-@dataclass
-class _Progress:
+class Pending(NamedTuple):
+    key: str
     item: Item
-    twins: list[int]  # For each view, the first that is identical to it. Only those are encoded.
-    unassigned: list[int]  # The largest is last, and goes first.
-    rows: dict[int, int] = field(default_factory=dict)  # Of the views that are done.
+    priority: int
+
+
+class _Progress:
+    """Of identical views, such as a page's blank tiles, only the first is encoded."""
+
+    def __init__(self, views: Sequence[View]) -> None:
+        self.views, self.twins = views, _twins(views)
+        # The largest is last and goes first, which balances the towers' shares.
+        self.unassigned = sorted(set(self.twins), key=lambda n: (views[n].pixels.size, -n))
+        self.pixels_left = sum(views[n].pixels.size for n in self.unassigned)
+        self.rows: dict[int, int] = {}  # The embeddings of each view that is done.
+
+    def count(self, view: int, rows: int) -> None:
+        self.rows[view] = rows
+        self.pixels_left -= self.views[view].pixels.size
 
 
 class ViewDispatcher:
-    """A lane is a whole tower: one rank's in `data` mode, or else that of all the ranks together.
+    """Each rank is a tower in `data` mode. Otherwise all the ranks together are one.
 
-    A lane that is free takes the largest view left of the oldest item, which balances their costs.
+    Items go by priority, and then by arrival. One that is far smaller than the first in line shares
+    the time equally with it, so that a huge photo neither holds others up nor starves.
     """
 
-    def __init__(self, executor: Executor, lanes: int) -> None:
-        self._executor = executor
-        self._tasks: list[ViewTask | None] = [None] * lanes
+    def __init__(self, executor: Executor, towers: int, pauses_views: bool) -> None:
+        self._executor, self._pauses_views = executor, pauses_views
+        self._begun: list[dict[str, ViewTask]] = [{} for _ in range(towers)]  # By the item's key.
         self._started: dict[str, _Progress] = {}
         self._is_ready = True
+        self._lead = 0.0  # The FLOPs that smaller items have had beyond the first in line.
         self.sizes: dict[str, int] = {}  # The embeddings of each item that is done.
 
-    def advance(self, items: Mapping[str, Item], flops: float) -> float:
-        """Works on the items in order, for this many FLOPs in each lane. Returns that, or more."""
-        for key, item in items.items():
+    def advance(self, pending: Sequence[Pending], flops: float) -> float:
+        """Has each tower work for this many FLOPs, and returns that or more."""
+        for key, item, _ in pending:
             if item.embeddings is not None:
                 self._finish(key, len(item.embeddings), Worker.put_embeddings, item.embeddings)
+            elif key not in self._started and key not in self.sizes:
+                self._started[key] = _Progress(item.views)
         spent = 0.0
-        while spent < flops and self._assign(items):
-            advances = self._executor.call_all(Worker.advance_view, flops - spent)
-            for lane, (task, advance) in enumerate(zip(self._tasks, advances, strict=False)):
-                if task and advance.error:
+        while (left := self._unfinished(pending)) and spent < flops:
+            if not (tasks := self._assign(self._ranked(left))):
+                break
+            arguments = {
+                r: (task, flops - spent) for t, task in tasks.items() for r in self._ranks(t)
+            }
+            advances = self._executor.call(Worker.advance_view, arguments)[: len(tasks)]
+            outcomes = [*zip(tasks.items(), advances, strict=True)]
+            cost = max(advance.flops for advance in advances)
+            is_first = any(task.key == left[0].key for task in tasks.values())
+            spent, self._lead = spent + cost, max(0, self._lead + (-cost if is_first else cost))
+            for (tower, task), advance in outcomes:
+                if advance.rows is not None:
+                    self._started[task.key].count(task.view, advance.rows)
+                    del self._begun[tower][task.key]
+            for (_, task), advance in outcomes:
+                if advance.error:
                     raise ItemFailure(task.key) from advance.error
-                if task and advance.rows is not None:
-                    self._tasks[lane] = None
-                    self._count(task, advance.rows)
-            spent += max(advance.flops for advance in advances)
         return max(spent, flops)
 
     def drop(self, keys: Collection[str]) -> None:
-        if not keys:
-            return
         for key in keys:
             self._started.pop(key, None)
             self.sizes.pop(key, None)
-        lanes = [lane for lane, task in enumerate(self._tasks) if task and task.key in keys]
-        with contextlib.suppress(EngineError):  # Ranks that have stopped hold nothing.
-            self._begin(dict.fromkeys(lanes))
-            self._executor.call_all(Worker.drop_embeddings, keys)
+            for begun in self._begun:
+                begun.pop(key, None)
+        if keys:
+            with contextlib.suppress(EngineError):  # Ranks that have stopped hold nothing.
+                self._executor.call_all(Worker.drop_items, keys)
 
     def clear(self) -> None:
         self.drop([*self._started, *self.sizes])
 
-    def _assign(self, items: Mapping[str, Item]) -> bool:
-        """Gives the free lanes views. True if there is work that can start at once."""
-        free = [lane for lane, task in enumerate(self._tasks) if task is None]
-        tasks: dict[int, ViewTask | None] = {}
-        for key, item in items.items():
-            if free and key not in self.sizes:
-                progress = self._started[key] = self._started.get(key) or _planned(item)
-                while free and progress.unassigned:
-                    tasks[free.pop(0)] = ViewTask(key, progress.unassigned.pop())
-        if tasks:
-            self._begin(tasks)
-        if not any(self._tasks):
+    def _ranks(self, tower: int) -> range:
+        return range(tower, self._executor.size, len(self._begun))
+
+    def _ranked(self, pending: Sequence[Pending]) -> list[str]:
+        """The keys, with a small item in front if it is its turn."""
+        most = self._started[pending[0].key].pixels_left / PASSING_RATIO
+        peers = [each.key for each in pending if each.priority == pending[0].priority]
+        small = [key for key in peers if self._started[key].pixels_left <= most]
+        return [*(() if self._lead else small), *(each.key for each in pending)]
+
+    def _assign(self, keys: Sequence[str]) -> dict[int, ViewTask]:
+        """Gives each tower the first item that it can work on. Empty if one is not ready yet."""
+        tasks: dict[int, ViewTask] = {}
+        beginnings: dict[int, tuple[ViewTask, View]] = {}
+        for tower, begun in enumerate(self._begun):
+            if key := next((key for key in keys if key in begun or self._fits(key, begun)), None):
+                if key not in begun:
+                    progress = self._started[key]
+                    begun[key] = ViewTask(key, progress.unassigned.pop())
+                    arguments = begun[key], progress.views[begun[key].view]
+                    beginnings |= dict.fromkeys(self._ranks(tower), arguments)
+                tasks[tower] = begun[key]
+        if beginnings:
+            self._is_ready = False
+            self._executor.call(Worker.begin_view, beginnings)
+        self._is_ready = self._is_ready or all(self._executor.call_all(Worker.are_views_ready))
+        return tasks if self._is_ready else {}
+
+    def _fits(self, key: str, begun: dict[str, ViewTask]) -> bool:
+        """A paused view keeps its memory, so only a far smaller one may begin beside it."""
+        progress = self._started[key]
+        if not progress.unassigned or (begun and not self._pauses_views):
             return False
-        self._is_ready = self._is_ready or all(self._executor.call_all(Worker.is_view_ready))
-        return self._is_ready
+        size = PASSING_RATIO * progress.views[progress.unassigned[-1]].pixels.size
+        return all(size <= self._started[k].views[n].pixels.size for k, n in begun.values())
 
-    def _begin(self, tasks: Mapping[int, ViewTask | None]) -> None:
-        arguments: dict[int, tuple[ViewTask | None, View | None]] = {}
-        for lane, task in tasks.items():
-            self._tasks[lane], self._is_ready = task, False
-            view = self._started[task.key].item.views[task.view] if task else None
-            arguments |= dict.fromkeys(
-                range(lane, self._executor.size, len(self._tasks)), (task, view)
-            )
-        self._executor.call(Worker.begin_view, arguments)
-
-    def _count(self, task: ViewTask, rows: int) -> None:
-        progress = self._started[task.key]
-        progress.rows[task.view] = rows
-        if progress.rows.keys() >= set(progress.twins):
-            views = [Encoded(twin, progress.rows[twin]) for twin in progress.twins]
-            self._finish(task.key, sum(view.rows for view in views), Worker.gather_views, views)
-            del self._started[task.key]
+    def _unfinished(self, pending: Sequence[Pending]) -> list[Pending]:
+        """Puts together each item whose views are all done, and returns the others."""
+        for key, progress in [*self._started.items()]:
+            if not progress.pixels_left:
+                views = [Encoded(twin, progress.rows[twin]) for twin in progress.twins]
+                del self._started[key]
+                self._finish(key, sum(view.rows for view in views), Worker.gather_views, views)
+        return [each for each in pending if each.key in self._started]
 
     def _finish(self, key: str, size: int, method: Callable[..., None], source: object) -> None:
-        self.sizes[key] = size  # Even if it fails, some rank may have something to drop.
+        self.sizes[key] = size  # Even if the call fails, some rank may have something to drop.
         try:
             self._executor.call_all(method, key, source)
         except Exception as error:
@@ -119,16 +156,18 @@ class ViewDispatcher:
             raise ItemFailure(key) from error
 
 
-def _planned(item: Item) -> _Progress:
+def _twins(views: Sequence[View]) -> list[int]:
+    """For each view, the number of the first that is identical to it."""
     alike: dict[object, list[int]] = {}
     twins = []
-    for number, view in enumerate(item.views):
+    for number, view in enumerate(views):
         earlier = alike.setdefault(_likeness(view), [])
-        equal = (n for n in earlier if np.array_equal(item.views[n].pixels, view.pixels))
-        twins.append(next(equal, number))
+        twins.append(
+            next((n for n in earlier if np.array_equal(views[n].pixels, view.pixels)), number)
+        )
         if twins[-1] == number:
             earlier.append(number)
-    return _Progress(item, twins, sorted(set(twins), key=lambda n: (item.views[n].pixels.size, -n)))
+    return twins
 
 
 def _likeness(view: View) -> object:

@@ -18,14 +18,14 @@ from foveal.backends.ops import (
 
 
 @dataclass(frozen=True)
-class SplitByInputs:
+class SplitByInputs(Matrix):
     """Each rank's product is a part of the sum. Only the first rank has the bias."""
 
     own: Matrix
 
 
 @dataclass(frozen=True)
-class SplitByVocabulary:
+class SplitByVocabulary(Matrix):
     own: Matrix
     shares: Sequence[range]  # Of every rank.
 

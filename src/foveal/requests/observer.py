@@ -4,7 +4,7 @@ from foveal.outputs import FinishReason, RequestMetrics
 
 
 class Observer:
-    """Called on the engine's thread, so each method must be quick."""
+    """Each method is called on the engine's thread, and so must be quick."""
 
     def step(self, tokens: int) -> None: ...
 
@@ -13,9 +13,9 @@ class Observer:
     def token(self, gap: float | None) -> None:
         """`gap` is the time since the same choice's token before, if it had one."""
 
-    def guess(self, tokens: int, right: int) -> None: ...
+    def draft(self, tokens: int, accepted: int) -> None: ...
 
     def finish(
         self, reason: FinishReason, metrics: RequestMetrics, prompt_tokens: int, tokens: int
     ) -> None:
-        """Of one choice."""
+        """Is called once for each choice."""

@@ -1,4 +1,4 @@
-"""Guesses a sequence's next tokens from what followed its last few before."""
+"""Proposes draft tokens for a sequence from what followed its last few before."""
 
 import itertools
 from collections.abc import Sequence

@@ -15,9 +15,10 @@ from foveal.requests.proposer import NgramProposer
 from foveal.requests.rules import Rules
 from foveal.requests.sampler import Sampler
 from foveal.sampling_params import RequestOutputKind, SamplingParams
+from foveal.scheduler.kv_cache import blocks_for
 from foveal.scheduler.sequence import Sequence
+from foveal.worker.chunk import Chunk, ChunkResult, TokenScore
 from foveal.worker.embeddings import Embedded
-from foveal.worker.runner import Chunk, ChunkResult, TokenScore
 
 
 class Arrival(NamedTuple):
@@ -51,7 +52,9 @@ class Request:
         length = len(prompt.token_ids)
         eos_ids = frozenset[int]() if params.ignore_eos else rules.eos_ids
         stop_ids = eos_ids.union(params.stop_token_ids or ())
-        self._sampler = Sampler(params, arrival.seed, length, stop_ids, rules.bad_word_ids(params))
+        self._sampler = Sampler(
+            params, arrival.seed, prompt.token_ids, stop_ids, rules.bad_word_ids(params)
+        )
         max_tokens = min(params.max_tokens or rules.max_length, rules.max_length - length)
         start = rules.matcher(params, prompt.token_ids)
         self.choices = []
@@ -87,15 +90,14 @@ class Request:
         self._metrics.scheduled_ts = self._metrics.scheduled_ts or time.monotonic()
         sequence = choice.sequence
         start, end = sequence.num_computed, sequence.num_computed + count
-        chunk = Chunk(sequence.token_ids[start:end] + drafts, start, sequence.block_ids)
+        tables = [table[: blocks_for(end + len(drafts))] for table in sequence.tables]
+        chunk = Chunk(sequence.token_ids[start:end] + drafts, start, tables)
         if self.prompt.positions:
             chunk.positions = self.prompt.positions[start : end + len(drafts)]
         if start < len(self.prompt.token_ids):
             chunk.embeddings = self._embeddings(start, end)
         if end == len(sequence.token_ids):
-            ids = sequence.token_ids
-            histories = [ids, *(ids + drafts[: i + 1] for i in range(len(drafts)))]
-            chunk.draws = [self._sampler.draw(choice.index, history) for history in histories]
+            chunk.draws = self._sampler.draws(choice.index, sequence.token_ids, drafts)
             chunk.scored_ids = self._params.logprob_token_ids or []
             chunk.top_logprobs = 0 if chunk.scored_ids else self._params.logprobs
             chunk.allowed = choice.matcher.allowed() if choice.matcher else None
@@ -105,7 +107,7 @@ class Request:
         return chunk
 
     def accept(self, choice: Choice, chunk: Chunk, result: ChunkResult) -> int:
-        """Takes the drawn tokens up to the first that was not guessed. Returns how many were."""
+        """Takes tokens up to the first that differs from its draft. Returns the drafts kept."""
         if result.prompt_scores and self._prompt_logprobs:
             # After a preemption, this writes the same values over those that were there.
             self._prompt_logprobs[chunk.start + 1 :] = map(self._logprobs, result.prompt_scores)
@@ -117,19 +119,19 @@ class Request:
             self._num_cached_tokens = sequence.num_cached
         self._changed[choice.index] = choice
         drafts = chunk.token_ids[len(chunk.token_ids) - len(chunk.draws) + 1 :]
-        for right, token in enumerate(result.tokens):
+        for accepted, token in enumerate(result.tokens):
             if token < 0:
                 choice.finish("error")
             else:
-                score = result.scores.get(right)
+                score = result.scores.get(accepted)
                 choice.append(token, self._logprobs(score) if score else None)
                 self._count_token(choice)
-            if choice.finish_reason or drafts[right : right + 1] != [token]:
+            if choice.finish_reason or drafts[accepted : accepted + 1] != [token]:
                 break
         if drafts:
-            self.observer.guess(len(drafts), right)
+            self.observer.draft(len(drafts), accepted)
         self._count_end(choice)
-        return right
+        return accepted
 
     def abort(self, choice: Choice, reason: FinishReason) -> None:
         choice.finish(reason)

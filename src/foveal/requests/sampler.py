@@ -1,8 +1,11 @@
 """Turns a sequence's sampling parameters and history into the draw of its next token."""
 
+import copy
 import hashlib
-from collections import Counter
-from collections.abc import Collection, Sequence
+from array import array
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -10,6 +13,8 @@ from foveal.backends.ops import Draw, LogitEdits
 from foveal.sampling_params import SamplingParams
 
 MAX_BIAS = 100.0
+_IDS, _VALUES = np.empty(0, np.int32), np.empty(0, np.float32)
+NO_EDITS = LogitEdits(None, _IDS, _VALUES, _IDS, 1.0, _IDS, _VALUES)
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
@@ -18,60 +23,107 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
+class _History:
+    """The distinct tokens of one choice, kept up to date so that a step need not read them all."""
+
+    def __init__(self, prompt_ids: frozenset[int], length: int) -> None:
+        self._prompt_ids, self.length = prompt_ids, length
+        self.repeated = array("i", prompt_ids)  # The tokens of the prompt and of the output.
+        self.answered, self.counts = array("i"), array("i")  # The output's, and how often.
+        self._places: dict[int, int] = {}  # Each token's index in those two.
+
+    def extend(self, token_ids: Iterable[int]) -> None:
+        for token in token_ids:
+            if token not in self._places:
+                self._places[token] = len(self.answered)
+                self.answered.append(token)
+                self.counts.append(0)
+                if token not in self._prompt_ids:
+                    self.repeated.append(token)
+            self.counts[self._places[token]] += 1
+            self.length += 1
+
+    def copy(self) -> "_History":
+        twin = copy.copy(self)
+        twin.repeated, twin.answered, twin.counts = (
+            self.repeated[:],
+            self.answered[:],
+            self.counts[:],
+        )
+        twin._places = self._places.copy()
+        return twin
+
+
 class Sampler:
-    """Holds no state of its own: everything follows from the tokens so far."""
+    """A draw follows from the tokens so far, so asking for it again gives the same one."""
 
     def __init__(
         self,
         params: SamplingParams,
         seed: int,
-        prompt_length: int,
+        prompt_ids: list[int],
         stop_ids: Collection[int],
         bad_words: Sequence[list[int]],
     ) -> None:
-        self._params = params
+        self._params = p = params
         self._seed = seed
-        self._prompt_length = prompt_length
+        self._prompt_length = len(prompt_ids)
         self._stop_ids = stop_ids
         self._bad_words = bad_words
         allowed = params.allowed_token_ids
         self._allowed = None if allowed is None else np.unique(np.array(allowed, np.int32))
         biases = (params.logit_bias or {}).items()
         self._bias = {id_: min(max(bias, -MAX_BIAS), MAX_BIAS) for id_, bias in biases}
+        self._repeats = p.repetition_penalty != 1
+        self._counts = bool(p.frequency_penalty or p.presence_penalty)
+        distinct = frozenset(prompt_ids if self._repeats else ())
+        self._histories = defaultdict[int, _History](partial(_History, distinct, len(prompt_ids)))
 
-    def draw(self, choice: int, token_ids: list[int]) -> Draw:
+    def draws(self, choice: int, token_ids: list[int], drafts: list[int]) -> list[Draw]:
+        """The draw after the last token, and the one after each draft token."""
+        history = None
+        if self._repeats or self._counts:
+            history = self._histories[choice]
+            history.extend(token_ids[history.length :])
+        draws = [self._draw(choice, token_ids, history)]
+        if drafts:
+            token_ids, history = token_ids.copy(), history and history.copy()
+        for draft in drafts:
+            token_ids.append(draft)
+            if history:
+                history.extend([draft])
+            draws.append(self._draw(choice, token_ids, history))
+        return draws
+
+    def _draw(self, choice: int, token_ids: list[int], history: _History | None) -> Draw:
         p = self._params
         point = uniform(self._seed, choice, len(token_ids)) if p.temperature else 0.0
         top_k = min(max(p.top_k, 0), 2**31)
-        return Draw(p.temperature, p.min_p, top_k, p.top_p, point, self._edits(token_ids))
+        return Draw(p.temperature, p.min_p, top_k, p.top_p, point, self._edits(token_ids, history))
 
-    def _edits(self, token_ids: list[int]) -> LogitEdits | None:
-        p = self._params
-        too_short = len(token_ids) - self._prompt_length < p.min_tokens
-        repeats = p.repetition_penalty != 1
-        counts = bool(p.frequency_penalty or p.presence_penalty)
-        restricted = self._allowed is not None or self._bad_words or too_short
-        if not (restricted or self._bias or repeats or counts):
+    def _edits(self, token_ids: list[int], history: _History | None) -> LogitEdits | None:
+        p, answered = self._params, len(token_ids) - self._prompt_length
+        too_short = answered < p.min_tokens
+        if self._allowed is None and not (self._bad_words or too_short or self._bias or history):
             return None
-
-        output = token_ids[self._prompt_length :]
         banned = [
             word[-1]
             for word in self._bad_words
-            if len(word) == 1 or output[1 - len(word) :] == word[:-1]
+            if len(word) == 1
+            or (len(word) <= answered + 1 and token_ids[1 - len(word) :] == word[:-1])
         ]
         if too_short:
             banned += self._stop_ids
-        bias = self._bias | dict.fromkeys(banned, -np.inf)
-        seen = Counter(output if counts else ())
-        return LogitEdits(
-            allowed=self._allowed,
-            biased=np.fromiter(bias, np.int32),
-            bias=np.fromiter(bias.values(), np.float32),
-            repeated=np.fromiter(set(token_ids if repeats else ()), np.int32),
-            repetition_penalty=p.repetition_penalty,
-            penalized=np.fromiter(seen, np.int32),
-            penalty=np.fromiter(
-                (n * p.frequency_penalty + p.presence_penalty for n in seen.values()), np.float32
-            ),
-        )
+        edits = NO_EDITS._replace(allowed=self._allowed, repetition_penalty=p.repetition_penalty)
+        if bias := self._bias | dict.fromkeys(banned, -np.inf):
+            edits = edits._replace(
+                biased=np.fromiter(bias, np.int32), bias=np.fromiter(bias.values(), np.float32)
+            )
+        if history and self._repeats:
+            edits = edits._replace(repeated=np.array(history.repeated))
+        if history and self._counts:
+            penalty = np.array(history.counts) * float(p.frequency_penalty) + p.presence_penalty
+            edits = edits._replace(
+                penalized=np.array(history.answered), penalty=penalty.astype(np.float32)
+            )
+        return edits

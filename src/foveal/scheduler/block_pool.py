@@ -1,6 +1,7 @@
 """Hands out KV blocks by number, and remembers what the full ones hold."""
 
 from collections import OrderedDict
+from collections.abc import Hashable
 
 
 class BlockPool:
@@ -13,8 +14,8 @@ class BlockPool:
         self.untouched = 0
         self._empty: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
-        self._block_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._block_of: dict[Hashable, int] = {}
+        self._hash_of: dict[int, Hashable] = {}
 
     @property
     def free(self) -> int:
@@ -28,25 +29,28 @@ class BlockPool:
             self.untouched += 1
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
+            self.unpublish(block)
         self._users[block] = 1
         return block
 
-    def share(self, content: bytes) -> int | None:
-        """The block that holds this content, with one more user, if there is one."""
-        block = self._block_of.get(content)
-        if block is not None:
-            self._evictable.pop(block, None)
-            self._users[block] = self._users.get(block, 0) + 1
+    def share(self, content: Hashable) -> int:
+        """Adds a user to the block that holds this content, and returns it."""
+        block = self._block_of[content]
+        self._evictable.pop(block, None)
+        self._users[block] = self._users.get(block, 0) + 1
         return block
 
-    def holds(self, content: bytes) -> bool:
+    def holds(self, content: Hashable) -> bool:
         return content in self._block_of
 
-    def publish(self, block: int, content: bytes) -> None:
-        if content not in self._block_of:
-            self._block_of[content] = block
-            self._hash_of[block] = content
+    def publish(self, block: int, content: Hashable) -> bool:
+        """Returns False if another block holds that content already."""
+        if is_new := content not in self._block_of:
+            self._block_of[content], self._hash_of[block] = block, content
+        return is_new
+
+    def unpublish(self, block: int) -> None:
+        del self._block_of[self._hash_of.pop(block)]
 
     def release(self, block: int) -> None:
         self._users[block] -= 1

@@ -1,9 +1,11 @@
-"""Decides which images' embeddings are kept. The runner's encoder holds the embeddings."""
+"""Decides which images' embeddings are kept. The workers hold the embeddings themselves."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
 
 from foveal.scheduler.sequence import MediaRange
+
+SMALL_SHARE = 0.25
 
 
 @dataclass
@@ -13,41 +15,51 @@ class _Entry:
 
 
 class EncoderCache:
-    """Sizes count embeddings. An entry takes its room from the moment that it is asked for."""
+    """Sizes count embeddings. An entry takes its room from the moment that it is asked for.
+
+    Small items are pinned within a share of their own, so that large ones cannot keep them out.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
-        self._pinned_size = 0
-        self.pending: dict[str, MediaRange] = {}  # Not encoded yet, oldest first.
+        self._pinned_sizes = {False: 0, True: 0}  # By `is_small`.
+        self.pending: dict[str, MediaRange] = {}  # The items that are not encoded yet.
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # Least recently used first.
         self._dropped: list[str] = []
 
     def __contains__(self, key: str) -> bool:
         return key in self._entries
 
-    def pin(self, media_range: MediaRange) -> bool:
-        """Keeps the image's entry, or makes one. False if pinned entries leave no room."""
-        if media_range.key not in self._entries:
-            # An image larger than the whole cache still runs, alone.
-            if self._pinned_size and self._pinned_size + media_range.num_embeddings > self.capacity:
+    def is_small(self, item: MediaRange) -> bool:
+        return item.num_embeddings <= self.capacity * SMALL_SHARE / 4
+
+    def pin(self, item: MediaRange) -> bool:
+        """Keeps the item's entry, or makes one. Returns False if pinned entries leave no room."""
+        is_small, size = self.is_small(item), item.num_embeddings
+        if item.key not in self._entries:
+            pinned, share = (
+                self._pinned_sizes[is_small],
+                SMALL_SHARE if is_small else 1 - SMALL_SHARE,
+            )
+            if pinned and pinned + size > share * self.capacity:  # Alone, an item of any size runs.
                 return False
-            self._shrink_to(self.capacity - media_range.num_embeddings)
-            self._entries[media_range.key] = _Entry(media_range.num_embeddings)
-            self.size += media_range.num_embeddings
-            self.pending[media_range.key] = media_range
-        entry = self._entries[media_range.key]
-        self._pinned_size += 0 if entry.pins else entry.size
+            self._shrink_to(self.capacity - size)
+            self._entries[item.key] = _Entry(size)
+            self.size += size
+            self.pending[item.key] = item
+        entry = self._entries[item.key]
+        self._pinned_sizes[is_small] += 0 if entry.pins else size
         entry.pins += 1
         return True
 
-    def unpin(self, media_range: MediaRange) -> None:
-        entry = self._entries[media_range.key]
+    def unpin(self, item: MediaRange) -> None:
+        entry = self._entries[item.key]
         entry.pins -= 1
-        self._pinned_size -= 0 if entry.pins else entry.size
-        self._entries.move_to_end(media_range.key)
-        if not entry.pins and media_range.key in self.pending:
-            self._drop(media_range.key)
+        self._pinned_sizes[self.is_small(item)] -= 0 if entry.pins else entry.size
+        self._entries.move_to_end(item.key)
+        if not entry.pins and item.key in self.pending:
+            self._drop(item.key)
 
     def mark_encoded(self, key: str) -> None:
         del self.pending[key]
@@ -60,7 +72,7 @@ class EncoderCache:
         self._shrink_to(0)
 
     def _shrink_to(self, size: int) -> None:
-        while self.size > max(size, self._pinned_size):
+        while self.size > max(size, sum(self._pinned_sizes.values())):
             self._drop(next(key for key, entry in self._entries.items() if not entry.pins))
 
     def _drop(self, key: str) -> None:

@@ -4,10 +4,11 @@ import bisect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 from foveal.backends.ops import BLOCK_TOKENS
-from foveal.scheduler.block_pool import BlockPool
 from foveal.scheduler.encoder_cache import EncoderCache
+from foveal.scheduler.kv_cache import KVCacheManager, peak_blocks
 from foveal.scheduler.sequence import Sequence
 
 BY_ORDER = attrgetter("order")
@@ -22,25 +23,31 @@ class Capacity:
     blocks: int  # Enough for the longest sequence, so the first in line can always go on.
     embeddings: int
     caches_prefixes: bool = True
-    draft_rows: int = 0  # Guessed tokens may fill a step up to this size.
+    draft_rows: int = 0  # Draft tokens may fill a step up to this size.
+    windows: tuple[int, ...] = (0,)  # For each group of layers. 0 is full attention.
+
+
+class _Refusal(NamedTuple):
+    """Why the first waiting sequence was not admitted. Trying again costs its whole length."""
+
+    sequence: Sequence
+    blocks: int  # It needs this many free ones,
+    uncached: int | None  # or fewer once the prefix cache has its block of this index.
 
 
 class Scheduler:
     """Prefill and decode are the same thing here: a sequence has tokens that are not computed.
 
-    A running sequence holds blocks for all its tokens, so only a new output token can preempt.
+    A running sequence holds blocks for all its tokens, except in layers with a window.
     """
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self.pool = BlockPool(capacity.blocks)
-        self.images = EncoderCache(capacity.embeddings)
-        self.running: list[Sequence] = []
-        self.waiting: list[Sequence] = []
         self.preemptions = 0
-        self._images_full = False
+        self.restart([])
 
     def add(self, sequence: Sequence) -> None:
+        sequence.tables = [[] for _ in self.capacity.windows]
         bisect.insort(self.waiting, sequence, key=BY_ORDER)
 
     def remove(self, sequence: Sequence) -> None:
@@ -48,9 +55,10 @@ class Scheduler:
         self._release(sequence)
 
     def schedule(self, prefill_tokens: int | None = None) -> Batch:
-        """The caller must compute the batch before the next call, or else call `restart`."""
+        """The caller must then `complete` the batch, or else `roll_back`."""
+        self.kv.unwritten.clear()
         preempted = self._grow_running()
-        self._images_full = False
+        self._full_shares: set[bool] = set()  # Of the encoder cache, by `is_small`.
         batch: Batch = []
         # Every running sequence is owed one token, so a long prefill cannot starve a decode.
         spare = self.capacity.step_tokens - len(self.running)
@@ -63,75 +71,96 @@ class Scheduler:
         return batch
 
     def reserve(self, sequence: Sequence, drafts: int) -> int:
-        """Finds blocks for tokens that may follow its last, and returns for how many it could."""
-        blocks = len(sequence.block_ids) + self.pool.free
-        drafts = min(drafts, blocks * BLOCK_TOKENS - len(sequence.token_ids))
-        while len(sequence.block_ids) * BLOCK_TOKENS < len(sequence.token_ids) + drafts:
-            sequence.block_ids.append(self.pool.allocate())
-        return drafts
+        """Finds blocks for draft tokens after the sequence's last, and returns for how many."""
+        length = len(sequence.token_ids)
+        return self.kv.allocate(sequence, length + drafts) - length
 
     def confirm(self, sequence: Sequence, drafts: int) -> None:
-        """This many were right, and are among its tokens now."""
-        self._publish(sequence, sequence.num_computed, sequence.num_computed + drafts)
-        sequence.num_computed += drafts
+        """Counts the draft tokens that were accepted, and are among the sequence's tokens now."""
+        self._publish(sequence, sequence.num_computed + drafts)
+        self.complete([(sequence, drafts)])
 
     def complete(self, batch: Batch) -> None:
         for sequence, count in batch:
             sequence.num_computed += count
+            self.kv.slide(sequence)
             self._unpin(sequence, up_to=sequence.num_computed)
 
+    def roll_back(self) -> None:
+        """Takes back a batch that was not computed. Only what it would have written is lost."""
+        unwritten = self.kv.unwritten
+        for block in unwritten:
+            self.pool.unpublish(block)
+        for sequence in [*self.running]:
+            computed = sequence.num_computed // BLOCK_TOKENS
+            if any(not unwritten.isdisjoint(table[:computed]) for table in sequence.tables):
+                self.remove(sequence)
+                self.add(sequence)
+
     def restart(self, sequences: Iterable[Sequence]) -> None:
-        """Starts these from nothing. A step that failed half-way leaves no state to trust."""
-        self.running, self.waiting = [], sorted(sequences, key=BY_ORDER)
-        for sequence in self.waiting:
-            sequence.num_computed = sequence.num_cached = 0
-            sequence.block_ids, sequence.pinned = [], set()
-        self.pool = BlockPool(self.capacity.blocks)
-        self.images = EncoderCache(self.capacity.embeddings)
+        """Starts these from nothing, after a fault that leaves no state to trust."""
+        self.kv = KVCacheManager(self.capacity.blocks, self.capacity.windows)
+        self.pool, self.images = self.kv.pool, EncoderCache(self.capacity.embeddings)
+        self.running: list[Sequence] = []
+        self.waiting: list[Sequence] = []
+        self._refusal: _Refusal | None = None
+        for sequence in sequences:
+            sequence.num_computed, sequence.num_cached, sequence.pinned = 0, 0, set()
+            self.add(sequence)
 
     def _grow_running(self) -> bool:
-        """Gives every running sequence room for its newest token. True if any had to yield."""
+        """Gives every running sequence room for its next token. Returns whether any yielded."""
         before = self.preemptions
         for sequence in self.running:
-            while sequence.missing_blocks > self.pool.free:
+            while self.kv.allocate(sequence, sequence.num_computed + 1) == sequence.num_computed:
                 victim = self.running.pop()
                 self._release(victim)
                 self.add(victim)
                 self.preemptions += 1
                 if victim is sequence:
                     return True
-            self._allocate(sequence)
         return self.preemptions > before
 
     def _admit(self) -> Sequence | None:
         if not self.waiting or len(self.running) >= self.capacity.sequences:
             return None
-        sequence = self.waiting[0]
-        self._adopt_cached_blocks(sequence)
-        # A spare block for each running sequence keeps a newcomer from being preempted at once.
-        if sequence.missing_blocks + len(self.running) > self.pool.free:
-            self._release(sequence)
+        sequence, free, windows = self.waiting[0], self.pool.free, self.capacity.windows
+        # Spare blocks for each running sequence keep a newcomer from being preempted at once.
+        room = free - len(windows) * len(self.running)
+        refused, blocks, uncached = self._refusal or (None, 0, None)
+        has_grown = (
+            refused is sequence and uncached is not None and self.kv.holds(sequence, uncached)
+        )
+        if refused is sequence and room < blocks and not has_grown:
             return None
-        self._allocate(sequence)
+        self._adopt_cached_blocks(sequence)
+        length, index = len(sequence.token_ids), sequence.num_computed // BLOCK_TOKENS
+        further = peak_blocks(length, windows, self.capacity.step_tokens) - self.kv.held(sequence)
+        if (blocks := free - self.pool.free + further) > room:
+            may_grow = (index + 1) * BLOCK_TOKENS < length and not self.kv.holds(sequence, index)
+            self._release(sequence)
+            self._refusal = _Refusal(sequence, blocks, index if may_grow else None)
+            return None
+        self.kv.allocate(sequence, sequence.num_computed + 1)
         bisect.insort(self.running, self.waiting.pop(0), key=BY_ORDER)
+        self._refusal = None
         return sequence
 
     def _take(self, sequence: Sequence, budget: int, batch: Batch) -> int:
         """Adds as many of the sequence's tokens to the batch as can be computed now."""
         start = sequence.num_computed
         end = self._first_blocked(sequence, start + min(budget, sequence.num_pending))
-        if end <= start:
+        if end <= start or (end := self.kv.allocate(sequence, end)) == start:
             return 0
         batch.append((sequence, end - start))
         # A step stores all its keys and values before it reads any, so other sequences of this same
         # step can share these blocks.
-        self._publish(sequence, start, end)
+        self._publish(sequence, end)
         return end - start
 
-    def _publish(self, sequence: Sequence, start: int, end: int) -> None:
+    def _publish(self, sequence: Sequence, end: int) -> None:
         if self.capacity.caches_prefixes:
-            for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
-                self.pool.publish(sequence.block_ids[index], sequence.block_hash(index))
+            self.kv.publish(sequence, sequence.num_computed, end)
 
     def _first_blocked(self, sequence: Sequence, end: int) -> int:
         """Asks for the images before `end`, and returns where the first missing one starts."""
@@ -140,8 +169,9 @@ class Scheduler:
                 continue
             if media_range not in sequence.pinned:
                 # Once one image finds no room, later ones wait too, or it might never get any.
-                self._images_full = self._images_full or not self.images.pin(media_range)
-                if self._images_full:
+                share = self.images.is_small(media_range)
+                if share in self._full_shares or not self.images.pin(media_range):
+                    self._full_shares.add(share)
                     return media_range.start
                 sequence.pinned.add(media_range)
             if media_range.key in self.images.pending:
@@ -149,23 +179,16 @@ class Scheduler:
         return end
 
     def _adopt_cached_blocks(self, sequence: Sequence) -> None:
-        """Skips ahead through the prefix cache, but never past the last token and its logits."""
-        if not sequence.reads_cache:
+        if (
+            not (sequence.reads_cache and self.capacity.caches_prefixes)
+            or sequence.num_pending == 1
+        ):
             return
-        last = (len(sequence.token_ids) - 1) // BLOCK_TOKENS
-        for index in range(sequence.num_computed // BLOCK_TOKENS, last):
-            block = self.pool.share(sequence.block_hash(index))
-            if block is None:
-                break
-            for own in sequence.block_ids[index : index + 1]:
-                self.pool.release(own)
-            sequence.block_ids[index : index + 1] = [block]
-            sequence.num_cached += (index + 1) * BLOCK_TOKENS - sequence.num_computed
-            sequence.num_computed = (index + 1) * BLOCK_TOKENS
-        self._unpin(sequence, up_to=sequence.num_computed)
-
-    def _allocate(self, sequence: Sequence) -> None:
-        sequence.block_ids += [self.pool.allocate() for _ in range(sequence.missing_blocks)]
+        if (cached := self.kv.cached_tokens(sequence)) > sequence.num_computed:
+            self.kv.adopt(sequence, cached)
+            sequence.num_cached += cached - sequence.num_computed
+            sequence.num_computed = cached
+            self._unpin(sequence, up_to=cached)
 
     def _unpin(self, sequence: Sequence, up_to: int) -> None:
         for media_range in sequence.media if sequence.pinned else ():
@@ -174,8 +197,6 @@ class Scheduler:
                 self.images.unpin(media_range)
 
     def _release(self, sequence: Sequence) -> None:
-        # Back to front, so that a cached prefix is evicted from its end.
-        while sequence.block_ids:
-            self.pool.release(sequence.block_ids.pop())
+        self.kv.release(sequence)
         self._unpin(sequence, up_to=len(sequence.token_ids))
         sequence.num_computed = sequence.num_cached = 0

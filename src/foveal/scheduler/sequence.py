@@ -30,19 +30,15 @@ class Sequence:
     order: tuple[int, ...] = ()  # Lower goes first, and is preempted last.
     reads_cache: bool = True
 
-    num_computed: int = 0  # Tokens whose keys and values are in `block_ids`.
+    num_computed: int = 0  # Tokens whose keys and values are in its blocks.
     num_cached: int = 0  # Those of them that came from the prefix cache.
-    block_ids: list[int] = field(default_factory=list)
+    tables: list[list[int]] = field(default_factory=list)  # Its blocks, for each group of layers.
     pinned: set[MediaRange] = field(default_factory=set)
     _hashes: list[bytes] = field(default_factory=list)
 
     @property
     def num_pending(self) -> int:
         return len(self.token_ids) - self.num_computed
-
-    @property
-    def missing_blocks(self) -> int:
-        return -(-len(self.token_ids) // BLOCK_TOKENS) - len(self.block_ids)
 
     def block_hash(self, index: int) -> bytes:
         """Identifies a full block by all that its keys and values depend on."""

@@ -94,10 +94,10 @@ class _Events(Observer):
         if gap is not None:
             self._histograms["inter_token_latency_seconds"].observe(gap)
 
-    def guess(self, tokens: int, right: int) -> None:
+    def draft(self, tokens: int, accepted: int) -> None:
         self._counters["spec_decode_num_drafts"].inc()
         self._counters["spec_decode_num_draft_tokens"].inc(tokens)
-        self._counters["spec_decode_num_accepted_tokens"].inc(right)
+        self._counters["spec_decode_num_accepted_tokens"].inc(accepted)
 
     def finish(
         self, reason: FinishReason, metrics: RequestMetrics, prompt_tokens: int, tokens: int

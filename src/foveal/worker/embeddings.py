@@ -48,14 +48,14 @@ class Embedded(NamedTuple):
 class Embeddings:
     def __init__(self, place: Place, width: int, partners: Group | None = None) -> None:
         """`partners` are the ranks that encode the other views, if this one does not do all."""
-        self._place, self._width, self._partners = place, width, partners
+        self._place, self.width, self._partners = place, width, partners
         self._views: dict[str, dict[int, DeviceBuffer]] = {}
         self.items: dict[str, DeviceBuffer] = {}
 
     def keep_view(self, key: str, view: int, values: DeviceBuffer) -> None:
-        if values.shape[1] != self._width:
+        if values.shape[1] != self.width:
             raise ModelError(
-                f"the encoder's embeddings are {values.shape[1]} wide, and not {self._width}"
+                f"the encoder's embeddings are {values.shape[1]} wide, and not {self.width}"
             )
         self._views.setdefault(key, {})[view] = values
 
@@ -85,7 +85,7 @@ class Embeddings:
     def _stacked(self, parts: Sequence[tuple[DeviceBuffer | None, int]]) -> DeviceBuffer:
         if len(parts) == 1 and parts[0][0] is not None:
             return parts[0][0]
-        stacked, start = self._place.zeros(sum(rows for _, rows in parts), self._width), 0
+        stacked, start = self._place.zeros(sum(rows for _, rows in parts), self.width), 0
         for values, rows in parts:
             if values is not None:
                 stacked[start : start + rows] = values

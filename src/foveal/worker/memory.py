@@ -1,5 +1,6 @@
 """How memory is divided: the host's from shapes alone, and a GPU's after trial runs."""
 
+import bisect
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +8,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from foveal.backends.ops import BLOCK_TOKENS
 from foveal.errors import InputError, ModelError
 from foveal.options import EngineOptions
 from foveal.parallel.placement import Placement
@@ -28,11 +28,6 @@ DEFAULT_SHARE_OF_GPU = 0.92  # As in vLLM.
 GPU_HEADROOM = GIB // 2  # For kernels that load later, even if the whole GPU was asked for.
 
 
-class KVPlan(NamedTuple):
-    blocks: int
-    max_length: int
-
-
 class MediaNeeds(NamedTuple):
     items: Sequence[tuple[Outline, int]]  # Each costliest item's largest view, and its own bytes.
     item_cache_bytes: int
@@ -40,7 +35,7 @@ class MediaNeeds(NamedTuple):
 
 
 class MemoryBudget:
-    """Fixed before the weights are loaded."""
+    """The host's memory that is left to plan with. It is read before the weights are loaded."""
 
     _more_kv = "raise kv_cache_memory_bytes"
 
@@ -64,38 +59,39 @@ class MemoryBudget:
             )
         self._left -= size
 
-    def spend_if_ample(self, size: int) -> bool:
-        """For what only makes things faster."""
-        is_ample = size < self._left * AMPLE_SHARE
+    def spend_if_ample(self, size: int, kv_bytes: int = 0) -> bool:
+        """Spends on what only makes things faster, if that leaves plenty beside `kv_bytes`."""
+        kept = kv_bytes and max(kv_bytes, self._asked_kv_bytes() or 0)
+        is_ample = size < (self._left - kept) * AMPLE_SHARE
         self._left -= size * is_ample
         return is_ample
 
     @contextmanager
     def guard(self, purpose: str, remedy: str) -> Iterator[None]:
-        """Around work that may find less memory than was planned."""
+        """Explains an allocation that fails in spite of the plan."""
         yield
 
-    def media_bytes(self, tower: Tower, media: MediaNeeds) -> int:
+    def media_bytes(self, tower: Tower, media: MediaNeeds) -> tuple[int, int]:
+        """What the costliest item takes while it is encoded, and what the caches take."""
         largest = max(tower.memory_bytes(view) + size for view, size in media.items)
-        return largest + media.item_cache_bytes + media.embedding_cache_bytes
+        return largest, media.item_cache_bytes + media.embedding_cache_bytes
 
     def step_bytes(self, make_runner: Callable[[], Runner]) -> int:
         return make_runner().memory_bytes
 
     def recount(self) -> None:
-        """Once the weights are in, and before anything is set aside."""
+        """Is called once the weights are loaded, and before anything is set aside."""
 
-    def plan_kv(self, block_bytes: int, max_length: int) -> KVPlan:
-        needed = -(-max_length // BLOCK_TOKENS) * block_bytes
-        size = self._asked_kv_bytes()
+    def plan_kv(self, kv_bytes: Callable[[int], int], max_length: int) -> tuple[int, int]:
+        """Returns the cache's size and the context. `kv_bytes` tells what a context takes."""
+        needed, size = kv_bytes(max_length), self._asked_kv_bytes()
         # Some models claim a million tokens. Unless a size was asked for, they get what fits.
         unasked = self._options.max_model_len is None and not size
         if size:
             self.spend(size, "the KV cache", "Lower kv_cache_memory_bytes")
         else:
             size = self._usual_kv_bytes(needed)
-        blocks = size // block_bytes
-        fits = blocks * BLOCK_TOKENS
+        fits = bisect.bisect(range(1, max_length + 1), size, key=kv_bytes)
         if size < needed and not (fits and (unasked or self._options.max_model_len == "auto")):
             raise ModelError(
                 f"not enough memory: a context of {max_length} tokens needs {_gib(needed)} of KV "
@@ -106,13 +102,13 @@ class MemoryBudget:
             logger.warning(
                 f"max_model_len is {fits}, since {max_length} tokens do not fit in memory"
             )
-        return KVPlan(blocks, min(max_length, fits))
+        return size, fits
 
     def _asked_kv_bytes(self) -> int | None:
         return self._options.kv_cache_memory_bytes or _size_from_environment()
 
     def _usual_kv_bytes(self, needed: int) -> int:
-        """A ceiling: the host's memory is committed as blocks are first used."""
+        """This is only a ceiling: the host's memory is committed as blocks are first used."""
         if self._options.gpu_memory_utilization is not None:
             return self._left
         return min(max(DEFAULT_KV_BYTES, needed), int(self._left * DEFAULT_SHARE_OF_FREE))
@@ -133,8 +129,8 @@ class GpuBudget(MemoryBudget):
     def spend(self, size: int, purpose: str, remedy: str) -> None:
         super().spend(size, purpose, f"{remedy}; or {self._more_kv}")
 
-    def spend_if_ample(self, size: int) -> bool:
-        return False  # Only the CPU's kernels can use a second copy of a matrix.
+    def spend_if_ample(self, size: int, kv_bytes: int = 0) -> bool:
+        return False  # Only the CPU's kernels screen a head, or pause a view.
 
     @contextmanager
     def guard(self, purpose: str, remedy: str) -> Iterator[None]:
@@ -146,11 +142,11 @@ class GpuBudget(MemoryBudget):
                 "tensor_parallel_size. nvidia-smi shows what else is using it"
             ) from error
 
-    def media_bytes(self, tower: Tower, media: MediaNeeds) -> int:
+    def media_bytes(self, tower: Tower, media: MediaNeeds) -> tuple[int, int]:
         views = [] if self._options.skip_mm_profiling else [view for view, _ in media.items]
         peaks = [self._gpu.peak_bytes(partial(tower.rehearse, view)) for view in views]
         # An item's views are still there while they are being put together.
-        return max(peaks, default=0) + 2 * media.embedding_cache_bytes
+        return max(peaks, default=0), 2 * media.embedding_cache_bytes
 
     def step_bytes(self, make_runner: Callable[[], Runner]) -> int:
         return self._gpu.peak_bytes(lambda: make_runner().rehearse())

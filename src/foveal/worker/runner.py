@@ -1,16 +1,16 @@
 """One step of the decoder: many sequences' chunks in, their tokens and logprobs out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
-from foveal.backends.ops import BLOCK_TOKENS, Draw, Input, KVShape, Ops, Paging, Tensor
-from foveal.models.base import Decoder
+from foveal.backends.ops import BLOCK_TOKENS, Draw, Ops, Paging, Tensor
+from foveal.models.base import Model
 from foveal.parallel.shares import share
-from foveal.utils.arrays import Array, Indices
-from foveal.worker.embeddings import Embedded, Embeddings
+from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig, TokenScore
+from foveal.worker.embeddings import Embeddings
+from foveal.worker.inputs import StepInputs
+from foveal.worker.kv_layout import KVLayout
 
 # Prompt logprobs go through the head in slices of about this many logits.
 SLICE_LOGITS = 1 << 23
@@ -18,89 +18,17 @@ SLICE_LOGITS = 1 << 23
 SCREENED_ROWS = 4
 
 
-@dataclass(slots=True)
-class Chunk:
-    """The next tokens of one sequence."""
-
-    token_ids: list[int]
-    start: int
-    block_ids: list[int]
-    positions: Indices | None = None  # [token, axis], if they are not the tokens' indices.
-    embeddings: list[Embedded] = field(default_factory=list)
-    # How to draw the token after each of its last few, and how many logprobs to report. There is
-    # one draw if the chunk ends its sequence, and one more for each guessed token that follows.
-    draws: list[Draw] = field(default_factory=list)
-    top_logprobs: int | None = None
-    scored_ids: list[int] = field(default_factory=list)  # These get logprobs, however unlikely.
-    allowed: bytes | None = None  # A grammar's bit for each token. Logprobs are taken after it.
-    # For prompt logprobs: the token that follows each of the chunk's first tokens.
-    following_ids: list[int] = field(default_factory=list)
-    top_prompt_logprobs: int = 0
-
-    @property
-    def kept(self) -> int:
-        """How many of its last rows to finish. At least one, so that no op is empty."""
-        return len(self.token_ids) if self.following_ids else max(1, len(self.draws))
-
-    @property
-    def wants_only_the_largest(self) -> bool:
-        is_greedy = not any(draw.temperature or draw.edits for draw in self.draws)
-        return is_greedy and self.top_logprobs is None and self.allowed is None
-
-
-class TokenScore(NamedTuple):
-    token: int
-    logprob: float
-    rank: int
-    top: list[tuple[int, float]]
-    others: Sequence["TokenScore"] = ()  # Of the chunk's `scored_ids`.
-
-
-@dataclass(slots=True)
-class ChunkResult:
-    tokens: list[int] = field(default_factory=list)  # One a draw: -1 if none could be drawn.
-    scores: dict[int, TokenScore] = field(default_factory=dict)  # By the number of the draw.
-    prompt_scores: list[TokenScore] = field(default_factory=list)
-
-
-class RunnerConfig(NamedTuple):
-    step_tokens: int
-    sequences: int
-    length: int
-    blocks: int
-    draws: int
-    screens_head: bool = False
-
-
 class Runner:
     def __init__(
-        self,
-        ops: Ops,
-        decoder: Decoder,
-        kv_shape: KVShape,
-        limits: RunnerConfig,
-        embeddings: Embeddings,
+        self, ops: Ops, model: Model, layout: KVLayout, config: RunnerConfig, embeddings: Embeddings
     ) -> None:
-        self._ops = ops
-        self._decoder = decoder
-        self._limits = limits
-        self._embeddings = embeddings
-        self._screening = ops.screening() if limits.screens_head else None
-        self._logits_bytes = 4 * limits.draws * decoder.vocab_size
-        self._cache = ops.new_kv_cache(kv_shape, limits.blocks)
-        tokens, sequences = limits.step_tokens, limits.sequences
-        blocks = -(-limits.length // BLOCK_TOKENS)
-        self._step = ops.record(
-            self._forward,
-            Input((tokens,)),
-            Input((tokens, decoder.position_axes)),
-            Input((sequences, 4)),
-            Input((sequences * blocks,), per_row=blocks),
-            Input((tokens,), per_row=0),  # Padding would overwrite the first token's embedding.
-            Input((tokens, decoder.width), np.float32, per_row=0),
-            Input((tokens, 1)),
-            Input((limits.draws, 1)),
-        )
+        self._ops, self._decoder, self._declared = ops, model.decoder, model.inputs
+        self._layout, self._config = layout, config
+        self._screening = ops.screening() if config.screens_head else None
+        self._logits_bytes = 4 * config.draws * model.decoder.vocab_size
+        self._cache = ops.new_kv_cache(layout.shape, config.blocks + layout.null_blocks)
+        self._inputs = StepInputs(model.step_inputs, config, embeddings)
+        self._step = ops.record(self._forward, *self._inputs.specs.values())
 
     @property
     def memory_bytes(self) -> int:
@@ -112,18 +40,19 @@ class Runner:
 
     def rehearse(self) -> None:
         """Runs the costliest step, so that its memory can be measured. It spoils block 0."""
-        tokens, sequences, length = self._limits[:3]
+        tokens, sequences, length = self._config[:3]
         counts = [min(len(share(tokens, i, sequences)), length) for i in range(sequences)]
-        draws = [Draw(temperature=1, top_p=0.5)]
+        draws, groups = [Draw(temperature=1, top_p=0.5)], len(self._layout.windows)
         chunks = [
-            Chunk([0] * n, 0, [0] * -(-n // BLOCK_TOKENS), draws=draws, top_logprobs=1)
+            Chunk([0] * n, 0, [[0] * -(-n // BLOCK_TOKENS)] * groups, draws=draws, top_logprobs=1)
             for n in counts
         ]
         chunks[0].following_ids = chunks[0].token_ids
         self.run(chunks)
 
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        hidden, last = self._step(*self._inputs(chunks))
+        values = self._inputs.values(chunks)
+        hidden, last = self._step(*(values[name] for name in self._inputs.specs))
         results = [ChunkResult() for _ in chunks]
         if drawing := [(c, r) for c, r in zip(chunks, results, strict=True) for _ in c.draws]:
             self._sample(last, drawing)
@@ -134,57 +63,19 @@ class Runner:
             first_row += chunk.kept
         return results
 
-    def _forward(
-        self,
-        ops: Ops,
-        ids: Tensor,
-        positions: Tensor,
-        sequences: Tensor,
-        block_ids: Tensor,
-        image_rows: Tensor,
-        image_embeddings: Tensor,
-        kept_rows: Tensor,
-        last_rows: Tensor,  # Among those that are kept.
-    ) -> tuple[Tensor, Tensor]:
-        hidden = self._decoder.embed(ops, ids)
-        ops.scatter_rows(hidden, image_rows, image_embeddings)
-        paging = Paging(self._cache, sequences, block_ids)
-        hidden = self._decoder(ops, hidden, positions, paging, kept_rows)
-        return hidden, ops.gather_rows(hidden, last_rows)
-
-    def _inputs(self, chunks: Sequence[Chunk]) -> tuple[Array, ...]:
-        """The arguments of `_forward`."""
-        ids: list[int] = []
-        indices: list[int] = []
-        block_ids: list[int] = []
-        image_rows: list[int] = []
-        kept_rows: list[int] = []
-        last_rows: list[int] = []
-        sequences = []
-        for chunk in chunks:
-            first_row, end = len(ids), chunk.start + len(chunk.token_ids)
-            sequences.append((first_row, len(chunk.token_ids), end, len(block_ids)))
-            ids += chunk.token_ids
-            indices += range(chunk.start, end)
-            block_ids += chunk.block_ids
-            for embedded in chunk.embeddings:
-                image_rows += (embedded.rows + first_row).tolist()
-            kept_rows += range(len(ids) - chunk.kept, len(ids))
-            last_rows += range(len(kept_rows) - len(chunk.draws), len(kept_rows))
-        positions = np.array(indices, np.int32)[:, None].repeat(self._decoder.position_axes, 1)
-        for chunk, (first_row, count, _, _) in zip(chunks, sequences, strict=True):
-            if chunk.positions is not None:
-                positions[first_row : first_row + count] = chunk.positions
-        return (
-            np.array(ids, np.int32),
-            positions,
-            *(np.array(x, np.int32) for x in (sequences, block_ids, image_rows)),
-            self._embeddings.pick(each for chunk in chunks for each in chunk.embeddings),
-            *(np.array(x, np.int32).reshape(-1, 1) for x in (kept_rows, last_rows)),
-        )
+    def _forward(self, ops: Ops, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        step = dict(zip(self._inputs.specs, tensors, strict=True))
+        hidden = self._decoder.embed(ops, step["token_ids"])
+        ops.scatter_rows(hidden, step["image_rows"], step["image_embeddings"])
+        tables = [step[name] for name in self._inputs.tables]
+        layers = [(tables[group], place) for group, place in self._layout.places]
+        paging = Paging(self._cache, step["sequences"], tables[0], layers)
+        further = {name: step[name] for name in self._declared}
+        hidden = self._decoder(ops, hidden, step["positions"], paging, step["kept_rows"], **further)
+        return hidden, ops.gather_rows(hidden, step["sampled_rows"])
 
     def _sample(self, hidden: Tensor, drawing: list[tuple[Chunk, ChunkResult]]) -> None:
-        """Both have a row for each draw."""
+        """`hidden` has a row for each draw, and `drawing` an entry."""
         if winners := self._screen(hidden, [chunk for chunk, _ in drawing]):
             for (_, result), token in zip(drawing, winners, strict=True):
                 result.tokens.append(token)
@@ -196,7 +87,7 @@ class Runner:
             if row == len(draws):
                 draws += chunk.draws
         tokens = self._ops.sample(logits, draws)
-        wanted: dict[int, dict[int, int]] = {}  # By how many logprobs: from row to draw.
+        wanted: dict[int, dict[int, int]] = {}  # From a count of logprobs, to rows, to their draws.
         for row, (chunk, result) in enumerate(drawing):
             if chunk.top_logprobs is not None and tokens[row] >= 0:
                 wanted.setdefault(chunk.top_logprobs, {})[row] = len(result.tokens)

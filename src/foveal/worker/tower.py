@@ -1,8 +1,8 @@
-"""Runs a tower over one view at a time, a budget of FLOPs at a time."""
+"""Runs a tower on views, a budget of FLOPs at a time."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent import futures
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,6 +15,12 @@ from foveal.media.views import View
 # Cutting a larger view into patches would hold up the streams, so another thread does it.
 MAX_PIXELS_AT_ONCE = 1 << 21
 WAIT_SECONDS = 0.02
+PASSING_RATIO = 4  # A view can be paused for one that is at least this many times smaller.
+
+
+class ViewTask(NamedTuple):
+    key: str  # The item's.
+    view: int
 
 
 class Outline(NamedTuple):
@@ -33,17 +39,15 @@ class Outline(NamedTuple):
 
 class Advance(NamedTuple):
     flops: float = 0
-    embeddings: DeviceBuffer | None = None  # Once the view is finished.
+    embeddings: DeviceBuffer | None = None  # These come once the view is finished.
 
 
 class Tower:
     def __init__(self, ops: Ops, encode: Callable[[Ops, View], Tensor]) -> None:
         self._ops = ops
         self._encode = encode
-        self._aside = futures.ThreadPoolExecutor(1, "foveal-patches")
-        self._view: View | None = None
-        self._coming: futures.Future[Deferred] | None = None
-        self._job: Deferred | None = None
+        # A view that has begun is recorded, is being recorded on another thread, or waits for that.
+        self._begun: dict[ViewTask, Deferred | futures.Future[Deferred] | View] = {}
 
     def memory_bytes(self, outline: Outline) -> int:
         """What encoding such a view takes, found without running it."""
@@ -52,33 +56,33 @@ class Tower:
     def rehearse(self, outline: Outline) -> None:
         self._record(outline.blank()).advance(math.inf)
 
-    def begin(self, view: View | None) -> None:
-        """Gives up any view that it was working on."""
-        self._view, self._coming, self._job = view, None, None
-        if view and view.pixels.size > 3 * MAX_PIXELS_AT_ONCE:
-            self._coming = self._aside.submit(self._record, view)
+    def begin(self, task: ViewTask, view: View) -> None:
+        self._begun[task] = view
+        if view.pixels.size > 3 * MAX_PIXELS_AT_ONCE:
+            aside = futures.ThreadPoolExecutor(1, "foveal-patches")
+            self._begun[task] = aside.submit(self._record, view)
+            aside.shutdown(wait=False)
 
     def is_ready(self) -> bool:
         """Whether `advance` would start at once."""
-        return not self._coming or bool(futures.wait([self._coming], WAIT_SECONDS).done)
+        coming = [work for work in self._begun.values() if isinstance(work, futures.Future)]
+        return not futures.wait(coming, WAIT_SECONDS).not_done
 
-    def advance(self, flops: float) -> Advance:
-        if self._view is None:
-            return Advance()
-        job = self._job or (self._coming.result() if self._coming else self._record(self._view))
-        self._job, spent = job, job.advance(flops)
-        if not job.finished:
-            return Advance(spent)
-        self.begin(None)
-        return Advance(spent, job.result())
+    def drop(self, keys: Collection[str]) -> None:
+        self._begun = {task: work for task, work in self._begun.items() if task.key not in keys}
 
-    def advance_for(self, seconds: float, piece_flops: float) -> Advance:
-        deadline, spent = time.monotonic() + seconds, 0.0
-        while True:
-            advance = self.advance(piece_flops)
-            spent += advance.flops
-            if self._view is None or time.monotonic() > deadline:
-                return advance._replace(flops=spent)
+    def advance(self, task: ViewTask, flops: float, seconds: float = 0) -> Advance:
+        """Works for this many FLOPs, and does so again until `seconds` have passed."""
+        deadline, work = time.monotonic() + seconds, self._begun.pop(task)
+        if isinstance(work, View | futures.Future):
+            work = self._record(work) if isinstance(work, View) else work.result()
+        spent = work.advance(flops)
+        while seconds and not work.finished and time.monotonic() < deadline:
+            spent += work.advance(flops)
+        if work.finished:
+            return Advance(spent, work.result())
+        self._begun[task] = work
+        return Advance(spent)
 
     def _record(self, view: View) -> Deferred:
         return self._ops.defer(lambda ops: self._encode(ops, view))

@@ -3,23 +3,27 @@
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from foveal.backends.ops import Ops
+from foveal.layers.block import CacheSpec
 from foveal.media.views import View
 from foveal.models import FAMILIES
 from foveal.models.base import Family
 from foveal.options import EngineOptions
 from foveal.parallel.rank import Rank, portable
 from foveal.parallel.sharded_ops import sharded
+from foveal.scheduler.kv_cache import peak_blocks
 from foveal.utils.arrays import Floats
 from foveal.weights.source import Sharding
+from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig
 from foveal.worker.devices import open_gpu_ops, open_ops, thread_count
 from foveal.worker.embeddings import Embeddings, Encoded, Host, Place
+from foveal.worker.kv_layout import KVLayout
 from foveal.worker.loading import load_model, locate_model, open_checkpoint, read_config
 from foveal.worker.memory import GpuBudget, MediaNeeds, MemoryBudget
-from foveal.worker.runner import Chunk, ChunkResult, Runner, RunnerConfig
-from foveal.worker.tower import Tower
+from foveal.worker.runner import Runner
+from foveal.worker.tower import PASSING_RATIO, Tower, ViewTask
 
 # Ranks with towers of their own work by the clock, or each turn would wait for the slowest.
 TURN_SECONDS = 0.06
@@ -46,16 +50,9 @@ class ModelInfo(NamedTuple):
     threads: int
 
 
-class ViewTask(NamedTuple):
-    """A view of an item."""
-
-    key: str
-    view: int
-
-
 class ViewProgress(NamedTuple):
     flops: float = 0
-    rows: int | None = None  # Of its embeddings, once the view is finished.
+    rows: int | None = None  # The count of the view's embeddings, once it is finished.
     error: Exception | None = None
 
 
@@ -70,7 +67,7 @@ class Worker(Rank):
     def load(
         self, options: EngineOptions, folder: Path | None, families: Mapping[str, Family | str]
     ) -> ModelInfo:
-        """With no folder, it finds the model on its own host."""
+        """With no folder, the rank finds the model on its own host."""
         FAMILIES.update(families)
         own, place, self._budget = self._open_device(options)
         self._ops = ops = sharded(own, self.group)
@@ -81,8 +78,8 @@ class Worker(Rank):
         if self.group:
             sharding = Sharding(self.group.rank, self.group.size, self._splits_towers)
         model = load_model(family, config, checkpoint, ops, self._budget, options, sharding)
-        self._decoder = d = model.decoder
-        self._kv_shape = d.kv_shape._replace(kv_heads=sharding.kv_heads or d.kv_shape.kv_heads)
+        self._model, d = model, model.decoder
+        self._cache_specs = getattr(d, "cache_specs", None) or _full_attention(d, sharding)
         self._embeddings = Embeddings(place, d.width, None if self._splits_towers else self.group)
         if model.encode:
             self.tower = Tower(ops, model.encode)
@@ -94,56 +91,69 @@ class Worker(Rank):
     def weight_bytes(self) -> int:
         return self._weight_bytes
 
-    def plan(self, limits: RunnerConfig, media: MediaNeeds | None) -> RunnerConfig:
-        """The limits that fit, once the largest step and item have their memory."""
+    def plan(self, config: RunnerConfig, media: MediaNeeds | None) -> RunnerConfig:
+        """Returns what fits of `config`, once the largest step and item have their memory."""
         assert self._ops
-        budget = self._budget
-        self._decoder.set_max_length(self._ops, limits.length)
+        budget, decoder = self._budget, self._model.decoder
+        decoder.set_max_length(self._ops, config.length)
+        self._layout = layout = KVLayout.of(self._cache_specs, config.length)
+        config = config._replace(windows=layout.windows)
         with budget.guard(*MEDIA):
-            media_bytes = budget.media_bytes(self.tower, media) if media else 0
+            view_bytes, cache_bytes = budget.media_bytes(self.tower, media) if media else (0, 0)
         with budget.guard(*STEP):
-            step_bytes = budget.step_bytes(partial(self._new_runner, limits))
+            step_bytes = budget.step_bytes(partial(self._new_runner, config))
         budget.recount()
-        budget.spend(media_bytes, *MEDIA)
-        budget.spend(step_bytes, *STEP)
-        screen = (
-            self._decoder.vocab_size
-            * self._decoder.width
-            // (self.placement.size if self.placement else 1)
-        )
-        screens = limits.screens_head and budget.spend_if_ample(screen)
-        blocks, length = budget.plan_kv(self._ops.kv_block_bytes(self._kv_shape), limits.length)
-        return limits._replace(blocks=blocks, length=length, screens_head=screens)
+        budget.spend(view_bytes + cache_bytes, *MEDIA)
+        # A thread that draws a token works on up to three copies of its row of logits.
+        budget.spend(step_bytes + 12 * decoder.vocab_size * min(self._threads, config.draws), *STEP)
+        block_bytes = self._ops.kv_block_bytes(layout.shape)
 
-    def open(self, limits: RunnerConfig) -> None:
+        def kv_bytes(length: int) -> int:
+            blocks = peak_blocks(length, layout.windows, config.step_tokens)
+            return (blocks + layout.null_blocks) * block_bytes
+
+        ranks = self.placement.size if self.placement else 1
+        screens = config.screens_head and budget.spend_if_ample(
+            decoder.vocab_size * decoder.width // ranks
+        )
+        # Views that pass each other shrink geometrically, so this bounds their sum.
+        pauses = budget.spend_if_ample(view_bytes // (PASSING_RATIO - 1), kv_bytes(config.length))
+        size, length = budget.plan_kv(kv_bytes, config.length)
+        blocks = size // block_bytes - layout.null_blocks
+        return config._replace(
+            blocks=blocks, length=length, screens_head=screens, pauses_views=pauses
+        )
+
+    def open(self, config: RunnerConfig) -> None:
         with self._budget.guard(*CACHE):
-            self._runner = self._new_runner(limits)
+            self._runner = self._new_runner(config)
 
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         results = self._runner.run(chunks)
-        return results if self._is_first else []  # Every rank has the same.
+        return [] if self.group and self.group.rank else results  # Every rank has the same ones.
 
     def commit_block(self, block: int) -> int:
         return self._runner.commit_block(block)
 
-    def begin_view(self, task: ViewTask | None, view: View | None) -> None:
-        self._task = task
-        self.tower.begin(view)
+    def begin_view(self, task: ViewTask, view: View) -> None:
+        self.tower.begin(task, view)
 
-    def is_view_ready(self) -> bool:
+    def are_views_ready(self) -> bool:
         return self.tower.is_ready()
 
-    def advance_view(self, flops: float) -> ViewProgress:
+    def advance_view(self, task: ViewTask, flops: float) -> ViewProgress:
         try:
             if self.group and not self._splits_towers:
-                advance = self.tower.advance_for(TURN_SECONDS, PIECE_FLOPS * self._threads)
+                advance = self.tower.advance(task, PIECE_FLOPS * self._threads, TURN_SECONDS)
             else:
-                advance = self.tower.advance(flops)
-            if advance.embeddings is None or self._task is None:
+                advance = self.tower.advance(task, flops)
+            if advance.embeddings is None:
                 return ViewProgress(advance.flops)
-            self._embeddings.keep_view(*self._task, advance.embeddings)
+            self._embeddings.keep_view(*task, advance.embeddings)
             return ViewProgress(advance.flops, len(advance.embeddings))
-        except Exception as error:  # As a value, since the other ranks' views are not to blame.
+        except (
+            Exception
+        ) as error:  # This is returned, since the other ranks' views are not to blame.
             return ViewProgress(error=portable(error) if self.placement else error)
 
     def gather_views(self, key: str, views: Sequence[Encoded]) -> None:
@@ -155,19 +165,22 @@ class Worker(Rank):
     def read_embeddings(self, key: str) -> Floats:
         return self._embeddings.read(key)
 
-    def drop_embeddings(self, keys: Collection[str]) -> None:
+    def drop_items(self, keys: Collection[str]) -> None:
+        self.tower.drop(keys)
         self._embeddings.drop(keys)
 
     def _open_device(self, options: EngineOptions) -> tuple[Ops, Place, MemoryBudget]:
         if options.device != "cuda":
             return open_ops(options), Host(), MemoryBudget(options, self.placement)
         ops = open_gpu_ops(options, (self.placement.hardware.gpu if self.placement else None) or 0)
-        return ops, ops.gpu, GpuBudget(options, ops.gpu)
+        return cast(Ops, ops), ops.gpu, GpuBudget(options, ops.gpu)
 
-    def _new_runner(self, limits: RunnerConfig) -> Runner:
+    def _new_runner(self, config: RunnerConfig) -> Runner:
         assert self._ops
-        return Runner(self._ops, self._decoder, self._kv_shape, limits, self._embeddings)
+        return Runner(self._ops, self._model, self._layout, config, self._embeddings)
 
-    @property
-    def _is_first(self) -> bool:
-        return not (self.group and self.group.rank)
+
+def _full_attention(decoder: Any, sharding: Sharding) -> list[CacheSpec]:
+    """A plug-in's own decoder may give one `kv_shape` in the place of `cache_specs`."""
+    layers, kv_heads, head_dim = decoder.kv_shape
+    return [CacheSpec(sharding.kv_heads or kv_heads, head_dim)] * int(layers)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from weakref import WeakSet
 
 import numpy as np
@@ -25,7 +25,6 @@ from foveal.backends.ops import (
     Draw,
     Group,
     Input,
-    Ops,
     Paging,
     Part,
     Precision,
@@ -120,7 +119,7 @@ class CudaOps(TorchOps):
     def paged_attention(
         self, q: Value, k: Value, v: Value, paging: Paging, layer: int, scoring: Scoring
     ) -> Tensor:
-        angles = None
+        (paging, layer), angles = paging.of_layer(layer), None
         if isinstance(q, Waiting) and isinstance(k, Waiting) and q.angles is k.angles is not None:
             angles = q.angles
             q, k = q.x, k.x
@@ -173,7 +172,7 @@ class CudaOps(TorchOps):
 
         return GraphReplay(self.gpu, step, inputs, self._is_eager)
 
-    def defer(self, function: Callable[[Ops], Value]) -> "CudaDeferred":
+    def defer(self, function: Callable[[Any], Value]) -> "CudaDeferred":
         return CudaDeferred(self, partial(function, self))
 
     def _wait(self, value: Waiting) -> Waiting:

@@ -6,6 +6,7 @@ from typing import cast
 from foveal.backends.native import _kernels
 from foveal.backends.native.ops import NativeOps
 from foveal.backends.native.timing import TimedDevice
+from foveal.errors import ModelError
 from foveal.utils import checks
 
 __all__ = ["NativeOps", "chosen_isa", "open_device"]
@@ -20,6 +21,12 @@ def chosen_isa() -> str:
 
 
 def open_device(threads: int) -> _kernels.Device:
-    device = _kernels.Device(chosen_isa(), threads)
+    try:
+        device = _kernels.Device(chosen_isa(), threads)
+    except (RuntimeError, MemoryError) as error:
+        raise ModelError(
+            f"{threads} threads cannot be started: {error}. Lower num_threads, or raise the limits "
+            "on memory (ulimit -v) and on processes (ulimit -u, or a container's pids)"
+        ) from error
     is_timed = os.environ.get("FOVEAL_PROFILE", "0") not in ("", "0")
     return cast(_kernels.Device, TimedDevice(device)) if is_timed else device

@@ -1,6 +1,7 @@
 import enum
 from collections.abc import Callable, Sequence
 
+from foveal.backends.ops import Draw
 from foveal.utils.arrays import Array, Floats, Indices
 
 PANEL: int
@@ -140,9 +141,11 @@ class Device:
     def has_int8_gemm(self) -> bool: ...
     @property
     def progress(self) -> int: ...
-    def sample(
-        self, draws: Sequence[tuple[Floats, float, float, int, float, float]], /
-    ) -> list[int]: ...
+    @property
+    def scratch_bytes(self) -> int: ...
+    @property
+    def planned_scratch_bytes(self) -> int: ...
+    def sample(self, logits: Floats, draws: Sequence[Draw], /) -> list[int]: ...
     def score(
         self,
         logits: Floats,

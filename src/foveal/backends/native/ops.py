@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from foveal.backends.ops import (
     Group,
     Input,
     KVShape,
-    LogitEdits,
-    Ops,
     Paging,
     Part,
     Precision,
@@ -136,6 +134,7 @@ class NativeOps:
     def paged_attention(
         self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scoring: Scoring
     ) -> Tensor:
+        paging, layer = paging.of_layer(layer)
         cache, (scale, cap, window) = paging.cache, scoring
         blocks = cache.layers[layer], paging.sequences.array, paging.block_ids.array, cache.head_dim
         self._launch(self.device.store_kv(k.array, v.array, *blocks), k)
@@ -196,12 +195,7 @@ class NativeOps:
         return clear_winners(self._values(logits))
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return self.device.sample(
-            [
-                (_edited(row, d.edits), d.temperature, d.min_p, d.top_k, d.top_p, d.uniform)
-                for row, d in zip(self._values(logits), draws, strict=True)
-            ]
-        )
+        return self.device.sample(self._values(logits), draws)
 
     def score(self, logits: Tensor, rows: Indices, tokens: Indices, top: int) -> Scores:
         scores = Scores(
@@ -216,7 +210,7 @@ class NativeOps:
     def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> "Replay":
         return Replay(Recorder(self), function, inputs)
 
-    def defer(self, function: Callable[[Ops], Tensor]) -> "Deferred":
+    def defer(self, function: Callable[[Any], Tensor]) -> "Deferred":
         return Deferred(Recorder(self), function)
 
     def _multiply(
@@ -346,7 +340,7 @@ class Replay:
         self._recorder = recorder
         self._inputs = [recorder.new_input(spec, number) for number, spec in enumerate(inputs)]
         self._outputs = function(recorder, *self._inputs)
-        self.memory_bytes = recorder.buffers.total_bytes
+        self.memory_bytes = recorder.buffers.total_bytes + recorder.device.planned_scratch_bytes
 
     def __call__(self, *inputs: Array) -> Sequence[Tensor]:
         for buffer, values in zip(self._inputs, inputs, strict=True):
@@ -360,7 +354,7 @@ class Replay:
 
 
 class Deferred:
-    def __init__(self, recorder: Recorder, function: Callable[[Ops], Tensor]) -> None:
+    def __init__(self, recorder: Recorder, function: Callable[[Any], Tensor]) -> None:
         self._recorder = recorder
         self._output = function(recorder)
         self._partners = recorder.group  # Until they have agreed on where to pause.
@@ -384,18 +378,3 @@ class Deferred:
 
 def _array(x: Tensor | None) -> Array | None:
     return None if x is None else x.array
-
-
-def _edited(logits: Floats, edits: LogitEdits | None) -> Floats:
-    if edits is None:
-        return logits
-    if edits.allowed is None:
-        edited = logits.copy()
-    else:
-        edited = np.full_like(logits, -np.inf)
-        edited[edits.allowed] = logits[edits.allowed]
-    edited[edits.biased] += edits.bias
-    repeated, penalty = edited[edits.repeated], edits.repetition_penalty
-    edited[edits.repeated] = np.where(repeated > 0, repeated / penalty, repeated * penalty)
-    edited[edits.penalized] -= edits.penalty
-    return edited

@@ -19,7 +19,6 @@ from foveal.backends.ops import (
     Group,
     Input,
     KVShape,
-    Ops,
     Paging,
     Part,
     Precision,
@@ -84,9 +83,11 @@ class TorchOps:
 
     def new_kv_cache(self, shape: KVShape, blocks: int) -> Tensor:
         slots = blocks * BLOCK_TOKENS
-        return torch.empty(
+        cache = torch.empty(
             shape.layers, 2, slots, *shape[1:], dtype=self._dtype, device=self._device
         )
+        cache[:, :, -BLOCK_TOKENS:].zero_()
+        return cache
 
     def commit_kv_block(self, cache: Tensor, block: int) -> int:
         return 0
@@ -152,6 +153,7 @@ class TorchOps:
     def paged_attention(
         self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scoring: Scoring
     ) -> Tensor:
+        paging, layer = paging.of_layer(layer)
         keys, values = paging.cache[layer]
         q, k, v = (_heads(x, keys.shape[2]) for x in (q, k, v))
         sequences = []
@@ -219,7 +221,7 @@ class TorchOps:
     def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> Replay:
         return EagerReplay(self, function)
 
-    def defer(self, function: Callable[[Ops], Tensor]) -> Deferred:
+    def defer(self, function: Callable[[Any], Tensor]) -> Deferred:
         return EagerDeferred(self, function)
 
     def _load_part(self, part: Part) -> Tensor | quantized.QuantizedWeight:

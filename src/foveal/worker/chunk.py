@@ -1,0 +1,67 @@
+"""What an engine asks of a runner for one sequence, and what it gets back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from foveal.backends.ops import Draw
+from foveal.utils.arrays import Indices
+from foveal.worker.embeddings import Embedded
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The next tokens of one sequence."""
+
+    token_ids: list[int]
+    start: int
+    tables: list[list[int]]  # For each group of layers, the blocks up to the chunk's end.
+    positions: Indices | None = None  # [token, axis], if they are not the tokens' indices.
+    embeddings: list[Embedded] = field(default_factory=list)
+    # How to draw the token after each of its last few, and how many logprobs to report. There is
+    # one draw if the chunk ends its sequence, and one more for each draft token that follows.
+    draws: list[Draw] = field(default_factory=list)
+    top_logprobs: int | None = None
+    scored_ids: list[int] = field(default_factory=list)  # These get logprobs, however unlikely.
+    allowed: bytes | None = None  # A grammar's bit for each token. Logprobs are taken after it.
+    # For prompt logprobs: the token that follows each of the chunk's first tokens.
+    following_ids: list[int] = field(default_factory=list)
+    top_prompt_logprobs: int = 0
+
+    @property
+    def kept(self) -> int:
+        """How many of its last rows to finish. At least one, so that no op is empty."""
+        return len(self.token_ids) if self.following_ids else max(1, len(self.draws))
+
+    @property
+    def wants_only_the_largest(self) -> bool:
+        is_greedy = not any(draw.temperature or draw.edits for draw in self.draws)
+        return is_greedy and self.top_logprobs is None and self.allowed is None
+
+
+class TokenScore(NamedTuple):
+    token: int
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+    others: Sequence["TokenScore"] = ()  # The scores of the chunk's `scored_ids`.
+
+
+@dataclass(slots=True)
+class ChunkResult:
+    tokens: list[int] = field(default_factory=list)  # One a draw: -1 if none could be drawn.
+    scores: dict[int, TokenScore] = field(default_factory=dict)  # By the number of the draw.
+    prompt_scores: list[TokenScore] = field(default_factory=list)
+
+
+class RunnerConfig(NamedTuple):
+    """The sizes that a rank plans its memory for. Ranks agree on the least of each field."""
+
+    step_tokens: int
+    sequences: int
+    length: int
+    blocks: int
+    draws: int
+    windows: tuple[int, ...] = ()  # For each group of layers.
+    screens_head: bool = False
+    pauses_views: bool = False  # Whether there is memory for a small view beside a paused one.

@@ -1,0 +1,64 @@
+"""A step's inputs, by name: their largest shapes, and their values for some chunks."""
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+
+import numpy as np
+
+from foveal.backends.ops import BLOCK_TOKENS, NULL_BLOCK, DeviceBuffer, Input
+from foveal.errors import ModelError
+from foveal.models.base import TokenInput
+from foveal.utils.arrays import Array
+from foveal.worker.chunk import Chunk, RunnerConfig
+from foveal.worker.embeddings import Embeddings
+
+
+class StepInputs:
+    """The inputs that every model has, and then those that this one declares."""
+
+    def __init__(
+        self, declared: Mapping[str, TokenInput], config: RunnerConfig, embeddings: Embeddings
+    ) -> None:
+        self._declared, self._config, self._embeddings = declared, config, embeddings
+        tokens, blocks = config.step_tokens, -(-config.length // BLOCK_TOKENS)
+        self.tables = [f"block_table_{group}" for group in range(len(config.windows))]
+        self.specs = {
+            "token_ids": Input((tokens,)),
+            "sequences": Input((config.sequences, 4)),
+            **dict.fromkeys(self.tables, Input((config.sequences * blocks,), per_row=blocks)),
+            # These two are never padded, since padding would overwrite the first token's row.
+            "image_rows": Input((tokens,), per_row=0),
+            "image_embeddings": Input((tokens, embeddings.width), np.float32, per_row=0),
+            "kept_rows": Input((tokens, 1)),
+            "sampled_rows": Input((config.draws, 1)),  # These count among the kept rows.
+        }
+        if taken := declared.keys() & self.specs.keys():
+            raise ModelError(f"a model cannot declare the input {min(taken)}, which it has already")
+        self.specs |= {name: Input((tokens, d.width), d.dtype) for name, d in declared.items()}
+
+    def values(self, chunks: Sequence[Chunk]) -> dict[str, Array | DeviceBuffer]:
+        sequences: list[tuple[int, int, int, int]] = []
+        image_rows: list[int] = []
+        kept_rows: list[int] = []
+        sampled_rows: list[int] = []
+        rows = blocks = 0
+        for chunk in chunks:
+            count = len(chunk.token_ids)
+            sequences.append((rows, count, chunk.start + count, blocks))
+            for embedded in chunk.embeddings:
+                image_rows += (embedded.rows + rows).tolist()
+            rows, blocks = rows + count, blocks + len(chunk.tables[0])
+            kept_rows += range(rows - chunk.kept, rows)
+            sampled_rows += range(len(kept_rows) - len(chunk.draws), len(kept_rows))
+        tables = np.concatenate([chunk.tables for chunk in chunks], axis=1, dtype=np.int32)
+        tables[tables == NULL_BLOCK] = self._config.blocks  # The null block follows the pool's.
+        return {
+            "token_ids": np.fromiter(chain(*(chunk.token_ids for chunk in chunks)), np.int32),
+            "sequences": np.array(sequences, np.int32),
+            **dict(zip(self.tables, tables, strict=True)),
+            "image_rows": np.array(image_rows, np.int32),
+            "image_embeddings": self._embeddings.pick(chain(*(c.embeddings for c in chunks))),
+            "kept_rows": np.array(kept_rows, np.int32).reshape(-1, 1),
+            "sampled_rows": np.array(sampled_rows, np.int32).reshape(-1, 1),
+            **{name: declared.values(chunks) for name, declared in self._declared.items()},
+        }
