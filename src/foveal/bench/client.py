@@ -1,26 +1,28 @@
-"""The HTTP side of `bench serve`."""
+"""The requests that `bench serve` makes."""
 
+import asyncio
 import contextlib
-import errno
-import ipaddress
 import json
 import time
-import urllib.request
-from collections.abc import AsyncIterator, Mapping
+import zlib
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
-import aiohttp
+import h11
 
-from foveal.bench.reply import Reply, StreamError, StreamReader, error_message, printable
+from foveal import __version__
+from foveal.bench.connections import ConnectionPool
+from foveal.bench.reply import Reply, StreamError, StreamReader, printable
 from foveal.bench.spool import SpooledBody
 from foveal.utils.host import allow_many_files
 
 TIMEOUT_SECONDS = 6 * 3600  # A request may queue behind all the others.
-MAX_ERROR_BYTES = 64 << 10
-# A compressor would hold chunks back.
-HEADERS = {"content-type": "application/json", "accept-encoding": "identity"}
-FAILURES = (StreamError, aiohttp.ClientError, OSError, ValueError)
+HEADERS = {
+    "user-agent": f"foveal/{__version__}",
+    "accept": "*/*",
+    "accept-encoding": "identity",  # A compressor would hold chunks back.
+    "content-type": "application/json",
+}
 
 
 @dataclass(frozen=True)
@@ -32,77 +34,50 @@ class Server:
 
 
 class Client:
-    def __init__(self, server: Server, session: aiohttp.ClientSession) -> None:
-        self._server = server
-        self._session = session
+    def __init__(self, server: Server) -> None:
+        allow_many_files()
+        self._endpoint = server.endpoint
+        self._pool = ConnectionPool(
+            server.base_url, {**HEADERS, **server.headers}, not server.verify_tls
+        )
 
     async def send(self, body: SpooledBody, origin: float) -> Reply:
-        """Its times count from `origin`, on `time.perf_counter`. A failure is a reply too."""
-        url = self._server.base_url + self._server.endpoint
-        headers = {"content-length": str(body.size)}
+        """The reply's times count from `origin`, a `perf_counter`. A failure is a reply too."""
         reply = Reply(start=time.perf_counter() - origin)
         reader = StreamReader(reply)
         try:
-            async with self._session.post(
-                url, data=body.pieces(), headers=headers, allow_redirects=False
-            ) as response:
-                await _require_ok(response)
-                async for received in response.content.iter_any():
-                    reader.feed(received, time.perf_counter() - origin)
+            await self._request(
+                self._endpoint, body, lambda data: reader.feed(data, time.perf_counter() - origin)
+            )
             reader.close(time.perf_counter() - origin)
-        except FAILURES as error:
-            reply.error = _cause(error)
+        except StreamError as error:
+            reply.error = printable(str(error))
         return reply
 
     async def first_model(self) -> tuple[str, str]:
-        """The name that it is served under, and the one that it was loaded from."""
-        url = f"{self._server.base_url}/v1/models"
+        """The name that the server's first model is served under, and its checkpoint's name."""
+        text = bytearray()
+        await self._request("/v1/models", None, text.extend)
         try:
-            async with self._session.get(url, allow_redirects=False) as response:
-                await _require_ok(response)
-                card = json.loads(await response.read())["data"][0]
+            card = json.loads(text)["data"][0]
             return str(card["id"]), str(card.get("root") or card["id"])
-        except (json.JSONDecodeError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError):
             raise StreamError("/v1/models lists no model; name one with --model") from None
-        except FAILURES as error:
-            raise StreamError(_cause(error)) from error
+
+    def close(self) -> None:
+        self._pool.close()
+
+    async def _request(
+        self, path: str, body: SpooledBody | None, on_data: Callable[[bytes], object]
+    ) -> None:
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                await self._pool.request(path, body, on_data)
+        except (StreamError, h11.ProtocolError, zlib.error, OSError, ValueError) as error:
+            raise StreamError(printable(str(error)) or type(error).__name__) from error
 
 
 @contextlib.asynccontextmanager
 async def connect(server: Server) -> AsyncIterator[Client]:
-    """With as many connections as there are requests in flight."""
-    allow_many_files()
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, ssl=server.verify_tls),
-        headers={**HEADERS, **server.headers},
-        proxy=proxy_for(server.base_url),
-        timeout=aiohttp.ClientTimeout(total=TIMEOUT_SECONDS),
-    ) as session:
-        yield Client(server, session)
-
-
-def proxy_for(url: str) -> str | None:
-    """The environment's proxy, but never for this machine."""
-    parts = urlsplit(url)
-    host = parts.hostname or ""
-    try:
-        address = ipaddress.ip_address(host)
-        is_local = address.is_loopback or address.is_unspecified
-    except ValueError:
-        is_local = host.rstrip(".").rpartition(".")[2] == "localhost"
-    if is_local or urllib.request.proxy_bypass(host):
-        return None
-    return urllib.request.getproxies().get(parts.scheme)
-
-
-async def _require_ok(response: aiohttp.ClientResponse) -> None:
-    if response.status != 200:
-        message = error_message(await response.content.read(MAX_ERROR_BYTES)) or response.reason
-        raise StreamError(f"{response.url.path} answered {response.status}: {message}")
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, aiohttp.ClientConnectorError) and error.errno == errno.ECONNREFUSED:
-        remedy = "start the server, or give its --port or --base-url"
-        return f"nothing listens on {error.host}:{error.port}; {remedy}"
-    return printable(str(error)) or type(error).__name__
+    with contextlib.closing(Client(server)) as client:
+        yield client

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,8 +17,8 @@ class SpooledBody(NamedTuple):
     offset: int
     size: int
 
-    async def pieces(self) -> AsyncIterator[bytes]:
-        """Small, so that a thousand uploads at once need little memory."""
+    def pieces(self) -> Iterator[bytes]:
+        """The pieces are small, so that a thousand uploads at once need little memory."""
         end = self.offset + self.size
         for start in range(self.offset, end, PIECE_BYTES):
             yield os.pread(self.descriptor, min(PIECE_BYTES, end - start), start)
