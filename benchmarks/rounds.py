@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
-from foveal.bench.client import Server, connect
+from foveal.bench.client import Client
 from foveal.bench.datasets.sample import data_url
+from foveal.bench.options import Server
 from foveal.bench.reply import Reply
 from foveal.bench.spool import SpooledBody, spooled
 from foveal.bench.traffic import send_all
@@ -56,11 +57,12 @@ def send(
     server: ServerProcess, requests: Sequence[Request], tokens: int, at_once: int, timeout: float
 ) -> tuple[list[Reply], float]:
     """The replies, which all succeeded, and the seconds that they took together."""
-    endpoint = "/v1/chat/completions" if requests[0].jpegs else "/v1/completions"
+    target = Server(backend="openai-chat" if requests[0].jpegs else "openai", base_url=server.url)
 
     async def exchange(bodies: Sequence[SpooledBody]) -> tuple[list[Reply], float]:
-        async with asyncio.timeout(timeout), connect(Server(server.url, endpoint, {})) as client:
-            return await send_all(client, bodies, [0] * len(bodies), at_once, lambda: None)
+        with Client(target) as client:
+            sending = send_all(client, bodies, [0] * len(bodies), at_once, lambda: None)
+            return await asyncio.wait_for(sending, timeout)
 
     with spooled(_body(request, tokens) for request in requests) as bodies, server.running():
         try:

@@ -15,7 +15,8 @@ import threading
 import pytest
 
 from foveal.bench import connections
-from foveal.bench.client import Server, connect
+from foveal.bench.client import Client
+from foveal.bench.options import Server
 from foveal.bench.spool import spooled
 
 EVENTS = b'data: {"choices": [{"text": "hi"}]}\n\ndata: [DONE]\n\n'
@@ -57,7 +58,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def start():
+def start(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+
     def start(tls=None):
         server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
         server.seen, server.answer, server.finished = [], WHOLE, threading.Event()
@@ -92,12 +95,13 @@ def outcomes(url, count=1, size=1, pause=0, insecure=False):
     """The error, or else the text, of each of some requests that are sent one after another."""
 
     async def send(bodies):
-        server = Server(url, "/v1/completions", {}, not insecure)
-        async with asyncio.timeout(20), connect(server) as client:
+        with Client(Server(base_url=url, insecure=insecure)) as client:
             return [await asyncio.sleep(pause, await client.send(body, 0)) for body in bodies]
 
     with spooled([{"prompt": "x" * size}] * count) as bodies:
-        return [reply.error or reply.text for reply in asyncio.run(send(bodies))]
+        return [
+            reply.error or reply.text for reply in asyncio.run(asyncio.wait_for(send(bodies), 20))
+        ]
 
 
 @pytest.mark.parametrize(

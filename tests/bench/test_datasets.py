@@ -36,7 +36,7 @@ def test_a_random_prompt_has_its_length_and_no_special_token(tokenizer, tmp_path
         pieces = sentencepiece_tokenizer(["<s>", "</s>"], marks_start=kind == "llama")
         save_tokenizer(tmp_path, pieces, adds_bos=True, bos_token="<s>")
         tokenizer = load_tokenizer(tmp_path)
-    samples = list(islice(RandomText(50, prefix_len=20).samples(tokenizer, chat, 0), 30))
+    samples = list(islice(RandomText(50, random_prefix_len=20).samples(tokenizer, chat, 0), 30))
     # A server adds BOS to a completion's prompt.
     assert {len(tokenizer.encode(sample.prompt, not chat)) for sample in samples} == {70}
     ids = [tokenizer.encode(sample.prompt, False) for sample in samples]
@@ -46,7 +46,7 @@ def test_a_random_prompt_has_its_length_and_no_special_token(tokenizer, tmp_path
 
 
 def test_lengths_cover_their_range_and_follow_the_seed(take, tokenizer):
-    dataset = RandomText(10, 100, range_ratio=0.07)
+    dataset = RandomText(10, 100, random_range_ratio=0.07)
     samples = take(dataset, 200)
     assert {len(tokenizer.encode(sample.prompt)) for sample in samples} == {9, 10, 11}
     assert {sample.output_tokens for sample in samples} == set(range(93, 108))

@@ -173,7 +173,7 @@ def test_trials_wait_for_the_server_and_are_not_measured(server, measure):
 def test_flags_reach_the_request(server, measure, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "secret")
     measure(
-        "--num_prompts 1 --header X-A=1=2 X-B=3 --temperature 0 --top-k 5 "
+        "--num_prompts 1 --header X-A=1=2 X-B=0 --header X-B=3 --temperature 0 --top-k 5 "
         """--extra-body '{"seed": 1}' --extra-body.priority 2"""
     )
     [request] = server.requests
@@ -312,6 +312,9 @@ MM = "--backend openai-chat --dataset-name random-mm"
         ("--goodput itl:5", "does not support 'itl'"),
         ("--goodput ttft:fast", "'fast' where a number belongs"),
         ("--header 'a b=c'", "HTTP does not allow"),
+        ("--header a", "--header takes pairs of the form NAME=VALUE"),
+        ("--input-len 0", "--random-input-len must be at least 1"),
+        ("--temperature nan", "--temperature must be a finite number"),
         ("--metadata completed=1", "cannot set completed"),
         ("--base-url nowhere", "cannot be combined"),
         ("--result-filename .", "cannot be written"),

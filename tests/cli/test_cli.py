@@ -2,6 +2,8 @@
 
 import io
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -112,6 +114,9 @@ def test_vllm_s_spellings(words, options):
         ("chat m --temprature 1 x", 2, "--temprature is not a flag; did you mean --temperature?"),
         ("chat m what is this", 2, "'is' has no place; put the question in quotes"),
         ("bench serve --num_prompt=1", 2, "did you mean --num-prompts?"),
+        ("serve m --trust-remot-code", 2, "did you mean --trust-remote-code?"),  # Not in --help.
+        ("batch m i -o o --retry-error", 2, "did you mean --retry-errors?"),
+        ("bench serve --help", 0, r"--random-input-len.*--input-len N [^(]*\(default: 1024\)"),
         ("serve --api-key key m", 2, "MODEL is missing; put it before the flags"),
         ("serve --help", 0, r"--no-public-media-only [^(]*\(default: on\)"),
         ("bench latency --help", 0, r"--no-enable-prefix-caching [^(]*\(default: off\)"),
@@ -122,6 +127,14 @@ def test_help_and_slips_in_a_command(capsys, words, status, shown):
         main(words.split())
     assert raised.value.code == status
     assert re.search(shown, " ".join("".join(capsys.readouterr()).split()))
+
+
+def test_a_benchmark_s_flags_are_read_without_heavy_modules():
+    script = (
+        "import sys; sys.modules.update(numpy=None, PIL=None, h11=None, tokenizers=None);"
+        "from foveal.cli import main; main(['bench', 'serve', '--help'])"
+    )
+    assert b"--goodput KEY:VALUE" in subprocess.check_output([sys.executable, "-c", script])
 
 
 def test_an_answer_is_printed_in_any_locale(run, vlm, monkeypatch):

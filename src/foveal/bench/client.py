@@ -1,17 +1,16 @@
 """The requests that `bench serve` makes."""
 
 import asyncio
-import contextlib
 import json
 import time
 import zlib
-from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import h11
 
 from foveal import __version__
 from foveal.bench.connections import ConnectionPool
+from foveal.bench.options import Server
 from foveal.bench.reply import Reply, StreamError, StreamReader, printable
 from foveal.bench.spool import SpooledBody
 from foveal.utils.host import allow_many_files
@@ -25,21 +24,11 @@ HEADERS = {
 }
 
 
-@dataclass(frozen=True)
-class Server:
-    base_url: str
-    endpoint: str
-    headers: Mapping[str, str]  # Their names are in lower case.
-    verify_tls: bool = True
-
-
 class Client:
     def __init__(self, server: Server) -> None:
         allow_many_files()
         self._endpoint = server.endpoint
-        self._pool = ConnectionPool(
-            server.base_url, {**HEADERS, **server.headers}, not server.verify_tls
-        )
+        self._pool = ConnectionPool(server.base_url, HEADERS | server.header, server.insecure)
 
     async def send(self, body: SpooledBody, origin: float) -> Reply:
         """The reply's times count from `origin`, a `perf_counter`. A failure is a reply too."""
@@ -64,7 +53,10 @@ class Client:
         except (ValueError, LookupError, TypeError):
             raise StreamError("/v1/models lists no model; name one with --model") from None
 
-    def close(self) -> None:
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._pool.close()
 
     async def _request(
@@ -75,9 +67,3 @@ class Client:
                 await self._pool.request(path, body, on_data)
         except (StreamError, h11.ProtocolError, zlib.error, OSError, ValueError) as error:
             raise StreamError(printable(str(error)) or type(error).__name__) from error
-
-
-@contextlib.asynccontextmanager
-async def connect(server: Server) -> AsyncIterator[Client]:
-    with contextlib.closing(Client(server)) as client:
-        yield client

@@ -36,7 +36,7 @@ class Connection:
         self, method: str, target: str, headers: Mapping[str, str], body: SpooledBody | None = None
     ) -> None:
         try:
-            encoded = [(name, value.encode()) for name, value in headers.items()]
+            encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
             self._write(h11.Request(method=method, target=target, headers=encoded))
             for piece in body.pieces() if body else ():
                 await self.writer.drain()

@@ -11,6 +11,7 @@ from tqdm import trange
 
 from foveal.bench.datasets.sample import Sample
 from foveal.bench.datasets.words import Words
+from foveal.bench.options import Latency
 from foveal.errors import InputError
 from foveal.llm import LLM
 from foveal.outputs import RequestOutput
@@ -19,15 +20,10 @@ from foveal.sampling_params import SamplingParams
 PERCENTILES = (10, 25, 50, 75, 90, 99)
 
 
-def random_batch(llm: LLM, size: int, length: int, seed: int) -> list[list[int]]:
+def measure_latency(llm: LLM, flags: Latency, params: SamplingParams, seed: int) -> dict[str, Any]:
+    """A latency is the whole batch's, from its submission to its last token."""
     words = Words(llm.get_tokenizer(), np.random.default_rng(seed))
-    return [words.draw(length) for _ in range(size)]
-
-
-def measure_latency(
-    llm: LLM, batch: Sequence[list[int]], params: SamplingParams, warmups: int, iterations: int
-) -> dict[str, Any]:
-    """Of the whole batch, from its submission to its last token."""
+    batch = [words.draw(flags.input_len) for _ in range(flags.batch_size)]
 
     def run() -> float:
         start = time.perf_counter()
@@ -37,9 +33,9 @@ def measure_latency(
             raise InputError(f"{cut}; --input-len plus --output-len must fit in max_model_len")
         return elapsed
 
-    for _ in trange(warmups, desc="Warm-ups", disable=not warmups):
+    for _ in trange(flags.num_iters_warmup, desc="Warm-ups", disable=not flags.num_iters_warmup):
         run()
-    latencies = [run() for _ in trange(iterations, desc="Iterations")]
+    latencies = [run() for _ in trange(flags.num_iters, desc="Iterations")]
     return {
         "avg_latency": float(np.mean(latencies)),
         "std_latency": float(np.std(latencies)),

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +14,30 @@ FORMAT_VERSION = 1
 
 
 class ResultFile:
-    """Made before the run, so that a path that cannot be written wastes no run."""
+    """A path is tried before the run, so that a bad one wastes no run. None saves nothing."""
 
-    def __init__(self, path: Path, append: bool = False) -> None:
-        self.path, self._append = Path(os.path.expanduser(path)), append
-        try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            existed = os.path.lexists(self.path)
-            self.path.open("a").close()
-            if not existed:
-                self.path.unlink()
-        except OSError as error:
-            raise self._unwritable(error) from error
+    def __init__(self, path: Path | None, append: bool = False) -> None:
+        self.path, self._append = path, append
+        if path:
+            with _writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                existed = os.path.lexists(path)
+                path.open("a").close()
+                if not existed:
+                    path.unlink()
 
     def save(self, result: Mapping[str, Any]) -> None:
-        line = json.dumps({"format_version": FORMAT_VERSION, **result}, allow_nan=False) + "\n"
-        try:
-            # vLLM leaves its last line open.
-            kept = self.path.read_bytes() if self._append and self.path.is_file() else b""
-            with self.path.open("a" if self._append else "w") as file:
+        if path := self.path:
+            line = json.dumps({"format_version": FORMAT_VERSION, **result}, allow_nan=False) + "\n"
+            with _writing(path), path.open("a" if self._append else "w") as file:
+                # vLLM leaves its last line open.
+                kept = path.read_bytes() if self._append and path.is_file() else b""
                 file.write(line if kept[-1:] in b"\n" else "\n" + line)
-        except OSError as error:
-            raise self._unwritable(error) from error
 
-    def _unwritable(self, error: OSError) -> InputError:
-        return InputError(f"{self.path} cannot be written: {error.strerror}")
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}") from error

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import math
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,40 +11,16 @@ from typing import Any
 
 from tqdm import tqdm
 
-from foveal.bench.client import Client, Server, connect
+from foveal.bench.client import Client
 from foveal.bench.datasets.sample import Sample
+from foveal.bench.options import Load, Server
 from foveal.bench.reply import Reply, StreamError
 from foveal.bench.spool import SpooledBody, spooled
 from foveal.bench.traffic import arrival_times, send_all, when_ready
 from foveal.errors import FovealError
 from foveal.prompts.tokenizer import Tokenizer
-from foveal.utils import checks
 
 MAX_CAUSES_SHOWN = 5
-
-
-@dataclass
-class Load:
-    """Each field is a flag."""
-
-    num_prompts: int
-    request_rate: float
-    burstiness: float
-    max_concurrency: int | None
-    num_warmups: int
-    ready_check_timeout_sec: float
-    seed: int
-
-    def __post_init__(self) -> None:
-        checks.integer("--num-prompts", self.num_prompts, low=1)
-        checks.integer("--num-warmups", self.num_warmups, low=0)
-        checks.integer("--seed", self.seed, low=0)
-        checks.number("--ready-check-timeout-sec", self.ready_check_timeout_sec, low=0)
-        if self.max_concurrency is not None:
-            checks.integer("--max-concurrency", self.max_concurrency, low=1)
-        for flag, value in ("--request-rate", self.request_rate), ("--burstiness", self.burstiness):
-            if value != math.inf:
-                checks.positive(flag, value)
 
 
 @dataclass
@@ -53,7 +28,6 @@ class Benchmark:
     server: Server
     load: Load
     tokenizer: Tokenizer
-    chat: bool
     fields: Mapping[str, Any]  # Of every request.
     show_progress: bool
 
@@ -76,7 +50,7 @@ class Benchmark:
         return replies, duration
 
     def _request(self, sample: Sample) -> dict[str, Any]:
-        if self.chat:
+        if self.server.chat:
             own = {"messages": sample.messages(), "max_completion_tokens": sample.output_tokens}
         else:
             own = {"prompt": sample.prompt, "max_tokens": sample.output_tokens}
@@ -89,7 +63,7 @@ class Benchmark:
             bodies[load.num_prompts :][: load.num_warmups],
         )
         arrivals = arrival_times(len(measured), load.request_rate, load.burstiness, load.seed)
-        async with connect(self.server) as client:
+        with Client(self.server) as client:
             if load.ready_check_timeout_sec:
                 await when_ready(partial(_probe, client, bodies[-1]), load.ready_check_timeout_sec)
             if warmups:
@@ -118,7 +92,7 @@ class Benchmark:
         for reply, prompt in unreported:
             text = reply.text.encode(errors="replace").decode()  # JSON can hold lone surrogates.
             reply.input_tokens = reply.input_tokens or len(
-                self.tokenizer.encode(prompt, not self.chat)
+                self.tokenizer.encode(prompt, not self.server.chat)
             )
             reply.output_tokens = reply.output_tokens or len(self.tokenizer.encode(text, False))
         if unreported:
@@ -135,7 +109,7 @@ class Benchmark:
 
 def first_model(server: Server, patience: float) -> tuple[str, str]:
     async def ask() -> tuple[str, str]:
-        async with connect(server) as client:
+        with Client(server) as client:
             return await when_ready(client.first_model, patience)
 
     return asyncio.run(ask())

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from foveal.batch.options import BatchOptions
-from foveal.cli.flags import add_engine_flags, add_flags, engine_options, given
+from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from
 from foveal.cli.parsing import Parser
 from foveal.protocols.options import ProtocolOptions
 
@@ -40,8 +40,8 @@ def parser() -> Parser:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    asked = BatchOptions(**given(arguments, BatchOptions))
-    server, engine = ProtocolOptions(**given(arguments, ProtocolOptions)), engine_options(arguments)
+    asked = options_from(arguments, BatchOptions)
+    server, engine = options_from(arguments, ProtocolOptions), engine_options(arguments)
     from foveal.batch.job import Job
     from foveal.batch.output import OutputChanged
 

@@ -6,7 +6,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
-from foveal.cli.flags import add_engine_flags, add_flags, engine_options, given
+from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from
 from foveal.cli.media import read_part
 from foveal.cli.parsing import QUOTE_THE_QUESTION, Parser
 from foveal.errors import FovealError
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     from foveal.serving.client import EngineClient
 
     # Slips in these should not wait for a model to load.
-    asked = AnswerOptions(**given(arguments, AnswerOptions))
+    asked = options_from(arguments, AnswerOptions)
     media = [read_part(source) for source in arguments.image]
 
     client = EngineClient(engine_options(arguments).for_one_request())

@@ -1,14 +1,21 @@
-"""The engine's options as flags, in every spelling that vLLM takes."""
+"""From declared options to flags, in every spelling that vLLM takes, and back to options."""
 
 import argparse
+import ast
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import fields
-from typing import Any
+from contextlib import suppress
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import Any, TypeVar
 
+from foveal.cli.parsing import Parser
 from foveal.hub.settings import merged
 from foveal.options import FIXED, NO_EFFECT, SYNONYMS, EngineOptions
+from foveal.utils.options import Declaration, Flags, flag
+
+T = TypeVar("T")
 
 SHORT = {
     "tensor_parallel_size": "-tp",
@@ -20,47 +27,44 @@ VALUED_WITHOUT_EFFECT = ("swap_space", "guided_decoding_backend")
 SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
-def flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-def add_flags(
-    parser: argparse.ArgumentParser, title: str, options: Any, only: Sequence[str] = ()
-) -> Any:
-    """A group with a flag for each field of a dataclass.
+def add_flags(parser: Parser, title: str, options: Any, only: Sequence[str] = ()) -> Any:
+    """Adds a group with a flag for each field of a dataclass.
 
     An absent flag sets no attribute, unless the parser has a default for it already.
     """
     group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
     for option in fields(options):
         if option.metadata and (not only or option.name in only):
-            kind, meaning, choices, *_ = option.metadata["option"]
-            meaning += f": {', '.join(choices)}" if choices else ""
-            default = parser.get_default(option.name)
-            default = option.default if default is None else default
+            declared = option.metadata["option"]
+            meaning = declared.meaning
+            meaning += f": {', '.join(declared.choices)}" if declared.choices else ""
+            if (default := parser.get_default(option.name)) is None:
+                make = option.default_factory
+                default = option.default if make is MISSING else make()
             if isinstance(default, bool):
                 default = "on" if default else "off"
-            if default not in (None, ""):
+            if default not in (None, "", {}):
                 meaning += f" (default: {default})"
-            _add(group, option.name, str if kind is object else kind, meaning)
+            # A keyword's choices have aliases, which only its dataclass knows.
+            choices = declared.choices if issubclass(options, Flags) else ()
+            _add(parser, group, option.name, declared._replace(meaning=meaning, choices=choices))
     return group
 
 
-def add_engine_flags(parser: argparse.ArgumentParser, only: Sequence[str] = ()) -> None:
+def add_engine_flags(parser: Parser, only: Sequence[str] = ()) -> None:
     engine = add_flags(parser, "engine", EngineOptions, only)
-    if only:
-        return
-    for name, (kind, _, _) in SYNONYMS.items():
-        _add(engine, name, kind, argparse.SUPPRESS)
-    for name in NO_EFFECT:
-        _add(engine, name, str if name in VALUED_WITHOUT_EFFECT else bool, argparse.SUPPRESS)
-    for name, values in FIXED.items():
-        _add(engine, name, str if values[0] is None else type(values[0]), argparse.SUPPRESS)
+    hidden = {name: kind for name, (kind, _, _) in SYNONYMS.items()}
+    hidden |= {name: str if name in VALUED_WITHOUT_EFFECT else bool for name in NO_EFFECT}
+    hidden |= {name: str if v[0] is None else type(v[0]) for name, v in FIXED.items()}
+    if not only:
+        for name, kind in hidden.items():
+            _add(parser, engine, name, Declaration(kind, argparse.SUPPRESS))
 
 
-def given(arguments: argparse.Namespace, options: Any) -> dict[str, Any]:
-    """The flags that are fields of a dataclass."""
-    return {f.name: getattr(arguments, f.name) for f in fields(options) if f.name in arguments}
+def options_from(arguments: argparse.Namespace, kind: type[T]) -> T:
+    """Makes a dataclass from the flags that are its fields."""
+    names = [option.name for option in fields(kind)]  # type: ignore[arg-type]
+    return kind(**{name: getattr(arguments, name) for name in names if name in arguments})
 
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
@@ -88,7 +92,7 @@ def respelled(words: Sequence[str]) -> list[str]:
     return result
 
 
-class MergeObjects(argparse.Action):
+class _MergeObjects(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         setattr(namespace, self.dest, merged(getattr(namespace, self.dest, None) or {}, values))
 
@@ -101,17 +105,20 @@ class _Listed(argparse.Action):
         setattr(namespace, self.dest, listed if isinstance(listed, list) else values)
 
 
-def _add(group: Any, name: str, kind: type, meaning: str) -> None:
-    spellings = [flag(name), *([SHORT[name]] if name in SHORT else [])]
-    how: dict[type, dict[str, Any]] = {
+def _add(parser: Parser, group: Any, name: str, declared: Declaration) -> None:
+    spellings = [flag(name), *declared.aliases, *([SHORT[name]] if name in SHORT else [])]
+    by_kind: dict[type, dict[str, Any]] = {
         bool: {"action": argparse.BooleanOptionalAction},
-        dict: {"action": MergeObjects, "type": _object, "metavar": "JSON"},
+        dict: {"action": _MergeObjects, "type": _object, "metavar": "JSON"},
         list: {"action": _Listed, "nargs": "+", "metavar": "TEXT"},
         int: {"type": _integer, "metavar": "N"},
         float: {"type": float, "metavar": "X"},
-        str: {"metavar": "TEXT"},
+        Path: {"metavar": "PATH"},
     }
-    group.add_argument(*spellings, help=meaning, **how[kind])
+    how = by_kind.get(declared.kind, {"metavar": "TEXT", "choices": declared.choices or None})
+    if declared.separator:
+        how = {"action": "extend", "nargs": "+", "metavar": f"KEY{declared.separator}VALUE"}
+    parser.add_argument(*spellings, group=group, help=declared.meaning, **how)
 
 
 def _integer(text: str) -> int | str:
@@ -125,13 +132,15 @@ def _integer(text: str) -> int | str:
 
 
 def _object(text: str) -> dict[str, Any]:
-    """JSON, or the older `image=4,video=1`."""
+    """Reads JSON, the older `image=4,video=1`, or a Python literal, whose keys can be tuples."""
     if re.fullmatch(r"\w+=[^,]+(,\w+=[^,]+)*", text):
         pairs = (pair.partition("=") for pair in text.split(","))
         return {key: _json_or_text(value) for key, _, value in pairs}
-    if not isinstance(value := _json_or_text(text), dict):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object, such as '{{\"key\": 4}}'")
-    return value
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError):
+            if isinstance(value := parse(text), dict):
+                return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object, such as '{{\"key\": 4}}'")
 
 
 def _json_or_text(text: str) -> Any:

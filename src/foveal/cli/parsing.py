@@ -4,7 +4,7 @@ import argparse
 import difflib
 import sys
 from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 MODEL_HELP = "a folder, or a name on the Hugging Face hub"
 QUOTE_THE_QUESTION = "put the question in quotes, and --image before each image"
@@ -14,9 +14,17 @@ class Parser(argparse.ArgumentParser):
     """`surplus` is the advice for a word too many."""
 
     def __init__(self, command: str, usage: str, description: str, surplus: str = "") -> None:
+        self._flags: list[str] = []
         super().__init__(f"foveal {command}", f"%(prog)s {usage}", description, allow_abbrev=False)
         self._surplus = surplus or "--help lists what it takes"
         self.origin = ""  # Of the words, if they are not from the command line.
+
+    def add_argument(self, *names: str, group: Any = None, **how: Any) -> argparse.Action:
+        """Also remembers the flag, to suggest it. A group's own `add_argument` would not."""
+        add = group.add_argument if group else super().add_argument
+        action: argparse.Action = add(*names, **how)
+        self._flags += action.option_strings
+        return action
 
     def add_model(self) -> None:
         self.add_argument("model", metavar="MODEL", help=MODEL_HELP)
@@ -26,7 +34,7 @@ class Parser(argparse.ArgumentParser):
     ) -> argparse.Namespace:
         arguments, others = self.parse_known_intermixed_args(words, start)
         if flags := [word.partition("=")[0] for word in others if word.startswith("-")]:
-            close = difflib.get_close_matches(flags[0], self._option_string_actions, 1, cutoff=0.75)
+            close = difflib.get_close_matches(flags[0], self._flags, 1, cutoff=0.75)
             remedy = f"did you mean {close[0]}?" if close else "--help lists them"
             self.error(f"{flags[0]} is not a flag; {remedy}")
         if others:

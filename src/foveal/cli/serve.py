@@ -3,7 +3,7 @@
 import argparse
 
 from foveal.cli.config_file import flags_from_file
-from foveal.cli.flags import add_engine_flags, add_flags, engine_options, given, respelled
+from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from, respelled
 from foveal.cli.parsing import MODEL_HELP, Parser
 from foveal.server.options import ServerOptions
 
@@ -17,8 +17,9 @@ def parser() -> Parser:
     parser.add_argument("--model", help=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="flags in YAML; the command line wins")
     server = add_flags(parser, "server", ServerOptions)
-    server.add_argument(
+    parser.add_argument(
         "--disable-log-requests",
+        group=server,
         action=argparse.BooleanOptionalAction,
         help=argparse.SUPPRESS,
     )
@@ -48,7 +49,7 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    flags = ServerOptions(**given(arguments, ServerOptions))
+    flags = options_from(arguments, ServerOptions)
     engine = engine_options(arguments)
 
     from foveal.server.launch import serve

@@ -3,8 +3,10 @@
 import os
 from collections.abc import Collection
 from dataclasses import field, fields
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from foveal.errors import InputError
 from foveal.utils import checks
 
 
@@ -15,8 +17,10 @@ class Declaration(NamedTuple):
     low: float = float("-inf")
     high: float = float("inf")
     also: Collection[object] = ()  # Values that are taken as they are, such as "auto" for a number.
+    aliases: Collection[str] = ()  # Other spellings of the flag.
+    separator: str = ""  # With one, a dict is given as words such as KEY=VALUE.
 
-    def checked(self, name: str, value: object) -> object:
+    def checked(self, name: str, value: Any) -> object:
         if value in list(self.also):
             return value
         if self.choices:
@@ -27,8 +31,15 @@ class Declaration(NamedTuple):
         elif self.kind is str:
             text = os.fspath(value) if isinstance(value, os.PathLike) else value
             return checks.string(name, text)
+        elif self.kind is Path:
+            return Path(os.path.expanduser(value))
         elif self.kind is list:
             return [checks.string(f"each of {name}", item) for item in checks.items(name, value)]
+        elif self.separator and isinstance(value, list):
+            pairs = [word.partition(self.separator) for word in value]
+            if not all(key.strip() and found for key, found, _ in pairs):
+                raise InputError(f"{name} takes pairs of the form NAME{self.separator}VALUE")
+            return {key.strip(): text.strip() for key, _, text in pairs}
         elif self.kind is dict:
             return checks.mapping(name, value)
         elif self.kind is bool:
@@ -38,7 +49,14 @@ class Declaration(NamedTuple):
 
 def option(default: Any, kind: type, meaning: str, **limits: Any) -> Any:
     """A field of a dataclass that derives from `Options`. `limits` are those of `Declaration`."""
-    return field(default=default, metadata={"option": Declaration(kind, meaning, **limits)})
+    metadata = {"option": Declaration(kind, meaning, **limits)}
+    if isinstance(default, dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 class Options:
@@ -48,4 +66,9 @@ class Options:
         for entry in fields(self):  # type: ignore[arg-type]
             value = getattr(self, entry.name)
             if entry.metadata and value is not entry.default:
-                setattr(self, entry.name, entry.metadata["option"].checked(entry.name, value))
+                name = flag(entry.name) if isinstance(self, Flags) else entry.name
+                setattr(self, entry.name, entry.metadata["option"].checked(name, value))
+
+
+class Flags(Options):
+    """Options that only a command takes, so their errors name the flag and not the keyword."""

@@ -6,11 +6,11 @@ import os
 import random
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from foveal.bench.datasets.sample import Media, Sample, data_url
+from foveal.bench.options import CustomFlags
 from foveal.errors import FovealError, InputError
 from foveal.media.decoding.image_file import open_image
 from foveal.media.urls import is_url
@@ -35,19 +35,13 @@ class _Line(NamedTuple):
     images: list[_File | str]
 
 
-@dataclass
-class Custom:
-    """Each field is a flag. The whole file is checked at once."""
-
-    dataset_path: Path
-    custom_output_len: int | None = None
-    skip_chat_template: bool = False
-    disable_shuffle: bool = False
+class Custom(CustomFlags):
+    """The whole file is checked when the dataset is made."""
 
     def __post_init__(self) -> None:
-        if self.custom_output_len not in (None, -1):
-            checks.integer("--custom-output-len", self.custom_output_len, low=1)
-        self.dataset_path = Path(os.path.expanduser(self.dataset_path))
+        super().__post_init__()
+        if self.dataset_path is None:
+            raise InputError("--dataset-name custom needs --dataset-path")
         self._lines = []
         # Not splitlines(), which also breaks at characters that a JSON string may hold.
         for number, line in enumerate(re.split(r"\r*\n|\r", _read(self.dataset_path)), 1):

@@ -3,19 +3,19 @@
 import io
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from foveal.bench.datasets.sample import Media, Sample, data_url
 from foveal.bench.datasets.words import Words
+from foveal.bench.options import MEDIA_LIMITS, RandomFlags, RandomMediaFlags
 from foveal.errors import InputError
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.utils import checks
 
-DEFAULT_LIMITS = {"image": 255, "video": 1}
 MAX_SIDE = 16384
 
 
@@ -38,65 +38,44 @@ class Bucket(NamedTuple):
         )
 
 
-@dataclass
-class RandomText:
-    """Each field is a flag, after `--random-`."""
-
-    input_len: int = 1024
-    output_len: int = 128
-    prefix_len: int = 0
-    range_ratio: float = 0.0
-    has_media: ClassVar[bool] = False
-
-    def __post_init__(self) -> None:
-        checks.integer("--random-input-len", self.input_len, low=1)
-        checks.integer("--random-output-len", self.output_len, low=1)
-        checks.integer("--random-prefix-len", self.prefix_len, low=0)
-        if checks.number("--random-range-ratio", self.range_ratio, low=0) >= 1:
-            raise InputError("--random-range-ratio must be below 1; 0 gives fixed lengths")
+class RandomText(RandomFlags):
+    has_media = False
 
     def samples(self, tokenizer: Tokenizer, chat: bool, seed: int) -> Iterator[Sample]:
         rng = np.random.default_rng(seed)
         words = Words(tokenizer, rng)
-        prefix = words.draw(self.prefix_len)
+        prefix = words.draw(self.random_prefix_len)
         # A completion's BOS counts towards its length. A chat's template comes on top.
         added = 0 if chat else len(tokenizer.encode(""))
         while True:
-            length = self.prefix_len + max(1, self._vary(self.input_len, rng) - added)
-            output_tokens = max(1, self._vary(self.output_len, rng))
+            length = self.random_prefix_len + max(1, self._vary(self.random_input_len, rng) - added)
+            output_tokens = max(1, self._vary(self.random_output_len, rng))
             yield Sample(words.text(prefix, length), output_tokens, list(self._media(rng)))
 
     def _vary(self, length: int, rng: np.random.Generator) -> int:
-        return int(rng.integers(*_range(length, self.range_ratio), endpoint=True))
+        return int(rng.integers(*_range(length, self.random_range_ratio), endpoint=True))
 
     def _media(self, rng: np.random.Generator) -> Iterator[Media]:
         return iter(())
 
 
 @dataclass
-class RandomMultimodal(RandomText):
-    mm_base_items_per_request: int = 1
-    mm_num_mm_items_range_ratio: float = 0.0
-    mm_limit_mm_per_prompt: Mapping[str, int] = field(default_factory=dict)
-    mm_bucket_config: Mapping[Any, float] = field(
-        default_factory=lambda: {(256, 256, 1): 0.5, (720, 1280, 1): 0.5}
-    )
-    has_media: ClassVar[bool] = True
+class RandomMultimodal(RandomMediaFlags, RandomText):
+    has_media = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._weights = _weights(self.mm_bucket_config)
+        self._weights = _weights(self.random_mm_bucket_config)
         flag = "--random-mm-limit-mm-per-prompt"
-        given = DEFAULT_LIMITS | checks.mapping(flag, self.mm_limit_mm_per_prompt, DEFAULT_LIMITS)
+        given = MEDIA_LIMITS | checks.mapping(
+            flag, self.random_mm_limit_mm_per_prompt, MEDIA_LIMITS
+        )
         self._limits = {
             bucket.modality: checks.integer(flag, given[bucket.modality], low=0)
             for bucket in self._weights
         }
-        base, ratio = self.mm_base_items_per_request, self.mm_num_mm_items_range_ratio
-        fewest, most = _range(
-            checks.integer("--random-mm-base-items-per-request", base, low=0),
-            checks.number("--random-mm-num-mm-items-range-ratio", ratio, 0, 1),
-        )
+        base, ratio = self.random_mm_base_items_per_request, self.random_mm_num_mm_items_range_ratio
+        fewest, most = _range(base, ratio)
         if fewest > (allowed := sum(self._limits.values())):
             raise InputError(f"a request needs {fewest} items, but {flag} allows {allowed}")
         self._counts = fewest, min(most, allowed)
