@@ -2,7 +2,10 @@
 
 import contextlib
 import http.server
+import shutil
 import socket
+import ssl
+import subprocess
 import threading
 
 import pytest
@@ -67,14 +70,28 @@ class Handler(http.server.BaseHTTPRequestHandler):
             while kind in ("drip", "endless") and not threading.Event().wait(0.01):
                 self.wfile.write(b"a")
 
+    def do_CONNECT(self):
+        self.path = "/drip"
+        self.do_GET()
+
+
+@contextlib.contextmanager
+def serving(tls=None):
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.paths, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
 
 @pytest.fixture
 def site():
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.paths, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with serving() as server:
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "2130706433", "0x7f.1"])
@@ -138,3 +155,34 @@ def test_a_reply_that_drips_for_ever_is_ended(site, monkeypatch):
     monkeypatch.setattr(module, "STALLS_IN_ALL", 0.02)
     with pytest.raises(InputError, match=r"took over 0\.1 s"):
         fetch(f"{site.url}/drip", "image", ["127.0.0.1"], True)
+
+
+def test_a_proxy_that_drips_for_ever_is_ended(site, monkeypatch):
+    monkeypatch.setattr(module, "STALLS_IN_ALL", 0.1)
+    monkeypatch.setenv("https_proxy", site.url)
+    monkeypatch.setenv("no_proxy", "")
+    with pytest.raises(InputError, match=r"took over 0\.5 s"):
+        fetch(f"https://127.0.0.1:{site.server_port}/file", "image", (), False)
+    assert site.paths == ["/drip"]
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificate")
+def test_https_has_the_same_guards_and_checks_the_name(tmp_path, monkeypatch):
+    command = (
+        "openssl req -x509 -newkey ed25519 -nodes -subj /CN=a -keyout key -out cert "
+        "-addext subjectAltName=DNS:localhost"
+    )
+    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+    with serving(context) as site:
+        named, hosts = f"https://localhost:{site.server_port}", ["localhost", "127.0.0.1"]
+        assert fetch(f"{named}/file", "image", hosts, True) == b"ok"
+        with pytest.raises(InputError, match="mismatch"):
+            fetch(f"https://127.0.0.1:{site.server_port}/file", "image", hosts, True)
+        with pytest.raises(InputError, match="no public address"):
+            fetch(f"{named}/file", "image", (), True)
+        monkeypatch.setattr(module, "STALLS_IN_ALL", 0.1)
+        with pytest.raises(InputError, match="took over"):
+            fetch(f"{named}/drip", "image", hosts, True)

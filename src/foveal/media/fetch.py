@@ -1,4 +1,4 @@
-"""Fetches an http(s) URL, from the hosts that it may, within limits of size and time."""
+"""Fetches an http(s) URL, only from allowed hosts, and within limits of size and time."""
 
 import contextlib
 import http.client
@@ -8,7 +8,7 @@ import socket
 import string
 import threading
 import urllib.request
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -64,6 +64,36 @@ class _Redirects(urllib.request.HTTPRedirectHandler):
         return super().redirect_request(request, reply, *rest)
 
 
+class _Connection(http.client.HTTPConnection):
+    """Connects to the very address that was checked, so a name cannot change its answer."""
+
+    fetcher: "_Fetcher"
+    duplicate: socket.socket | None = None  # Of the socket, since TLS takes the original over.
+
+    def connect(self) -> None:
+        name = self.host
+        failure: OSError = PermissionError(
+            f"{name} has no public address; allowed_media_domains can let it through"
+        )
+        for address in self.fetcher.allowed_addresses(name, self.port):
+            self.host = address
+            try:
+                super().connect()
+            except OSError as error:
+                failure = error
+                continue
+            finally:
+                self.host = name  # The certificate is checked against the name.
+            self.duplicate = self.sock.dup()
+            self.fetcher.require_time()
+            return
+        raise failure
+
+
+class _TlsConnection(http.client.HTTPSConnection, _Connection):
+    """HTTPSConnection's `connect` calls the one above, and then starts TLS."""
+
+
 class _Fetcher(urllib.request.AbstractHTTPHandler):
     """Makes every connection of one fetch, those of its redirects too."""
 
@@ -74,7 +104,7 @@ class _Fetcher(urllib.request.AbstractHTTPHandler):
         self._domains = {_canonical(domain) for domain in domains}
         self._public_only = public_only and not domains
         self._stall = stall
-        self._sockets: list[socket.socket] = []
+        self._connection: _Connection | None = None
         self._expired = False
         self._timer = threading.Timer(stall * STALLS_IN_ALL, self._expire)
         self._timer.daemon = True
@@ -95,8 +125,7 @@ class _Fetcher(urllib.request.AbstractHTTPHandler):
                 announced, most = response.length or 0, FILE_BYTES.value
                 body: bytes = b"" if announced > most else response.read(most + 1)
         finally:
-            if self._expired:
-                raise TimeoutError(f"it took over {self._stall * STALLS_IN_ALL:g} s")
+            self.require_time()
         FILE_BYTES.require(max(announced, len(body)), f"it is larger than {most} bytes")
         if len(body) < announced:
             raise ValueError(f"it is cut off after {len(body)} of {announced} bytes")
@@ -109,45 +138,38 @@ class _Fetcher(urllib.request.AbstractHTTPHandler):
         self._hang_up()
 
     def http_open(self, request: urllib.request.Request) -> Any:
-        kinds = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+        kind = _TlsConnection if request.type == "https" else _Connection
 
         def connection(*arguments: Any, **keywords: Any) -> Any:
-            made = kinds[request.type](*arguments, **keywords)
-            made._create_connection = self._connect
-            return made
+            self._hang_up()  # On the server that has redirected us.
+            self._connection = kind(*arguments, **keywords)
+            self._connection.fetcher = self
+            return self._connection
 
         return self.do_open(connection, request)
 
     https_open = http_open
 
-    def _connect(self, target: tuple[str, int], *_: Any) -> socket.socket:
-        """Connects to the very address that was checked, so a name cannot change its answer."""
-        host, port = target
-        self._hang_up()  # On whoever has redirected us.
+    def allowed_addresses(self, host: str, port: int) -> Iterator[str]:
         if self._domains and _canonical(host) not in self._domains:
             raise PermissionError(f"{host} is not in allowed_media_domains")
-        failure: OSError = PermissionError(
-            f"{host} has no public address; allowed_media_domains can let it through"
-        )
-        for found in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
-            address = str(found[4][0])
-            if not self._expired and (not self._public_only or is_public(address)):
-                try:
-                    connected = socket.create_connection((address, port), self._stall)
-                except OSError as error:
-                    failure = error
-                    continue
-                self._sockets.append(connected.dup())  # TLS takes the original over.
-                return connected
-        raise failure
+        for *_, (address, *_) in socket.getaddrinfo(host, port, type=socket.SOCK_STREAM):
+            self.require_time()
+            if not self._public_only or is_public(str(address)):
+                yield str(address)
+
+    def require_time(self) -> None:
+        if self._expired:
+            raise TimeoutError(f"it took over {self._stall * STALLS_IN_ALL:g} s")
 
     def _hang_up(self) -> None:
-        for connected in self._sockets:
-            connected.close()
+        if self._connection and self._connection.duplicate:
+            self._connection.duplicate.close()
 
     def _expire(self) -> None:
         self._expired = True
-        for connected in self._sockets:
+        # There is no duplicate yet while a proxy is opening its tunnel.
+        if (made := self._connection) and (connected := made.duplicate or made.sock):
             with contextlib.suppress(OSError):
                 connected.shutdown(socket.SHUT_RDWR)
 
