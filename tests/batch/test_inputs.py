@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal import InputError
-from foveal.batch import list_file
 from foveal.batch.inputs import Inputs
+from foveal.utils import text_file
 
 CSV = 'id,image,prompt\na,1.png,"Café, or not?"\nb,,"Say ""hi""\ntwice"\n'
 JSONL = (
@@ -96,7 +96,7 @@ def test_dialects_of_csv(read, text):
     ],
 )
 def test_a_bad_line_is_named_and_spoils_no_other(read, monkeypatch, name, line, cause):
-    monkeypatch.setattr(list_file, "MAX_LINE_CHARACTERS", 1000)
+    monkeypatch.setattr(text_file, "MAX_LINE_CHARACTERS", 1000)
     around = b'id,prompt\na,one\n%s\nb,two\nc,"three"\n'
     if name == "in.jsonl":
         around = b'\n{"id":"a","prompt":"one"}\n%s\n{"id":"b","prompt":"two"}\n'

@@ -9,10 +9,11 @@ from pathlib import Path
 from pydantic_core import from_json
 
 from foveal.batch.items import Record, role_of
-from foveal.batch.list_file import MAX_LINE_CHARACTERS, Line, ListFile
+from foveal.batch.list_file import ListFile
 from foveal.errors import InputError
 from foveal.utils.json_text import without_half_pairs
 from foveal.utils.notices import warn_once
+from foveal.utils.text_file import MAX_LINE_CHARACTERS, Line
 
 DELIMITERS = ",;\t|"
 ONE_ITEM = "a quote makes one item of %a, which could also be rows. If they are, double the quote"

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.errors import InputError
+from foveal.utils.text_file import read_lines
 
 GUARDS = ("api-key", "ssl-", "allowed-media-domains", "public-media-only")
 
@@ -32,15 +33,9 @@ def _entries(path: str) -> list[tuple[Any, Any]]:
     """From the nodes, a scalar can stay as it was written: an API key 0123 is not the number 83."""
     import yaml
 
+    text = "".join(line.text for line in read_lines(Path(os.path.expanduser(path))))
     try:
-        content = Path(os.path.expanduser(path)).read_bytes()
-        text = content.decode(json.detect_encoding(content))
         trees = [tree for tree in yaml.compose_all(text, yaml.SafeLoader) if tree.value]
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: it is not {error.encoding.upper()}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(f"{path}, line {line}: {error.reason}") from None

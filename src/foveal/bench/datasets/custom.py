@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import random
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from foveal.media.urls import is_url
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.prompts.tokenizer.base import require_unicode
 from foveal.utils import checks
+from foveal.utils.text_file import read_lines
 
 DEFAULT_OUTPUT_TOKENS = 256
 IMAGE_KEYS = ("image_files", "images", "image")
@@ -43,12 +43,10 @@ class Custom(CustomFlags):
         if self.dataset_path is None:
             raise InputError("--dataset-name custom needs --dataset-path")
         self._lines = []
-        # Not splitlines(), which also breaks at characters that a JSON string may hold.
-        for number, line in enumerate(re.split(r"\r*\n|\r", _read(self.dataset_path)), 1):
-            line = line.removeprefix("\ufeff")  # Joined files have a mark at each start.
+        for number, line in read_lines(self.dataset_path):
             try:
                 if line.strip():
-                    self._lines.append(self._parse(line))
+                    self._lines.append(self._parse(line.rstrip()))
             except InputError as error:
                 raise InputError(f"{self.dataset_path}, line {number}: {error}") from error
         if not self._lines:
@@ -70,13 +68,10 @@ class Custom(CustomFlags):
     def _parse(self, line: str) -> _Line:
         try:
             fields = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise InputError(f"it is not JSON: {error.msg}, at column {error.colno}") from None
         except (ValueError, RecursionError) as error:
-            cause = (
-                f"{error.msg}, at column {error.colno}"
-                if isinstance(error, json.JSONDecodeError)
-                else error
-            )
-            raise InputError(f"it is not JSON: {cause}") from None
+            raise InputError(f"it is not JSON: {error}") from None
         fields = _by_plain_keys(fields) if isinstance(fields, dict) else {}
         if not fields.get("prompt"):
             raise InputError('it must be an object with a "prompt" that is not empty')
@@ -121,17 +116,6 @@ def _by_plain_keys(fields: dict[str, Any]) -> dict[str, Any]:
             raise InputError(f"it has {name} twice")
         plain[name] = value
     return plain
-
-
-def _read(path: Path) -> str:
-    try:
-        content = path.read_bytes()
-        return content.decode(json.detect_encoding(content))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {number}: it is not {error.encoding.upper()}") from None
 
 
 def _templated(prompt: str, tokenizer: Tokenizer) -> str:
