@@ -37,38 +37,36 @@ def run_batch(
     """
     own = [entry.name for entry in fields(BatchOptions)]
     asked = BatchOptions(**{name: options.pop(name) for name in own if name in options})
-    server = ProtocolOptions(**{k: options.pop(k) for k in SERVER_OPTIONS if k in options})
+    protocol = ProtocolOptions(**{k: options.pop(k) for k in SERVER_OPTIONS if k in options})
     engine = EngineOptions.from_keywords(model, **options)
-    return Job(inputs, output, retry_errors, asked, engine, server).rows()
+    return Job(inputs, output, retry_errors, asked, engine, protocol).rows()
 
 
 @dataclass
 class Survey:
-    """Of an input that can be read twice, before the model loads."""
+    """The counts of an input that can be read twice. They are taken before the model loads."""
 
     items: int = 0
-    answers: int = 0  # From earlier runs, like the next.
+    answers: int = 0  # The answers and the errors are those of earlier runs.
     errors: int = 0
 
 
+@dataclass
 class Job:
-    def __init__(
-        self,
-        inputs: object,
-        output: str | os.PathLike[str] | None,
-        retry_errors: bool,
-        asked: BatchOptions,
-        engine: EngineOptions,
-        server: ProtocolOptions,
-    ) -> None:
-        self._retries = checks.boolean("retry_errors", retry_errors)
-        if retry_errors and output is None:
+    inputs: object
+    output: str | os.PathLike[str] | None
+    retry_errors: bool
+    asked: BatchOptions
+    engine: EngineOptions
+    protocol: ProtocolOptions
+
+    def __post_init__(self) -> None:
+        if checks.boolean("retry_errors", self.retry_errors) and self.output is None:
             raise InputError("retry_errors needs an output")
-        self._paths = None if output is None else Paths.of(output)
-        self._inputs = Inputs(inputs, self._paths or ())
-        if self._inputs.are_files and asked.prompt is None:
-            asked.prompt = DEFAULT_PROMPT
-        self._asked, self._engine, self._server = asked, engine, server
+        self._paths = None if self.output is None else Paths.of(self.output)
+        self._inputs = Inputs(self.inputs, self._paths or ())
+        if self._inputs.are_files and self.asked.prompt is None:
+            self.asked.prompt = DEFAULT_PROMPT
 
     def rows(
         self, on_start: Callable[[Survey], object] = lambda _: None
@@ -90,19 +88,18 @@ class Job:
                 output.sync()
 
     def _start(self, stack: ExitStack, items: Iterable[BatchItem]) -> Iterator[Row]:
-        options = self._engine
-        client = EngineClient(options)
+        client = EngineClient(self.engine)
         stack.callback(client.stop)
-        answerer = Answerer(client, self._asked, options, self._server)
+        answerer = Answerer(client, self.asked, self.engine, self.protocol)
         return stack.enter_context(closing(answerer.rows(items)))
 
     def _resume(self, output: Output) -> Survey:
-        settings = job_settings(self._asked, self._engine, self._server)
-        keeps_errors = output.accepts(settings) and not self._retries
+        settings = job_settings(self.asked, self.engine, self.protocol)
+        keeps_errors = output.accepts(settings) and not self.retry_errors
         with closing(Index()) as standing:
             survey = self._survey(output, standing if keeps_errors else None)
             output.begin(
-                self._engine.model,
+                self.engine.model,
                 settings,
                 lambda id_: keeps_errors and not (self._inputs.path and not standing.get(id_)),
             )

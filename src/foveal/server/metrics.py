@@ -24,9 +24,9 @@ COUNTERS = {
     "generation_tokens": "Tokens of answers.",
     "prefix_cache_queries": "Tokens that were looked for in the prefix cache.",
     "prefix_cache_hits": "Tokens that were found in the prefix cache.",
-    "spec_decode_num_drafts": "Runs of guessed tokens.",
-    "spec_decode_num_draft_tokens": "Tokens that were guessed.",
-    "spec_decode_num_accepted_tokens": "Tokens that were guessed right.",
+    "spec_decode_num_drafts": "Runs of draft tokens.",
+    "spec_decode_num_draft_tokens": "Draft tokens that were proposed.",
+    "spec_decode_num_accepted_tokens": "Draft tokens that were accepted.",
 }
 HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
@@ -52,52 +52,40 @@ def observe(client: EngineClient, model_name: str) -> CollectorRegistry:
     def make(kind: Any, name: str, meaning: str, *more: str, **how: Any) -> Any:
         return kind(f"vllm:{name}", meaning, [*LABELS, *more], registry=registry, **how)
 
-    counters = {name: make(Counter, name, meaning) for name, meaning in COUNTERS.items()}
-    histograms = {
-        name: make(
-            Histogram, name, meaning, buckets=SECONDS if name.endswith("seconds") else TOKENS
-        )
-        for name, meaning in HISTOGRAMS.items()
-    }
+    metrics = {name: make(Counter, name, meaning) for name, meaning in COUNTERS.items()}
+    for name, meaning in HISTOGRAMS.items():
+        buckets = SECONDS if name.endswith("seconds") else TOKENS
+        metrics[name] = make(Histogram, name, meaning, buckets=buckets)
     ends = make(Counter, "request_success", "Choices that have ended.", "finished_reason")
     for number, engine in enumerate(client.engines):
-        engine.observer = _Events(counters, histograms, ends, (model_name, str(number)))
+        engine.observer = _Events(metrics, ends, (model_name, str(number)))
     return registry
 
 
 class _Events(Observer):
-    def __init__(
-        self,
-        counters: dict[str, Any],
-        histograms: dict[str, Any],
-        ends: Any,
-        labels: tuple[str, str],
-    ) -> None:
-        self._counters = {name: each.labels(*labels) for name, each in counters.items()}
-        self._histograms = {name: each.labels(*labels) for name, each in histograms.items()}
-        self._ends = {
-            reason: ends.labels(*labels, reason)
-            for reason in ("stop", "length", "abort", "error", "repetition")
-        }
+    def __init__(self, metrics: dict[str, Any], ends: Any, labels: tuple[str, str]) -> None:
+        self._series = {name: each.labels(*labels) for name, each in metrics.items()}
+        reasons = ("stop", "length", "abort", "error", "repetition")
+        self._ends = {reason: ends.labels(*labels, reason) for reason in reasons}
 
     def step(self, tokens: int) -> None:
-        self._histograms["iteration_tokens_total"].observe(tokens)
+        self._series["iteration_tokens_total"].observe(tokens)
 
     def first_token(self, metrics: RequestMetrics, prompt_tokens: int, cached: int) -> None:
-        self._histograms["time_to_first_token_seconds"].observe(metrics.first_token_latency)
-        self._counters["prompt_tokens"].inc(prompt_tokens)
-        self._counters["prefix_cache_queries"].inc(prompt_tokens)
-        self._counters["prefix_cache_hits"].inc(cached)
+        self._series["time_to_first_token_seconds"].observe(metrics.first_token_latency)
+        self._series["prompt_tokens"].inc(prompt_tokens)
+        self._series["prefix_cache_queries"].inc(prompt_tokens)
+        self._series["prefix_cache_hits"].inc(cached)
 
     def token(self, gap: float | None) -> None:
-        self._counters["generation_tokens"].inc()
+        self._series["generation_tokens"].inc()
         if gap is not None:
-            self._histograms["inter_token_latency_seconds"].observe(gap)
+            self._series["inter_token_latency_seconds"].observe(gap)
 
     def draft(self, tokens: int, accepted: int) -> None:
-        self._counters["spec_decode_num_drafts"].inc()
-        self._counters["spec_decode_num_draft_tokens"].inc(tokens)
-        self._counters["spec_decode_num_accepted_tokens"].inc(accepted)
+        self._series["spec_decode_num_drafts"].inc()
+        self._series["spec_decode_num_draft_tokens"].inc(tokens)
+        self._series["spec_decode_num_accepted_tokens"].inc(accepted)
 
     def finish(
         self, reason: FinishReason, metrics: RequestMetrics, prompt_tokens: int, tokens: int
@@ -118,11 +106,11 @@ class _Events(Observer):
         if tokens > 1:
             values["request_time_per_output_token_seconds"] = decode / (tokens - 1)
         for name, value in values.items():
-            self._histograms[name].observe(value)
+            self._series[name].observe(value)
 
 
 class _Readings(Collector):
-    """What is read when it is asked for."""
+    """The metrics that are read from the engines at each scrape."""
 
     def __init__(self, client: EngineClient, model_name: str) -> None:
         self._loops, self._model_name = client.replicas.loops, model_name
