@@ -1,4 +1,4 @@
-"""From items to their rows, through the endpoints that the server uses."""
+"""Turns items into their rows, through the endpoints that the server uses."""
 
 import json
 import logging
@@ -51,28 +51,28 @@ class Answerer:
         client: EngineClient,
         asked: BatchOptions,
         engine: EngineOptions,
-        server: ProtocolOptions,
+        protocol: ProtocolOptions,
     ) -> None:
         builder = client.builder
-        self._served = ServedModel(client, server)
+        self._served = ServedModel(client, protocol)
         self._asked = asked
-        self._running: dict[str, _Running] = {}  # By the ids of their requests.
+        self._running: dict[str, _Running] = {}  # The keys are the ids of submissions.
         self._held = 0
         self._seed = engine.seed
         self._reach = Reach.of(engine)
         chosen = builder.sampling_defaults.keys() | asked.sampling.keys()
         self._greedy = {} if chosen & {"temperature", "top_p", "top_k"} else {"temperature": 0}
-        if asked.json_schema is not None:  # Once, rather than in an error row for each item.
+        if asked.json_schema is not None:  # A bad schema fails the job once, and not each item.
             builder.rules.grammars.matcher(StructuredOutputsParams(json=asked.json_schema), [])
 
     def rows(self, items: Iterable[BatchItem]) -> Generator[Row, None, None]:
         """Yields each row as it finishes. Raises only if the engine has stopped."""
-        # Twice as many as can run are in flight, so that the next are decoded in good time.
+        # The window is twice what the engine can run, so that the next images are ready in time.
         window = 2 * self._served.client.max_running
         with self._served.client.stream() as stream:
             for item in items:
                 yield from self._start(item, stream)
-                # Just one, or a slow reader would empty the window before it is filled again.
+                # Only one event is taken, or a slow reader would empty the window before a refill.
                 if not stream.inbox.is_empty:
                     yield from self._take(stream)
                 while len(self._running) >= window or self._held > MAX_HELD_BYTES:
@@ -82,7 +82,7 @@ class Answerer:
 
     def _start(self, item: BatchItem, stream: Stream) -> Iterator[Row]:
         """Yields a row only if the item is bad."""
-        item.digest  # noqa: B018  (now, so that a file which changes later counts as changed)
+        item.digest  # noqa: B018  (cached now, so that a later change to a file is noticed)
         try:
             if item.problem:
                 raise InputError(item.problem)
@@ -109,7 +109,7 @@ class Answerer:
         self._held -= item.size
         try:
             row = _row(item, 200, endpoint.reply([*map(output_of, events)]), None)
-        except OverloadedError:  # The job's other constraints are the load, and they will finish.
+        except OverloadedError:  # The job's own grammars are the load, and they will finish.
             yield from self._start(item, stream)
             return
         except Exception as error:
@@ -117,13 +117,13 @@ class Answerer:
         yield row
 
     def _error_row(self, item: BatchItem, error: Exception) -> Row:
-        refusal = APIError.of(error)
-        if refusal.status >= 500:
+        api_error = APIError.of(error)
+        if api_error.status >= 500:
             self._served.client.check_health()  # A stopped engine is no fault of the item's.
             if not isinstance(error, APIError | EngineError):
                 logger.error("the item %a failed", item.id, exc_info=error)
-        failure = {"code": refusal.status, "message": f"{item.place}: {refusal}"}
-        return _row(item, refusal.status, refusal.body, failure)
+        failure = {"code": api_error.status, "message": f"{item.place}: {api_error}"}
+        return _row(item, api_error.status, api_error.body, failure)
 
     def _request(self, item: BatchItem) -> Endpoint:
         request = item.request or {}
@@ -177,7 +177,7 @@ class Answerer:
 
     def _with_defaults(self, item: BatchItem, fields: dict[str, Any]) -> dict[str, Any]:
         defaults = self._asked.sampling
-        # By id, so that an answer does not depend on the order, or on where a job was stopped.
+        # The seed follows from the id, so neither the order nor a stop changes an answer.
         defaults["seed"] = int(digest([self._seed, item.id]), 16) >> 1
         if self._asked.json_schema is not None and not fields.keys() & CONSTRAINTS:
             defaults["structured_outputs"] = {"json": self._asked.json_schema}
@@ -187,7 +187,7 @@ class Answerer:
 def _row(item: BatchItem, status: int, body: dict[str, Any], error: dict[str, Any] | None) -> Row:
     row: Row = {"id": item.id}
     if item.request is not None:
-        body = json.loads(json.dumps(body))  # Without tuples, so that it equals the stored row.
+        body = json.loads(json.dumps(body))  # Tuples become lists, as in the stored row.
         response = {"status_code": status, "request_id": item.id, "body": body}
         row |= {"custom_id": item.id, "response": response, "error": error}
     elif error:

@@ -1,4 +1,4 @@
-"""Short digests that tell whether an item or a model is still the same. They are stored."""
+"""Short digests that tell whether an item or a model is still the same. Jobs store them."""
 
 import hashlib
 import json
@@ -14,12 +14,12 @@ SAMPLE_BYTES = 4096
 
 
 def digest(value: object) -> str:
-    """Of JSON that may hold paths, bytes, images and arrays."""
+    """The digest of JSON that may also hold paths, bytes, images and arrays."""
     return _hash(json.dumps(value, default=_stand_in).encode())
 
 
 def file_digest(path: Path, samples: int = 2) -> str | None:
-    """Of its size and evenly spaced samples, so that resuming does not read every byte again."""
+    """Hashes a file's size and evenly spaced samples, so that resuming need not read it all."""
     try:
         if not path.is_file():
             return None
@@ -40,7 +40,7 @@ def _stand_in(value: object) -> object:
     if isinstance(value, Image.Image):
         try:
             return [value.mode, value.size, value.getpalette(), _hash(value.tobytes())]
-        except (OSError, ValueError, SyntaxError):  # Its row will say why.
+        except (OSError, ValueError, SyntaxError):  # The item's row will say why.
             return None
     if is_array(value):
         array = to_array(value)

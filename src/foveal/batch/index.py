@@ -18,7 +18,7 @@ class Index:
         self._run("CREATE TABLE ids (id PRIMARY KEY, digest, is_error) WITHOUT ROWID")
 
     def add(self, id_: str, entry: Entry = Entry()) -> bool:  # noqa: B008
-        """False if it was there."""
+        """Returns False if the id was there already."""
         statement = "INSERT OR IGNORE INTO ids VALUES (?, ?, ?)"
         return self._run(statement, _blob(id_), _blob(entry.digest), entry.is_error).rowcount == 1
 

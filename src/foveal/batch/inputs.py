@@ -32,7 +32,7 @@ class Inputs:
         self._warned: set[str] = set()
         self._list: ListFile | None = None
         self._objects: Iterable[Any] = ()
-        self.path: Path | None = None  # With one, the items can be read twice.
+        self.path: Path | None = None  # Only items that come from a path can be read twice.
         if isinstance(source, str | os.PathLike):
             if not os.fspath(source):
                 raise InputError("the input is an empty name")
@@ -88,7 +88,7 @@ class Inputs:
                 yield Record(name, {"id": name, "file": file})
 
     def _warn_of_metadata(self, item: BatchItem) -> None:
-        """A misspelled column would otherwise give wrong answers without a word."""
+        """Without this warning, a misspelled column would silently give wrong answers."""
         for name in item.metadata:
             if name[:80] not in self._warned and len(self._warned) < MAX_WARNINGS:
                 self._warned.add(name[:80])

@@ -1,4 +1,4 @@
-"""From a line's fields to an item of work."""
+"""Turns the fields of a line into an item of work."""
 
 import json
 import os
@@ -28,7 +28,7 @@ OPENAI_FIELDS = ("custom_id", "method", "url", "body")
 class Record(NamedTuple):
     """One entry of the input, as it was read."""
 
-    place: str  # Such as "line 7".
+    place: str  # Where the entry is, such as "line 7".
     value: object
     size: int = 0
     problem: str | None = None  # Why it could not be read. The value is then its text.
@@ -39,10 +39,10 @@ class Record(NamedTuple):
 class BatchItem:
     id: str
     place: str
-    size: int = 0  # Of its text and its documents, which are held while it runs.
+    size: int = 0  # The bytes of text and documents that are held while the item runs.
     problem: str | None = None
     prompt: str | None = None
-    media: list[tuple[str, Any]] = field(default_factory=list)  # By role. A string is a URL.
+    media: list[tuple[str, Any]] = field(default_factory=list)  # Roles and sources. A str is a URL.
     messages: Any = None
     request: dict[str, Any] | None = None  # A line of OpenAI's format.
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -75,7 +75,7 @@ def read_item(record: Record, number: int, folder: Path) -> BatchItem:
             _read_request(item, record.value)
         else:
             _read_fields(item, record.value, folder)
-        if record.is_from_python:  # It may be circular, or have keys that JSON cannot.
+        if record.is_from_python:  # A Python value may be circular, or have keys that JSON cannot.
             item.digest  # noqa: B018
     except (ValueError, TypeError, RecursionError) as error:
         item.problem = str(error)
@@ -133,7 +133,7 @@ def _source(value: object, folder: Path) -> object:
 
 
 def _document_size(source: object) -> int:
-    """A guess from the name will do, since it only decides how far to read ahead."""
+    """The suffix will do to tell a document, since this only decides how far to read ahead."""
     is_document = isinstance(source, Path) and source.suffix.lower() in (".pdf", ".tif", ".tiff")
     return os.path.getsize(str(source)) if is_document and os.path.isfile(str(source)) else 0
 

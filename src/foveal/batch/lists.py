@@ -67,10 +67,10 @@ def read_csv(file: ListFile) -> Iterator[Record]:
 
 
 def _header(path: Path, lines: Iterator[Line]) -> tuple[str, list[str]]:
-    """The delimiter is the one that finds the most known names."""
+    """Returns the delimiter that finds the most known names, and the columns' names."""
     delimiters = DELIMITERS
     for line in lines:
-        if hint := re.fullmatch(r"sep=([^\s\"]|\t)\n", line.text):  # Excel's.
+        if hint := re.fullmatch(r"sep=([^\s\"]|\t)\n", line.text):  # Excel writes this.
             delimiters = hint[1]
             continue
         if not line.text.strip(f'{DELIMITERS}" \n'):

@@ -22,13 +22,13 @@ SYNC_SECONDS = 1  # About the most work that a power cut loses.
 
 
 class OutputChanged(FovealError):
-    """The count of the rows that were written no longer says what the file has."""
+    """Another program changed the output, so the job's count of rows is no longer true."""
 
 
 class Paths(NamedTuple):
     rows: Path
     job: Path
-    draft: Path  # Of either, until it replaces the real one.
+    draft: Path  # A new version of either file is written here, and then renamed.
 
     @classmethod
     def of(cls, output: str | os.PathLike[str]) -> "Paths":
@@ -40,13 +40,13 @@ class Paths(NamedTuple):
 
 
 class Output:
-    """Locked while it is open. Nothing in it changes before `begin`."""
+    """The output is locked while it is open. Nothing in it changes before `begin`."""
 
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self._synced = time.monotonic()
         self._answers = self._errors = 0
-        self._end = 0  # Of the last whole row.
+        self._end = 0  # The offset at which the last whole row ends.
         with ExitStack() as self._open, self._reporting():
             self._index = Index()
             self._open.callback(self._index.close)
@@ -57,13 +57,13 @@ class Output:
             self._open = self._open.pop_all()
 
     def get(self, id_: str) -> Entry | None:
-        """Of a row that an earlier run wrote."""
+        """The entry of a row that an earlier run wrote."""
         return self._index.get(id_)
 
     def accepts(self, settings: Mapping[str, Any]) -> bool:
-        """Whether the rows were made in this way. Raises if not, unless they are all errors."""
+        """Whether the rows were made with these settings. If not, any answer makes this raise."""
         before = self._job.get("settings", {})
-        # As text, since the order of a schema's properties is that of the answer's.
+        # Settings are compared as text, since a schema's order of properties shapes the answer.
         names = sorted(before.keys() | (settings.keys() - NEWER_SETTINGS))
         changed = [k for k in names if json.dumps(before.get(k)) != json.dumps(settings.get(k))]
         if changed and self._answers:
@@ -97,7 +97,7 @@ class Output:
     def append(self, row: Row) -> None:
         with self._reporting():
             self._require_unchanged()
-            # ASCII, so that no character in an answer can break a line or drive a terminal.
+            # Rows are ASCII, so that no answer can break a line or drive a terminal.
             self._write(json.dumps(row, allow_nan=False).encode() + b"\n")
             if time.monotonic() - self._synced > SYNC_SECONDS:
                 self.sync()
@@ -138,7 +138,7 @@ class Output:
             while rest:
                 rest = rest[os.write(self._file.fileno(), rest) :]
         except BaseException:
-            with suppress(OSError):  # The next run would do it too.
+            with suppress(OSError):  # The next run would cut the half line off too.
                 self._file.truncate(self._end)
             raise
         self._end += len(line)
@@ -198,7 +198,7 @@ class Output:
 
     @contextmanager
     def _replacing(self, path: Path, stays_open: bool = False) -> Iterator[BinaryIO]:
-        """All or nothing. The new file is locked before any other job can see it."""
+        """Replaces a file atomically. The new file is locked before another job can see it."""
         self._paths.draft.unlink(missing_ok=True)
         with ExitStack() as stack:
             draft = stack.enter_context(_locked(self._paths.draft))
@@ -248,7 +248,7 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
 
 
 def _sync_folder(path: Path) -> None:
-    with suppress(OSError):  # Some file systems cannot.
+    with suppress(OSError):  # Some file systems cannot sync a folder.
         folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)

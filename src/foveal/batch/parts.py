@@ -1,4 +1,4 @@
-"""From an item's media to the parts of a chat message. This runs on a pool's thread."""
+"""Turns an item's media into the parts of a chat message. This runs on a pool's thread."""
 
 import stat
 from pathlib import Path
@@ -25,7 +25,7 @@ def media_part(role: str, source: Any, reach: Reach) -> dict[str, Any]:
 
 
 def _opened(path: Path) -> tuple[bytes, Path | bytes]:
-    """Its first bytes, and then its path, or all its bytes if it is a document."""
+    """Returns the file's first bytes, and its path or, for a document, all its bytes."""
     shown = repr(str(path)[-300:])
     try:
         status = path.stat()

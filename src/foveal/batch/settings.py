@@ -24,13 +24,13 @@ SERVER_SETTINGS = (
     "default_chat_template_kwargs",
     "tool_call_parser",
 )
-# Beside the config, the tokenizer and the weights.
+# A model's digest covers these files, beside the config, the tokenizer and the weights.
 MODEL_FILES = ("tokenizer_config.json", "*processor_config.json", "chat_template.*")
-MODEL_SAMPLES = 512  # Of each file. Fine-tuning may change only some tensors.
+MODEL_SAMPLES = 512  # The samples of each file. Fine-tuning may change only some tensors.
 
 
 def job_settings(
-    asked: BatchOptions, engine: EngineOptions, server: ProtocolOptions
+    asked: BatchOptions, engine: EngineOptions, protocol: ProtocolOptions
 ) -> dict[str, Any]:
     """Defaults are left out, so that a later version can add an option and still resume a job."""
     folder, template = locate_model(engine), engine.chat_template
@@ -40,7 +40,7 @@ def job_settings(
         "token_files_digest": _token_files_digest(folder, engine),
         **{name: value for name, value in asdict(asked).items() if value is not None},
         **_unusual(engine, EngineOptions(engine.model), ENGINE_SETTINGS),
-        **_unusual(server, ProtocolOptions(), SERVER_SETTINGS),
+        **_unusual(protocol, ProtocolOptions(), SERVER_SETTINGS),
     }
     implied = {
         "dtype": engine.dtype in ("float16", "float32") and engine.dtype,
@@ -56,14 +56,14 @@ def _unusual(given: object, usual: object, names: tuple[str, ...]) -> dict[str, 
 
 
 def _token_files_digest(folder: Path, options: EngineOptions) -> str:
-    """Of the files that `_model_digest` cannot come to cover, since jobs have stored that one."""
+    """Covers more tokenizer files. Jobs have stored `_model_digest`, so that one cannot grow."""
     older = Layout(tokenizer=options.tokenizer_mode).older_tokenizer_files(folder)
     files = [*map(folder.joinpath, older), *sorted(folder.glob(NAMED_TEMPLATES))]
     return digest([file_digest(file, MODEL_SAMPLES) for file in files])
 
 
 def _model_digest(folder: Path, options: EngineOptions) -> str:
-    """Of its files, since a folder can move, and a name can come to mean other weights."""
+    """Hashes the files, since a folder can move, and a name can come to mean other weights."""
     layout = Layout(options.config_format, options.tokenizer_mode, options.load_format)
     files = {layout.config_file(folder), layout.tokenizer_file(folder)}
     files.update(layout.weight_files(folder), *map(folder.glob, MODEL_FILES))

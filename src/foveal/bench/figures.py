@@ -1,4 +1,4 @@
-"""From replies to vLLM's figures, under the keys of its result file."""
+"""Computes vLLM's figures from replies, under the keys of its result file."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence

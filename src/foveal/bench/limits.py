@@ -14,12 +14,12 @@ TRIALS = 3
 
 
 class HardwareLimits(NamedTuple):
-    flops: float  # Per second, with the instruction that multiplies bf16 weights.
+    flops: float  # Operations per second, by the instruction that multiplies bf16 weights.
     bandwidth: float  # Bytes per second.
 
 
 def measure_limits(threads: int) -> HardwareLimits:
-    """Each is the best of several trials, so that noise can only lower the engine's share."""
+    """Each limit is the best of several trials, so that noise can only lower the engine's share."""
     device = open_device(threads)
     data = memory.reserve(READ_BYTES).view(np.float32)
     data.fill(1)  # Untouched pages would all be the one zero page.

@@ -13,7 +13,7 @@ class Reply:
     """Times are in seconds, from the start of the run."""
 
     start: float
-    queue_time: float = 0.0  # From when the request was due until it was sent.
+    queue_time: float = 0.0  # The time from when the request was due until it was sent.
     chunk_times: list[float] = field(default_factory=list)
     text: str = ""
     input_tokens: int = 0
@@ -106,7 +106,7 @@ def error_message(body: bytes) -> str:
 
 
 def printable(text: str) -> str:
-    """One short line that cannot drive the terminal."""
+    """Makes the text one short line that cannot drive the terminal."""
     return "".join(filter(str.isprintable, " ".join(text.split())))[:MAX_CAUSE_LENGTH]
 
 

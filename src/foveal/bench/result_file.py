@@ -9,7 +9,7 @@ from typing import Any
 
 from foveal.errors import InputError
 
-# Keys may be added within a version. It rises when one is removed, or changes its meaning.
+# Keys may be added within a version. Removing a key or changing its meaning raises the version.
 FORMAT_VERSION = 1
 
 

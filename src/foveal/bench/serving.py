@@ -1,4 +1,4 @@
-"""`bench serve`, from samples to timed replies."""
+"""The run of `bench serve`, which sends samples and times their replies."""
 
 import asyncio
 import itertools
@@ -28,13 +28,13 @@ class Benchmark:
     server: Server
     load: Load
     tokenizer: Tokenizer
-    fields: Mapping[str, Any]  # Of every request.
+    fields: Mapping[str, Any]  # Every request has these fields.
     show_progress: bool
 
     def run(self, samples: Iterator[Sample]) -> tuple[list[Reply], float]:
-        """The replies and the duration. At least one reply is a success."""
+        """Returns the replies and the duration. At least one reply is a success."""
         load, prompts = self.load, []
-        # The trials get samples of their own, or they would fill the server's caches.
+        # Warm-ups and the ready check get their own samples, so they cache no timed prompt.
         count = load.num_prompts + load.num_warmups + bool(load.ready_check_timeout_sec)
 
         def requests() -> Iterator[dict[str, Any]]:
@@ -58,10 +58,8 @@ class Benchmark:
 
     async def _send(self, bodies: Sequence[SpooledBody]) -> tuple[list[Reply], float]:
         load = self.load
-        measured, warmups = (
-            bodies[: load.num_prompts],
-            bodies[load.num_prompts :][: load.num_warmups],
-        )
+        measured = bodies[: load.num_prompts]
+        warmups = bodies[load.num_prompts :][: load.num_warmups]
         arrivals = arrival_times(len(measured), load.request_rate, load.burstiness, load.seed)
         with Client(self.server) as client:
             if load.ready_check_timeout_sec:
@@ -84,6 +82,7 @@ class Benchmark:
         return replies, duration
 
     def _count_unreported_tokens(self, replies: Sequence[Reply], prompts: Sequence[str]) -> None:
+        encode = self.tokenizer.encode
         unreported = [
             (reply, prompt)
             for reply, prompt in zip(replies, prompts, strict=False)
@@ -91,10 +90,8 @@ class Benchmark:
         ]
         for reply, prompt in unreported:
             text = reply.text.encode(errors="replace").decode()  # JSON can hold lone surrogates.
-            reply.input_tokens = reply.input_tokens or len(
-                self.tokenizer.encode(prompt, not self.server.chat)
-            )
-            reply.output_tokens = reply.output_tokens or len(self.tokenizer.encode(text, False))
+            reply.input_tokens = reply.input_tokens or len(encode(prompt, not self.server.chat))
+            reply.output_tokens = reply.output_tokens or len(encode(text, False))
         if unreported:
             print(
                 f"foveal: {len(unreported)} replies had no usage, so their tokens were counted "

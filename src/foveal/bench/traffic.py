@@ -1,4 +1,4 @@
-"""When requests are sent."""
+"""Decides when each request is sent."""
 
 import asyncio
 import math
@@ -36,13 +36,13 @@ async def send_all(
     concurrency: int | None,
     on_reply: Callable[[], object],
 ) -> tuple[list[Reply], float]:
-    """Sends each when it is due and a place is free. Returns the replies and the duration."""
-    places = asyncio.Semaphore(concurrency or len(bodies))
+    """Sends each body when it is due and a slot is free. Returns the replies and the duration."""
+    slots = asyncio.Semaphore(concurrency or len(bodies))
 
     async def send(body: SpooledBody, due: float) -> Reply:
         reply = await client.send(body, origin)
         reply.queue_time = max(0.0, reply.start - due)
-        places.release()
+        slots.release()
         on_reply()
         return reply
 
@@ -52,13 +52,13 @@ async def send_all(
         for body, due in zip(bodies, arrivals, strict=True):
             # Even with nothing to wait for, this lets the requests in flight read their chunks.
             await asyncio.sleep(origin + due - time.perf_counter())
-            await places.acquire()
+            await slots.acquire()
             tasks.append(group.create_task(send(body, due)))
     return [task.result() for task in tasks], time.perf_counter() - origin
 
 
 async def when_ready(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
-    """Tries until it succeeds or the time is up. With no time given, it tries once."""
+    """Repeats the attempt until it succeeds or the time is up. With 0 seconds, tries once."""
     cause = ""
     try:
         async with asyncio.timeout(seconds or None):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Without arguments it is the whole program, and takes over Ctrl-C."""
+    """Without `argv`, this function is the whole program, and takes over Ctrl-C."""
     interrupts: list[int] = []
 
     def interrupt(number: int, _: object) -> None:

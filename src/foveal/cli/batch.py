@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from foveal.batch.job import Survey
 
 SHOWN_ERRORS = 5
-LOG_SECONDS = 30  # Between two states of the bar, where it goes to a file.
+LOG_SECONDS = 30  # The time between updates of a bar that goes to a file.
 
 
 def parser() -> Parser:
@@ -41,11 +41,11 @@ def parser() -> Parser:
 
 def run(arguments: argparse.Namespace) -> None:
     asked = options_from(arguments, BatchOptions)
-    server, engine = options_from(arguments, ProtocolOptions), engine_options(arguments)
+    protocol, engine = options_from(arguments, ProtocolOptions), engine_options(arguments)
     from foveal.batch.job import Job
     from foveal.batch.output import OutputChanged
 
-    job = Job(arguments.input, arguments.output, arguments.retry_errors, asked, engine, server)
+    job = Job(arguments.input, arguments.output, arguments.retry_errors, asked, engine, protocol)
     with closing(Report(arguments.output)) as report, closing(job.rows(report.start)) as rows:
         try:
             for row in rows:
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 class Report:
-    """The progress bar, and the summary, which a job that is stopped gets too."""
+    """Shows the progress bar and the summary. A job that is stopped gets a summary too."""
 
     def __init__(self, output: str) -> None:
         self._output = output

@@ -48,7 +48,7 @@ def parser() -> Parser:
 def run(arguments: argparse.Namespace) -> None:
     from foveal.serving.client import EngineClient
 
-    # Slips in these should not wait for a model to load.
+    # A bad flag or file is reported before the model loads.
     asked = options_from(arguments, AnswerOptions)
     media = [read_part(source) for source in arguments.image]
 

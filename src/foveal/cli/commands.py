@@ -13,7 +13,7 @@ from foveal.cli.flags import respelled
 from foveal.cli.parsing import choose
 from foveal.errors import EngineError, FovealError
 
-# Each is a module here, with `run`, and with `parser` or else a `parse` of its own.
+# Each command is a module here, with `run`, and with `parser` or else a `parse` of its own.
 COMMANDS = {
     "serve": "run an OpenAI-compatible server",
     "chat": "ask a model one question, or talk with it",

@@ -13,7 +13,7 @@ GUARDS = ("api-key", "ssl-", "allowed-media-domains", "public-media-only")
 
 
 def flags_from_file(path: str) -> dict[int, list[str]]:
-    """By line."""
+    """The file's flags as command-line words, by the number of their line."""
     words: dict[int, list[str]] = {}
     lines: dict[str, int] = {}
     for key, node in _entries(path):
@@ -30,7 +30,7 @@ def flags_from_file(path: str) -> dict[int, list[str]]:
 
 
 def _entries(path: str) -> list[tuple[Any, Any]]:
-    """From the nodes, a scalar can stay as it was written: an API key 0123 is not the number 83."""
+    """The file's keys and values as nodes, which keep an API key 0123 from becoming 83."""
     import yaml
 
     text = "".join(line.text for line in read_lines(Path(os.path.expanduser(path))))
@@ -39,7 +39,7 @@ def _entries(path: str) -> list[tuple[Any, Any]]:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(f"{path}, line {line}: {error.reason}") from None
-    except (yaml.YAMLError, RecursionError) as error:  # The first names its line.
+    except (yaml.YAMLError, RecursionError) as error:  # A YAMLError names its line.
         cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
         raise InputError(f"{path} cannot be read: {cause}") from error
     for tree in trees:
@@ -64,7 +64,7 @@ def _flag(name: str, node: Any) -> list[str]:
         return [f"--{name}={json.dumps([item.value for item in node.value])}"]
     if isinstance(node, yaml.ScalarNode) and not node.tag.endswith((":bool", ":null")):
         return [f"--{name}={node.value}"]
-    if node.value == "" and name.startswith(GUARDS):  # A variable that was not filled in, perhaps.
+    if node.value == "" and name.startswith(GUARDS):  # A template may have left it unfilled.
         raise ValueError(f"{name} is blank, so it would guard nothing. Fill it in, or remove it")
     value = yaml.SafeLoader("").construct_document(node)
     if isinstance(value, bool) and "." not in name:

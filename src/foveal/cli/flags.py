@@ -122,7 +122,7 @@ def _add(parser: Parser, group: Any, name: str, declared: Declaration) -> None:
 
 
 def _integer(text: str) -> int | str:
-    """`1k` is 1000, and `1K` is 1024."""
+    """Reads a whole number, where `1k` is 1000, and `1K` is 1024."""
     try:
         if text[-1:] in SUFFIXES:
             return round(float(text[:-1]) * SUFFIXES[text[-1]])

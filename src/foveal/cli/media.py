@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def read_image(source: str) -> "Image.Image":
-    """From a path or a URL."""
+    """Reads an image from a path or a URL."""
     from foveal.media.images import load_image
 
     with _named(source):
@@ -21,7 +21,7 @@ def read_image(source: str) -> "Image.Image":
 
 
 def read_part(source: str) -> dict[str, Any]:
-    """As a part of a message. Only its first page or frame is tried, since it may have hundreds."""
+    """Reads a file as a part of a message. Only its first page or frame is checked."""
     from foveal.media.documents import pages_of
     from foveal.media.kinds import is_video
     from foveal.media.videos import load_video

@@ -11,13 +11,13 @@ QUOTE_THE_QUESTION = "put the question in quotes, and --image before each image"
 
 
 class Parser(argparse.ArgumentParser):
-    """`surplus` is the advice for a word too many."""
+    """`surplus` is the advice that the user gets for an argument too many."""
 
     def __init__(self, command: str, usage: str, description: str, surplus: str = "") -> None:
         self._flags: list[str] = []
         super().__init__(f"foveal {command}", f"%(prog)s {usage}", description, allow_abbrev=False)
         self._surplus = surplus or "--help lists what it takes"
-        self.origin = ""  # Of the words, if they are not from the command line.
+        self.origin = ""  # The file and line that the words came from. It starts each error.
 
     def add_argument(self, *names: str, group: Any = None, **how: Any) -> argparse.Action:
         """Also remembers the flag, to suggest it. A group's own `add_argument` would not."""
@@ -48,7 +48,7 @@ class Parser(argparse.ArgumentParser):
 def choose(
     menu: argparse.ArgumentParser, noun: str, meanings: Mapping[str, str], words: Sequence[str]
 ) -> str:
-    """The first word. With none, it shows the choices and exits."""
+    """Returns the first word, which must be a choice. Otherwise shows the choices and exits."""
     # A subparser cannot take a positional argument after a flag, so these only fill the help.
     choices = menu.add_subparsers(title=f"{noun}s", dest="choice", metavar=noun.upper())
     for name, meaning in meanings.items():

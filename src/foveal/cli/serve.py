@@ -43,7 +43,7 @@ def parse(words: list[str]) -> argparse.Namespace:
         arguments.enable_log_requests = not arguments.disable_log_requests
     arguments.model = arguments.name or arguments.model
     if not arguments.model:
-        # A flag that takes several words would have swallowed it.
+        # A flag that takes several words would have swallowed the name.
         flags.error("MODEL is missing; put it before the flags")
     return arguments
 

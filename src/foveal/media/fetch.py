@@ -21,7 +21,7 @@ STALLS_IN_ALL = 12  # A whole fetch may last this many times as long as one stal
 
 GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
 NAT64 = ipaddress.ip_network("64:ff9b::/96")
-# What some versions of Python take for global: protocol assignments, and Azure's host agent.
+# Some versions of Python take these for global: protocol assignments, and Azure's host agent.
 NOT_PUBLIC = [ipaddress.ip_network(n) for n in ("192.0.0.0/24", "168.63.129.16/32")]
 
 
@@ -50,7 +50,7 @@ def fetch(url: str, modality: str, domains: Collection[str], public_only: bool) 
 
 
 def _escaped(url: str) -> str:
-    """Spaces and letters beyond ASCII, as a browser sends them."""
+    """Escapes spaces and letters beyond ASCII, as a browser does."""
     if len(url) > MAX_URL_LENGTH:
         raise ValueError(f"it is longer than {MAX_URL_LENGTH} characters")
     parts = urlsplit(url)
@@ -68,7 +68,7 @@ class _Connection(http.client.HTTPConnection):
     """Connects to the very address that was checked, so a name cannot change its answer."""
 
     fetcher: "_Fetcher"
-    duplicate: socket.socket | None = None  # Of the socket, since TLS takes the original over.
+    duplicate: socket.socket | None = None  # TLS takes the original socket over.
 
     def connect(self) -> None:
         name = self.host

@@ -14,7 +14,7 @@ from foveal.media.limits import FILE_BYTES
 from foveal.media.videos import MAX_FRAMES
 from foveal.options import EngineOptions
 
-# A parameter may hold a file's name, and that a comma.
+# A parameter may hold a file's name, and the name may hold a comma.
 DATA_HEADER = re.compile(r'\s*data:((?:"[^"]{0,1024}"|[^,]){0,1024}+),', re.I)
 FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 MAX_FILE_URL_LENGTH = 1 << 14
@@ -22,7 +22,7 @@ WHITESPACE = b" \t\r\n\f\v"
 
 
 class Reach(NamedTuple):
-    """Where URLs may lead."""
+    """The folder and the hosts that URLs may lead to."""
 
     folder: str = ""
     domains: Collection[str] = ()
@@ -35,7 +35,7 @@ class Reach(NamedTuple):
 
 
 def is_url(text: str) -> bool:
-    """Rather than a path."""
+    """Whether the text is a URL rather than a path."""
     return re.match(r"(https?|file)://|data:", text, re.I) is not None
 
 
@@ -71,7 +71,7 @@ def read_url(url: str, reach: Reach, modality: str = "image") -> bytes:
 
 
 def read_data_url(url: str) -> bytes:
-    """Its media type is not looked at, since a file is known by its content."""
+    """The URL's media type is ignored, since a file is known by its content."""
     if not (header := DATA_HEADER.match(url)):
         raise InputError(f"{reprlib.repr(url)} is not a data URL, with a comma before its data")
     if "base64" not in _fields(header):
@@ -80,10 +80,10 @@ def read_data_url(url: str) -> bytes:
 
 
 def decode_base64(text: str) -> bytes:
-    """In either alphabet, with or without padding, line breaks and percent escapes."""
+    """Takes either alphabet, with or without padding, line breaks and percent escapes."""
     try:
         data = text.encode("ascii")
-        if b"%" in data:  # In pieces, since unquoting makes an object of every escape.
+        if b"%" in data:  # Unquoting makes an object of every escape, so it goes in pieces.
             pieces = re.finditer(rb"(?s).{1,65536}[^%]*", data)
             data = b"".join(unquote_to_bytes(piece[0]) for piece in pieces)
         data = data.translate(FROM_URL_SAFE, WHITESPACE).rstrip(b"=")
@@ -117,7 +117,7 @@ def _read_file(url: str, allowed_folder: str) -> bytes:
 
 
 def _resolved(path: str) -> Path:
-    """Twice: at a loop of links, realpath gives up and only tidies the rest, links and all."""
+    """Resolves twice, since realpath gives up at a loop and leaves the later links in place."""
     once = os.path.realpath(path)
     if os.path.realpath(once) != once:
         raise ValueError("its links form a loop")

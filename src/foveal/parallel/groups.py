@@ -23,12 +23,12 @@ COLLECTIVE_TIME = timedelta(days=7)
 
 
 class RendezvousAddress(NamedTuple):
-    place: str  # A file to map, or else the first rank's address.
+    place: str  # A file of shared memory or, with a port, the first rank's address.
     port: int | None = None
 
 
 class Rendezvous:
-    """The first rank invites, and then all join."""
+    """The first rank hosts the rendezvous, and then every rank joins it."""
 
     def __init__(self, placement: Placement) -> None:
         self._rank, self._size, self._address = (
@@ -41,7 +41,7 @@ class Rendezvous:
 
     def host_rendezvous(self, is_one_host: bool) -> RendezvousAddress:
         if is_one_host and self._gpu is None and hasattr(os, "memfd_create"):
-            # It has no name, so it goes with the last process that holds it, however that ends.
+            # The file has no name, so it is freed with its last process, however that ends.
             file = os.memfd_create("foveal-ranks")
             os.ftruncate(file, SharedMemoryGroup.size_in_bytes(self._size))
             return RendezvousAddress(f"/proc/{os.getpid()}/fd/{file}")
@@ -72,11 +72,12 @@ class Rendezvous:
 
 
 class Gloo:
-    """Gloo's own sum orders its terms by the tensor's size, so this one gathers them and adds."""
+    """A group over TCP. Gloo's sum has an order that varies, so this gathers and then adds."""
 
     def __init__(self, store: Any, rank: int, size: int, address: str) -> None:
         self.rank, self.size = rank, size
         gloo = _distributed().ProcessGroupGloo
+        # PyTorch's public way, GLOO_SOCKET_IFNAME, names an interface and not an address.
         options = gloo._Options()
         options._devices, options._timeout = [gloo.create_device(hostname=address)], COLLECTIVE_TIME
         self._group = gloo(store, rank, size, options)

@@ -11,7 +11,7 @@ from foveal.backends.cuda.gpu import use_device
 
 
 class Nccl:
-    """A rank's process has one group, so this is PyTorch's default one."""
+    """A rank's process has only one group, so this class uses PyTorch's default group."""
 
     def __init__(self, store: Any, rank: int, size: int, gpu: int, is_local: bool) -> None:
         self.rank, self.size = rank, size

@@ -52,10 +52,10 @@ def make_app(served: ServedModel, flags: ServerOptions) -> FastAPI:
     _add_status_routes(app, served)
     _add_playground(app)
     for kind in (APIError, FovealError, EngineError, HTTPException, Exception):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _error_response)
     if flags.api_key:
         app.add_middleware(RequireKey, keys=flags.api_key)
-    if flags.allowed_origins:  # Outside the key, which a browser's preflight does not carry.
+    if flags.allowed_origins:  # CORS runs before the key's check: a preflight carries no key.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=flags.allowed_origins,
@@ -169,9 +169,9 @@ def _add_playground(app: FastAPI) -> None:
         return await page("index.html")
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
-    refusal = _no_route(request, error) if isinstance(error, HTTPException) else APIError.of(error)
-    return Json(refusal.body, refusal.status, refusal.headers)
+async def _error_response(request: Request, error: Exception) -> Response:
+    sent = _no_route(request, error) if isinstance(error, HTTPException) else APIError.of(error)
+    return Json(sent.body, sent.status, sent.headers)
 
 
 def _no_route(request: Request, error: HTTPException) -> APIError:

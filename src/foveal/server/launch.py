@@ -24,7 +24,7 @@ logger = logging.getLogger("foveal")
 # How long a thread that is busy in Python can keep the engine's thread from its next kernel.
 SWITCH_SECONDS = 0.001
 KEEP_ALIVE_SECONDS = 75  # Longer than clients' pools, or a request could meet a closing socket.
-# uvicorn warns of every offer to change the protocol, which a server is free to pass over.
+# uvicorn warns of every offer to change the protocol, which a server is free to ignore.
 UPGRADE = re.compile("Unsupported upgrade|No supported WebSocket")
 
 
@@ -36,10 +36,10 @@ def serve(engine: EngineOptions, flags: ServerOptions) -> None:
     logging.getLogger("uvicorn.error").addFilter(lambda record: not UPGRADE.match(str(record.msg)))
     logger.setLevel("INFO")
 
-    # A taken port or a bad certificate should not wait for a model to load.
+    # A taken port or a bad certificate is reported before the model loads.
     with _bind(flags.host, flags.port) as listener:
         _check_certificates(flags)
-        with ThreadPoolExecutor(1) as aside:  # Reading weights leaves the interpreter free.
+        with ThreadPoolExecutor(1) as aside:  # FastAPI is imported while the weights load.
             aside.submit(__import__, "foveal.server.app")
             client = EngineClient(engine, flags.max_num_queued_reqs)
         try:
@@ -76,10 +76,10 @@ def _listen(listener: socket.socket, client: EngineClient, flags: ServerOptions)
         signal.signal(number, server.handle_exit)  # uvicorn does the same, but only once it runs.
     allow_many_files()
     sys.setswitchinterval(SWITCH_SECONDS)
-    gc.freeze()  # Or a collection would walk all that start-up made, in the middle of a stream.
+    gc.freeze()  # Otherwise a collection would walk all of start-up's objects mid-stream.
 
     host, port = listener.getsockname()[:2]
-    with _reporting(host, port):  # On Linux, two that start together can both bind one port.
+    with _reporting(host, port):  # On Linux, two servers that start together can bind one port.
         listener.listen(config.backlog)
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     scheme = "https" if config.is_ssl else "http"

@@ -27,15 +27,15 @@ SHUTTING_DOWN = "the server is shutting down"
 STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx would hold the tokens back.
+    (b"x-accel-buffering", b"no"),  # Otherwise nginx would hold the tokens back.
 ]
 
-# ASCII, so that no line separator or lone surrogate in a text can break a client's parser.
+# The JSON is ASCII, so that no line separator or lone surrogate can break a client's parser.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 def to_json_in_pieces(value: Any) -> str:
-    """The same text. The encoder holds the GIL, so a long list goes through it in slices."""
+    """Gives the text of `to_json`, which holds the GIL, so long lists are encoded in slices."""
     if isinstance(value, dict):
         pairs = (f"{to_json(str(key))}:{to_json_in_pieces(item)}" for key, item in value.items())
         return f"{{{','.join(pairs)}}}"
@@ -79,7 +79,7 @@ async def read_body(request: Request, kind: type[B], limit: int) -> B:
 
 
 class ResponseWriter:
-    """Takes either one reply or one stream."""
+    """Writes either one reply or one stream."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._connection = scope, receive, send
@@ -92,7 +92,7 @@ class ResponseWriter:
 
     @asynccontextmanager
     async def streaming(self) -> AsyncIterator[None]:
-        """Around a stream's work. An error gets its own status, unless the stream has started."""
+        """Wraps a stream's work. An error gets its own status unless the stream has started."""
         comments = asyncio.create_task(self._keep_alive())
         try:
             try:
@@ -104,7 +104,7 @@ class ResponseWriter:
                 raise
             if not isinstance(error, APIError | FovealError | EngineError):
                 logger.exception("a stream failed")
-            await self.refuse(APIError.of(error))
+            await self.fail(APIError.of(error))
         else:
             await self.event("[DONE]", is_last=True)
 
@@ -118,15 +118,15 @@ class ResponseWriter:
     def event(self, data: str, is_last: bool = False) -> Awaitable[None]:
         return self._write(f"data: {data}\n\n", is_last)
 
-    async def refuse(self, refusal: APIError) -> None:
+    async def fail(self, error: APIError) -> None:
         if self._is_streaming:
-            await self.event(to_json(refusal.body))
+            await self.event(to_json(error.body))
             await self.event("[DONE]", is_last=True)
         else:
-            await Json(refusal.body, refusal.status, refusal.headers)(*self._connection)
+            await Json(error.body, error.status, error.headers)(*self._connection)
 
     async def _keep_alive(self) -> None:
-        """A proxy takes a silent stream for a dead one. Clients pass over a comment."""
+        """A proxy takes a silent stream for a dead one. Clients ignore these comments."""
         while True:
             await asyncio.sleep(self._written + SILENT_SECONDS - time.monotonic())
             if time.monotonic() - self._written >= SILENT_SECONDS:
@@ -157,7 +157,7 @@ class WhileConnected(Response):
         try:
             await work
         except asyncio.CancelledError:
-            if not watch.done():  # Then it is the server that gave up, after draining for too long.
-                await writer.refuse(APIError(SHUTTING_DOWN, status=503))
+            if not watch.done():  # The client is still there, so the server's shutdown gave up.
+                await writer.fail(APIError(SHUTTING_DOWN, status=503))
         finally:
             watch.cancel()

@@ -12,7 +12,7 @@ Indices: TypeAlias = NDArray[np.int32]
 
 
 def to_float32(stored: Array) -> Floats:
-    """A copy of checkpoint values, where uint16 stands for bf16."""
+    """Copies a checkpoint's values to float32, where uint16 stands for bf16."""
     if stored.dtype == np.uint16:
         return (stored.astype(np.uint32) << 16).view(np.float32)
     return stored.astype(np.float32)
@@ -28,10 +28,10 @@ def round_to_bfloat16(value: float) -> float:
 
 
 def clear_winners(rows: Floats, lead: float = 1e-4) -> list[int] | None:
-    """Where each row is largest, if every such value leads by this much of its size, or of 1."""
+    """Each row's argmax, or None unless each top value leads by `lead` * max(1, |top|)."""
     winners: list[int] = rows.argmax(axis=1).tolist()
     for row, winner in zip(rows, winners, strict=True):
         top = float(row[winner])
-        if np.count_nonzero(row >= top - lead * max(1, abs(top))) != 1:  # Or it is not finite.
+        if np.count_nonzero(row >= top - lead * max(1, abs(top))) != 1:  # NaN and inf end here.
             return None
     return winners

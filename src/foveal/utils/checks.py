@@ -81,7 +81,7 @@ def items(name: str, value: object) -> list[Any]:
 
 @contextmanager
 def about(param: str) -> Iterator[None]:
-    """Blames an argument for the InputErrors that name none yet."""
+    """Sets `param` on each InputError that names no argument yet."""
     try:
         yield
     except InputError as error:

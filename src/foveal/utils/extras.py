@@ -14,14 +14,14 @@ def needs_extra(what: str, extra: str) -> str:
 
 
 def install_command(extra: str) -> str:
-    """Never by our name alone, for which pip would look for a stranger's package."""
+    """The command never has our name alone, for which pip would fetch a stranger's package."""
     from importlib import metadata
 
     # A bare `pip` may belong to another environment, and uv's environments have none.
     command = [sys.executable, "-m", "pip", "install"]
     try:
         installed = metadata.distribution("foveal")
-    except metadata.PackageNotFoundError:  # It runs from its source folder.
+    except metadata.PackageNotFoundError:  # Foveal runs from its source folder.
         return shlex.join([*command, f"{Path(__file__).parents[3]}[{extra}]"])
     if (installed.read_text("INSTALLER") or "").strip() == "uv":
         command = ["uv", "pip", "install", "--python", sys.executable]
@@ -31,7 +31,7 @@ def install_command(extra: str) -> str:
 
 
 def _from_origin(origin: dict[str, Any], extra: str) -> list[str] | None:
-    """This very copy, with the extra. None if its source is unknown or gone."""
+    """The arguments that install this copy with the extra, or None if its source is lost."""
     if "url" not in origin:
         return None
     url, folder = origin["url"], origin.get("subdirectory")
@@ -48,6 +48,6 @@ def _from_origin(origin: dict[str, Any], extra: str) -> list[str] | None:
 
 
 def _packages(requirements: list[str], extra: str) -> list[str]:
-    """Those of the extra, each with the rest of its marker."""
+    """The extra's requirements, each with the rest of its marker."""
     own = re.compile(rf"""( *;| and) *extra *== *['"]{extra}['"]$""")
     return [own.sub("", requirement) for requirement in requirements if own.search(requirement)]

@@ -108,7 +108,7 @@ class Custom(CustomFlags):
 
 
 def _by_plain_keys(fields: dict[str, Any]) -> dict[str, Any]:
-    """A table's header may say `Image`, which would otherwise pass for some other column."""
+    """Lower-cases the keys. A table's header may say `Image`, which would otherwise be skipped."""
     plain: dict[str, Any] = {}
     for key, value in fields.items():
         name = "_".join(key.lower().split())

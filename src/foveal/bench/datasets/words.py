@@ -8,7 +8,7 @@ import numpy as np
 from foveal.errors import InputError
 from foveal.prompts.tokenizer import Tokenizer
 
-VOCABULARY = 4096  # Plenty to make every prompt unique, and quick to find.
+VOCABULARY = 4096  # This many words make every prompt unique, and are quick to find.
 MAX_REPAIRS = 32
 WORD_TWICE = re.compile(r" ?([^\W\d_]+) \1")
 
@@ -29,7 +29,7 @@ class Words:
         return ids
 
     def text(self, start: list[int], length: int) -> str:
-        """Begins with these tokens, and encodes to `length` in all."""
+        """Makes a text that begins with the tokens `start`, and encodes to `length` tokens."""
         ids = start
         for _ in range(MAX_REPAIRS):  # A few vocabularies have tokens that span words.
             text = self._tokenizer.decode(ids[:length] + self.draw(max(0, length - len(ids))))
@@ -39,7 +39,7 @@ class Words:
         raise InputError(f"no random text was found that the tokenizer makes {length} tokens of")
 
     def _is_word(self, id_: int) -> bool:
-        # Twice, because some decoders drop the space that starts a text.
+        # The token is decoded twice, because some decoders drop the space that starts a text.
         text = self._tokenizer.decode([id_, id_])
         return (
             not self._tokenizer.is_added(id_)

@@ -44,8 +44,8 @@ async function call(path, options) {
     throw new Error("The server cannot be reached.");
   });
   if (response.ok) return response;
-  const refusal = await response.json().catch(() => null);
-  throw new Error(refusal?.error?.message ?? `The server answered with status ${response.status}.`);
+  const reply = await response.json().catch(() => null);
+  throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}.`);
 }
 
 /** Yields the data of each server-sent event, and when it arrived. */
