@@ -7,7 +7,7 @@
 namespace foveal {
 namespace {
 
-// With masks for branches, so that a loop of these is vectorised.
+// Converts fp16 to float. It uses masks instead of branches, so that a loop of it is vectorised.
 float widen(fp16 x) {
   const auto bits = static_cast<std::uint32_t>(x);
   const std::int32_t magnitude = (bits & 0x7fff) << 13;

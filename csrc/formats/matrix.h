@@ -1,4 +1,4 @@
-// Weight matrices in panel order.
+// Weight matrices in panels. A panel interleaves 16 outputs along the depth, which is the inputs.
 #pragma once
 
 #include "runtime/thread_pool.h"
@@ -26,10 +26,10 @@ struct PanelPosition {
 
   Index panel(Index row) const { return first_panel + (first_output + row) / kPanel * panel_step; }
 
-  // Calls `pack(row, panel, lane)` for each.
+  // Calls `pack(row, panel, lane)` for each of the rows, in parallel.
   template <class Pack>
   void for_each(ThreadPool& pool, const Pack& pack) const {
-    // One long run a thread, so that threads fault in different huge pages.
+    // Each thread takes one long run, so that threads fault in different huge pages.
     const Index grain = round_up(ceil_div(count, pool.size()), kPanel);
     pool.for_each_range({0, count}, grain, [&](Range range, Scratch&) {
       for (Index r = range.begin; r < range.end; ++r)

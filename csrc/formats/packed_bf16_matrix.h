@@ -1,4 +1,4 @@
-// bf16 weights in 12 bits each, with nothing lost.
+// Packed bf16: a lossless format that stores bf16 weights in 12 bits each.
 #pragma once
 
 #include <vector>
@@ -8,12 +8,12 @@
 
 namespace foveal {
 
-// A weight's low byte is kept as it is. Its high byte, the sign and most of the exponent, is one of
-// 16 that four neighbouring outputs share: those of the 16 binades from their largest weight down.
-// A weight that is smaller still has a patch.
+// A weight's low byte is kept as it is. Its high byte, the sign and most of the exponent, becomes a
+// 4-bit index into a table that a quartet of neighbouring outputs shares. The table covers the 16
+// binades from their largest weight down. Any smaller weight is stored whole, as a patch.
 //
-// A unit is kUnitSteps steps, or four lines of a plain panel, in three lines. Two hold the low
-// bytes of two plain lines each, in turn. The third has a nibble for every high byte.
+// A unit packs kUnitSteps steps, four cache lines of a plain panel, into three lines. The first two
+// each interleave the low bytes of two plain lines. The third has all the 4-bit indices.
 struct PackedBf16Matrix {
   static constexpr Index kUnitValues = kUnitSteps * kPanel;
   static constexpr Index kUnitBytes = kUnitValues * 3 / 2;
@@ -21,7 +21,7 @@ struct PackedBf16Matrix {
 
   struct Patch {
     std::int32_t unit;
-    std::uint8_t place;  // Among the unit's values, in the order of a plain panel.
+    std::uint8_t place;  // The index among the unit's values, in the order of a plain panel.
     bf16 value;
   };
 
@@ -29,7 +29,7 @@ struct PackedBf16Matrix {
   Index depth = 0;                          // A multiple of kUnitSteps.
   std::uint8_t* units = nullptr;            // [panel][unit]
   std::vector<std::uint8_t> tables;         // [panel][4 quartets][16]
-  std::vector<std::vector<Patch>> patches;  // Per panel, by unit. The last lies past the end.
+  std::vector<std::vector<Patch>> patches;  // Per panel, sorted, ending in a sentinel.
 
   Index panel_bytes() const { return depth / kUnitSteps * kUnitBytes; }
 };

@@ -14,20 +14,20 @@ namespace foveal {
 inline constexpr Index kUnitSteps = 8;
 inline constexpr Index kHalfSteps = 4;
 inline constexpr Index kTableSize = 16;
-inline constexpr Index kInputGroup = 128;  // Where inputs are rounded, this many share a scale.
+inline constexpr Index kInputGroup = 128;  // The int8 GEMM rounds this many inputs per scale.
 
 struct QuantizedMatrix {
   std::uint8_t* codes = nullptr;  // [panel][unit]
   const float* table = nullptr;   // The values of 4-bit codes. Null for signed 8-bit ones.
   const float* scales = nullptr;  // [panel][blocks()][16]
-  // [panel][16], or null. Where blocks straddle rows, this many steps of each `block` take its
-  // scale, and the rest take the next one's.
+  // [panel][16], or null. Where blocks straddle rows, this is how many steps of each `block` use
+  // that block's scale. The remaining steps use the next block's.
   const std::int32_t* splits = nullptr;
   Index panels = 0;
   Index depth = 0;
   Index block = 0;
   bool is_bf16 = false;  // Whether values may be rounded to bf16.
-  // Whether inputs are rounded to 8 bits. The codes are then bytes plus 128, with one scale a row.
+  // Whether this is for the int8 GEMM. The codes are then stored plus 128, with one scale a row.
   bool rounds_inputs = false;
 
   Index unit_bytes() const { return kPanel * (table ? 4 : 8); }
@@ -41,7 +41,7 @@ struct QuantizedMatrix {
   }
 };
 
-// The rows have one code to a byte.
+// Packs rows of codes, which are given one to a byte, into the matrix's panels.
 void pack_codes(ThreadPool& pool, const QuantizedMatrix& matrix, Rows<const std::uint8_t> rows,
                 PanelPosition position);
 

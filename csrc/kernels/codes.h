@@ -1,12 +1,12 @@
-// From the codes of a quantized matrix to their values, in registers.
+// Decodes a quantized matrix's codes to their values in registers, and quantizes weights to codes.
 #pragma once
 
 #include "kernels/product.h"
 
 using Bytes = std::uint8_t __attribute__((vector_size(sizeof(F32))));
 
-// Each index picks a 16-bit value by its two bytes. Within each 16 bytes, the first eight values go
-// to `first` and the others to `second`.
+// Looks up 16-bit values, whose low and high bytes are in two tables. Of each 16 indices, the first
+// eight values go to `first` and the others to `second`.
 FOVEAL_INLINE void look_up(F32 low, F32 high, F32 indices, F32& first, F32& second) {
 #if defined(FOVEAL_BYTE_SHUFFLE)
   interleave_bytes(shuffle_bytes(low, indices), shuffle_bytes(high, indices), first, second);
@@ -40,7 +40,7 @@ class NibbleCodes {
     for (int byte = 0; byte < 4; ++byte) planes_[byte] = (F32)planes[byte];
   }
 
-  // The upper 16 bits of each value.
+  // Decodes the upper 16 bits of each value, which are all of it in bf16.
   template <class A>
   FOVEAL_INLINE void decode(const std::uint8_t* at, int half, Half<A>& out) const {
     if constexpr (std::is_same_v<A, bf16>) {
@@ -69,10 +69,10 @@ class NibbleCodes {
     return (F32)((U32)load(at) >> 4 * half & 0x0f0f0f0fu);
   }
 
-  F32 planes_[4];  // Each holds one byte of all 16 values, over and over.
+  F32 planes_[4];  // Plane i holds byte i of all 16 values, repeated to fill the vector.
 };
 
-// Signed bytes, which bf16 holds exactly.
+// These 8-bit codes are signed bytes, which bf16 holds exactly.
 struct ByteCodes {
   static constexpr Index kUnitBytes = kPanel * 8;
 
@@ -99,9 +99,9 @@ struct ByteCodes {
   }
 };
 
-// What a scale is made from.
+// The absolute maximum of some values, from which their scale is computed.
 struct Magnitude {
-  float peak;    // The largest of some values' magnitudes.
+  float peak;
   float poison;  // NaN if any value is not finite, or else zero.
 };
 

@@ -1,4 +1,4 @@
-// Linear layers with 8-bit weights whose inputs are rounded to 8 bits too, which multiply faster.
+// The int8 GEMM: linear layers with 8-bit weights, whose inputs are rounded to 8 bits too.
 //
 // Each group of a row's inputs has a scale. Within a group the sum is an exact integer, and groups
 // are added in order, so a row's bits do not depend on its batch.
@@ -11,10 +11,10 @@
 
 using RoundedInput = Operand<std::int8_t>;
 
-// These follow the kMaxDepth operands of a row.
+// Each group of inputs has one of these, stored after the kMaxDepth operands of its row.
 struct InputGroup {
   float scale;
-  std::int32_t start;  // Weights are multiplied plus kByteOffset. A sum from here undoes that.
+  std::int32_t start;  // The sum starts here, which cancels the kByteOffset in the weights.
 };
 constexpr Index kGroupSize = sizeof(InputGroup) / sizeof(RoundedInput);
 constexpr Index kScaleAt = offsetof(InputGroup, scale) / sizeof(RoundedInput);
@@ -40,7 +40,7 @@ inline void round_inputs(const float* from, Index count, RoundedInput* to) {
   }
 }
 
-// Like multiply_tile, but for the weights' scales.
+// Multiplies like multiply_tile, with the inputs' scales. int8_linear applies the weights' scales.
 template <int R, int P>
 void byte_tile(const RoundedInput* a, const Panels<std::int8_t>& b, Index first_panel,
                Rows<float> c, bool resume, Fetch fetch) {

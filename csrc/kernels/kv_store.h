@@ -19,8 +19,8 @@ void store_key(const float* key, Index head_dim, W* panel, Index slot) {
   }
 }
 
-// An even slot clears its partner. Attention reads whole pairs, and a weight of zero would not
-// cancel a NaN that another request left there.
+// Writing an even bf16 slot zeroes the odd slot beside it. Attention reads whole pairs, and a
+// weight of zero would not cancel a NaN that another request left there.
 template <class W>
 void store_value(const float* value, Index head_dim, W* panels, Index slot) {
   for (Index d = 0; d < round_up(head_dim, kPanel); d += kLanes) {
@@ -52,7 +52,7 @@ void store_tokens(const StoreKV& op, const Sequence& sequence, Range positions) 
 }
 
 inline void store_kv(ThreadPool& pool, const StoreKV& op, Range rows) {
-  // A task is one block, since neighbouring tokens share words.
+  // Each task writes one cache block, since neighbouring tokens share 32-bit words.
   std::vector<std::pair<const Sequence*, Range>> tasks;
   for (const Sequence& sequence : op.sequences) {
     const Index first = sequence.length - sequence.rows, shift = first - sequence.first_row;

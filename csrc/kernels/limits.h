@@ -1,4 +1,4 @@
-// The most that the machine can multiply and read, which benchmarks hold the engine against.
+// Measures the machine's peak FLOPs and memory bandwidth, for benchmarks to compare against.
 #pragma once
 
 #include "kernels/product.h"
@@ -14,10 +14,10 @@ FOVEAL_INLINE void keep(F32& x) {
 #endif
 }
 
-// The instruction that multiplies bf16 weights, on independent sums in registers.
+// Repeats the instruction that multiplies bf16 weights, on independent sums in registers.
 inline void multiply_in_registers(Index repeats) {
   F32 sums[kTileVectors] = {}, x = splat(1);
-  // Unrolled, or the loop's own instructions would hold back a core that shares its front end.
+  // The loop is unrolled, or its own instructions would slow a core that shares its front end.
   FOVEAL_PRAGMA(GCC unroll 4) for (Index i = 0; i < repeats; ++i) {
     FOVEAL_UNROLL for (int v = 0; v < kTileVectors; ++v) {
       keep(x);
@@ -47,7 +47,7 @@ void read_streams(const float* data, Index length, Index streams) {
   }
 }
 
-// Each thread reads its share as several interleaved streams, since one may not fill its buffers.
+// Each thread reads several interleaved streams, since one alone may not saturate its bandwidth.
 inline void read_only(ThreadPool& pool, std::span<const float> memory, Index streams,
                       bool prefetches) {
   const Index length = std::ssize(memory) / (pool.size() * streams) / kPanel * kPanel;

@@ -3,13 +3,13 @@
 
 #include "kernels/product.h"
 
-// A task's inputs, sums and current weights stay in a core's own cache.
+// A task is sized so that its inputs, sums and current weights stay in a core's own cache.
 struct TaskShape {
   Index rows, panels;
 };
 constexpr TaskShape kTallTask{96, 48};     // Reads or decodes the weights half as often.
 constexpr TaskShape kWideTask{48, 96};     // Copies the inputs half as often.
-constexpr Index kFewRows = 3 * kTileRows;  // These are bound by memory.
+constexpr Index kFewRows = 3 * kTileRows;  // Up to this many rows, a GEMM is memory-bound.
 constexpr Index kDepthBlock = 768;
 static_assert(kDepthBlock <= kMaxDepth);
 
@@ -26,7 +26,7 @@ void finish_rows(const Linear& op, Rows<float> sums, Range rows, Range panels) {
     const float* factor = op.factor.data ? op.factor[row] + outputs.begin : nullptr;
     float* out = op.out[row] + outputs.begin;
     for (Index i = 0; i < outputs.size(); i += kLanes) {
-      const Index at = gated ? i + (i & -kPanel) : i;  // Past the up panels so far.
+      const Index at = gated ? i + (i & -kPanel) : i;  // This skips the interleaved up panels.
       F32 y = load(sum + at);
       y = activate<Kind>(bias ? y + load(bias + at) : y);
       if (gated) {
@@ -40,25 +40,25 @@ void finish_rows(const Linear& op, Rows<float> sums, Range rows, Range panels) {
   }
 }
 
-// In the order of Activation.
+// The entries are in the order of the Activation enum.
 constexpr std::array kFinishRows = {
     finish_rows<Activation::kNone>, finish_rows<Activation::kSilu>, finish_rows<Activation::kGelu>,
     finish_rows<Activation::kGeluTanh>, finish_rows<Activation::kQuickGelu>};
 
-// One thread's share of a layer, whose sums it must find.
+// One thread's share of a layer: it multiplies these rows by these panels, into `sums`.
 struct Task {
   Range rows, panels;
   Rows<float> sums;
   Scratch& scratch;
 };
 
-// The panels of a strip. A few rows take as few as their products can hide the fetching of.
+// A strip is the panels multiplied together. Few rows get the narrowest that still hides fetching.
 inline Index widest_strip(Index rows) {
   if (rows > kTileRows) return ceil_div(rows, std::min(kTileRows, 6));
   return rows <= 2 && prefers_one_stream() ? 1 : kMaxTilePanels;
 }
 
-// Weights that can be multiplied where they lie.
+// A source of panels for multiply_panels, whose weights need no decoding.
 template <class W>
 struct PlainPanels {
   const W* data;
@@ -72,8 +72,8 @@ struct PlainPanels {
   }
 };
 
-// Many rows take one block of the depth through all strips, so that its inputs stay near. Few rows
-// take one strip through all blocks, which reads the weights in the order of memory.
+// With many rows, each block of the depth goes through all strips, so its inputs stay in cache.
+// With few, each strip goes through all blocks, so the weights are read in memory order.
 template <class W, class Source>
 void multiply_panels(const Linear& op, const Source& w, const Task& task) {
   const auto [rows, panels, sums, scratch] = task;
@@ -87,7 +87,7 @@ void multiply_panels(const Linear& op, const Source& w, const Task& task) {
   Index offsets[kMaxTilePanels];
   for (Index p = 0; p < kMaxTilePanels; ++p) offsets[p] = p * w.panel_size();
 
-  // A turn's first panel, and its first step.
+  // A turn multiplies one strip by one block. This returns its first panel and its first step.
   const auto place = [&](Index turn) {
     return std::pair(panels.begin + (is_few ? turn / blocks : turn % strips) * tiling.panels,
                      (is_few ? turn % blocks : turn / strips) * block);
@@ -115,7 +115,7 @@ void multiply_task(const Linear& op, const Matrix& w, const Task& task) {
                      task);
 }
 
-// Hands some outputs to `multiply`, and then finishes them.
+// Lets `multiply` compute a task's sums, then applies the bias, activation, gate and residual.
 template <class Multiply>
 void run_task(const Linear& op, Range rows, Range panels, Scratch& scratch,
               const Multiply& multiply) {
@@ -125,7 +125,7 @@ void run_task(const Linear& op, Range rows, Range panels, Scratch& scratch,
   kFinishRows[static_cast<int>(op.activation)](op, sums, rows, panels);
 }
 
-// Shares out a layer's outputs.
+// Splits a layer into tasks by rows and panels, and runs them on the pool.
 template <class Multiply>
 void for_each_task(ThreadPool& pool, const Linear& op, Index panels, Range rows, TaskShape shape,
                    const Multiply& multiply) {

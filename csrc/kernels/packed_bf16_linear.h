@@ -1,10 +1,10 @@
-// Linear layers on 12-bit weights, with the very bits of the bf16 layer. A few rows decode as they
-// multiply. More share a strip that is decoded once.
+// Linear layers on packed bf16 weights, bit-identical to the plain bf16 layer. A few rows decode
+// the weights as they multiply. More rows share a strip of panels that is decoded once.
 #pragma once
 
 #include "kernels/linear.h"
 
-// Where bf16 must be widened too, the decoding costs more than the bytes save.
+// Without a bf16 dot product, the decoding costs more time than the smaller weights save.
 #if defined(FOVEAL_BF16_DOT)
 
 using U16 = std::uint16_t __attribute__((vector_size(sizeof(F32))));
@@ -13,7 +13,7 @@ constexpr int kUnitLines = kUnitSteps / 2;
 constexpr Index kLineValues = 2 * kPanel, kVectorValues = 2 * kLanes;
 constexpr int kPackedDirectRows = std::min(kTileRows, kTileVectors / (4 * kPanelVectors));
 
-// Four lines of kLanes outputs.
+// Decodes one unit of kLanes outputs into four lines of a plain panel.
 FOVEAL_INLINE void decode_unit(const std::uint8_t* at, F32 table, F32 (&lines)[kUnitLines]) {
   const U16 nibbles = (U16)load(at + 2 * kLineBytes);
   FOVEAL_UNROLL for (int half = 0; half < 2; ++half) {
@@ -24,7 +24,7 @@ FOVEAL_INLINE void decode_unit(const std::uint8_t* at, F32 table, F32 (&lines)[k
   }
 }
 
-// Reads one panel from some unit on.
+// A cursor that reads one packed panel, starting at some unit.
 class PackedPanel {
  public:
   PackedPanel() = default;
@@ -38,7 +38,7 @@ class PackedPanel {
   const std::uint8_t* at(Index unit) const { return data_ + unit * PackedBf16Matrix::kUnitBytes; }
   F32 table(int v) const { return load(table_ + v * sizeof(F32)); }
 
-  // The next units, as a plain panel has them.
+  // Decodes the next units into the layout of a plain panel, and applies their patches.
   FOVEAL_INLINE void decode(Range units, bf16* to) {
     FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
       const F32 own = table(v);
@@ -62,7 +62,7 @@ class PackedPanel {
   const PackedBf16Matrix::Patch* patch_;
 };
 
-// R rows by P panels, over the whole depth.
+// Multiplies R rows by P panels over the whole depth, and decodes in registers.
 template <int R, int P>
 void packed_tile(const bf16* a, const PackedBf16Matrix& w, Index first, Rows<float> c) {
   constexpr int V = P * kPanelVectors;
@@ -117,7 +117,7 @@ void multiply_packed_directly(const Linear& op, const PackedBf16Matrix& w, const
   }
 }
 
-// For multiply_panels, as PlainPanels is.
+// A source of panels for multiply_panels, which decodes each strip into scratch memory.
 class PackedPanels {
  public:
   PackedPanels(const PackedBf16Matrix& w, const Task& task)

@@ -1,4 +1,4 @@
-// The one product under linear layers and attention: rows times panels.
+// The GEMM microkernel that linear layers and attention share: rows times panels.
 //
 // Every output is one running sum, taken in order along the depth, whatever the tile's shape. That
 // is why a row's bits do not depend on the rows around it or on how threads share the outputs.
@@ -6,7 +6,7 @@
 
 #include "kernels/vector.h"
 
-// What rows are held as when they multiply panels of W.
+// The type to which input rows are converted before they multiply panels of W.
 template <class W>
 struct OperandOf : std::type_identity<W> {};
 template <class W>
@@ -29,7 +29,7 @@ struct OperandOf<bf16> : std::type_identity<float> {};
 
 FOVEAL_INLINE void store_operand(float* to, F32 x) { store(to, x); }
 
-// Pads with zeros up to a whole vector.
+// Converts a row to operands, and pads it with zeros up to a whole vector.
 template <class A>
 FOVEAL_INLINE void copy_operands(const float* from, Index count, A* to) {
   for (Index i = 0; i < count; i += kLanes) store_operand(to + i, load_up_to(from + i, count - i));
@@ -39,7 +39,7 @@ constexpr int kPanelVectors = kPanel / kLanes;
 constexpr Index kLineBytes = 64;
 
 // Rows of operands lie a fixed distance apart, so that a tile reaches them all from one register.
-// The odd part puts them in different cache sets.
+// The extra 96 puts them in different cache sets.
 constexpr Index kMaxDepth = 1024;
 constexpr Index kOperandStride = kMaxDepth + 96;
 
@@ -86,7 +86,7 @@ FOVEAL_INLINE F32 accumulate_operands(F32 sum, F32 a, F32 b) {
   return accumulate(sum, a, b);
 }
 
-// One float, or a pair of bf16, in every lane.
+// Broadcasts one 32-bit word, such as a float or a pair of bf16, to every lane.
 template <class A>
 FOVEAL_INLINE F32 splat_word(const A* from) {
   float word;
@@ -99,7 +99,7 @@ FOVEAL_INLINE F32 odd_bf16_frugally(F32 pairs) { return odd_bf16(pairs); }
 FOVEAL_INLINE void keep_in_registers(auto&) {}
 #endif
 
-// The first or the second half of the weights in each lane, as operands.
+// Widens the first or the second half of the weights in each lane to operands.
 template <class W>
 FOVEAL_INLINE F32 widen(F32 weights, int half) {
 #if defined(FOVEAL_WIDENS_BYTES)
@@ -108,7 +108,7 @@ FOVEAL_INLINE F32 widen(F32 weights, int half) {
   return half ? odd_bf16_frugally(weights) : even_bf16(weights);
 }
 
-// One line of each panel. `at` is the line's place within its panel.
+// Adds the products with one cache line of each panel. `at` is the line's offset in its panel.
 template <int R, int V, class W>
 FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, Index at,
                                  F32 (&sums)[R][V]) {
@@ -122,7 +122,7 @@ FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, In
     if constexpr (kWidens) keep_in_registers(sums);
     FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
 #if defined(FOVEAL_BROADCAST_FMA)
-      // Fewer instructions for more loads. One row in three balances the two.
+      // Broadcasting from memory saves instructions but adds loads. One row in three is best.
       if (R > 4 && r % 3 == 0) {
         FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
           sums[r][v] = accumulate_from(sums[r][v], a[r * kOperandStride + half], b[v]);
@@ -135,7 +135,7 @@ FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, In
         sums[r][v] = accumulate_operands<Operand<W>>(sums[r][v], x, b[v]);
       }
     }
-    // Loading the pairs again is free. Keeping them would push sums out of registers.
+    // The barrier makes the compiler reload the weights. Keeping them would spill the sums.
     asm volatile("" ::: "memory");
   }
 }
@@ -146,7 +146,7 @@ struct Fetch {
   Index step;
 };
 
-// R rows by P panels, summed in registers.
+// Multiplies R rows by P panels, with the sums in registers.
 template <int R, int P, class W>
 void multiply_tile(const Operand<W>* a, const Panels<W>& b, Index first_panel, Rows<float> c,
                    bool resume, Fetch fetch) {
@@ -177,7 +177,7 @@ constexpr Index tile_index(Index rows, Index panels) {
   return (rows - 1) * kMaxTilePanels + panels - 1;
 }
 
-// What `pick<R, P>()` gives for every shape of tile, by tile_index.
+// Builds a table of `pick<R, P>()` for every shape of tile, indexed by tile_index.
 template <class Pick>
 constexpr auto tile_table(Pick pick) {
   return [&]<int... I>(std::integer_sequence<int, I...>) {
@@ -187,7 +187,7 @@ constexpr auto tile_table(Pick pick) {
   }(std::make_integer_sequence<int, kTileRows * kMaxTilePanels>{});
 }
 
-// How rows are prepared for panels of W, in pieces of a multiple of kGrain steps, and multiplied.
+// How to prepare rows for panels of W, and which tiles multiply them. Depth is cut at kGrain.
 template <class W>
 struct Recipe {
   static constexpr Index kGrain = kPanel;
@@ -200,7 +200,7 @@ struct Recipe {
 // Rows cut into tiles of nearly equal height.
 struct Tiling {
   Index count, height, taller;  // The first `taller` tiles have one more row.
-  Index panels;                 // How many the tiles take at once: a strip.
+  Index panels;                 // How many panels a tile takes at once, which is a strip.
   Index tiles_per_panel;
 
   Tiling(Index rows, Index tallest, Index widest = kMaxTilePanels)
@@ -213,15 +213,15 @@ struct Tiling {
   Index height_of(Index tile) const { return height + (tile < taller); }
 };
 
-// The next strip's panels. The tiles of this strip each fetch a part of one. Otherwise the first
-// tile of every strip would wait for memory, and the others would leave it idle.
+// The next strip's panels, of which each tile of this strip prefetches a part. Otherwise the first
+// tile of every strip would wait for memory, and the other tiles would leave memory idle.
 template <class W>
 struct NextStrip {
   const W* data = nullptr;
   Index panel_stride = 0;
 };
 
-// c = a b for the strip of panels from `first`. With `resume`, goes on from the sums in `c`.
+// Computes c = a b for the strip that starts at panel `first`. With `resume`, it adds to `c`.
 template <class W>
 void multiply_strip(const Operand<W>* a, const Tiling& tiling, const Panels<W>& b, Index first,
                     Rows<float> c, bool resume = false, NextStrip<W> next = {}) {

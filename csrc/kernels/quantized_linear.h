@@ -26,7 +26,7 @@ struct Scales {
   Index panel_stride;
   Index group;
   Index block;
-  Index done;  // The steps of the current block that lie behind.
+  Index done;  // How many steps of the current block have been summed.
 
   Scales(const QuantizedMatrix& w, Index panel, Index k)
       : data(w.scale(panel, k)),
@@ -35,7 +35,7 @@ struct Scales {
         block(w.block),
         done(k % w.block) {}
 
-  // c += sums * scale, and on to the next group.
+  // Computes c += sums * scale, and advances to the next group.
   template <int R, int V>
   FOVEAL_INLINE void add(const F32 (&sums)[R][V], Rows<float> c) {
     FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
@@ -56,7 +56,7 @@ constexpr int direct_panels(Index rows) {
   return std::min(tile_panels(rows + 1), 4 / kPanelVectors);
 }
 
-// R rows by P panels, over the whole depth.
+// Multiplies R rows by P panels over the whole depth, and decodes in registers.
 template <int R, int P, class Codes>
 void direct_tile(Rows<const Input> a, const QuantizedMatrix& w, const Codes& shared, Index panel,
                  Rows<float> c) {
@@ -113,7 +113,7 @@ void multiply_directly(const Linear& op, const QuantizedMatrix& w, const Task& t
   }
 }
 
-// R rows by P decoded panels.
+// Multiplies R rows by P panels of decoded values, and scales the sum of each group.
 template <int R, int P>
 void scaled_tile(const Input* a, const Input* strip, Index depth, Scales scales, Rows<float> c,
                  Fetch fetch) {
@@ -134,7 +134,7 @@ void scaled_tile(const Input* a, const Input* strip, Index depth, Scales scales,
 
 constexpr auto kScaledTiles = tile_table([]<int R, int P>() { return &scaled_tile<R, P>; });
 
-// One panel's values, from step `k` on, in the order of a plain panel.
+// Decodes `count` steps of one panel to unscaled values, in the order of a plain panel.
 template <class Codes>
 void decode_values(const Codes& shared, const std::uint8_t* unit, Index count, Input* to) {
   const Codes codes = shared;
@@ -151,7 +151,7 @@ void decode_values(const Codes& shared, const std::uint8_t* unit, Index count, I
   }
 }
 
-// One panel's weights, likewise. The steps of a last unit that lie past the depth hold anything.
+// Decodes some steps of one panel to scaled weights. What lies past those steps is unspecified.
 template <class A, class Codes>
 void decode_weights(const Codes& codes, const QuantizedMatrix& w, Index panel, Range steps, A* to) {
   for (int v = 0; v < kPanelVectors; ++v) {
@@ -191,7 +191,7 @@ struct Strip {
   const A* inputs;  // The rows' values at those steps.
   const Tiling& tiling;
   Range panels, steps;
-  A* decoded;  // A panel every kStripPanel values.
+  A* decoded;  // The panels lie kStripPanel values apart.
   Rows<float> sums;
 };
 

@@ -1,19 +1,19 @@
-// Finds the largest output of a bf16 layer exactly, from an 8-bit copy that is half the bytes.
+// Finds a bf16 layer's largest output exactly, by screening with an 8-bit copy of half the size.
 //
-// The copy's product is off by at most |x| times a bound for each output. Only the panels that may
-// hold the largest are multiplied in bf16, and those get the very bits of a plain linear layer.
+// Each output of the copy is off by at most |x| times that output's bound. Only the panels that may
+// hold the largest are multiplied in bf16, and those are bit-identical to a plain linear layer.
 #pragma once
 
 #include "kernels/quantized_linear.h"
 
-// The most that one rounding of a product's sum is off by, as a share of the sum.
+// The largest relative error of one rounding in a dot product.
 #if defined(FOVEAL_ROUNDS_TO_ODD)
 constexpr float kRoundoff = 0x1p-23f;
 #else
 constexpr float kRoundoff = 0x1p-24f;
 #endif
 
-// Steps k and k + 1 of kLanes outputs.
+// Loads steps k and k + 1 of kLanes outputs, as pairs of bf16.
 FOVEAL_INLINE F32 load_pairs(const bf16* lanes, Index k) { return load(lanes + k * kPanel); }
 
 inline void screen_lanes(const bf16* lanes, Index depth, std::uint8_t* codes, float* scales,
@@ -38,8 +38,8 @@ inline void screen_lanes(const bf16* lanes, Index depth, std::uint8_t* codes, fl
     store(codes, (F32)word);
   }
   store(scales, scale);
-  // Each of the two sums rounds once a step, by at most kRoundoff of |x| times its weights' norm.
-  // As much again covers the rounding here, and the last term squares that were flushed to zero.
+  // The exact and the 8-bit sum each round once a step, by at most kRoundoff * |x| * |weights|.
+  // Doubling that covers the rounding here. The last term covers squares that were flushed to zero.
   for (Index i = 0; i < kLanes; ++i) {
     bounds[i] = std::sqrt(error[i]) + depth * (4 * kRoundoff * std::sqrt(norm[i]) + 1e-18f);
   }

@@ -14,7 +14,7 @@ FOVEAL_INLINE F32 repeat(float x, std::index_sequence<Pool...>) {
   return F32{(static_cast<void>(Pool), x)...};
 }
 
-// A copy and not arithmetic, because `x` may be the bits of two bf16 values.
+// This copies and does no arithmetic, because `x` may be the bits of two bf16 values.
 FOVEAL_INLINE F32 splat(float x) { return repeat(x, std::make_index_sequence<kLanes>{}); }
 
 template <class T>
@@ -49,7 +49,7 @@ FOVEAL_INLINE void store_up_to(float* to, Index count, F32 x) {
   std::copy_n(lanes, count, to);
 }
 
-// Pool i of the result is lane i ^ Distance.
+// Lane i of the result is lane i ^ Distance.
 template <Index Distance, std::size_t... Pool>
 FOVEAL_INLINE F32 exchange(F32 x, std::index_sequence<Pool...>) {
   return F32{x[Pool ^ Distance]...};
@@ -78,14 +78,14 @@ FOVEAL_INLINE float max_lane(F32 x) {
 FOVEAL_INLINE F32 even_bf16(F32 pairs) { return (F32)((U32)pairs << 16); }
 FOVEAL_INLINE F32 odd_bf16(F32 pairs) { return (F32)((U32)pairs & 0xffff0000u); }
 
-// Each lane rounded to bf16, in its low half.
+// Rounds each lane to bf16, and returns the bits in the lane's low half.
 FOVEAL_INLINE U32 bf16_bits(F32 x) {
   const U32 bits = (U32)x;
   return x == x ? (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16 : U32{} + 0x7fc0u;
 }
 
-// 2^x for x up to 127, to 2e-7. Exactly 1 at 0, and exactly 0 from -127 down. Each step waits for
-// the last, so several vectors in lockstep are faster than one after another.
+// Computes 2^x for x up to 127, to within 2e-7. It is exactly 1 at 0, and 0 from -127 down. Each
+// step depends on the last, so N vectors in lockstep are faster than one after another.
 template <int N>
 FOVEAL_INLINE void exp2_in_place(F32 (&x)[N]) {
   constexpr float kBiased = kRounder + 127;  // The integer comes with the exponent's bias.
@@ -108,14 +108,14 @@ FOVEAL_INLINE F32 exp2(F32 x) {
   return one[0];
 }
 
-// To 2e-7, as an absolute error.
+// The absolute error is at most 2e-7.
 FOVEAL_INLINE F32 tanh(F32 x) {
   const F32 decay = exp2(max(x, -x) * (-2 * kLog2E));
   const F32 size = (1 - decay) / (1 + decay);
   return x < 0 ? -size : size;
 }
 
-// x * sigmoid(y), given -y / ln 2.
+// Computes x * sigmoid(y), where `exponent` is -y / ln 2.
 FOVEAL_INLINE F32 times_sigmoid(F32 x, F32 exponent) {
   return x / (exp2(min(splat(126), exponent)) + 1);
 }

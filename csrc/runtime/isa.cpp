@@ -56,7 +56,7 @@ std::vector<Isa> supported_isas() {
   if (dot) isas.push_back({"neon_dot", &kNeonDot});
   isas.push_back({"neon", &kNeon});
 #if defined(__APPLE__)
-  // It rounds inputs, and is not known to gain anything on Apple's cores, so it must be asked for.
+  // neon_bf16 rounds inputs, with no known gain on Apple's cores, so it is not the default there.
   if (dot && bf16) std::swap(isas[0], isas[1]);
 #endif
 #endif

@@ -1,4 +1,4 @@
-// What the runs of some ops have cost.
+// Per-op profiling: calls, time, FLOPs and thread-pool tasks.
 #pragma once
 
 #include <array>
@@ -12,7 +12,7 @@
 namespace foveal {
 
 struct OpProfile {
-  // Calls, seconds, FLOPs and tasks: of runs on one row, on up to 16, and on more.
+  // Calls, seconds, FLOPs and tasks, in three buckets: runs on 1 row, on 2 to 16, and on more.
   std::array<std::tuple<Index, double, double, Index>, 3> counts{};
 };
 

@@ -7,9 +7,9 @@
 namespace foveal {
 namespace {
 
-// Fewer rows than this would read a whole weight matrix for too little work.
+// An op pauses at multiples of this many rows. Fewer would read its weights for too little work.
 constexpr Index kPauseRows = 96;
-// For an op whose rows are so costly that those would overrun a whole budget.
+// This is used instead for an op so costly that kPauseRows rows would overrun a whole budget.
 constexpr Index kFewestRows = 24;
 
 }  // namespace

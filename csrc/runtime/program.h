@@ -12,7 +12,7 @@ namespace foveal {
 struct Op {
   std::function<void(Range rows)> run;
   Index capacity = 0;  // How many rows its buffers hold.
-  // An op with a cost may run in pieces of rows. One without always runs whole.
+  // An op with a cost may be run in pieces of rows. An op without one always runs whole.
   double flops_per_row = 0;
 
   void run_rows(Index rows) const;
@@ -20,14 +20,14 @@ struct Op {
 
 class Program {
  public:
-  // A replay runs the op on as many rows as the input numbered `extent` has, or else on all.
+  // Adds an op. `replay` runs it on `extents[extent]` rows, or without an extent on all its rows.
   void append(Op op, std::optional<std::size_t> extent);
 
   void replay(const std::vector<Index>& extents) const;
 
-  // Goes on from where the last call paused, with every op at its full capacity, until about
-  // `flops` are spent. Always makes progress. Returns what it spent. A finished op lets go of its
-  // arrays, such as a large photo's patches.
+  // Resumes where the last call paused, with every op at its full capacity, until about `flops` are
+  // spent, and returns what it spent. It always makes progress. A finished op releases its arrays,
+  // such as a large photo's patches.
   double advance(double flops);
   bool finished() const { return next_step_ == steps_.size(); }
 

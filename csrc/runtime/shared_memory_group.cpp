@@ -16,10 +16,10 @@ namespace foveal {
 namespace {
 
 constexpr Index kValuesPerTask = 1 << 14;
-// Longer than ranks with cores of their own keep each other waiting in a decode step.
+// A rank spins this long before it sleeps. That outlasts the waits of a normal decode step.
 constexpr std::chrono::microseconds kSpinTime{100};
 
-// std::atomic's own waiting does not reach other processes.
+// These use a futex, since std::atomic's own wait and notify do not work across processes.
 #if defined(__linux__)
 void sleep_while(const std::atomic<std::uint32_t>& word, std::uint32_t value) {
   syscall(SYS_futex, &word, FUTEX_WAIT, value, nullptr);
@@ -42,11 +42,11 @@ void SharedMemoryGroup::meet() {
   if (own.sleepers > 0) wake_all(own.rounds);
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   for (Place& place : places_) {
-    // No rank is more than one round behind, so the count may wrap.
+    // No rank is more than one round behind, so this test holds even when the counter wraps.
     while (place.rounds == round_ - 1) {
       relax();
       if (std::chrono::steady_clock::now() < deadline) continue;
-      ++place.sleepers;  // Either that rank sees this, or the kernel sees its new round.
+      ++place.sleepers;  // Either that rank sees this, or the futex sees its new round.
       sleep_while(place.rounds, round_ - 1);
       --place.sleepers;
     }

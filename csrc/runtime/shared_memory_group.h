@@ -10,16 +10,16 @@
 
 namespace foveal {
 
-// In each round, every rank posts some rows and then reads everyone's. A rank has two slots that
-// it uses in turn, so one wait a round is enough: whoever has posted has read the round before.
+// In each round, every rank writes some rows to its slot and then reads everyone's. A rank uses two
+// slots in turn, so one barrier a round is enough: whoever has written has read the last round.
 //
-// All ranks must make the same calls. One that waits for a dead rank waits until it is killed.
+// All ranks must make the same calls. A rank that waits for a dead one waits until it is killed.
 class SharedMemoryGroup {
  public:
   static constexpr Index kSlotValues = 1 << 20;
   static constexpr Index bytes(Index ranks) { return ranks * sizeof(Place); }
 
-  // `memory` starts as zeros.
+  // `memory` must be bytes(ranks) long, and start as zeros.
   SharedMemoryGroup(void* memory, Index rank, Index ranks)
       : places_(static_cast<Place*>(memory), ranks), rank_(rank) {}
 
@@ -35,11 +35,11 @@ class SharedMemoryGroup {
  private:
   struct Place {
     alignas(4096) std::atomic<std::uint32_t> rounds;
-    std::atomic<std::uint32_t> sleepers;  // The ranks that it must wake.
+    std::atomic<std::uint32_t> sleepers;  // How many ranks are asleep, waiting for this one.
     alignas(4096) float slots[2][kSlotValues];
   };
 
-  // Calls `read(row, offset)` for each row, once it is at that offset of every rank's slot.
+  // Shares x, and calls `read(row, offset)` once that row is at that offset of every rank's slot.
   template <class Read>
   void exchange(ThreadPool& pool, Rows<const float> x, Index widest, Range rows, const Read& read);
   void meet();

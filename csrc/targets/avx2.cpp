@@ -12,7 +12,7 @@ namespace foveal::avx2 {
 
 constexpr int kByteOffset = 128;
 
-// The first or the second two of the four bytes in each lane.
+// Widens the first or the second two of the four bytes in each lane to 16 bits.
 FOVEAL_INLINE F32 widen_bytes(F32 quads, int half) {
   using Picks = std::uint32_t __attribute__((vector_size(32)));
   constexpr Picks kFirst = Picks{0, 1, 2, 3, 0, 1, 2, 3} * 0x00040004 + 0x80018000;

@@ -6,7 +6,7 @@ namespace foveal::avx512 {
 
 #include "targets/avx512_vector.h"
 
-// Widening a weight takes a multiplier's slot, so a tall tile shares that among more rows.
+// Widening a weight competes with the FMAs, so a tall tile spreads that cost over more rows.
 constexpr int kTileRows = 8;
 
 #define FOVEAL_BROADCAST_FMA

@@ -8,7 +8,7 @@ namespace foveal::avx512_bf16 {
 
 constexpr int kTileRows = 6;
 
-#define FOVEAL_NO_NEAR_PREFETCH  // On Zen 4 it costs a decode step a tenth of its bandwidth.
+#define FOVEAL_NO_NEAR_PREFETCH  // That prefetch costs Zen 4 a tenth of its decode bandwidth.
 
 #define FOVEAL_BF16_DOT
 

@@ -1,5 +1,5 @@
-// The BF16 target's three instructions spelled out on AVX2, so that its layouts and rounding are
-// tested on machines that lack them. Only test builds have it.
+// Emulates the three special instructions of avx512_bf16 on AVX2, so that its layouts and rounding
+// are tested on machines that lack them. Only test builds have this target.
 #include "targets/target.h"
 
 FOVEAL_BEGIN_TARGET("avx2,fma")

@@ -3,15 +3,15 @@
 
 using F32 = float __attribute__((vector_size(16)));
 constexpr Index kLanes = 4;
-// Six rows by one panel. Of the 32 registers, that leaves four for weights and four for the rest.
+// A tile is six rows by one panel. Of 32 registers, four are left for weights and four are spare.
 constexpr int kTileRows = 6, kTileVectors = 24, kMaxTilePanels = 2;
 
-// Not FMAX and FMIN, which give the NaN whichever side it is on.
+// These avoid FMAX and FMIN, which return a NaN from either side. The kernels need `b` then.
 FOVEAL_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
 FOVEAL_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
 FOVEAL_INLINE F32 fmadd(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 
-// From one lane of `a`, which can then be a plain load. A broadcast would take a multiplier's slot.
+// This multiplies by one lane of `a`, so a plain load will do. A broadcast would cost an FMA slot.
 FOVEAL_INLINE F32 accumulate(F32 sum, F32 a, F32 b) {
   asm("fmla %0.4s, %2.4s, %1.s[0]" : "+w"(sum) : "w"(a[0]), "w"(b));
   return sum;

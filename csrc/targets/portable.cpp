@@ -1,4 +1,4 @@
-// Whatever 128-bit vectors the compiler's baseline has.
+// The fallback target, which uses whatever 128-bit vectors the compiler's baseline has.
 #include "targets/target.h"
 
 namespace foveal::portable {
