@@ -13,7 +13,7 @@ class Logprob:
     decoded_token: str | None = None
 
 
-# The chosen token first, then the likeliest ones.
+# One position's logprobs by token id: the chosen token first, then the likeliest ones.
 Logprobs: TypeAlias = dict[int, Logprob]
 
 
@@ -49,12 +49,12 @@ class MediaReport:
     """What the model saw of one image or video. Sizes are width and height, in pixels."""
 
     modality: str
-    original_size: tuple[int, int] | None  # None for embeddings, like the next.
-    size: tuple[int, int] | None  # After resizing. Of all tiles together, if it is cut up.
+    original_size: tuple[int, int] | None  # Both sizes are None for precomputed embeddings.
+    size: tuple[int, int] | None  # The size after resizing, of all tiles together.
     frames: int
     views: int  # The pieces that the tower encodes.
-    num_tokens: int  # Those that hold its embeddings.
-    offset: int  # Of the first of them in the prompt.
+    num_tokens: int  # The number of prompt tokens that hold its embeddings.
+    offset: int  # The index of the first of those tokens in the prompt.
     omitted_frames: int = 0  # The further pages or frames of a file that was sent as one image.
 
 

@@ -65,7 +65,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     _: KW_ONLY
-    logprob_token_ids: list[int] | None = None  # Reported in the place of the likeliest tokens.
+    logprob_token_ids: list[int] | None = None  # These are reported instead of the top tokens.
     detokenize: bool = True
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
@@ -77,8 +77,8 @@ class SamplingParams:
     repetition_detection: RepetitionDetectionParams | None = None
     best_of: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
-    guided_decoding: StructuredOutputsParams | None = None  # The older name.
-    # Known, so that setting one gets a clear refusal.
+    guided_decoding: StructuredOutputsParams | None = None  # This is vLLM's older name for it.
+    # These are not supported. They are declared so that setting one raises a clear error.
     logits_processors: Any = None
     thinking_token_budget: int | None = None
     extra_args: dict[str, Any] | None = None

@@ -11,7 +11,7 @@ FORMS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 
 @dataclass
 class StructuredOutputsParams:
-    """Exactly one of the first six fields. docs/structured-output.md gives their forms."""
+    """A constraint. Set exactly one of the first six fields; see docs/structured-output.md."""
 
     json: Any = None  # A JSON schema: a dict, its text, or a pydantic model.
     regex: str | None = None
@@ -55,6 +55,6 @@ class StructuredOutputsParams:
 
 @dataclass
 class GuidedDecodingParams(StructuredOutputsParams):
-    """The older name."""
+    """vLLM's older name for StructuredOutputsParams."""
 
-    backend: str | None = None  # llguidance does the work of any.
+    backend: str | None = None  # This is ignored: llguidance is always used.

@@ -1,4 +1,4 @@
-"""Compiles constraints for one model, and follows an answer through one."""
+"""Compiles constraints into grammars for one model, and tracks each answer's state in one."""
 
 import json
 import subprocess
@@ -27,14 +27,14 @@ CACHED_GRAMMARS = 64
 
 
 class Matcher:
-    """One answer's place in a grammar."""
+    """The state of one answer in its grammar."""
 
     def __init__(self, matcher: "llguidance.LLMatcher") -> None:
         self._matcher = matcher
 
     @property
     def failed(self) -> bool:
-        """Following the grammar has cost more than one token may."""
+        """Whether llguidance has given up, as when one token's mask takes too much work."""
         return self._matcher.is_error()
 
     @property
@@ -45,7 +45,7 @@ class Matcher:
         return Matcher(self._matcher.deep_copy())
 
     def allowed(self) -> bytes:
-        """A bit for each token, lowest first."""
+        """Returns a mask of the tokens that may come next: one bit per id, lowest first."""
         return self._matcher.compute_bitmask()
 
     def advance(self, token: int) -> None:
@@ -53,7 +53,7 @@ class Matcher:
 
 
 class Grammars:
-    """Thread-safe. Nothing is imported or built until a request is constrained."""
+    """A thread-safe grammar cache. It loads llguidance at the first constrained request."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Grammars:
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def matcher(self, params: StructuredOutputsParams, prompt_ids: Sequence[int]) -> Matcher:
-        """At the start of an answer. Copy it before use."""
+        """Returns a matcher at the start of an answer. It is shared, so copy it before use."""
         given = {f.name: getattr(params, f.name) for f in fields(StructuredOutputsParams)}
         asked = {k: v for k, v in given.items() if v is not None and v is not False}
         prelude = self.reasoning.prelude(prompt_ids) if self.reasoning else None

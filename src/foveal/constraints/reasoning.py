@@ -1,4 +1,4 @@
-"""Qwen3's way of thinking aloud before an answer."""
+"""Qwen3's reasoning format: a thought between <think> and </think>, and then the answer."""
 
 import json
 from collections.abc import Sequence
@@ -15,14 +15,14 @@ Thought = Literal["open", "closed", "possible"]
 
 
 def lark_literal(tokenizer: Tokenizer, text: str) -> str:
-    """A special token is matched by its id, and never by its spelling."""
+    """Returns a Lark term for `text`. A special token is matched by id, never by spelling."""
     if text in tokenizer.all_special_tokens:
         return f"<[{tokenizer.convert_tokens_to_ids(text)}]>"
     return json.dumps(text)
 
 
 def lark_text_up_to(rule: str, marker: str) -> str:
-    """A rule for any text that ends in the first `marker`, a literal."""
+    """Returns a Lark rule that matches any text up to and including the first `marker`."""
     return f"{rule}{'' if marker.startswith('<') else '[lazy]'}: {ANY_TEXT} {marker}"
 
 
@@ -35,7 +35,7 @@ class Reasoning:
         return "open" if end.endswith(OPEN) else "closed" if end.endswith(CLOSE) else "possible"
 
     def prelude(self, prompt_ids: Sequence[int]) -> str | None:
-        """A grammar that lets the model finish its thought before the constraint begins."""
+        """Returns a grammar that lets the model finish its thought before the constraint."""
         if (thought := self.thought(prompt_ids)) == "closed":
             return None
         opener, closer = (lark_literal(self._tokenizer, text) for text in (OPEN, CLOSE))

@@ -1,7 +1,7 @@
-"""From what a request asks for to a checked llguidance grammar.
+"""Translates a request's constraint into a checked llguidance grammar.
 
-This runs as a program of its own, with JSON in and out. A schema can be made to take hours, all
-memory or the whole stack, and a thread could be neither stopped nor survived.
+This runs as a subprocess, with JSON in and out. A hostile schema can take hours, all memory or the
+whole stack. A thread could not be stopped, and its crash would end the server.
 """
 
 import contextlib
@@ -13,17 +13,17 @@ from typing import Any
 
 import llguidance
 
-# Room to indent, but a model that is stuck on whitespace must move on.
+# The whitespace between JSON tokens is enough to indent, but bounded, so a model cannot loop on it.
 WHITESPACE = r"( |\r?\n[ \t]{0,32})"
 ZOD_DOTS = r"^(?!\.)(?!.*\.\.)"  # No dot comes first, or follows another.
-# A pattern with a look-around, a word boundary or a back-reference, outside any escape.
+# This matches a pattern that has a look-around, a word boundary or a back-reference.
 NOT_REGULAR = re.compile(r"(?s)(\\.|[^\\])*?(\(\?<?[=!]|\\[bBk0-9])")
 MAX_MEMORY = 2 << 30
-MAX_CPU_SECONDS = 60  # For a trial whose parent has died.
+MAX_CPU_SECONDS = 60  # This ends the process even if its parent has died.
 
 
 def lark_string(text: str) -> str:
-    """JSON lets DEL stand in a string, but llguidance does not."""
+    """Quotes a string for Lark. JSON allows a bare DEL character, but llguidance does not."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
@@ -55,7 +55,7 @@ def _with_options(
 
 
 def relaxed(schema: Any, on_pattern: Callable[[str], object]) -> Any:
-    """Without what cannot be enforced. `on_pattern` is told of each pattern that is left out."""
+    """Drops what llguidance cannot enforce, and calls `on_pattern` with each dropped pattern."""
 
     def without_pattern(node: dict[str, Any]) -> dict[str, Any]:
         pattern = (node := _with_plain_email(node)).get("pattern")
@@ -72,7 +72,7 @@ def relaxed(schema: Any, on_pattern: Callable[[str], object]) -> Any:
 def _changed(
     schema: Any, change: Callable[[dict[str, Any]], dict[str, Any]], holds_names: bool = False
 ) -> Any:
-    """With a change to the schema and to every schema within it."""
+    """Returns a copy with `change` applied to the schema and to every schema within it."""
     if isinstance(schema, list):
         return [_changed(item, change) for item in schema]
     if not isinstance(schema, dict):
@@ -86,12 +86,12 @@ def _changed(
 
 
 def _closed(node: dict[str, Any]) -> dict[str, Any]:
-    """An object that lists its properties takes no others, unless it says so."""
+    """Forbids the properties that an object does not list, unless its schema allows them."""
     return {"additionalProperties": False, **node} if "properties" in node else node
 
 
 def _with_plain_email(node: dict[str, Any]) -> dict[str, Any]:
-    """zod's e-mail pattern starts with two look-aheads. A second pattern can say the same."""
+    """Replaces the two look-aheads of zod's e-mail pattern with an equivalent plain pattern."""
     pattern, others = node.get("pattern"), node.get("allOf", [])
     if not (isinstance(pattern, str) and pattern.startswith(ZOD_DOTS) and isinstance(others, list)):
         return node
@@ -123,7 +123,7 @@ def _answer(asked: dict[str, Any]) -> str:
     if "structural_tag" in asked:
         return _structural_tag(asked["structural_tag"], asked)
     if "choice" in asked:
-        # One terminal takes any number of options. A rule would take two thousand.
+        # One terminal can hold any number of options, but a rule only about two thousand.
         options = " | ".join(map(lark_string, asked["choice"]))
         return f"start: OPTION\nOPTION: {options}"
     if "regex" in asked:
@@ -133,7 +133,7 @@ def _answer(asked: dict[str, Any]) -> str:
 
 
 def translate(asked: dict[str, Any], prelude: str | None) -> dict[str, Any]:
-    """The grammar, and a warning for each part of a relaxed schema that it does not enforce."""
+    """Returns the grammar, and a warning for each part of a schema that it does not enforce."""
     grammar, limits = _answer(asked), llguidance.LLParserLimits(verbose_errors=False)
     failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, limits=limits)
     if failed:
@@ -142,7 +142,7 @@ def translate(asked: dict[str, Any], prelude: str | None) -> dict[str, Any]:
 
 
 def _after(prelude: str | None, grammar: str) -> str:
-    """`prelude` is a Lark grammar that refers to the answer's as @answer."""
+    """Puts `prelude` first. It is a Lark grammar that refers to `grammar` as @answer."""
     if prelude is None:
         return grammar
     is_lark = not grammar.lstrip().startswith("{")
@@ -158,7 +158,7 @@ def main() -> None:
         (resource.RLIMIT_CPU, MAX_CPU_SECONDS),
         (resource.RLIMIT_CORE, 0),
     ):
-        with contextlib.suppress(ValueError, OSError):  # It is lower already, or this is macOS.
+        with contextlib.suppress(ValueError, OSError):  # The limit is lower already, or on macOS.
             resource.setrlimit(kind, (most, most))
     try:
         reply = translate(*json.load(sys.stdin))

@@ -27,7 +27,7 @@ class _Tokens:
         self._single = {t[0]: id_ for id_, t in enumerate(self.tokens) if len(t) == 1}
 
     def __call__(self, text: bytes) -> list[int]:
-        """Spells text that a grammar forces, in the tokens that the model would expect."""
+        """Tokenizes text that a grammar forces, as the model would expect to see it."""
         # SentencePiece puts a space before a text, but not before its second line.
         for before in (b"", b"\n"):
             ids = self._tokenizer.encode((before + text).decode(), add_special_tokens=False)

@@ -1,4 +1,4 @@
-"""From a model's name to a folder with its files."""
+"""Resolves a model's name to a local folder, and downloads its files if needed."""
 
 import contextlib
 import gc
@@ -36,9 +36,9 @@ def locate(
     layout: Layout = Layout(),  # noqa: B008
     vet: Callable[[Path], object] | None = None,
 ) -> Path:
-    """A local folder as it is, else the hub's cache, else a download. No code is fetched.
+    """Returns a local folder as it is, else the hub's cache, else a download, which has no code.
 
-    `vet` sees the small files first, and can raise to spare a download of useless weights.
+    `vet` gets the folder of small files first, and can raise to avoid downloading useless weights.
     """
     if os.path.isdir(path := os.path.expanduser(name)):
         return Path(path)
@@ -56,11 +56,11 @@ def locate(
 
     def small_files(commit: str | None) -> Path:
         folder = download(commit, SMALL_FILES)
-        # By commit from here on, since a branch may move.
+        # Later downloads name the commit, since a branch may move in between.
         older = layout.older_tokenizer_files(folder)
         return download(folder.name, older) if older else folder
 
-    if is_usable:  # Its own commit, whose weights need no second download.
+    if is_usable:  # Complete the cached commit, so that no weights are downloaded again.
         with contextlib.suppress(ModelError):
             small_files(cached.name)
         if (missing := _missing_files(cached, layout)) != []:
@@ -82,7 +82,7 @@ def locate(
 
 
 def _cached_snapshot(name: str, revision: str, cache_dir: str | None) -> Path:
-    """Reads the cache's documented layout. Importing the hub's client takes far longer."""
+    """Finds the folder from the cache's documented layout. The hub's client is slow to import."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     cache = Path(os.path.expanduser(cache_dir or HF_HUB_CACHE))
@@ -99,7 +99,7 @@ def _has_essentials(snapshot: Path, weights: bool, layout: Layout) -> bool:
 
 
 def _missing_files(snapshot: Path, layout: Layout) -> list[str] | None:
-    """Another library may have fetched just the small files that it needed.
+    """Lists the small files that a snapshot lacks, as when another library downloaded it.
 
     The hub's client keeps a list of each commit's files. Without that list, this returns None.
     """
@@ -138,7 +138,7 @@ def _download(
 
 
 def _reason(error: Exception, revision: str | None) -> str:
-    """The client wraps most failures in one about its cache, which blames the connection."""
+    """Explains a failed download. The client's own error blames the connection for most causes."""
     from huggingface_hub import errors
 
     is_wrapper = isinstance(error, errors.LocalEntryNotFoundError)
@@ -148,7 +148,7 @@ def _reason(error: Exception, revision: str | None) -> str:
         return "HF_HUB_OFFLINE is set"
     if isinstance(cause, errors.GatedRepoError):
         return "it is gated. Ask for access on its page, then set HF_TOKEN or run `hf auth login`"
-    if status in (401, 403, 404):  # The hub does not tell a private model from none.
+    if status in (401, 403, 404):  # The hub answers alike for private and missing models.
         what = f"the name and the revision {revision!r}" if revision else "the name"
         return f"the hub answered {status}. Check {what}; a private model needs HF_TOKEN"
     return " ".join(str(cause).split()) or type(cause).__name__

@@ -11,12 +11,12 @@ MISTRAL_TOKENIZER = "tekken.json"
 MISTRAL_WEIGHTS = "consolidated"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 VOCABULARY = "vocab.json"  # With merges.txt, it stands in for a missing tokenizer.json.
-# These count only where tokenizer_config.json has no added_tokens_decoder.
+# These files are read only if tokenizer_config.json has no added_tokens_decoder.
 OLDER_TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
 
 
 class Layout(NamedTuple):
-    """Each part is "hf", "mistral", or "auto": whichever is there, and Hugging Face's if both."""
+    """Each field is "hf", "mistral" or "auto", which takes what exists and prefers "hf"."""
 
     config: str = "auto"
     tokenizer: str = "auto"
@@ -32,7 +32,7 @@ class Layout(NamedTuple):
         return _present([[folder / name] for name in choices])[0]
 
     def older_tokenizer_files(self, folder: Path) -> list[str]:
-        """Those that would be read, since the newer files in the folder leave them something."""
+        """Names the older tokenizer files that are needed beside the folder's newer ones."""
         tokenizer = self.tokenizer_file(folder)
         if tokenizer.name == MISTRAL_TOKENIZER:
             return []

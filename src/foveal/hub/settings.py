@@ -35,7 +35,7 @@ class Settings:
         return cls(values, path.name)
 
     def get(self, key: str, default: T) -> T:
-        """The value, which must have the type of `default`. Null counts as absent."""
+        """Returns the value, which must have the type of `default`. Null counts as absent."""
         value = self.values.get(key)
         if value is None:
             return default
@@ -47,7 +47,7 @@ class Settings:
         return value
 
     def size(self, key: str, default: int | None = None) -> int:
-        """A positive whole number. Without a default, it must be there."""
+        """Returns a positive integer. Without a default, the key must be present."""
         return self._positive(key, self.get(key, default or 0))
 
     def positive(self, key: str, default: float | None = None) -> float:
@@ -69,7 +69,7 @@ class Settings:
         return tuple(self._positive(key, value) for value in self.numbers(key, count, default))
 
     def require(self, key: str, *implemented: object) -> None:
-        """Refuses any other value. The key may be absent."""
+        """Refuses a value that is not one of `implemented`. The key may be absent."""
         if (value := self.values.get(key)) is not None and value not in implemented:
             raise ModelError(f"{self.origin}: {key}={reprlib.repr(value)} is not supported")
 

@@ -21,19 +21,19 @@ COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "mrop
 class Rope:
     theta: float
     frequencies: Floats
-    axes: Indices  # For each frequency, the axis of position that it turns with.
+    axes: Indices  # For each frequency, the position axis that it uses (M-RoPE has three).
     context_length: int
-    gain: float = 1.0  # Multiplies both queries and keys.
-    # longrope alone: up to this length, these frequencies serve instead.
+    gain: float = 1.0  # This multiplies both queries and keys.
+    # Only longrope sets this: a length, and the frequencies for a context no longer than that.
     short: tuple[int, Floats] | None = None
 
     @property
     def default_length(self) -> int:
-        """A long context costs longrope accuracy on short prompts, so it must be asked for."""
+        """longrope defaults to its short context, since the long one hurts short prompts."""
         return min(self.short[0], self.context_length) if self.short else self.context_length
 
     def table(self, max_length: int) -> Floats:
-        """Chosen by the engine's limit, never by a prompt, so cached keys stay valid."""
+        """The engine's limit picks the frequencies, never a prompt, so cached keys stay valid."""
         fits = self.short and max_length <= self.short[0]
         return by_axis(self.short[1] if self.short and fits else self.frequencies, self.axes)
 
@@ -50,7 +50,7 @@ def by_axis(frequencies: Floats, axes: Indices) -> Floats:
 
 
 def grid_frequencies(rows: Floats, columns: Floats) -> Floats:
-    """For (row, column) positions: a head's first pairs turn with the row, the rest the column."""
+    """Builds the table for 2-D positions: the first pairs use the row, the rest the column."""
     return by_axis(np.concatenate([rows, columns]), _sections([len(rows), len(columns)]))
 
 
@@ -98,7 +98,7 @@ def _linear(rope: Rope, scaling: Settings, original: int) -> Rope:
 
 
 def _llama3(rope: Rope, scaling: Settings, original: int) -> Rope:
-    """Slows the pairs that turn less than `low` times in the original context, and some more."""
+    """Slows pairs that turn under `low` times in the original context, fading out at `high`."""
     low, high = scaling.positive("low_freq_factor"), scaling.positive("high_freq_factor")
     turns = original / (2 * math.pi / rope.frequencies)
     share = 1 - _ramp(turns, low, high)
@@ -142,14 +142,14 @@ def _ramp(x: Floats, start: float, end: float) -> Floats:
 
 
 def _stretched(rope: Rope, factor: float, share: Floats | np.float32, context: float) -> Rope:
-    """Each frequency goes its share of the way to being `factor` times slower."""
+    """Blends each frequency with one `factor` times lower. `share` weighs the lower one."""
     blended = share * (rope.frequencies / factor) + (1 - share) * rope.frequencies
     return replace(rope, frequencies=blended, context_length=max(rope.context_length, int(context)))
 
 
 _YARN_KEYS = ("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "finetuned")
 
-# Each type, with the keys that it reads.
+# Each type of scaling has a function that applies it, and the config keys that it accepts.
 SCALINGS: dict[str, tuple[Callable[[Rope, Settings, int], Rope], tuple[str, ...]]] = {
     "default": (_unscaled, ("factor",)),
     "mrope": (_unscaled, ("factor",)),

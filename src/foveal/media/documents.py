@@ -1,4 +1,4 @@
-"""A PDF or a TIFF as its pages, and any other image as one. A page is decoded in its turn."""
+"""Splits a PDF or a TIFF into pages, which are decoded on demand. Any other image is one page."""
 
 import itertools
 from collections.abc import Callable
@@ -19,8 +19,8 @@ THUMBNAIL_OR_MASK = 0b101  # Bits of a TIFF's NewSubfileType.
 
 @dataclass(frozen=True)
 class Page:
-    load: Callable[[], Image.Image]  # Upright and RGB.
-    size: Size | None = None  # From the header, so perhaps before it is turned upright.
+    load: Callable[[], Image.Image]  # It returns the page upright and in RGB.
+    size: Size | None = None  # This is from the header, so its sides may be swapped.
 
 
 def pages_of(data: bytes) -> list[Page]:
@@ -35,7 +35,7 @@ def pages_of(data: bytes) -> list[Page]:
 
 
 def header_size(source: object) -> Size | None:
-    """An image's size without decoding it, so perhaps before it is turned upright."""
+    """Returns an image's size without decoding it. EXIF rotation may yet swap the sides."""
     if isinstance(source, FILE_TYPES):
         with open_image(source) as image:
             return square_size(image)
@@ -45,7 +45,7 @@ def header_size(source: object) -> Size | None:
 
 
 def load_first_frame(source: object) -> tuple[Image.Image, int]:
-    """An image, and how many further pages or frames its file has."""
+    """Returns the first image, and the number of further pages or frames in its file."""
     if isinstance(source, Page):
         return source.load(), 0
     if isinstance(source, FILE_TYPES):
@@ -66,12 +66,12 @@ def _count_frames(image: Image.Image) -> int:
             return len(_tiff_pages(image))
         finally:
             image.seek(place)
-    except Exception:  # There is a further frame, damaged or one too many, but the first will do.
+    except Exception:  # A later frame is damaged or over the limit, but the first is usable.
         return 2
 
 
 def _tiff_pages(image: Image.Image) -> dict[int, Size | None]:
-    """The size of each frame that is a page, by its number."""
+    """Maps the number of each TIFF frame that is a page, not a thumbnail or mask, to its size."""
     pages: dict[int, Size | None] = {}
     for number in itertools.count():
         try:

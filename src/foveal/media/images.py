@@ -1,4 +1,4 @@
-"""One way in for images: whatever the source, what a viewer shows, in 8-bit sRGB."""
+"""Loads an image from any source as a viewer would show it: upright, and in 8-bit sRGB."""
 
 import hashlib
 import threading
@@ -32,7 +32,7 @@ BAND_PIXELS = 1 << 20
 
 
 def exclusive(source: object) -> AbstractContextManager[object]:
-    """A caller's PIL image may be in many prompts, and two threads cannot read its file at once."""
+    """Locks a caller's PIL image: prompts may share it, but two threads cannot read its file."""
     is_shared = isinstance(source, ImageFile.ImageFile)
     return _IMAGE_LOCKS[id(source) % len(_IMAGE_LOCKS)] if is_shared else nullcontext()
 
@@ -51,7 +51,7 @@ def load_image(source: object) -> Image.Image:
 
 
 def pixel_digest(image: Image.Image) -> bytes:
-    """Band by band, since a large photo's bytes would take as much memory again, twice."""
+    """Hashes the pixels band by band, since `tobytes` on a whole photo would triple its memory."""
     digest = hashlib.blake2b(repr(image.size).encode())
     rows = BAND_PIXELS // image.width + 1
     for top in range(0, image.height, rows):
@@ -60,7 +60,7 @@ def pixel_digest(image: Image.Image) -> bytes:
 
 
 def is_array(value: object) -> bool:
-    """True of NumPy arrays and PyTorch tensors, without importing PyTorch."""
+    """Whether this is a NumPy array or a PyTorch tensor. PyTorch is not imported to find out."""
     return isinstance(value, np.ndarray) or hasattr(value, "detach")
 
 
@@ -79,7 +79,7 @@ def _from_array(array: Array) -> Image.Image:
         raise InputError("an image array must be 2-D, or 3-D with 1, 3 or 4 channels")
     limits.require_size(array.shape[1], array.shape[0])
     if array.dtype != np.uint8:
-        is_deep = array.dtype.str[1:] == "u2"  # In either byte order.
+        is_deep = array.dtype.str[1:] == "u2"  # It is uint16, in either byte order.
         top = 1 if array.dtype.kind in "fb" else 65535 if is_deep else 255
         if not ((array >= 0) & (array <= top)).all():
             raise InputError(f"the values of a {array.dtype} image must lie from 0 to {top}")
@@ -88,7 +88,7 @@ def _from_array(array: Array) -> Image.Image:
 
 
 def as_shown(image: Image.Image, is_ours: bool = False) -> Image.Image:
-    """An image that `is_ours` may be overwritten, which saves a large photo's copy."""
+    """Makes an image upright and sRGB. With `is_ours` it may work in place, which saves a copy."""
     if 0 in image.size:
         raise InputError(f"it has no pixels: its size is {image.width}x{image.height}")
     limits.require_size(*image.size)
@@ -100,24 +100,24 @@ def as_shown(image: Image.Image, is_ours: bool = False) -> Image.Image:
     if turn is not None:
         result = result.transpose(turn)
     if is_ours or result is not image:
-        result.info = {}  # Or loading the result would turn and convert it again.
+        result.info = {}  # Otherwise loading the result would rotate and convert it again.
     return result
 
 
 def square_size(image: Image.Image) -> Size:
-    """Its size once its pixels are square, as those of a fax are not."""
+    """Returns the image's size once its pixels are stretched square. A fax's are not square."""
     # Only a file's own resolution counts: an edited copy inherits one that may no longer hold.
     density = next(filter(None, map(image.info.get, DENSITY_KEYS)), None)
     if not (image.format and isinstance(density, tuple) and len(density) == 2 and all(density)):
         return image.size
     aspect = float(density[1]) / float(density[0])
-    # A TIFF has the size that it will have when upright, but the resolution of its stored rows.
+    # Pillow gives a TIFF's upright size, but the resolution of its unrotated rows.
     is_sideways = getattr(image, "tag_v2", {}).get(ExifTags.Base.Orientation, 1) in range(5, 9)
     return with_square_pixels(image.size, 1 / aspect if is_sideways else aspect)
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
-    """Pillow's own function also writes the other tags back, and fails if one is broken."""
+    """Reads the EXIF orientation. Pillow's `exif_transpose` fails if any other tag is broken."""
     try:
         return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # Viewers show a picture whatever is wrong with its metadata.
@@ -145,7 +145,7 @@ def _rgb(image: Image.Image, is_ours: bool) -> Image.Image:
 
 
 def _eight_bit_grey(image: Image.Image) -> Image.Image:
-    """Pillow would clip the values instead of scaling them."""
+    """Scales a deep grey image to 8 bits. Pillow's `convert` would clip the values instead."""
     values, tags = np.asarray(image), getattr(image, "tag_v2", {})
     [bits] = tags.get(ExifTags.Base.BitsPerSample, [None])
     if image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I"):

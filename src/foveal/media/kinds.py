@@ -1,10 +1,10 @@
-"""What a file is, from its first bytes. Its name and its media type are often wrong."""
+"""Tells a file's kind from its first bytes, since its name and its media type are often wrong."""
 
 import re
 
-HEAD_BYTES = 1024  # A PDF's header may come this late.
+HEAD_BYTES = 1024  # A PDF's header may start anywhere within this many bytes.
 TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-HEIF_BRANDS = (b"hei", b"hev", b"mif1", b"msf1")  # How they begin.
+HEIF_BRANDS = (b"hei", b"hev", b"mif1", b"msf1")  # These are prefixes of the brand.
 VIDEO_START = re.compile(
     rb"""
     ....(?: ftyp(?!hei|hev|mif|msf|avi) | moov | mdat | wide )  # MP4 and MOV, but not HEIC or AVIF.
@@ -30,10 +30,10 @@ def has_pages(head: bytes) -> bool:
 
 
 def is_heif(head: bytes) -> bool:
-    """An AVIF file may pass for one too."""
+    """Whether the file's brand is HEIF's. Some AVIF files have such a brand too."""
     return head[4:8] == b"ftyp" and head[8:12].startswith(HEIF_BRANDS)
 
 
 def is_video(head: bytes) -> bool:
-    """An animated image is not one."""
+    """Whether the file is a video container. An animated image does not count."""
     return VIDEO_START.match(head) is not None

@@ -24,7 +24,7 @@ class Ceiling(NamedTuple):
 
 FILE_BYTES = Ceiling("FOVEAL_MAX_FILE_BYTES", 256 << 20)
 PIXELS = Ceiling("FOVEAL_MAX_PIXELS", 200_000_000)
-# Resizing takes memory by the side too, so a thin strip costs far more than its pixels.
+# Resizing also takes memory per row and column, so a thin strip costs far more than its pixels.
 SIDE = Ceiling("FOVEAL_MAX_SIDE", 1_000_000)
 PAGES = Ceiling("FOVEAL_MAX_PAGES", 999)
 DECODE_SECONDS = Ceiling("FOVEAL_MAX_DECODE_SECONDS", 30)

@@ -10,7 +10,7 @@ from foveal.utils.arrays import Array, Floats
 Size = tuple[int, int]  # Width, height.
 
 MAX_UNCROPPED_PIXELS = 1 << 26
-# Below this range nobody would see the difference, and above it the metadata is wrong.
+# A pixel's aspect ratio is ignored outside this range: below, it is invisible, and above, wrong.
 MIN_PIXEL_ASPECT, MAX_PIXEL_ASPECT = 1.02, 4.5
 
 
@@ -42,7 +42,7 @@ def pad_to_aspect(image: Image.Image, max_aspect: float) -> Image.Image:
 def resize_and_crop(
     image: Image.Image, size: Size, side: int, resampling: Image.Resampling
 ) -> Image.Image:
-    """The central square of the resized image."""
+    """Resizes the image to `size`, and returns the central square of `side` pixels."""
     left, top = (size[0] - side) // 2, (size[1] - side) // 2
     if math.prod(size) <= MAX_UNCROPPED_PIXELS:
         return image.resize(size, resampling).crop((left, top, left + side, top + side))
@@ -58,7 +58,7 @@ def resize_and_crop(
 
 
 def cut_tiles(pixels: Array, rows: int, columns: int) -> list[Array]:
-    """Row by row, from [..., height, width, channel]."""
+    """Cuts [..., height, width, channel] into equal tiles, and lists them row by row."""
     return [tile for band in np.split(pixels, rows, -3) for tile in np.split(band, columns, -2)]
 
 

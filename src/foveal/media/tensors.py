@@ -1,4 +1,4 @@
-"""An array from a .npy file, or from what `torch.save` wrote. Nothing is unpickled."""
+"""Reads an array from a .npy file, or from what `torch.save` wrote. Nothing is unpickled."""
 
 import io
 import math
@@ -49,7 +49,7 @@ def _from_torch(data: bytes) -> Array:
             raise ValueError("it is compressed or encrypted")
         pickle = archive.read(entries["data.pkl"])[:MAX_PICKLE_BYTES]
         stored = archive.read(entries["data/0"])
-    # The pickle is only listed. It names three things, and its integers describe the view.
+    # The pickle is disassembled, not run. It names three globals; its integers give the layout.
     codes = [(code.name, value) for code, value, _ in pickletools.genops(pickle)]
     rebuild, storage, _ = (str(value) for name, value in codes if name == "GLOBAL")
     if rebuild != "torch._utils _rebuild_tensor_v2":

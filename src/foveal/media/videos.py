@@ -1,4 +1,4 @@
-"""One way in for videos: a file, or frames that the caller has read already."""
+"""Loads a video from a file, or from frames that the caller has decoded already."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,13 +33,13 @@ MAX_FRAMES = 4096
 
 class Video(Protocol):
     count: int
-    size: Size  # Of the first frame.
+    size: Size  # The size of the first frame.
     rate: float | None  # Frames a second, if that is known.
-    times: Array | None  # Of each frame in seconds, if they are known.
+    times: Array | None  # Each frame's time in seconds, if that is known.
     presampled: bool  # Whether the caller has chosen the frames already.
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
-        """Upright and RGB. The indices never fall."""
+        """Yields these frames, upright and in RGB. The indices must be sorted, and may repeat."""
 
     def digest(self) -> bytes: ...
 
@@ -47,7 +47,7 @@ class Video(Protocol):
 class FrameSampling(NamedTuple):
     """The options that every family with video takes."""
 
-    fps: float  # The rate to sample at. Frames of no known rate are taken to be at this one.
+    fps: float  # The rate to sample at. A video of unknown rate is assumed to have this one.
     num_frames: int | None
     forced: bool | None
 
@@ -63,7 +63,7 @@ class FrameSampling(NamedTuple):
         )
 
     def applies_to(self, video: Video) -> bool:
-        """If not, every frame is used."""
+        """Whether to sample frames from this video. If not, every frame is used."""
         wanted = not video.presampled or self.num_frames is not None
         if sampled := wanted if self.forced is None else self.forced:
             return sampled
@@ -139,7 +139,7 @@ def _frame(number: int, source: object, count: int) -> Image.Image:
         frame = load_image(source)
     except InputError as error:
         raise InputError(f"frame {number}: {error}") from error
-    # All are resized to one size, so any frame counts for all, and the first can refuse the rest.
+    # All frames get one size, so each is checked as if all had its size, and the first fails early.
     pixels = count * frame.width * frame.height
     problem = f"{count} frames of {frame.width}x{frame.height} have {pixels} pixels"
     LISTED_PIXELS.require(pixels, problem)

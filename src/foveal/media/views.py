@@ -1,4 +1,4 @@
-"""The unit of a tower's work."""
+"""Views: the pieces of an image or a video that a vision tower encodes one at a time."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,20 +19,20 @@ class Normalization(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    """A tile, a slice, a whole image or a few frames: the most that an encoder attends across.
+    """A tile, a slice, a whole image or a few frames. The tower never attends across two views.
 
-    It stays in bytes until it is encoded, which makes waiting and cached images four times smaller.
+    Pixels stay bytes until they are encoded, so queued and cached views are four times smaller.
     """
 
     pixels: Array  # [height, width, channel] or [frame, height, width, channel], from 0 to 255.
     normalization: Normalization
-    times: tuple[int, ...] = ()  # Of the frames, for an encoder that is told them.
+    times: tuple[int, ...] = ()  # The frames' times, for an encoder that takes them.
 
     @classmethod
     def blank(
         cls, size: Size, normalization: Normalization, frames: int = 1, times: tuple[int, ...] = ()
     ) -> "View":
-        """For sizing memory, and never run. Neither its pixels nor its patches take any."""
+        """Makes a dummy view for memory planning. Its pixels and patches occupy no memory."""
         pixels = np.broadcast_to(np.uint8(0), (frames, size[1], size[0], 3))
         return cls(pixels, normalization, times)
 
@@ -45,20 +45,20 @@ class View:
         return self.pixels.shape[-2], self.pixels.shape[-3]
 
     def grid(self, patch_size: int) -> tuple[int, int]:
-        """Rows and columns of patches. Ragged edges are cut."""
+        """Returns the rows and columns of patches. Partial patches at the edges are dropped."""
         height, width = self.pixels.shape[-3:-1]
         return height // patch_size, width // patch_size
 
     def patches(self, size: int, depth: int = 1) -> Floats:
-        """Row by row, each in a convolution kernel's order: channel, time, y, x.
+        """Returns normalized patches, row by row, each flattened as (channel, time, y, x).
 
-        A patch spans `depth` frames, and a still image fills them all.
+        That is a convolution kernel's order. A patch covers `depth` frames; a still image repeats.
         """
         rows, columns = self.grid(size)
         cut = self.pixels[..., : rows * size, : columns * size, :]
         grid = cut.reshape(-1, min(depth, self.frames), rows, size, columns, size, 3)
         values: Floats = np.zeros((len(grid), rows, columns, 3, depth, size, size), np.float32)
-        if not any(self.pixels.strides):  # Blank.
+        if not any(self.pixels.strides):  # The view is blank, so the zeros are left untouched.
             return values.reshape(-1, 3 * depth * size * size)
         values[...] = np.ascontiguousarray(grid.transpose(0, 2, 4, 6, 1, 3, 5))
         values = values.reshape(-1, 3, depth * size * size)
@@ -75,6 +75,6 @@ def coordinates(rows: int, columns: int) -> Indices:
 
 
 def squares(rows: int, columns: int, side: int) -> Indices:
-    """For each square of `side` patches a side, the numbers of its patches. Both go row by row."""
+    """Groups a grid's patches into squares: [square, side * side] indices, in row-major order."""
     grid = np.arange(rows * columns, dtype=np.int32).reshape(rows // side, side, -1, side)
     return grid.swapaxes(1, 2).reshape(-1, side * side)

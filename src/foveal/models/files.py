@@ -1,4 +1,4 @@
-"""What a processor is set up from."""
+"""The files of a checkpoint that a family's processor reads its settings from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ CENTRED_NORMALIZATION = Normalization(1 / 255, (0.5,) * 3, (0.5,) * 3)
 
 
 class Vocabulary(Protocol):
-    image_settings: Settings  # Tekken's file has them. Empty for any other tokenizer.
+    image_settings: Settings  # Only Tekken's file has these. They are empty for other tokenizers.
 
     def convert_ids_to_tokens(self, ids: int | Sequence[int]) -> Any: ...
 

@@ -1,4 +1,4 @@
-"""A family's half of the merged processor: from one image or video to its views and its layout."""
+"""The interface of a family's processor, which turns an image or a video into views and tokens."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from foveal.utils.arrays import Floats, Indices
 
 @dataclass(frozen=True)
 class Placeholder:
-    """How a prompt stands for the items of one modality."""
+    """The text that stands for an image or a video in a prompt."""
 
     text: str  # A prompt has this once for each item.
     slot: str = ""  # The token that takes an embedding, if it is not `text`.
@@ -30,21 +30,21 @@ class Placeholder:
 
 @dataclass(frozen=True)
 class Item:
-    """One image or video, ready for the model: its layout in the prompt, and what fills that."""
+    """One image or video, ready for the model: its prompt tokens, and the views to encode."""
 
-    # Replaces the placeholder before the prompt is tokenized. Each slot takes one embedding.
+    # The layout, which replaces the placeholder. Each slot token in it takes one embedding.
     text: str
     views: tuple[View, ...] = ()
-    embeddings: Floats | None = None  # Instead of views, if the caller computed them.
-    # [token, axis] from the first slot to the last, if those tokens do not simply count up. They
-    # are relative to the first, and the text after them goes on from the largest.
+    embeddings: Floats | None = None  # These replace the views, if the caller computed them.
+    # M-RoPE positions, [token, axis], from the first slot to the last, and relative to the first.
+    # The text after them continues from the largest. None means that they simply count up.
     positions: Indices | None = None
-    # Goes before the text, with {} replaced by the item's number in the prompt.
+    # This goes before the text, with {} replaced by the item's number in the prompt.
     label: str = ""
-    size: Size | None = None  # After resizing, if the first view is only a part of it.
-    original_size: Size | None = None  # Set by the shared code.
+    size: Size | None = None  # The resized size, if the first view is only a part of the image.
+    original_size: Size | None = None  # `ItemLoader` sets this, not the family.
     frames: int = 1
-    omitted_frames: int = 0  # Set by the shared code.
+    omitted_frames: int = 0  # `ItemLoader` sets this too.
 
     @property
     def nbytes(self) -> int:
@@ -64,33 +64,33 @@ class Processor(ABC):
 
     @abstractmethod
     def process(self, image: Image.Image, options: Any) -> Item:
-        """The image is upright and RGB."""
+        """Turns an upright RGB image into its views and its layout."""
 
     @abstractmethod
     def dummy(self, options: Any, size: Size | None) -> Item:
-        """A blank item, cheaply: for an image of this size, or else the costliest."""
+        """Makes a cheap blank item for an image of this size, or with None for the costliest."""
 
     def coarser(self, options: Any, level: int) -> Any:
-        """Options for less detail. Level 1 is the least, and a higher one never gives less."""
+        """Returns options for less detail. Level 1 is the least, and no higher one gives less."""
         return options
 
     def slots(self, modality: str, item: Item) -> int:
         return item.text.count(self.placeholders[modality].slot)
 
     def from_embeddings(self, embeddings: Floats, extras: Mapping[str, Any], options: Any) -> Item:
-        """`extras` are the other entries, if an image's embeddings came in a dict."""
+        """Lays out precomputed embeddings. If they came in a dict, `extras` is the rest of it."""
         raise InputError("this model takes no embeddings in place of an image")
 
     def process_video(self, video: Video, options: Any) -> Item:
         raise NotImplementedError
 
     def dummy_video(self, options: Any, size: Size, frames: int) -> Item:
-        """A blank item, cheaply, for this many frames of this size."""
+        """Makes a cheap blank item for a video of this many frames of this size."""
         raise NotImplementedError
 
 
 def read_extras(extras: Mapping[str, Any], key: str, meaning: str, count: int) -> list[int] | None:
-    """The whole numbers that a dict of embeddings gives under its one other key, if it has any."""
+    """Returns the `count` integers under `key` in a dict of embeddings, or None without it."""
     given = checks.mapping("a dict of image embeddings", extras, ("image_embeds", key))
     if key not in given:
         return None

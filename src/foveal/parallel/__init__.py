@@ -1,1 +1,1 @@
-"""One model on many processes: their shares, their collectives, and their launch."""
+"""Runs a model on several processes: sharding, collectives, placement and launch."""

@@ -1,4 +1,4 @@
-"""The ranks of one replica, as its engine sees them: it calls them, and watches over them."""
+"""Executors, through which an engine calls the ranks of one replica and watches their health."""
 
 import logging
 import os
@@ -16,36 +16,36 @@ logger = logging.getLogger("foveal")
 
 T = TypeVar("T")
 
-# Patience is counted in ticks, so that no rank is blamed for a time when the whole host slept.
+# Timeouts count the watcher's ticks, not the clock, so a suspended host gets no rank blamed.
 TICK_SECONDS = 0.25
 PATIENCE_TICKS = 24
 
 
 class RankLost(Exception):
-    """Says how it ended."""
+    """A rank's process is gone. The message says how it ended."""
 
 
 class Link(Protocol):
-    """To one rank's process. Any method but `kill` may raise RankLost."""
+    """A connection to one rank's process. Any method but `kill` may raise RankLost."""
 
     def send(self, call: bytes) -> None: ...
 
     def receive(self) -> bytes: ...
 
     def pulse(self) -> int | None:
-        """Its progress, if it has told any since the last call. It does not wait."""
+        """Returns the rank's progress counter, or None if no heartbeat is new. It never blocks."""
 
     def kill(self) -> None:
-        """This also ends a `send` or `receive` in another thread."""
+        """Ends the process, and with it any `send` or `receive` in another thread."""
 
 
 class Executor(ABC):
     size = 1
-    failure: str | None = None  # Why it has stopped, for good.
+    failure: str | None = None  # Why the executor has stopped. It never starts again.
 
     @abstractmethod
     def call(self, method: Callable[..., T], arguments: Mapping[int, tuple[Any, ...]]) -> list[T]:
-        """Runs a method of the ranks on those that have arguments, at the same time."""
+        """Runs a Rank method concurrently on each rank that is a key of `arguments`."""
 
     def call_all(self, method: Callable[..., T], *arguments: Any) -> list[T]:
         return self.call(method, dict.fromkeys(range(self.size), arguments))
@@ -54,14 +54,14 @@ class Executor(ABC):
     def progress(self) -> int: ...
 
     def expect_progress(self) -> None:  # noqa: B027
-        """Start-up is over. It may wait long for a disk or a download, but a step may not."""
+        """Turns on hang detection. It is off at start-up, which may wait long for a download."""
 
     def close(self) -> None:  # noqa: B027
-        """Ends its processes."""
+        """Ends the ranks' processes, if there are any."""
 
 
 class InProcessExecutor(Executor):
-    """One rank, in this process."""
+    """Runs a single rank in the engine's own process."""
 
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
@@ -74,19 +74,19 @@ class InProcessExecutor(Executor):
 
 
 class RemoteExecutor(Executor):
-    """If one rank dies or hangs, it ends them all.
+    """Runs ranks in other processes. If one dies or hangs, the executor ends them all.
 
-    An error that leaves no rank waiting in a collective leaves them in step, and is just raised.
+    A rank's exception is only re-raised, provided that it leaves no rank waiting in a collective.
     """
 
     def __init__(self, links: Sequence[Link]) -> None:
         self.size, self._links = len(links), links
         self._pulses = [0] * len(links)
-        self._events = 0  # Odd while a call is under way.
+        self._events = 0  # This counter is odd while a call is under way.
         self._is_watched = False
         self._owner = os.getpid()
         self._closing, self._closed = threading.Lock(), threading.Event()
-        # An interrupt cannot leave a call half sent or unanswered if another thread makes it.
+        # Calls run on their own thread, so that Ctrl-C cannot leave one half sent or unanswered.
         self._caller = ThreadPoolExecutor(1, "foveal-executor")
         self._watcher = threading.Thread(target=self._watch, name="foveal-watch", daemon=True)
         self._watcher.start()
@@ -112,7 +112,7 @@ class RemoteExecutor(Executor):
     def close(self) -> None:
         if os.getpid() == self._owner:
             self._end("the engine has been shut down", is_fault=False)
-            if threading.current_thread() is not self._watcher:  # The collector may call this.
+            if threading.current_thread() is not self._watcher:  # GC can run this on the watcher.
                 self._watcher.join(PATIENCE_TICKS * TICK_SECONDS)
 
     def _exchange(self, calls: Mapping[int, bytes]) -> list[bytes]:

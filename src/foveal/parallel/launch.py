@@ -1,4 +1,4 @@
-"""Starts the ranks of every replica, placements them, and has each replica's ranks meet."""
+"""Starts the ranks of every replica, gives each its placement, and runs the rendezvous."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ from foveal.utils.extras import needs_extra
 def launched(
     kind: type[Rank], options: EngineOptions, threads: int | None
 ) -> Iterator[list[Executor]]:
-    """A executor for each replica. They go on after the block, unless it raises."""
+    """Yields an executor for each replica. They outlive the block, unless it raises."""
     if options.distributed_executor_backend == "uni":
         yield [InProcessExecutor(kind())]
         return
@@ -39,7 +39,7 @@ def launched(
 
 
 def ray_cluster() -> ModuleType:
-    """Connected."""
+    """Imports the module that uses Ray, and connects to the cluster."""
     try:
         from foveal.parallel import ray_cluster
     except ModuleNotFoundError as error:
@@ -54,14 +54,14 @@ def _on_this_host(
     from foveal.parallel.processes import Process
 
     for number, cores in enumerate(divide_cores(size * replicas, threads)):
-        # Those cores may be far from that GPU.
+        # A GPU's rank is not pinned, since its share of the cores may be far from its GPU.
         yield Process(kind), Hardware(cores.threads, gpu=number) if on_gpus else cores
 
 
 def _on_ray(
     kind: type[Rank], size: int, replicas: int, threads: int | None, on_gpus: bool
 ) -> Iterator[tuple[Link, Hardware]]:
-    """No rank is pinned: Ray's other jobs would not keep off its cores. Each sees only its GPU."""
+    """Ranks are not pinned, as other Ray jobs would use their cores. Each sees only its own GPU."""
     cluster = ray_cluster()
     own = (
         Hardware(1, gpu=0)

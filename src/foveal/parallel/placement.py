@@ -15,17 +15,17 @@ BINDING = "VLLM_CPU_OMP_THREADS_BIND"
 
 
 class HostInfo(NamedTuple):
-    """Where a rank's process has started."""
+    """The host on which a rank's process has started."""
 
     host: str
-    address: str  # At which the other ranks can reach it.
+    address: str  # The other ranks reach this one at this address.
     available_memory: int
 
 
 class Hardware(NamedTuple):
     threads: int
     pinned: Sequence[int] = ()
-    gpu: int | None = None  # Among those that its process sees.
+    gpu: int | None = None  # The index among the GPUs that the rank's process sees.
 
 
 class Placement(NamedTuple):
@@ -33,14 +33,14 @@ class Placement(NamedTuple):
     size: int
     hardware: Hardware
     host_info: HostInfo
-    neighbours: int  # The ranks on its host, of all replicas, itself included.
+    neighbours: int  # The number of ranks on its host, of all replicas, itself included.
     speaks: bool  # Only one rank shows notices and progress.
 
 
 def place_ranks(
     hosts: Sequence[HostInfo], hardware: Sequence[Hardware], size: int
 ) -> list[Placement]:
-    """Of all replicas, each of which has `size` ranks."""
+    """Returns a placement for every rank of every replica. Each replica has `size` ranks."""
     neighbours = Counter(host_info.host for host_info in hosts)
     return [
         Placement(
@@ -51,7 +51,7 @@ def place_ranks(
 
 
 def divide_cores(ranks: int, threads: int | None, root: Path = Path("/")) -> list[Hardware]:
-    """Of this host. Ranks that would have to share cores are not pinned."""
+    """Divides this host's cores among ranks. Ranks that would share cores are not pinned."""
     binding = os.environ.get(BINDING, "auto")
     if binding not in ("auto", "all", "nobind"):
         return [Hardware(threads or len(own), own) for own in _bound(binding, ranks)]
@@ -66,7 +66,7 @@ def divide_cores(ranks: int, threads: int | None, root: Path = Path("/")) -> lis
 
 
 def numa_nodes(root: Path = Path("/")) -> list[list[int]]:
-    """The processors that this process may use. A core's hyperthreads are side by side."""
+    """Lists the CPUs that this process may use, by NUMA node. Sibling hyperthreads are adjacent."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
     nodes: dict[str, list[tuple[list[int], int]]] = {}
     for cpu in sorted(allowed):
@@ -90,6 +90,6 @@ def _bound(binding: str, ranks: int) -> list[list[int]]:
 
 
 def _listed(text: str) -> list[int]:
-    """From the kernel's form: `0-3,8`."""
+    """Parses a list of CPUs in the kernel's form, such as `0-3,8`."""
     runs = [[int(end) for end in run.split("-")] for run in text.split(",")]
     return [number for run in runs for number in range(run[0], run[-1] + 1)]

@@ -70,7 +70,7 @@ class Process:
 
 
 def main(kind: str, parent: str, calls_file: str, pulses_file: str) -> None:
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # It writes to a terminal from the background.
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Lets a background process use the terminal.
     rank: Rank = resolve_name(kind)()
     calls, pulses = Connection(int(calls_file)), Connection(int(pulses_file))
     threading.Thread(target=_beat, args=[rank, pulses, int(parent)], daemon=True).start()
@@ -81,7 +81,7 @@ def main(kind: str, parent: str, calls_file: str, pulses_file: str) -> None:
 
 
 def _beat(rank: Rank, pulses: Connection, parent: int) -> None:
-    """Ends the process when its parent has gone, whatever the main thread is waiting for."""
+    """Sends heartbeats, and ends the process once the parent is gone, even during a call."""
     with contextlib.suppress(OSError):
         # The parent sends nothing, so the pipe is readable only once it has closed.
         while os.getppid() == parent and not pulses.poll(TICK_SECONDS):

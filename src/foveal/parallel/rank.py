@@ -13,22 +13,22 @@ from foveal.utils import host
 
 
 class Rank:
-    """A subclass adds the work. Its executor calls these methods, one at a time."""
+    """The base class of a worker. The executor calls its methods one at a time."""
 
     def __init__(self, host_name: str = "", address: str = "127.0.0.1") -> None:
         self._place = host_name, address
-        self.placement: Placement | None = None  # None in the engine's own process.
-        self.group: Group | None = None  # None if it has the whole model.
+        self.placement: Placement | None = None  # This stays None in the engine's own process.
+        self.group: Group | None = None  # This stays None without tensor parallelism.
 
     def progress(self) -> int:
-        """A number that keeps changing while it works. Another thread asks."""
+        """Returns a counter that changes while the rank works. The heartbeat thread reads it."""
         return 0
 
     def host_info(self) -> HostInfo:
         return HostInfo(*self._place, host.available_memory())
 
     def take_placement(self, placement: Placement) -> None:
-        """Before any thread is started or any weight is touched: both then stay on its node."""
+        """Pins the process. Call it first, so that threads and weights stay on its NUMA node."""
         self.placement, self._rendezvous = placement, Rendezvous(placement)
         os.environ["OMP_NUM_THREADS"] = str(placement.hardware.threads)
         if placement.hardware.pinned:
@@ -44,7 +44,7 @@ class Rank:
         self.group = self._rendezvous.join(address)
 
     def answer(self, call: bytes) -> bytes:
-        """From a method and its arguments to its result and its error, all pickled."""
+        """Runs a pickled (method, arguments), and returns a pickled (result, error)."""
         try:
             method, arguments = pickle.loads(call)
             return pickle.dumps((method(self, *arguments), None))
@@ -53,7 +53,7 @@ class Rank:
 
 
 def portable(error: Exception) -> Exception:
-    """In a form that another process can raise, with the traceback that it had here."""
+    """Returns a copy of the error that can be pickled, with its traceback attached as text."""
     trace = "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(pickle.dumps(error))

@@ -25,7 +25,7 @@ def connect() -> None:
     address = os.environ.get("RAY_ADDRESS") or "auto"  # With none, Ray would start a cluster.
     try:
         ray.init(address, logging_level=logging.WARNING)
-    # Also a wrong token, another version of Ray or Python, and a malformed address.
+    # These also cover a wrong token, another version of Ray or Python, and a malformed address.
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise InputError(
             f"no Ray cluster could be joined at {address!r}: run `ray start --head`, or set "
@@ -38,7 +38,7 @@ def gpus() -> int:
 
 
 def cores_per_rank(ranks: int, threads: int | None) -> int:
-    """As many as asked for, or else as many as the nodes allow."""
+    """Returns `threads` if the ranks fit with that many, or by default the most cores that fit."""
     nodes = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
     for cores in [threads] if threads else range(max(nodes), 0, -1):
         if sum(node // cores for node in nodes) >= ranks:
@@ -50,7 +50,7 @@ def cores_per_rank(ranks: int, threads: int | None) -> int:
 
 
 def place(kind: type[Rank], ranks: int, each: Hardware) -> Iterator["Actor"]:
-    """The ranks of one replica, on as few nodes as can hold them."""
+    """Starts the ranks of one replica, on as few nodes as can hold them."""
     needs = {"CPU": each.threads} | ({} if each.gpu is None else {"GPU": 1})
     group = placement_group([needs] * ranks, strategy="PACK")
     with contextlib.ExitStack() as unless_placed:
@@ -82,7 +82,7 @@ class _Host:
 class Actor:
     def __init__(self, kind: type[Rank], group: Any, bundle: int, needs: dict[str, int]) -> None:
         where = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle)
-        # The second thread tells of its progress while the first works.
+        # The actor's second thread answers heartbeats while the first runs a call.
         host: Any = ray.remote(
             num_cpus=needs["CPU"],
             num_gpus=needs.get("GPU", 0),
@@ -97,7 +97,7 @@ class Actor:
         self._reply = self._actor.answer.remote(call)
 
     def receive(self) -> bytes:
-        # Ray can take minutes to give a lost node up.
+        # Ray can take minutes to notice a lost node, so this polls, and `kill` can end the wait.
         while (reply := self._result(self._reply, TICK_SECONDS)) is None:
             pass
         return bytes(reply)
@@ -110,7 +110,7 @@ class Actor:
 
     def kill(self) -> None:
         self._is_killed = True
-        if ray.is_initialized():  # Asked anything after its shutdown, Ray would start a cluster.
+        if ray.is_initialized():  # After a shutdown, any call to Ray would start a cluster.
             with contextlib.suppress(RayError):
                 remove_placement_group(self._group)  # This ends its actors.
 

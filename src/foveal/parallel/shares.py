@@ -1,4 +1,4 @@
-"""Which outputs, inputs and heads a rank has. Counts need not divide."""
+"""Which features and heads each tensor-parallel rank holds. Counts need not divide evenly."""
 
 from typing import NamedTuple
 
@@ -9,12 +9,12 @@ GRAIN = 64
 class HeadShare(NamedTuple):
     query: range
     kv: range
-    # With more ranks than heads, some repeat a head so as to run the same ops, and add nothing.
+    # With more ranks than heads, a spare rank repeats a head to run the same ops, but adds zero.
     is_spare: bool = False
 
 
 def share(count: int, rank: int, size: int) -> range:
-    """Earlier ranks take the remainder."""
+    """Returns a rank's part of `count` items. Earlier ranks take the remainder."""
     each, extra = divmod(count, size)
     return range(rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra))
 
@@ -26,7 +26,7 @@ def feature_share(count: int, rank: int, size: int) -> range:
 
 
 def head_share(query: int, kv: int, rank: int, size: int) -> HeadShare:
-    """Whole KV heads with their queries. If they are too few, ranks with copies split those."""
+    """Gives a rank whole KV heads. If there are too few, ranks share one and split its queries."""
     group = query // kv
     if kv >= size:
         own = share(kv, rank, size)

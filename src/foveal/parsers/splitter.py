@@ -1,4 +1,4 @@
-"""Splits an answer into reasoning, content and tool calls, the same however its text is cut."""
+"""Splits a streamed answer into reasoning, content and tool calls, however it is chunked."""
 
 from dataclasses import dataclass, field
 
@@ -15,16 +15,16 @@ class Piece:
 
 
 class Splitter:
-    """Whitespace next to a marker belongs to the marker."""
+    """Parses one answer, chunk by chunk. Whitespace next to a marker is dropped with it."""
 
     def __init__(self, thought: Thought, calls: CallFormat | None) -> None:
         self._thought = thought
         self._calls = calls
         self._held = ""
-        self._trims = thought == "open"  # Whether a marker came last.
+        self._trims = thought == "open"  # A marker came last, so leading whitespace is dropped.
 
     def feed(self, text: str, is_last: bool, is_cut: bool = False) -> Piece:
-        """If the answer `is_cut` short, the beginning of a marker at its end is not text."""
+        """Parses the next chunk. If the answer `is_cut` short, a partial last marker is dropped."""
         is_whole = is_last and not is_cut
         self._held += text
         piece = Piece()
@@ -40,7 +40,7 @@ class Splitter:
                 self._thought, self._held, self._trims = "closed", rest.removeprefix(CLOSE), True
         if self._thought == "closed":
             piece.content = self._take_up_to(self._calls.opener if self._calls else "", is_whole)
-            # Only a whole call is known to be one, so the calls come with the last piece.
+            # A call can be recognized only once it is whole, so calls come with the last piece.
             for part in self._calls.read(self._held, is_cut) if self._calls and is_last else ():
                 if isinstance(part, str):
                     piece.content += part
@@ -49,7 +49,7 @@ class Splitter:
         return piece
 
     def _take_up_to(self, marker: str, is_whole: bool) -> str:
-        """What certainly comes before the marker, and before the whitespace that leads to it."""
+        """Takes the held text that is sure to precede the marker and its leading whitespace."""
         text = self._held.lstrip() if self._trims else self._held
         self._trims = self._trims and not text
         if marker and (end := text.find(marker)) >= 0:

@@ -40,7 +40,7 @@ class Call(NamedTuple):
 
 
 class CallFormat:
-    """Hermes' and Qwen's: <tool_call> {"name": ..., "arguments": ...} </tool_call>"""
+    """The format of Hermes and Qwen: <tool_call> {"name": ..., "arguments": ...} </tool_call>"""
 
     opener = CALL_OPEN
 
@@ -48,7 +48,7 @@ class CallFormat:
         self._tokenizer = tokenizer
 
     def read(self, text: str, is_cut: bool = False) -> Iterator[Call | str]:
-        """Whatever is not a call stays text, but for the markup in which a cut answer ends."""
+        """Yields calls and the text around them. A cut answer's unfinished markup is dropped."""
         while self.opener in text:
             before, _, after = text.partition(self.opener)
             try:
@@ -68,7 +68,7 @@ class CallFormat:
     def grammar(
         self, functions: Sequence[Function], parallel: bool, otherwise: str | None, **options: Any
     ) -> str:
-        """`otherwise` is a term for an answer without a call, if there may be one."""
+        """Returns a Lark grammar of calls. `otherwise` is the term for an answer with no call."""
         opener = self._literal(self.opener)
         one = " | ".join(f"call_{number}" for number in range(len(functions)))
         rules = ["start: opener calls", f"opener: {opener}", f"calls: {self._calls(parallel)}"]
@@ -79,7 +79,7 @@ class CallFormat:
         rules.append(f"call: {one}")
         for number, function in enumerate(functions):
             schema = {"type": "object"} | (function.parameters or NO_ARGUMENTS)
-            if not function.strict:  # As in OpenAI's API, only a strict one's schema is a promise.
+            if not function.strict:  # As in OpenAI's API, only a strict schema must hold in full.
                 schema = relaxed(schema, partial(warn_once, NOT_ENFORCED))
             rules.append(
                 f"call_{number}: {self._call(function.name, lark_schema(schema, **options))}"
@@ -87,7 +87,7 @@ class CallFormat:
         return "\n".join(rules)
 
     def _read_one(self, text: str) -> tuple[list[Call], str]:
-        """From just after an opener: the calls there, and the text that follows them."""
+        """Parses from just after an opener. Returns the calls there, and the text after them."""
         value, end = _DECODER.raw_decode(text)
         calls = [_as_call(item) for item in (value if isinstance(value, list) else [value])]
         if not calls:
@@ -98,7 +98,7 @@ class CallFormat:
         return text[:1] in "[{" and CALL_CLOSE not in text
 
     def _read_begun(self, text: str) -> list[Call]:
-        """The calls of a cut answer. As in OpenAI's API, the last one's arguments may be cut too.
+        """Parses the calls of a cut answer. As in OpenAI's API, the last one may be partial.
 
         A call whose arguments have not begun is left out, or a client would run it with none.
         """
@@ -141,7 +141,7 @@ class MistralFormat(CallFormat):
         return [_as_call(call)], rest[end:]
 
     def _is_begun(self, text: str) -> bool:
-        return True  # Its opener is a special token, which is never part of a text.
+        return True  # The opener is a special token, so it never occurs in plain text.
 
     def _read_begun(self, text: str) -> list[Call]:
         name, _, arguments = text.partition(self.ARGUMENTS)
@@ -161,7 +161,7 @@ class MistralFormat(CallFormat):
 
 
 def call_format(tokenizer: Tokenizer, name: str | None) -> CallFormat | None:
-    """The one that is named, or else the model's. None if its template teaches another."""
+    """Returns the named format, else the model's, or None if its template uses an unknown one."""
     if name == "mistral" or (not name and tokenizer.added_token_id(MistralFormat.opener)):
         return MistralFormat(tokenizer)
     has_template = tokenizer.chat_template or "tool_use" in tokenizer.templates
@@ -171,7 +171,7 @@ def call_format(tokenizer: Tokenizer, name: str | None) -> CallFormat | None:
 
 
 def _up_to_the_cut(name: str, text: str, start: int) -> tuple[Call, int]:
-    """With the end of its arguments, which begin at `start`."""
+    """Returns the call whose arguments begin at `start`, and their end, which may be the cut."""
     try:
         _, end = _DECODER.raw_decode(text, start)
     except (ValueError, RecursionError):

@@ -1,1 +1,1 @@
-"""From what a caller sends to token ids and placed images."""
+"""Turns what a caller sends into token ids, with placeholder ranges for its media."""

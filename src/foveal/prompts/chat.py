@@ -1,4 +1,4 @@
-"""From chat messages to a rendered prompt and the media that it places."""
+"""Renders chat messages into a prompt, and collects the sources of their media."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -49,7 +49,7 @@ class ChatRenderer:
     def render(
         self, messages: Sequence[Message], options: ChatOptions
     ) -> tuple[str | list[int], Sources]:
-        """A text keeps the guard's marks, so its placeholders are those of media parts alone."""
+        """Returns the prompt and its media. Text keeps the guard's marks on typed placeholders."""
         formats = ("auto", "string", "openai")
         checks.one_of("chat_template_content_format", options.content_format, formats)
         if not checks.items("messages", messages):
@@ -107,7 +107,7 @@ class ChatRenderer:
             is_plain = len(parts) <= 1 and all("text" in part for part in parts)
             if not takes_parts or (is_plain and takes_strings):
                 return "\n".join(map(self._as_text, parts))
-            # Some of its revisions read a part's text from `content`.
+            # Some revisions of Pixtral's template read a part's text from `content`.
             return [part | {"content": part["text"]} if "text" in part else part for part in parts]
 
         guarded = self._guard.protect(conversation)
@@ -130,7 +130,7 @@ class ChatRenderer:
         return part["text"] if "text" in part else self._placeholders[part["type"]].wrapped
 
     def _require_place(self, role: str, template: ChatTemplate) -> None:
-        """A template may drop a role that it does not know, or make a control token of its name."""
+        """Refuses a role that the template would drop, or would turn into a control token."""
         if not (shown := template.with_role(role)):
             raise InputError(f"the chat template has no place for the role {role!r}")
         if role not in OTHER_ROLES and not any(template.uses(q + role + q) for q in "'\""):
@@ -139,7 +139,7 @@ class ChatRenderer:
                 raise InputError(f"the chat template would make a control token of {role!r}")
 
     def _message(self, message: object, sources: Sources) -> Message:
-        """With its content as a list of parts, of the types text, image and video."""
+        """Returns the message with a list of text, image and video parts, and fills `sources`."""
         fields = read_message(message)
         parts = [new for part in fields["content"] for new in self._parts(part, sources)]
         return fields | {"content": parts}
@@ -157,7 +157,7 @@ class ChatRenderer:
     def _pages(self, part: Mapping[str, Any], sources: Sources) -> list[dict[str, str]]:
         require_modality("image", self._placeholders)
         sources["image"] += (pages := file_sources(part))
-        # At once, since each further file could list as many pages again.
+        # The limit is checked after each file, since every further one could add as many pages.
         if (count := len(sources["image"])) > self._max_images:
             raise InputError(
                 f"up to {pages[-1].origin}, the prompt has {count} image(s), "
@@ -167,12 +167,12 @@ class ChatRenderer:
 
 
 def _without_developer(conversation: Sequence[Message]) -> list[Message]:
-    """OpenAI's newer name for the system. Qwen's templates drop a role that they do not know."""
+    """Renames OpenAI's `developer` role to `system`. Qwen's templates drop unknown roles."""
     return [{**m, "role": "system"} if m["role"] == "developer" else m for m in conversation]
 
 
 def _with_arguments_as_objects(message: Message) -> Message:
-    """For a template that would drop arguments which are only text, or fail on them."""
+    """Wraps tool arguments that are bare text in an object, for templates that need one."""
 
     def wrapped(call: Mapping[str, Any]) -> Mapping[str, Any]:
         if not isinstance(text := call["function"]["arguments"], str):

@@ -16,18 +16,18 @@ MARK = "\ufdd0\ufdef\ufdd7\ufde3"
 class Guard:
     def __init__(self, tokens: Iterable[str]) -> None:
         self._tokens = sorted({token for token in tokens if len(token) > 1})
-        # Trying the first character alone spares most places a thousand tokens.
+        # The regex tests the first character first, which spares most positions a thousand tries.
         first, whole = (
             "|".join(map(re.escape, texts)) or "(?!)"
             for texts in ({token[0] for token in self._tokens}, self._tokens)
         )
-        # In any case, since a template may change that.
+        # Matching ignores case, since a template may change the case of the text.
         self._whole = re.compile(f"(?={first})(?={whole})(.)", re.S | re.I)
         self._beginnings = {t[:n].casefold() for t in self._tokens for n in range(1, len(t))}
         self._longest = max(map(len, self._tokens), default=0)
 
     def protect(self, value: Any) -> Any:
-        """A copy of a string, or of a structure of strings, with its special tokens marked."""
+        """Copies a string, or a structure of strings, with a mark inside each special token."""
         if isinstance(value, str):
             return self._protect_end(self._whole.sub(rf"\1{MARK}", value))
         if isinstance(value, Mapping):
@@ -40,7 +40,7 @@ class Guard:
         return {token for token in self._tokens if token in text}
 
     def _protect_end(self, text: str) -> str:
-        """Marks a token's beginning at the end, which the next part's text could complete."""
+        """Marks a partial special token at the end, which the next part's text could complete."""
         end = len(text.rstrip())
         for start in range(end - 1, max(end - self._longest, -1), -1):
             if text[start:end].casefold() in self._beginnings:

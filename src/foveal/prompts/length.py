@@ -5,21 +5,21 @@ from collections.abc import Callable, Mapping
 from foveal.errors import InputError
 from foveal.media.limits import CHARACTERS
 
-MAX_DEPTH = 200  # The same as in a request's body.
+MAX_DEPTH = 200  # A request's JSON body has the same limit.
 PIECE_CHARACTERS = 1 << 16
-TOKENS_PER_CUT = 256  # More than cutting a text in two can add, even inside the longest token.
-USUAL_CHARACTERS_PER_TOKEN = 8  # At most. A text with more is probably too long for the context.
+TOKENS_PER_CUT = 256  # Cutting a text in two adds fewer tokens than this, even inside a long token.
+USUAL_CHARACTERS_PER_TOKEN = 8  # Ordinary text has fewer, so a longer prompt may well not fit.
 
 
 def overflow(max_length: int, problem: str) -> InputError:
-    """Clients know this error by OpenAI's first words, and then shorten the chat or fall back."""
+    """Builds the context-length error. Clients recognize it by OpenAI's opening words."""
     return InputError(
         f"This model's maximum context length is {max_length} tokens. However, {problem}"
     )
 
 
 def require_may_fit(text: str, encode: Callable[[str], list[int]], max_length: int) -> None:
-    """Counts a long text piece by piece, and only until it is certain that it cannot fit."""
+    """Refuses a huge text early: it is tokenized piece by piece, until it surely cannot fit."""
     if len(text) <= max(PIECE_CHARACTERS, USUAL_CHARACTERS_PER_TOKEN * max_length):
         return
     least = 0
@@ -38,7 +38,7 @@ def too_long(max_length: int, count: object) -> InputError:
 
 
 def require_bounded(value: object) -> None:
-    """Of a string, or of a structure of strings. Any other value counts as one character."""
+    """Limits the characters and the depth of nested strings. Other values count as one each."""
     most, total = CHARACTERS.value, 0
     level = [value]
     for _ in range(MAX_DEPTH + 2):  # The outermost lists are the caller's own.

@@ -1,4 +1,4 @@
-"""A chat message as any client sends it, in the one form that templates are given."""
+"""Normalizes a chat message from any client into the one form that templates are given."""
 
 import json
 import re
@@ -20,18 +20,18 @@ PARTS = {
 }
 # Clients and templates each use one of these names for an earlier turn's thought.
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
-# What other servers read from a message, and a template would drop.
+# Other servers read these keys of a message. A template would drop them, so they are refused.
 REFUSED_IN_MESSAGES = (
     *("function_call", "audio", "audios", "input_audio", "image", "image_url", "video", "videos"),
     *("file", "files", "attachments", "experimental_attachments", "parts"),
 )
-# What qwen-vl-utils, LMDeploy and SGLang read from a part.
+# qwen-vl-utils, LMDeploy and SGLang read these keys of a part. Foveal refuses them there.
 MEDIA_OPTIONS = (
     *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
     *("max_dynamic_patch", "min_dynamic_patch", "fps", "nframes", "num_frames", "max_frames"),
     *("min_frames", "video_start", "video_end"),
 )
-# These are read, or are labels and hints that ask nothing of the answer.
+# These keys of a part are either read, or are labels and hints that cannot affect the answer.
 KNOWN_IN_PARTS = {
     *("type", "url", "uuid", "detail", "file_data", "file_id", "file_url", "filename"),
     *("id", "cache_control", "annotations", "format", "mime_type", "media_type"),
@@ -44,7 +44,7 @@ def part_type(part: Mapping[str, Any]) -> object:
 
 
 def read_message(message: object) -> dict[str, Any]:
-    """With its content as a list of checked parts, each of which has a type."""
+    """Checks a message, and returns it with its content as a list of typed parts."""
     given = checks.mapping("a message", message)
     # Clients send a reply back with its nulls, and templates ask only whether a key is there.
     fields = {key: value for key, value in given.items() if value is not None}
@@ -72,7 +72,7 @@ def with_every_reasoning_key(message: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_ollama(image: object) -> dict[str, Any]:
-    """Its `images` are in bare base64, and go before the text."""
+    """Makes a part from an entry of Ollama's `images`, which are in bare base64."""
     is_bare = isinstance(image, str) and ":" not in image
     return {"type": "image", "image": f"data:;base64,{image}" if is_bare else image}
 
@@ -106,9 +106,9 @@ def _checked_part(part: object) -> dict[str, Any]:
 
 
 def _with_parsed_arguments(call: object) -> dict[str, Any]:
-    """OpenAI's messages carry arguments as JSON text, and templates expect an object.
+    """Parses a call's arguments, which OpenAI's messages carry as JSON text, for the template.
 
-    Any other text stays text. A model wrote it, perhaps up to max_tokens, and the chat must go on.
+    Text that is no JSON object stays text: max_tokens may have cut it, and the chat must go on.
     """
     fields = checks.mapping("a tool call", call)
     function = fields["function"] = checks.mapping("a tool call's function", fields.get("function"))

@@ -1,4 +1,4 @@
-"""The merged processor: one path from any prompt to token ids with their media placed."""
+"""Turns any prompt or chat into token ids, with a placeholder range for each image or video."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -30,14 +30,14 @@ PROMPT_KEYS = (
 
 @dataclass(frozen=True)
 class Prompt:
-    text: str | None  # With one placeholder per item.
+    text: str | None  # The text before expansion, with one placeholder per item.
     token_ids: list[int]
     media: Sequence[PlaceholderRange] = ()
     cache_salt: str = ""
 
     @cached_property
     def positions(self) -> Positions | None:
-        """None if each token's position is its index."""
+        """The M-RoPE positions, or None if each token's position is its index."""
         placed = any(placeholder.item.positions is not None for placeholder in self.media)
         return Positions(self.media) if placed else None
 
@@ -57,10 +57,10 @@ class PromptProcessor:
         self._vocab_size = vocab_size
         self._max_length = max_length
         self._must_fit = True
-        limits.read_all()  # A slip in one should stop the start, and not each request.
+        limits.read_all()  # A malformed limit should fail at start-up, not in each request.
 
     def for_counting(self) -> "PromptProcessor":
-        """One that lets a prompt be empty, or longer than the context."""
+        """Returns a copy that lets a prompt be empty, or longer than the context."""
         lenient = copy.copy(self)
         lenient._must_fit = False
         return lenient
@@ -71,7 +71,7 @@ class PromptProcessor:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> Prompt:
-        """A raw prompt: every special token and placeholder in it counts."""
+        """Processes a raw prompt, in which typed special tokens and placeholders take effect."""
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         fields = checks.mapping("a prompt", prompt, PROMPT_KEYS)
@@ -100,7 +100,7 @@ class PromptProcessor:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str = "",
     ) -> Prompt:
-        """A conversation: its text stays text, and only its media parts are media."""
+        """Processes a chat, in which typed special tokens and placeholders stay plain text."""
         body, sources = self._chat.render(messages, options)
         # As in transformers, a text model's template writes all its special tokens, and a vision
         # model's may leave BOS to the tokenizer.

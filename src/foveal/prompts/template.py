@@ -18,11 +18,11 @@ if TYPE_CHECKING:
 
 CUT_HERE = "\ufdd1\ufdee\ufdd6\ufde2"
 PROBE = "probe\nline"  # A template that prints a list would show the line break escaped.
-PROBE_WORD = "5830917264"  # No filter changes it.
+PROBE_WORD = "5830917264"  # No Jinja filter, such as `upper` or `tojson`, changes digits.
 
 
 def template_text(source: str) -> str:
-    """`source` is a template or the path of one."""
+    """Returns a template's text. `source` is either that text or the path of a file."""
     if "{" in source:
         return source
     if not os.path.isfile(source):
@@ -53,7 +53,7 @@ class ChatTemplate:
         return PROBE_WORD in self._tried(turns)
 
     def with_role(self, role: str) -> str | None:
-        """A short chat with a message in this role. None if the template drops or refuses that."""
+        """Renders a short chat that has this role. Returns None if the template drops it."""
         user, assistant = self._turn("user", "Hi"), self._turn("assistant", "Hi")
         own = self._turn(role, PROBE_WORD)
         shown = map(self._tried, ([user, assistant, own], [user, own], [own, user]))
@@ -138,7 +138,7 @@ def _compile(source: str) -> "jinja2.Template":
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter would escape HTML and sort the keys."""
+    """Replaces Jinja's `tojson` filter, which would escape HTML and sort the keys."""
     text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
     return text.replace(json.dumps(MARK).strip('"'), MARK)
 

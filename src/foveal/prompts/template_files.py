@@ -12,7 +12,7 @@ DEFAULT = "default"
 def read_templates(
     folder: Path, tokenizer_config: Settings, model_config: Settings
 ) -> dict[str, str]:
-    """A vision model's are its processor's, since the tokenizer's may be for text alone."""
+    """A vision model prefers its processor's templates, since the tokenizer's may be text-only."""
     paths = {path.stem: path for path in sorted(folder.glob(NAMED_TEMPLATES))}
     if (path := folder / "chat_template.jinja").is_file():
         paths[DEFAULT] = path
@@ -29,7 +29,7 @@ def read_templates(
 
 def read_template(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig")  # An editor's mark would start every prompt.
+        return path.read_text("utf-8-sig")  # A byte-order mark would start every prompt.
     except (OSError, UnicodeError) as error:
         raise InputError(f"the chat template {path} cannot be read: {error}") from error
 

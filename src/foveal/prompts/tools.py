@@ -20,7 +20,7 @@ INSTRUCTIONS = (
 def with_tools_as_text(
     conversation: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None
 ) -> list[Message]:
-    """Each message's content is a list of parts, before and after."""
+    """Writes tools, calls and results into the turns as text. Contents are lists of parts."""
     turns: list[Message] = []
     after_result = False
     for message in conversation:
@@ -38,7 +38,7 @@ def with_tools_as_text(
         turns.append({"role": role, "content": parts})
     if tools:
         listed, parts = INSTRUCTIONS.format("\n".join(map(_json, tools))), turns[0]["content"]
-        # Into the first text, where there is one: some templates show just one of a system's.
+        # The list joins the first text part, as some templates show only one of a system message.
         first = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
         parts.insert(0, _text(listed + first))
     return turns

@@ -1,4 +1,4 @@
-"""The bodies of requests. Here are their types; the engine checks their values."""
+"""The request bodies. Only their types are checked here; the engine checks their values."""
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -11,7 +11,7 @@ from foveal.utils.json_text import without_half_pairs
 from foveal.utils.notices import warn_once
 
 T = TypeVar("T")
-Items = Annotated[list[T], Field(fail_fast=True)]  # Or each bad entry makes its own error.
+Items = Annotated[list[T], Field(fail_fast=True)]  # Otherwise each bad entry makes an error.
 Text = Annotated[str, Field(max_length=1024)]
 Texts = Annotated[list[Text], Field(max_length=256)]
 
@@ -25,7 +25,7 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, text: bytes | bytearray) -> Self:
-        # A value of two bytes takes a hundred once it is parsed. This counts too many, but quickly.
+        # Two bytes of JSON can parse to a hundred, so a quick upper bound on values comes first.
         if len(text) > (most := JSON_VALUES.value) and sum(map(text.count, b",[{")) > most:
             excess = f"the body has over {most} commas and brackets, the {JSON_VALUES.variable}"
             raise APIError(excess, status=413)
@@ -37,7 +37,7 @@ class Body(BaseModel):
             problems = error.errors(include_url=False, include_input=False)
         if problems[0]["type"] == "json_invalid" and (whole := without_half_pairs(text)) != text:
             return cls.parse(whole)
-        # Of a union's complaints, the one that got furthest says the most.
+        # Each member of a union reports an error. The deepest one is the most informative.
         field = problems[0]["loc"][:1]
         problem = max(
             (p for p in problems if p["loc"][:1] == field),
@@ -49,7 +49,7 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _in_our_terms(cls, data: Any) -> Any:
-        """Null counts as absent."""
+        """Drops null fields, and renames the fields of other servers' dialects to ours."""
         if not isinstance(data, dict):
             return data
         return dialects.translated({k: v for k, v in data.items() if v is not None})
@@ -84,7 +84,7 @@ class JsonSchema(Part):
 class ResponseFormat(Part):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: JsonSchema | None = None
-    schema_: dict[str, Any] | None = Field(None, alias="schema")  # Where llama.cpp takes it.
+    schema_: dict[str, Any] | None = Field(None, alias="schema")  # llama.cpp puts it here.
 
 
 class Function(Part):
@@ -149,7 +149,7 @@ class Prompting(Body):
 
 class Conversation(Prompting):
     messages: Items[dict[str, Any]]
-    tools: Items[dict[str, Any]] | None = None  # Templates show them with their keys in order.
+    tools: Items[dict[str, Any]] | None = None  # Plain dicts keep the key order for templates.
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template: str | None = None

@@ -107,7 +107,7 @@ class Chat(Endpoint):
         }
 
     def _last_text(self) -> str:
-        """What `echo` repeats: the message that the answer continues, if there is one."""
+        """Returns what `echo` repeats: the message that the answer continues, if there is one."""
         last = self._asked.messages[-1]
         if self._asked.add_generation_prompt and last["role"] != "assistant":
             return ""

@@ -22,7 +22,7 @@ class Completions(Endpoint):
     def __init__(self, served: ServedModel, body: CompletionBody, request_id: str | None) -> None:
         super().__init__(served, body, request_id)
         self._asked = body
-        self._offsets: dict[int, int] = {}  # Of the choices that have begun.
+        self._offsets: dict[int, int] = {}  # The next text offset of each choice that has begun.
         if not body.prompt:
             raise APIError("the prompt is empty", "prompt")
         is_one = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
@@ -35,7 +35,7 @@ class Completions(Endpoint):
             self.constraint_field, settled["structured_outputs"] = asked
         if body.echo and body.logprobs is not None and body.prompt_logprobs is None:
             settled["prompt_logprobs"] = body.logprobs
-        # Harnesses score a text in this way. The engine always draws a token, which is dropped.
+        # Eval harnesses score text this way. The engine must sample one token, which is dropped.
         self._only_echoes = body.echo and body.max_tokens == 0
         if self._only_echoes:
             settled["max_tokens"] = 1

@@ -1,4 +1,4 @@
-"""From a request's messages to its prompt, within what the server's flags allow."""
+"""Builds a prompt from a request's messages, within what the server's flags allow."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def prepare_chat(served: ServedModel, body: Conversation, prompts: PromptProcess
     if body.chat_template not in (None, *prompts.tokenizer.templates):
         if not flags.trust_request_chat_template:
             raise APIError("chat_template needs --trust-request-chat-template", "chat_template")
-        if "{" not in str(body.chat_template):  # It would be taken for a path.
+        if "{" not in str(body.chat_template):  # Such a string would be read as a file's path.
             raise APIError("chat_template is not Jinja", "chat_template")
     media = _media_options(served, body)
     with checks.about("messages"):
@@ -57,6 +57,6 @@ def _template_variables(served: ServedModel, body: Conversation) -> dict[str, An
         template = served.client.prompts.tokenizer.template(body.chat_template, body.tools)
         if any(map(template.uses, values)):
             variables |= values
-        elif values.get("enable_thinking", True):  # A model that cannot think does not.
+        elif values.get("enable_thinking", True):  # Any model can honour effort "none".
             raise APIError(f"this model's chat template has no place for {field}", field)
     return variables | body.chat_template_kwargs

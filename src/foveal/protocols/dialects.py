@@ -1,4 +1,4 @@
-"""The fields that clients send for other servers. One that bears on the answer is never dropped."""
+"""Other servers' request fields. One that affects the answer is translated or refused."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from foveal.protocols.errors import APIError
 
 # Ollama and SGLang nest the sampling fields, and raw JSON often copies the OpenAI client's keyword.
 GROUPS = ("options", "sampling_params", "extra_body")
-# llama.cpp's, Ollama's, SGLang's, Anthropic's and transformers' names for fields of ours.
+# These are llama.cpp's, Ollama's, SGLang's, Anthropic's and transformers' names for our fields.
 SYNONYMS = {
     **dict.fromkeys(
         ("n_predict", "num_predict", "max_new_tokens", "max_output_tokens"), "max_tokens"
@@ -20,7 +20,7 @@ SYNONYMS = {
     "repeat_penalty": "repetition_penalty",
     "stop_sequences": "stop",
 }
-# Fields that Foveal cannot honour, with the values that ask for nothing. An empty one never does.
+# Foveal cannot honour these fields. It accepts each only if empty, or at a listed neutral value.
 REFUSED: dict[str, tuple[object, ...]] = {
     "modalities": (["text"],),
     "truncation_side": ("left",),
@@ -47,9 +47,9 @@ REFUSED: dict[str, tuple[object, ...]] = {
         (),
     ),
 }
-# Each route's own fields, which the other route would drop.
+# These belong to only one of chat and completions. The other endpoint refuses them.
 OF_ANOTHER_ROUTE = ("prompt", "messages", "tools", "top_logprobs", "documents")
-# Labels and hints, which ask nothing of the answer.
+# These are labels and hints that cannot affect the answer, so they are ignored without a warning.
 HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
@@ -58,7 +58,7 @@ HARMLESS = {
 
 
 def translated(fields: dict[str, Any]) -> dict[str, Any]:
-    """Under our own names. Two fields that set one thing must agree."""
+    """Returns the fields under our own names. Two fields that set one thing must agree."""
     groups = [name for name in GROUPS if isinstance(fields.get(name), dict)]
     given = [(name, value) for name, value in fields.items() if name not in groups]
     given += [entry for group in groups for entry in fields[group].items()]
@@ -68,7 +68,7 @@ def translated(fields: dict[str, Any]) -> dict[str, Any]:
             SYNONYMS.get(name, name),
             _our_value(name, value) if name in SYNONYMS else value,
         )
-        if value is not None and value not in [ours.setdefault(own, value)]:  # NaN is itself here.
+        if value is not None and value not in [ours.setdefault(own, value)]:  # `in` lets NaN match.
             raise APIError(f"{own} is given twice with different values, once as {name}", own)
     if ours.pop("do_sample", True) is False:
         ours["temperature"] = 0

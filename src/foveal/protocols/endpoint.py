@@ -1,4 +1,4 @@
-"""What the generating endpoints share: their submissions, and the frame around choices."""
+"""What chat and completions share: submitting prompts, and wrapping choices in a reply."""
 
 import itertools
 import time
@@ -21,17 +21,17 @@ from foveal.serving.pools import Pool
 
 Choice: TypeAlias = dict[str, Any]
 
-# vLLM's whole replies always have these.
+# vLLM's non-streaming replies always have these fields.
 NULL_FIELDS = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params"))
 
 
 class ServedModel:
-    """The model, as the routes see it."""
+    """The served model, as the endpoints see it."""
 
     def __init__(
         self, client: EngineClient, options: ProtocolOptions, shows_cache: bool = True
     ) -> None:
-        self.shows_cache = shows_cache  # Whether usage tells of cached tokens.
+        self.shows_cache = shows_cache  # Whether `usage` reports cached tokens.
         self.client = client
         self.options = options
         self.names = options.served_model_name or [client.model]
@@ -44,7 +44,7 @@ class ServedModel:
 
 
 class Endpoint(ABC):
-    """One request. A whole reply is made by the same code as a chunk, from one large delta."""
+    """Handles one request. A whole reply is built like a stream's chunk, from one large delta."""
 
     ID_PREFIX: ClassVar[str]
     OBJECT: ClassVar[str]
@@ -66,27 +66,27 @@ class Endpoint(ABC):
         self.id = f"{self.ID_PREFIX}-{request_id or body.request_id or uuid.uuid4().hex}"
         self._created = int(time.time())
         self._seen: dict[int, RequestOutput] = {}  # The latest output of each prompt.
-        self._completion_tokens = 0  # In the choices that have been written.
+        self._completion_tokens = 0  # This covers the choices that have been written so far.
         self.tokenizer = served.client.prompts.tokenizer
         self.logprobs = LogprobWriter(self.tokenizer, body.return_tokens_as_token_ids)
 
     @abstractmethod
     def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
-        """The entry of `choices` that a delta makes. In a stream, each gets its own chunk."""
+        """Builds the entry of `choices` for a delta. In a stream, each gets its own chunk."""
 
     def opening(self, index: int) -> Choice | None:
-        """What a stream sends ahead of a choice's next delta, if anything."""
+        """Returns what a stream must send before this choice's next delta, if anything."""
         return None
 
     def about_prompt(self, output: RequestOutput) -> dict[str, Any]:
-        """Further fields for a reply, or for the first chunk."""
+        """Returns the fields about the prompt that go in a reply, or in the first chunk."""
         return {}
 
     def completion_tokens(self, delta: CompletionOutput) -> int:
         return len(delta.token_ids)
 
     def submissions(self) -> list[Submission]:
-        """One for each prompt. Its place among them ends its id."""
+        """Returns a submission for each prompt. Its id ends in the prompt's index."""
         number, priority = next(self._numbers), self.body.priority
         return [
             Submission(f"{number}-{place}", prepare, self.params, priority, self.pool)
@@ -94,7 +94,7 @@ class Endpoint(ABC):
         ]
 
     def blamed(self, error: Exception) -> Exception:
-        """An error of a submission, in terms of the field that the client used."""
+        """Rewords a constraint's error to name the field that the client sent."""
         if isinstance(error, InputError) and error.param == "structured_outputs":
             return APIError(f"{self.constraint_field}: {error}", self.constraint_field)
         return error
@@ -121,7 +121,7 @@ class Endpoint(ABC):
             about_prompt = {}
 
     def _choices(self, output: RequestOutput) -> Iterator[Choice]:
-        """The usage counts a choice's tokens from the moment that it is yielded."""
+        """Yields an output's choices, and adds each one's tokens to the usage as it goes."""
         place = int(output.request_id.rpartition("-")[2])
         self._seen[place] = output
         if any(delta.finish_reason == "error" for delta in output.outputs):

@@ -14,12 +14,12 @@ class LogprobWriter:
     def __init__(self, tokenizer: Tokenizer, as_ids: bool) -> None:
         self._bytes = tokenizer.token_bytes
         self._as_ids = as_ids
-        self._spelled: dict[int, dict[str, Any]] = {}  # A long reply has each token many times.
+        self._spelled: dict[int, dict[str, Any]] = {}  # A cache, since long replies repeat tokens.
 
     def for_chat(self, rows: Iterable[Logprobs], params: SamplingParams) -> dict[str, Any]:
         def entry(token: int, scored: Logprob) -> dict[str, Any]:
             if token not in self._spelled:
-                # The bytes of an answer's tokens join up, though a token's text may be U+FFFD.
+                # `bytes` is exact even where a token is part of a character, and its text U+FFFD.
                 self._spelled[token] = {"token": self._name(token), "bytes": (*self._bytes(token),)}
             return self._spelled[token] | {"logprob": _floored(scored)}
 
@@ -35,7 +35,7 @@ class LogprobWriter:
     def for_completion(
         self, ids: Sequence[int], rows: Sequence[Logprobs | None], offset: int
     ) -> tuple[dict[str, Any], int]:
-        """With the offset of the token that would come next."""
+        """Returns a completion's `logprobs`, and the text offset of the next token."""
         names, offsets = [self._name(token) for token in ids], []
         for name in names:
             offsets.append(offset)
@@ -56,7 +56,7 @@ class LogprobWriter:
         return [row and {token: entry(scored) for token, scored in row.items()} for row in rows]
 
     def _by_name(self, row: Logprobs) -> dict[str, float]:
-        """Of the tokens that share a name, the first stays."""
+        """Keys a row by token text. If several tokens have the same text, the first one wins."""
         named: dict[str, float] = {}
         for token, scored in row.items():
             named.setdefault(self._name(token), _floored(scored))

@@ -11,14 +11,14 @@ from foveal.sampling_params import RepetitionDetectionParams, RequestOutputKind,
 from foveal.structured_outputs import StructuredOutputsParams
 from foveal.utils import checks
 
-# The field that asked for it, and what it asked.
+# A constraint is the name of the request field that asked for it, and its parameters.
 Constraint = tuple[str, StructuredOutputsParams]
 
 
 def sampling_params(
     body: Generation, builder: RequestBuilder, max_tokens: int | None, /, **settled: Any
 ) -> SamplingParams:
-    """The model's defaults fill in what the body omits. `max_tokens` is the last resort."""
+    """In rising priority, values come from `max_tokens`, the model, the body and `settled`."""
     given = {k: v for k in Sampling.model_fields if (v := getattr(body, k)) not in (None, "", [])}
     if body.allowed_token_ids is not None:
         given["allowed_token_ids"] = body.allowed_token_ids
@@ -27,7 +27,7 @@ def sampling_params(
     if body.logprob_token_ids:
         if settled["logprobs"] is None:
             raise APIError("logprob_token_ids needs logprobs", "logprob_token_ids")
-        settled["logprobs"] = None  # They take the place of the likeliest tokens.
+        settled["logprobs"] = None  # The listed ids are reported instead of the likeliest tokens.
     kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
     try:
         if body.repetition_detection is not None:
@@ -40,7 +40,7 @@ def sampling_params(
             chosen["max_tokens"] = min(chosen["max_tokens"], cap)
         return builder.rules.checked(SamplingParams(**chosen, output_kind=kind))
     except InputError as error:
-        # Each of these messages starts with its field, or nearly.
+        # These messages name their field early, so the first field name in one is its `param`.
         words = re.findall(r"\w+", str(error))
         error.param = error.param or next((w for w in words if w in type(body).model_fields), None)
         raise
@@ -56,7 +56,7 @@ def constraint(body: Generation) -> Constraint | None:
         asked["response_format"] = form
     settings = {"whitespace_pattern": body.guided_whitespace_pattern}
     if body.structured_outputs is not None:
-        # Beside a response_format, it may hold just the settings for whitespace.
+        # Beside another constraint, structured_outputs may hold only settings, such as whitespace.
         if asked and all(k.startswith(("disable", "whitespace")) for k in body.structured_outputs):
             settings |= body.structured_outputs
         else:

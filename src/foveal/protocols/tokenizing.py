@@ -11,7 +11,7 @@ from foveal.utils import checks
 
 
 def tokenize(served: ServedModel, body: TokenizeBody) -> dict[str, Any]:
-    """A prompt may be longer than the context here, since that is what callers want to learn."""
+    """Tokenizes a prompt or a chat. It may exceed the context, as callers ask to find that out."""
     builder = served.client.builder
     if (body.prompt is None) == (not body.messages):
         raise APIError("give either prompt or messages", "prompt")

@@ -17,7 +17,7 @@ from foveal.structured_outputs import StructuredOutputsParams
 def plan_tools(
     served: ServedModel, body: ChatBody, content: Constraint | None
 ) -> tuple[CallFormat | None, Constraint | None]:
-    """How to read calls, if there may be any, and the constraint on the whole answer."""
+    """Returns the format of the answer's calls, if it may have any, and its constraint."""
     choice = body.tool_choice or "auto"
     if not body.tools and choice not in ("none", "auto"):
         raise APIError("tool_choice needs tools", "tool_choice")

@@ -1,4 +1,4 @@
-"""Runs a checkpoint in Foveal and then in transformers, and finds where the two first part."""
+"""Runs a checkpoint in Foveal and then in transformers, and finds where they first differ."""
 
 import gc
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def verify(
     theirs = Reference(locate_model(other) if reference else folder, options)
     options = replace(options, dtype=choose_dtype(folder, options))
     yield Finding("weights", None, options.dtype + ", quantized" * theirs.is_quantized)
-    # transformers rounds the weights that it decodes to the type that they once had.
+    # transformers rounds dequantized weights to the type that they had before quantization.
     precision = "bfloat16" if theirs.is_quantized else options.dtype
 
     ours = run_foveal(options, question, image)
@@ -45,7 +45,7 @@ def verify(
         yield compare.pixels(ours.pixels, pixels)
         if [view.shape for view in pixels] != [view.shape for view in ours.pixels]:
             return
-    # It is fed Foveal's ids, so that one difference does not hide the rest.
+    # transformers is fed Foveal's token ids, so that a difference in them does not hide the rest.
     embeddings, logprobs = theirs.run(inputs, ours, options.dtype)
     if image:
         yield compare.embeddings(ours.embeddings, embeddings, precision)

@@ -1,4 +1,4 @@
-"""Whether each stage agrees, and if not, where it first parts."""
+"""Compares each stage of the two runs, and reports where it first differs."""
 
 from collections.abc import Callable, Sequence
 from itertools import zip_longest
@@ -9,7 +9,7 @@ import numpy as np
 from foveal.utils.arrays import Array, Floats
 from foveal.verify.ours import Trace
 
-PIXEL_TOLERANCE = 1e-4  # One level of 255 is at least 4e-3.
+PIXEL_TOLERANCE = 1e-4  # A difference of one byte value is at least 4e-3.
 EMBEDDING_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
 LOGPROB_TOLERANCE = {"float32": 5e-3, "bfloat16": 0.5}
 
@@ -46,14 +46,14 @@ def pixels(ours: Sequence[Floats], theirs: Sequence[Floats]) -> Finding:
 
 
 def embeddings(ours: Floats, theirs: Floats, dtype: str) -> Finding:
-    """Each embedding's distance, as a share of a typical one's length."""
+    """Compares by each embedding's distance, relative to the mean norm of the reference's."""
     errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1).mean()
     tolerance, count = EMBEDDING_TOLERANCE[dtype], f"{len(ours)} embeddings"
     return _judge("image embeddings", errors, tolerance, count, "embedding {}".format)
 
 
 def logprobs(ours: Trace, theirs: Floats, dtype: str) -> Finding:
-    """At each place, the mean distance over the next token and the likeliest ones."""
+    """Compares each position by its mean error over the next token and the likeliest ones."""
     errors = np.array(
         [
             np.abs(row[list(own)] - list(own.values())).mean()
@@ -72,7 +72,7 @@ def _judge(
     stage: str, errors: Array, tolerance: float, count: str, place: Callable[[int], str]
 ) -> Finding:
     detail = f"{count}, largest error {errors.max():.2g} of {tolerance:g} allowed"
-    parted = np.flatnonzero(~(errors <= tolerance))  # NaN parts too.
+    parted = np.flatnonzero(~(errors <= tolerance))  # NaN counts as a difference too.
     if len(parted):
         return Finding(stage, False, f"first at {place(int(parted[0]))}; {detail}")
     return Finding(stage, True, detail)

@@ -27,15 +27,15 @@ class Trace:
     is_chat: bool  # False for a model with no template, whose prompt is the bare question.
     prompt_ids: list[int]
     answer_ids: list[int]
-    pixels: list[Floats]  # Each view's, normalised: [height, width, channel].
+    pixels: list[Floats]  # Each view's normalized pixels: [height, width, channel].
     slots: list[int]  # The places in the prompt that take the embeddings.
     embeddings: Floats
-    # For each place that is no slot: the logprobs of the next token and of the likeliest ones.
+    # For each position that is not a slot: the logprobs of the next token and the likeliest ones.
     logprobs: dict[int, dict[int, float]]
 
 
 def conversation(question: str, image: Image.Image | None) -> list[Message]:
-    """In a form that both Foveal and transformers take."""
+    """Builds the chat in a form that both Foveal and transformers take."""
     if image is None:
         return [{"role": "user", "content": question}]
     content = [{"type": "image", "image": image}, {"type": "text", "text": question}]
@@ -43,7 +43,7 @@ def conversation(question: str, image: Image.Image | None) -> list[Message]:
 
 
 def choose_dtype(folder: Path, options: EngineOptions) -> str:
-    """float32 shows far smaller faults, so `auto` takes it wherever it fits."""
+    """float32 reveals far smaller faults, so `auto` chooses it whenever the weights fit."""
     if options.dtype != "auto":
         return "float32" if options.dtype == "float32" else "bfloat16"
     parameters = open_checkpoint(folder, options).parameters

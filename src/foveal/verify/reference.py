@@ -24,7 +24,7 @@ library: Any = transformers  # Its classes are looked up by name, and few of the
 
 
 def load_processor(folder: Path) -> Any:
-    """With Pillow's resizing, as in Foveal, and without torchvision, and so without video."""
+    """Loads a processor that resizes with Pillow, as Foveal does. It takes no video."""
     if not any(folder.glob("*processor_config.json")):
         return library.AutoTokenizer.from_pretrained(folder)
     config = library.AutoConfig.from_pretrained(folder)
@@ -38,7 +38,7 @@ def load_processor(folder: Path) -> Any:
 
 
 def _pixtral_processor() -> Any:
-    """Its module takes one helper from the torchvision image processor. Pillow's has the same."""
+    """Imports PixtralProcessor without torchvision, by swapping in Pillow's image processor."""
     package = "transformers.models.pixtral"
     if not library.utils.is_torchvision_available():
         pillow = importlib.import_module(f"{package}.image_processing_pil_pixtral")
@@ -47,7 +47,7 @@ def _pixtral_processor() -> Any:
 
 
 def dequantized(model: Any) -> Any:
-    """Each matrix as one row, since bitsandbytes' AVX-512 kernel errs if blocks straddle rows."""
+    """Dequantizes each matrix as one row: bitsandbytes on AVX-512 errs if blocks straddle rows."""
     shapes = {}
     for name, weight in model.named_parameters():
         if state := getattr(weight, "quant_state", None):
@@ -60,7 +60,7 @@ def dequantized(model: Any) -> Any:
 
 
 def _compute_in_float32(model: Any) -> None:
-    """transformers' own bfloat16 arithmetic is coarse enough to hide a fault.
+    """Makes the model compute in float32, since bfloat16 is coarse enough to hide a fault.
 
     Linear weights, which are nearly all the memory, stay as they are and are widened for each use.
     """
@@ -79,7 +79,7 @@ def _widened_linear(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
 
 class Reference:
     def __init__(self, folder: Path, options: EngineOptions) -> None:
-        """Loads no weights yet."""
+        """Loads the config and the processor. `run` loads the weights."""
         if not (folder / "config.json").is_file():
             raise ModelError(
                 f"transformers cannot load {folder}, which has no config.json. "
@@ -137,9 +137,9 @@ class Reference:
             raise ModelError(f"transformers refuses the prompt: {error}") from error
 
     def pixels(self, inputs: Any) -> list[Floats]:
-        """Each view's: [height, width, channel]."""
+        """Returns each view's pixels: [height, width, channel]."""
         values = inputs["pixel_values"]
-        if "image_grid_thw" in inputs:  # Patches, square by square, with two copies in time.
+        if "image_grid_thw" in inputs:  # Qwen gives patches by merge square, each with two frames.
             _, rows, columns = inputs["image_grid_thw"][0].tolist()
             merge, patch = (
                 getattr(self._processor.image_processor, f"{n}_size") for n in ("merge", "patch")
@@ -149,7 +149,7 @@ class Reference:
         return list(values.reshape(-1, *values.shape[-3:]).permute(0, 2, 3, 1).numpy())
 
     def run(self, inputs: Any, ours: Trace, dtype: str) -> tuple[Floats, Floats]:
-        """The embeddings at Foveal's slots, and all logprobs at the places that it scored."""
+        """Returns the embeddings at Foveal's slots, and all logprobs where Foveal scored."""
         # The fused attention leaves out Gemma's soft-cap.
         capped = getattr(self._config.get_text_config(), "attn_logit_softcapping", None)
         model = self._architecture.from_pretrained(

@@ -71,7 +71,7 @@ NAMES = _BLOCK_NAMES | {
 
 
 def hf_config(params: Settings) -> Settings:
-    """Later models add keys that change the mathematics, so an unknown key is refused."""
+    """Translates params.json. An unknown key is refused, since it may change the mathematics."""
     params.require_only([*TEXT_SIZES, *TEXT_OPTIONS])
     params.require("model_type", "transformer")
     context = params.size("max_position_embeddings", params.size("max_seq_len", 128_000))
@@ -110,7 +110,7 @@ def hf_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class HalfSplit:
-    """A query or key weight that rotates channels (2j, 2j + 1), reordered for (j, j + d / 2)."""
+    """A query or key weight, permuted from RoPE pairs (2j, 2j + 1) to pairs (j, j + d / 2)."""
 
     stored: StoredTensor
     head_dim: int

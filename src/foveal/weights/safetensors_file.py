@@ -29,7 +29,7 @@ class StoredTensor:
     period: ClassVar[int] = 1
 
     def pieces(self, columns: range | None = None) -> Iterator[Array]:
-        """Runs of rows, whole unless `columns` says otherwise. Each is valid until the next."""
+        """Yields runs of rows, cut to `columns` if given. Each piece overwrites the last one."""
         if self.dtype not in DTYPES:
             raise ModelError(f"tensor {self.name} is {self.dtype}; only BF16, F16 and F32 load")
         dtype = np.dtype(DTYPES[self.dtype])
@@ -57,7 +57,7 @@ class StoredTensor:
         return replace(self, shape=(math.prod(self.shape),))
 
     def read_bytes(self, start: int = 0, count: int | None = None) -> Array:
-        """Whatever its type."""
+        """Reads the tensor's raw bytes, whatever its type."""
         data = np.empty(self.size - start if count is None else count, np.uint8)
         if start + len(data) > self.size:
             raise ModelError(f"{self.path} is damaged: the size of {self.name} belies its shape")

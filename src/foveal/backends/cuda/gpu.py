@@ -1,4 +1,4 @@
-"""One GPU. Everything that needs its driver, the kernels and NCCL aside, is asked for here."""
+"""One GPU. Every call to the CUDA driver is here, except kernel launches and NCCL's calls."""
 
 import gc
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from foveal.utils.arrays import Array
 
 T = TypeVar("T")
 
-PROGRAMS_PER_MULTIPROCESSOR = 4  # While some wait for memory, others work.
+PROGRAMS_PER_MULTIPROCESSOR = 4  # Some programs compute while the others wait for memory.
 
 
 class Gpu:
@@ -26,11 +26,11 @@ class Gpu:
         self.programs: int = PROGRAMS_PER_MULTIPROCESSOR * properties.multi_processor_count
 
     def staged(self, values: Array) -> Tensor:
-        """A copy in pinned memory, which PyTorch reuses only once the GPU has read it."""
+        """Copies to pinned memory, which PyTorch reuses only once the GPU has read it."""
         return torch.from_numpy(np.require(values, requirements=["C", "W"])).pin_memory()
 
     def upload(self, values: Array) -> Tensor:
-        """It does not wait for the GPU."""
+        """Starts a copy to the GPU, and returns without waiting for it."""
         return self.staged(values).to(self.device, non_blocking=True)
 
     def download(self, values: Tensor) -> Array:
@@ -40,13 +40,13 @@ class Gpu:
         return torch.zeros(rows, width, dtype=torch.float32, device=self.device)
 
     def free_bytes(self) -> int:
-        """Once this process has given back what it does not use."""
+        """Measures the GPU's free memory, after releasing what PyTorch has cached."""
         gc.collect()
         torch.cuda.empty_cache()
         return int(torch.cuda.mem_get_info(self.device)[0])
 
     def peak_bytes(self, work: Callable[[], object]) -> int:
-        """The most that PyTorch holds during `work`, beyond what it held before."""
+        """Runs `work`, and returns the most extra memory that PyTorch reserved meanwhile."""
         self.free_bytes()
         torch.cuda.reset_peak_memory_stats(self.device)
         before = torch.cuda.memory_reserved(self.device)
@@ -56,15 +56,15 @@ class Gpu:
 
 
 class GraphPool:
-    """Graphs that share their memory: replaying one overwrites the results of the others."""
+    """CUDA graphs that share memory, so replaying one overwrites the results of the others."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
 
     def capture(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
-        """A function that does the work again, and the tensors in which it leaves the results."""
-        # Kernels compile, and cuBLAS and NCCL set up a stream, in ways that no graph can hold.
+        """Returns a function that replays `work`, and the tensors that each replay fills."""
+        # A warm-up run compiles kernels and sets up cuBLAS and NCCL, which capture cannot do.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             work()
@@ -76,6 +76,6 @@ class GraphPool:
 
 
 def use_device(index: int) -> torch.device:
-    """Triton launches on the calling thread's current device. A new thread's is the first."""
+    """Sets this thread's device. Triton launches on it, and a new thread starts on GPU 0."""
     torch.cuda.set_device(index)
     return torch.device("cuda", index)

@@ -12,7 +12,7 @@ from foveal.backends.cuda.gpu import Gpu, GraphPool
 from foveal.backends.ops import Input
 from foveal.utils.arrays import Array
 
-# A larger step takes the GPU longer than it takes Python to launch it.
+# The captured sizes, in rows. A larger step runs longer than Python takes to launch it anyway.
 BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
 
 
@@ -21,7 +21,7 @@ def buckets(largest: int) -> list[int]:
 
 
 class StaticInput:
-    """A buffer at a fixed address. Its rows beyond the latest values are zeros."""
+    """A graph's input buffer, whose address is fixed. Rows past the latest values are zeros."""
 
     def __init__(self, gpu: Gpu, spec: Input) -> None:
         self._gpu, self._per_row, self._filled = gpu, spec.per_row, 0
@@ -29,7 +29,7 @@ class StaticInput:
         self.rows = torch.zeros(spec.shape, dtype=dtype, device=gpu.device)
 
     def padded(self, size: int) -> Tensor:
-        """What the graph of this size reads."""
+        """Returns the part of the buffer that the graph of this size reads."""
         return self.rows[: size * self._per_row]
 
     def holds(self, values: Array | Tensor, size: int) -> bool:
@@ -46,7 +46,7 @@ class StaticInput:
 
 
 class GraphReplay:
-    memory_bytes = 0  # It is measured, by a trial run.
+    memory_bytes = 0  # A trial run measures the graphs' memory, so none is declared here.
 
     def __init__(
         self,

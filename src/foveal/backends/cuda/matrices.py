@@ -16,7 +16,7 @@ from foveal.backends.quantized import QuantizedMatrix, QuantScheme
 
 
 def load_parts(gpu: Gpu, parts: Sequence[Part], dtype: torch.dtype) -> list[Tensor | Packed]:
-    """Neighbours of one format become one matrix, and so one product."""
+    """Loads a layer's parts. Adjacent parts of one format are fused, and so take one GEMM."""
     runs = groupby(parts, lambda part: part.scheme if isinstance(part, QuantizedMatrix) else None)
     return [
         _load_quantized(
@@ -31,7 +31,7 @@ def load_parts(gpu: Gpu, parts: Sequence[Part], dtype: torch.dtype) -> list[Tens
 
 
 def product(gpu: Gpu, x: Tensor, parts: Iterable[Tensor | Packed]) -> Tensor:
-    """In float32."""
+    """Multiplies x by each part, and returns the float32 results side by side."""
     each = [
         quantized_product(x, part, gpu.programs) if isinstance(part, Packed) else _cublas(x, part)
         for part in parts

@@ -11,10 +11,10 @@ from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.ops import Draw, LogitEdits
 from foveal.utils.arrays import Array
 
-SLICE_LOGITS = 1 << 23  # Sorting takes some 40 bytes for each.
+SLICE_LOGITS = 1 << 23  # Logits sampled at once. Sorting takes some 40 bytes for each.
 # Weights are summed as integers: in a parallel sum of floats, a weight of zero could gain mass.
 UNIT = 2.0**40
-COLDEST = 1e-30  # As a float32 it is still not zero.
+COLDEST = 1e-30  # The floor of the temperature, which is still not zero as a float32.
 
 
 def sample(gpu: Gpu, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
@@ -33,7 +33,7 @@ def sample(gpu: Gpu, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
 
 
 def _drawn(gpu: Gpu, below_top: Tensor, draws: Sequence[Draw], greedy: Tensor) -> Tensor:
-    """Each of min_p, top_k and top_p raises a floor, under which a logit has no weight."""
+    """Samples from logits minus their maximum. min_p, top_k and top_p each set a cut-off."""
     size = below_top.shape[1]
     settings = [
         (
@@ -66,7 +66,7 @@ def _drawn(gpu: Gpu, below_top: Tensor, draws: Sequence[Draw], greedy: Tensor) -
 
 
 def _edited(gpu: Gpu, logits: Tensor, edits: dict[int, LogitEdits]) -> Tensor:
-    """Each kind of edit is made to all the rows at once."""
+    """Applies masks, biases and penalties to a copy, each kind to all the rows at once."""
     edited, size = logits.clone(), logits.shape[1]
     flat = edited.view(-1)
 

@@ -1,4 +1,4 @@
-"""From a file's own colours to sRGB, which a viewer shows and models were trained on."""
+"""Converts a file's colours to sRGB, which viewers show and models were trained on."""
 
 import io
 from functools import lru_cache
@@ -21,7 +21,7 @@ PAPER_WHITE_NITS = 203  # BT.2408 puts the white of ordinary video here.
 HLG_PEAK_NITS, PQ_PEAK_NITS = 1000, 10_000
 KNEE = 0.8  # Light above this share of paper white is compressed, so that highlights keep detail.
 VIDEO_GAMMA = 2.4
-TABLE_SIDE = 52  # Its points lie on every fifth byte value.
+TABLE_SIDE = 52  # The 3-D lookup table has a point at every fifth byte value.
 
 
 class CodePoints(NamedTuple):
@@ -34,7 +34,7 @@ class CodePoints(NamedTuple):
 
 
 def to_srgb(image: Image.Image, info: dict[Any, Any], in_place: bool) -> Image.Image:
-    """`info` is the file's. An image in a space that it does not name is taken to be sRGB."""
+    """`info` is the file's metadata. An image that names no colour space is taken to be sRGB."""
     points = info.get("cicp")
     if points and CodePoints(*points).need_converting:
         return convert_code_points(image.convert("RGB"), CodePoints(*points))
@@ -52,13 +52,13 @@ def to_srgb(image: Image.Image, info: dict[Any, Any], in_place: bool) -> Image.I
 
 
 def convert_code_points(image: Image.Image, points: CodePoints) -> Image.Image:
-    """Of an RGB image. HDR is tone-mapped."""
+    """Converts an RGB image from the space of `points` to sRGB, and tone-maps HDR."""
     return image.filter(_table(points)) if points.need_converting else image
 
 
 @lru_cache(4)
 def _transform(profile: bytes, mode: str) -> Any:
-    """None for a profile that a viewer would pass over, and for any of the many that are sRGB."""
+    """Builds an ICC transform to sRGB. Returns None if the profile is unusable or already sRGB."""
     from PIL import ImageCms
 
     try:
@@ -69,7 +69,7 @@ def _transform(profile: bytes, mode: str) -> Any:
             "RGB",
             flags=ImageCms.Flags.NOCACHE,  # The cache is not thread-safe.
         )
-    except ImageCms.PyCMSError:  # It is damaged, or is for another mode.
+    except ImageCms.PyCMSError:  # The profile is damaged, or is for another mode.
         return None
     levels = np.arange(0, 256, 15, dtype=np.uint8)
     colours = np.stack(np.meshgrid(levels, levels, levels), -1).reshape(1, -1, 3)
@@ -85,7 +85,7 @@ def _table(points: CodePoints) -> ImageFilter.Color3DLUT:
     source = _to_xyz(WIDE_PRIMARIES.get(points.primaries, BT_709))
     light = _light(signal, points.transfer, luminance=source[1])
     light = (light @ np.linalg.solve(_to_xyz(BT_709), source).T).clip(0)
-    if points.transfer in (PQ, HLG):  # All channels alike, which keeps the hue.
+    if points.transfer in (PQ, HLG):  # Scaling all channels alike keeps the hue.
         peak = light.max(-1, keepdims=True).clip(KNEE)
         light *= (1 - (1 - KNEE) * np.exp((KNEE - peak) / (1 - KNEE))) / peak
     light = light.clip(0, 1)
@@ -97,7 +97,7 @@ def _table(points: CodePoints) -> ImageFilter.Color3DLUT:
 
 
 def _light(signal: Array, transfer: int, luminance: Array) -> Array:
-    """What a display emits, where paper white is 1. The HDR curves are those of BT.2100."""
+    """Decodes a signal to linear light, where paper white is 1. The HDR curves are BT.2100's."""
     if transfer == PQ:
         root = signal ** (32 / 2523)
         share = ((root - 107 / 128).clip(0) / (2413 / 128 - 2392 / 128 * root)) ** (8192 / 1305)
@@ -113,6 +113,6 @@ def _light(signal: Array, transfer: int, luminance: Array) -> Array:
 
 
 def _to_xyz(primaries: tuple[tuple[float, float], ...]) -> Array:
-    """The matrix from linear RGB. Its middle row gives luminance."""
+    """Returns the matrix from linear RGB to CIE XYZ. Its middle row gives luminance."""
     columns = np.array([(x / y, 1, (1 - x - y) / y) for x, y in (*primaries, WHITE)]).T
     return np.asarray(columns[:, :3] * np.linalg.solve(columns[:, :3], columns[:, 3]))

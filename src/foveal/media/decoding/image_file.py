@@ -18,9 +18,9 @@ from foveal.media.kinds import HEAD_BYTES, is_heif, is_pdf, is_video
 File: TypeAlias = bytes | bytearray | str | os.PathLike[str]
 FILE_TYPES = (bytes, bytearray, str, os.PathLike)  # A file's bytes, or its path.
 
-# Pillow's other decoders include some that run outside programs.
+# Only these are opened, since some of Pillow's other decoders run external programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
-# Pillow passes over these boxes, which name the primaries and the transfer function.
+# Pillow ignores these boxes, which name the colour primaries and the transfer function.
 CODE_POINTS = {"AVIF": rb"(?s)colrnclx\0(.)\0(.)", "PNG": rb"(?s)\0\0\0\x04cICP(.)(.)"}
 METADATA_BYTES = 1 << 16
 
@@ -31,7 +31,7 @@ def open_file(source: File) -> io.BytesIO | io.BufferedReader:
 
 @contextmanager
 def decoding() -> Iterator[None]:
-    """Blames the file for whatever goes wrong."""
+    """Turns any failure inside the block into an InputError that blames the file."""
     try:
         yield
     except InputError:
@@ -45,7 +45,7 @@ def decoding() -> Iterator[None]:
 
 @contextmanager
 def open_image(source: File) -> Iterator[Image.Image]:
-    # Pillow has one limit for the process, and warns of a 100-megapixel photo by default.
+    # Pillow's limit is global, and by default it warns of a 100-megapixel photo.
     if Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.PIXELS.value)
     with decoding(), open_file(source) as file:
@@ -66,7 +66,7 @@ def _identified(file: IO[bytes]) -> Image.Image:
     except (UnidentifiedImageError, SyntaxError, IndexError, TypeError, struct.error) as error:
         if head.startswith(jpeg.START):
             raise InputError(f"it is a JPEG that is damaged, or of a rare kind: {error}") from error
-        if is_heif(head):  # Only now, when it is known not to be AVIF.
+        if is_heif(head):  # AVIF can look like HEIF, so this comes after Pillow has failed.
             from foveal.media.decoding.heif import HeifImage
 
             file.seek(0)

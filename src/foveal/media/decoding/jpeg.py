@@ -1,4 +1,4 @@
-"""The JPEG files that viewers open, and Pillow alone does not."""
+"""Opens JPEGs, including those that viewers accept and Pillow alone does not."""
 
 import io
 import re
@@ -12,10 +12,10 @@ from foveal.utils.extras import needs_extra
 
 START, END = b"\xff\xd8\xff", b"\xff\xd9"
 MARKER = re.compile(rb"\xff+([^\xff])")
-# The markers that start a frame. The others in their range start tables.
+# These markers start a frame. The three others in their range do not.
 FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 ARITHMETIC_FRAMES = range(0xC9, 0xD0)
-# Enough for a decoder's look-ahead. They differ in every bit, and neither is a marker.
+# Padding that covers a decoder's look-ahead. The two differ in every bit, and hold no marker.
 FILLERS = b"\x55" * 16, b"\xaa" * 16
 
 
@@ -23,14 +23,14 @@ def open_jpeg(file: IO[bytes]) -> Image.Image:
     data = file.read()
     kind, precision_at = _frame_header(data)
     if data[precision_at : precision_at + 1] == b"\x0c":
-        # Pillow reads the size and the metadata, once it takes the file for one of 8 bits.
+        # The file has 12 bits. Pillow reads its size and metadata if the header claims 8.
         disguised = data[:precision_at] + b"\x08" + data[precision_at + 1 :]
         return _TwelveBit(disguised, data)
     return _Jpeg(data, kind)
 
 
 def _frame_header(data: bytes) -> tuple[int, int]:
-    """The frame's marker, and where its precision lies. Both are 0 if there is no frame."""
+    """Returns the frame's marker and the offset of its precision byte, or zeros if it has none."""
     at = 2
     while found := MARKER.search(data, at):
         if found[1][0] in FRAMES:
@@ -43,7 +43,7 @@ class _Jpeg(JpegImagePlugin.JpegImageFile):
     def __init__(self, data: bytes, kind: int) -> None:
         super().__init__(io.BytesIO(data))
         self._data = data
-        if kind in ARITHMETIC_FRAMES:  # Its decoder cannot wait for a next block.
+        if kind in ARITHMETIC_FRAMES:  # The arithmetic decoder needs the whole file at once.
             self.decodermaxblock = len(data)
 
     def load(self) -> Any:

@@ -15,9 +15,9 @@ _decoder = DecoderProcess("pdf", "pypdfium2")
 
 
 def page_sizes(data: bytes) -> list[Size | None]:
-    """In pixels, without drawing any. None stands for a size that could not be read."""
-    # PDFium would mend such a file, and leave blank whatever is missing. A file that is cut only
-    # within its last two lines, after the table of its objects, has lost nothing.
+    """Returns each page's size in pixels, without drawing it. An unreadable size is None."""
+    # PDFium would repair a truncated file, and leave blank whatever is missing. A file that is cut
+    # only within its last two lines, after the table of its objects, has lost nothing.
     end = max(data.rfind(b"%%EOF"), data.rfind(b"startxref"))
     if end < 0 or OBJECT.search(data, end):
         raise InputError("it is cut off: the PDF does not end in %%EOF")

@@ -1,4 +1,4 @@
-"""Runs a decoder in a process of its own, so that a file which stops it stops nothing else."""
+"""Runs a decoder in a subprocess, so that a file which crashes or hangs it harms nothing else."""
 
 import atexit
 import contextlib
@@ -17,7 +17,7 @@ from foveal.utils.extras import needs_extra
 
 
 class DecoderProcess:
-    """Thread-safe. Its process starts with the first file, and again after one has ended it."""
+    """A thread-safe handle on a subprocess, which starts on first use and again if it dies."""
 
     def __init__(self, job: str, module: str) -> None:
         self._job, self._module = job, module
@@ -42,7 +42,7 @@ class DecoderProcess:
                     problem = f"it takes too long to decode: {DECODE_SECONDS.variable} is {seconds}"
                 raise InputError(problem) from None
             except BaseException:
-                self._stop()  # Or the next file would get this one's answer.
+                self._stop()  # Otherwise the next file would get this one's reply.
                 raise
         if "error" in fields:
             raise InputError(f"it cannot be read: {fields['error']}")
@@ -55,7 +55,7 @@ class DecoderProcess:
                 [sys.executable, "-P", worker_main.__file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                process_group=0,  # Ctrl-C is for us, and a draining server still needs it.
+                process_group=0,  # Ctrl-C must not reach it: a draining server still needs it.
             )
         return self._process
 

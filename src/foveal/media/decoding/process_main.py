@@ -1,7 +1,7 @@
-"""A program that decodes PDFs and HEIC files, until its input ends.
+"""The program of the decoder process. It decodes PDFs and HEIC files until its input ends.
 
 PDFium is not thread-safe, and a small file can cost it any time or memory. One wrong byte can crash
-libheif. This file imports nothing of Foveal's, which keeps their process small.
+libheif. This file imports nothing of Foveal's, which keeps the process small.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import sys
 from typing import IO, Any
 
 MAX_MEMORY = 4 << 30
-MAX_EDGE = 4096  # Scanners and drawings state pages of any size.
+MAX_EDGE = 4096  # In pixels. Scans and drawings can declare pages of any size.
 POINTS_PER_INCH = 72
 MAX_SIZES = 10_000
 
@@ -35,22 +35,22 @@ def receive(pipe: IO[bytes]) -> Reply:
 
 
 def _pdf(data: bytes, dpi: int, number: int | None = None) -> Reply:
-    """The sizes of its pages, or one of them."""
+    """Draws page `number`. Without a number, it returns the count and the sizes of the pages."""
     import pypdfium2  # type: ignore[import-untyped]
 
     class Document(pypdfium2.PdfDocument):  # type: ignore[misc]
         def get_formtype(self) -> Any:
-            """Tools that merge files keep the fields, and drop the form that lists them."""
+            """Always reports a form, since merging tools drop the form but keep its fields."""
             return super().get_formtype() or pypdfium2.raw.FORMTYPE_ACRO_FORM
 
     with Document(data) as document:
         if number is None:
             count, sizes = len(document), []
-            with contextlib.suppress(pypdfium2.PdfiumError):  # Drawing that page will tell of it.
+            with contextlib.suppress(pypdfium2.PdfiumError):  # Drawing the page reports this error.
                 for points in map(document.get_page_size, range(min(count, MAX_SIZES))):
                     sizes.append([math.ceil(side * _scale(points, dpi)) for side in points])
             return {"pages": count, "sizes": sizes}, b""
-        document.init_forms()  # Or what has been filled in would be missing.
+        document.init_forms()  # Without this, filled-in form fields would be blank.
         page = document[number]
         if font := _missing_font(page, pypdfium2.raw):
             raise ValueError(
@@ -67,7 +67,7 @@ def _scale(points: tuple[float, float], dpi: int) -> float:
 
 
 def _missing_font(page: Any, pdfium: Any) -> str | None:
-    """The font of a letter that PDFium would leave blank. Such a letter's box is a mere line."""
+    """Names a missing font whose letters PDFium would leave blank. Their boxes have no area."""
     text, unseen = (
         page.get_textpage(),
         (pdfium.FPDF_TEXTRENDERMODE_INVISIBLE, pdfium.FPDF_TEXTRENDERMODE_CLIP),
@@ -94,11 +94,11 @@ def _missing_font(page: Any, pdfium: Any) -> str | None:
 
 
 def _heif(data: bytes, decodes: bool) -> Reply:
-    """The primary image, upright."""
+    """Returns the header of the primary image and, if `decodes`, its upright pixels."""
     import pillow_heif
 
     image: Any = pillow_heif.open_heif(data)
-    # A copy, since the view would outlive its memory. It comes first, as it can change the size.
+    # The pixels are copied, as `image` owns them. Decoding comes first, as it can change the size.
     pixels = bytes(image.data) if decodes else b""
     points = image.info.get("nclx_profile")
     return {
@@ -111,7 +111,7 @@ def _heif(data: bytes, decodes: bool) -> Reply:
 
 
 def _answer(fields: dict[str, Any], data: bytes) -> Reply:
-    signal.alarm(fields["seconds"])  # Nothing handles it, so it ends even a call into C.
+    signal.alarm(fields["seconds"])  # SIGALRM has no handler, so it ends even a call into C.
     try:
         jobs: dict[str, Any] = {"pdf": _pdf, "heif": _heif}
         reply: Reply = jobs[fields["job"]](data, **fields["arguments"])
@@ -124,7 +124,7 @@ def _answer(fields: dict[str, Any], data: bytes) -> Reply:
 if __name__ == "__main__":
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError, OSError):  # It is lower already, or this is macOS.
+    with contextlib.suppress(ValueError, OSError):  # The limit is lower already, or on macOS.
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:

@@ -23,15 +23,15 @@ from foveal.utils.extras import needs_extra
 
 # FFmpeg's other formats include playlists, which would open further files and addresses.
 FORMATS = "mov,matroska,avi,mpegts,mpeg,ogg,flv,asf,gif"
-BROADCAST_FORMATS = ("mpegts", "mpeg")  # Their clocks jump where recordings are joined.
+BROADCAST_FORMATS = ("mpegts", "mpeg")  # Their timestamps jump where recordings are joined.
 MAX_STEADY_RATE = 60
-MAX_REORDERING = 32  # No codec shows a frame further from its place in the file.
-MIN_SKIPPED_FRAMES = 8  # Seeking empties the decoder's pipeline, which costs about as many.
-MAX_THREADS = 4  # Each holds frames of its own.
+MAX_REORDERING = 32  # No codec shows a frame further than this from its place in the file.
+MIN_SKIPPED_FRAMES = 8  # A seek flushes the decoder, which costs about this many frames.
+MAX_THREADS = 4  # Each decoding thread holds frames of its own in memory.
 
 
 class Keyframe(NamedTuple):
-    number: int  # Among the frames, in the order of showing.
+    number: int  # Its index among the frames, in display order.
     stamp: int
 
 
@@ -39,7 +39,7 @@ class VideoFile:
     presampled = False
 
     def __init__(self, source: File, vet: Callable[[Size, int], object] | None = None) -> None:
-        """`vet` is told the size and the number of the wanted frames before they are decoded."""
+        """`vet` gets the size and the number of the wanted frames before they are decoded."""
         self._source = source
         self._deadline = time.monotonic() + limits.VIDEO_DECODE_SECONDS.value
         with self._stream() as stream:
@@ -48,13 +48,13 @@ class VideoFile:
             found = ((p.pts, p.is_keyframe, p.is_discard) for p in self._packets(stream) if p.size)
             packets = list(islice(found, most + 1))
             limits.FILE_FRAMES.require(len(packets), f"it has over {most} frames")
-            # AVI counts its empty frames too, so only MP4's count can be held against a file.
+            # AVI counts empty frames too, so only MP4's frame count shows that a file is cut off.
             if len(packets) < stream.frames and "mp4" in stream.container.format.name:
                 raise InputError(f"it is cut off after {len(packets)} of {stream.frames} frames")
             stamps = [stamp for stamp, _, hidden in packets if not hidden]
             self._keyframes = _keyframes(stamps, [key for _, key, hidden in packets if not hidden])
             if stream.container.format.name == "avi" and stream.codec_context.has_b_frames:
-                self._keyframes = []  # AVI stores no times, so the order of showing is a guess.
+                self._keyframes = []  # AVI stores no timestamps, so the display order is unknown.
             tick, nominal_rate = stream.time_base, stream.average_rate or stream.guessed_rate
             may_jump = stream.container.format.name in BROADCAST_FORMATS
             self._pixel_aspect = float(stream.sample_aspect_ratio or 1)
@@ -62,13 +62,13 @@ class VideoFile:
         if not self.count:
             raise InputError("it has no frames")
         self.times: Array | None = None
-        self._shown: Array | None = None  # The file's frame at each of ours, if they differ.
+        self._shown: Array | None = None  # After `_steady`, each index's frame in the file.
         self._mirrored: bool | None = None
         self.rate: float | None = float(nominal_rate) if nominal_rate else None
         if tick and None not in stamps and max(stamps) > min(stamps):
             self.times = (np.sort(stamps) - min(stamps)) * float(tick)
             measured = (self.count - 1) / float(self.times[-1])
-            # A header's rate is exact where timestamps are rounded, but it can be plain wrong.
+            # The header's rate is more exact than rounded timestamps, but it can be plain wrong.
             if not self.rate or abs(measured / self.rate - 1) > 0.05:
                 self.rate = measured
             drift = np.abs(self.times * measured - np.arange(self.count)).max()
@@ -89,7 +89,7 @@ class VideoFile:
             return hashlib.file_digest(file, "sha256").digest()
 
     def _images(self, indices: Iterable[int]) -> Iterator[Image.Image]:
-        """Of rising indices. Decoding starts again at a keyframe wherever that is nearer."""
+        """Decodes the frames at these rising indices, and seeks to a keyframe to skip long gaps."""
         left = deque(indices)
         while left:
             with self._stream() as stream:
@@ -98,7 +98,7 @@ class VideoFile:
                     key = bisect.bisect(self._keyframes, left[0], key=lambda k: k.number) - 1
                     if key > 0 and self._keyframes[key].number - position > MIN_SKIPPED_FRAMES:
                         if (sought := self._seek(stream, key)) is None:
-                            self._keyframes = []  # They cannot be trusted, so it decodes all.
+                            self._keyframes = []  # Seeking is unreliable, so decode from the start.
                             break
                         decoded, position = sought, self._keyframes[key].number
                     index = left.popleft()
@@ -110,22 +110,22 @@ class VideoFile:
                     yield self._as_shown(frame)
 
     def _seek(self, stream: Any, key: int) -> Iterator[Any] | None:
-        """The frames from that keyframe on, or None if the decoder does not arrive there."""
+        """Returns the frames from keyframe `key` on, or None if the seek does not reach it."""
         import av
 
         earlier, stamp = self._keyframes[key - 1].stamp, self._keyframes[key].stamp
         with suppress(av.FFmpegError):
-            # Some containers land after the place that is asked for, so this asks one too early.
+            # Some containers land after the target, so this seeks to the keyframe before it.
             stream.container.seek(earlier, stream=stream)
             packets = dropwhile(lambda p: p.pts != stamp, self._packets(stream))
-            # In an open group of pictures, a few that are shown earlier follow the keyframe.
+            # In an open GOP, a few frames that are shown before the keyframe are stored after it.
             for frame in islice(decoded := _frames_of(packets), MAX_REORDERING):
                 if frame.pts == stamp:
                     return chain([frame], decoded)
         return None
 
     def _packets(self, stream: Any) -> Iterator[Any]:
-        """The clock runs from the opening, and through whatever is done with the frames."""
+        """Yields packets until the deadline, which also counts the time spent using the frames."""
         for packet in stream.container.demux(stream):
             if time.monotonic() > self._deadline:
                 limit = limits.VIDEO_DECODE_SECONDS
@@ -136,7 +136,7 @@ class VideoFile:
             yield packet
 
     def _steady(self, times: Array, mean_rate: float) -> None:
-        """Repeats frames as a player shows them, since every family samples by their number."""
+        """Repeats frames to get a constant frame rate, since every family samples by index."""
         gaps = np.diff(times)
         rate = max(mean_rate, min(1 / gaps[gaps > 0].min(), MAX_STEADY_RATE))
         self.rate = float(min(rate, limits.FILE_FRAMES.value / times[-1]))
@@ -145,7 +145,7 @@ class VideoFile:
         self._shown = np.searchsorted(times, self.times + 0.5 / self.rate) - 1
 
     def _as_shown(self, frame: Any) -> Image.Image:
-        if self._mirrored is None:  # Once, since a frame whose side data is read lingers in memory.
+        if self._mirrored is None:  # Read it once: reading side data keeps a frame in memory.
             self._mirrored = _is_mirrored(frame)
         limits.require_size(frame.width, frame.height)
         points = CodePoints(frame.color_primaries, frame.color_trc)
@@ -179,7 +179,7 @@ class VideoFile:
                 stream.codec_context.options = bounded
                 stream.codec_context.thread_type = "AUTO"
                 stream.codec_context.thread_count = min(host.usable_cores(), MAX_THREADS)
-                if not stream.width:  # That is all the decoder tells of a size that it refuses.
+                if not stream.width:  # The decoder reports a refused size only as a width of 0.
                     limit = f"{limits.PIXELS.variable} is {limits.PIXELS.value}"
                     cause = f"its frames are damaged, or have too many pixels: {limit}"
                 yield stream
@@ -191,7 +191,7 @@ class VideoFile:
 
 
 def _keyframes(stamps: list[Any], are_keys: list[bool]) -> list[Keyframe]:
-    """The lists are in decoding order. It finds none unless the stamps number the frames."""
+    """Takes lists in decoding order. Returns no keyframes if the timestamps are unreliable."""
     if None in stamps or len(set(stamps)) < len(stamps):
         return []
     places = np.flatnonzero(are_keys)

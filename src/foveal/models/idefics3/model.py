@@ -1,4 +1,4 @@
-"""The tower, the connector and the decoder."""
+"""Idefics3's vision tower, connector and decoder."""
 
 from foveal.backends.ops import Ops, Tensor
 from foveal.errors import ModelError
@@ -17,7 +17,7 @@ VISION_DEFAULTS = SIGLIP_DEFAULTS | {
 
 
 def read_vision(config: Settings) -> tuple[Settings, int]:
-    """The tower's settings, and the side of the squares of patches that become one token."""
+    """Returns the tower's settings, and the side of the patch square that becomes one token."""
     vision = config.section("vision_config").with_defaults(VISION_DEFAULTS)
     side, factor = patches_per_side(vision), config.size("scale_factor", 2)
     if side % factor:

@@ -93,7 +93,7 @@ class Idefics3Processor(Processor):
         return Item(self._layout(rows, columns), (blank,) * _view_count(rows, columns))
 
     def _grid(self, size: Size, options: Options) -> tuple[int, int]:
-        """Rows and columns of tiles. The longer side is rounded up first, and the other follows."""
+        """Counts rows and columns of tiles. The long side is rounded up, and the other follows."""
         if not options.split:
             return 1, 1
         long = math.ceil(max(size) / self._tile) * self._tile
@@ -126,6 +126,6 @@ def _first_size(size: Size, options: Options) -> Size:
 
 
 def _scaled(size: Size, long: int) -> Size:
-    """Truncates the short side, in the reference's own floating-point steps."""
+    """Scales the long side to `long`, and truncates the other exactly as transformers does."""
     aspect = size[0] / size[1]
     return (long, int(long / aspect)) if size[0] >= size[1] else (int(long * aspect), long)

@@ -1,4 +1,4 @@
-"""The tower, the projector and the decoder."""
+"""LLaVA's vision tower, projector and decoder."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ TOWERS: dict[str, tuple[type[Siglip | Pixtral], dict[str, Any]]] = {
     "siglip_vision_model": (Siglip, SIGLIP_DEFAULTS),
     "pixtral": (Pixtral, PIXTRAL_DEFAULTS),
 }
-# As the hub has them, then as versions of transformers save them.
+# The tower's weights have one of these prefixes, depending on the transformers that saved them.
 TOWER_NAMES = (
     "vision_tower.vision_model",
     "vision_tower",
@@ -30,12 +30,12 @@ TOWER_NAMES = (
 
 
 class Features(NamedTuple):
-    """What the projector is given."""
+    """Which hidden states of which tower go to the projector."""
 
     tower: type[Siglip | Pixtral]
     vision: Settings
-    depths: list[int]  # The states after this many blocks, side by side.
-    drops_first: bool  # The first row, which is CLIP's class token.
+    depths: list[int]  # The hidden states after this many blocks are concatenated.
+    drops_first: bool  # Whether to drop the first row, which is CLIP's class token.
 
     @classmethod
     def read(cls, config: Settings) -> "Features":

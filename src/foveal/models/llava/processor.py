@@ -84,7 +84,7 @@ class LlavaProcessor(Processor):
 
 
 def _read_size(settings: Settings, key: str, bare_is_square: bool) -> int | Size:
-    """The shortest edge, or an exact size."""
+    """Reads a size setting, which is either the shortest edge or an exact (width, height)."""
     if isinstance(settings.values.get(key), int):
         edge = settings.size(key)
         return (edge, edge) if bare_is_square else edge

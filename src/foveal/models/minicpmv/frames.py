@@ -16,7 +16,7 @@ TIME_STEP = 0.1
 class Frames(NamedTuple):
     indices: list[int]
     packing: int = 1  # The frames in a group. The last group may have fewer.
-    times: tuple[int, ...] = ()  # In steps, if the model is told them.
+    times: tuple[int, ...] = ()  # The frames' times in units of TIME_STEP, if the model takes them.
 
 
 def single_frames(video: Video, sampling: FrameSampling) -> Frames:
@@ -51,6 +51,6 @@ def packed_frames(video: Video, sampling: FrameSampling, packing: int | None) ->
 
 
 def _midpoints(total: int, count: int) -> list[int]:
-    """The middle frames of `count` equal parts, or all frames if there are no more."""
+    """Picks the middle frame of each of `count` equal parts, or all frames if there are fewer."""
     gap = total / min(count, total)
     return [int(i * gap + gap / 2) for i in range(min(count, total))]

@@ -1,4 +1,4 @@
-"""The tower, the resampler and the decoder."""
+"""MiniCPM-V's vision tower, resampler and decoder."""
 
 import numpy as np
 
@@ -34,7 +34,7 @@ def read_vision(config: Settings) -> Settings:
 
 
 class Resampler:
-    """Learned queries attend to a view's patches once, so every view makes as many tokens."""
+    """Learned queries cross-attend to a view's patches, so every view gives as many tokens."""
 
     def __init__(self, weights: Weights, queries: int, inputs: int, width: int) -> None:
         self.width = width
@@ -61,7 +61,7 @@ class Resampler:
         return ops.linear(self.out_norm(ops, mixed), self.projection)
 
     def _places(self, rows: int, columns: int, times: tuple[int, ...]) -> Floats:
-        """What is added to each patch's key: its column, then its row, plus its frame's time."""
+        """Returns the position embedding of each patch's key: column and row, plus frame time."""
         axis = _sinusoids(np.arange(max(rows, columns)), self.width // 2)
         places = axis[coordinates(rows, columns)[:, ::-1]].reshape(-1, self.width)
         if not times:
@@ -100,7 +100,7 @@ def buckets(patches: int, side: int) -> Indices:
 
 
 def _torch_arange(start: float, step: float, count: int) -> Floats:
-    """PyTorch on x86 fills whole sixteens by vectors of eight, each from a start that it rounds."""
+    """Mimics torch.arange on x86, which rounds the start of each vector of 8 in runs of 16."""
     i = np.arange(count)
     lane = np.where(i < count // 16 * 16, i % 8, 0)
     rounded_start = (start + step * (i - lane)).astype(np.float32)

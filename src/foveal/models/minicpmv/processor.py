@@ -19,7 +19,7 @@ from foveal.models.processor import Item, Placeholder, Processor, read_extras, r
 from foveal.utils import checks
 from foveal.utils.arrays import Floats
 
-# Under the names that the preprocessor's config has for them.
+# The special tokens, under the names that the preprocessor's config has for them.
 TOKENS = {
     "unk": "<unk>",
     "im_start": "<image>",
@@ -132,7 +132,7 @@ class MiniCPMProcessor(Processor):
     def _views(
         self, frames: Iterable[Image.Image], plan: Slicing, times: tuple[int, ...] = ()
     ) -> tuple[View, ...]:
-        """Each view holds the same part of every frame."""
+        """Cuts frames into views. Each view holds the same region of every frame."""
         sizes = [plan.overview, plan.whole] if plan.rows else [plan.overview]
         resized = ([f.resize(size, Image.Resampling.BICUBIC) for size in sizes] for f in frames)
         pixels = [np.stack(images) for images in zip(*resized, strict=True)]

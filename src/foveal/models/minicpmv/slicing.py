@@ -14,13 +14,13 @@ class Slicing(NamedTuple):
 
     @property
     def whole(self) -> Size:
-        """Of the image as the slices show it."""
+        """The size of the resized image that the slices cover, or else of the overview."""
         width, height = self.slice
         return (self.columns * width, self.rows * height) if self.rows else self.overview
 
     @property
     def sizes(self) -> list[Size]:
-        """Of the views, in their order."""
+        """The size of each view: the overview first, and then the slices."""
         return [self.overview, *[self.slice] * (self.rows * self.columns)]
 
 

@@ -1,4 +1,4 @@
-"""What differs between the versions. Their configs say nothing of it but `version`."""
+"""What differs between MiniCPM-V's versions. Their configs give only the version number."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ VERSIONS = {
 
 
 def read_version(config: Settings) -> Version:
-    """It is a string in some configs, and a number in others."""
+    """The config's `version` is a string in some checkpoints, and a number in others."""
     given = config.values.get("version")
     if (name := str(float(given) if type(given) is int else given)) not in VERSIONS:
         raise ModelError(

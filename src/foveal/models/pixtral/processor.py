@@ -18,7 +18,7 @@ from foveal.utils.arrays import Array, Floats
 
 
 class PixtralProcessor(Processor):
-    """Mistral's code and transformers round and resize differently. The tokenizer says which."""
+    """Resizes as mistral-common does if the tokenizer is Tekken, and else as transformers does."""
 
     def __init__(self, files: ModelFiles, vision: Settings) -> None:
         self._slot = files.token("image_token_index", "image_token_id", default="[IMG]")
@@ -56,7 +56,7 @@ class PixtralProcessor(Processor):
             )
 
     def options(self, overrides: Mapping[str, Any]) -> int:
-        """The longest edge."""
+        """Pixtral's one option is the longest edge, in pixels."""
         given = checks.mapping("mm_processor_kwargs", overrides, ["size"])
         edge = checks.mapping("size", given.get("size"), ["longest_edge"]).get(
             "longest_edge", self._edge
@@ -89,7 +89,7 @@ class PixtralProcessor(Processor):
         return Item(self._layout(rows, columns), (blank,))
 
     def _grid(self, size: Size, edge: int) -> tuple[int, int]:
-        """Rows and columns of patches."""
+        """Returns the rows and columns of patches of an image that is shrunk to fit `edge`."""
         if not self._as_mistral:  # transformers would floor a thin strip to nothing.
             size = padded_size(size, edge)
         whole = round if self._as_mistral else math.floor

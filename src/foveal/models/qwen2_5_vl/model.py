@@ -1,4 +1,4 @@
-"""The tower, the merger and the decoder."""
+"""Qwen2.5-VL's vision tower, patch merger and decoder."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -36,11 +36,11 @@ USUAL_SECTIONS = {"mrope_section": [16, 24, 24]}
 class VisionConfig:
     tower: TowerConfig
     theta: float
-    frames: int  # In a patch.
+    frames: int  # The number of frames in one patch.
     merge: int  # The side of the squares of patches that become one token.
     window: int  # The side of a window, in patches.
     global_blocks: list[int]  # These attend across the whole view.
-    ticks_per_second: float  # Of the time axis of positions.
+    ticks_per_second: float  # How far a second of video advances the time position.
 
     @classmethod
     def read(cls, config: Settings) -> "VisionConfig":
@@ -113,11 +113,11 @@ def _block(c: TowerConfig, weights: Weights) -> TowerBlock:
 
 
 def read_text(config: Settings) -> Settings:
-    """The hub has the text settings at the top level. transformers moves or copies them down."""
+    """Reads the decoder's settings, from the top level (the hub's form) and from `text_config`."""
     nested = config.section("text_config")
     text = config.overridden({k: v for k, v in nested.values.items() if v is not None})
     tied = any(s.get("tie_word_embeddings", False) for s in (config, nested))
-    # A config that swaps in another scaling often leaves the sections out.
+    # A config that switches to another RoPE scaling often leaves mrope_section out.
     rope = USUAL_SECTIONS | dict(text.section("rope_parameters").values)
     fixed = {"model_type": "qwen2", "tie_word_embeddings": tied, "rope_parameters": rope}
     return text.with_defaults(TEXT_DEFAULTS, ["sliding_window"]).overridden(fixed)

@@ -1,4 +1,4 @@
-"""Fits an image or a video's frames between two areas, and gives each token a place in 3-D."""
+"""Resizes images and frames to between min_pixels and max_pixels, and gives M-RoPE positions."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -122,7 +122,7 @@ class QwenProcessor(Processor):
         return options.min_pixels or self._min_pixels, options.max_pixels or self._max_pixels
 
     def _frame_limits(self, options: Options, frames: int) -> tuple[int, float]:
-        """The longer the video, the smaller its frames."""
+        """Returns a frame's least and most pixels. A longer video gets smaller frames."""
         token = self._cell**2
         most = options.max_pixels or max(MAX_FRAME_TOKENS * token, options.min_pixels or 0)
         least = options.min_pixels or min(MIN_FRAME_TOKENS * token, most)
@@ -130,7 +130,7 @@ class QwenProcessor(Processor):
         return least, min(most, max(share, int(least * 1.05)))
 
     def _choose_frames(self, video: Video, sampling: FrameSampling) -> tuple[list[int], float]:
-        """Evenly from the first frame to the last, with the rate that results."""
+        """Picks frames evenly from the first to the last. Returns them and the resulting fps."""
         rate, depth = video.rate or sampling.fps, self._config.frames
         if not sampling.applies_to(video):
             return list(range(video.count)), rate
@@ -142,7 +142,7 @@ class QwenProcessor(Processor):
         return indices.tolist(), count / video.count * rate
 
     def _fit(self, size: Size, least: int, most: float) -> Size:
-        """The nearest whole tokens, unless that area is outside the limits."""
+        """Rounds a size to whole tokens, and rescales it if its area is outside the limits."""
         size, cell = padded_size(size, MAX_ASPECT), self._cell
         columns, rows = (round(side / cell) for side in size)
         if columns * rows * cell**2 > most:
@@ -160,7 +160,7 @@ class QwenProcessor(Processor):
         """A token's position is its view's time, its row and its column."""
         if self._config.ticks_per_second * seconds_per_view * len(views) > MAX_TICK:
             raise InputError(f"its frames are {seconds_per_view:.3g} seconds apart, too many")
-        # In float32, as in the reference, since the product is floored.
+        # The product is floored, so it must be in float32, as in transformers.
         interval = np.float32(self._config.ticks_per_second) * np.float32(seconds_per_view)
         positions = np.indices((len(views), *views[0].grid(self._cell)), np.int32).reshape(3, -1).T
         positions[:, 0] = positions[:, 0].astype(np.float32) * interval

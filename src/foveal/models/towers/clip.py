@@ -34,7 +34,7 @@ CLIP_DEFAULTS = SIGLIP_DEFAULTS | {
 
 
 def patches_per_side(vision: Settings) -> int:
-    """Of the table of learned positions."""
+    """Returns the side of the square table of learned positions, in patches."""
     return vision.size("image_size") // vision.size("patch_size")
 
 
@@ -57,11 +57,11 @@ class Siglip:
         weights.skip("post_layernorm.*")
 
     def __call__(self, ops: Ops, view: View, positions: Indices | None = None) -> Tensor:
-        """One row per patch. `positions` picks each patch's row of the position table."""
+        """Returns one row per patch. `positions` picks each patch's row of the position table."""
         return self.norm(ops, deque(self.states(ops, view, positions), maxlen=1).pop())
 
     def states(self, ops: Ops, view: View, positions: Indices | None = None) -> Iterator[Tensor]:
-        """The input of the first block, then each block's output. Each frame sees only itself."""
+        """Yields the first block's input, then each block's output. Frames attend separately."""
         rows, columns = view.grid(self.patch_size)
         count = rows * columns + self.has_class_token
         picks = np.arange(count, dtype=np.int32) if positions is None else positions
@@ -84,14 +84,14 @@ class Siglip:
 
     def _embed(self, ops: Ops, view: View, positions: Tensor) -> Tensor:
         patches = view.patches(self.patch_size)
-        if self.has_class_token:  # A patch of zeros, whose position holds the class embedding.
+        if self.has_class_token:  # The class token is a zero patch, plus its row of the table.
             patches = np.pad(patches, ((1, 0), (0, 0)))
         placed = ops.gather_rows(self.position_table, positions)
         return ops.linear(ops.tensor(patches), self.patch_embedding, residual=placed)
 
 
 class Clip(Siglip):
-    """Its first row is a class token, and it norms the embeddings."""
+    """SigLIP with a class token as its first row, and a layer norm on the embeddings."""
 
     has_class_token = True
 

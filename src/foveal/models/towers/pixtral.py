@@ -43,7 +43,7 @@ class Pixtral:
             layers.skip(f"{i}.*")
 
     def states(self, ops: Ops, view: View) -> Iterator[Tensor]:
-        """The input of the first block, then each block's output."""
+        """Yields the first block's input, then each block's output."""
         places = coordinates(*view.grid(self.patch_size))
         patches = Patches([len(places)], ops.rotary_angles(ops.tensor(places), self.frequencies))
         x = ops.linear(ops.tensor(view.patches(self.patch_size)), self.patch_conv)

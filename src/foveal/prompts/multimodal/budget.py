@@ -1,4 +1,4 @@
-"""One budget of tokens for an image, whatever a family's own options are called."""
+"""`max_image_tokens`: one limit on an image's tokens, whatever a family calls its own options."""
 
 import bisect
 import math
@@ -15,14 +15,14 @@ LEVELS = range(1, 1 << 17)
 
 class Budget(NamedTuple):
     tokens: int | None = None
-    is_low_detail: bool = False  # A wish: a family that cannot go so low goes as low as it can.
+    is_low_detail: bool = False  # This is best effort: a family goes as low as it can.
 
     def require(self, tokens: int) -> None:
         if self.tokens and tokens > self.tokens:
             raise InputError(f"it takes at least {tokens} tokens, but {NAME} is {self.tokens}")
 
     def fit(self, processor: Processor, options: Any, size: Size | None) -> Any:
-        """The most detailed options that keep an image of this size within the budget."""
+        """Returns the most detailed options that keep an image of this size within the budget."""
 
         def tokens(chosen: Any) -> int:
             return processor.slots("image", processor.dummy(chosen, size))

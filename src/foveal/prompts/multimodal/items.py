@@ -1,4 +1,4 @@
-"""From an image's or a video's source to its processed item and its cache key."""
+"""Loads an image or a video from its source, processes it, and caches the result."""
 
 import hashlib
 import math
@@ -38,7 +38,7 @@ FIRST_FRAME_ONLY = (
 
 
 class Terms(NamedTuple):
-    """All that a cache key covers, beside the item itself."""
+    """Everything that a cache key covers, apart from the item's content."""
 
     options: Any
     budget: Budget
@@ -46,14 +46,14 @@ class Terms(NamedTuple):
 
 
 class ItemCache:
-    """Keeps the most recently used items, within a number of bytes."""
+    """An LRU cache of processed items, limited in bytes. It also maps callers' uuids to keys."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.size = 0
         self.queries = self.hits = 0
         self._items: OrderedDict[str, Item] = OrderedDict()
-        self._named: OrderedDict[str, str | None] = OrderedDict()  # None has named several.
+        self._named: OrderedDict[str, str | None] = OrderedDict()  # None marks an ambiguous uuid.
         self._lock = threading.Lock()
 
     def get(self, key: str) -> Item | None:
@@ -80,7 +80,7 @@ class ItemCache:
                 self._named.popitem(last=False)
 
     def key_of(self, name: str) -> str | None:
-        """None if it has named several items, and empty if it has named none."""
+        """Returns the key that a uuid names: None if it has named several, and "" if none."""
         with self._lock:
             if name in self._named:
                 self._named.move_to_end(name)
@@ -94,7 +94,7 @@ class ItemCache:
 
 
 class ItemLoader:
-    """Thread-safe."""
+    """Turns sources into processed items, through the cache. It is thread-safe."""
 
     def __init__(self, processor: Processor, width: int, options: EngineOptions) -> None:
         self.processor = processor
@@ -106,7 +106,7 @@ class ItemLoader:
     def load(
         self, modality: str, source: Source, terms: Terms, require_room: Callable[[int], None]
     ) -> tuple[str, Item]:
-        """The key always comes from the content, since two callers may choose the same uuid."""
+        """Returns a key and the item. The key hashes the content, as callers' uuids may clash."""
         if source.embeddings is not None:
             key, item = self._from_embeddings(source.embeddings, source, terms)
         elif source.data is not None:
@@ -118,7 +118,7 @@ class ItemLoader:
         return key, item
 
     def least_tokens(self, source: Source, terms: Terms) -> int:
-        """What an image takes at least, from its header. 0 if that needs a download, or is bad."""
+        """Bounds an image's tokens from below by its header. A remote or bad image gives 0."""
         data = source.data
         with suppress(InputError):
             if source.strings_are_urls and isinstance(data, str):
@@ -153,7 +153,7 @@ class ItemLoader:
         def vet(size: Size, frames: int) -> None:
             require_room(processor.slots(modality, processor.dummy_video(options, size, frames)))
 
-        # A video can take minutes and a huge photo seconds, so each kind has decoders of its own.
+        # A video can take minutes and a huge photo seconds, so each kind is queued separately.
         is_large = modality == "image" and math.prod(header_size(data) or ()) > LARGE_PIXELS
         claim = CLAIM.get() or Claim()
         with claim.queue.turn(claim, "large image" if is_large else modality), exclusive(data):
@@ -176,12 +176,12 @@ class ItemLoader:
             return key, self.cache.add(key, item)
 
     def _fitted(self, size: Size, terms: Terms) -> tuple[Any, int]:
-        """The options for an image of this size, and the tokens that it then takes."""
+        """Returns the options for an image of this size, and the tokens that it then takes."""
         options = terms.budget.fit(self.processor, terms.options, size)
         return options, self.processor.slots("image", self.processor.dummy(options, size))
 
     def _fetched(self, data: object, modality: str) -> object:
-        """With every URL replaced by its bytes. Within a video, a URL is that of a frame."""
+        """Replaces every URL with its bytes. In a list of frames, each URL is one frame."""
         if isinstance(data, str):
             read = read_video_url if modality == "video" else read_url
             return read(data, self._reach)

@@ -20,7 +20,7 @@ class ModalityLimit:
 
 
 def read_limit(limits: object, modality: str) -> ModalityLimit:
-    # No model takes audio, so every limit on it holds.
+    # No model takes audio, so any limit on audio is accepted.
     limit = checks.mapping(NAME, limits, ("image", "video", "audio")).get(modality, {})
     keys = ["count", "width", "height", *(["num_frames"] if modality == "video" else [])]
     given = checks.mapping(NAME, limit if isinstance(limit, Mapping) else {"count": limit}, keys)

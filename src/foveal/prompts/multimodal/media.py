@@ -1,4 +1,4 @@
-"""A prompt's images and videos: their limits, and their layouts in the place of placeholders."""
+"""Checks a prompt's images and videos against the limits, and expands their placeholders."""
 
 import re
 from collections import Counter, deque
@@ -61,7 +61,7 @@ class PromptMedia:
         return self._limits["image"].count
 
     def costliest(self) -> list[tuple[Item, int]]:
-        """What memory is sized for: a blank item of each allowed modality, with its slots."""
+        """Returns the largest dummy item of each modality, and its tokens, for memory planning."""
         items = {}
         for modality, limit in self._limits.items():
             if limit.count and modality == "image":
@@ -75,7 +75,7 @@ class PromptMedia:
         return [(item, self.processor.slots(modality, item)) for modality, item in items.items()]
 
     def require_bounded(self, overrides: Mapping[str, Any]) -> None:
-        """Refuses options under which an image or a frame could cost more than under our own."""
+        """Refuses options that let an image or a frame take more tokens than the server's do."""
         chosen = {k: v for k, v in self._chosen(overrides).items() if k not in ("fps", BUDGET)}
         asked, allowed = map(
             self._most_tokens, (self.processor.options(chosen), self._default_options)
@@ -96,7 +96,7 @@ class PromptMedia:
         max_length: int,
         salt: str,
     ) -> tuple[str | list[int], list[LoadedItem]]:
-        """Puts each item's layout in the place of its placeholder, and lists them in that order."""
+        """Replaces each placeholder with its item's layout. Also returns the items, in order."""
         for modality, limit in self._limits.items():
             if (count := len(sources.get(modality, ()))) > limit.count:
                 raise InputError(
@@ -119,11 +119,11 @@ class PromptMedia:
         return "".join(pieces), items
 
     def _expand_ids(self, ids: list[int], queues: Queues) -> tuple[list[int], list[LoadedItem]]:
-        """Each item may be one placeholder, or may be expanded already."""
+        """Expands a prompt of token ids, which has one placeholder per item or is expanded."""
         is_one_token = all(p.text == p.slot for p in self._placeholders.values())
         if not is_one_token and not any(queues.values()):
             return ids, []
-        # Where modalities share a slot, it goes to the one that has items.
+        # If modalities share a slot token, it is credited to the one that has items.
         modality_of = {self.slot_ids[m]: m for m in sorted(queues, key=lambda m: bool(queues[m]))}
         order = [modality_of[id_] for id_ in ids if id_ in modality_of]
         if is_one_token and Counter(order) == Counter({m: len(q) for m, q in queues.items()}):
@@ -143,7 +143,7 @@ class PromptMedia:
         spliced, placeholders = [], set(self.slot_ids.values())
         for place, id_ in enumerate(ids):
             tokens = next(layouts) if id_ in placeholders else [id_]
-            # A layout of one slot looks like a placeholder, but for the tokens after it.
+            # An expanded layout of one slot differs from a placeholder only by the tokens after it.
             spliced += [id_] if ids[place : place + len(tokens)] == tokens else tokens
         return spliced
 
@@ -164,7 +164,7 @@ class PromptMedia:
         def terms(source: Source) -> Terms:
             return Terms(options, Budget(tokens, source.is_low_detail), salt)
 
-        # Where the images might not fit, their headers tell before the first is decoded.
+        # If the images might not fit, their headers are checked before the first is decoded.
         images, total = sources.get("image", ()), 0
         if len(images) > 1 and len(images) * self._most_image_tokens(options) >= max_length:
             for number, source in enumerate(images):
@@ -189,7 +189,7 @@ class PromptMedia:
         return queues
 
     def _chosen(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        """A request's way of choosing frames replaces the engine's, which it might contradict."""
+        """Merges the options. A request's frame sampling replaces all of the engine's."""
         replaced = SAMPLING_KEYS if overrides.keys() & SAMPLING_KEYS else ()
         return {k: v for k, v in self._defaults.items() if k not in replaced} | dict(overrides)
 
@@ -216,7 +216,7 @@ class PromptMedia:
 
 
 def frame_options(media_io_kwargs: object) -> dict[str, Any]:
-    """vLLM's options for reading a video file, as processor options. There, -1 is no limit."""
+    """Turns vLLM's `media_io_kwargs` into processor options. In vLLM, -1 means no limit."""
     video = checks.mapping("media_io_kwargs", media_io_kwargs, ["video"]).get("video")
     given = checks.mapping("media_io_kwargs.video", video, ("num_frames", "fps"))
     limits = {key: value for key, value in given.items() if value != -1}
@@ -242,7 +242,7 @@ def _blaming(modality: str, number: int, source: Source) -> Iterator[None]:
 
 
 def _budget(options: dict[str, Any], most: int | None) -> Budget:
-    """Takes it out of the options. It can be lowered there, but not raised."""
+    """Pops max_image_tokens from the options. They can lower the limit `most`, but not raise it."""
     if (given := options.pop(BUDGET, None)) is None:
         return Budget(most)
     tokens = checks.integer(BUDGET, given, low=1)
@@ -250,7 +250,7 @@ def _budget(options: dict[str, Any], most: int | None) -> Budget:
 
 
 def _in_order_of_slots(order: Sequence[str], queues: Queues) -> list[LoadedItem]:
-    """`order` has each slot's modality. Items that misfit it go last, for `locate` to refuse."""
+    """Orders items by `order`, each slot's modality. Misfits go last, and `locate` refuses them."""
     items, dealt = [], 0
     while dealt < len(order) and queues[order[dealt]]:
         items.append(queues[order[dealt]].popleft())

@@ -1,4 +1,4 @@
-"""Where a prompt's images and videos lie among its tokens, and the positions that follow."""
+"""The placeholder ranges of a prompt's images and videos, and the positions of its tokens."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from foveal.utils.arrays import Indices
 
 
 class LoadedItem(NamedTuple):
-    """An item of a prompt, before its place is known."""
+    """A processed image or video of a prompt, before its placeholder range is known."""
 
     modality: str
     key: str
@@ -23,7 +23,7 @@ class LoadedItem(NamedTuple):
     layout: str  # The item's text, with its label.
     slot_id: int
     slots: int
-    # The slot tokens that the prompt's own text has between the last item and this one.
+    # The number of slot tokens in the prompt's own text between the previous item and this one.
     typed_slots: int = 0
 
 
@@ -58,7 +58,7 @@ class PlaceholderRange:
 def locate(
     ids: list[int], items: Sequence[LoadedItem], slot_ids: Collection[int]
 ) -> list[PlaceholderRange]:
-    """Deals out the slot tokens of an expanded prompt to its items, in order."""
+    """Finds each item's placeholder range, by assigning the prompt's slot tokens in order."""
     tokens = np.array(ids)
     is_slot = np.isin(tokens, list(slot_ids))
     places = np.flatnonzero(is_slot)
@@ -67,14 +67,14 @@ def locate(
         own, places = np.split(places[loaded.typed_slots :], [loaded.slots])
         if len(own) < loaded.slots or (tokens[own] != loaded.slot_id).any():
             raise InputError("the prompt's tokens do not hold the layouts of its images and videos")
-        # With the count in the key, a uuid reused for another item cannot misfit its range.
+        # The key includes the count, so cached embeddings always have the length of their range.
         key, mask = f"{loaded.key}:{len(own)}", is_slot[own[0] : own[-1] + 1]
         ranges.append(PlaceholderRange(loaded.modality, key, loaded.item, int(own[0]), mask))
     return ranges
 
 
 class Positions:
-    """Rotary positions on several axes, for a prompt in which some item does not just count up.
+    """The M-RoPE positions of a prompt in which some item has positions of its own.
 
     They follow from the prompt alone, so neither a cache hit nor a preemption can lose them.
     """
@@ -89,7 +89,7 @@ class Positions:
         self._known = np.concatenate(pieces)
 
     def __getitem__(self, tokens: slice) -> Indices:
-        """[token, axis]. After the last item they count up, through the answer too."""
+        """Returns [token, axis]. After the last item, positions count up, through the answer."""
         known, axes = self._known.shape
         later = self._counting(max(tokens.start - known, 0), tokens.stop - known, axes)
         return np.concatenate([self._known[tokens], later])

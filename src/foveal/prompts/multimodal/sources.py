@@ -1,4 +1,4 @@
-"""The many ways to hand over an image or a video, reduced to one."""
+"""Reduces the many ways to pass an image or a video to one type, `Source`."""
 
 import reprlib
 from collections.abc import Collection, Mapping
@@ -22,7 +22,7 @@ MODALITIES = ("image", "video")
 
 @dataclass(frozen=True)
 class Source:
-    """An image, a video or embeddings, not yet read. With none of them, the uuid must be cached."""
+    """An unread image or video, or its embeddings. With neither, `uuid` names a cached item."""
 
     data: object = None
     # A string in a message is a URL and never a path, so that a message cannot read local files.
@@ -31,7 +31,7 @@ class Source:
     extras: Mapping[str, Any] = field(default_factory=dict)
     uuid: str | None = None
     is_low_detail: bool = False
-    origin: str = ""  # For an error's message, if the item's number would not find it.
+    origin: str = ""  # Errors add this to the item's number, as in "page 2 of the file".
 
 
 Sources: TypeAlias = dict[str, list[Source]]  # By modality, in the prompt's order.
@@ -66,14 +66,14 @@ def chat_source(kind: str, part: Mapping[str, Any]) -> Source:
 
 
 def file_sources(part: Mapping[str, Any]) -> list[Source]:
-    """An image for each page. OpenAI's `file` nests what its `input_file` has in the part."""
+    """Returns a source for each page. The fields are nested under `file`, or in the part itself."""
     given = {key: value for key, value in part.items() if value is not None}
     fields = given | checks.mapping("file", given.get("file"))
     name = "the file"
     if (filename := fields.get("filename")) is not None:
         name += f" {checks.string('filename', filename)[:200]!r}"
     try:
-        # Pages are counted before the prompt is laid out, so none could be left to a cache.
+        # Pages are counted before the prompt is rendered, so the content itself must be here.
         for key in ("file_id", "file_url", "uuid"):
             if fields.get(key) is not None:
                 raise InputError(f"{key} is not supported; send its content as file_data")
@@ -111,7 +111,7 @@ def _with_uuids(sources: list[Source], uuids: object) -> list[Source]:
 
 
 def _videos(data: Any) -> list[Source]:
-    """A list of images is one video. A list of anything else is several."""
+    """Lists a prompt's videos. A list of images is one video, and any other list is several."""
     if data is None:
         return []
     if isinstance(data, Mapping):
@@ -150,7 +150,7 @@ def _embeddings_by_column(data: Mapping[str, Any]) -> list[Source]:
     columns = {key: _one_per_image(key, value) for key, value in data.items()}
     joined, grids = data.get("image_embeds"), columns.get("image_grid_thw")
     if grids and is_array(joined) and (array := to_array(joined)).ndim == 2:
-        # Qwen's come end to end, and each image has a share as large as its grid.
+        # Qwen's embeddings come concatenated, so they are split in proportion to the grids.
         sizes = [[checks.integer("image_grid_thw", n, 1) for n in _numbers(grid)] for grid in grids]
         ends = np.cumsum([np.prod(size, dtype=float) for size in sizes])
         columns["image_embeds"] = np.split(
@@ -167,7 +167,7 @@ def _embeddings(entries: dict[str, Any]) -> Source:
     if not is_array(embeddings):
         raise InputError("image_embeds must be an array or a tensor")
     array = to_array(embeddings)
-    if _are_embeddings(array, 3):  # One block per view.
+    if _are_embeddings(array, 3):  # The shape is [view, token, width].
         array = array.reshape(-1, array.shape[2])
     extras = {k: to_array(v).ravel().tolist() if is_array(v) else v for k, v in entries.items()}
     return Source(embeddings=array, extras=extras)

@@ -1,4 +1,4 @@
-"""What every tokenizer does: the few methods of transformers' that scripts call."""
+"""The base class of tokenizers, with the few methods of transformers' that scripts call."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -55,12 +55,12 @@ class Tokenizer(ABC):
         return self._token_of(ids) if isinstance(ids, int) else [*map(self._token_of, ids)]
 
     def added_token_id(self, token: str) -> int | None:
-        """Its id, if it is a token wherever it stands in a text."""
+        """Returns the token's id if it is an added token, which is matched anywhere in a text."""
         id_ = self._id_of(token)
         return id_ if id_ is not None and self.is_added(id_) else None
 
     def template(self, source: str | None = None, tools: object = None) -> ChatTemplate:
-        """`source` is a template, its path or its name. A chat with tools may have its own."""
+        """`source` is a template, its path or its name. With tools, `tool_use` is the default."""
         if not source and tools is not None and not self._is_template_chosen:
             source = self.templates.get("tool_use")
         source = self.templates.get(source, source) if source else self.chat_template
@@ -95,7 +95,7 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def token_bytes(self, token_id: int) -> bytes:
-        """What it adds to a text, which may be part of a character. An unknown id adds nothing."""
+        """Returns a token's bytes, which may be part of a character. An unknown id has none."""
 
     @abstractmethod
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:

@@ -33,7 +33,7 @@ class HFTokenizer(Tokenizer):
         self._is_byte_level = is_byte_level(self._backend)
         self._added = self._backend.get_added_tokens_decoder()
         if not any(token.normalized for token in self._added.values()):
-            # Spares the usual tokenizer a copy, whose making would hold up every other thread.
+            # Usually the tokenizer itself can delete the marks. Copying it would hold the GIL.
             self._unmarking_backend = _unmarking(self._backend)
         special = {id_: token.content for id_, token in self._added.items() if token.special}
         templates = read_templates(path.parent, config, model_config)
@@ -57,12 +57,12 @@ class HFTokenizer(Tokenizer):
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         backend = self._unmarking_backend if MARK in text else self._backend
-        if len(text) > LONG_TEXT:  # Only the call for batches lets other threads run meanwhile.
+        if len(text) > LONG_TEXT:  # Only the batch call releases the GIL.
             return list(backend.encode_batch_fast([text], False, add_special_tokens)[0].ids)
         return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def _decode(self, ids: list[int]) -> str:
-        # The library's own skipping misses the tokens that its normalizer has changed.
+        # The library's skip_special_tokens misses the tokens that its normalizer has changed.
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
     def _id_of(self, token: str) -> int | None:
@@ -78,7 +78,7 @@ class HFTokenizer(Tokenizer):
     def _unmarking_backend(self) -> tokenizers.Tokenizer:
         backend = _unmarking(tokenizers.Tokenizer.from_str(self._backend.to_str()))
         backend.encode_special_tokens = self._backend.encode_special_tokens
-        # A token that is matched after normalizing would be whole again by then.
+        # A token matched after normalization would have lost its mark, so it is matched before.
         late = [token for token in self._added.values() if token.normalized]
         backend.add_tokens(
             [

@@ -1,4 +1,4 @@
-"""Builds a tokenizer from a checkpoint's files, as transformers 5 does, and so vLLM."""
+"""Builds a tokenizer from a checkpoint's files as transformers 5 does, and therefore vLLM too."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +14,7 @@ from foveal.hub.settings import Settings
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 STANDARD_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 
-# These classes keep the file's vocabulary, but bring their own steps and their own named tokens.
+# These transformers classes keep the file's vocabulary, but set their own pipeline and tokens.
 _END = "<|endoftext|>"
 CLASS_TOKENS = {
     "GPT2Tokenizer": {"bos": _END, "eos": _END, "unk": _END},
@@ -23,7 +23,7 @@ CLASS_TOKENS = {
     "GemmaTokenizer": {name: f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
 }
 BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer")
-# By the type of model. An empty class takes the file as it is.
+# These two map a model_type to its class. An empty class means that the file is used as it is.
 FORCED_CLASSES = {"llava": "", "minicpmv": "", "mistral": "", "qwen2": "Qwen2Tokenizer"}
 USUAL_CLASSES = {
     "qwen3": "Qwen2Tokenizer",
@@ -46,7 +46,7 @@ QWEN_PATTERN = (
 def build_tokenizer(
     path: Path, config: Settings, model_config: Settings
 ) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-    """With its named tokens, such as `bos_token`. `config` is the tokenizer's."""
+    """Returns the tokenizer and its named tokens. `config` is tokenizer_config.json."""
     stored = _read(path)
     kind = _class_of(stored, config, model_config)
     if path.name == VOCABULARY and not kind:
@@ -61,7 +61,7 @@ def build_tokenizer(
         named = _add_tokens(backend, stored, path.parent, config, kind)
     except (TypeError, KeyError, ValueError) as error:
         raise ModelError(f"{path.parent} lists a token that cannot be read: {error}") from error
-    if path.name == VOCABULARY:  # Any other file says itself what goes around a text.
+    if path.name == VOCABULARY:  # tokenizer.json has its own post-processor for BOS and EOS.
         backend.post_processor = _framing(backend, named, config)
     backend.encode_special_tokens = config.get("split_special_tokens", False)
     return backend, named
@@ -84,7 +84,7 @@ def _class_of(stored: tokenizers.Tokenizer, config: Settings, model_config: Sett
     declared = config.get("tokenizer_class", model_config.get("tokenizer_class", ""))
     kind = declared.removesuffix("Fast") or USUAL_CLASSES.get(model_type, "")
     kind = FORCED_CLASSES.get(model_type, kind)
-    # A class of the other kind would drop most of the text, so the file is right.
+    # If the class and the file disagree about byte-level BPE, the class would drop most text.
     suits = (kind in BYTE_LEVEL_CLASSES) == is_byte_level(stored)
     return kind if kind in CLASS_TOKENS and suits else ""
 
@@ -161,13 +161,13 @@ def _add_tokens(
         if token.content in texts.values():
             token.special = True
     backend.add_tokens(tokens)
-    if kind == "Qwen2Tokenizer":  # It adds them once more, without their flags.
+    if kind == "Qwen2Tokenizer":  # That class adds them once more, without their flags.
         backend.add_tokens([_special(token.content) for token in [*named.values(), *extra]])
     return texts
 
 
 def _special_tokens(*sources: Mapping[str, Any]) -> tuple[dict[str, AddedToken], list[AddedToken]]:
-    """Those with names and those without. A later source can replace only a standard name."""
+    """Returns the named and the unnamed tokens. A later source overrides only standard names."""
     entries: dict[str, Any] = dict.fromkeys(STANDARD_NAMES)
     extra: list[Any] = []
     for source in sources:

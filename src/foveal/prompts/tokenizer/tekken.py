@@ -28,7 +28,7 @@ class TekkenTokenizer(Tokenizer):
             raise ModelError(needs_extra(str(path), "mistral")) from error
         try:
             self._mistral: Any = MistralTokenizer.from_file(path)
-        except Exception as error:  # It reports a bad file by whatever fails first.
+        except Exception as error:  # mistral-common raises whatever fails first.
             raise ModelError(f"{path} cannot be read: {error!r}") from error
         instruct: Any = self._mistral.instruct_tokenizer
         self._tekken, self._keep_controls = instruct.tokenizer, SpecialTokenPolicy.KEEP
@@ -50,7 +50,7 @@ class TekkenTokenizer(Tokenizer):
         tools: Sequence[Mapping[str, Any]] | None = None,
         continue_final_message: bool = False,
     ) -> list[int]:
-        """An image part becomes one placeholder. Control tokens in the text stay text."""
+        """Tokenizes a chat. An image becomes one placeholder; typed control tokens stay text."""
         from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
         try:
@@ -60,7 +60,7 @@ class TekkenTokenizer(Tokenizer):
                 messages, [*map(dict, tools)] if tools else None, continue_final_message
             )
             return list(self._mistral.encode_chat_completion(request).tokens)
-        except Exception as error:  # Its own errors, pydantic's, and plain assertions.
+        except Exception as error:  # It raises its own errors, pydantic's and plain assertions.
             raise InputError(f"mistral-common refuses the conversation: {error}") from error
 
     def apply_chat_template(
@@ -116,7 +116,7 @@ class TekkenTokenizer(Tokenizer):
 
 
 class _Placeholders:
-    """Stands in for mistral-common's image encoder. The shared processor expands the token."""
+    """Replaces mistral-common's image encoder with one token, which `PromptMedia` expands."""
 
     def __init__(self, image_token: int) -> None:
         self.image_token = image_token

@@ -12,25 +12,25 @@ from foveal.backends.cuda.kernels.paging import find_slots, find_tile, tile_coun
 from foveal.backends.cuda.kernels.rowwise import strided
 from foveal.backends.ops import Paging, Scoring
 
-MIN_TILE = 16  # Tensor cores take no less along any axis.
+MIN_TILE = 16  # Tensor cores need at least this many values along each axis of a tile.
 MAX_SPLITS = tl.constexpr(32)
-LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are kept in base 2, which the hardware raises.
+LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are kept in base 2, for the hardware's exp2.
 NO_WINDOW = 1 << 30
-# Two stages of keys and values, with the queries, fit the 99 KiB of the smallest GPUs.
+# With this size, the queries and two pipeline stages fit the smallest GPUs' 99 KiB shared memory.
 KEY_TILE_BYTES = 16 << 10
-DECODE_ROWS = 4  # For each sequence, up to which a step counts as decoding.
+DECODE_ROWS = 4  # A step with at most this many rows per sequence counts as decoding.
 
 
 class Tiles(NamedTuple):
     queries: int
     keys: int
-    channels: int  # A head's, padded.
+    channels: int  # The head size, padded to a power of two.
 
     @classmethod
     def of(cls, q: Tensor, head_dim: int) -> "Tiles":
         channels = max(MIN_TILE, triton.next_power_of_2(head_dim))
         fitting = max(MIN_TILE, KEY_TILE_BYTES // (channels * q.itemsize))
-        # float32 has no tensor cores to feed, and would spill its registers.
+        # float32 does not use tensor cores, and a large tile of it would spill registers.
         largest = 64 if q.itemsize == 2 else MIN_TILE
         return cls(largest, min(largest, fitting), channels)
 
@@ -45,7 +45,7 @@ def paged_attention(
 ) -> Tensor:
     """A tile holds all the query heads that share a KV head, so keys are read once for them.
 
-    A step with fewer tiles than `programs`, which would fill the GPU, also splits its keys.
+    `programs` fill the GPU. If a step has fewer tiles, its keys are cut into partitions too.
     """
     keys, values = paging.cache[layer]
     (_, kv_heads, size), sequences = keys.shape, len(paging.sequences)
@@ -91,7 +91,7 @@ def paged_attention(
 def full_attention(
     q: Tensor, k: Tensor, v: Tensor, spans: Tensor, head_dim: int, scale: float
 ) -> Tensor:
-    """`spans` has a row for each tile: where its queries start and end, and where its keys do."""
+    """Attends without a mask. `bounds` is [tile, 4]: query start and end, key start and end."""
     out, tiles = q.new_empty(q.shape), Tiles.of(q, head_dim)
     _full[len(spans), q.shape[1] // head_dim](
         *strided(q),
@@ -141,7 +141,7 @@ def _paged(
     live = (token < rows)[:, None] & (channel < SIZE)
     queries = tl.load(q + vector[:, None] * SIZE + channel, live, 0.0)
 
-    # This split's share of the keys that any of the queries sees.
+    # This program takes one partition of the keys that any of the tile's queries can see.
     oldest, end = tl.maximum(first_position + 1 - window, 0) // KEYS * KEYS, first_position + rows
     share = ((end - oldest - 1) // (splits * KEYS) + 1) * KEYS
     begin = oldest + split * share
@@ -150,13 +150,13 @@ def _paged(
         position = start + tl.arange(0, KEYS)
         slot = find_slots(block_ids + first_block, position, position < end)
         place = (slot[:, None] * KV_HEADS + kv_head) * SIZE + channel
-        stored = (position < end)[:, None] & (channel < SIZE)  # The rest may hold anything.
+        stored = (position < end)[:, None] & (channel < SIZE)  # Other slots hold garbage.
         k, v = tl.load(keys + place, stored, 0.0), tl.load(values + place, stored, 0.0)
         age = (first_position + token)[:, None] - position[None, :]
         seen = (age >= 0) & (age < window)
         peak, total, mixed = _absorb(queries, k, v, seen, scale, cap, peak, total, mixed)
 
-    total = tl.where(total == 0, 1.0, total)  # It saw no key, and its peak is still -inf.
+    total = tl.where(total == 0, 1.0, total)  # A query that saw no key keeps a peak of -inf.
     if log_totals is not None:
         vector = vector * splits + split
         tl.store(log_totals + vector, peak + tl.log2(total), token < rows)
@@ -221,7 +221,7 @@ def _full(
 
 @triton.jit
 def _nothing_yet(QUERIES: tl.constexpr, CHANNELS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """For each query: its largest score, the sum of its weights, and the weighted values."""
+    """Starts each query's online softmax: its top score, sum of weights and weighted values."""
     peak = tl.full([QUERIES], float("-inf"), tl.float32)
     return peak, tl.full([QUERIES], 0, tl.float32), tl.full([QUERIES, CHANNELS], 0, tl.float32)
 

@@ -11,7 +11,7 @@ import torch
 
 
 def lookup_ptx(table: Sequence[float], dtype: torch.dtype) -> str:
-    """$4 holds four bytes. $0 and $1 get the values of their low nibbles, $2 and $3 the high."""
+    """Returns PTX that decodes 4 bytes in $4: low nibbles to $0 and $1, high to $2 and $3."""
     planes = torch.tensor(table).to(dtype).view(torch.uint8).view(16, 2).T
     words = planes.contiguous().view(torch.uint32).tolist()
     lines = [

@@ -1,6 +1,6 @@
-"""How a program finds its sequence, and a position its place in the KV cache.
+"""How a Triton program finds its sequence, and how a position finds its slot in the KV cache.
 
-`sequences` is the table that `Paging` describes. Padding follows the live entries, and has no rows.
+`sequences` is the table that `Paging` describes. Its padding entries come last, and have no rows.
 """
 
 import triton
@@ -13,7 +13,7 @@ SEARCHED_AT_ONCE = tl.constexpr(128)
 
 
 def tile_count(rows: int, sequences: int, tokens: int) -> int:
-    """Enough tiles of `tokens` rows, however the sequences share the rows. Some may be empty."""
+    """Bounds the number of tiles of `tokens` rows, for any split of the rows into sequences."""
     return rows if tokens == 1 else rows // tokens + sequences
 
 
@@ -21,9 +21,9 @@ def tile_count(rows: int, sequences: int, tokens: int) -> int:
 def find_tile(
     sequences: tl.tensor, count: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The tile's first row, its rows, the position of the first, and its sequence's first block.
+    """Returns a tile's first row, row count and first position, and its sequence's first block.
 
-    An empty tile has no rows, or fewer.
+    The row count of an empty tile is zero or negative.
     """
     begun = 0
     for start in range(0, count, SEARCHED_AT_ONCE):
@@ -46,7 +46,7 @@ def find_slots(blocks: tl.tensor, positions: tl.tensor, live: tl.tensor) -> tl.t
 
 @triton.jit
 def _first_tile(first_row: tl.tensor, number: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
-    """Each earlier sequence may have ended in a partly filled tile."""
+    """Numbers a sequence's first tile, leaving room for a partial tile in each earlier one."""
     tile = first_row // TOKENS
     if TOKENS > 1:
         tile += number

@@ -1,7 +1,7 @@
-"""Products with 4-bit and 8-bit weights, which are decoded in registers.
+"""GEMM with 4-bit and 8-bit weights, which are dequantized in registers.
 
-As on the CPU, code times input is summed over a run in float32, and then scaled. Only where a run
-has several scales is each weight scaled first.
+As on the CPU, code times input is summed in float32 over a run of inputs, and the sum is then
+scaled. Only where a run has several scales is each weight scaled first.
 """
 
 from typing import NamedTuple
@@ -16,24 +16,24 @@ from foveal.backends.cuda.kernels.rowwise import strided
 from foveal.backends.quantized import QuantScheme
 from foveal.utils.arrays import Array
 
-# The inputs of one product of tiles. A byte holds the 4-bit codes of inputs i and i + RUN, so both
-# halves come out in order, and each lies within one block of the usual 64.
+# A run is the inputs that one `tl.dot` sums over. A byte holds the 4-bit codes of inputs i and i +
+# RUN, so its nibbles unpack to two runs in order, each within one usual block of 64 weights.
 RUN = tl.constexpr(64)
 OUTPUTS_AT_ONCE = 64
-MIN_STEPS = 2  # Of two runs each, for a program that has only a part of the inputs.
+MIN_STEPS = 2  # A split-K program takes at least this many steps, of two runs each.
 
 
 class Packed(NamedTuple):
     codes: Tensor  # [output, byte], as `pack` lays them out.
     scales: Tensor  # [output, block]
-    splits: Tensor | None  # If blocks straddle rows: see `QuantizedRows`.
-    table: Tensor | None  # Of 4-bit codes in float32.
-    lookup: str | None  # Of 4-bit codes in 16 bits: see lookup.py. With neither, they are bytes.
+    splits: Tensor | None  # Set if blocks straddle rows: see `QuantizedRows`.
+    table: Tensor | None  # The values of 4-bit codes, when computing in float32.
+    lookup: str | None  # The same as PTX, for 16-bit types. 8-bit codes have neither.
     block: int
 
 
 def pack(codes: Array, scheme: QuantScheme) -> Array:
-    """From one code a byte. Rows are padded to whole pairs of runs."""
+    """Lays out codes, given one per byte, for the kernel. Rows are padded to pairs of runs."""
     padded = np.pad(codes, ((0, 0), (0, -codes.shape[1] % (2 * RUN.value))))
     if scheme.table is None:
         return padded.view(np.int8)
@@ -42,7 +42,7 @@ def pack(codes: Array, scheme: QuantScheme) -> Array:
 
 
 def quantized_product(x: Tensor, weight: Packed, programs: int) -> Tensor:
-    """With fewer tiles than `programs`, which would fill the GPU, the inputs are split too."""
+    """`programs` fill the GPU. With fewer tiles than that, the sum is split too (split-K)."""
     (count, inputs), outputs = x.shape, len(weight.codes)
     rows = 16 if count <= 32 or x.itemsize == 4 else 64
     tiles = triton.cdiv(count, rows), triton.cdiv(outputs, OUTPUTS_AT_ONCE)
@@ -67,7 +67,7 @@ def quantized_product(x: Tensor, weight: Packed, programs: int) -> Tensor:
         EVEN=is_even,
         ROWS=rows,
         COLUMNS=OUTPUTS_AT_ONCE,
-        # Further stages would send each of a table's or a scale's loads through shared memory.
+        # More pipeline stages would route each table or scale load through shared memory.
         num_stages=3 if weight.table is None and is_even else 1,
         enable_fp_fusion=True,
     )
@@ -98,7 +98,7 @@ def _quantized_product(
     """The weights are the left operand, the one that tensor cores take from registers."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
     output = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
-    own = tl.minimum(output, OUTPUTS - 1).to(tl.int64)  # Spare lanes repeat the last, unmasked.
+    own = tl.minimum(output, OUTPUTS - 1).to(tl.int64)  # Spare lanes reread the last output.
     lane = tl.arange(0, RUN)
     codes += own * codes_stride + lane[None, :]
     scales += own * BLOCKS

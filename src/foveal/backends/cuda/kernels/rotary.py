@@ -1,6 +1,6 @@
-"""Rotary embeddings, alone or on the way into the KV cache.
+"""Rotary embeddings, alone or fused with the write to the KV cache.
 
-The angles are per row, so one axis of positions or three makes no difference here.
+The angles are given per row, so these kernels serve both RoPE and M-RoPE.
 """
 
 import torch
@@ -27,7 +27,7 @@ def rotary(x: Tensor, angles: Tensor, dtype: torch.dtype) -> Tensor:
 def rotate_and_store(
     q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, paging: Paging, layer: int
 ) -> Tensor:
-    """Returns the turned queries. A row that no sequence owns is stored nowhere."""
+    """Returns the rotated queries, and caches k and v. Padding rows are not cached."""
     keys, values = paging.cache[layer]
     out, (_, kv_heads, size) = q.new_empty(q.shape, dtype=keys.dtype), keys.shape
     heads = q.shape[1] // size
@@ -108,7 +108,7 @@ def _move(
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """This program's heads of its row, turned if there are angles."""
+    """Copies this program's heads of its row, and rotates them if `angles` is given."""
     head = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
     low = tl.arange(0, PAIRS)[None, :]
     high = low + (SIZE + 1) // 2

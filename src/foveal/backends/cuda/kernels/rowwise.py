@@ -19,7 +19,7 @@ def norm(
     residual: Tensor | None,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """x + addend, and norm(x + addend) + residual. With a bias it is a layer norm."""
+    """Returns x + addend and norm(x + addend) + residual: LayerNorm with a bias, else RMSNorm."""
     total = x if addend is None else x.new_empty(x.shape, dtype=torch.float32)
     out = x.new_empty(x.shape, dtype=dtype)
     width, columns = len(weight), triton.next_power_of_2(len(weight))
