@@ -74,11 +74,8 @@ def _on_ray(
 
 
 def _assemble(executors: Sequence[Executor], hardware: Sequence[Hardware], size: int) -> None:
-    placements = place_ranks(
-        [host_info for executor in executors for host_info in executor.call_all(Rank.host_info)],
-        hardware,
-        size,
-    )
+    hosts = [info for executor in executors for info in executor.call_all(Rank.host_info)]
+    placements = place_ranks(hosts, hardware, size)
     for number, executor in enumerate(executors):
         own = placements[number * size : (number + 1) * size]
         executor.call(Rank.take_placement, {placement.rank: (placement,) for placement in own})

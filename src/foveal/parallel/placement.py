@@ -41,12 +41,10 @@ def place_ranks(
     hosts: Sequence[HostInfo], hardware: Sequence[Hardware], size: int
 ) -> list[Placement]:
     """Returns a placement for every rank of every replica. Each replica has `size` ranks."""
-    neighbours = Counter(host_info.host for host_info in hosts)
+    neighbours = Counter(info.host for info in hosts)
     return [
-        Placement(
-            number % size, size, own, host_info, neighbours[host_info.host], speaks=number == 0
-        )
-        for number, (host_info, own) in enumerate(zip(hosts, hardware, strict=True))
+        Placement(number % size, size, own, info, neighbours[info.host], speaks=number == 0)
+        for number, (info, own) in enumerate(zip(hosts, hardware, strict=True))
     ]
 
 

@@ -48,7 +48,7 @@ REFUSED: dict[str, tuple[object, ...]] = {
     ),
 }
 # These belong to only one of chat and completions. The other endpoint refuses them.
-OF_ANOTHER_ROUTE = ("prompt", "messages", "tools", "top_logprobs", "documents")
+OF_ANOTHER_ENDPOINT = ("prompt", "messages", "tools", "top_logprobs", "documents")
 # These are labels and hints that cannot affect the answer, so they are ignored without a warning.
 HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
@@ -78,7 +78,7 @@ def translated(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def require_nothing_asked(name: str, value: object, generates: bool) -> None:
-    if generates and name in OF_ANOTHER_ROUTE and value:
+    if generates and name in OF_ANOTHER_ENDPOINT and value:
         raise APIError(f"{name} is not a field of this route", name)
     if name in REFUSED and value not in ("", [], {}, *REFUSED[name]):
         remedy = "; use tools and tool_choice" if name.startswith("function") else ""

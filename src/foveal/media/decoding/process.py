@@ -10,7 +10,7 @@ import threading
 from typing import Any
 
 from foveal.errors import InputError
-from foveal.media.decoding import process_main as worker_main
+from foveal.media.decoding import process_main
 from foveal.media.decoding.process_main import MAX_MEMORY, Reply, receive, send
 from foveal.media.limits import DECODE_SECONDS
 from foveal.utils.extras import needs_extra
@@ -19,21 +19,21 @@ from foveal.utils.extras import needs_extra
 class DecoderProcess:
     """A thread-safe handle on a subprocess, which starts on first use and again if it dies."""
 
-    def __init__(self, job: str, module: str) -> None:
-        self._job, self._module = job, module
+    def __init__(self, kind: str, module: str) -> None:
+        self._kind, self._module = kind, module
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
         atexit.register(self._stop)
 
     def ask(self, data: bytes, **arguments: Any) -> Reply:
         if importlib.util.find_spec(self._module) is None:
-            raise InputError(needs_extra(f"a {self._job.upper()} file", "media"))
+            raise InputError(needs_extra(f"a {self._kind.upper()} file", "media"))
         seconds = DECODE_SECONDS.value
         with self._lock:
             try:
                 process = self._running()
                 assert process.stdin and process.stdout
-                request = {"job": self._job, "seconds": seconds, "arguments": arguments}
+                request = {"kind": self._kind, "seconds": seconds, "arguments": arguments}
                 send(process.stdin, request, data)
                 fields, content = receive(process.stdout)
             except (BrokenPipeError, EOFError):
@@ -52,7 +52,7 @@ class DecoderProcess:
         if self._process is None or self._process.poll() is not None:
             self._stop()
             self._process = subprocess.Popen(
-                [sys.executable, "-P", worker_main.__file__],
+                [sys.executable, "-P", process_main.__file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 process_group=0,  # Ctrl-C must not reach it: a draining server still needs it.

@@ -113,8 +113,8 @@ def _heif(data: bytes, decodes: bool) -> Reply:
 def _answer(fields: dict[str, Any], data: bytes) -> Reply:
     signal.alarm(fields["seconds"])  # SIGALRM has no handler, so it ends even a call into C.
     try:
-        jobs: dict[str, Any] = {"pdf": _pdf, "heif": _heif}
-        reply: Reply = jobs[fields["job"]](data, **fields["arguments"])
+        decoders: dict[str, Any] = {"pdf": _pdf, "heif": _heif}
+        reply: Reply = decoders[fields["kind"]](data, **fields["arguments"])
     except Exception as error:  # A decoder reports damage by whatever fails first.
         reply = {"error": str(error).strip() or type(error).__name__}, b""
     signal.alarm(0)

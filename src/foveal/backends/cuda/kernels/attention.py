@@ -13,7 +13,7 @@ from foveal.backends.cuda.kernels.rowwise import strided
 from foveal.backends.ops import Paging, Scoring
 
 MIN_TILE = 16  # Tensor cores need at least this many values along each axis of a tile.
-MAX_SPLITS = tl.constexpr(32)
+MAX_PARTITIONS = tl.constexpr(32)
 LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are kept in base 2, for the hardware's exp2.
 NO_WINDOW = 1 << 30
 # With this size, the queries and two pipeline stages fit the smallest GPUs' 99 KiB shared memory.
@@ -54,14 +54,14 @@ def paged_attention(
     tiles = tiles._replace(queries=max(queries, triton.next_power_of_2(group)))
     tokens = tiles.queries // group
     count = tile_count(len(q), sequences, tokens)
-    splits = min(MAX_SPLITS.value, triton.cdiv(programs, count * kv_heads))
+    partitions = min(MAX_PARTITIONS.value, triton.cdiv(programs, count * kv_heads))
 
     out = parts = q.new_empty(q.shape)
     log_totals = None
-    if splits > 1:
-        log_totals = q.new_empty(q.numel() // size, splits, dtype=torch.float32)
+    if partitions > 1:
+        log_totals = q.new_empty(q.numel() // size, partitions, dtype=torch.float32)
         parts = log_totals.new_empty(*log_totals.shape, size)
-    _paged[count, kv_heads, splits](
+    _paged[count, kv_heads, partitions](
         q,
         keys,
         values,
@@ -83,22 +83,22 @@ def paged_attention(
     )
     if log_totals is not None:
         _merge[(len(parts),)](
-            parts, log_totals, out, splits, SIZE=size, CHANNELS=tiles.channels, **tiles.options
+            parts, log_totals, out, partitions, SIZE=size, CHANNELS=tiles.channels, **tiles.options
         )
     return out
 
 
 def full_attention(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, head_dim: int, scale: float
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, head_dim: int, scale: float
 ) -> Tensor:
     """Attends without a mask. `bounds` is [tile, 4]: query start and end, key start and end."""
     out, tiles = q.new_empty(q.shape), Tiles.of(q, head_dim)
-    _full[len(spans), q.shape[1] // head_dim](
+    _full[len(bounds), q.shape[1] // head_dim](
         *strided(q),
         *strided(k),
         *strided(v),
         *strided(out),
-        spans,
+        bounds,
         float(scale),
         SIZE=head_dim,
         QUERIES=tiles.queries,
@@ -129,7 +129,7 @@ def _paged(
     KEYS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    kv_head, partition, partitions = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     first_row, rows, first_position, first_block = find_tile(
         sequences, count, tl.program_id(0), QUERIES // GROUP
     )
@@ -143,8 +143,8 @@ def _paged(
 
     # This program takes one partition of the keys that any of the tile's queries can see.
     oldest, end = tl.maximum(first_position + 1 - window, 0) // KEYS * KEYS, first_position + rows
-    share = ((end - oldest - 1) // (splits * KEYS) + 1) * KEYS
-    begin = oldest + split * share
+    share = ((end - oldest - 1) // (partitions * KEYS) + 1) * KEYS
+    begin = oldest + partition * share
     peak, total, mixed = _nothing_yet(QUERIES, CHANNELS)
     for start in range(begin, tl.minimum(begin + share, end), KEYS):
         position = start + tl.arange(0, KEYS)
@@ -158,26 +158,26 @@ def _paged(
 
     total = tl.where(total == 0, 1.0, total)  # A query that saw no key keeps a peak of -inf.
     if log_totals is not None:
-        vector = vector * splits + split
+        vector = vector * partitions + partition
         tl.store(log_totals + vector, peak + tl.log2(total), token < rows)
     tl.store(out + vector[:, None] * SIZE + channel, mixed / total[:, None], live)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["partitions"])
 def _merge(
     parts: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
-    splits: tl.tensor,
+    partitions: tl.tensor,
     SIZE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
     vector = tl.program_id(0).to(tl.int64)
-    split, channel = tl.arange(0, MAX_SPLITS), tl.arange(0, CHANNELS)
-    part = vector * splits + split
-    logs = tl.load(log_totals + part, split < splits, float("-inf"))
+    partition, channel = tl.arange(0, MAX_PARTITIONS), tl.arange(0, CHANNELS)
+    part = vector * partitions + partition
+    logs = tl.load(log_totals + part, partition < partitions, float("-inf"))
     shares = tl.exp2(logs - tl.max(logs, 0))
-    live = (split < splits)[:, None] & (channel < SIZE)[None, :]
+    live = (partition < partitions)[:, None] & (channel < SIZE)[None, :]
     mixed = tl.load(parts + part[:, None] * SIZE + channel[None, :], live, 0.0)
     merged = tl.sum(mixed * shares[:, None], 0) / tl.sum(shares, 0)
     tl.store(out + vector * SIZE + channel, merged, channel < SIZE)
@@ -193,23 +193,23 @@ def _full(
     v_stride: tl.tensor,
     out: tl.tensor,
     out_stride: tl.tensor,
-    spans: tl.tensor,
+    bounds: tl.tensor,
     scale: tl.tensor,
     SIZE: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    span = spans + 4 * tl.program_id(0)
-    row = (tl.load(span) + tl.arange(0, QUERIES)).to(tl.int64)[:, None]
+    bounds += 4 * tl.program_id(0)
+    row = (tl.load(bounds) + tl.arange(0, QUERIES)).to(tl.int64)[:, None]
     channel = tl.arange(0, CHANNELS)[None, :]
     column = tl.program_id(1) * SIZE + channel
-    live = (row < tl.load(span + 1)) & (channel < SIZE)
+    live = (row < tl.load(bounds + 1)) & (channel < SIZE)
     queries = tl.load(q + row * q_stride + column, live, 0.0)
 
-    end = tl.load(span + 3)
+    end = tl.load(bounds + 3)
     peak, total, mixed = _nothing_yet(QUERIES, CHANNELS)
-    for start in range(tl.load(span + 2), end, KEYS):
+    for start in range(tl.load(bounds + 2), end, KEYS):
         key = (start + tl.arange(0, KEYS)).to(tl.int64)
         stored = (key < end)[:, None] & (channel < SIZE)
         keys = tl.load(k + key[:, None] * k_stride + column, stored, 0.0)
