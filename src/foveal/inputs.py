@@ -19,5 +19,6 @@ class TokensPrompt(_Extras):
     prompt_token_ids: Sequence[int]
 
 
+PROMPT_KEYS = ("prompt", "prompt_token_ids", *_Extras.__annotations__)
 PromptType: TypeAlias = str | Sequence[int] | TextPrompt | TokensPrompt
 Message: TypeAlias = Mapping[str, Any]

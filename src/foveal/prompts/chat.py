@@ -96,11 +96,10 @@ class ChatRenderer:
         elif has_bare_arguments and not template.takes_arguments_as_text():
             conversation = [*map(_with_arguments_as_objects, conversation)]
         conversation = [*map(with_every_reasoning_key, conversation)]
-        takes_strings, takes_parts = options.content_format == "string", True
+        takes_parts = options.content_format == "openai"
+        takes_strings = not takes_parts
         if options.content_format == "auto":
             takes_strings, takes_parts = template.takes_strings(), template.takes_parts()
-        elif takes_strings:
-            takes_parts = False
 
         def content(parts: list[dict[str, str]]) -> str | list[dict[str, str]]:
             # Pixtral's template takes parts from the user, but only a string from other roles.

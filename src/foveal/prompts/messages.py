@@ -18,6 +18,12 @@ PARTS = {
     **dict.fromkeys(("video_url", "video"), "video"),
     **dict.fromkeys(("file", "input_file"), "pages"),
 }
+# A part holds its content under the name of its type, except for these types.
+CONTENT_KEYS = {
+    **dict.fromkeys(("input_text", "output_text"), "text"),
+    "input_image": "image_url",
+    "input_file": "file",
+}
 # Clients and templates each use one of these names for an earlier turn's thought.
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 # Other servers read these keys of a message. A template would drop them, so they are refused.
@@ -82,17 +88,9 @@ def _checked_part(part: object) -> dict[str, Any]:
         {"text": part} if isinstance(part, str) else checks.mapping("a part", part)
     )
     checks.one_of("a content part's type", kind := part_type(fields), PARTS)
-    own = {
-        "input_text": "text",
-        "output_text": "text",
-        "input_image": "image_url",
-        "input_file": "file",
-    }
     others = dict(fields)
-    if (
-        isinstance(value := others.pop(own.get(str(kind), kind), None), Mapping)
-        and kind != "image_embeds"
-    ):
+    value = others.pop(CONTENT_KEYS.get(str(kind), kind), None)
+    if isinstance(value, Mapping) and kind != "image_embeds":
         others |= value
     for name, other in others.items():
         if name in KNOWN_IN_PARTS or other is None or (isinstance(other, str) and not other):

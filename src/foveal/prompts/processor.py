@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from foveal.errors import InputError
-from foveal.inputs import Message
+from foveal.inputs import PROMPT_KEYS, Message
 from foveal.media import limits
 from foveal.prompts.chat import ChatOptions, ChatRenderer
 from foveal.prompts.guard import unmarked
@@ -17,15 +17,6 @@ from foveal.prompts.multimodal.placeholders import LoadedItem, PlaceholderRange,
 from foveal.prompts.multimodal.sources import Sources, prompt_sources, require_modality
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.utils import checks
-
-PROMPT_KEYS = (
-    "prompt",
-    "prompt_token_ids",
-    "multi_modal_data",
-    "multi_modal_uuids",
-    "mm_processor_kwargs",
-    "cache_salt",
-)
 
 
 @dataclass(frozen=True)

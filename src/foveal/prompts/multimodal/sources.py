@@ -14,6 +14,7 @@ from foveal.media.images import is_array, to_array
 from foveal.media.tensors import read_tensor
 from foveal.media.urls import decode_base64, read_data_url
 from foveal.media.videos import has_metadata
+from foveal.prompts.messages import CONTENT_KEYS
 from foveal.utils import checks
 from foveal.utils.arrays import Array
 
@@ -53,7 +54,7 @@ def prompt_sources(multi_modal_data: object, multi_modal_uuids: object) -> Sourc
 
 def chat_source(kind: str, part: Mapping[str, Any]) -> Source:
     uuid = _uuid(part.get("uuid"))
-    value = part.get("image_url" if kind == "input_image" else kind, part.get("url"))
+    value = part.get(CONTENT_KEYS.get(kind, kind), part.get("url"))
     if kind == "image_embeds" and value is not None:
         entries = value if isinstance(value, Mapping) else {"image_embeds": value}
         return replace(_embeddings({k: _decoded(v) for k, v in entries.items()}), uuid=uuid)
@@ -132,7 +133,7 @@ def _images(data: object) -> list[Source]:
         return _embeddings_by_column(data)
     if is_array(data):
         array = to_array(data)
-        data = list(array) if _are_embeddings(array, 3) or array.ndim == 4 else [array]
+        data = list(array) if _are_embeddings(array) or array.ndim == 4 else [array]
     return [_image(item) for item in (data if isinstance(data, list | tuple) else [data])]
 
 
@@ -142,8 +143,8 @@ def _image(item: object) -> Source:
     return Source(item)
 
 
-def _are_embeddings(array: Array, dimensions: int) -> bool:
-    return array.ndim == dimensions and array.dtype.kind == "f" and array.shape[-1] > 4
+def _are_embeddings(array: Array) -> bool:
+    return array.ndim == 3 and array.dtype.kind == "f" and array.shape[-1] > 4
 
 
 def _embeddings_by_column(data: Mapping[str, Any]) -> list[Source]:
@@ -167,7 +168,7 @@ def _embeddings(entries: dict[str, Any]) -> Source:
     if not is_array(embeddings):
         raise InputError("image_embeds must be an array or a tensor")
     array = to_array(embeddings)
-    if _are_embeddings(array, 3):  # The shape is [view, token, width].
+    if _are_embeddings(array):  # The shape is [view, token, width].
         array = array.reshape(-1, array.shape[2])
     extras = {k: to_array(v).ravel().tolist() if is_array(v) else v for k, v in entries.items()}
     return Source(embeddings=array, extras=extras)

@@ -64,18 +64,13 @@ class TekkenTokenizer(Tokenizer):
             raise InputError(f"mistral-common refuses the conversation: {error}") from error
 
     def apply_chat_template(
-        self,
-        conversation: Sequence[Message],
-        *,
-        tokenize: bool = True,
-        add_generation_prompt: bool = False,
-        chat_template: str | None = None,
-        **variables: Any,
+        self, conversation: Sequence[Message], *, tokenize: bool = True, **variables: Any
     ) -> str | list[int]:
-        if template := chat_template or self.chat_template:
-            variables |= {"add_generation_prompt": add_generation_prompt, "tokenize": tokenize}
-            return super().apply_chat_template(conversation, chat_template=template, **variables)
+        if template := variables.pop("chat_template", None) or self.chat_template:
+            variables["chat_template"] = template
+            return super().apply_chat_template(conversation, tokenize=tokenize, **variables)
         # A user's turn ends in the token that asks for an answer, so there is no prompt to add.
+        variables.pop("add_generation_prompt", None)
         given = checks.mapping("Tekken", variables, ("tools", "continue_final_message"))
         ids = self.encode_chat(conversation, **given)
         return ids if tokenize else self.decode(ids)
