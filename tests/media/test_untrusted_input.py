@@ -41,7 +41,37 @@ def test_a_data_url_gives_its_bytes_however_it_is_spelled(data, kind, parameters
     assert read_data_url(f"data:{kind}{''.join(parameters)},{text}") == data
 
 
+FRAMES = st.lists(st.binary(min_size=1), min_size=1, max_size=4)
+
+
+def listed(frames):
+    return ",".join(base64.b64encode(frame).decode() for frame in frames)
+
+
+@given(FRAMES)
+def test_a_data_url_of_frames_gives_each_frame(frames):
+    assert read_video_url(f"data:video/jpeg;base64,{listed(frames)}", Reach()) == frames
+
+
+@given(FRAMES, st.sampled_from([*';"é\0\ud800', "%G", "%2C", "=A"]), st.data())
+def test_a_data_url_with_a_stray_character_is_refused(frames, stray, data):
+    """A lenient decoder would skip it, and give other bytes than were sent."""
+    text = listed(frames)
+    at = data.draw(st.integers(0, len(text)))
+    with pytest.raises(InputError, match="base64 is invalid"):
+        read_video_url(f"data:video/jpeg;base64,{text[:at]}{stray}{text[at:]}", Reach())
+
+
+@pytest.mark.parametrize("header", ["", "video/mp4", "video/jpeg"])
+def test_a_data_url_that_is_not_in_base64_is_refused(header):
+    with pytest.raises(InputError, match="must be in base64"):
+        read_video_url(f"data:{header},QUFB", Reach())
+
+
 @given(st.sampled_from(["", ";base64,", "video/jpeg;base64,"]), st.text('AQ=,;%2"é \ud800'))
+@example(";base64,", "QQ")  # Random text is nearly always refused, so these test the bound.
+@example(";base64,", "QQQ")
+@example("video/jpeg;base64,", "QQ,QQQQ")
 def test_any_data_url_gives_no_more_than_it_holds_or_is_refused(header, rest):
     with contextlib.suppress(InputError):
         found = read_video_url(f"data:{header}{rest}", Reach())
@@ -92,6 +122,7 @@ def rows_under(state, path):
 
 
 @given(st.sampled_from(list(STATE)), ODD)
+@example("blocksize", 64)  # The sound state, which must not be refused.
 @example("blocksize", 2**63)
 @example("nested_blocksize", 2**63)
 @example("nested_offset", 10**400)
