@@ -52,7 +52,19 @@ def locate(
         return cached
 
     def download(commit: str | None, patterns: list[str]) -> Path:
-        return _download(name, commit, cache_dir, token, patterns)
+        from huggingface_hub import snapshot_download
+
+        try:
+            folder = snapshot_download(
+                name, revision=commit, cache_dir=cache_dir, token=token, allow_patterns=patterns
+            )
+        except Exception as error:  # The client raises its HTTP library's errors beside its own.
+            raise ModelError(
+                f"{name!r} is not a folder, is not in the cache, and could not be downloaded: "
+                f"{_reason(error, commit)}"
+            ) from error
+        gc.collect()  # The client leaves its progress bars open, to redraw over later output.
+        return Path(folder)
 
     def small_files(commit: str | None) -> Path:
         folder = download(commit, SMALL_FILES)
@@ -113,28 +125,6 @@ def _missing_files(snapshot: Path, layout: Layout) -> list[str] | None:
         if any(fnmatchcase(name, p) and name.count("/") == p.count("/") for p in patterns)
         and not (snapshot / name).is_file()
     ]
-
-
-def _download(
-    name: str,
-    revision: str | None,
-    cache_dir: str | None,
-    token: str | bool | None,
-    patterns: list[str],
-) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        folder = snapshot_download(
-            name, revision=revision, cache_dir=cache_dir, token=token, allow_patterns=patterns
-        )
-    except Exception as error:  # The client raises its HTTP library's errors beside its own.
-        reason = _reason(error, revision)
-        raise ModelError(
-            f"{name!r} is not a folder, is not in the cache, and could not be downloaded: {reason}"
-        ) from error
-    gc.collect()  # The client leaves its progress bars open, to redraw over later output.
-    return Path(folder)
 
 
 def _reason(error: Exception, revision: str | None) -> str:

@@ -131,11 +131,8 @@ def _rgb(image: Image.Image, is_ours: bool) -> Image.Image:
     if image.has_transparency_data:
         is_grey = image.mode[0] == "L"
         image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-        image, alpha, is_ours = (
-            image.convert("L" if is_grey else "RGB"),
-            image.getchannel("A"),
-            True,
-        )
+        alpha, is_ours = image.getchannel("A"), True
+        image = image.convert("L" if is_grey else "RGB")
     image = to_srgb(image, info, in_place=is_ours)
     image = image if image.mode == "RGB" else image.convert("RGB")
     if alpha is None:

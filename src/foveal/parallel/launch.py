@@ -63,11 +63,9 @@ def _on_ray(
 ) -> Iterator[tuple[Link, Hardware]]:
     """Ranks are not pinned, as other Ray jobs would use their cores. Each sees only its own GPU."""
     cluster = ray_cluster()
-    own = (
-        Hardware(1, gpu=0)
-        if on_gpus
-        else Hardware(cluster.cores_per_rank(size * replicas, threads))
-    )
+    own = Hardware(1, gpu=0)
+    if not on_gpus:
+        own = Hardware(cluster.cores_per_rank(size * replicas, threads))
     for _ in range(replicas):
         for actor in cluster.place(kind, size, own):
             yield actor, own

@@ -55,14 +55,13 @@ def place(kind: type[Rank], ranks: int, each: Hardware) -> Iterator["Actor"]:
     group = placement_group([needs] * ranks, strategy="PACK")
     with contextlib.ExitStack() as unless_placed:
         unless_placed.callback(remove_placement_group, group)
-        if is_placed := group.wait(PLACEMENT_SECONDS):
-            unless_placed.pop_all()
-    if not is_placed:
-        wanted = f"{each.threads} CPUs" if each.gpu is None else "a GPU and a CPU"
-        raise InputError(
-            f"the Ray cluster did not free {wanted} for each of {ranks} ranks in "
-            f"{PLACEMENT_SECONDS} s. See `ray status`, or ask for fewer ranks or threads"
-        )
+        if not group.wait(PLACEMENT_SECONDS):
+            wanted = f"{each.threads} CPUs" if each.gpu is None else "a GPU and a CPU"
+            raise InputError(
+                f"the Ray cluster did not free {wanted} for each of {ranks} ranks in "
+                f"{PLACEMENT_SECONDS} s. See `ray status`, or ask for fewer ranks or threads"
+            )
+        unless_placed.pop_all()
     for bundle in range(ranks):
         yield Actor(kind, group, bundle, needs)
 

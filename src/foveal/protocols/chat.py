@@ -20,11 +20,11 @@ from foveal.serving.pools import pool_of_chat
 class Chat(Endpoint):
     ID_PREFIX = "chatcmpl"
     OBJECT, CHUNK_OBJECT = "chat.completion", "chat.completion.chunk"
+    body: ChatBody
 
     def __init__(self, served: ServedModel, body: ChatBody, request_id: str | None) -> None:
         super().__init__(served, body, request_id)
         builder = served.client.builder
-        self._asked = body
         self._reasoning = builder.rules.grammars.reasoning
         self._splitters: dict[int, Splitter] = {}
         self._calls, asked = plan_tools(served, body, constraint(body))
@@ -52,7 +52,7 @@ class Chat(Endpoint):
         return {"index": index, "delta": role, "logprobs": None, "finish_reason": None}
 
     def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
-        body, reason, is_first = self._asked, delta.finish_reason, index not in self._splitters
+        body, reason, is_first = self.body, delta.finish_reason, index not in self._splitters
         if is_first:
             thought = self._reasoning.thought(output.prompt_token_ids) if self._reasoning else None
             self._splitters[index] = Splitter(thought or "closed", self._calls)
@@ -78,14 +78,14 @@ class Chat(Endpoint):
         fields: dict[str, Any] = {"prompt_logprobs": None, "prompt_token_ids": None}
         if output.prompt_logprobs is not None:
             fields["prompt_logprobs"] = self.logprobs.for_prompt(output.prompt_logprobs)
-        if self._asked.return_token_ids:
+        if self.body.return_token_ids:
             fields["prompt_token_ids"] = output.prompt_token_ids
         if output.media:
             fields["media"] = [asdict(report) for report in output.media]
         return fields
 
     def _message(self, piece: Piece) -> dict[str, Any]:
-        body = self._asked
+        body = self.body
         reasoning = piece.reasoning if body.include_reasoning else ""
         calls = [call.as_json() for call in piece.calls[: None if body.parallel_tool_calls else 1]]
         message: dict[str, Any] = {}
@@ -108,8 +108,8 @@ class Chat(Endpoint):
 
     def _last_text(self) -> str:
         """Returns what `echo` repeats: the message that the answer continues, if there is one."""
-        last = self._asked.messages[-1]
-        if self._asked.add_generation_prompt and last["role"] != "assistant":
+        last = self.body.messages[-1]
+        if self.body.add_generation_prompt and last["role"] != "assistant":
             return ""
         content = last.get("content") or ""
         if isinstance(content, str):

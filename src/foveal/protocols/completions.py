@@ -18,10 +18,10 @@ DEFAULT_MAX_TOKENS = 16
 class Completions(Endpoint):
     ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
+    body: CompletionBody
 
     def __init__(self, served: ServedModel, body: CompletionBody, request_id: str | None) -> None:
         super().__init__(served, body, request_id)
-        self._asked = body
         self._offsets: dict[int, int] = {}  # The next text offset of each choice that has begun.
         if not body.prompt:
             raise APIError("the prompt is empty", "prompt")
@@ -42,7 +42,7 @@ class Completions(Endpoint):
         self.params = sampling_params(body, served.client.builder, DEFAULT_MAX_TOKENS, **settled)
 
     def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
-        body, is_first = self._asked, index not in self._offsets
+        body, is_first = self.body, index not in self._offsets
         if self._only_echoes:
             delta = CompletionOutput(delta.index, "", [], None, [], "length")
         text, ids = delta.text, delta.token_ids
@@ -75,7 +75,7 @@ class Completions(Endpoint):
 
     def _prepare(self, prompt: str | list[int]) -> Prompt:
         key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"
-        fields = {key: prompt, "cache_salt": self._asked.cache_salt}
+        fields = {key: prompt, "cache_salt": self.body.cache_salt}
         with checks.about("prompt"):
             prompts = self._served.client.prompts
-            return prompts.from_prompt(fields, None, self._asked.tokenization)
+            return prompts.from_prompt(fields, None, self.body.tokenization)

@@ -64,10 +64,8 @@ def translated(fields: dict[str, Any]) -> dict[str, Any]:
     given += [entry for group in groups for entry in fields[group].items()]
     ours: dict[str, Any] = {}
     for name, value in given:
-        own, value = (
-            SYNONYMS.get(name, name),
-            _our_value(name, value) if name in SYNONYMS else value,
-        )
+        own = SYNONYMS.get(name, name)
+        value = _our_value(name, value) if name in SYNONYMS else value
         if value is not None and value not in [ours.setdefault(own, value)]:  # `in` lets NaN match.
             raise APIError(f"{own} is given twice with different values, once as {name}", own)
     if ours.pop("do_sample", True) is False:

@@ -22,9 +22,8 @@ class APIError(Exception):
             return cls(str(error), error.param)
         if isinstance(error, OverloadedError):
             return cls(str(error), status=429)
-        return cls(
-            str(error) if isinstance(error, EngineError) else "an internal error", status=500
-        )
+        message = str(error) if isinstance(error, EngineError) else "an internal error"
+        return cls(message, status=500)
 
     @property
     def body(self) -> dict[str, Any]:

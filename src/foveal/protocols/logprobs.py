@@ -1,6 +1,7 @@
 """Logprobs in the shapes of the two APIs."""
 
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Any
 
 from foveal.outputs import Logprob, Logprobs
@@ -36,17 +37,15 @@ class LogprobWriter:
         self, ids: Sequence[int], rows: Sequence[Logprobs | None], offset: int
     ) -> tuple[dict[str, Any], int]:
         """Returns a completion's `logprobs`, and the text offset of the next token."""
-        names, offsets = [self._name(token) for token in ids], []
-        for name in names:
-            offsets.append(offset)
-            offset += len(name)
+        names = [self._name(token) for token in ids]
+        *offsets, end = accumulate(map(len, names), initial=offset)
         chosen = (row and _floored(row[token]) for token, row in zip(ids, rows, strict=True))
         return {
             "tokens": names,
             "token_logprobs": list(chosen),
             "top_logprobs": [row and self._by_name(row) for row in rows],
             "text_offset": offsets,
-        }, offset
+        }, end
 
     def for_prompt(self, rows: Iterable[Logprobs | None]) -> list[Any]:
         def entry(scored: Logprob) -> dict[str, Any]:

@@ -78,11 +78,9 @@ def _from_format(format_: ResponseFormat) -> dict[str, Any] | None:
     schema = format_.json_schema.schema_ if format_.json_schema else format_.schema_
     if format_.schema_ not in (None, schema):
         raise APIError("response_format has two different schemas", "response_format")
+    if format_.type == "text" and schema:
+        raise APIError("response_format of type text has no use for a schema", "response_format")
     if format_.type == "text":
-        if schema:
-            raise APIError(
-                "response_format of type text has no use for a schema", "response_format"
-            )
         return None
     if format_.type == "json_object" and not schema:
         return {"json_object": True}

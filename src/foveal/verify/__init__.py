@@ -1,6 +1,7 @@
 """Runs a checkpoint in Foveal and then in transformers, and finds where they first differ."""
 
 import gc
+import importlib.util
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -8,11 +9,16 @@ from PIL import Image
 
 from foveal.errors import InputError
 from foveal.options import EngineOptions
+from foveal.utils.extras import needs_extra
 from foveal.verify import compare
 from foveal.verify.compare import Finding
-from foveal.verify.extra import require_packages
 from foveal.verify.ours import choose_dtype, run_foveal
 from foveal.worker.loading import locate_model
+
+
+def require_packages(*names: str) -> None:
+    if not all(map(importlib.util.find_spec, names)):
+        raise InputError(needs_extra("foveal verify", "verify"))
 
 
 def verify(

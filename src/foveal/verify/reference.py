@@ -17,7 +17,7 @@ from foveal.hub.settings import Settings
 from foveal.options import EngineOptions
 from foveal.prompts.template import template_text
 from foveal.utils.arrays import Floats
-from foveal.verify.extra import require_packages
+from foveal.verify import require_packages
 from foveal.verify.ours import Trace, conversation
 
 library: Any = transformers  # Its classes are looked up by name, and few of them have types.

@@ -68,19 +68,15 @@ def _scale(points: tuple[float, float], dpi: int) -> float:
 
 def _missing_font(page: Any, pdfium: Any) -> str | None:
     """Names a missing font whose letters PDFium would leave blank. Their boxes have no area."""
-    text, unseen = (
-        page.get_textpage(),
-        (pdfium.FPDF_TEXTRENDERMODE_INVISIBLE, pdfium.FPDF_TEXTRENDERMODE_CLIP),
-    )
+    text = page.get_textpage()
+    unseen = pdfium.FPDF_TEXTRENDERMODE_INVISIBLE, pdfium.FPDF_TEXTRENDERMODE_CLIP
     for index in range(text.count_chars()):
         left, bottom, right, top = text.get_charbox(index)
         thickness, length = sorted((right - left, top - bottom))
         if thickness > length / 100:
             continue
-        code, run = (
-            pdfium.FPDFText_GetUnicode(text, index),
-            pdfium.FPDFText_GetTextObject(text, index),
-        )
+        code = pdfium.FPDFText_GetUnicode(text, index)
+        run = pdfium.FPDFText_GetTextObject(text, index)
         is_letter = code <= sys.maxunicode and chr(code).isalnum()
         if not (run and is_letter) or pdfium.FPDFTextObj_GetTextRenderMode(run) in unseen:
             continue

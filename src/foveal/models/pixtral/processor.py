@@ -16,6 +16,8 @@ from foveal.models.processor import Item, Placeholder, Processor, read_extras, r
 from foveal.utils import checks
 from foveal.utils.arrays import Array, Floats
 
+ROW_TOKENS = {"image_break_token": "[IMG_BREAK]", "image_end_token": "[IMG_END]"}
+
 
 class PixtralProcessor(Processor):
     """Resizes as mistral-common does if the tokenizer is Tekken, and else as transformers does."""
@@ -24,10 +26,7 @@ class PixtralProcessor(Processor):
         self._slot = files.token("image_token_index", "image_token_id", default="[IMG]")
         self._break, self._end = (
             files.token(f"{name}_id", default=files.processor.get(name, usual))
-            for name, usual in (
-                ("image_break_token", "[IMG_BREAK]"),
-                ("image_end_token", "[IMG_END]"),
-            )
+            for name, usual in ROW_TOKENS.items()
         )
         self.placeholders = {"image": Placeholder(self._slot)}
         self._patch, self._max_edge = vision.size("patch_size"), vision.size("image_size")
@@ -58,9 +57,8 @@ class PixtralProcessor(Processor):
     def options(self, overrides: Mapping[str, Any]) -> int:
         """Pixtral's one option is the longest edge, in pixels."""
         given = checks.mapping("mm_processor_kwargs", overrides, ["size"])
-        edge = checks.mapping("size", given.get("size"), ["longest_edge"]).get(
-            "longest_edge", self._edge
-        )
+        size = checks.mapping("size", given.get("size"), ["longest_edge"])
+        edge = size.get("longest_edge", self._edge)
         return checks.integer("size.longest_edge", edge, 2, self._max_edge)
 
     def process(self, image: Image.Image, options: int) -> Item:

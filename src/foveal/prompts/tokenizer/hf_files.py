@@ -138,9 +138,8 @@ def _add_tokens(
     """Adds the numbered tokens in order, then those that are only named. Returns the named ones."""
     usual = {f"{name}_token": text for name, text in CLASS_TOKENS.get(kind, {}).items()}
     entries = usual | dict(config.values)
-    entries["extra_special_tokens"] = entries.get("extra_special_tokens") or entries.get(
-        "additional_special_tokens"
-    )
+    if not entries.get("extra_special_tokens"):
+        entries["extra_special_tokens"] = entries.get("additional_special_tokens")
     if "added_tokens_decoder" in config.values:
         listed = config.section("added_tokens_decoder").values
         numbered = {int(id_): _token(entry) for id_, entry in listed.items()}
