@@ -26,7 +26,8 @@ sanitize: $(DEV)/installed
 	$(DEV_INSTALL) --no-deps --editable . --config-settings=cmake.define.FOVEAL_SANITIZE=ON
 	ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(DEV)/bin/pytest --numprocesses=auto --maxprocesses=4 --capture=sys $(NATIVE_TESTS)
+		$(DEV)/bin/pytest --numprocesses=auto --maxprocesses=4 --capture=sys -m 'not slow' \
+		$(NATIVE_TESTS)
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check

@@ -6,21 +6,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
-import torch
 from hypothesis import settings
 
 from foveal import LLM
 from foveal.backends.native import NativeOps, open_device
-from foveal.backends.torch import TorchOps
 from support.helpers import ISAS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# This makes PyTorch's first calls safely, which transformers as an oracle needs too.
-TorchOps("float32")
 if "PYTEST_XDIST_WORKER" in os.environ:  # The other test processes have the other cores.
-    torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
@@ -42,7 +37,7 @@ def native(request, isa):
     return NativeOps(open_device(2), request.param)
 
 
-# These import transformers only when used, or the workers would wait for pytest to load it first.
+# These import PyTorch and transformers only when a test asks for them.
 @pytest.fixture(scope="session")
 def text_folder(tmp_path_factory):
     from support import checkpoints

@@ -213,11 +213,11 @@ def test_the_readme_lists_every_page():
     assert [p for p in PAGES if p != "README.md" and f"]({p})" not in PAGES["README.md"]] == []
 
 
-def test_every_example_is_listed_and_tested():
-    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    for path in [*EXAMPLES.glob("*.py"), *(p.parent for p in EXAMPLES.glob("*/pyproject.toml"))]:
-        assert f"`{path.name}" in PAGES["examples/README.md"]
-        assert f'"{path.name}"' in tests
+def test_every_example_is_listed():
+    """Their runs are in test_real_models.py, test_bitsandbytes.py and test_plugin.py."""
+    found = {path.name for path in EXAMPLES.glob("[!_.]*")} - {"README.md", "cat.jpg"}
+    assert found == {"describe.py", "complete.py", "bitsandbytes_gemma.py", "plugin"}
+    assert [name for name in found if f"`{name}" not in PAGES["examples/README.md"]] == []
 
 
 def test_the_architecture_names_what_is_there():

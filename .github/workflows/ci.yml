@@ -42,6 +42,8 @@ jobs:
       - run: make lint
         if: matrix.lint
       - run: make test ARGS=tests
+      - run: make sanitize
+        if: runner.os == 'Linux'
 
   wheels:
     strategy:

@@ -9,9 +9,9 @@ constexpr float kLog2E = 1.44269504f;
 // Adding this rounds to the nearest integer, and leaves that in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 
-template <std::size_t... Pool>
-FOVEAL_INLINE F32 repeat(float x, std::index_sequence<Pool...>) {
-  return F32{(static_cast<void>(Pool), x)...};
+template <std::size_t... Lane>
+FOVEAL_INLINE F32 repeat(float x, std::index_sequence<Lane...>) {
+  return F32{(static_cast<void>(Lane), x)...};
 }
 
 // This copies and does no arithmetic, because `x` may be the bits of two bf16 values.
@@ -50,9 +50,9 @@ FOVEAL_INLINE void store_up_to(float* to, Index count, F32 x) {
 }
 
 // Lane i of the result is lane i ^ Distance.
-template <Index Distance, std::size_t... Pool>
-FOVEAL_INLINE F32 exchange(F32 x, std::index_sequence<Pool...>) {
-  return F32{x[Pool ^ Distance]...};
+template <Index Distance, std::size_t... Lane>
+FOVEAL_INLINE F32 exchange(F32 x, std::index_sequence<Lane...>) {
+  return F32{x[Lane ^ Distance]...};
 }
 
 template <Index Distance = kLanes / 2>

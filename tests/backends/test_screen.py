@@ -1,5 +1,7 @@
 """The 8-bit copy of the head never changes a greedy token."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from foveal import LLM
 from foveal.backends.native import NativeOps, open_device
 from foveal.backends.native.ops import Screening
 from support import checkpoints
+from support.engines import count_screens
 from support.helpers import InMemory, answer, greedy, token_ids
 
 
@@ -65,18 +68,22 @@ GEMMA = {"architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2"}
     ids=["plain", "two ranks", "ties at the cap"],
 )
 def test_greedy_answers_are_those_of_the_whole_head(tmp_path, monkeypatch, changes, options):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))  # For the ranks.
     folder = checkpoints.save_llama(tmp_path, hidden_size=96, **changes)
-    calls, linear = [], Screening.linear
-    monkeypatch.setattr(Screening, "linear", lambda *x: calls.append(1) or linear(*x))
     prompts = [token_ids(9, seed) for seed in range(3)]
     params = [greedy(90), greedy(60), greedy(30, logit_bias={70: 3}, repetition_penalty=1.5)]
 
-    def answers(**more):
-        return [
-            *map(answer, LLM(folder, **options, **more).generate(prompts, params, use_tqdm=False))
-        ]
+    def run(**more):
+        llm = LLM(folder, **options, **more)
+        ranks = llm._client.engines[0].executor
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        screens = ranks.call_all(count_screens)
+        return [*map(answer, outputs)], screens
 
-    expected = answers(screened_head=False)
-    assert not calls
-    assert answers() == expected
-    assert options or len(calls) == 60  # From when the biased one has ended.
+    calls, linear = [], Screening.linear
+    monkeypatch.setattr(Screening, "linear", lambda *x: calls.append(1) or linear(*x))
+    ranks = options.get("tensor_parallel_size", 1)
+    expected, screens = run(screened_head=False)
+    assert (screens, calls) == ([0] * ranks, [])
+    assert run() == (expected, [1] * ranks)
+    assert len(calls) == (60 if ranks == 1 else 0)  # From when the biased one has ended.

@@ -103,7 +103,7 @@ def test_vllm_s_old_command_runs_without_torch(server, text_folder):
         f"--port {server.server_port}"
     )
     script = (
-        "import sys; sys.modules.update(torch=None, transformers=None, aiohttp=None);"
+        "import sys; sys.modules.update(torch=None, transformers=None);"
         "from foveal.cli import main; sys.exit(main())"
     )
     done = subprocess.run(

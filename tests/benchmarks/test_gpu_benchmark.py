@@ -1,5 +1,7 @@
 """The GPU benchmark's own logic, on the CPU and at a small size."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import on_gpu
@@ -8,10 +10,24 @@ from support.checkpoints import SIZES
 
 @pytest.mark.parametrize("name", ["llava-1.5", "qwen2.5-vl"])
 @pytest.mark.parametrize("engine", ["Foveal-NF4", "transformers"])
-def test_each_engine_does_every_workload(family, name, engine):
+def test_each_engine_does_every_workload(family, name, engine, monkeypatch):
+    """On a clock that gives each prompt token 1 s, each answer token 10 s, and a photo 500 s."""
+    now, made = [0], on_gpu.ENGINES[engine](family(name).folder, "cpu")
+
+    def complete(prompts, tokens):
+        count = made.complete(prompts, tokens)
+        now[0] += sum(map(len, prompts)) + 10 * count
+        return count
+
+    def look(image):
+        made.look(image)
+        now[0] += 500 * (image.size == (60, 40))
+
+    timed = SimpleNamespace(complete=complete, look=look)
+    monkeypatch.setitem(on_gpu.ENGINES, engine, lambda *_: timed)
+    monkeypatch.setattr(on_gpu, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     sizes = on_gpu.Sizes(prompt=8, answer=2, batch=2, photo=(60, 40), rounds=1)
-    figures = on_gpu.measure(engine, family(name).folder, "cpu", sizes)
-    assert min(figures.first_token, figures.photo, figures.batch_rate) > 0
+    assert on_gpu.measure(engine, None, "cpu", sizes) == (18, 10, 500, 4 / 48)
 
 
 @pytest.mark.parametrize("name", ["llava-1.5", "qwen2.5-vl"])

@@ -11,12 +11,12 @@ import pytest
 
 from foveal.backends.cuda import kernels
 from support.environment import ON_GPU
-from support.helpers import slow
 
 SMALLEST_SHARED_MEMORY = 99 << 10  # That a block may have at compute capability 8.6 or 8.9.
 
 
-@pytest.mark.parametrize("capability", [slow("80"), "90"])
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", ["80", "90"])
 def test_every_kernel_compiles_in_every_precision(capability, tmp_path):
     # This process may have Triton's interpreter in the place of its compiler.
     done = subprocess.run(

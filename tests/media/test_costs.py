@@ -112,7 +112,9 @@ class Totals(ctypes.Structure):
 
 totals = ctypes.CDLL(None).mallinfo2
 totals.restype = Totals
-llm = foveal.AsyncLLM(sys.argv[1])
+from PIL import Image
+prompt = {"prompt": "<image>", "multi_modal_data": {"image": Image.new("RGB", (9, 9))}}
+foveal.LLM(sys.argv[1]).generate(prompt, use_tqdm=False)
 bytearray(30 << 20)  # By default, freeing this sends every smaller block to an arena.
 before, block = totals().mapped, bytearray(16 << 20)
 print(totals().mapped - before)
@@ -120,5 +122,5 @@ print(totals().mapped - before)
 
 
 @pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="it is about glibc")
-def test_a_block_of_pixels_is_mapped_on_its_own_so_that_freeing_returns_it(text_folder):
-    assert int(subprocess.check_output([sys.executable, "-c", MAPPED, text_folder])) >= 16 << 20
+def test_a_block_of_pixels_is_mapped_on_its_own_so_that_freeing_returns_it(vision_folder):
+    assert int(subprocess.check_output([sys.executable, "-c", MAPPED, vision_folder])) >= 16 << 20

@@ -77,7 +77,7 @@ def test_a_mirrored_image_fails_that_comparison(family, name):
     assert errors[-1].max() > 100 * 1e-4
 
 
-@every_family
+@pytest.mark.parametrize("name", families.TIERED)
 @backends
 def test_bfloat16_is_no_further_off_than_the_reference_s_own(family, name, backend):
     errors, inputs, output, exact = error_against_reference(
@@ -90,7 +90,8 @@ def test_bfloat16_is_no_further_off_than_the_reference_s_own(family, name, backe
 @pytest.mark.parametrize(
     ("name", "in_flight"),
     # No quantized checkpoint is in Mistral's layout.
-    [(name, False) for name in families.ALL if name != "pixtral-mistral"]
+    [(name, False) for name in families.QUICK]
+    + [slow(n, False) for n in families.ALL if n not in (*families.QUICK, "pixtral-mistral")]
     + [slow(name, True) for name in families.ALL],
 )
 def test_quantized_weights_match_the_reference_on_their_decoded_values(

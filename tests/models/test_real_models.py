@@ -30,8 +30,7 @@ STORY = (
 ANSWER = "In this image we can see a cat with green eyes. The background is blurred."
 # The portable kernels would take minutes on these models. The small checkpoints cover them.
 FAST_ISAS = [isa for isa in ISAS if isa != "portable"] or ["portable"]
-RUNS = [(LM, isa) for isa in FAST_ISAS]
-RUNS += [(VLM, FAST_ISAS[0]), *(slow(VLM, isa) for isa in FAST_ISAS[1:])]
+RUNS = [(model, isa) for model in (LM, VLM) for isa in FAST_ISAS]
 
 their_processor = functools.cache(transformers.AutoProcessor.from_pretrained)
 
@@ -85,6 +84,7 @@ def mean_errors(model, **options):
     return errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "fast_isa"), RUNS)
 def test_the_default_is_no_further_off_than_transformers_in_bf16(model, fast_isa, monkeypatch):
     monkeypatch.setenv("FOVEAL_ISA", fast_isa)
@@ -92,7 +92,7 @@ def test_the_default_is_no_further_off_than_transformers_in_bf16(model, fast_isa
     assert ours <= theirs
 
 
-@pytest.mark.parametrize("model", [LM, VLM])
+@pytest.mark.parametrize("model", [LM, slow(VLM)])
 def test_float32_matches_transformers(model):
     assert mean_errors(model, dtype="float32")[0] < 1e-4
 
@@ -116,6 +116,7 @@ def test_photos_get_transformers_token_ids_and_pixels():
         np.testing.assert_allclose(pixels, expected.pixel_values[0], 0, 1e-6, err_msg=str(size))
 
 
+@pytest.mark.slow
 def test_smolvlm_in_nf4_still_sees_the_cat():
     llm = LLM(VLM, quantization="bitsandbytes", max_image_tokens=100)
     messages = user(PHOTO, "Describe this photo in one sentence.")
@@ -141,6 +142,7 @@ def test_greedy_text_is_transformers_text():
     assert choice.text == transformers.AutoTokenizer.from_pretrained(LM).decode(ids)
 
 
+@pytest.mark.slow
 def test_real_weights_give_the_same_bits_under_pressure():
     prompts, params = [STORY * 6, STORY, AWKWARD_TEXTS[0]], greedy(24, logprobs=5)
     calm = LLM(LM, num_threads=1, enable_prefix_caching=False)

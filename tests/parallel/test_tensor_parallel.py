@@ -67,7 +67,7 @@ def assert_same_bits_in_any_batch(llm, name):
 
 
 @pytest.mark.parametrize("quantization", [None, slow("bitsandbytes")])
-@pytest.mark.parametrize("name", families.ALL)
+@pytest.mark.parametrize("name", families.TIERED)
 def test_two_ranks_are_within_the_noise_of_one(family, name, quantization):
     def load(**options):
         return LLM(family(name).folder, max_logprobs=-1, quantization=quantization, **options)

@@ -15,7 +15,7 @@ import pytest
 
 from foveal.cli import main, serve
 from foveal.cli.flags import engine_options, respelled
-from support.helpers import picture, user
+from support.helpers import picture, slow, user
 from support.servers import image_part, running_server, said, wait_until
 
 # A step goes on only while the file of the first argument is absent, and takes 5 ms at least.
@@ -180,7 +180,7 @@ def test_a_stream_that_waits_gets_comments(vision_folder, tmp_path, monkeypatch)
         assert "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("signals", [1, 2])
+@pytest.mark.parametrize("signals", [slow(1), 2])
 def test_no_client_keeps_a_server_that_was_told_to_stop(
     vision_folder, tmp_path, monkeypatch, signals
 ):
@@ -214,9 +214,9 @@ def test_no_image_waits_behind_slow_urls(vision_folder, monkeypatch):
         flags = ["--allowed-media-domains", "127.0.0.1"]
         server = stack.enter_context(running_server(vision_folder, *flags))
         silent = stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=256))
-        slow = {"messages": user({"image_url": f"http://127.0.0.1:{silent.getsockname()[1]}/"})}
+        stalled = {"messages": user({"image_url": f"http://127.0.0.1:{silent.getsockname()[1]}/"})}
         for _ in range(200):
-            stack.enter_context(send(server, slow, "/v1/chat/completions"))
+            stack.enter_context(send(server, stalled, "/v1/chat/completions"))
         wait_until(lambda: load(server) == 200)
         body = {"messages": user(image_part(picture())), "max_tokens": 1}
         with send(server, body, "/v1/chat/completions") as quick:

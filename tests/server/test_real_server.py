@@ -23,6 +23,7 @@ def client():
         yield server.client
 
 
+@pytest.mark.slow
 def test_two_ranks_see_the_cat():
     flags = ["-tp", 2, "--trust-remote-code", "--mm_encoder_tp_mode", "data"]
     with running_server(VLM, *flags, "--max-image-tokens", 200) as server:
@@ -71,6 +72,7 @@ def test_the_client_parses_a_pydantic_model(client):
     assert reply.choices[0].message.parsed.capital == "Paris"
 
 
+@pytest.mark.slow
 def test_a_photo_over_http_is_llm_s_photo():
     photo, question = Image.open(EXAMPLES / "cat.jpg"), "What animal is this?"
     params = greedy(12, ignore_eos=False, logprobs=0)

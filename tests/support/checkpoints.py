@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
+from foveal.backends.torch import TorchOps
 from support.random_checkpoint import (
     SHARD_BYTES,
     byte_level_tokenizer,
@@ -16,6 +17,8 @@ from support.random_checkpoint import (
     save_weights,
     write_json,
 )
+
+TorchOps("float32")  # This makes PyTorch's first calls safely, which the oracles need too.
 
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 IMAGE_SPECIAL = [

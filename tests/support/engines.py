@@ -61,3 +61,9 @@ def force_preemption(llm, blocks):
 
     settled(llm).observer.step = starve
     return scheduler
+
+
+def count_screens(worker):
+    """Runs on a rank, and tells how many of its heads have an 8-bit copy."""
+    screens = getattr(worker._runner._screening, "_screens", {})
+    return sum(screen is not None for screen in screens.values())

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from foveal import SamplingParams
@@ -84,6 +83,8 @@ def all_logprobs(output):
 
 def reference_logprobs(model, output, **inputs):
     """What a transformers model gives at the same positions, when fed the same tokens."""
+    import torch
+
     ids = torch.tensor([output.prompt_token_ids + output.outputs[0].token_ids[:-1]])
     with torch.no_grad():
         return model(input_ids=ids, **inputs).logits[0].float().log_softmax(-1).numpy()

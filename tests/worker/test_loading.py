@@ -257,6 +257,7 @@ def hub(request, family, tmp_path, monkeypatch):
     return hub
 
 
+@pytest.mark.slow
 def test_a_cached_model_needs_no_network_and_a_partial_one_is_completed(hub, tmp_path):
     checkpoints.copy_with(hub.source, hub.source, generation_config={}, special_tokens_map={})
     (hub.source / "additional_chat_templates").mkdir()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from support import checkpoints
 from support.families import llava, minicpmv, pixtral, qwen2_5_vl, text
 from support.families.reference import TransformersReference
+from support.helpers import slow
 
 
 class Family(NamedTuple):
@@ -29,3 +30,6 @@ VISION = {
     },
 }
 ALL = TEXT | VISION
+# `make test` runs its costliest comparisons on these alone, and CI on every family.
+QUICK = ("gemma2", "qwen3", "idefics3", "qwen2.5-vl")
+TIERED = [name if name in QUICK else slow(name) for name in ALL]
