@@ -15,6 +15,7 @@ from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 from foveal.serving.client import EngineClient, Submission
+from foveal.serving.coroutines import running
 from foveal.serving.pools import Pool, pool_of_chat, pool_of_prompt
 from foveal.utils import checks
 
@@ -103,7 +104,7 @@ class AsyncLLM:
             params = SamplingParams(**self._builder.sampling_defaults)
         name = uuid.uuid4().hex if request_id is None else checks.string("request_id", request_id)
         submission = Submission(name, prepare, self._builder.rules.checked(params), priority, pool)
-        async with self._client.start([submission]) as outputs:
+        async with running(self._client, [submission]) as outputs:
             async for output in outputs:
                 yield output
 

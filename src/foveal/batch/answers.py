@@ -73,7 +73,7 @@ class Answerer:
             for item in items:
                 yield from self._start(item, stream)
                 # Only one event is taken, or a slow reader would empty the window before a refill.
-                if not stream.inbox.is_empty:
+                if not stream.events.empty():
                     yield from self._take(stream)
                 while len(self._running) >= window or self._held > MAX_HELD_BYTES:
                     yield from self._take(stream)

@@ -1,6 +1,7 @@
 """HTTP/1.1 over asyncio's streams, with as many connections as there are requests in flight.
 
-The libraries that offer this are either slow with thousands of streams, or needed by nothing else.
+aiohttp would be installed for this alone, and httpx takes 2.5 times the processor time for a chunk,
+which would cap the rate that can be measured.
 """
 
 import asyncio

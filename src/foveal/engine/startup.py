@@ -89,30 +89,14 @@ def start(options: EngineOptions) -> list[Parts]:
         prompts = PromptProcessor(tokenizer, media, size, length)
     cap = max_tokens_cap(options, sampling_defaults)
     builder = RequestBuilder(prompts, rules, sampling_defaults, cap, options.seed)
-    capacity = Capacity(
-        tokens,
-        sequences,
-        blocks,
-        embeddings,
-        options.enable_prefix_caching,
-        draft_rows,
-        fitting.windows,
-    )
+    caches, windows = options.enable_prefix_caching, fitting.windows
+    capacity = Capacity(tokens, sequences, blocks, embeddings, caches, draft_rows, windows)
     ranks = options.tensor_parallel_size
     towers = ranks if options.mm_encoder_tp_mode == "data" else 1
     views = partial(ViewDispatcher, towers=towers, pauses_views=fitting.pauses_views)
     # The tower gets as much of a step as the decoder does.
     budgets = tokens * model.flops_per_token / ranks, SLICE_FLOPS_PER_THREAD * model.threads
-    return [
-        Parts(
-            builder,
-            capacity,
-            executor,
-            views(executor) if media else None,
-            *budgets,
-        )
-        for executor in executors
-    ]
+    return [Parts(builder, capacity, e, views(e) if media else None, *budgets) for e in executors]
 
 
 def _loading_orders(options: EngineOptions, folder: Path, config: Settings) -> tuple[Any, ...]:
@@ -157,9 +141,8 @@ def _media_needs(media: PromptMedia, model: ModelInfo) -> tuple[MediaNeeds | Non
         (Outline.of(max(item.views, key=lambda view: view.pixels.size)), item.nbytes)
         for item, _ in items
     ]
-    return MediaNeeds(
-        largest, media.loader.cache.capacity, embeddings * embedding_bytes
-    ), embeddings
+    needs = MediaNeeds(largest, media.loader.cache.capacity, embeddings * embedding_bytes)
+    return needs, embeddings
 
 
 def _max_length(options: EngineOptions, model: ModelInfo) -> int:

@@ -90,7 +90,8 @@ class Request:
         self._metrics.scheduled_ts = self._metrics.scheduled_ts or time.monotonic()
         sequence = choice.sequence
         start, end = sequence.num_computed, sequence.num_computed + count
-        tables = [table[: blocks_for(end + len(drafts))] for table in sequence.tables]
+        blocks = blocks_for(end + len(drafts))
+        tables = [table[:blocks] for table in sequence.tables]
         chunk = Chunk(sequence.token_ids[start:end] + drafts, start, tables)
         if self.prompt.positions:
             chunk.positions = self.prompt.positions[start : end + len(drafts)]

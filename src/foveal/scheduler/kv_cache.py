@@ -4,6 +4,7 @@ Layers with the same window form groups of equal size, so that one pool of block
 A sequence has a table for each group, and a window's table gives up the blocks that fall behind it.
 """
 
+from array import array
 from collections.abc import Sequence as Items
 
 from foveal.backends.ops import BLOCK_TOKENS, NULL_BLOCK
@@ -45,7 +46,7 @@ class KVCacheManager:
             if (end := (end - 1) // BLOCK_TOKENS * BLOCK_TOKENS) <= sequence.num_computed:
                 return sequence.num_computed
         for table, count in zip(sequence.tables, missing, strict=True):
-            table += [self.pool.allocate() for _ in range(count)]
+            table.extend(self.pool.allocate() for _ in range(count))
         return end
 
     def publish(self, sequence: Sequence, start: int, end: int) -> None:
@@ -83,20 +84,20 @@ class KVCacheManager:
             shared = [self.pool.share((sequence.block_hash(i), group)) for i in range(first, end)]
             for own in table[start:end]:
                 self.pool.release(own)
-            table[start:end] = [NULL_BLOCK] * (first - start) + shared
+            table[start:end] = array("i", [NULL_BLOCK] * (first - start) + shared)
 
     def slide(self, sequence: Sequence) -> None:
         """Frees the blocks that no later token can see. They stay in the prefix cache."""
         for window, table in zip(self.windows, sequence.tables, strict=True):
-            if window:
-                self._free_before(table, max(0, sequence.num_computed + 1 - window) // BLOCK_TOKENS)
+            if 0 < window <= sequence.num_computed:
+                self._free_before(table, (sequence.num_computed + 1 - window) // BLOCK_TOKENS)
 
     def release(self, sequence: Sequence) -> None:
         for table in sequence.tables:
             self._free_before(table, len(table))
-        sequence.tables = [[] for _ in self.windows]
+            del table[:]
 
-    def _free_before(self, table: list[int], end: int) -> None:
+    def _free_before(self, table: "array[int]", end: int) -> None:
         """Goes back to front, so that a cached prefix is evicted from its end."""
         while (end := end - 1) >= 0 and table[end] != NULL_BLOCK:
             self.pool.release(table[end])

@@ -1,6 +1,7 @@
 """Chooses the tokens of each step. It works on integers, and knows no tensors."""
 
 import bisect
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -47,7 +48,7 @@ class Scheduler:
         self.restart([])
 
     def add(self, sequence: Sequence) -> None:
-        sequence.tables = [[] for _ in self.capacity.windows]
+        sequence.tables = [array("i") for _ in self.capacity.windows]
         bisect.insort(self.waiting, sequence, key=BY_ORDER)
 
     def remove(self, sequence: Sequence) -> None:

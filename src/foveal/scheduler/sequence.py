@@ -32,7 +32,7 @@ class Sequence:
 
     num_computed: int = 0  # Tokens whose keys and values are in its blocks.
     num_cached: int = 0  # Those of them that came from the prefix cache.
-    tables: list[list[int]] = field(default_factory=list)  # Its blocks, for each group of layers.
+    tables: list["array[int]"] = field(default_factory=list)  # Its blocks, by group of layers.
     pinned: set[MediaRange] = field(default_factory=set)
     _hashes: list[bytes] = field(default_factory=list)
 

@@ -32,6 +32,7 @@ from foveal.server.transport import (
     read_body,
     to_json_in_pieces,
 )
+from foveal.serving import coroutines
 from foveal.serving.pools import Pool, pool_of_chat, pool_of_text
 
 logger = logging.getLogger("foveal")
@@ -75,7 +76,9 @@ def _add_model_routes(app: FastAPI, served: ServedModel, flags: ServerOptions) -
 
     def aside(pool: Pool, work: Any) -> Response:
         async def reply(writer: ResponseWriter) -> None:
-            await writer.reply(await served.client.aside(pool, lambda: to_json_in_pieces(work())))
+            await writer.reply(
+                await coroutines.aside(served.client, pool, lambda: to_json_in_pieces(work()))
+            )
 
         return WhileConnected(reply)
 

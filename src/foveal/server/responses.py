@@ -9,7 +9,8 @@ from foveal.errors import InputError
 from foveal.outputs import RequestOutput
 from foveal.protocols.endpoint import Endpoint
 from foveal.server.transport import ResponseWriter, to_json, to_json_in_pieces
-from foveal.serving.client import EngineClient, Stream
+from foveal.serving.client import EngineClient
+from foveal.serving.coroutines import Outputs, running
 
 # A reply with more tokens and logprobs is written on a thread, or every stream would wait for it.
 LARGE_REPLY = 4096
@@ -32,9 +33,9 @@ async def respond(client: EngineClient, endpoint: Endpoint, writer: ResponseWrit
 
 
 @asynccontextmanager
-async def _running(client: EngineClient, endpoint: Endpoint) -> AsyncIterator[Stream]:
+async def _running(client: EngineClient, endpoint: Endpoint) -> AsyncIterator[Outputs]:
     try:
-        async with client.start(endpoint.submissions()) as stream:
+        async with running(client, endpoint.submissions()) as stream:
             yield stream
     except InputError as error:
         raise endpoint.blamed(error) from None

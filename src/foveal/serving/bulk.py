@@ -14,6 +14,8 @@ from foveal.serving.inbox import Failure
 from foveal.serving.pools import MEDIA_POOLS
 from foveal.utils import checks
 
+KEPT_BYTES = 256 << 20  # The pixels that may be kept from checking images ahead of their turn.
+
 
 def run_all(
     client: EngineClient, submissions: Sequence[Submission], count: Callable[[RequestOutput], None]
@@ -36,17 +38,18 @@ def run_all(
     waiting = deque(sorted(submissions, key=lambda submission: submission.priority))
     unchecked = [submission for submission in waiting if submission.pool in MEDIA_POOLS]
     outputs: dict[str, RequestOutput] = {}
+    kept_bytes = 0
     with client.stream() as stream:
         while waiting or stream.unfinished:
             # The rest wait here, for whichever replica is free first.
             room = 2 * client.max_running - len(stream.unfinished)
             for group in _groups([waiting.popleft() for _ in range(min(room, len(waiting)))]):
                 stream.add(group)
-            # Images that must wait are decoded once early, so that a bad one wastes little work.
-            while unchecked and stream.inbox.is_empty and (waiting or client.decode_queue.is_full):
+            # Images that must wait are decoded early too, so that a bad one wastes little work.
+            while unchecked and stream.events.empty() and (waiting or client.decode_queue.is_full):
                 if not (last := unchecked.pop()).is_prepared:
                     with blaming(last.id):
-                        last.prepare()
+                        kept_bytes += _check_media(last, keeps=kept_bytes < KEPT_BYTES)
             event = stream.take()
             if isinstance(event, Failure):
                 if event.is_lost:
@@ -70,6 +73,14 @@ def _check(client: EngineClient, submission: Submission) -> None:
         prompt = submission.prepare()
         submission.prepare, prompt_ids = lambda: prompt, prompt.token_ids
     rules.matcher(params, prompt_ids)
+
+
+def _check_media(submission: Submission, keeps: bool) -> int:
+    """Returns the bytes of the prompt's pixels. Unless they are kept, they are decoded again."""
+    prompt = submission.prepare()
+    if keeps:
+        submission.prepare = lambda: prompt
+    return sum(placeholder.item.nbytes for placeholder in prompt.media)
 
 
 def _groups(submissions: list[Submission]) -> Iterator[list[Submission]]:

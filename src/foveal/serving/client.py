@@ -1,22 +1,20 @@
 """The engines' one client, under `LLM`, `AsyncLLM`, the server, `chat` and `batch`."""
 
-import asyncio
-import contextvars
 import os
+import queue
 import threading
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, closing
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from foveal.engine.engine import open_engines
 from foveal.errors import InputError, OverloadedError
 from foveal.options import EngineOptions
 from foveal.outputs import RequestOutput
-from foveal.prompts.multimodal.decode_queue import CLAIM, Claim, DecodeQueue
+from foveal.prompts.multimodal.decode_queue import Claim, DecodeQueue
 from foveal.prompts.processor import Prompt
 from foveal.requests.request import Arrival
 from foveal.sampling_params import SamplingParams
@@ -24,8 +22,6 @@ from foveal.serving.inbox import Event, Failure, Inbox, deliver, output_of
 from foveal.serving.pools import Pool, Pools
 from foveal.serving.replicas import Replicas
 from foveal.utils import checks
-
-T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -66,22 +62,7 @@ class EngineClient:
 
     def stream(self) -> "closing[Stream]":
         """Returns a stream for a thread to read. Leaving its block frees whatever is left."""
-        return closing(Stream(self, Inbox()))
-
-    @asynccontextmanager
-    async def start(self, submissions: Sequence[Submission]) -> AsyncIterator["Stream"]:
-        """Returns a stream for a coroutine to read, once all the submissions have proved valid."""
-        with closing(Stream(self, Inbox(asyncio.get_running_loop()))) as stream:
-            await asyncio.wrap_future(stream.add(submissions))
-            yield stream
-
-    async def aside(self, pool: Pool, work: Callable[[], T]) -> T:
-        """Runs work that needs no engine, such as tokenizing, within the same bounds."""
-        with closing(Claim(self.decode_queue)) as claim:
-            self.decode_queue.charge(claim, 0)  # It keeps no pixels, so it need not wait for room.
-            return await asyncio.wrap_future(
-                self.pools.submit(pool, partial(_claiming, claim, work))
-            )
+        return closing(Stream(self))
 
     def abort(self, request_id: str) -> None:
         """Ends the request with the finish reason `abort`."""
@@ -153,7 +134,7 @@ class EngineClient:
             requests = []
             for each, arrival in zip(submissions, arrivals, strict=True):
                 if is_live(each):
-                    prompt = _claiming(claim, each.prepare)
+                    prompt = claim.run(each.prepare)
                     requests.append(self.builder.request(each.id, prompt, each.params, arrival))
                     requests[-1].on_first_token = claim.close
             with self._lock:
@@ -172,40 +153,32 @@ class EngineClient:
 class Stream:
     """One reader's requests. Iterating yields their outputs, and raises at the first failure."""
 
-    def __init__(self, client: EngineClient, inbox: Inbox) -> None:
-        self._client, self.inbox = client, inbox
+    def __init__(self, client: EngineClient, inbox: Inbox | None = None) -> None:
+        """With an inbox of its own, the reader passes each event to `noted`, and takes none."""
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self._client, self._inbox = client, inbox or Inbox(self.events.put)
         self.unfinished: set[str] = set()
 
     def add(self, submissions: Sequence[Submission]) -> Future[None]:
         """Returns the future of their preparation, whose error also comes as an event."""
-        prepared = self._client.submit(submissions, self.inbox)
+        prepared = self._client.submit(submissions, self._inbox)
         self.unfinished.update(each.id for each in submissions)
         return prepared
 
     def take(self, timeout: float | None = None) -> Event:
         """Waits for the next event. Raises queue.Empty after the timeout."""
-        return self._noted(self.inbox.get(timeout))
+        return self.noted(self.events.get(timeout=timeout))
 
     def __iter__(self) -> Iterator[RequestOutput]:
         while self.unfinished:
             yield output_of(self.take())
 
-    async def __aiter__(self) -> AsyncIterator[RequestOutput]:
-        while self.unfinished:
-            yield output_of(self._noted(await self.inbox.next()))
-
     def close(self) -> None:
         unfinished, self.unfinished = self.unfinished, set()
         self._client.release(unfinished)
 
-    def _noted(self, event: Event) -> Event:
+    def noted(self, event: Event) -> Event:
         if isinstance(event, Failure) or event.finished:
             self.unfinished.remove(event.request_id)
             self._client.release([event.request_id], has_ended=True)
         return event
-
-
-def _claiming(claim: Claim, work: Callable[[], T]) -> T:
-    context = contextvars.Context()
-    context.run(CLAIM.set, claim)
-    return context.run(work)

@@ -15,7 +15,7 @@ class Chunk:
 
     token_ids: list[int]
     start: int
-    tables: list[list[int]]  # For each group of layers, the blocks up to the chunk's end.
+    tables: Sequence[Sequence[int]]  # For each group of layers, the blocks up to the chunk's end.
     positions: Indices | None = None  # [token, axis], if they are not the tokens' indices.
     embeddings: list[Embedded] = field(default_factory=list)
     # How to draw the token after each of its last few, and how many logprobs to report. There is

@@ -1,5 +1,6 @@
 """A step's inputs, by name: their largest shapes, and their values for some chunks."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from itertools import chain
 
@@ -41,16 +42,18 @@ class StepInputs:
         image_rows: list[int] = []
         kept_rows: list[int] = []
         sampled_rows: list[int] = []
-        rows = blocks = 0
+        rows, block_ids = 0, [array("i") for _ in self.tables]
         for chunk in chunks:
             count = len(chunk.token_ids)
-            sequences.append((rows, count, chunk.start + count, blocks))
+            sequences.append((rows, count, chunk.start + count, len(block_ids[0])))
             for embedded in chunk.embeddings:
                 image_rows += (embedded.rows + rows).tolist()
-            rows, blocks = rows + count, blocks + len(chunk.tables[0])
+            for ids, table in zip(block_ids, chunk.tables, strict=True):
+                ids.extend(table)
+            rows += count
             kept_rows += range(rows - chunk.kept, rows)
             sampled_rows += range(len(kept_rows) - len(chunk.draws), len(kept_rows))
-        tables = np.concatenate([chunk.tables for chunk in chunks], axis=1, dtype=np.int32)
+        tables = np.array(block_ids, np.int32)
         tables[tables == NULL_BLOCK] = self._config.blocks  # The null block follows the pool's.
         return {
             "token_ids": np.fromiter(chain(*(chunk.token_ids for chunk in chunks)), np.int32),

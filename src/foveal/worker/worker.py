@@ -113,9 +113,8 @@ class Worker(Rank):
             return (blocks + layout.null_blocks) * block_bytes
 
         ranks = self.placement.size if self.placement else 1
-        screens = config.screens_head and budget.spend_if_ample(
-            decoder.vocab_size * decoder.width // ranks
-        )
+        head_bytes = decoder.vocab_size * decoder.width // ranks
+        screens = config.screens_head and budget.spend_if_ample(head_bytes)
         # Views that pass each other shrink geometrically, so this bounds their sum.
         pauses = budget.spend_if_ample(view_bytes // (PASSING_RATIO - 1), kv_bytes(config.length))
         size, length = budget.plan_kv(kv_bytes, config.length)
@@ -151,9 +150,7 @@ class Worker(Rank):
                 return ViewProgress(advance.flops)
             self._embeddings.keep_view(*task, advance.embeddings)
             return ViewProgress(advance.flops, len(advance.embeddings))
-        except (
-            Exception
-        ) as error:  # This is returned, since the other ranks' views are not to blame.
+        except Exception as error:  # It is returned, since the other ranks' views are not to blame.
             return ViewProgress(error=portable(error) if self.placement else error)
 
     def gather_views(self, key: str, views: Sequence[Encoded]) -> None:

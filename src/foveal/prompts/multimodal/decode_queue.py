@@ -2,13 +2,16 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from foveal.errors import EngineError
 from foveal.utils import host
+
+T = TypeVar("T")
 
 READ_AHEAD_BYTES = 512 << 20  # Pixels that are decoded, and that the model has not yet read.
 
@@ -81,6 +84,12 @@ class Claim:
     order: tuple[int, int] = (0, 0)  # The request's priority, and the number of its arrival.
     is_released: bool = False
     wake: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Runs work whose decoding goes under this claim."""
+        context = Context()
+        context.run(CLAIM.set, self)
+        return context.run(work)
 
     def close(self) -> None:
         self.queue.release(self)
