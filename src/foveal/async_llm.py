@@ -73,7 +73,7 @@ class AsyncLLM:
         return self._run(prepare, pool_of_chat(messages), sampling_params, request_id, priority)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """Its stream ends with the finish reason `abort`. An unknown id is passed over."""
+        """Ends the request with the finish reason `abort`. An unknown id is passed over."""
         for each in [request_id] if isinstance(request_id, str) else request_id:
             self._client.abort(each)
 

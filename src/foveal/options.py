@@ -50,7 +50,7 @@ JSON_SWITCHES = ("disable_any_whitespace", "disable_additional_properties")
 
 class Speculation(NamedTuple):
     tokens: int
-    shortest: int  # Of the n-grams that are looked up.
+    shortest: int  # The n-grams that are looked up have lengths between these two.
     longest: int
 
 
@@ -157,7 +157,7 @@ class EngineOptions(Options):
 
     @property
     def needs_cpu(self) -> str | None:
-        """Why no GPU can honour these options."""
+        """The reason why no GPU can honour these options, if there is one."""
         asked = {
             "backend='native'": self.backend == "native",
             "num_threads": self.num_threads,

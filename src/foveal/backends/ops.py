@@ -37,7 +37,7 @@ BYTES_PER_VALUE: dict[Precision, int] = {"bfloat16": 2, "float16": 2, "float32":
 
 
 class StoredMatrix(Protocol):
-    """A weight of a checkpoint, read as outputs by everything else."""
+    """A checkpoint's weight. Its first axis is the outputs, and the others are the inputs."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -289,7 +289,7 @@ class Backend(Protocol[T, M]):
         of its row. They may keep a copy of each matrix at one byte a weight."""
 
     def clear_winners(self, logits: T) -> list[int] | None:
-        """Each row's largest, if all of them lead by more than a rising function could blur."""
+        """Returns each row's argmax, or None if any is so close that rounding could change it."""
 
     def sample(self, logits: T, draws: Sequence[Draw]) -> list[int]:
         """A token for each draw's row: -1 if its largest logit is not finite. `logits` is kept."""

@@ -20,7 +20,7 @@ class QuantScheme(NamedTuple):
     rounds_inputs: bool = False  # To signed bytes, with a scale for each INPUT_GROUP of a row.
 
     def blocks(self, inputs: int) -> int:
-        """The scales of one row."""
+        """Counts the scales of one row."""
         return -(-inputs // self.block) + self.straddles
 
     def nbytes(self, outputs: int, inputs: int) -> int:

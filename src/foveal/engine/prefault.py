@@ -30,6 +30,6 @@ class Prefaulter:
         return bool(self._due) and self._bytes_left > 0
 
     def extend(self) -> None:
-        """By one block, so that a request need not wait. Only right after `is_short`."""
+        """Commits one block, so that no request waits long. `is_short` must have said yes."""
         block, self._due = self._due[0], self._due[1:]
         self._bytes_left -= self._commit(block) or MOST_BYTES

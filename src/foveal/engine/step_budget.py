@@ -13,13 +13,13 @@ MIN_PREFILL_TOKENS = 4
 
 class StepBudget:
     def __init__(self) -> None:
-        self._rows = FIRST_ROWS  # What fits in a step.
+        self._rows = FIRST_ROWS  # This many tokens fit in a step.
         self._quickest = math.inf  # About the time that it takes to read the weights.
         self._latest = 0.0
 
     @property
     def tower_seconds(self) -> float:
-        """What the decoder leaves of a step. However slow that is, the tower has a fifth."""
+        """The tower gets the time that the decoder leaves, and at least a fifth of a step."""
         return max(STEP_SECONDS - self._latest, self._latest / 4)
 
     def prefill_tokens(self, running: int) -> int:

@@ -14,7 +14,7 @@ QKV = ("q_proj", "k_proj", "v_proj")
 class Patches(NamedTuple):
     """What every attention layer of a tower needs to know about the view."""
 
-    lengths: Sequence[int]  # Of the runs of patches that see each other.
+    lengths: Sequence[int]  # Each run of this many patches attends only to itself.
     angles: Tensor | None = None
 
 

@@ -27,7 +27,7 @@ class SplitByInputs(Matrix):
 @dataclass(frozen=True)
 class SplitByVocabulary(Matrix):
     own: Matrix
-    shares: Sequence[range]  # Of every rank.
+    shares: Sequence[range]  # Each rank's run of tokens.
 
 
 def sharded(ops: Ops, group: Group | None) -> Ops:

@@ -20,14 +20,12 @@ class Rules:
     speculation: Speculation | None = None
 
     def checked(self, params: SamplingParams) -> SamplingParams:
-        """A private copy, checked again: the caller may have changed fields, or may yet."""
+        """Returns a checked copy, since the caller can change its own fields at any time."""
         if not isinstance(params, SamplingParams):
             raise InputError(f"expected SamplingParams, not {type(params).__name__}")
         params = replace(params)
         if params.logprob_token_ids:
-            params.logprobs = (
-                None  # It would only be their count, which max_logprobs does not bound.
-            )
+            params.logprobs = None  # This would be their count, which max_logprobs does not bound.
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias", "logprob_token_ids"):
             if (largest := max(getattr(params, name) or [0])) >= self.vocab_size:
                 raise InputError(f"{name} has id {largest}, beyond the {self.vocab_size} tokens")
@@ -43,7 +41,7 @@ class Rules:
         return params
 
     def bad_word_ids(self, params: SamplingParams) -> list[list[int]]:
-        """Each word as it is spelled at the start of a text, and after a space."""
+        """Tokenizes each word as it is spelled at the start of a text, and after a space."""
         words = (word.lstrip() or word for word in params.bad_words or ())
         spellings = (self.tokenizer.encode(s + word, False) for word in words for s in ("", " "))
         return [ids for ids in spellings if ids and max(ids) < self.vocab_size]

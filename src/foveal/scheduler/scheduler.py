@@ -32,7 +32,7 @@ class _Refusal(NamedTuple):
     """Why the first waiting sequence was not admitted. Trying again costs its whole length."""
 
     sequence: Sequence
-    blocks: int  # It needs this many free ones,
+    blocks: int  # The sequence needs this many free blocks,
     uncached: int | None  # or fewer once the prefix cache has its block of this index.
 
 
@@ -59,7 +59,7 @@ class Scheduler:
         """The caller must then `complete` the batch, or else `roll_back`."""
         self.kv.unwritten.clear()
         preempted = self._grow_running()
-        self._full_shares: set[bool] = set()  # Of the encoder cache, by `is_small`.
+        self._full_shares: set[bool] = set()  # The encoder cache's shares, by `is_small`.
         batch: Batch = []
         # Every running sequence is owed one token, so a long prefill cannot starve a decode.
         spare = self.capacity.step_tokens - len(self.running)

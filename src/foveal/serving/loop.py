@@ -24,14 +24,14 @@ class EngineLoop:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self.failure: str | None = None  # Why it has stopped.
+        self.failure: str | None = None  # The reason, once the loop has stopped.
         self._is_stalled = False
         self._stopped = threading.Event()
-        self._turns = 0  # Odd during a step.
-        self.sequences = 0  # Of the requests that have not ended.
+        self._turns = 0  # This is odd during a step.
+        self.sequences = 0  # This counts those of the requests that have not ended.
         self._orders: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._inboxes: dict[str, tuple[Inbox, int]] = {}  # With the request's count of sequences.
-        self._lock = threading.Lock()  # For the count, and to queue no request after a failure.
+        self._lock = threading.Lock()  # Under it, no request is queued after a failure.
         self._thread = threading.Thread(target=self._run, name="foveal-engine", daemon=True)
         self._watcher = threading.Thread(target=self._watch, name="foveal-watch", daemon=True)
         self._thread.start()
@@ -39,7 +39,7 @@ class EngineLoop:
 
     @property
     def trouble(self) -> str | None:
-        """Why it should get no request. A stall may pass."""
+        """The reason to send this replica no request, if there is one. A stall may pass."""
         stall = f"no kernel has made progress for {STALL_TICKS * TICK_SECONDS:g} s"
         return self.failure or self.engine.executor.failure or (stall if self._is_stalled else None)
 
@@ -55,13 +55,13 @@ class EngineLoop:
         self.call(partial(self._abort, request_id))
 
     def call(self, order: Callable[[], object]) -> None:
-        """Between two steps."""
+        """Has the engine's thread run `order` between two steps."""
         self._orders.put(order)
 
     def stop(self, reason: str = "the engine has been shut down") -> None:
         with self._lock:
             self.failure = self.failure or reason
-            self._orders.put(bool)  # Wakes it.
+            self._orders.put(bool)  # This order does nothing but wake the thread.
         # Either thread may be the one to free the engine, and a daemon thread that does so while
         # the interpreter ends aborts the process. So both are joined, at the latest on exit.
         if threading.current_thread() in (self._thread, self._watcher):

@@ -44,7 +44,7 @@ class Checkpoint:
                 raise ModelError(f"tensor {name} is quantized, which {what} cannot be")
 
     def plain_tensors(self) -> dict[str, StoredTensor]:
-        """Those that are neither used yet nor quantized."""
+        """Returns the tensors that are neither used yet nor quantized."""
         return {name: t for name, t in self._unused.items() if isinstance(t, StoredTensor)}
 
     def memory_bytes(self, precision: Precision, quantizer: Quantizer | None = None) -> int:

@@ -26,7 +26,7 @@ class Heads(NamedTuple):
 
     @property
     def widths(self) -> tuple[int, int, int]:
-        """Of the queries, the keys and the values."""
+        """The widths of the queries, the keys and the values."""
         return self.query * self.size, self.kv * self.size, self.kv * self.size
 
 
@@ -99,7 +99,7 @@ class Weights:
     def feed_forward(
         self, ups: Sequence[str], down: str, width: int, inner: int, outputs: int, bias: bool
     ) -> tuple[Matrix, Matrix]:
-        """The layer up, which is gated if it has two names, and the layer down."""
+        """Returns the up projection, which is gated if it has two names, and the down one."""
         rank, size = self._place(self.is_decoder)
         own = feature_share(inner, rank, size)
         up = self._stacked([_Layer(name, inner, [own]) for name in ups], width, bias, len(ups) == 2)

@@ -30,7 +30,7 @@ class Chunk:
 
     @property
     def kept(self) -> int:
-        """How many of its last rows to finish. At least one, so that no op is empty."""
+        """The last layer finishes this many final rows: at least one, so that no op is empty."""
         return len(self.token_ids) if self.following_ids else max(1, len(self.draws))
 
     @property
@@ -49,7 +49,7 @@ class TokenScore(NamedTuple):
 
 @dataclass(slots=True)
 class ChunkResult:
-    tokens: list[int] = field(default_factory=list)  # One a draw: -1 if none could be drawn.
+    tokens: list[int] = field(default_factory=list)  # A failed draw gives -1.
     scores: dict[int, TokenScore] = field(default_factory=dict)  # By the number of the draw.
     prompt_scores: list[TokenScore] = field(default_factory=list)
 

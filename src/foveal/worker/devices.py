@@ -53,7 +53,7 @@ def open_gpu_ops(options: EngineOptions, index: int) -> "CudaOps":
     try:
         from foveal.backends.cuda.gpu import Gpu
         from foveal.backends.cuda.ops import CudaOps
-    except ModuleNotFoundError as error:  # On a node of Ray's.
+    except ModuleNotFoundError as error:  # One of Ray's nodes may lack the extra.
         raise InputError(needs_extra("a GPU", "gpu")) from error
     precision = "bfloat16" if options.dtype == "auto" else options.dtype
     return CudaOps(Gpu(index), cast(Precision, precision), options.enforce_eager)

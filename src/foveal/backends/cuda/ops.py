@@ -57,7 +57,7 @@ class CudaOps(TorchOps):
     def __init__(self, gpu: Gpu, precision: Precision, is_eager: bool = False) -> None:
         super().__init__(precision, gpu.device)
         self.gpu, self._is_eager = gpu, is_eager
-        self.flops = 0.0  # Of all that has been launched.
+        self.flops = 0.0  # This counts all the work that has been launched.
         self._waiting: WeakSet[Waiting] = WeakSet()
 
     def tensor(self, values: Array) -> Tensor:
@@ -225,7 +225,7 @@ class CudaOps(TorchOps):
 class CudaDeferred:
     """Launches all its work at once, and does not wait for it."""
 
-    memory_bytes = 0  # It is measured, by a trial run.
+    memory_bytes = 0  # A trial run measures the real figure.
 
     def __init__(self, ops: CudaOps, work: Callable[[], Value]) -> None:
         self._ops, self._work = ops, work

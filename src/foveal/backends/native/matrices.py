@@ -28,7 +28,7 @@ class Segment:
     """Neighbouring parts in one format, which one kernel multiplies."""
 
     weights: Packed
-    bias: Floats | None  # In the order of the panels.
+    bias: Floats | None  # Its values are in the order of the panels.
     outputs: int
     gated: bool
 
@@ -68,7 +68,7 @@ class Packer:
         return Matrix(tuple(segments), inputs, start // 2 if gated else start, gated)
 
     def screen(self, matrix: Matrix) -> _kernels.Screened | None:
-        """None if it is not a plain bf16 matrix of a depth that a screen can have."""
+        """Makes an 8-bit copy of a plain bf16 matrix. Returns None if it cannot have one."""
         panels, depth = matrix.segments[0].weights, matrix.inputs
         is_plain = (
             len(matrix.segments) == 1 and matrix.segments[0].bias is None and not matrix.gated
@@ -91,7 +91,7 @@ class Packer:
             )
         shape = panels, inputs * PANEL
         size = math.prod(shape)
-        plain = memory.view(memory.reserve(2 * size), shape, np.uint16)  # Only until it is slim.
+        plain = memory.view(memory.reserve(2 * size), shape, np.uint16)  # This is temporary.
         units = self._slabs.take((size * 3 // 2,), np.uint8)
         slim, patches = self._device.pack_bf16(self._plain(stacks, plain), inputs, units)
         if patches <= MAX_PATCHED_SHARE * size:
@@ -143,6 +143,6 @@ class Packer:
 
 
 def _in_panels(bias: Floats) -> Floats:
-    """From [stack, output]."""
+    """Reorders a bias from [stack, output] into the order of the panels."""
     padded = np.pad(bias, ((0, 0), (0, -bias.shape[1] % PANEL)))
     return padded.reshape(len(bias), -1, PANEL).swapaxes(0, 1).ravel()

@@ -9,7 +9,7 @@ import numpy as np
 
 from foveal.utils.arrays import Array
 
-PAGE = 4096  # The least that a system has. Nothing here needs the real size.
+PAGE = 4096  # No system has smaller pages, and nothing here needs the real size.
 HUGE_PAGE = 2 << 20
 # One huge photo should not leave gigabytes behind. Its ops dwarf the cost of fresh pages.
 MAX_KEPT_BUFFER = 64 << 20
@@ -71,12 +71,12 @@ class BufferPool:
 
     @property
     def total_bytes(self) -> int:
-        """What its buffers commit. The rest of each is never touched."""
+        """Counts the bytes that its buffers commit. The rest of each is never touched."""
         return sum(self._touched.values())
 
     def take(self, size: int) -> Array:
         rounded = max(PAGE, 1 << (size - 1).bit_length())
-        try:  # In one step, since another thread may be recording.
+        try:  # Popping is atomic, which matters since another thread may be recording.
             buffer = self._free[rounded].pop()
         except IndexError:
             buffer = self._parent.take(rounded) if self._parent else reserve(rounded)

@@ -34,7 +34,7 @@ class NativeOps:
         self.device = device
         self.precision = precision
         self.buffers = memory.BufferPool(parent)
-        self.group: Group | None = None  # Of its collectives, if it has had any.
+        self.group: Group | None = None  # The ranks that its collectives reach, if any.
         self._packer = Packer(device, STORAGE[precision])
 
     def progress(self) -> int:
@@ -357,7 +357,7 @@ class Deferred:
     def __init__(self, recorder: Recorder, function: Callable[[Any], Tensor]) -> None:
         self._recorder = recorder
         self._output = function(recorder)
-        self._partners = recorder.group  # Until they have agreed on where to pause.
+        self._partners = recorder.group  # The ranks that must first agree on where to pause.
         self.memory_bytes = recorder.buffers.total_bytes
 
     @property
@@ -366,7 +366,7 @@ class Deferred:
 
     def advance(self, flops: float) -> float:
         program = self._recorder.program
-        if self._partners:  # One that paused early would leave the others waiting in a collective.
+        if self._partners:  # A rank that paused early would leave the rest in a collective.
             costs = np.array([program.costs], np.float32)
             self._partners.all_reduce(costs)
             program.costs, self._partners = (costs[0] / self._partners.size).tolist(), None
