@@ -13,6 +13,7 @@ nanobind_add_module(_kernels NOMINSIZE
   csrc/runtime/shared_memory_group.cpp
   csrc/formats/quantized_matrix.cpp
   csrc/python/device.cpp
+  csrc/python/mixers.cpp
   csrc/runtime/isa.cpp
   csrc/formats/matrix.cpp
   csrc/runtime/program.cpp

@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <span>
+#include <variant>
 
 #include "formats/matrix.h"
 #include "formats/packed_bf16_matrix.h"
@@ -17,16 +18,45 @@ inline constexpr Index kPartialsBytes = 512 << 10;
 // A bound on a thread's whole scratch, that share included, apart from copies of a row of logits.
 inline constexpr Index kScratchBytes = 2 << 20;
 
-enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kQuickGelu };
+// kClampedSwiglu is gpt-oss's. It caps the gate, and multiplies by the clamped up value plus 1.
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kQuickGelu, kSigmoid, kClampedSwiglu };
+inline constexpr float kSwigluLimit = 7;
+
+// The rows of a product's input. With `picks`, they are those rows of another tensor.
+struct PickedRows {
+  Rows<const float> rows;
+  const std::int32_t* picks = nullptr;
+
+  const float* operator[](Index row) const { return rows[picks ? picks[row] : row]; }
+};
 
 // out = activation(x W + bias) * factor + residual. If gated, the factor is each gate's up value.
 struct Linear {
-  Rows<const float> x;
+  PickedRows x;
   const float* bias;  // One value per packed output, or null.
   Activation activation;
   bool gated;
   Rows<const float> factor;  // May be null, as may the residual.
   Rows<const float> residual;
+  Rows<float> out;
+};
+
+// One projection of one expert.
+struct Expert {
+  std::variant<Matrix, QuantizedMatrix> weights;
+  const float* bias;  // One value per packed output, or null.
+};
+
+// out = residual + the weighted outputs of the gated MLPs that have each row's largest logits.
+struct Experts {
+  Rows<const float> x, logits;
+  Index per_token;
+  bool renormalizes;    // Whether the softmax is over the chosen experts alone.
+  const float* scales;  // A further factor for each expert's weight.
+  Activation activation;
+  std::span<const Expert> ups, downs;
+  Rows<float> inner;           // Working memory, with `per_token` rows for each row.
+  Rows<const float> residual;  // May be null.
   Rows<float> out;
 };
 
@@ -65,11 +95,23 @@ struct SoftCap {
   Rows<float> out;
 };
 
-// Turns channels (i, i + head_dim / 2) of every head. A row of `angles` is cosines, then sines.
-// `out` may be `x`.
+// out = clamp(activation(x) * factor * scale + residual). A factor of one column scales its row.
+struct Elementwise {
+  Rows<const float> x;
+  Activation activation;
+  Rows<const float> factor;  // May be null, as may the residual.
+  float scale;
+  Rows<const float> residual;
+  float low, high;
+  Rows<float> out;
+};
+
+// Turns pairs of channels that lie `distance` apart, from the start of every head. A row of
+// `angles` is cosines, then sines. `out` may be `x`.
 struct Rotary {
   Rows<const float> x;
   Rows<const float> angles;
+  Index head_dim, distance;
   Rows<float> out;
 };
 
@@ -110,6 +152,47 @@ struct Attention : Paging {
   float cap;  // Soft-caps the scaled scores, unless 0.
   bool causal;
   Index window;  // How many keys a query sees, its own included. 0 is all.
+  // For each row, how many later rows of its sequence it sees too. May be null.
+  const std::int32_t* lookahead;
+  const float* sinks;  // For each head, a score that joins the softmax with no value. May be null.
+};
+
+// Where a recurrent layer's states are. A row of `slots` has the state to start from, which counts
+// in a sequence's first row, and where to save the state after that row. Slot 0 saves nothing.
+struct Recurrence {
+  Rows<float> states;
+  Rows<const std::int32_t> slots;
+  std::vector<Range> sequences;  // Their rows.
+
+  const float* source(Index row) const { return states[slots[row][0]]; }
+  float* target(Index row) const { return slots[row][1] ? states[slots[row][1]] : nullptr; }
+};
+
+inline constexpr Index kMaxTaps = 8;
+
+// out = silu(a depthwise convolution of each row with those before it)
+struct CausalConv : Recurrence {
+  Rows<const float> x;
+  Index taps;
+  const float* weight;  // [tap][channel], from the oldest row's.
+  Rows<float> out;
+};
+
+inline constexpr Index kStateColumns = 32;  // A head's values are padded to a multiple of this.
+
+constexpr Index delta_state_size(Index key_dim, Index value_dim) {
+  return key_dim * round_up(value_dim, kStateColumns);
+}
+
+// For each row and value head, with S the head's state:
+//   S *= exp(-rate * softplus(a + dt_bias));  S += k^T sigmoid(b) (v - k S);  out = q S
+struct DeltaRule : Recurrence {
+  Rows<const float> q, k, v, a, b;
+  Index key_dim, value_dim;
+  const float *rates, *dt_bias;
+  Rows<float> out;
+
+  Index heads() const { return a.width; }
 };
 
 // Changes to a row of logits before its draw, in this order. No list repeats an id.
@@ -154,12 +237,16 @@ struct Kernels {
   void (*make_screen)(ThreadPool&, const Matrix&, const Screen&);
   // The outputs that cannot be their row's largest may get an upper bound in place of their value.
   void (*screened_linear)(ThreadPool&, const Linear&, const Matrix&, const Screen&, Range rows);
+  void (*experts)(ThreadPool&, const Experts&, Range rows);
   void (*quantize)(ThreadPool&, const Quantize&);
   void (*norm)(ThreadPool&, const Norm&, Range rows);
+  void (*elementwise)(ThreadPool&, const Elementwise&, Range rows);
   void (*rotary)(ThreadPool&, const Rotary&, Range rows);
   void (*soft_cap)(ThreadPool&, const SoftCap&, Range rows);
   void (*store_kv)(ThreadPool&, const StoreKV&, Range rows);
   void (*attend)(ThreadPool&, const Attention&, Range rows);
+  void (*causal_conv)(ThreadPool&, const CausalConv&);
+  void (*delta_rule)(ThreadPool&, const DeltaRule&);
   // A token is -1 if its row has no finite largest logit.
   void (*sample)(ThreadPool&, std::span<const Draw>, std::int32_t* tokens);
   void (*score)(ThreadPool&, const Score&, Index count);

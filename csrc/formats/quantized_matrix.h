@@ -19,7 +19,7 @@ inline constexpr Index kInputGroup = 128;  // The int8 GEMM rounds this many inp
 struct QuantizedMatrix {
   std::uint8_t* codes = nullptr;  // [panel][unit]
   const float* table = nullptr;   // The values of 4-bit codes. Null for signed 8-bit ones.
-  const float* scales = nullptr;  // [panel][blocks()][16]
+  const void* scales = nullptr;   // [panel][blocks()][16]
   // [panel][16], or null. Where blocks straddle rows, this is how many steps of each `block` use
   // that block's scale. The remaining steps use the next block's.
   const std::int32_t* splits = nullptr;
@@ -29,6 +29,7 @@ struct QuantizedMatrix {
   bool is_bf16 = false;  // Whether values may be rounded to bf16.
   // Whether this is for the int8 GEMM. The codes are then stored plus 128, with one scale a row.
   bool rounds_inputs = false;
+  Index scale_bytes = sizeof(float);  // Or 2, for scales in bf16.
 
   Index unit_bytes() const { return kPanel * (table ? 4 : 8); }
   Index panel_bytes() const { return ceil_div(depth, kUnitSteps) * unit_bytes(); }
@@ -36,8 +37,9 @@ struct QuantizedMatrix {
   const std::uint8_t* unit(Index panel, Index k) const {
     return codes + panel * panel_bytes() + k / kUnitSteps * unit_bytes();
   }
-  const float* scale(Index panel, Index k) const {
-    return scales + (panel * blocks() + k / block) * kPanel;
+  const std::byte* scale(Index panel, Index k) const {
+    return static_cast<const std::byte*>(scales) +
+           (panel * blocks() + k / block) * kPanel * scale_bytes;
   }
 };
 

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/experts.h"
 #include "kernels/int8_linear.h"
 #include "kernels/limits.h"
 #include "kernels/linear.h"
 #include "kernels/packed_bf16_linear.h"
 #include "kernels/quantized_linear.h"
+#include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 #include "kernels/sampling.h"
 #include "kernels/screen.h"
@@ -19,12 +21,16 @@ constexpr Kernels kKernels = {
     .packed_bf16_linear = packed_bf16_linear,
     .make_screen = make_screen,
     .screened_linear = screened_linear,
+    .experts = experts,
     .quantize = quantize,
     .norm = norm,
+    .elementwise = elementwise,
     .rotary = rotary,
     .soft_cap = soft_cap,
     .store_kv = store_kv,
     .attend = attend,
+    .causal_conv = causal_conv,
+    .delta_rule = delta_rule,
     .sample = sample,
     .score = score,
     .multiply_only = multiply_only,

@@ -29,7 +29,8 @@ struct QueryGroup {
   Range visible_keys(Index row) const {
     const Index later_rows = sequence->first_row + sequence->rows - 1 - row;
     const Index end = sequence->length - (op->causal ? later_rows : 0);
-    return {op->window ? std::max<Index>(0, end - op->window) : 0, end};
+    return {op->window ? std::max<Index>(0, end - op->window) : 0,
+            op->lookahead ? end + op->lookahead[row] : end};
   }
   Range partitions() const {
     return {visible_keys(rows.begin).begin / kPartitionKeys,
@@ -216,7 +217,12 @@ inline void write_out(const QueryGroup& group, Partials total) {
   const Index head_dim = group.op->head_dim, heads = group.heads();
   for (Index row = group.rows.begin, q = 0; row < group.rows.end; ++row) {
     for (Index head = 0; head < heads; ++head, ++q) {
-      const float scale = 1 / total.weight(q);
+      float weight = total.weight(q);
+      if (const float* sinks = group.op->sinks) {
+        const float sink = sinks[group.kv_head * heads + head] * kLog2E;
+        weight += std::exp2(sink - total.peak(q) * exponent_scale(*group.op));
+      }
+      const float scale = 1 / weight;
       float* out = group.op->out[row] + group.column(head);
       for (Index i = 0; i < head_dim; i += kLanes) {
         store_up_to(out + i, head_dim - i, load(total.values()[q] + i) * scale);

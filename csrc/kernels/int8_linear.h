@@ -78,18 +78,20 @@ struct Recipe<std::int8_t> {
   static constexpr auto kTiles = tile_table([]<int R, int P>() { return &byte_tile<R, P>; });
 };
 
-inline void int8_linear(ThreadPool& pool, const Linear& op, const QuantizedMatrix& w, Range rows) {
-  for_each_task(pool, op, w.panels, rows, plain_shape(pool, rows), [&](const Task& task) {
-    const auto* codes = reinterpret_cast<const std::int8_t*>(w.codes);
-    multiply_panels<std::int8_t>(op, PlainPanels<std::int8_t>{codes, w.depth, w.panel_bytes()},
-                                 task);
-    const float* scales = w.scale(task.panels.begin, 0);
-    for (Index r = 0; r < task.rows.size(); ++r) {
-      for (Index i = 0; i < task.panels.size() * kPanel; i += kLanes) {
-        store(task.sums[r] + i, load(task.sums[r] + i) * load(scales + i));
-      }
+inline void multiply_int8(const Linear& op, const QuantizedMatrix& w, const Task& task) {
+  const auto* codes = reinterpret_cast<const std::int8_t*>(w.codes);
+  multiply_panels<std::int8_t>(op, PlainPanels<std::int8_t>{codes, w.depth, w.panel_bytes()}, task);
+  const auto* scales = reinterpret_cast<const float*>(w.scale(task.panels.begin, 0));
+  for (Index r = 0; r < task.rows.size(); ++r) {
+    for (Index i = 0; i < task.panels.size() * kPanel; i += kLanes) {
+      store(task.sums[r] + i, load(task.sums[r] + i) * load(scales + i));
     }
-  });
+  }
+}
+
+inline void int8_linear(ThreadPool& pool, const Linear& op, const QuantizedMatrix& w, Range rows) {
+  for_each_task(pool, op, w.panels, rows, plain_shape(pool, rows),
+                [&](const Task& task) { multiply_int8(op, w, task); });
 }
 
 #else

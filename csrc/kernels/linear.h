@@ -30,8 +30,9 @@ void finish_rows(const Linear& op, Rows<float> sums, Range rows, Range panels) {
       F32 y = load(sum + at);
       y = activate<Kind>(bias ? y + load(bias + at) : y);
       if (gated) {
-        const F32 up = load(sum + at + kPanel);
-        y *= bias ? up + load(bias + at + kPanel) : up;
+        F32 up = load(sum + at + kPanel);
+        if (bias) up += load(bias + at + kPanel);
+        y *= Kind == Activation::kClampedSwiglu ? clamp(up, -kSwigluLimit, kSwigluLimit) + 1 : up;
       }
       if (factor) y *= load_up_to(factor + i, outputs.size() - i);
       if (residual) y += load_up_to(residual + i, outputs.size() - i);
@@ -40,10 +41,7 @@ void finish_rows(const Linear& op, Rows<float> sums, Range rows, Range panels) {
   }
 }
 
-// The entries are in the order of the Activation enum.
-constexpr std::array kFinishRows = {
-    finish_rows<Activation::kNone>, finish_rows<Activation::kSilu>, finish_rows<Activation::kGelu>,
-    finish_rows<Activation::kGeluTanh>, finish_rows<Activation::kQuickGelu>};
+constexpr auto kFinishRows = activation_table([]<Activation Kind>() { return &finish_rows<Kind>; });
 
 // One thread's share of a layer: it multiplies these rows by these panels, into `sums`.
 struct Task {

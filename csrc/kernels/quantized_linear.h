@@ -20,9 +20,19 @@ static_assert(kStripDepth % kMaxGroup == 0 && kStripDepth <= kMaxDepth);
 using Input = Operand<bf16>;
 constexpr int kHalfWords = kHalfSteps / kDepthStep<Input>;
 
+// Loads a vector of scales, from the one with this index on.
+FOVEAL_INLINE F32 load_scales(const std::byte* scales, Index index, Index bytes) {
+  if (bytes == sizeof(float)) return load(scales + index * sizeof(float));
+  using Halves = std::uint16_t __attribute__((vector_size(sizeof(F32) / 2)));
+  Halves halves;
+  std::memcpy(&halves, scales + index * sizeof(bf16), sizeof halves);
+  return (F32)(__builtin_convertvector(halves, U32) << 16);
+}
+
 // Where a tile finds its scales: a vector for each of its panels, and each of its groups.
 struct Scales {
-  const float* data;
+  const std::byte* data;
+  Index bytes;
   Index panel_stride;
   Index group;
   Index block;
@@ -30,6 +40,7 @@ struct Scales {
 
   Scales(const QuantizedMatrix& w, Index panel, Index k)
       : data(w.scale(panel, k)),
+        bytes(w.scale_bytes),
         panel_stride(w.blocks() * kPanel),
         group(std::gcd(w.block, kMaxGroup)),
         block(w.block),
@@ -39,14 +50,15 @@ struct Scales {
   template <int R, int V>
   FOVEAL_INLINE void add(const F32 (&sums)[R][V], Rows<float> c) {
     FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
-      const F32 scale = load(data + v / kPanelVectors * panel_stride + v % kPanelVectors * kLanes);
+      const F32 scale =
+          load_scales(data, v / kPanelVectors * panel_stride + v % kPanelVectors * kLanes, bytes);
       FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
         store(c[r] + v * kLanes, fmadd(sums[r][v], scale, load(c[r] + v * kLanes)));
       }
     }
     if ((done += group) == block) {
       done = 0;
-      data += kPanel;
+      data += kPanel * bytes;
     }
   }
 };
@@ -89,7 +101,7 @@ void direct_tile(Rows<const Input> a, const QuantizedMatrix& w, const Codes& sha
       }
     }
     FOVEAL_UNROLL for (int p = 0; p < P; ++p) {
-      __builtin_prefetch(scales.data + (P + p) * scales.panel_stride, 0, 2);
+      __builtin_prefetch(scales.data + (P + p) * scales.panel_stride * scales.bytes, 0, 2);
     }
     scales.add(sums, c);
   }
@@ -156,7 +168,10 @@ template <class A, class Codes>
 void decode_weights(const Codes& codes, const QuantizedMatrix& w, Index panel, Range steps, A* to) {
   for (int v = 0; v < kPanelVectors; ++v) {
     const I32 splits = w.splits ? (I32)load(w.splits + panel * kPanel + v * kLanes) : I32{};
-    const float* scale = w.scale(panel, steps.begin) + v * kLanes;
+    const std::byte* scale = w.scale(panel, steps.begin);
+    const auto scales = [&](Index block) {
+      return load_scales(scale, block * kPanel + v * kLanes, w.scale_bytes);
+    };
     auto done = static_cast<std::int32_t>(steps.begin % w.block);
     const std::uint8_t* unit = w.unit(panel, steps.begin) + v * sizeof(F32);
     for (Index k = 0; k < steps.size(); k += kHalfSteps) {
@@ -167,10 +182,10 @@ void decode_weights(const Codes& codes, const QuantizedMatrix& w, Index panel, R
           b[i] = F32{};
           continue;
         }
-        b[i] *= w.splits ? (done < splits ? load(scale) : load(scale + kPanel)) : load(scale);
+        b[i] *= w.splits ? (done < splits ? scales(0) : scales(1)) : scales(0);
         if (++done == w.block) {
           done = 0;
-          scale += kPanel;
+          scale += kPanel * w.scale_bytes;
         }
       }
       FOVEAL_UNROLL for (int i = 0; i < kHalfSteps; i += kDepthStep<A>) {
@@ -227,8 +242,10 @@ inline Fetch plan_fetch(const QuantizedMatrix& w, Range panels, const Strip<Inpu
   const bool is_last = strip.panels.end == panels.end;
   const Index panel = (is_last ? panels.begin : strip.panels.end) + tile;
   const Index k = is_last ? strip.steps.end : strip.steps.begin;
-  const float* scale = w.scale(panel, k);
-  for (Index i = 0; i * w.block < kStripDepth; ++i) __builtin_prefetch(scale + i * kPanel, 0, 2);
+  const std::byte* scale = w.scale(panel, k);
+  for (Index i = 0; i * w.block < kStripDepth; ++i) {
+    __builtin_prefetch(scale + i * kPanel * w.scale_bytes, 0, 2);
+  }
   return {reinterpret_cast<const char*>(w.unit(panel, k)) - w.unit_bytes(), w.unit_bytes()};
 }
 
@@ -275,11 +292,14 @@ Product choose_product(const QuantizedMatrix& w, Index rows) {
   return rows <= kDirectRows ? multiply_directly<Codes> : multiply_scaled_groups<Codes>;
 }
 
+inline void multiply_quantized(const Linear& op, const QuantizedMatrix& w, const Task& task) {
+  const auto choose = w.table ? choose_product<NibbleCodes> : choose_product<ByteCodes>;
+  std::fill_n(task.sums.data, task.rows.size() * task.sums.stride, 0);
+  choose(w, task.rows.size())(op, w, task);
+}
+
 inline void quantized_linear(ThreadPool& pool, const Linear& op, const QuantizedMatrix& w,
                              Range rows) {
-  const auto choose = w.table ? choose_product<NibbleCodes> : choose_product<ByteCodes>;
-  for_each_task(pool, op, w.panels, rows, kTallTask, [&](const Task& task) {
-    std::fill_n(task.sums.data, task.rows.size() * task.sums.stride, 0);
-    choose(w, task.rows.size())(op, w, task);
-  });
+  for_each_task(pool, op, w.panels, rows, kTallTask,
+                [&](const Task& task) { multiply_quantized(op, w, task); });
 }

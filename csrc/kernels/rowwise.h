@@ -1,4 +1,4 @@
-// Ops that treat each row alone: the norms, the soft-cap and rotary.
+// Ops that treat each row alone: the norms, the soft-cap, elementwise arithmetic and rotary.
 #pragma once
 
 #include "kernels/vector.h"
@@ -51,17 +51,51 @@ inline void soft_cap(ThreadPool& pool, const SoftCap& op, Range rows) {
   });
 }
 
+template <Activation Kind>
+void elementwise_row(const Elementwise& op, Index row) {
+  const bool is_wide = op.factor.width > 1;
+  const float scale = op.factor.width == 1 ? op.factor[row][0] * op.scale : op.scale;
+  for (Index i = 0; i < op.x.width; i += kLanes) {
+    const Index left = op.x.width - i;
+    F32 y = activate<Kind>(load_up_to(op.x[row] + i, left)) * scale;
+    if (is_wide) y *= load_up_to(op.factor[row] + i, left);
+    if (op.residual.data) y += load_up_to(op.residual[row] + i, left);
+    store_up_to(op.out[row] + i, left, clamp(y, op.low, op.high));
+  }
+}
+
+inline void elementwise(ThreadPool& pool, const Elementwise& op, Range rows) {
+  constexpr auto kRows = activation_table([]<Activation Kind>() { return &elementwise_row<Kind>; });
+  const auto run_row = kRows[static_cast<int>(op.activation)];
+  pool.for_each_range(rows, kRowsPerTask, [&](Range range, Scratch&) {
+    for (Index row = range.begin; row < range.end; ++row) run_row(op, row);
+  });
+}
+
 inline void rotary_row(const Rotary& op, Index row) {
-  const Index half = op.angles.width / 2;
-  for (Index i = 0; i < half; i += kLanes) {
-    const Index left = half - i;
-    const F32 cos = load_up_to(op.angles[row] + i, left);
-    const F32 sin = load_up_to(op.angles[row] + half + i, left);
-    for (Index at = i; at < op.x.width; at += 2 * half) {
-      const F32 first = load_up_to(op.x[row] + at, left);
-      const F32 second = load_up_to(op.x[row] + at + half, left);
-      store_up_to(op.out[row] + at, left, first * cos - second * sin);
-      store_up_to(op.out[row] + at + half, left, second * cos + first * sin);
+  const Index pairs = op.angles.width / 2, distance = op.distance;
+  const float *x = op.x[row], *cosines = op.angles[row], *sines = cosines + pairs;
+  float* out = op.out[row];
+  if (2 * pairs < op.head_dim && out != x) std::copy_n(x, op.x.width, out);
+  if (distance == 1) {
+    for (Index head = 0; head < op.x.width; head += op.head_dim) {
+      for (Index i = 0, at = head; i < pairs; ++i, at += 2) {
+        const float first = x[at], second = x[at + 1];
+        out[at] = first * cosines[i] - second * sines[i];
+        out[at + 1] = second * cosines[i] + first * sines[i];
+      }
+    }
+    return;
+  }
+  for (Index run = 0; run < pairs; run += distance) {
+    for (Index i = 0; i < distance; i += kLanes) {
+      const Index left = distance - i;
+      const F32 cos = load_up_to(cosines + run + i, left), sin = load_up_to(sines + run + i, left);
+      for (Index at = 2 * run + i; at < op.x.width; at += op.head_dim) {
+        const F32 first = load_up_to(x + at, left), second = load_up_to(x + at + distance, left);
+        store_up_to(out + at, left, first * cos - second * sin);
+        store_up_to(out + at + distance, left, second * cos + first * sin);
+      }
     }
   }
 }

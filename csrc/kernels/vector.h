@@ -136,10 +136,26 @@ template <Activation Kind>
 FOVEAL_INLINE F32 activate(F32 x) {
   if constexpr (Kind == Activation::kSilu) return times_sigmoid(x, x * -kLog2E);
   if constexpr (Kind == Activation::kQuickGelu) return times_sigmoid(x, x * (-1.702f * kLog2E));
+  if constexpr (Kind == Activation::kSigmoid) return times_sigmoid(splat(1), x * -kLog2E);
+  if constexpr (Kind == Activation::kClampedSwiglu) {
+    return activate<Activation::kQuickGelu>(min(splat(kSwigluLimit), x));
+  }
   if constexpr (Kind == Activation::kGelu) return exact_gelu(x);
   if constexpr (Kind == Activation::kGeluTanh) {
     constexpr float kSlope = -2 * 0.79788456f * kLog2E;  // (1 + tanh y) / 2 is sigmoid(2y).
     return times_sigmoid(x, x * fmadd(x * x, splat(kSlope * 0.044715f), splat(kSlope)));
   }
   return x;
+}
+
+FOVEAL_INLINE F32 clamp(F32 x, float low, float high) {
+  return min(splat(high), max(splat(low), x));
+}
+
+// Builds a table of `pick<Kind>()`, indexed by the activation.
+template <class Pick>
+constexpr auto activation_table(Pick pick) {
+  return [&]<int... Kind>(std::integer_sequence<int, Kind...>) {
+    return std::array{pick.template operator()<Activation{Kind}>()...};
+  }(std::make_integer_sequence<int, static_cast<int>(Activation::kClampedSwiglu) + 1>{});
 }

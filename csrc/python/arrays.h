@@ -8,6 +8,8 @@
 #include <optional>
 #include <stdexcept>
 #include <tuple>
+#include <variant>
+#include <vector>
 
 #include "formats/matrix.h"
 #include "formats/quantized_matrix.h"
@@ -33,6 +35,11 @@ inline void require(bool holds, const char* message) {
 template <class... Traits>
 Index extent(const nb::ndarray<Traits...>& array, std::size_t axis = 0) {
   return static_cast<Index>(array.shape(axis));
+}
+
+template <class A, class B>
+bool same_shape(const A& a, const B& b) {
+  return a.shape(0) == b.shape(0) && a.shape(1) == b.shape(1);
 }
 
 template <class T, class... Traits>
@@ -67,10 +74,11 @@ struct Quantized {
   template <class T>
   using Dense = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
   using Table = std::optional<Array1<const float>>;
+  using Scales = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;  // Of float32 or bf16.
   using Splits = std::optional<Dense<const std::int32_t>>;
 
-  Quantized(Dense<std::uint8_t> codes, Table table, Dense<const float> scales, Splits splits,
-            Index depth, Index block, bool is_bf16, bool rounds_inputs)
+  Quantized(Dense<std::uint8_t> codes, Table table, Scales scales, Splits splits, Index depth,
+            Index block, bool is_bf16, bool rounds_inputs)
       : matrix{codes.data(),
                table ? table->data() : nullptr,
                scales.data(),
@@ -79,7 +87,8 @@ struct Quantized {
                depth,
                block,
                is_bf16,
-               rounds_inputs},
+               rounds_inputs,
+               holds_bf16(scales) ? 2 : 4},
         held(codes, table, scales, splits) {
     const auto holds = [&](const auto& array, Index each) {
       return Index(array.size()) == matrix.panels * each;
@@ -87,12 +96,37 @@ struct Quantized {
     require(depth > 0 && block > 0 && (!table || extent(*table) == kTableSize) &&
                 holds(codes, matrix.panel_bytes()) && holds(scales, matrix.blocks() * kPanel) &&
                 (!splits || holds(*splits, kPanel)) &&
-                (!rounds_inputs || (!table && !splits && block == depth)),
+                (!rounds_inputs || (!table && !splits && block == depth && !holds_bf16(scales))),
             "the codes, their table and their scales do not match");
   }
 
   QuantizedMatrix matrix;
-  std::tuple<Dense<std::uint8_t>, Table, Dense<const float>, Splits> held;
+  std::tuple<Dense<std::uint8_t>, Table, Scales, Splits> held;
+};
+
+// One projection of every expert of a layer, which keeps their arrays alive.
+struct ExpertList {
+  using Entry = std::tuple<std::variant<Quantized, Packed>, std::optional<Array1<const float>>>;
+
+  ExpertList(std::vector<Entry> entries, Index depth, Index panels)
+      : depth(depth), panels(panels), held(std::move(entries)) {
+    for (const auto& [weight, bias] : held) {
+      const auto add = [&, &bias = bias](const auto& matrix) {
+        require(matrix.depth == depth && matrix.panels == panels &&
+                    (!bias || extent(*bias) == panels * kPanel),
+                "the experts differ in shape");
+        experts.push_back({matrix, bias ? bias->data() : nullptr});
+      };
+      const Quantized* quantized = std::get_if<Quantized>(&weight);
+      quantized ? add(quantized->matrix) : add(matrix_of(std::get<Packed>(weight), depth));
+      rounds_inputs |= quantized && quantized->matrix.rounds_inputs;
+    }
+  }
+
+  Index depth, panels;
+  bool rounds_inputs = false;
+  std::vector<Expert> experts;
+  std::vector<Entry> held;
 };
 
 // A PackedBf16Matrix that keeps its units alive.

@@ -144,6 +144,7 @@ NB_MODULE(_kernels, module) {
   module.attr("UNIT_STEPS") = kUnitSteps;
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.def("kv_block_size", kv_block_size);
+  module.def("delta_state_size", delta_state_size);
   module.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Isa& isa : supported_isas()) names.push_back(isa.name);
@@ -155,13 +156,19 @@ NB_MODULE(_kernels, module) {
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
-      .value("quick_gelu", Activation::kQuickGelu);
+      .value("quick_gelu", Activation::kQuickGelu)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("clamped_swiglu", Activation::kClampedSwiglu);
 
   nb::class_<Quantized>(module, "Quantized")
-      .def(nb::init<Quantized::Dense<std::uint8_t>, Quantized::Table, Quantized::Dense<const float>,
+      .def(nb::init<Quantized::Dense<std::uint8_t>, Quantized::Table, Quantized::Scales,
                     Quantized::Splits, Index, Index, bool, bool>(),
            exact("codes"), exact("table").none(), exact("scales"), exact("splits").none(),
            "depth"_a, "block"_a, "is_bf16"_a, "rounds_inputs"_a);
+
+  nb::class_<ExpertList>(module, "ExpertList")
+      .def(nb::init<std::vector<ExpertList::Entry>, Index, Index>(), exact("entries"), "depth"_a,
+           "panels"_a);
 
   nb::class_<PackedBf16>(module, "PackedBf16");
 
@@ -216,19 +223,32 @@ NB_MODULE(_kernels, module) {
       .def("screened_linear", &Device::screened_linear, exact("x"), "weight"_a, exact("out"))
       .def("timed", [](const Device& d, Op op,
                        std::shared_ptr<OpProfile> profile) { return timed(op, d.pool(), profile); })
+      .def("experts", &Device::experts, exact("x"), exact("logits"), "per_token"_a,
+           "renormalizes"_a, exact("scales"), "activation"_a, "ups"_a, "downs"_a, exact("inner"),
+           exact("residual").none(), exact("out"))
       .def("norm", &Device::norm, exact("x"), exact("weight"), exact("bias").none(), "epsilon"_a,
            exact("residual").none(), exact("out"))
       .def("soft_cap", &Device::soft_cap, exact("x"), "cap"_a, exact("out"))
+      .def("elementwise", &Device::elementwise, exact("x"), "activation"_a, exact("factor").none(),
+           "scale"_a, exact("residual").none(), "low"_a, "high"_a, exact("out"))
       .def("rotary_angles", &Device::rotary_angles, exact("positions"), exact("frequencies"),
            exact("out"))
-      .def("rotary", &Device::rotary, exact("x"), exact("angles"), exact("out"))
-      .def("gather_rows", &Device::gather_rows, exact("x"), exact("rows"), exact("out"))
-      .def("scatter_rows", &Device::scatter_rows, exact("values"), exact("rows"), exact("out"))
+      .def("rotary", &Device::rotary, exact("x"), exact("angles"), "head_dim"_a, "distance"_a,
+           exact("out"))
+      .def("gather_rows", &Device::gather_rows, exact("x"), exact("rows"), "interleaves"_a,
+           exact("out"))
+      .def("scatter_rows", &Device::scatter_rows, exact("values"), exact("rows"), "adds"_a,
+           exact("out"))
       .def("store_kv", &Device::store_kv, exact("k"), exact("v"), exact("cache"),
            exact("sequences"), exact("block_ids"), "head_dim"_a)
       .def("attend", &Device::attend, exact("q"), exact("cache"), exact("sequences"),
            exact("block_ids"), "head_dim"_a, "scale"_a, "cap"_a, "causal"_a, "window"_a,
-           exact("out"))
+           exact("lookahead").none(), exact("sinks").none(), exact("out"))
+      .def("causal_conv", &Device::causal_conv, exact("x"), exact("weight"), exact("states"),
+           exact("sequences"), exact("slots"), exact("out"))
+      .def("delta_rule", &Device::delta_rule, exact("q"), exact("k"), exact("v"), exact("a"),
+           exact("b"), "key_dim"_a, exact("rates"), exact("dt_bias"), exact("states"),
+           exact("sequences"), exact("slots"), exact("out"))
       .def("all_reduce", &Device::all_reduce, "group"_a, exact("x"))
       .def("all_gather", &Device::all_gather, "group"_a, exact("x"), "widths"_a, exact("out"))
       .def_prop_ro("has_int8_gemm",

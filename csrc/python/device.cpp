@@ -11,75 +11,11 @@ namespace foveal {
 namespace {
 
 constexpr Index kCopiesPerTask = 16;
-// About what could be multiplied in the time that it takes to move one value through memory.
-constexpr double kFlopsPerMove = 256;
-
-template <class A, class B>
-bool same_shape(const A& a, const B& b) {
-  return a.shape(0) == b.shape(0) && a.shape(1) == b.shape(1);
-}
 
 Rows<const float> rows_like(const std::optional<Device::In>& operand, const Device::Out& out) {
   require(!operand || same_shape(*operand, out), "a residual or factor does not match the output");
   return operand ? rows_of(*operand) : Rows<const float>{};
 }
-
-// The arrays behind a Paging. Their contents change between the runs of an op.
-class PagingArrays {
- public:
-  // The ops have `capacity` rows. With `rows_are_keys`, those are among the sequences' tokens.
-  PagingArrays(Packed cache, Device::Table sequences, Device::Indices block_ids, Index head_dim,
-               Index capacity, bool rows_are_keys)
-      : cache_(cache),
-        sequences_(sequences),
-        block_ids_(block_ids),
-        head_dim_(head_dim),
-        capacity_(capacity),
-        rows_are_keys_(rows_are_keys) {
-    require(head_dim > 0 && head_dim % 2 == 0 && head_dim <= kMaxHeadDim,
-            "the head size must be even, and at most 512");
-    require(extent(sequences, 1) == 4 && sequences.stride(1) == 1 &&
-                (extent(sequences) <= 1 || sequences.stride(0) == 4),
-            "a sequence is four contiguous integers");
-    require(
-        kv_heads() > 0 && extent(cache, 1) % kv_block_size(head_dim) == 0 && cache.stride(1) == 1,
-        "the cache does not match the heads");
-  }
-
-  Index kv_heads() const { return extent(cache_, 1) / kv_block_size(head_dim_); }
-
-  // With the leading sequences that cover `rows` rows. The rest of their buffer may be stale.
-  Paging read(Index rows) const {
-    const auto* sequences = reinterpret_cast<const Sequence*>(sequences_.data());
-    Index count = 0;
-    for (Index covered = 0; covered < rows; covered += sequences[count++].rows) {
-      require(count < extent(sequences_), "the sequences do not cover the rows");
-      const Sequence& sequence = sequences[count];
-      const Range ids{sequence.first_block,
-                      sequence.first_block + ceil_div(sequence.length, kBlockTokens)};
-      require(sequence.first_row == covered && sequence.rows > 0 &&
-                  sequence.length >= (rows_are_keys_ ? sequence.rows : 1) &&
-                  covered + sequence.rows <= capacity_ && ids.begin >= 0 &&
-                  ids.end <= extent(block_ids_),
-              "a sequence does not fit its rows or its blocks");
-      require_indices(block_ids_.data(), ids, extent(cache_));
-    }
-    return {cache_.data(),
-            holds_bf16(cache_),
-            cache_.stride(0),
-            kv_heads(),
-            head_dim_,
-            block_ids_.data(),
-            {sequences, sequences + count}};
-  }
-
- private:
-  Packed cache_;
-  Device::Table sequences_;
-  Device::Indices block_ids_;
-  Index head_dim_, capacity_;
-  bool rows_are_keys_;
-};
 
 }  // namespace
 
@@ -117,7 +53,7 @@ Op Device::embed(Packed table, Index first, Index last, Index all, Indices ids, 
 Op Device::linear(In x, std::variant<Quantized, PackedBf16, Packed> weight,
                   std::optional<Vector> bias, Activation activation, bool gated,
                   std::optional<In> factor, std::optional<In> residual, Out out) const {
-  const Linear args{.x = rows_of(x),
+  const Linear args{.x = {rows_of(x)},
                     .bias = bias ? bias->data() : nullptr,
                     .activation = activation,
                     .gated = gated,
@@ -154,12 +90,38 @@ Op Device::screened_linear(In x, const Screened& weight, Out out) const {
   require(extent(x, 1) == matrix.depth && extent(x) == extent(out) &&
               ceil_div(extent(out, 1), kPanel) == matrix.panels,
           "the output does not match the input and the weights");
-  const Linear args{rows_of(x), nullptr, Activation::kNone, false, {}, {}, rows_of(out)};
+  const Linear args{{rows_of(x)}, nullptr, Activation::kNone, false, {}, {}, rows_of(out)};
   return {[device = *this, args, weight, held = std::tuple(x, out)](Range rows) {
             device.kernels().screened_linear(device.pool(), args, weight.matrix, weight.screen,
                                              rows);
           },
           extent(out), 2.0 * matrix.depth * matrix.panels * kPanel};
+}
+
+Op Device::experts(In x, In logits, Index per_token, bool renormalizes, Vector scales,
+                   Activation activation, std::shared_ptr<ExpertList> ups,
+                   std::shared_ptr<ExpertList> downs, Out inner, std::optional<In> residual,
+                   Out out) const {
+  const Index count = extent(logits, 1);
+  require(per_token > 0 && per_token <= count && extent(scales) == count &&
+              std::ssize(ups->experts) == count && std::ssize(downs->experts) == count,
+          "the logits do not match the experts");
+  require(extent(x) == extent(out) && extent(logits) == extent(out) &&
+              extent(inner) == extent(out) * per_token && ups->depth == extent(x, 1) &&
+              ups->panels == 2 * ceil_div(downs->depth, kPanel) &&
+              downs->depth == extent(inner, 1) && downs->panels == ceil_div(extent(out, 1), kPanel),
+          "the output does not match the input and the experts");
+  require(kernels().int8_linear || !(ups->rounds_inputs || downs->rounds_inputs),
+          "this instruction set has no 8-bit products");
+  const Experts args{
+      rows_of(x),  rows_of(logits), per_token,      renormalizes,   scales.data(),
+      activation,  ups->experts,    downs->experts, rows_of(inner), rows_like(residual, out),
+      rows_of(out)};
+  return {[device = *this, args,
+           held = std::tuple(x, logits, scales, ups, downs, inner, residual, out)](Range rows) {
+            device.kernels().experts(device.pool(), args, rows);
+          },
+          extent(out), 6.0 * per_token * ups->depth * downs->depth};
 }
 
 Op Device::norm(In x, Vector weight, std::optional<Vector> bias, float epsilon,
@@ -189,6 +151,24 @@ Op Device::soft_cap(In x, float cap, Out out) const {
           extent(out)};
 }
 
+Op Device::elementwise(In x, Activation activation, std::optional<In> factor, float scale,
+                       std::optional<In> residual, float low, float high, Out out) const {
+  const bool is_column = factor && extent(*factor) == extent(x) && extent(*factor, 1) == 1;
+  require(same_shape(x, out), "the output does not match the input");
+  const Elementwise args{rows_of(x),
+                         activation,
+                         is_column ? rows_of(*factor) : rows_like(factor, out),
+                         scale,
+                         rows_like(residual, out),
+                         low,
+                         high,
+                         rows_of(out)};
+  return {[device = *this, args, held = std::tuple(x, factor, residual, out)](Range rows) {
+            device.kernels().elementwise(device.pool(), args, rows);
+          },
+          extent(out), kFlopsPerMove * extent(out, 1)};
+}
+
 Op Device::rotary_angles(Table positions, In frequencies, Out out) const {
   const Index axes = extent(frequencies), half = extent(frequencies, 1);
   require(extent(positions) == extent(out) && extent(positions, 1) == axes &&
@@ -209,30 +189,35 @@ Op Device::rotary_angles(Table positions, In frequencies, Out out) const {
           extent(out), 8 * kFlopsPerMove * extent(out, 1)};
 }
 
-Op Device::rotary(In x, In angles, Out out) const {
-  const Index head_dim = extent(angles, 1);
-  require(same_shape(x, out) && extent(angles) == extent(x) && head_dim > 0 && head_dim % 2 == 0 &&
-              extent(x, 1) % head_dim == 0,
+Op Device::rotary(In x, In angles, Index head_dim, Index distance, Out out) const {
+  const Index turned = extent(angles, 1);
+  require(same_shape(x, out) && extent(angles) == extent(x) && distance > 0 && turned > 0 &&
+              turned % (2 * distance) == 0 && turned <= head_dim && extent(x, 1) % head_dim == 0,
           "the angles do not match the heads");
-  const Rotary args{rows_of(x), rows_of(angles), rows_of(out)};
+  const Rotary args{rows_of(x), rows_of(angles), head_dim, distance, rows_of(out)};
   return {[device = *this, args, held = std::tuple(x, angles, out)](Range rows) {
             device.kernels().rotary(device.pool(), args, rows);
           },
           extent(out), kFlopsPerMove * extent(out, 1)};
 }
 
-Op Device::gather_rows(In x, Table rows, Out out) const {
+Op Device::gather_rows(In x, Table rows, bool interleaves, Out out) const {
   require(extent(rows) == extent(out) && extent(rows, 1) * extent(x, 1) == extent(out, 1),
           "the output does not match the gathered rows");
   return {[device = *this, from = rows_of(x), picks = rows_of(rows), to = rows_of(out), x,
-           held = std::tuple(rows, out)](Range all) {
+           interleaves, held = std::tuple(rows, out)](Range all) {
             for (Index r = all.begin; r < all.end; ++r) {
               require_indices(picks[r], {0, picks.width}, extent(x));
             }
             device.pool().for_each_range(all, kCopiesPerTask, [&](Range range, Scratch&) {
               for (Index r = range.begin; r < range.end; ++r) {
                 for (Index i = 0; i < picks.width; ++i) {
-                  std::copy_n(from[picks[r][i]], from.width, to[r] + i * from.width);
+                  const float* row = from[picks[r][i]];
+                  if (interleaves) {
+                    for (Index j = 0; j < from.width; ++j) to[r][j * picks.width + i] = row[j];
+                  } else {
+                    std::copy_n(row, from.width, to[r] + i * from.width);
+                  }
                 }
               }
             });
@@ -240,54 +225,21 @@ Op Device::gather_rows(In x, Table rows, Out out) const {
           extent(out), kFlopsPerMove * extent(out, 1)};
 }
 
-Op Device::scatter_rows(In values, Indices rows, Out out) const {
+Op Device::scatter_rows(In values, Indices rows, bool adds, Out out) const {
   require(extent(rows) == extent(values) && extent(values, 1) == extent(out, 1),
           "the values do not match their rows");
-  return {[from = rows_of(values), to = rows_of(out), values, rows, out](Range range) {
+  return {[from = rows_of(values), to = rows_of(out), values, rows, adds, out](Range range) {
             require_indices(rows.data(), range, extent(out));
             for (Index r = range.begin; r < range.end; ++r) {
-              std::copy_n(from[r], from.width, to[rows(r)]);
+              float* row = to[rows(r)];
+              if (adds) {
+                std::transform(row, row + to.width, from[r], row, std::plus{});
+              } else {
+                std::copy_n(from[r], from.width, row);
+              }
             }
           },
           extent(values)};
-}
-
-Op Device::store_kv(In k, In v, Packed cache, Table sequences, Indices block_ids,
-                    Index head_dim) const {
-  const PagingArrays arrays(cache, sequences, block_ids, head_dim, extent(k), true);
-  require(same_shape(k, v) && extent(k, 1) == arrays.kv_heads() * head_dim,
-          "the keys and values do not match the cache");
-  return {[device = *this, arrays, k, v](Range rows) {
-            device.kernels().store_kv(device.pool(),
-                                      {arrays.read(rows.end), rows_of(k), rows_of(v)}, rows);
-          },
-          extent(k), kFlopsPerMove * 2 * extent(k, 1)};
-}
-
-Op Device::attend(In q, Packed cache, Table sequences, Indices block_ids, Index head_dim,
-                  float scale, float cap, bool causal, Index window, Out out) const {
-  const PagingArrays arrays(cache, sequences, block_ids, head_dim, extent(q), causal);
-  require(scale > 0 && cap >= 0 && window >= 0, "the scale, cap or window is out of range");
-  require(
-      same_shape(q, out) && extent(q, 1) > 0 && extent(q, 1) % (arrays.kv_heads() * head_dim) == 0,
-      "the queries do not match the cache");
-  // Only towers are run in pieces, and their sequences are known by now.
-  double pairs = 0;
-  if (!causal) {
-    for (const Sequence& s : arrays.read(extent(q)).sequences) pairs += double(s.rows) * s.length;
-  }
-  return {[=, device = *this](Range rows) {
-            const Attention args{arrays.read(rows.end),
-                                 rows_of(q),
-                                 rows_of(out),
-                                 extent(q, 1) / head_dim,
-                                 scale,
-                                 cap,
-                                 causal,
-                                 window};
-            device.kernels().attend(device.pool(), args, rows);
-          },
-          extent(out), 4 * pairs * extent(q, 1) / std::max<Index>(1, extent(out))};
 }
 
 Op Device::all_reduce(std::shared_ptr<MappedGroup> group, Out x) const {

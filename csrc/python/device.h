@@ -12,6 +12,9 @@
 
 namespace foveal {
 
+// About what could be multiplied in the time that it takes to move one value through memory.
+inline constexpr double kFlopsPerMove = 256;
+
 // An Op keeps its arrays and threads alive. Indices are read, and checked, each time it runs.
 class Device {
  public:
@@ -33,16 +36,26 @@ class Device {
             Activation activation, bool gated, std::optional<In> factor, std::optional<In> residual,
             Out out) const;
   Op screened_linear(In x, const Screened& weight, Out out) const;
+  Op experts(In x, In logits, Index per_token, bool renormalizes, Vector scales,
+             Activation activation, std::shared_ptr<ExpertList> ups,
+             std::shared_ptr<ExpertList> downs, Out inner, std::optional<In> residual,
+             Out out) const;
   Op norm(In x, Vector weight, std::optional<Vector> bias, float epsilon,
           std::optional<In> residual, Out out) const;
   Op soft_cap(In x, float cap, Out out) const;
+  Op elementwise(In x, Activation activation, std::optional<In> factor, float scale,
+                 std::optional<In> residual, float low, float high, Out out) const;
   Op rotary_angles(Table positions, In frequencies, Out out) const;
-  Op rotary(In x, In angles, Out out) const;
-  Op gather_rows(In x, Table rows, Out out) const;
-  Op scatter_rows(In values, Indices rows, Out out) const;
+  Op rotary(In x, In angles, Index head_dim, Index distance, Out out) const;
+  Op gather_rows(In x, Table rows, bool interleaves, Out out) const;
+  Op scatter_rows(In values, Indices rows, bool adds, Out out) const;
   Op store_kv(In k, In v, Packed cache, Table sequences, Indices block_ids, Index head_dim) const;
   Op attend(In q, Packed cache, Table sequences, Indices block_ids, Index head_dim, float scale,
-            float cap, bool causal, Index window, Out out) const;
+            float cap, bool causal, Index window, std::optional<Table> lookahead,
+            std::optional<Vector> sinks, Out out) const;
+  Op causal_conv(In x, In weight, Out states, Table sequences, Table slots, Out out) const;
+  Op delta_rule(In q, In k, In v, In a, In b, Index key_dim, Vector rates, Vector dt_bias,
+                Out states, Table sequences, Table slots, Out out) const;
   Op all_reduce(std::shared_ptr<MappedGroup> group, Out x) const;
   Op all_gather(std::shared_ptr<MappedGroup> group, In x, std::vector<Index> widths, Out out) const;
 

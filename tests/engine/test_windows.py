@@ -34,7 +34,7 @@ def test_a_window_holds_itself_and_one_step_with_the_same_bits(folder, monkeypat
     llm, held = LLM(folder, max_num_batched_tokens=STEP, **options), []
     [engine] = llm._client.engines
     windows = engine.scheduler.capacity.windows
-    cache = engine.executor.rank._runner._cache.blocks[:-1][:400]
+    cache = engine.executor.rank._runner._caches[0].blocks[:-1][:400]
     cache[...] = float("nan") if options else 0x7FC0  # Whatever was there before must not matter.
     engine.observer.step = lambda _: held.extend(
         len(set(table) - {NULL_BLOCK})
@@ -54,7 +54,7 @@ def test_a_window_holds_itself_and_one_step_with_the_same_bits(folder, monkeypat
 def test_a_cache_too_small_for_the_whole_context_serves_it(folder, monkeypatch, drafts):
     sizes = {"max_model_len": 400, "max_num_batched_tokens": STEP}
     whole = keeping_every_block(monkeypatch, folder, **sizes)
-    size = whole._client.engines[0].executor.rank._runner._cache.blocks[:25].nbytes * 9 // 10
+    size = whole._client.engines[0].executor.rank._runner._caches[0].blocks[:25].nbytes * 9 // 10
     with pytest.raises(ModelError, match="not enough memory"):
         keeping_every_block(monkeypatch, folder, kv_cache_memory_bytes=size, **sizes)
     llm = LLM(folder, kv_cache_memory_bytes=size, speculative_config=drafts, **sizes)
@@ -75,6 +75,6 @@ def test_a_cache_too_small_for_the_whole_context_serves_it(folder, monkeypatch, 
 )
 def test_layers_form_few_groups_with_little_padding(windows, length, groups, size):
     layout = KVLayout.of([CacheSpec(2, 16, window) for window in windows], length)
-    assert (layout.windows, layout.shape) == (groups, (size, 2, 16))
+    assert (layout.windows, {*layout.shapes}) == (groups, {(size, 2, 16)})
     assert len(set(layout.places)) == len(windows)
     assert [groups[group] for group, _ in layout.places] == [w * (w < length) for w in windows]

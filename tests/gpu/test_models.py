@@ -8,7 +8,7 @@ from foveal import LLM, SamplingParams
 from foveal.engine import startup
 from support import families
 from support.environment import ON_GPU
-from support.helpers import all_logprobs, chat, every_logprob, greedy, picture, user
+from support.helpers import all_logprobs, chat, every_logprob, greedy, picture, slow, user
 
 pytestmark = pytest.mark.usefixtures("stand_in")
 
@@ -43,6 +43,18 @@ def errors(saved, name, **options):
 def test_float32_matches_the_reference(family, name, stand_in):
     assert errors(family(name), name, dtype="float32")[0].max() < 1e-4
     assert not stand_in or stand_in.replays >= 2
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gpt-oss",
+        "qwen3.5-moe",
+        *map(slow, ["gemma4-small", "gemma4-sparse", "glm-ocr", "qwen3-vl"]),
+    ],
+)
+def test_layers_that_have_no_kernel_run_as_the_reference_s(family, name):
+    assert errors(family(name), name, dtype="float32")[0].max() < 1e-4
 
 
 @pytest.mark.parametrize("dtype", ["float16", *["bfloat16"] * ON_GPU])

@@ -35,7 +35,7 @@ from foveal.prompts.chat import ChatOptions
 from foveal.prompts.multimodal import items
 from foveal.utils import host
 from support import media_files as files
-from support.families import qwen2_5_vl
+from support.families import qwen
 from support.helpers import answer, chat, generate, greedy, picture, saved, user, with_images
 from support.media_files import IMAGE, data_url, decoded, encoded, file_part, marked_page, url_part
 from support.servers import running_server
@@ -88,7 +88,7 @@ class Doors:
 @pytest.fixture(scope="module")
 def doors(tmp_path_factory):
     folder, allowed = (
-        qwen2_5_vl.save(tmp_path_factory.mktemp("qwen")),
+        qwen.save(tmp_path_factory.mktemp("qwen")),
         tmp_path_factory.mktemp("in"),
     )
     options = {

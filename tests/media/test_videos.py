@@ -3,7 +3,6 @@
 import base64
 import io
 import sys
-from fractions import Fraction
 
 import av
 import numpy as np
@@ -26,22 +25,11 @@ from support.helpers import (
     saved,
     user,
 )
+from support.media_files import encoded_video
 
 VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 FRAMES = [picture(170, 90, seed) for seed in range(7)]
 SMALL = {"min_pixels": 3136, "max_pixels": 20_000}
-
-
-def encoded(frames, rate=10, container="matroska", codec="ffv1", pixels="bgr0", **options):
-    """Lossless by default."""
-    file = io.BytesIO()
-    with av.open(file, "w", container, options) as out:
-        stream = out.add_stream(
-            codec, Fraction(rate), width=frames[0].width, height=frames[0].height, pix_fmt=pixels
-        )
-        for frame in [*map(av.VideoFrame.from_image, frames), None]:
-            out.mux(stream.encode(frame))
-    return file.getvalue()
 
 
 def with_video(video, text=VIDEO + "x", **options):
@@ -143,7 +131,7 @@ def test_minicpm_matches_its_reference_with_a_video_before_an_image(
 
 
 def test_every_source_gives_the_same_answer(qwen, tmp_path, served_folder):
-    frames, data = FRAMES[:6], encoded(FRAMES[:6], rate=4)
+    frames, data = FRAMES[:6], encoded_video(FRAMES[:6], rate=4)
     (path := tmp_path / "misnamed.mp4").write_bytes(data)
     array, options = np.stack(frames), SMALL | {"fps": 4}
     expected = chat(qwen, user({"type": "video", "video": frames}), mm_processor_kwargs=options)
@@ -198,7 +186,7 @@ def test_every_source_gives_the_same_answer(qwen, tmp_path, served_folder):
 )
 def test_common_files_give_their_frames_in_order(container, codec):
     frames = numbered(250)[::10]
-    video = load_video(encoded(frames, "30000/1001", container, codec, "yuv420p"))
+    video = load_video(encoded_video(frames, "30000/1001", container, codec, "yuv420p"))
     assert (video.count, video.size) == (25, (32, 32))
     assert video.rate == pytest.approx(29.97, rel=0.01)
     assert [np.mean(frame) for frame in video.frames([0, 9, 9, 24])] == pytest.approx(
@@ -237,7 +225,9 @@ def test_expanded_token_ids_bind_images_and_videos_in_their_order(qwen):
     ],
 )
 def test_qwen_samples_a_file_as_its_authors_do(qwen, count, options, chosen, times):
-    [span] = qwen._client.prompts.from_prompt(with_video(encoded(numbered(count)), **options)).media
+    [span] = qwen._client.prompts.from_prompt(
+        with_video(encoded_video(numbered(count)), **options)
+    ).media
     assert [frame[0, 0, 0] for view in span.item.views for frame in view.pixels] == chosen
     assert span.item.views[0].pixels.shape == (2, 336, 336, 3)  # At least 128 tokens.
     assert span.item.positions[::144, 0].tolist() == times
@@ -336,7 +326,7 @@ def test_a_bad_video_is_refused_and_the_engine_goes_on(qwen, family, tmp_path):
 
 
 def test_only_a_file_needs_the_media_extra(qwen, monkeypatch):
-    data = encoded(FRAMES)
+    data = encoded_video(FRAMES)
     monkeypatch.setitem(sys.modules, "av", None)
     assert generate(qwen, with_video(FRAMES)).finished
     with pytest.raises(InputError, match="the extra `media`"):

@@ -34,9 +34,14 @@ SWEEP = [
 ]
 # For the references that refuse a thin strip: what we pad it to.
 PADDED = {
-    "qwen2.5-vl": {(900, 3): (900, 5), (3, 900): (5, 900)},
+    **{name: {(900, 3): (900, 5), (3, 900): (5, 900)} for name in families.DYNAMIC},
+    "mistral3": {(900, 3): (900, 9), (3, 900): (9, 900)},
     "pixtral-hf": {(900, 3): (900, 10), (3, 900): (10, 900)},
 }
+
+
+# The references give these families' embeddings tile by tile, or Foveal takes none.
+NO_ORACLE = "idefics3", "smolvlm2", "minicpmv4_6"
 
 
 def conversation(name, images=IMAGES):
@@ -120,7 +125,8 @@ def test_quantized_weights_match_the_reference_on_their_decoded_values(
 def test_any_size_gets_the_reference_s_tokens_and_pixels(family, name):
     folder, reference = family(name)
     llm = LLM(folder)
-    for size in SWEEP:
+    # LightOnOCR's reference gives no token to an image that is under one token across.
+    for size in SWEEP[3:-1] if name == "lighton-ocr" else SWEEP:
         image = seen = picture(*size)
         if padded := PADDED.get(name, {}).get(size):
             with pytest.raises((ValueError, IndexError)):
@@ -131,11 +137,8 @@ def test_any_size_gets_the_reference_s_tokens_and_pixels(family, name):
         prompt = llm._client.prompts.from_chat(user(image, "x"), ChatOptions())
         assert prompt.token_ids == expected.ids, size
         for view, patches in zip(prompt.media[0].item.views, expected.patches, strict=True):
-            depth = 2 if name == "qwen2.5-vl" else 1
-            side = round((patches.shape[1] / 3 / depth) ** 0.5)
-            np.testing.assert_allclose(
-                view.patches(side, depth), patches, 0, 1e-4, err_msg=str(size)
-            )
+            side = round((patches.shape[1] / 3) ** 0.5)
+            np.testing.assert_allclose(view.patches(side), patches, 0, 1e-4, err_msg=str(size))
     for size in [(1, 1), (900, 3), (1, 60_000)]:
         assert chat(llm, user(picture(*size))).outputs[0].finish_reason == "length"
 
@@ -191,16 +194,20 @@ def test_typed_placeholders_and_slots_stay_text(family, name):
     assert typed in llm.get_tokenizer().decode(tricky, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("name", [name for name in families.VISION if name != "idefics3"])
+@pytest.mark.parametrize("name", [name for name in families.VISION if name not in NO_ORACLE])
 def test_the_reference_s_embeddings_stand_for_their_images(family, name):
     folder, reference = family(name)
     inputs = reference.prepare(conversation(name))
     embeddings, tensors = reference.embeddings(inputs), inputs.tensors
-    if name.startswith("llava"):
+    if name.startswith(("llava", "gemma3")):
         data = torch.stack(embeddings)
+    elif name.startswith("gemma4"):
+        data = embeddings
+    elif name in ("mistral3", "lighton-ocr"):
+        data = {"image_embeds": embeddings, "image_grid": tensors["image_sizes"] // 14}
     elif name.startswith("pixtral"):
         data = {"image_embeds": embeddings, "image_grid": tensors["image_sizes"] // 8}
-    elif name.startswith("qwen"):
+    elif name in families.DYNAMIC:
         data = {"image_embeds": torch.cat(embeddings), "image_grid_thw": tensors["image_grid_thw"]}
     else:
         data = {"image_embeds": embeddings, "image_sizes": [image.size for image in IMAGES]}
@@ -216,6 +223,6 @@ def test_the_reference_s_embeddings_stand_for_their_images(family, name):
     for wrong, cause in [
         ([e[..., 1:, :] for e in embeddings], r"image 0: it has \d+ embeddings, but .* takes"),
         ([e[..., 1:] for e in embeddings], r"image 0: its embeddings must be floats of shape"),
-    ]:
+    ][name.startswith("gemma4") :]:  # Gemma 4 takes any count.
         with pytest.raises(InputError, match=cause):
             run(data | {"image_embeds": wrong} if isinstance(data, dict) else wrong)

@@ -43,8 +43,8 @@ def test_random_sizes_get_the_reference_s_tokens_and_pixels(family, prompts, nam
     )
     assert prompt.token_ids == expected.ids
     [view], [patches] = prompt.media[0].item.views, expected.patches
-    size, depth = {"qwen2.5-vl": (14, 2), "llava-1.5": (7, 1)}.get(name, (8, 1))
-    np.testing.assert_allclose(view.patches(size, depth), patches, 0, 1e-4)
+    size = {"qwen2.5-vl": 14, "llava-1.5": 7}.get(name, 8)
+    np.testing.assert_allclose(view.patches(size), patches, 0, 1e-4)
     processor = prompts[name].media.processor
     assert processor.dummy(processor.options({}), (width, height)).text == prompt.media[0].item.text
 

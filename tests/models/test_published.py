@@ -5,8 +5,11 @@ It has a subfolder per model, with no weights. Models are built on tensors that 
 
 import csv
 import json
+import math
 import os
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +17,6 @@ import pytest
 import tokenizers
 
 from foveal import ModelError
-from foveal.backends.torch import TorchOps
 from foveal.engine.generation_config import read_eos_ids, read_sampling_defaults
 from foveal.hub.settings import Settings
 from foveal.models import find_family
@@ -25,8 +27,8 @@ from foveal.prompts.multimodal.media import PromptMedia
 from foveal.prompts.processor import PromptProcessor
 from foveal.prompts.tokenizer import load_tokenizer
 from foveal.weights.checkpoint import Checkpoint
-from foveal.weights.safetensors_file import StoredTensor
-from foveal.weights.source import Weights
+from foveal.weights.dry_run import BlankCheckpoint, BlankTensor, blank_weights
+from foveal.weights.experts import unstacked
 from foveal.worker import loading
 from support import random_checkpoint, random_models
 from support.helpers import picture, user
@@ -72,12 +74,7 @@ ADDED = {
 }
 
 
-class Empty(StoredTensor):
-    def read(self):
-        return np.zeros(self.shape, np.float32)
-
-
-class Listed(Checkpoint):
+class Listed(BlankCheckpoint):
     """Has the tensors of an index, or any at all. Where no shape is listed, any will do."""
 
     def __init__(self, shapes=None):
@@ -89,15 +86,10 @@ class Listed(Checkpoint):
         if self._listed is None or self._listed.get(name, ()) is None:
             self._unused[name] = self._empty(name, shape)
         self.taken[name] = shape
-        return super().take(name, shape)
+        return Checkpoint.take(self, name, shape)
 
     def _empty(self, name, shape):
-        return Empty(name, "F32", shape, Path(), 0, 0)
-
-
-class NoMatrices(TorchOps):
-    def load_matrix(self, parts, bias=None, gated=False, slim=False):
-        return None
+        return BlankTensor(name, "F32", shape, Path(), 0, 0)
 
 
 def read_config(name):
@@ -107,15 +99,46 @@ def read_config(name):
 
 def build(name, checkpoint):
     config = read_config(name)
-    return find_family(config).build(config, Weights(checkpoint, NoMatrices("bfloat16")))
+    return find_family(config).build(config, blank_weights(checkpoint))
 
 
 def test_every_published_checkpoint_of_our_families_is_covered():
-    """The folder also has models that Foveal does not run, and those must be refused by name."""
-    for config in ROOT.glob("*/config.json"):
-        if config.parent.name not in GEOMETRY:
-            with pytest.raises(ModelError, match="is not supported"):
-                loading.read_config(config.parent, EngineOptions(""))
+    """Each builds with the parameters that transformers gives it. A format is refused by name."""
+    for path in sorted(ROOT.glob("*/config.json")):
+        config = Settings.read(path)
+        if config.section("quantization_config").get("quant_method", "mxfp4") != "mxfp4":
+            with pytest.raises(ModelError, match="is quantized with"):
+                loading.read_config(path.parent, EngineOptions(""))
+        if path.parent.name not in GEOMETRY:
+            stored = {
+                name: BlankTensor(name, "F32", shape, Path(), 0, 0)
+                for name, shape in random_checkpoint.hub_shapes(path.parent).items()
+            }
+            tensors = unstacked(
+                {name: replace(t, size=4 * math.prod(t.shape)) for name, t in stored.items()}, False
+            )
+            build(
+                path.parent.name,
+                checkpoint := Listed({name: t.shape for name, t in tensors.items()}),
+            )
+            checkpoint.require_all_used()
+
+
+@pytest.mark.parametrize("name", ["Qwen3-VL-8B-Instruct", "Qwen3.6-35B-A3B", "gpt-oss-20b"])
+def test_the_tensors_that_a_config_asks_for_are_the_published_ones(name):
+    build(name, checkpoint := Listed())
+
+    def as_stored(names):
+        stacked = (re.sub(r"experts\.(\d+\.)?(gate|up|down).*", r"experts.\2", n) for n in names)
+        stacked = (
+            re.sub(r"(layers|blocks|list)\.\d+", "N", n) for n in stacked
+        )  # A few are listed.
+        stacked = (n.replace("model.language_model", "model") for n in stacked)
+        return {n.replace("experts.up", "experts.gate") for n in stacked if not n.startswith("mtp")}
+
+    assert as_stored(checkpoint.taken) == as_stored(
+        (ROOT / name / "tensor-names.txt").read_text().split()
+    )
 
 
 @pytest.mark.parametrize("name", GEOMETRY)

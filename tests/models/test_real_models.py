@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from foveal import LLM
+from foveal.hub.download import locate
+from support.families.reference import TransformersReference
 from support.helpers import EXAMPLES, ISAS, answer, chat, generate, greedy, slow, user
+from support.media_files import encoded_video
 
 pytestmark = pytest.mark.real
 
@@ -56,7 +59,7 @@ class WideProducts(torch.overrides.TorchFunctionMode):
     """A bf16 layer sums in float32 and rounds. Without BF16 instructions, this is far faster."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is not torch.nn.functional.linear or "avx512_bf16" in ISAS:
+        if function not in (torch.nn.functional.linear, torch.matmul) or "avx512_bf16" in ISAS:
             return function(*args, **kwargs or {})
         return function(*(x if x is None else x.float() for x in args)).to(args[0].dtype)
 
@@ -165,3 +168,69 @@ def test_real_weights_give_the_same_bits_under_pressure():
 def test_examples(script, word):
     done = subprocess.run([sys.executable, EXAMPLES / script], capture_output=True, check=True)
     assert word in done.stdout.decode()
+
+
+def page():
+    image = Image.new("RGB", (512, 200), "white")
+    for row, text in enumerate(["Quarterly report", "Sales rose to 4,800 units in March."]):
+        ImageDraw.Draw(image).text((30, 40 + 70 * row), text, "black", font_size=34 - 10 * row)
+    return image
+
+
+def assert_as_exact_as_transformers(model, ours, theirs, options, **their_options):
+    """Returns the answer in the default precision."""
+    reference = TransformersReference(locate(model))
+    inputs, params = (
+        reference.prepare(theirs, **their_options),
+        greedy(40, logprobs=5, ignore_eos=False, skip_special_tokens=False),
+    )
+    errors = {}
+    for dtype in ("float32", "bfloat16"):
+        output = chat(LLM(model, dtype=dtype), ours, params, mm_processor_kwargs=options)
+        assert output.prompt_token_ids == inputs.ids
+        [choice] = output.outputs
+        top = np.array([[*row][:5] for row in choice.logprobs])
+        own = np.array(
+            [
+                [row[id_].logprob for id_ in ids]
+                for row, ids in zip(choice.logprobs, top, strict=True)
+            ]
+        )
+
+        def at_top(*dtype, choice=choice, top=top):
+            return np.take_along_axis(
+                reference.logprobs(inputs, choice.token_ids, *dtype)[-len(top) :], top, 1
+            )
+
+        exact = at_top()
+        errors[dtype] = np.abs(own - exact)
+    with WideProducts():
+        assert errors["bfloat16"].mean() <= np.abs(at_top(torch.bfloat16) - exact).mean()
+    assert errors["float32"].max() < 1e-3
+    return choice.text
+
+
+@pytest.mark.slow
+def test_granite_docling_reads_a_page():
+    messages, options = user(page(), "Convert this page to docling."), {"do_image_splitting": False}
+    model = "ibm-granite/granite-docling-258M"
+    text = assert_as_exact_as_transformers(model, messages, messages, options, **options)
+    assert text.startswith("<doctag>")
+    assert "Quarterly report" in text
+
+
+@pytest.mark.slow
+def test_smolvlm2_watches_a_video():
+    frames = np.stack(
+        [PHOTO.resize((400, 300)).crop((4 * n, 20, 4 * n + 320, 260)) for n in range(15)]
+    )
+    ours, theirs = (
+        user({"type": "video", "video": video}, "What animal is this?")
+        for video in (encoded_video(frames, 5), frames)
+    )
+    metadata = [{"fps": 5, "total_num_frames": 15, "duration": 3}]
+    model = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+    text = assert_as_exact_as_transformers(
+        model, ours, theirs, {}, video_metadata=metadata, do_sample_frames=True
+    )
+    assert "cat" in text.lower()

@@ -93,6 +93,10 @@ def test_two_ranks_are_within_the_noise_of_one(family, name, quantization):
         ("pixtral-mistral", 3, "in flight", {}),
         ("minicpmv-2.6", 4, "stored", {"mm_encoder_tp_mode": "data"}),
         ("llava-1.5", 3, "plain", {"mm_encoder_tp_mode": "data"}),  # Two views.
+        ("qwen3.5-moe", 3, "plain", {}),  # More ranks than key heads.
+        ("gemma4-sparse", 4, "plain", {}),  # The ranks differ in their local heads.
+        slow("gpt-oss", 3, "stored", {}),
+        slow("gemma4-small", 4, "stored", {}),
         *(slow(name, 2, "in flight", {"backend": "torch"}) for name in families.ALL),
     ],
 )

@@ -37,7 +37,13 @@ def test_every_family_keeps_to_a_budget_and_uses_a_larger_one(family, name, monk
             with pytest.raises(InputError, match=f"image 0: it takes at least {least} tokens"):
                 seen(llm, image, max_image_tokens=least - 1)
         ranges.append(most.num_tokens - least)
-    assert any(ranges) != name.startswith("llava")
+    assert any(ranges) != name.startswith(("llava", "gemma"))
+
+
+def test_gemma_4_steps_down_through_the_budgets_that_it_was_trained_with(family):
+    llm = LLM(family("gemma4-small").folder, mm_processor_kwargs={"max_soft_tokens": 280})
+    reports = (seen(llm, picture(70, 70), max_image_tokens=n) for n in (999, 255, 120))
+    assert [report.num_tokens for report in reports] == [256, 121, 64]
 
 
 def test_a_budget_is_the_family_s_own_option(vlm):

@@ -25,6 +25,9 @@ class MediaRange:
     def num_embeddings(self):
         return self.end - self.start
 
+    def run_across(self, cut):
+        return range(self.start, self.end) if self.start < cut < self.end else range(0)
+
 
 class Simulation:
     """Stands in for the engine. A KV slot holds the whole history that produced it."""
@@ -32,6 +35,7 @@ class Simulation:
     def __init__(self, capacity):
         self.scheduler = Scheduler(capacity)
         self.slots = {}
+        self.states = {0: None}  # So does a state.
         self.encoded = set()
         self.final_lengths = {}
 
@@ -47,7 +51,8 @@ class Simulation:
         scheduler, windows = self.scheduler, self.scheduler.capacity.windows
         batch = scheduler.schedule()
         self.encoded -= set(scheduler.images.take_dropped())
-        assert sum(count for _, count in batch) <= scheduler.capacity.step_tokens
+        most_tokens = scheduler.capacity.step_tokens + scheduler.capacity.two_way_tokens
+        assert sum(count for _, count in batch) <= most_tokens
         assert len(batch) <= scheduler.capacity.sequences
         for sequence, count in batch:
             for position in range(sequence.num_computed, sequence.num_computed + count):
@@ -58,13 +63,24 @@ class Simulation:
                     self.slots[self.slot(sequence, group, position)] = self.history(
                         sequence, group, position
                     )
+        for sequence, count in batch if scheduler.capacity.two_way_tokens else ():
+            assert not any(s.run_across(sequence.num_computed + count) for s in sequence.media)
+        for sequence, count in batch if scheduler.states else ():
+            assert sequence.num_computed + count in sequence.saves
+            for length, slot in sequence.saves.items():
+                self.states[slot] = self.history(sequence, 0, length - 1)
+        for sequence, _ in batch if scheduler.states else ():
+            start = sequence.num_computed
+            assert self.states[sequence.state] == (
+                self.history(sequence, 0, start - 1) if start else None
+            )
         for (sequence, count), (group, window) in itertools.product(batch, enumerate(windows)):
             oldest = max(0, sequence.num_computed + 1 - window) if window else 0
             for position in range(oldest, sequence.num_computed + count):
                 assert self.slots[self.slot(sequence, group, position)] == self.history(
                     sequence, group, position
                 )
-            most = peak_blocks(MAX_LENGTH, [window], scheduler.capacity.step_tokens)
+            most = peak_blocks(MAX_LENGTH, [window], most_tokens)
             assert not window or len(set(sequence.tables[group]) - {NULL_BLOCK}) <= most
         for key in list(scheduler.images.pending)[:1]:
             self.encoded.add(key)
@@ -119,9 +135,11 @@ def requests(draw):
     return ids, media, salt, priority, draw(st.booleans()), draw(st.integers(1, 36))
 
 
-def capacity_of(windows, tokens, sequences, spare_blocks, *rest):
-    blocks = peak_blocks(MAX_LENGTH, windows, tokens) + spare_blocks
-    return Capacity(tokens, min(tokens, sequences), blocks, *rest, windows=windows)
+def capacity_of(windows, tokens, sequences, spare_blocks, spare_states, two_way, *rest):
+    blocks = peak_blocks(MAX_LENGTH, windows, tokens + two_way) + spare_blocks
+    is_hybrid = windows == (0,) and spare_states is not None
+    states = 1 + 2 * sequences + spare_states if is_hybrid else 1
+    return Capacity(tokens, min(tokens, sequences), blocks, *rest, 0, windows, states, two_way)
 
 
 capacities = st.builds(
@@ -130,6 +148,8 @@ capacities = st.builds(
     st.sampled_from([1, 5, 16, 40, 200]),
     st.integers(1, 6),
     st.integers(0, 6),
+    st.sampled_from([None, 0, 2, 9]),
+    st.sampled_from([0, 23]),
     st.sampled_from([5, 25, 100, 160]),
     st.sampled_from([True, True, False]),
 )
@@ -141,7 +161,7 @@ actions = st.one_of(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(capacities, st.lists(actions, min_size=6, max_size=25))
 def test_every_request_ends_reads_its_own_history_and_leaks_nothing(capacity, script):
     simulation = Simulation(capacity)
@@ -156,7 +176,7 @@ def test_every_request_ends_reads_its_own_history_and_leaks_nothing(capacity, sc
         elif action == "abort" and (live := list(simulation.final_lengths)):
             simulation.end(live[arrival % len(live)])
         elif action == "reset":
-            scheduler.pool.forget_contents()
+            scheduler.forget_prefixes()
             scheduler.images.drop_unpinned()
         elif action == "fail":
             scheduler.schedule()
@@ -172,6 +192,7 @@ def test_every_request_ends_reads_its_own_history_and_leaks_nothing(capacity, sc
     assert sorted(scheduler.pool.allocate() for _ in range(capacity.blocks)) == [
         *range(capacity.blocks)
     ]
+    assert not scheduler.states or scheduler.states.pool.free == capacity.states - 1
     scheduler.images.drop_unpinned()
     assert scheduler.images.size == 0
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from foveal.backends.ops import BLOCK_TOKENS
 from foveal.engine.engine import open_engines
 from foveal.options import EngineOptions
-from foveal.scheduler.kv_cache import peak_blocks
 from foveal.scheduler.scheduler import Scheduler
 
 
@@ -43,7 +42,7 @@ def shrink(llm, blocks, **changes):
     """Gives it a scheduler with the KV cache for one sequence of this many blocks' tokens."""
     engine = settled(llm)
     capacity = replace(engine.scheduler.capacity, **changes)
-    blocks = peak_blocks(blocks * BLOCK_TOKENS, capacity.windows, capacity.step_tokens)
+    blocks = capacity.peak_blocks(blocks * BLOCK_TOKENS)
     engine.scheduler = Scheduler(replace(capacity, blocks=blocks))
     return engine.scheduler
 
@@ -52,14 +51,15 @@ def force_preemption(llm, blocks):
     """While two sequences run, every free block is taken away, until one of them yields."""
     scheduler, taken = shrink(llm, blocks), []
 
-    def starve(_):
+    def starve(*arguments, schedule=scheduler.schedule):
         if len(scheduler.running) > 1 and not scheduler.preemptions:
             taken.extend(scheduler.pool.allocate() for _ in range(scheduler.pool.free))
         else:
             while taken:
                 scheduler.pool.release(taken.pop())
+        return schedule(*arguments)
 
-    settled(llm).observer.step = starve
+    scheduler.schedule = starve
     return scheduler
 
 

@@ -217,3 +217,14 @@ def twelve_bit(jpeg):
             marker, body = 0xC1, b"\x0c" + body[1:]
         result, at = result + struct.pack(">BBH", 0xFF, marker, len(body) + 2) + body, end
     return result + jpeg[at:]
+
+
+def encoded_video(frames, rate=10, container="matroska", codec="ffv1", pixels="bgr0", **options):
+    """From PIL images or arrays. Lossless by default."""
+    file, images = io.BytesIO(), [Image.fromarray(np.asarray(frame)) for frame in frames]
+    with av.open(file, "w", container, options) as out:
+        width, height = images[0].size
+        stream = out.add_stream(codec, Fraction(rate), width=width, height=height, pix_fmt=pixels)
+        for frame in [*map(av.VideoFrame.from_image, images), None]:
+            out.mux(stream.encode(frame))
+    return file.getvalue()

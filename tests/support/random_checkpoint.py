@@ -13,9 +13,11 @@ from typing import Any
 
 import tokenizers
 import torch
-import transformers
 from safetensors.torch import save_file
 from tokenizers import decoders, normalizers
+
+from foveal.hub.settings import Settings
+from foveal.verify.processors import load_config
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -23,14 +25,16 @@ CORPUS = "The cat sat on the mat.\n\nThen the dog came, and they ran in the rain
 SHARD_BYTES = 1 << 30
 
 # From the names in a model's `state_dict()`, applied in order.
+_LLAVA_NAMES = {
+    r"^model\.language_model": "language_model.model",
+    r"^lm_head": "language_model.lm_head",
+    r"^model\.": "",
+    r"^vision_tower\.(?!patch_conv|ln_pre|transformer)": "vision_tower.vision_model.",
+}
+_QWEN2_NAMES = {r"^model\.visual": "visual", r"^model\.language_model": "model"}
 HUB_NAMES = {
-    "llava": {
-        r"^model\.language_model": "language_model.model",
-        r"^lm_head": "language_model.lm_head",
-        r"^model\.": "",
-        r"^vision_tower\.(?!patch_conv|ln_pre|transformer)": "vision_tower.vision_model.",
-    },
-    "qwen2_5_vl": {r"^model\.visual": "visual", r"^model\.language_model": "model"},
+    **dict.fromkeys(("llava", "gemma3", "mistral3"), _LLAVA_NAMES),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), _QWEN2_NAMES),
 }
 
 
@@ -40,23 +44,53 @@ def write_json(path: Path, value: object) -> None:
 
 def hub_shapes(folder: Path) -> Shapes:
     """Of the model that the folder's config.json describes. A tied head is left out."""
-    config = transformers.AutoConfig.from_pretrained(folder)
+    config, architecture = load_config(Settings.read(folder / "config.json"))
+    vars(config).pop("quantization_config", None)
     with torch.device("meta"):
-        model = getattr(transformers, config.architectures[0])(config)
-    shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        model = architecture(config)
+    tied = {"lm_head.weight"} - dict(model.named_parameters()).keys()
+    shapes = {name: tuple(t.shape) for name, t in model.state_dict().items() if name not in tied}
+    for name in [name for name in shapes if re.search(r"experts\.\w+_proj$", name)]:
+        experts, outputs, inputs = shapes[name]
+        if config.model_type == "qwen3_vl_moe":
+            shapes[name] = experts, inputs, outputs
+        elif config.model_type == "qwen3_moe":
+            scope, _, stacked = name.rpartition(".")
+            parts = stacked.removesuffix("_proj").split("_")
+            shape = outputs // len(parts), inputs
+            shapes |= {f"{scope}.{e}.{p}_proj.weight": shape for e in range(experts) for p in parts}
+            del shapes[name]
     for pattern, replacement in HUB_NAMES.get(config.model_type, {}).items():
         shapes = {re.sub(pattern, replacement, name): shape for name, shape in shapes.items()}
     return shapes
 
 
 def random_tensors(shapes: Shapes, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
+    # Some norms have a usual size that is not 1. At 1, the model would be so touchy that the
+    # reference itself moves by over 1e-4 when a pixel's last bit changes.
+    adds_one = any(".linear_attn." in name for name in shapes)  # As Qwen3.5's norms do.
+    is_unscaled = any(name.endswith("layer_scalar") for name in shapes)  # As Gemma 4's scores are.
     generator = torch.Generator().manual_seed(0)
     for name, shape in shapes.items():
         values = torch.randn(shape, generator=generator)
-        if len(shape) > 1:
+        if re.search(r"experts\.\w+_proj$", name):
+            values *= 1.5 * math.prod(shape[1:]) ** -0.25
+        elif name.endswith(("_min", "_max")):  # These bounds clip some values.
+            values = (2 + 0.3 * values) * (1 if name.endswith("_max") else -1)
+        elif name.endswith("A_log"):  # A larger rate would forget the state at once.
+            values -= 3
+        elif is_unscaled and name.endswith("k_norm.weight"):
+            values = (1 + 0.3 * values) * shape[0] ** -0.5
+        elif is_unscaled and re.search(r"\.post_\w+norm\.weight", name):
+            values = 0.3 + 0.1 * values
+        elif name.endswith("linear_attn.norm.weight"):
+            values = 0.4 + 0.1 * values
+        elif adds_one and re.search(r"language_model.*(?<!linear_attn\.)norm\.weight", name):
+            values *= 0.3
+        elif len(shape) > 1:
             values *= 1.5 * math.prod(shape[1:]) ** -0.5
         else:  # Norms of ones and biases of zeros would hide mistakes.
-            values = 0.3 * values + name.endswith("weight")
+            values = 0.3 * values + name.endswith(("weight", "scale", "scalar"))
         yield name, values.to(dtype)
 
 

@@ -47,6 +47,12 @@ PIXTRAL_TEMPLATE = (
     "{% endfor %}[/INST]{% endif %}{% endfor %}"
 )
 CHATML_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+QWEN_TOKENS = {
+    "vision_start": "<|vision_start|>",
+    "vision_end": "<|vision_end|>",
+    "image": "<|image_pad|>",
+    "video": "<|video_pad|>",
+}
 
 
 def save_gemma2(folder: Path, **changes: Any) -> Path:
@@ -181,19 +187,13 @@ def save_qwen2_5_vl(
     folder: Path, vision: Any = None, max_pixels: int = 12_845_056, **changes: Any
 ) -> Path:
     """Qwen/Qwen2.5-VL-3B-Instruct"""
-    tokens = {
-        "vision_start": "<|vision_start|>",
-        "vision_end": "<|vision_end|>",
-        "image": "<|image_pad|>",
-        "video": "<|video_pad|>",
-    }
-    tokenizer = byte_level_tokenizer([*CHATML_TOKENS, *tokens.values()])
+    tokenizer = byte_level_tokenizer([*CHATML_TOKENS, *QWEN_TOKENS.values()])
     save_tokenizer(folder, tokenizer, tokenizer_class="Qwen2Tokenizer", eos_token="<|im_end|>")
     write_json(folder / "chat_template.json", {"chat_template": QWEN_TEMPLATE})
     config = {
         "architectures": ["Qwen2_5_VLForConditionalGeneration"],
         "model_type": "qwen2_5_vl",
-        **{f"{name}_token_id": tokenizer.token_to_id(token) for name, token in tokens.items()},
+        **{f"{name}_token_id": tokenizer.token_to_id(token) for name, token in QWEN_TOKENS.items()},
         "bos_token_id": 0,
         "eos_token_id": 2,
         "vocab_size": 151_936,
@@ -222,7 +222,9 @@ def save_qwen2_5_vl(
     } | (vision or {})
     preprocessor = {
         "image_processor_type": "Qwen2VLImageProcessor",
-        "processor_class": "Qwen2_5_VLProcessor",
+        "processor_class": config["architectures"][0].replace(
+            "ForConditionalGeneration", "Processor"
+        ),
         "min_pixels": 3136,
         "max_pixels": max_pixels,
     }

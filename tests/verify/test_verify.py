@@ -5,7 +5,7 @@ import torch
 
 from foveal.cli import main
 from support import checkpoints
-from support.helpers import EXAMPLES
+from support.helpers import EXAMPLES, slow
 
 IMAGE = ["--image", EXAMPLES / "cat.jpg"]
 STAGES = ["token ids", "pixels", "image embeddings", "logprobs"]
@@ -28,7 +28,13 @@ def verify(capsys):
 
 @pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
 @pytest.mark.parametrize(
-    "name", ["idefics3", "llava-1.5", "llava-interleave", "pixtral-hf", "qwen2.5-vl"]
+    "name",
+    [
+        *("idefics3", "llava-1.5", "llava-interleave", "pixtral-hf", "qwen2.5-vl", "qwen3-vl"),
+        *map(slow, ["qwen2-vl", "qwen3-vl-moe", "qwen3.5", "qwen3.5-moe", "smolvlm2", "mistral3"]),
+        *map(slow, ["gemma3", "gemma4-small", "gemma4-sparse", "lighton-ocr", "glm-ocr"]),
+        slow("minicpmv4_6"),
+    ],
 )
 def test_a_vision_model_agrees_at_every_stage(family, verify, name, dtype):
     status, verdicts, printed = verify(family(name).folder, *IMAGE, "--dtype", dtype)
@@ -40,6 +46,9 @@ def test_a_vision_model_agrees_at_every_stage(family, verify, name, dtype):
     ("name", "flags"),
     [
         ("gemma2", []),
+        ("gpt-oss", []),
+        ("qwen3-moe", []),
+        ("gemma4-small", []),
         ("gemma2", ["--dtype", "bfloat16"]),
         ("qwen2.5-vl", []),
         ("llava-1.5", ["The cat?"]),

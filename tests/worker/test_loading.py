@@ -181,8 +181,12 @@ def test_a_checkpoint_s_code_is_never_run(text_folder, tmp_path):
 @pytest.mark.parametrize(
     ("available", "options", "cause"),
     [
-        (100_000, {}, "weights in bfloat16"),
-        (600_000, {"dtype": "float32"}, "or dtype='bfloat16'"),
+        (100_000, {}, "weights in bfloat16.*Even with quantization='bitsandbytes' they need"),
+        (
+            600_000,
+            {"dtype": "float32"},
+            r"would fit with dtype='bfloat16' \(324,636 bytes\) or quant",
+        ),
         (600_000, {}, "one step.*max_num_batched_tokens"),
         (1 << 30, {"kv_cache_memory_bytes": 2 << 30}, "2 GiB are needed for the KV cache"),
         (1 << 30, {"kv_cache_memory_bytes": 50_000}, "enough for 64 tokens"),
@@ -312,6 +316,8 @@ def test_mistral_s_layout_is_fetched_once_too(hub, tmp_path):
     ("absent", "overrides", "cause"),
     [
         ("README.md", {"architectures": ["MambaLM"]}, "MambaLM"),
+        ("README.md", {"text_config": {"hidden_act": "relu6"}}, "hidden_act='relu6' is not"),
+        ("README.md", {"vision_config": {"num_channels": 4}}, "num_channels=4 is not"),
         ("tokenizer.json", {}, "has no tokenizer.json"),
         ("preprocessor_config.json", {}, "has no preprocessor_config.json"),
     ],

@@ -22,6 +22,10 @@ class Matrix:
     """A back end's form of a layer's weights, for `linear` and `embed`."""
 
 
+class Experts:
+    """A back end's form of a layer's experts."""
+
+
 T = TypeVar("T")  # What a back end really uses as a Tensor,
 M = TypeVar("M")  # and as a Matrix.
 KVCache: TypeAlias = Any
@@ -29,7 +33,12 @@ KVCache: TypeAlias = Any
 DeviceBuffer: TypeAlias = Any
 
 Precision: TypeAlias = Literal["bfloat16", "float16", "float32"]
-Activation: TypeAlias = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
+# clamped_swiglu is for gated layers: quick_gelu(min(gate, 7)) * (clamp(up, -7, 7) + 1).
+Activation: TypeAlias = Literal[
+    "none", "silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid", "clamped_swiglu"
+]
+SWIGLU_LIMIT = 7.0
+UNBOUNDED = -math.inf, math.inf
 
 BLOCK_TOKENS = 16
 NULL_BLOCK = -1  # In a block table, this stands for a block that has fallen behind the window.
@@ -61,20 +70,39 @@ class KVShape(NamedTuple):
     head_dim: int
 
 
+class StateShape(NamedTuple):
+    """What gated DeltaNet keeps: its convolution's latest inputs, and a matrix for each head."""
+
+    layers: int
+    taps: int
+    channels: int
+    heads: int
+    key_dim: int
+    value_dim: int
+
+
 class Paging(NamedTuple):
-    """Which sequences a step's rows belong to, and where their keys and values live."""
+    """Which sequences a step's rows belong to, and where their keys and values live.
+
+    A recurrent layer's cache is its states, and its table has two slots for each row: the state
+    that a sequence starts from, in its first row, and where to save the state after the row.
+    Slot 0 is all zeros, and saves nothing.
+    """
 
     cache: KVCache
     # Per sequence: its first row, its rows, its length with those rows, and the index of its
     # first block in `block_ids`. They are in order of rows, and may be followed by zeros.
     sequences: Any
     block_ids: Any
-    # Where layers differ in their tables: each layer's table, and its place within a block.
-    layers: Sequence[tuple[Any, int]] = ()
+    # Where layers differ: each layer's cache, its table, and its place within a block.
+    layers: Sequence[tuple[KVCache, Any, int]] = ()
+    kept_sequences: Any = None  # The same sequences, if only the step's kept rows go on.
 
     def of_layer(self, layer: int) -> tuple["Paging", int]:
-        block_ids, place = self.layers[layer] if self.layers else (self.block_ids, layer)
-        return Paging(self.cache, self.sequences, block_ids), place
+        if not self.layers:
+            return self, layer
+        cache, block_ids, place = self.layers[layer]
+        return Paging(cache, self.sequences, block_ids), place
 
 
 class Scoring(NamedTuple):
@@ -83,6 +111,13 @@ class Scoring(NamedTuple):
     scale: float
     cap: float = 0.0  # A scaled score becomes cap * tanh(score / cap).
     window: int = 0  # The keys that a query sees, its own included.
+
+
+class Routing(NamedTuple):
+    """A row goes to the experts with the largest logits, which a softmax then weighs."""
+
+    per_token: int
+    renormalizes: bool = True  # Whether the softmax is over the chosen experts alone.
 
 
 class LogitEdits(NamedTuple):
@@ -200,6 +235,9 @@ class Backend(Protocol[T, M]):
         `linear` alone.
         """
 
+    def load_experts(self, ups: Sequence[M], downs: Sequence[M], scales: Floats) -> Any:
+        """Each expert has a gated matrix of one format, a plain one, and a factor on its weight."""
+
     def quantize(self, values: Floats, table: Floats, block: int) -> tuple[Array, Floats]:
         """Each block's largest magnitude is its scale, and each value gets the nearest code.
 
@@ -210,6 +248,13 @@ class Backend(Protocol[T, M]):
 
     def new_kv_cache(self, shape: KVShape, blocks: int) -> KVCache:
         """The last block starts as zeros, since attention reads the null block's masked values."""
+
+    def reshape_kv_cache(self, cache: KVCache, shape: KVShape) -> KVCache:
+        """The same blocks, for narrower layers, of which a whole number fits in each of `cache`."""
+
+    def state_bytes(self, shape: StateShape) -> int: ...
+
+    def new_states(self, shape: StateShape, slots: int) -> KVCache: ...
 
     def commit_kv_block(self, cache: KVCache, block: int) -> int:
         """Faults in an unused block's pages. Returns their bytes, or 0 if it never does this."""
@@ -227,6 +272,28 @@ class Backend(Protocol[T, M]):
         residual: T | None = None,
     ) -> T:
         """activation(x W + bias) + residual. If gated, activation(gate) * up + residual."""
+
+    def experts(
+        self,
+        x: T,
+        logits: T,
+        experts: Any,
+        routing: Routing,
+        activation: Activation,
+        residual: T | None = None,
+    ) -> T:
+        """The weighted sum of each row's experts, plus residual. A tie goes to the lower number."""
+
+    def elementwise(
+        self,
+        x: T,
+        activation: Activation = "none",
+        factor: T | None = None,
+        scale: float = 1.0,
+        residual: T | None = None,
+        bounds: tuple[float, float] = UNBOUNDED,
+    ) -> T:
+        """clamp(activation(x) * scale * factor + residual). The factor may be a single column."""
 
     def rms_norm(self, x: T, weight: T, epsilon: float, residual: T | None = None) -> T:
         """norm(x) + residual. A weight that is narrower than `x` norms each head by itself."""
@@ -246,11 +313,39 @@ class Backend(Protocol[T, M]):
     def rotary_angles(self, positions: T, frequencies: T) -> T:
         """Cosines, then sines, of [token, axis] positions times [axis, pair] frequencies."""
 
-    def rotary(self, x: T, angles: T) -> T:
-        """Turns channels (i, i + head_dim / 2) of every head. The result may overwrite `x`."""
+    def rotary(self, x: T, angles: T, head_dim: int = 0, distance: int = 0) -> T:
+        """Turns the first channels of every head, in pairs that lie `distance` apart.
 
-    def paged_attention(self, q: T, k: T, v: T, paging: Paging, layer: int, scoring: Scoring) -> T:
-        """Stores the keys and values of every row, and only then attends causally."""
+        By default, all are turned, in pairs (i, i + head_dim / 2). The result may overwrite `x`.
+        """
+
+    def paged_attention(
+        self,
+        q: T,
+        k: T | None,
+        v: T | None,
+        paging: Paging,
+        layer: int,
+        scoring: Scoring,
+        lookahead: T | None = None,
+        sinks: T | None = None,
+    ) -> T:
+        """Stores the keys and values of every row, if there are any, and only then attends.
+
+        A row sees the earlier tokens, and as many later ones as its one column of `lookahead` says.
+        Each head's sink is one more score in the softmax, which has no value.
+        """
+
+    def causal_conv(self, x: T, weight: T, paging: Paging, layer: int) -> T:
+        """silu of each channel's convolution. `weight` is [tap, channel], from the oldest row's."""
+
+    def delta_rule(
+        self, q: T, k: T, v: T, a: T, b: T, rates: T, dt_bias: T, paging: Paging, layer: int
+    ) -> T:
+        """The gated delta rule. For each row and value head in turn, with S the head's state:
+
+        S *= exp(-rate * softplus(a + dt_bias));  S += k^T sigmoid(b) (v - k S);  out = q S
+        """
 
     def ragged_attention(
         self, q: T, k: T, v: T, lengths: Sequence[int], head_dim: int, scale: float
@@ -266,11 +361,11 @@ class Backend(Protocol[T, M]):
     def join(self, parts: Sequence[T]) -> T:
         """Puts features side by side."""
 
-    def gather_rows(self, x: T, rows: T) -> T:
-        """Output row i is the rows of `x` that `rows[i]` lists, side by side."""
+    def gather_rows(self, x: T, rows: T, interleaves: bool = False) -> T:
+        """Output row i is the rows of `x` that `rows[i]` lists, side by side or interleaved."""
 
-    def scatter_rows(self, x: T, rows: T, values: T) -> None:
-        """Overwrites `x[rows]`."""
+    def scatter_rows(self, x: T, rows: T, values: T, adds: bool = False) -> None:
+        """Overwrites `x[rows]`, or adds to them. No row is listed twice."""
 
     # Collectives
 

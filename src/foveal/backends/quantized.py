@@ -18,13 +18,15 @@ class QuantScheme(NamedTuple):
     block: int  # The inputs that share a scale.
     straddles: bool = False  # Whether a row may start in the middle of a block.
     rounds_inputs: bool = False  # To signed bytes, with a scale for each INPUT_GROUP of a row.
+    has_bf16_scales: bool = False  # Whether bf16 holds every scale exactly.
 
     def blocks(self, inputs: int) -> int:
         """Counts the scales of one row."""
         return -(-inputs // self.block) + self.straddles
 
     def nbytes(self, outputs: int, inputs: int) -> int:
-        return outputs * (inputs // (2 if self.table else 1) + 4 * self.blocks(inputs))
+        scale_bytes = 2 if self.has_bf16_scales else 4
+        return outputs * (inputs // (2 if self.table else 1) + scale_bytes * self.blocks(inputs))
 
 
 class QuantizedRows(NamedTuple):

@@ -119,7 +119,7 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         """Forgets the cached keys and values, and the cached image embeddings."""
-        self.scheduler.pool.forget_contents()
+        self.scheduler.forget_prefixes()
         self.scheduler.images.drop_unpinned()
         self._drop_embeddings()
 

@@ -73,7 +73,12 @@ def start(options: EngineOptions) -> list[Parts]:
         draft_rows = min(tokens, max(DRAFT_ROWS, speculation.tokens + 1)) if speculation else 0
         draws, length = max(sequences, draft_rows), _max_length(options, model)
         asked = RunnerConfig(
-            tokens, sequences, length, 1, draws, screens_head=options.screened_head
+            tokens + model.two_way_tokens,
+            sequences,
+            length,
+            1,
+            draws,
+            screens_head=options.screened_head,
         )
         plans = _on_every_rank(executors, Worker.plan, asked, needs)
         fitting = RunnerConfig(*map(min, zip(*plans, strict=True)))
@@ -90,7 +95,8 @@ def start(options: EngineOptions) -> list[Parts]:
     cap = max_tokens_cap(options, sampling_defaults)
     builder = RequestBuilder(prompts, rules, sampling_defaults, cap, options.seed)
     caches, windows = options.enable_prefix_caching, fitting.windows
-    capacity = Capacity(tokens, sequences, blocks, embeddings, caches, draft_rows, windows)
+    sizes = tokens, fitting.sequences, blocks, embeddings
+    capacity = Capacity(*sizes, caches, draft_rows, windows, fitting.states, model.two_way_tokens)
     ranks = options.tensor_parallel_size
     towers = ranks if options.mm_encoder_tp_mode == "data" else 1
     views = partial(ViewDispatcher, towers=towers, pauses_views=fitting.pauses_views)

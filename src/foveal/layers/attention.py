@@ -9,6 +9,7 @@ from foveal.layers.norm import RMSNorm
 from foveal.weights.source import Heads, Weights
 
 QKV = ("q_proj", "k_proj", "v_proj")
+LOOKAHEAD, QUERY_SCALE = "lookahead", "query_scale"  # Inputs that a decoder may declare.
 
 
 class Patches(NamedTuple):
@@ -19,8 +20,15 @@ class Patches(NamedTuple):
 
 
 class CausalAttention:
-    q_norm: RMSNorm | None = None  # A family may set these two, which norm each head.
+    """A family may set these attributes, once it has made the layer."""
+
+    q_norm: RMSNorm | None = None  # These three norm each head.
     k_norm: RMSNorm | None = None
+    v_norm: RMSNorm | None = None
+    sinks: Tensor | None = None
+    pair_distance = 0  # Between the channels that turn together. 0 is half of those that turn.
+    is_two_way = False  # Whether an image's tokens see each other, by the input LOOKAHEAD.
+    scales_queries = False  # Whether the input QUERY_SCALE has a factor for each token.
 
     def __init__(
         self,
@@ -31,23 +39,48 @@ class CausalAttention:
         scoring: Scoring,
         qkv_bias: bool = False,
         out_bias: bool = False,
+        qkv: Sequence[str] = QKV,
+        is_gated: bool = False,
     ) -> None:
-        self.layer, self.scoring = layer, scoring
+        """With "" for the values' name, the keys' projection serves for both. With "" for the
+        keys' too, this layer reads the cache of the earlier one that `layer` names."""
+        self.layer, self.scoring, self.is_gated = layer, scoring, is_gated
         self.heads, self.qkv, self.out = weights.attention(
-            QKV, "o_proj", heads, width, qkv_bias, out_bias, is_cached=True
+            qkv, "o_proj", heads, width, qkv_bias, out_bias, is_cached=True, is_gated=is_gated
         )
-        self.cache_spec = CacheSpec(self.heads.kv, heads.size, scoring.window)
+        self.own = weights.of_decoder().own_heads(heads.query, heads.kv)
+        query, *kv = (size for size, name in zip(self.heads.widths, qkv, strict=True) if name)
+        self.widths = [query] * (1 + is_gated) + kv
+        spec = CacheSpec(self.heads.kv, heads.size, scoring.window, self.own.most_kv)
+        self.cache_spec = spec if kv else None
 
     def __call__(self, ops: Ops, x: Tensor, step: Step, residual: Tensor | None = None) -> Tensor:
-        q, k, v = ops.split(ops.linear(x, self.qkv), self.heads.widths)
-        if self.q_norm and self.k_norm:
-            q, k = self.q_norm(ops, q), self.k_norm(ops, k)
-        q, k = ops.rotary(q, step.angles), ops.rotary(k, step.angles)
-        mixed = ops.paged_attention(q, k, v, step.paging, self.layer, self.scoring)
+        q, *kv = ops.split(ops.linear(x, self.qkv), self.widths)
+        gate, k, v = kv.pop(0) if self.is_gated else None, None, None
+        q = self._turned(ops, q, self.q_norm, step)
+        if self.scales_queries:
+            q = ops.elementwise(q, factor=step.inputs[QUERY_SCALE])
+        if kv:
+            v = self.v_norm(ops, kv[-1]) if self.v_norm else kv[-1]
+            k = self._turned(ops, kv[0], self.k_norm, step)
+        lookahead = step.inputs[LOOKAHEAD] if self.is_two_way else None
+        mixed = ops.paged_attention(
+            q, k, v, step.paging, self.layer, self.scoring, lookahead, self.sinks
+        )
+        if gate is not None:
+            mixed = ops.elementwise(gate, "sigmoid", factor=mixed)
         return ops.linear(step.kept(ops, mixed), self.out, residual=residual)
+
+    def _turned(self, ops: Ops, x: Tensor, norm: RMSNorm | None, step: Step) -> Tensor:
+        angles = step.window_angles if self.scoring.window else None
+        angles = step.angles if angles is None else angles
+        return ops.rotary(norm(ops, x) if norm else x, angles, self.heads.size, self.pair_distance)
 
 
 class TowerAttention:
+    q_norm: RMSNorm | None = None  # A family may set these two, which norm each head.
+    k_norm: RMSNorm | None = None
+
     def __init__(
         self,
         weights: Weights,
@@ -63,6 +96,8 @@ class TowerAttention:
 
     def __call__(self, ops: Ops, x: Tensor, patches: Patches, residual: Tensor) -> Tensor:
         q, k, v = ops.split(ops.linear(x, self.qkv), self.heads.widths)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(ops, q), self.k_norm(ops, k)
         if patches.angles is not None:
             q, k = ops.rotary(q, patches.angles), ops.rotary(k, patches.angles)
         size = self.heads.size

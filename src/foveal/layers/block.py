@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
-from foveal.backends.ops import Ops, Paging, Tensor
+from foveal.backends.ops import Ops, Paging, StateShape, Tensor
 
 
 class CacheSpec(NamedTuple):
@@ -13,6 +13,15 @@ class CacheSpec(NamedTuple):
     kv_heads: int
     head_dim: int
     window: int = 0  # The layer reads only this many of the latest tokens, unless it is 0.
+    most_kv_heads: int = 0  # Those of the rank that has the most, if that may be another.
+
+    @property
+    def most_width(self) -> int:
+        return (self.most_kv_heads or self.kv_heads) * self.head_dim
+
+
+# A layer that reads another's keys and values keeps nothing.
+LayerCache: TypeAlias = CacheSpec | StateShape | None
 
 
 class Step(NamedTuple):
@@ -22,13 +31,24 @@ class Step(NamedTuple):
     paging: Paging
     inputs: Mapping[str, Tensor]  # The further inputs that the model declares.
     kept_rows: Tensor | None = None  # In the last layer, the other rows only fill the cache.
+    window_angles: Tensor | None = None  # For layers with a window, if theirs differ.
+    per_layer: Tensor | None = None  # Each layer's own embedding of the token, side by side.
 
     def kept(self, ops: Ops, x: Tensor) -> Tensor:
         return x if self.kept_rows is None else ops.gather_rows(x, self.kept_rows)
 
+    def of_kept_rows(self, ops: Ops) -> "Step":
+        """The step for layers that get only the kept rows. They can have no further inputs."""
+        paging = self.paging._replace(sequences=self.paging.kept_sequences)
+        window, own = (
+            x if x is None else self.kept(ops, x) for x in (self.window_angles, self.per_layer)
+        )
+        return Step(self.kept(ops, self.angles), paging, {}, None, window, own)
+
 
 class Mixer(Protocol):
-    cache_spec: CacheSpec
+    @property
+    def cache_spec(self) -> LayerCache: ...
 
     def __call__(self, ops: Ops, x: Tensor, step: Step, residual: Tensor | None = None) -> Tensor:
         """Returns only the step's kept rows, which are also the rows of `residual`."""
@@ -38,6 +58,13 @@ class FeedForward(Protocol):
     """Any layer that takes each token by itself. A norm is one too."""
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
+
+
+class DecoderLayer(Protocol):
+    @property
+    def mixer(self) -> Mixer: ...
+
+    def __call__(self, ops: Ops, x: Tensor, step: Step) -> Tensor: ...
 
 
 @dataclass(frozen=True)

@@ -44,10 +44,17 @@ class MLP:
 
 class GatedMLP:
     def __init__(
-        self, weights: Weights, width: int, inner: int, activation: Activation, bias: bool
+        self,
+        weights: Weights,
+        width: int,
+        inner: int,
+        activation: Activation,
+        bias: bool,
+        is_fused: bool = False,
     ) -> None:
+        ups = ["gate_up_proj"] if is_fused else ["gate_proj", "up_proj"]
         self.gate_up, self.down = weights.feed_forward(
-            ("gate_proj", "up_proj"), "down_proj", width, inner, width, bias
+            ups, "down_proj", width, inner, width, bias, is_fused
         )
         self.activation = activation
 

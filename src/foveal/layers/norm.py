@@ -1,8 +1,11 @@
 """Normalisation layers."""
 
+from typing import Self
+
 import numpy as np
 
 from foveal.backends.ops import Ops, Tensor
+from foveal.utils.arrays import Floats
 from foveal.weights.source import Weights
 
 
@@ -11,6 +14,13 @@ class RMSNorm:
         """Multiplies by the stored weight plus `offset`."""
         self.weight = weights.ops.tensor(weights.array("weight", width) + np.float32(offset))
         self.epsilon = epsilon
+
+    @classmethod
+    def constant(cls, ops: Ops, width: int, epsilon: float, factor: float | Floats = 1) -> Self:
+        """A norm that has no weight of its own in the checkpoint."""
+        norm = cls.__new__(cls)
+        norm.weight, norm.epsilon = ops.tensor(np.full(width, factor, np.float32)), epsilon
+        return norm
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return ops.rms_norm(x, self.weight, self.epsilon, residual)

@@ -14,7 +14,8 @@ from foveal.hub.settings import Settings
 from foveal.utils.arrays import Floats, Indices
 
 ORIGINAL = "original_max_position_embeddings"
-COMMON_KEYS = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "mrope_section")
+PARTIAL = "partial_rotary_factor"
+COMMON_KEYS = ("rope_type", "type", "rope_theta", PARTIAL, "mrope_section", "mrope_interleaved")
 
 
 @dataclass(frozen=True)
@@ -54,33 +55,50 @@ def grid_frequencies(rows: Floats, columns: Floats) -> Floats:
     return by_axis(np.concatenate([rows, columns]), _sections([len(rows), len(columns)]))
 
 
-def read_tower_theta(vision: Settings) -> float:
+def read_tower_theta(vision: Settings, usual: float = 10_000) -> float:
     rope = vision.section("rope_parameters")
     rope.require_only(["rope_type", "rope_theta"])
     rope.require("rope_type", "default", "axial")
-    return rope.positive("rope_theta", vision.positive("rope_theta", 10_000))
+    return rope.positive("rope_theta", vision.positive("rope_theta", usual))
 
 
-def read_rope(config: Settings, head_dim: int) -> Rope:
+def read_rope(
+    config: Settings, head_dim: int, may_be_partial: bool = False, interleaves: bool = False
+) -> Rope:
     """Reads both the hub's `rope_theta` and `rope_scaling`, and the newer `rope_parameters`."""
     newer = config.section("rope_parameters")
     scaling = config.section("rope_scaling") if config.values.get("rope_scaling") else newer
-    for settings in (config, scaling):
-        settings.require("partial_rotary_factor", 1)
     kind = scaling.get("rope_type", scaling.get("type", "default"))
     if kind not in SCALINGS:
         raise ModelError(f"{config.origin}: RoPE scaling of type {kind!r} is not supported")
     stretch, keys = SCALINGS[kind]
     scaling.require_only([*COMMON_KEYS, ORIGINAL, *keys])
+    scaling.require("mrope_interleaved", interleaves)
+    if may_be_partial:
+        share = scaling.positive(PARTIAL, newer.positive(PARTIAL, config.positive(PARTIAL, 1)))
+        if share > 1 or int(head_dim * share) % 2 or head_dim * share < 2:
+            raise ModelError(f"{config.origin}: {PARTIAL}={share} does not fit the heads")
+        head_dim = int(head_dim * share)
+    elif kind != "proportional":
+        for settings in (config, scaling):
+            settings.require(PARTIAL, 1)
 
-    theta = newer.positive("rope_theta", config.positive("rope_theta"))
-    theta = scaling.positive("rope_theta", theta)
-    context = config.size("max_position_embeddings")
-    sections = scaling.sizes("mrope_section", newer.sizes("mrope_section", [head_dim // 2]))
-    if sum(sections) != head_dim // 2:
-        raise ModelError(f"{scaling.origin}: mrope_section must add up to {head_dim // 2}")
-    rope = Rope(theta, base_frequencies(theta, head_dim), _sections(sections), context)
+    theta = scaling.positive(
+        "rope_theta", newer.positive("rope_theta", config.positive("rope_theta"))
+    )
+    context, pairs = config.size("max_position_embeddings"), head_dim // 2
+    sections = scaling.sizes("mrope_section", newer.sizes("mrope_section", [pairs]))
+    if not interleaves and sum(sections) != pairs:
+        raise ModelError(f"{scaling.origin}: mrope_section must add up to {pairs}")
+    axes = _interleaved(sections, pairs) if interleaves else _sections(sections)
+    rope = Rope(theta, base_frequencies(theta, head_dim), axes, context)
     return stretch(rope, scaling, config.size(ORIGINAL, scaling.size(ORIGINAL, context)))
+
+
+def _interleaved(sizes: Sequence[int], pairs: int) -> Indices:
+    """The pairs take the axes in turn. Once an axis has had its count, time takes its turns."""
+    turn, axis = np.divmod(np.arange(pairs, dtype=np.int32), np.int32(len(sizes)))
+    return np.where(turn < np.array(sizes)[axis], axis, np.int32(0))
 
 
 def _sections(sizes: Sequence[int]) -> Indices:
@@ -95,6 +113,13 @@ def _unscaled(rope: Rope, scaling: Settings, original: int) -> Rope:
 def _linear(rope: Rope, scaling: Settings, original: int) -> Rope:
     factor = scaling.positive("factor")
     return _stretched(rope, factor, share=np.float32(1), context=original * factor)
+
+
+def _proportional(rope: Rope, scaling: Settings, original: int) -> Rope:
+    """Only the first pairs turn, but they have the frequencies and the distance of a whole head."""
+    pairs = len(rope.frequencies)
+    turns = np.arange(pairs) < int(scaling.positive(PARTIAL, 1) * pairs)
+    return replace(rope, frequencies=rope.frequencies * turns / scaling.positive("factor", 1))
 
 
 def _llama3(rope: Rope, scaling: Settings, original: int) -> Rope:
@@ -154,6 +179,7 @@ SCALINGS: dict[str, tuple[Callable[[Rope, Settings, int], Rope], tuple[str, ...]
     "default": (_unscaled, ("factor",)),
     "mrope": (_unscaled, ("factor",)),
     "linear": (_linear, ("factor",)),
+    "proportional": (_proportional, ("factor",)),
     "llama3": (_llama3, ("factor", "low_freq_factor", "high_freq_factor")),
     "yarn": (_yarn, ("factor", "attention_factor", *_YARN_KEYS)),
     "longrope": (_longrope, ("factor", "attention_factor", "short_factor", "long_factor")),

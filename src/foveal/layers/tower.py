@@ -8,6 +8,7 @@ from foveal.hub.settings import Settings
 from foveal.layers.attention import Patches, TowerAttention
 from foveal.layers.mlp import MLP, GatedMLP, read_activation
 from foveal.layers.norm import LayerNorm, RMSNorm
+from foveal.utils.arrays import Indices
 
 
 @dataclass(frozen=True)
@@ -55,3 +56,13 @@ class TowerBlock:
     def __call__(self, ops: Ops, x: Tensor, patches: Patches) -> Tensor:
         x = self.attention(ops, self.attention_norm(ops, x), patches, residual=x)
         return self.mlp(ops, self.mlp_norm(ops, x), residual=x)
+
+
+def average_pool(ops: Ops, x: Tensor, groups: Indices) -> Tensor:
+    """Output row i is the mean of the rows that `groups[i]` lists."""
+    total, share = None, 1 / groups.shape[1]
+    for members in groups.T:
+        rows = ops.gather_rows(x, ops.tensor(members[:, None]))
+        total = ops.elementwise(rows, scale=share, residual=total)
+    assert total is not None
+    return total

@@ -29,6 +29,7 @@ METADATA_KEYS = (
 )
 SAMPLING_KEYS = ("fps", "num_frames", "do_sample_frames")
 MAX_FRAMES = 4096
+MAX_SECONDS = 10**9
 
 
 class Video(Protocol):
@@ -70,6 +71,21 @@ class FrameSampling(NamedTuple):
         if video.count > MAX_FRAMES:
             raise InputError(f"it has {video.count} frames; sample it down to {MAX_FRAMES} or less")
         return False
+
+
+def frame_times(video: Video, indices: Sequence[int], assumed_rate: float) -> list[float]:
+    """The seconds of these frames. A file's follow from its rate, as they do in transformers."""
+    if isinstance(video, FrameList) and video.times is not None:
+        times = [float(video.times[index]) for index in indices]
+    else:
+        times = [index / (video.rate or assumed_rate) for index in indices]
+    if not video.count / (video.rate or assumed_rate) + max(times) < MAX_SECONDS:
+        raise InputError(f"its rate or its frames' times make it last over {MAX_SECONDS:,} seconds")
+    return times
+
+
+def clock(seconds: float) -> str:
+    return f"{int(seconds // 60):02d}:{int(seconds % 60):02d}"
 
 
 def load_video(source: Any, vet: Callable[[Size, int], object] | None = None) -> Video:

@@ -75,6 +75,10 @@ def coordinates(rows: int, columns: int) -> Indices:
 
 
 def squares(rows: int, columns: int, side: int) -> Indices:
-    """Groups a grid's patches into squares: [square, side * side] indices, in row-major order."""
-    grid = np.arange(rows * columns, dtype=np.int32).reshape(rows // side, side, -1, side)
-    return grid.swapaxes(1, 2).reshape(-1, side * side)
+    """Groups a grid's patches into squares: [square, side * side] indices, in row-major order.
+
+    Rows and columns that are left over at the edges are dropped.
+    """
+    grid = np.arange(rows * columns, dtype=np.int32).reshape(rows, columns)
+    whole = grid[: rows - rows % side, : columns - columns % side]
+    return whole.reshape(rows // side, side, -1, side).swapaxes(1, 2).reshape(-1, side * side)

@@ -10,17 +10,39 @@ from foveal.utils import checks
 ENTRY_POINTS = "foveal.models"
 
 # A family is imported when a checkpoint first needs it.
-FAMILIES: dict[str, Family | str] = {
-    "Gemma2ForCausalLM": "foveal.models.decoders.transformer:GEMMA2",
+_TEXT = "foveal.models.decoders.transformer"
+BUILT_IN = {
+    "Gemma2ForCausalLM": f"{_TEXT}:GEMMA2",
+    "Gemma3ForCausalLM": f"{_TEXT}:GEMMA3",
+    "Gemma3ForConditionalGeneration": "foveal.models.gemma3:FAMILY",
+    "Gemma4ForCausalLM": f"{_TEXT}:GEMMA4",
+    "Gemma4ForConditionalGeneration": "foveal.models.gemma4:FAMILY",
+    "GlmOcrForConditionalGeneration": "foveal.models.glm_ocr:FAMILY",
+    "GptOssForCausalLM": f"{_TEXT}:GPT_OSS",
     "Idefics3ForConditionalGeneration": "foveal.models.idefics3:FAMILY",
-    "LlamaForCausalLM": "foveal.models.decoders.transformer:LLAMA",
+    "LightOnOCRForConditionalGeneration": "foveal.models.mistral3:LIGHTON_OCR",
+    "LightOnOcrForConditionalGeneration": "foveal.models.mistral3:LIGHTON_OCR",
+    "LlamaForCausalLM": f"{_TEXT}:LLAMA",
     "LlavaForConditionalGeneration": "foveal.models.llava:FAMILY",
     "MiniCPMV": "foveal.models.minicpmv:FAMILY",
-    "MistralForCausalLM": "foveal.models.decoders.transformer:MISTRAL",
-    "Qwen2ForCausalLM": "foveal.models.decoders.transformer:QWEN2",
-    "Qwen2_5_VLForConditionalGeneration": "foveal.models.qwen2_5_vl:FAMILY",
-    "Qwen3ForCausalLM": "foveal.models.decoders.transformer:QWEN3",
+    "MiniCPMV4_6ForConditionalGeneration": "foveal.models.minicpmv4_6:FAMILY",
+    "Ministral3ForCausalLM": f"{_TEXT}:MINISTRAL3",
+    "Mistral3ForConditionalGeneration": "foveal.models.mistral3:FAMILY",
+    "MistralForCausalLM": f"{_TEXT}:MISTRAL",
+    "Qwen2ForCausalLM": f"{_TEXT}:QWEN2",
+    "Qwen2VLForConditionalGeneration": "foveal.models.qwen_vl:QWEN2",
+    "Qwen2_5_VLForConditionalGeneration": "foveal.models.qwen_vl:QWEN2_5",
+    "Qwen3ForCausalLM": f"{_TEXT}:QWEN3",
+    "Qwen3MoeForCausalLM": f"{_TEXT}:QWEN3_MOE",
+    "Qwen3VLForConditionalGeneration": "foveal.models.qwen_vl:QWEN3",
+    "Qwen3VLMoeForConditionalGeneration": "foveal.models.qwen_vl:QWEN3_MOE",
+    "Qwen3_5ForCausalLM": f"{_TEXT}:QWEN3_5",
+    "Qwen3_5ForConditionalGeneration": "foveal.models.qwen_vl:QWEN3_5",
+    "Qwen3_5MoeForCausalLM": f"{_TEXT}:QWEN3_5_MOE",
+    "Qwen3_5MoeForConditionalGeneration": "foveal.models.qwen_vl:QWEN3_5_MOE",
+    "SmolVLMForConditionalGeneration": "foveal.models.idefics3:SMOLVLM2",
 }
+FAMILIES: dict[str, Family | str] = dict(BUILT_IN)
 
 
 def register_model(architecture: str, family: Family | str) -> None:

@@ -7,10 +7,11 @@ from itertools import chain
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from foveal.backends.ops import Ops, Paging, Tensor
 from foveal.hub.settings import Settings
-from foveal.layers.block import CacheSpec
+from foveal.layers.block import LayerCache
 from foveal.media.views import View
 from foveal.models.files import ModelFiles
 from foveal.models.processor import Processor
@@ -27,7 +28,7 @@ class Decoder(Protocol):
     default_length: int  # What max_model_len is, unless it is given.
     position_axes: int
     flops_per_token: float
-    cache_specs: list[CacheSpec]  # One for each layer.
+    cache_specs: list[LayerCache]  # One for each layer.
 
     def set_max_length(self, ops: Ops, length: int) -> None:
         """Called once, before the first step."""
@@ -46,12 +47,21 @@ class Decoder(Protocol):
         """After its one linear layer, this may apply nothing but a rising function."""
 
 
+class Embedded(Protocol):
+    @property
+    def rows(self) -> Indices:
+        """The tokens that take one item's embeddings, counted within their part of the step."""
+
+
 class Tokens(Protocol):
     """One sequence's part of a step."""
 
     token_ids: list[int]
     start: int  # The index of the first in its sequence.
     positions: Indices | None  # [token, axis], unless they are the tokens' indices.
+
+    @property
+    def embeddings(self) -> Sequence[Embedded]: ...
 
 
 class TokenInput(NamedTuple):
@@ -68,21 +78,52 @@ class Model:
     # A tower with its projector: from a view to that view's embeddings.
     encode: Callable[[Ops, View], Tensor] | None = None
     inputs: Mapping[str, TokenInput] = field(default_factory=dict)  # Beside `positions`.
+    # An embedding is followed by this many more, one to add after each of the first layers.
+    deepstack: int = 0
+    two_way_tokens: int = 0  # The longest run of embeddings, if those of a run see each other.
+
+    @property
+    def embedding_width(self) -> int:
+        return self.decoder.width * (1 + self.deepstack)
+
+    @property
+    def further_inputs(self) -> dict[str, TokenInput]:
+        """What the decoder gets as keywords. A `Transformer` declares its own layers' inputs."""
+        return {**getattr(self.decoder, "inputs", {}), **self.inputs}
 
     @property
     def step_inputs(self) -> dict[str, TokenInput]:
         axes = self.decoder.position_axes
-        return {"positions": TokenInput(axes, partial(_positions, axes)), **self.inputs}
+        return {"positions": TokenInput(axes, partial(positions, axes)), **self.further_inputs}
 
 
-def _positions(axes: int, parts: Sequence[Tokens]) -> Indices:
+def positions(axes: int, parts: Sequence[Tokens]) -> Indices:
     indices = chain(*(range(part.start, part.start + len(part.token_ids)) for part in parts))
-    positions, row = np.fromiter(indices, np.int32)[:, None].repeat(axes, 1), 0
+    values, row = np.fromiter(indices, np.int32)[:, None].repeat(axes, 1), 0
     for part in parts:
         if part.positions is not None:
-            positions[row : row + len(part.token_ids)] = part.positions
+            values[row : row + len(part.token_ids)] = part.positions
         row += len(part.token_ids)
-    return positions
+    return values
+
+
+def takes_embedding(parts: Sequence[Tokens]) -> NDArray[np.bool_]:
+    """For each token of a step, whether an image or a video has put an embedding in its place."""
+    taken, row = np.zeros(sum(len(part.token_ids) for part in parts), bool), 0
+    for part in parts:
+        for embedded in part.embeddings:
+            taken[embedded.rows + row] = True
+        row += len(part.token_ids)
+    return taken
+
+
+def lookahead(parts: Sequence[Tokens]) -> Indices:
+    """For each token, the embeddings that follow it in its run. No part ends inside a run."""
+    taken = takes_embedding(parts)
+    goes_on, rows = taken & np.roll(taken, -1), np.arange(len(taken))
+    goes_on[np.cumsum([len(part.token_ids) for part in parts]) - 1] = False
+    lasts = rows[~goes_on]
+    return (lasts[np.searchsorted(lasts, rows)] - rows).astype(np.int32)[:, None]
 
 
 @dataclass(frozen=True)
@@ -91,3 +132,4 @@ class Family:
     processor: Callable[[ModelFiles], Processor] | None = None
     # Tokens that end a turn though a checkpoint may not say so. Those it lacks are passed over.
     stop_tokens: tuple[str, ...] = ()
+    not_held: tuple[str, ...] = ()  # Globs of large tensors that take no memory, such as audio's.

@@ -23,6 +23,8 @@ class Vocabulary(Protocol):
 
     def convert_ids_to_tokens(self, ids: int | Sequence[int]) -> Any: ...
 
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+
 
 @dataclass(frozen=True)
 class ModelFiles:
@@ -40,6 +42,13 @@ class ModelFiles:
         nested = self.processor.section("image_processor")
         return nested if nested.values else Settings.read(self.folder / "preprocessor_config.json")
 
+    @cached_property
+    def video_preprocessor(self) -> Settings:
+        """The video processor's settings. They are empty if the checkpoint has none."""
+        nested = self.processor.section("video_processor")
+        path = self.folder / "video_preprocessor_config.json"
+        return nested if nested.values else Settings.read(path, required=False)
+
     def token(self, *keys: str, default: str) -> str:
         """The token whose id the config gives under one of these keys."""
         for key in keys:
@@ -50,8 +59,10 @@ class ModelFiles:
                 return str(token)
         return default
 
-    def normalization(self, default: Normalization) -> Normalization:
-        settings = self.preprocessor
+    def normalization(
+        self, default: Normalization, settings: Settings | None = None
+    ) -> Normalization:
+        settings = settings or self.preprocessor
         scale = settings.positive("rescale_factor", default.scale)
         mean = settings.numbers("image_mean", 3, default.mean)
         std = settings.factors("image_std", 3, default.std)

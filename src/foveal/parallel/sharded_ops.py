@@ -7,11 +7,13 @@ from typing import Any, cast
 from foveal.backends.ops import (
     Activation,
     Deferred,
+    Experts,
     Group,
     Input,
     Matrix,
     Ops,
     Replay,
+    Routing,
     Rows,
     Tensor,
 )
@@ -28,6 +30,13 @@ class SplitByInputs(Matrix):
 class SplitByVocabulary(Matrix):
     own: Matrix
     shares: Sequence[range]  # Each rank's run of tokens.
+
+
+@dataclass(frozen=True)
+class SplitExperts(Experts):
+    """Each rank has some inner features of every expert, so all ranks get equal work."""
+
+    own: Experts
 
 
 def sharded(ops: Ops, group: Group | None) -> Ops:
@@ -62,6 +71,19 @@ class _ShardedOps:
             widths = [len(rows) for rows in weight.shares]
             return ops.all_gather(ops.linear(x, weight.own, activation), widths, group)
         return ops.linear(x, weight, activation, residual)
+
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        experts: SplitExperts,
+        routing: Routing,
+        activation: Activation,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        added = None if self._group.rank else residual
+        own = self._ops.experts(x, logits, experts.own, routing, activation, added)
+        return self._ops.all_reduce(own, self._group)
 
     def screening(self) -> Ops:
         return sharded(self._ops.screening(), self._group)

@@ -9,6 +9,7 @@ GRAIN = 64
 class HeadShare(NamedTuple):
     query: range
     kv: range
+    most_kv: int  # The KV heads of the rank that has the most.
     # With more ranks than heads, a spare rank repeats a head to run the same ops, but adds zero.
     is_spare: bool = False
 
@@ -30,8 +31,8 @@ def head_share(query: int, kv: int, rank: int, size: int) -> HeadShare:
     group = query // kv
     if kv >= size:
         own = share(kv, rank, size)
-        return HeadShare(range(own.start * group, own.stop * group), own)
+        return HeadShare(range(own.start * group, own.stop * group), own, -(-kv // size))
     head, ranks = next((h, r) for h in range(kv) if rank in (r := share(size, h, kv)))
     own, first = share(group, rank - ranks.start, len(ranks)), head * group
     queries = range(first + own.start, first + own.stop) or range(first, first + 1)
-    return HeadShare(queries, range(head, head + 1), is_spare=not own)
+    return HeadShare(queries, range(head, head + 1), 1, is_spare=not own)

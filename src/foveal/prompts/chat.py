@@ -106,6 +106,12 @@ class ChatRenderer:
             is_plain = len(parts) <= 1 and all("text" in part for part in parts)
             if not takes_parts or (is_plain and takes_strings):
                 return "\n".join(map(self._as_text, parts))
+            # SmolVLM2's template has no place for a video.
+            shown = ("text", "image", *["video"] * template.uses("video"))
+            parts = [
+                p if p["type"] in shown else {"type": "text", "text": self._as_text(p)}
+                for p in parts
+            ]
             # Some revisions of Pixtral's template read a part's text from `content`.
             return [part | {"content": part["text"]} if "text" in part else part for part in parts]
 

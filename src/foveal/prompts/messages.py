@@ -18,6 +18,7 @@ PARTS = {
     **dict.fromkeys(("video_url", "video"), "video"),
     **dict.fromkeys(("file", "input_file"), "pages"),
 }
+AUDIO_PARTS = ("input_audio", "audio", "audio_url", "audio_embeds")
 # A part holds its content under the name of its type, except for these types.
 CONTENT_KEYS = {
     **dict.fromkeys(("input_text", "output_text"), "text"),
@@ -87,7 +88,9 @@ def _checked_part(part: object) -> dict[str, Any]:
     fields: dict[Any, Any] = (
         {"text": part} if isinstance(part, str) else checks.mapping("a part", part)
     )
-    checks.one_of("a content part's type", kind := part_type(fields), PARTS)
+    if (kind := part_type(fields)) in AUDIO_PARTS:
+        raise InputError(f"audio input is not supported, and this part is of type {kind}")
+    checks.one_of("a content part's type", kind, PARTS)
     others = dict(fields)
     value = others.pop(CONTENT_KEYS.get(str(kind), kind), None)
     if isinstance(value, Mapping) and kind != "image_embeds":

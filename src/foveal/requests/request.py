@@ -92,7 +92,13 @@ class Request:
         start, end = sequence.num_computed, sequence.num_computed + count
         blocks = blocks_for(end + len(drafts))
         tables = [table[:blocks] for table in sequence.tables]
-        chunk = Chunk(sequence.token_ids[start:end] + drafts, start, tables)
+        chunk = Chunk(
+            sequence.token_ids[start:end] + drafts,
+            start,
+            tables,
+            sequence.state,
+            dict(sequence.saves),
+        )
         if self.prompt.positions:
             chunk.positions = self.prompt.positions[start : end + len(drafts)]
         if start < len(self.prompt.token_ids):

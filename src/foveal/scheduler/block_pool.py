@@ -1,4 +1,4 @@
-"""Hands out KV blocks by number, and remembers what the full ones hold."""
+"""Hands out KV blocks or state slots by number, and remembers what the full ones hold."""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -51,6 +51,13 @@ class BlockPool:
 
     def unpublish(self, block: int) -> None:
         del self._block_of[self._hash_of.pop(block)]
+
+    def discard(self, content: Hashable) -> None:
+        """Forgets this content if it is cached and unused, so that its block serves next."""
+        if (block := self._block_of.get(content, -1)) in self._evictable:
+            del self._evictable[block]
+            self.unpublish(block)
+            self._empty.append(block)
 
     def release(self, block: int) -> None:
         self._users[block] -= 1

@@ -11,6 +11,7 @@ from foveal.backends.ops import BLOCK_TOKENS
 from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.kv_cache import KVCacheManager, peak_blocks
 from foveal.scheduler.sequence import Sequence
+from foveal.scheduler.states import StateManager
 
 BY_ORDER = attrgetter("order")
 
@@ -26,6 +27,13 @@ class Capacity:
     caches_prefixes: bool = True
     draft_rows: int = 0  # Draft tokens may fill a step up to this size.
     windows: tuple[int, ...] = (0,)  # For each group of layers. 0 is full attention.
+    states: int = 1  # The slots for recurrent layers. A model without them has only slot 0.
+    # If an image's tokens see each other, this is the longest run of them. A run goes into one step
+    # whole, and one run a step may exceed `step_tokens`.
+    two_way_tokens: int = 0
+
+    def peak_blocks(self, length: int) -> int:
+        return peak_blocks(length, self.windows, self.step_tokens + self.two_way_tokens)
 
 
 class _Refusal(NamedTuple):
@@ -58,7 +66,9 @@ class Scheduler:
     def schedule(self, prefill_tokens: int | None = None) -> Batch:
         """The caller must then `complete` the batch, or else `roll_back`."""
         self.kv.unwritten.clear()
-        preempted = self._grow_running()
+        if self.states:
+            self.states.begin_step()
+        preempted, self._may_overrun = self._grow_running(), True
         self._full_shares: set[bool] = set()  # The encoder cache's shares, by `is_small`.
         batch: Batch = []
         # Every running sequence is owed one token, so a long prefill cannot starve a decode.
@@ -66,7 +76,7 @@ class Scheduler:
         spare = spare if prefill_tokens is None else min(spare, prefill_tokens)
         for sequence in self.running:
             self._adopt_cached_blocks(sequence)
-            spare += 1 - self._take(sequence, 1 + spare, batch)
+            spare = max(0, spare + 1 - self._take(sequence, 1 + spare, batch))
         while spare > 0 and not preempted and (admitted := self._admit()):
             spare -= max(1, self._take(admitted, spare, batch))
         return batch
@@ -74,7 +84,8 @@ class Scheduler:
     def reserve(self, sequence: Sequence, drafts: int) -> int:
         """Finds blocks for draft tokens after the sequence's last, and returns for how many."""
         length = len(sequence.token_ids)
-        return self.kv.allocate(sequence, length + drafts) - length
+        drafts = self.kv.allocate(sequence, length + drafts) - length
+        return self.states.reserve(sequence, drafts) if self.states else drafts
 
     def confirm(self, sequence: Sequence, drafts: int) -> None:
         """Counts the draft tokens that were accepted, and are among the sequence's tokens now."""
@@ -85,6 +96,8 @@ class Scheduler:
         for sequence, count in batch:
             sequence.num_computed += count
             self.kv.slide(sequence)
+            if self.states:
+                self.states.advance(sequence)
             self._unpin(sequence, up_to=sequence.num_computed)
 
     def roll_back(self) -> None:
@@ -98,22 +111,34 @@ class Scheduler:
                 self.remove(sequence)
                 self.add(sequence)
 
+    def forget_prefixes(self) -> None:
+        self.pool.forget_contents()
+        if self.states:
+            self.states.pool.forget_contents()
+
     def restart(self, sequences: Iterable[Sequence]) -> None:
         """Starts these from nothing, after a fault that leaves no state to trust."""
-        self.kv = KVCacheManager(self.capacity.blocks, self.capacity.windows)
-        self.pool, self.images = self.kv.pool, EncoderCache(self.capacity.embeddings)
+        c = self.capacity
+        self.kv = KVCacheManager(c.blocks, c.windows)
+        self.states = (
+            StateManager(c.states, c.sequences, c.caches_prefixes) if c.states > 1 else None
+        )
+        self.pool, self.images = self.kv.pool, EncoderCache(c.embeddings)
         self.running: list[Sequence] = []
         self.waiting: list[Sequence] = []
         self._refusal: _Refusal | None = None
         for sequence in sequences:
             sequence.num_computed, sequence.num_cached, sequence.pinned = 0, 0, set()
+            sequence.state, sequence.saves = 0, {}
             self.add(sequence)
 
     def _grow_running(self) -> bool:
-        """Gives every running sequence room for its next token. Returns whether any yielded."""
+        """Gives every running sequence room to go on. Returns whether any yielded."""
         before = self.preemptions
         for sequence in self.running:
-            while self.kv.allocate(sequence, sequence.num_computed + 1) == sequence.num_computed:
+            end = sequence.num_computed + 1
+            end = self._split_run(sequence, end).stop or end
+            while self.kv.allocate(sequence, end) < end:
                 victim = self.running.pop()
                 self._release(victim)
                 self.add(victim)
@@ -136,13 +161,15 @@ class Scheduler:
             return None
         self._adopt_cached_blocks(sequence)
         length, index = len(sequence.token_ids), sequence.num_computed // BLOCK_TOKENS
-        further = peak_blocks(length, windows, self.capacity.step_tokens) - self.kv.held(sequence)
+        further = self.capacity.peak_blocks(length) - self.kv.held(sequence)
         if (blocks := free - self.pool.free + further) > room:
             may_grow = (index + 1) * BLOCK_TOKENS < length and not self.kv.holds(sequence, index)
             self._release(sequence)
             self._refusal = _Refusal(sequence, blocks, index if may_grow else None)
             return None
         self.kv.allocate(sequence, sequence.num_computed + 1)
+        if self.states:
+            self.states.choose_snapshots(sequence, self.kv.cached_tokens(sequence))
         bisect.insort(self.running, self.waiting.pop(0), key=BY_ORDER)
         self._refusal = None
         return sequence
@@ -151,13 +178,27 @@ class Scheduler:
         """Adds as many of the sequence's tokens to the batch as can be computed now."""
         start = sequence.num_computed
         end = self._first_blocked(sequence, start + min(budget, sequence.num_pending))
-        if end <= start or (end := self.kv.allocate(sequence, end)) == start:
+        if end <= start or (
+            self.states and sequence.num_pending > 1 and self.states.awaits(sequence)
+        ):
             return 0
+        if self._may_overrun and (run := self._split_run(sequence, end)):
+            end, self._may_overrun = run.stop, False
+        end = self.kv.allocate(sequence, end)
+        if (end := run.start if (run := self._split_run(sequence, end)) else end) <= start:
+            return 0
+        if self.states:
+            self.states.plan(sequence, end)
         batch.append((sequence, end - start))
         # A step stores all its keys and values before it reads any, so other sequences of this same
         # step can share these blocks.
         self._publish(sequence, end)
         return end - start
+
+    def _split_run(self, sequence: Sequence, end: int) -> range:
+        """The run of two-way tokens that a chunk with this end would cut in two, if any."""
+        media = sequence.media if self.capacity.two_way_tokens else ()
+        return next(filter(None, (each.run_across(end) for each in media)), range(0))
 
     def _publish(self, sequence: Sequence, end: int) -> None:
         if self.capacity.caches_prefixes:
@@ -185,7 +226,11 @@ class Scheduler:
             or sequence.num_pending == 1
         ):
             return
-        if (cached := self.kv.cached_tokens(sequence)) > sequence.num_computed:
+        cached = self.kv.cached_tokens(sequence)
+        cached = self.states.cached_tokens(sequence, cached) if self.states else cached
+        if cached > sequence.num_computed:
+            if self.states:
+                self.states.adopt(sequence, cached)
             self.kv.adopt(sequence, cached)
             sequence.num_cached += cached - sequence.num_computed
             sequence.num_computed = cached
@@ -199,5 +244,7 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         self.kv.release(sequence)
+        if self.states:
+            self.states.release(sequence)
         self._unpin(sequence, up_to=len(sequence.token_ids))
         sequence.num_computed = sequence.num_cached = 0

@@ -21,6 +21,9 @@ class MediaRange(Protocol):
     @property
     def num_embeddings(self) -> int: ...
 
+    def run_across(self, cut: int) -> range:
+        """The run of embeddings that a cut before this token would split. It is empty if none."""
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -34,6 +37,11 @@ class Sequence:
     num_cached: int = 0  # Those of them that came from the prefix cache.
     tables: list["array[int]"] = field(default_factory=list)  # Its blocks, by group of layers.
     pinned: set[MediaRange] = field(default_factory=set)
+    # For recurrent layers: the slot of its state, and those that this step saves, by their lengths.
+    state: int = 0
+    saves: dict[int, int] = field(default_factory=dict)
+    snapshots: set[int] = field(default_factory=set)  # The lengths whose states are worth caching.
+    latest_snapshot: bytes = b""  # The hash of the one other state that it has left in the cache.
     _hashes: list[bytes] = field(default_factory=list)
 
     @property

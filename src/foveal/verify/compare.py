@@ -38,11 +38,13 @@ def pixels(ours: Sequence[Floats], theirs: Sequence[Floats]) -> Finding:
     errors = [np.abs(own - other).max(axis=2) for own, other in zip(ours, theirs, strict=True)]
 
     def place(index: int) -> str:
-        view, index = divmod(index, errors[0].size)  # Several views are always of one size.
-        y, x = divmod(index, errors[view].shape[1])
+        starts = np.cumsum([0, *(each.size for each in errors)])
+        view = int(np.searchsorted(starts, index, side="right")) - 1
+        y, x = divmod(index - starts[view], errors[view].shape[1])
         return f"view {view}, x={x}, y={y}"
 
-    return _judge("pixels", np.ravel(errors), PIXEL_TOLERANCE, f"{len(ours)} view(s)", place)
+    flat = np.concatenate([each.ravel() for each in errors])
+    return _judge("pixels", flat, PIXEL_TOLERANCE, f"{len(ours)} view(s)", place)
 
 
 def embeddings(ours: Floats, theirs: Floats, dtype: str) -> Finding:

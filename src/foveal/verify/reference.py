@@ -1,14 +1,11 @@
 """transformers' half of the comparison."""
 
-import importlib
 import os
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from PIL import Image
 
 from foveal.backends.torch import TorchOps
@@ -19,31 +16,8 @@ from foveal.prompts.template import template_text
 from foveal.utils.arrays import Floats
 from foveal.verify import require_packages
 from foveal.verify.ours import Trace, conversation
-
-library: Any = transformers  # Its classes are looked up by name, and few of them have types.
-
-
-def load_processor(folder: Path) -> Any:
-    """Loads a processor that resizes with Pillow, as Foveal does. It takes no video."""
-    if not any(folder.glob("*processor_config.json")):
-        return library.AutoTokenizer.from_pretrained(folder)
-    config = library.AutoConfig.from_pretrained(folder)
-    if config.vision_config.model_type == "pixtral":
-        return _pixtral_processor().from_pretrained(folder, backend="pil")
-    if config.model_type != "qwen2_5_vl":
-        return library.AutoProcessor.from_pretrained(folder, backend="pil")
-    parts = classmethod(lambda _: ["image_processor", "tokenizer"])
-    images_only: Any = type("ImagesOnly", (library.Qwen2_5_VLProcessor,), {"get_attributes": parts})
-    return images_only.from_pretrained(folder, backend="pil")
-
-
-def _pixtral_processor() -> Any:
-    """Imports PixtralProcessor without torchvision, by swapping in Pillow's image processor."""
-    package = "transformers.models.pixtral"
-    if not library.utils.is_torchvision_available():
-        pillow = importlib.import_module(f"{package}.image_processing_pil_pixtral")
-        sys.modules[f"{package}.image_processing_pixtral"] = pillow
-    return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
+from foveal.verify.processors import library, load_config, load_processor, view_pixels
+from foveal.weights.quant import read_method
 
 
 def dequantized(model: Any) -> Any:
@@ -77,6 +51,11 @@ def _widened_linear(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.linear(x.float(), layer.weight.float(), layer.bias)
 
 
+def _has_experts(config: Any) -> bool:
+    text = config.get_text_config()
+    return any(getattr(text, key, None) for key in ("num_experts", "num_local_experts"))
+
+
 class Reference:
     def __init__(self, folder: Path, options: EngineOptions) -> None:
         """Loads the config and the processor. `run` loads the weights."""
@@ -86,26 +65,28 @@ class Reference:
                 "Name a copy in its layout with --reference"
             )
         config = Settings.read(folder / "config.json").overridden(options.hf_overrides or {})
-        name = str(next(iter(config.get("architectures", list[str]())), None))
-        if not hasattr(library, name):
-            raise ModelError(
-                f"transformers has no {name} to compare with, and a checkpoint's code is never run"
-            )
+        library.logging.set_verbosity_error()
+        self._config, self._architecture = load_config(config)
         was_quantized = bool(config.section("quantization_config").values)
         self.is_quantized = was_quantized or bool(options.quantization)
         self._quantizing: dict[str, Any] = {}
-        if self.is_quantized:
+        self._is_dequantized = self.is_quantized and read_method(config) == "bitsandbytes"
+        if self._is_dequantized and _has_experts(self._config):
+            raise ModelError(
+                "transformers cannot hold experts in bitsandbytes' formats, to compare with"
+            )
+        if self._is_dequantized:
             require_packages("bitsandbytes", "accelerate")
             self._quantizing["device_map"] = "cpu"
+        elif was_quantized:
+            require_packages("accelerate")
+            self._quantizing["quantization_config"] = library.Mxfp4Config(dequantize=True)
         if self.is_quantized and not was_quantized:
             nf4 = library.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
             self._quantizing["quantization_config"] = nf4
-        library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()
         TorchOps("float32")  # Makes PyTorch's first calls safely.
         self._folder, self._options = folder, options
-        self._architecture = getattr(library, name)
-        self._config = self._architecture.config_class.from_dict(dict(config.values))
         self._processor = load_processor(folder)
         self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
 
@@ -138,15 +119,7 @@ class Reference:
 
     def pixels(self, inputs: Any) -> list[Floats]:
         """Returns each view's pixels: [height, width, channel]."""
-        values = inputs["pixel_values"]
-        if "image_grid_thw" in inputs:  # Qwen gives patches by merge square, each with two frames.
-            _, rows, columns = inputs["image_grid_thw"][0].tolist()
-            merge, patch = (
-                getattr(self._processor.image_processor, f"{n}_size") for n in ("merge", "patch")
-            )
-            cut = values.reshape(rows // merge, columns // merge, merge, merge, 3, -1, patch, patch)
-            values = cut[:, :, :, :, :, 0].permute(4, 0, 2, 5, 1, 3, 6).reshape(3, rows * patch, -1)
-        return list(values.reshape(-1, *values.shape[-3:]).permute(0, 2, 3, 1).numpy())
+        return view_pixels(self._processor, inputs)
 
     def run(self, inputs: Any, ours: Trace, dtype: str) -> tuple[Floats, Floats]:
         """Returns the embeddings at Foveal's slots, and all logprobs where Foveal scored."""
@@ -158,8 +131,9 @@ class Reference:
             dtype=getattr(torch, dtype),
             **self._quantizing,
             attn_implementation="eager" if capped else None,
+            experts_implementation="eager",
         )
-        if self.is_quantized:
+        if self._is_dequantized:
             model = dequantized(model)
         _compute_in_float32(model)
         seen = {}
@@ -167,14 +141,18 @@ class Reference:
             lambda _, __, keywords: seen.update(keywords), with_kwargs=True
         )
         ids = torch.tensor([ours.prompt_ids + ours.answer_ids[:-1]])
-        media = {k: v for k, v in inputs.items() if k.startswith(("pixel", "image"))}
-        if "mm_token_type_ids" in inputs:
-            media["mm_token_type_ids"] = torch.zeros_like(ids).index_fill(
-                1, torch.tensor(ours.slots, dtype=torch.long), 1
-            )
+        media = {k: v for k, v in inputs.items() if k.startswith(("pixel", "image", "target"))}
+        for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids"} if media else ():
+            media[name] = torch.zeros_like(ids).index_fill(1, torch.tensor(ours.slots), 1)
         with torch.no_grad():
             logits = model(
                 input_ids=ids, logits_to_keep=torch.tensor([*ours.logprobs]), **media
             ).logits
+        if logits.shape[1] > len(ours.logprobs):  # MiniCPM-V's class keeps them all.
+            logits = logits[:, [*ours.logprobs]]
         embeddings = seen["inputs_embeds"][0, ours.slots] if ours.slots else torch.empty(0, 0)
+        if ours.slots:
+            embeddings = torch.cat(
+                [embeddings, *(seen.get("deepstack_visual_embeds") or ())], dim=1
+            )
         return embeddings.numpy(), logits[0].log_softmax(-1).numpy()

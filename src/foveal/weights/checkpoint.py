@@ -13,7 +13,7 @@ from foveal.hub.layout import MISTRAL_WEIGHTS
 from foveal.weights import mistral
 from foveal.weights.quant import Reader, Stored
 from foveal.weights.quant.in_flight import EMBEDDING, Quantizer
-from foveal.weights.safetensors_file import StoredTensor, read_header
+from foveal.weights.safetensors_file import RowReader, StoredTensor, read_header
 
 COMPARED_ROWS = 256
 
@@ -47,12 +47,17 @@ class Checkpoint:
         """Returns the tensors that are neither used yet nor quantized."""
         return {name: t for name, t in self._unused.items() if isinstance(t, StoredTensor)}
 
-    def memory_bytes(self, precision: Precision, quantizer: Quantizer | None = None) -> int:
-        """What the unused tensors will take once they are loaded."""
-        loaded: list[Part] = [*self._unused.values()]
+    def memory_bytes(
+        self, precision: Precision, quantizer: Quantizer | None = None, not_held: Sequence[str] = ()
+    ) -> int:
+        """What the unused tensors will take once they are loaded, but for those of some globs."""
+        loaded: dict[str, Part] = dict(self._unused)
         if quantizer:
-            loaded = [quantizer(name, tensor) for name, tensor in self.plain_tensors().items()]
-        return sum(loaded_bytes(part, precision) for part in loaded)
+            loaded = {name: quantizer(name, t) for name, t in self.plain_tensors().items()}
+        held = (
+            part for name, part in loaded.items() if not any(fnmatchcase(name, p) for p in not_held)
+        )
+        return sum(loaded_bytes(part, precision) for part in held)
 
     def has_prefix(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self._unused)
@@ -67,6 +72,9 @@ class Checkpoint:
                 f"but the config implies {list(shape)}"
             )
         return tensor
+
+    def row_reader(self, table: StoredTensor) -> RowReader:
+        return RowReader(table)
 
     def tie(self, name: str, twin: str) -> bool:
         """Keeps two tensors as one, under `name`, unless both are stored and they differ."""

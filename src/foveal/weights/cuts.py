@@ -63,7 +63,7 @@ class _QuantizedCut(QuantizedMatrix):
                 yield self._in_columns(piece.codes[rows], piece.scales[rows], piece.splits[rows])
 
     def _in_columns(self, codes: Array, scales: Array, splits: Array) -> QuantizedRows:
-        (_, block, straddles, _), columns = self._around.scheme, self._columns
+        (_, block, straddles, *_), columns = self._around.scheme, self._columns
         # Where each row's cut starts, counted from the start of the row's first block.
         starts = columns.start + (block - splits) * straddles
         offsets = np.arange(self.scheme.blocks(len(columns))) * self.scheme.block

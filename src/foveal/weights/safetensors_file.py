@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 
 from foveal.errors import ModelError
-from foveal.utils.arrays import Array, Floats, to_float32
+from foveal.utils.arrays import Array, Floats, Indices, to_float32
 
 DTYPES: dict[str, type[np.generic]] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 MAX_HEADER_BYTES = 100 << 20
@@ -28,12 +30,16 @@ class StoredTensor:
     size: int
     period: ClassVar[int] = 1
 
-    def pieces(self, columns: range | None = None) -> Iterator[Array]:
-        """Yields runs of rows, cut to `columns` if given. Each piece overwrites the last one."""
+    @property
+    def stored_type(self) -> np.dtype[np.generic]:
         if self.dtype not in DTYPES:
             raise ModelError(f"tensor {self.name} is {self.dtype}; only BF16, F16 and F32 load")
-        dtype = np.dtype(DTYPES[self.dtype])
-        rows, width = self.shape[0], math.prod(self.shape[1:])
+        return np.dtype(DTYPES[self.dtype])
+
+    def pieces(self, columns: range | None = None) -> Iterator[Array]:
+        """Yields runs of rows, cut to `columns` if given. Each piece overwrites the last one."""
+        dtype = self.stored_type
+        rows, width = math.prod(self.shape[:1]), math.prod(self.shape[1:])
         if rows * width * dtype.itemsize != self.size:
             raise ModelError(f"{self.path} is damaged: the size of {self.name} belies its shape")
         columns = columns or range(width)
@@ -69,6 +75,25 @@ class StoredTensor:
 
     def read(self) -> Floats:
         return np.concatenate([to_float32(piece) for piece in self.pieces()]).reshape(self.shape)
+
+
+class RowReader:
+    """A table that stays in its file, of which a few rows are read at a time."""
+
+    def __init__(self, table: StoredTensor) -> None:
+        self._table, self._type = table, table.stored_type
+        if math.prod(table.shape) * self._type.itemsize != table.size:
+            raise ModelError(f"{table.path} is damaged: the size of {table.name} belies its shape")
+        self._file = os.open(table.path, os.O_RDONLY)  # It outlives a deleted or replaced file.
+        weakref.finalize(self, os.close, self._file)
+
+    def __call__(self, rows: Indices) -> Floats:
+        table, (unique, places) = self._table, np.unique(rows, return_inverse=True)
+        values = np.empty((len(unique), table.shape[1]), self._type)
+        for row, into in zip(unique.tolist(), values, strict=True):
+            if os.preadv(self._file, [into], table.offset + row * into.nbytes) != into.nbytes:
+                raise ModelError(f"{table.path} is cut off inside {table.name}")
+        return to_float32(values)[places]
 
 
 def read_header(path: Path) -> list[StoredTensor]:

@@ -6,17 +6,18 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from foveal.backends.ops import Matrix, Ops, Part, Tensor, loaded_bytes
+from foveal.backends.ops import Experts, Matrix, Ops, Part, Tensor, loaded_bytes
+from foveal.backends.quantized import QuantizedMatrix
 from foveal.errors import ModelError
-from foveal.parallel.sharded_ops import SplitByInputs, SplitByVocabulary
-from foveal.parallel.shares import feature_share, head_share
+from foveal.parallel.sharded_ops import SplitByInputs, SplitByVocabulary, SplitExperts
+from foveal.parallel.shares import HeadShare, feature_share, head_share
 from foveal.utils.arrays import Array, Floats
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.cuts import Whole, cut_columns, cut_rows
 from foveal.weights.mistral import HalfSplit
 from foveal.weights.quant import Stored
 from foveal.weights.quant.in_flight import Quantizer
-from foveal.weights.safetensors_file import StoredTensor
+from foveal.weights.safetensors_file import RowReader, StoredTensor
 
 
 class Heads(NamedTuple):
@@ -41,9 +42,11 @@ class Sharding:
     held_bytes: int = 0
 
 
-class _Layer(NamedTuple):
+class Outputs(NamedTuple):
+    """A linear layer's part in a stack of layers with one input."""
+
     name: str
-    outputs: int
+    total: int
     own: Sequence[range]  # The runs of outputs that this rank takes.
     rotated_head_dim: int = 0
 
@@ -53,7 +56,8 @@ class Weights:
     """The tensors under one prefix. `weights / "mlp"` goes one level down.
 
     A layer says how ranks split it by the method that it calls: `attention` by heads,
-    `feed_forward` by inner features, and `vocabulary` by tokens. The others are not split.
+    `feed_forward` and `experts` by inner features, and `vocabulary` by tokens. A layer of another
+    shape asks for its `own_heads` or `own_features`, and cuts with `stacked` and `by_inputs`.
     """
 
     checkpoint: Checkpoint
@@ -87,25 +91,53 @@ class Weights:
         self, name: str, outputs: int, inputs: int | tuple[int, ...], bias: bool = False
     ) -> Matrix:
         """A linear layer, or a patch convolution's kernel. Every rank has the whole of it."""
-        return self._stacked([_Layer(name, outputs, [range(outputs)])], inputs, bias)
+        return self.stacked([Outputs(name, outputs, [range(outputs)])], inputs, bias)
+
+    def on_demand(self, name: str, rows: int, width: int) -> RowReader:
+        """A table that is too large to hold for the few rows that a step reads."""
+        return self.checkpoint.row_reader(self._take(f"{name}.weight", rows, width))
 
     def vocabulary(self, name: str, tokens: int, width: int) -> Matrix:
         """An embedding table or an output head."""
         rank, size = self.sharding.rank, self.sharding.size
         shares = [feature_share(tokens, each, size) for each in range(size)]
-        own = self._stacked([_Layer(name, tokens, [shares[rank]])], width, bias=False)
+        own = self.stacked([Outputs(name, tokens, [shares[rank]])], width, bias=False)
         return SplitByVocabulary(own, shares) if size > 1 else own
 
     def feed_forward(
-        self, ups: Sequence[str], down: str, width: int, inner: int, outputs: int, bias: bool
+        self,
+        ups: Sequence[str],
+        down: str,
+        width: int,
+        inner: int,
+        outputs: int,
+        bias: bool,
+        is_fused: bool = False,
     ) -> tuple[Matrix, Matrix]:
-        """Returns the up projection, which is gated if it has two names, and the down one."""
-        rank, size = self._place(self.is_decoder)
-        own = feature_share(inner, rank, size)
-        up = self._stacked([_Layer(name, inner, [own]) for name in ups], width, bias, len(ups) == 2)
-        if size == 1:
-            return up, self.linear(down, outputs, inner, bias)
-        return up, self._by_inputs(down, outputs, inner, own, bias)
+        """Returns the up projection and the down one.
+
+        The first is gated if it has two names, or one that `is_fused` of a gate and an up part.
+        """
+        own = self.own_features(inner)
+        runs = [own, shifted(own, inner)] if is_fused else [own]
+        layers = [Outputs(name, inner * len(runs), runs) for name in ups]
+        up = self.stacked(layers, width, bias, gated=is_fused or len(ups) == 2)
+        return up, self.by_inputs(down, outputs, inner, own, bias)
+
+    def experts(self, width: int, inner: int, bias: bool, scales: Floats) -> Experts:
+        """Numbered gated MLPs, one for each of the factors in `scales`."""
+        own, ups, downs = self.own_features(inner), [], []
+        layers = [Outputs(name, inner, [own]) for name in ("gate_proj", "up_proj")]
+        for number in range(len(scales)):
+            scope = replace(self / number, packs_decoder=False)
+            parts, biases = scope._parts(layers, width, bias)
+            if len({p.scheme if isinstance(p, QuantizedMatrix) else None for p in parts}) > 1:
+                raise ModelError(f"{scope.prefix}gate_proj and up_proj are in different formats")
+            ups.append(scope._load(parts, biases, gated=True))
+            down = scope.by_inputs("down_proj", width, inner, own, bias)
+            downs.append(down.own if isinstance(down, SplitByInputs) else down)
+        experts: Experts = self.ops.load_experts(ups, downs, scales)
+        return SplitExperts(experts) if self.sharding.size > 1 else experts
 
     def attention(
         self,
@@ -116,30 +148,62 @@ class Weights:
         qkv_bias: bool,
         out_bias: bool,
         is_cached: bool,
+        is_gated: bool = False,
     ) -> tuple[Heads, Matrix, Matrix]:
         """This rank's heads; their queries, keys and values side by side; and the layer out.
 
-        `qkv` names three layers, or one that stacks them.
+        `qkv` names one layer that stacks them, or three, of which the later ones may be "" for
+        none. If it `is_gated`, the first has a gate after each head. Gates follow the queries.
         """
-        rank, size = self._place(self.is_decoder or is_cached)
-        own, (wide, narrow, _) = head_share(heads.query, heads.kv, rank, size), heads.widths
-        query, kv = (range(r.start * heads.size, r.stop * heads.size) for r in (own.query, own.kv))
+        scope, size, (wide, narrow, _) = (
+            self.of_decoder() if is_cached else self,
+            heads.size,
+            heads.widths,
+        )
+        own = scope.own_heads(heads.query, heads.kv)
+        query, kv = features(own.query, size), features(own.kv, size)
         if len(qkv) == 1:
-            runs = [query, _shifted(kv, wide), _shifted(kv, wide + narrow)]
-            layers = [_Layer(qkv[0], wide + 2 * narrow, runs)]
+            runs = [query, shifted(kv, wide), shifted(kv, wide + narrow)]
+            layers = [Outputs(qkv[0], wide + 2 * narrow, runs)]
         else:
+            pairs = [shifted(range(size), (2 * h + i) * size) for i in (0, 1) for h in own.query]
             layers = [
-                _Layer(qkv[0], wide, [query], rotated_head_dim=heads.size),
-                _Layer(qkv[1], narrow, [kv], rotated_head_dim=heads.size),
-                _Layer(qkv[2], narrow, [kv]),
+                Outputs(qkv[0], wide * (1 + is_gated), pairs if is_gated else [query], size),
+                Outputs(qkv[1], narrow, [kv], rotated_head_dim=size),
+                Outputs(qkv[2], narrow, [kv]),
             ]
-        stacked = self._stacked(layers, width, qkv_bias)
-        if size == 1:
-            return heads, stacked, self.linear(out, width, wide, out_bias)
-        if is_cached:
+        stacked = self.stacked([layer for layer in layers if layer.name], width, qkv_bias)
+        if is_cached and self.sharding.size > 1:
             self.sharding.kv_heads = len(own.kv)
-        back = self._by_inputs(out, width, wide, query, out_bias, own.is_spare)
-        return Heads(len(own.query), len(own.kv), heads.size), stacked, back
+        back = scope.by_inputs(out, width, wide, query, out_bias, own.is_spare)
+        return Heads(len(own.query), len(own.kv), size), stacked, back
+
+    def own_heads(self, query: int, kv: int) -> HeadShare:
+        return head_share(query, kv, *self._place())
+
+    def own_features(self, count: int) -> range:
+        return feature_share(count, *self._place())
+
+    def stacked(
+        self,
+        layers: Sequence[Outputs],
+        inputs: int | tuple[int, ...],
+        bias: bool = False,
+        gated: bool = False,
+    ) -> Matrix:
+        return self._load(*self._parts(layers, inputs, bias), gated)
+
+    def by_inputs(
+        self, name: str, outputs: int, inputs: int, own: range, bias: bool, is_spare: bool = False
+    ) -> Matrix:
+        """A layer that takes each rank's `own` features. A spare rank adds zeros to the sum."""
+        if self._place()[1] == 1:
+            return self.linear(name, outputs, inputs, bias)
+        part = cut_columns(cast(Stored, self._weight(name, (outputs, inputs))), own)
+        if is_spare:
+            part = _InMemory(np.zeros(part.shape, np.float32))
+        biases = self.array(f"{name}.bias", outputs) if bias else None
+        return SplitByInputs(self._load([part], None if self.sharding.rank else biases))
 
     def unstacked(self, weight: str, bias: str, count: int, size: int) -> list[Matrix]:
         """Square layers on different inputs, which one weight and one bias tensor stack."""
@@ -166,10 +230,10 @@ class Weights:
         """Declares that the tensors matching a glob, if any, are not needed."""
         self.checkpoint.skip(self.prefix + pattern)
 
-    def _place(self, is_decoder: bool) -> tuple[int, int]:
+    def _place(self) -> tuple[int, int]:
         """Returns this rank's number among those that split a layer, and their count."""
-        sharding = self.sharding
-        return (sharding.rank, sharding.size) if is_decoder or sharding.splits_towers else (0, 1)
+        own = self.sharding
+        return (own.rank, own.size) if self.is_decoder or own.splits_towers else (0, 1)
 
     def _take(self, name: str, *shape: int) -> StoredTensor:
         tensor = self.checkpoint.take(self.prefix + name, shape)
@@ -186,13 +250,9 @@ class Weights:
         ordered = HalfSplit(tensor, rotated_head_dim) if reorders else tensor
         return self.quantizer(name, ordered) if self.quantizer else ordered
 
-    def _stacked(
-        self,
-        layers: Sequence[_Layer],
-        inputs: int | tuple[int, ...],
-        bias: bool,
-        gated: bool = False,
-    ) -> Matrix:
+    def _parts(
+        self, layers: Sequence[Outputs], inputs: int | tuple[int, ...], bias: bool
+    ) -> tuple[list[Part], Floats | None]:
         row = (inputs,) if isinstance(inputs, int) else inputs
         parts, biases = [], []
         for name, outputs, runs, rotated_head_dim in layers:
@@ -200,16 +260,7 @@ class Weights:
             parts += [cut_rows(whole, run) for run in runs]
             if bias:
                 biases.append(self.array(f"{name}.bias", outputs)[np.concatenate(runs)])
-        return self._load(parts, np.concatenate(biases) if bias else None, gated)
-
-    def _by_inputs(
-        self, name: str, outputs: int, inputs: int, own: range, bias: bool, is_spare: bool = False
-    ) -> Matrix:
-        part = cut_columns(cast(Stored, self._weight(name, (outputs, inputs))), own)
-        if is_spare:
-            part = _InMemory(np.zeros(part.shape, np.float32))
-        biases = self.array(f"{name}.bias", outputs) if bias else None
-        return SplitByInputs(self._load([part], None if self.sharding.rank else biases))
+        return parts, np.concatenate(biases) if bias else None
 
     def _load(
         self, parts: Sequence[Part], bias: Floats | None = None, gated: bool = False
@@ -218,7 +269,11 @@ class Weights:
         return self.ops.load_matrix(parts, bias, gated, self.packs_decoder and self.is_decoder)
 
 
-def _shifted(run: range, by: int) -> range:
+def features(heads: range, size: int) -> range:
+    return range(heads.start * size, heads.stop * size)
+
+
+def shifted(run: range, by: int) -> range:
     return range(run.start + by, run.stop + by)
 
 

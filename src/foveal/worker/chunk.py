@@ -1,6 +1,6 @@
 """What an engine asks of a runner for one sequence, and what it gets back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,6 +16,10 @@ class Chunk:
     token_ids: list[int]
     start: int
     tables: Sequence[Sequence[int]]  # For each group of layers, the blocks up to the chunk's end.
+    state: int = 0  # The slot of the recurrent layers' state at `start`,
+    saves: Mapping[int, int] = field(
+        default_factory=dict
+    )  # and of those to save, by their lengths.
     positions: Indices | None = None  # [token, axis], if they are not the tokens' indices.
     embeddings: list[Embedded] = field(default_factory=list)
     # How to draw the token after each of its last few, and how many logprobs to report. There is
@@ -63,5 +67,6 @@ class RunnerConfig(NamedTuple):
     blocks: int
     draws: int
     windows: tuple[int, ...] = ()  # For each group of layers.
+    states: int = 1  # The slots for recurrent layers, the one of zeros included.
     screens_head: bool = False
     pauses_views: bool = False  # Whether there is memory for a small view beside a paused one.

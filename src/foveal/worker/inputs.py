@@ -9,7 +9,7 @@ import numpy as np
 from foveal.backends.ops import BLOCK_TOKENS, NULL_BLOCK, DeviceBuffer, Input
 from foveal.errors import ModelError
 from foveal.models.base import TokenInput
-from foveal.utils.arrays import Array
+from foveal.utils.arrays import Array, Indices
 from foveal.worker.chunk import Chunk, RunnerConfig
 from foveal.worker.embeddings import Embeddings
 
@@ -18,7 +18,11 @@ class StepInputs:
     """The inputs that every model has, and then those that this one declares."""
 
     def __init__(
-        self, declared: Mapping[str, TokenInput], config: RunnerConfig, embeddings: Embeddings
+        self,
+        declared: Mapping[str, TokenInput],
+        config: RunnerConfig,
+        embeddings: Embeddings,
+        has_states: bool,
     ) -> None:
         self._declared, self._config, self._embeddings = declared, config, embeddings
         tokens, blocks = config.step_tokens, -(-config.length // BLOCK_TOKENS)
@@ -31,6 +35,8 @@ class StepInputs:
             "image_rows": Input((tokens,), per_row=0),
             "image_embeddings": Input((tokens, embeddings.width), np.float32, per_row=0),
             "kept_rows": Input((tokens, 1)),
+            "kept_sequences": Input((config.sequences, 4)),
+            **({"state_slots": Input((tokens, 2))} if has_states else {}),
             "sampled_rows": Input((config.draws, 1)),  # These count among the kept rows.
         }
         if taken := declared.keys() & self.specs.keys():
@@ -39,6 +45,7 @@ class StepInputs:
 
     def values(self, chunks: Sequence[Chunk]) -> dict[str, Array | DeviceBuffer]:
         sequences: list[tuple[int, int, int, int]] = []
+        kept_sequences: list[tuple[int, int, int, int]] = []
         image_rows: list[int] = []
         kept_rows: list[int] = []
         sampled_rows: list[int] = []
@@ -46,12 +53,13 @@ class StepInputs:
         for chunk in chunks:
             count = len(chunk.token_ids)
             sequences.append((rows, count, chunk.start + count, len(block_ids[0])))
+            kept_sequences.append((len(kept_rows), kept := chunk.kept, *sequences[-1][2:]))
             for embedded in chunk.embeddings:
                 image_rows += (embedded.rows + rows).tolist()
             for ids, table in zip(block_ids, chunk.tables, strict=True):
                 ids.extend(table)
             rows += count
-            kept_rows += range(rows - chunk.kept, rows)
+            kept_rows += range(rows - kept, rows)
             sampled_rows += range(len(kept_rows) - len(chunk.draws), len(kept_rows))
         tables = np.array(block_ids, np.int32)
         tables[tables == NULL_BLOCK] = self._config.blocks  # The null block follows the pool's.
@@ -62,6 +70,18 @@ class StepInputs:
             "image_rows": np.array(image_rows, np.int32),
             "image_embeddings": self._embeddings.pick(chain(*(c.embeddings for c in chunks))),
             "kept_rows": np.array(kept_rows, np.int32).reshape(-1, 1),
+            "kept_sequences": np.array(kept_sequences, np.int32),
+            **({"state_slots": _state_slots(chunks, rows)} if "state_slots" in self.specs else {}),
             "sampled_rows": np.array(sampled_rows, np.int32).reshape(-1, 1),
             **{name: declared.values(chunks) for name, declared in self._declared.items()},
         }
+
+
+def _state_slots(chunks: Sequence[Chunk], rows: int) -> Indices:
+    slots, row = np.zeros((rows, 2), np.int32), 0
+    for chunk in chunks:
+        slots[row, 0] = chunk.state
+        for length, slot in chunk.saves.items():
+            slots[row + length - 1 - chunk.start, 1] = slot
+        row += len(chunk.token_ids)
+    return slots

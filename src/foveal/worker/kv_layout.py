@@ -4,38 +4,70 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from foveal.backends.ops import KVShape
+from foveal.backends.ops import KVCache, KVShape, Ops, StateShape
 from foveal.errors import ModelError
-from foveal.layers.block import CacheSpec
+from foveal.layers.block import CacheSpec, LayerCache
 
 MOST_PADDING = 1.125  # Groups are of one size, so a kind's last group may have unused places.
+STATES = -1  # This stands for the group of a recurrent layer.
 
 
 class KVLayout(NamedTuple):
-    shape: KVShape  # The layers and heads of one block.
+    size: int  # The widest layers that a block has room for. Narrower ones share that room.
+    shapes: tuple[KVShape, ...]  # For each group: the layers and heads of one block.
     windows: tuple[int, ...]  # For each group.
     places: tuple[tuple[int, int], ...]  # For each layer: its group, and its place in the block.
+    states: StateShape | None
 
     @classmethod
-    def of(cls, specs: Sequence[CacheSpec], max_length: int) -> "KVLayout":
-        if len({spec[:2] for spec in specs}) > 1:
-            raise ModelError("layers whose KV heads differ in number or size are not supported")
-        windows = [spec.window if spec.window < max_length else 0 for spec in specs]
-        counts = Counter(windows).values()
+    def of(cls, specs: Sequence[LayerCache], max_length: int) -> "KVLayout":
+        recurrent = [spec for spec in specs if isinstance(spec, StateShape)]
+        # A snapshot can be resumed from only if all the keys before it are still there.
+        longest = 0 if recurrent else max_length
+        specs = [
+            s._replace(window=0) if isinstance(s, CacheSpec) and s.window >= longest else s
+            for s in specs
+        ]
+        counts = Counter(spec for spec in specs if isinstance(spec, CacheSpec))
+        if not counts or len(set(recurrent)) > 1:
+            raise ModelError("a model needs an attention layer, and recurrent layers of one shape")
+        widest = max(kind.most_width for kind in counts)
+        packed = {kind: widest // kind.most_width for kind in counts}
 
         def groups(size: int) -> int:
-            return sum(-(-count // size) for count in counts)
+            return sum(-(-count // (size * packed[kind])) for kind, count in counts.items())
 
-        sizes = range(1, max(counts) + 1)
-        size = min((s for s in sizes if s * groups(s) <= MOST_PADDING * len(specs)), key=groups)
-        numbers: dict[tuple[int, int], int] = {}
+        most = MOST_PADDING * sum(count / packed[kind] for kind, count in counts.items())
+        sizes = range(1, max(counts.values()) + 1)
+        size = min((s for s in sizes if s * groups(s) <= most), key=groups, default=1)
+        numbers: dict[tuple[CacheSpec, int], int] = {}
         places = []
-        for layer, window in enumerate(windows):
-            nth, place = divmod(windows[:layer].count(window), size)
-            places.append((numbers.setdefault((window, nth), len(numbers)), place))
-        return cls(KVShape(size, *specs[0][:2]), tuple(w for w, _ in numbers), tuple(places))
+        for layer, spec in enumerate(specs):
+            earlier = specs[:layer].count(spec)
+            if isinstance(spec, CacheSpec):
+                nth, place = divmod(earlier, size * packed[spec])
+                places.append((numbers.setdefault((spec, nth), len(numbers)), place))
+            else:  # Nothing asks for the place of a layer that keeps nothing.
+                places.append((STATES, earlier) if spec else (0, 0))
+        shapes = tuple(KVShape(size * packed[k], k.kv_heads, k.head_dim) for k, _ in numbers)
+        states = recurrent[0]._replace(layers=len(recurrent)) if recurrent else None
+        return cls(size, shapes, tuple(k.window for k, _ in numbers), tuple(places), states)
 
     @property
     def null_blocks(self) -> int:
         """A window's table names a block of zeros wherever it has given one up."""
         return int(any(self.windows))
+
+    def block_bytes(self, ops: Ops) -> int:
+        return ops.kv_block_bytes(self._largest(ops))
+
+    def new_caches(self, ops: Ops, blocks: int) -> list[KVCache]:
+        """One pool of blocks, as each group sees it."""
+        largest = self._largest(ops)
+        pool = ops.new_kv_cache(largest, blocks + self.null_blocks)
+        return [pool if s == largest else ops.reshape_kv_cache(pool, s) for s in self.shapes]
+
+    def _largest(self, ops: Ops) -> KVShape:
+        size = self.size
+        unpacked = (KVShape(size, s.layers // size * s.kv_heads, s.head_dim) for s in self.shapes)
+        return max(unpacked, key=ops.kv_block_bytes)

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from foveal.backends.ops import Ops
+from foveal.backends.ops import Ops, Precision
 from foveal.errors import ModelError
 from foveal.hub import download as hub
 from foveal.hub.layout import MISTRAL_CONFIG, Layout
 from foveal.hub.settings import Settings
-from foveal.models import find_family
+from foveal.models import BUILT_IN, find_family, registered
 from foveal.models.base import Family, Model
 from foveal.models.files import ModelFiles
 from foveal.models.processor import Processor
@@ -19,8 +19,9 @@ from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
 from foveal.weights import mistral
 from foveal.weights.checkpoint import Checkpoint
-from foveal.weights.quant import find_reader
-from foveal.weights.quant.in_flight import Quantizer
+from foveal.weights.dry_run import blank_weights
+from foveal.weights.quant import find_reader, read_method
+from foveal.weights.quant.in_flight import METHODS, Quantizer
 from foveal.weights.source import Sharding, Weights
 from foveal.worker.memory import MemoryBudget
 
@@ -41,8 +42,14 @@ def _locate(name: str, options: EngineOptions, **keywords: Any) -> Path:
 
 def locate_model(options: EngineOptions, weights_only: bool = False) -> Path:
     """Whatever the small files would be refused for is found before the weights are fetched."""
-    vet = partial(read_config if weights_only else read_small_files, options=options)
+    vet = partial(read_config if weights_only else _vet, options=options)
     return _locate(options.model, options, revision=options.revision, vet=vet)
+
+
+def _vet(folder: Path, options: EngineOptions) -> None:
+    config, family, *_ = read_small_files(folder, options)
+    if registered(config).items() & BUILT_IN.items():  # A plug-in may need its tensors' values.
+        family.build(config, blank_weights())
 
 
 def read_small_files(
@@ -87,6 +94,8 @@ def read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]
     config = config.overridden(options.hf_overrides or {})
     family = find_family(config)
     find_reader(config)
+    if options.quantization == "bitsandbytes" and (method := read_method(config)) != "bitsandbytes":
+        raise ModelError(f"{config.origin} is quantized with {method} already: drop quantization")
     return config, family
 
 
@@ -99,18 +108,26 @@ def load_model(
     options: EngineOptions,
     sharding: Sharding,
 ) -> Model:
-    quantization, quantizer, remedy = options.quantization, None, "Use a smaller model"
+    quantization, quantizer = options.quantization, None
     if quantization == "w8a8" and checkpoint.is_quantized:
         raise ModelError("quantization='w8a8' needs 16-bit weights, and these are quantized")
     if options.slim_weights and (quantization or checkpoint.is_quantized):
         raise ModelError("slim_weights is for 16-bit weights, and these are quantized")
     # A quantized checkpoint has left its other layers in 16 bits on purpose.
     if quantization and not checkpoint.is_quantized:
-        shapes = {name: tensor.shape for name, tensor in checkpoint.plain_tensors().items()}
-        quantizer = Quantizer(ops, shapes, quantization)
-    elif not checkpoint.is_quantized:
-        remedy += ", or quantization='bitsandbytes'"
-    remedy += ", or dtype='bfloat16'" if ops.precision == "float32" else ""
+        quantizer = _quantizer(checkpoint, ops, quantization)
+
+    def size(precision: Precision, quantizer: Quantizer | None) -> int:
+        return checkpoint.memory_bytes(precision, quantizer, family.not_held) // sharding.size
+
+    remedy, even_share = "Use a smaller model", size(ops.precision, quantizer)
+    if even_share > budget.left:
+        forms = {"dtype='bfloat16'": size("bfloat16", quantizer)}
+        for method in () if checkpoint.is_quantized else METHODS:
+            forms[f"quantization={method!r}"] = size(
+                "bfloat16", _quantizer(checkpoint, ops, method)
+            )
+        remedy = budget.advise({form: n for form, n in forms.items() if n < even_share}) + remedy
     form = "their quantized form" if quantizer or checkpoint.is_quantized else ops.precision
     share = "a rank's share of " if sharding.size > 1 else ""
     spend = partial(
@@ -118,10 +135,14 @@ def load_model(
         purpose=f"{share}the model's {checkpoint.parameters:,} weights in {form}",
         remedy=remedy,
     )
-    spend(even_share := checkpoint.memory_bytes(ops.precision, quantizer) // sharding.size)
+    spend(even_share)
     weights = Weights(checkpoint, ops, quantizer, sharding, options.slim_weights)
     with budget.guard("the weights", remedy), quantizer or nullcontext():
         model = family.build(config, weights)
     checkpoint.require_all_used()
     spend(max(0, sharding.held_bytes - even_share))
     return model
+
+
+def _quantizer(checkpoint: Checkpoint, ops: Ops, method: str) -> Quantizer:
+    return Quantizer(ops, {name: t.shape for name, t in checkpoint.plain_tensors().items()}, method)

@@ -3,7 +3,7 @@
 import bisect
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from foveal.errors import InputError, ModelError
 from foveal.options import EngineOptions
 from foveal.parallel.placement import Placement
+from foveal.scheduler.states import LEAST_SLOTS
 from foveal.utils import checks, host
 from foveal.worker.runner import Runner
 from foveal.worker.tower import Outline, Tower
@@ -51,6 +52,18 @@ class MemoryBudget:
             if share < self._left:
                 self._left, self._origin = share, "are left by gpu_memory_utilization"
 
+    @property
+    def left(self) -> int:
+        return self._left
+
+    def advise(self, sizes: Mapping[str, int]) -> str:
+        """Says which of these ways to load the weights would fit."""
+        fitting = [f"{way} ({_gib(size)})" for way, size in sizes.items() if size < self._left]
+        if fitting:
+            return f"They would fit with {' or '.join(fitting)}. "
+        way = min(sizes, key=lambda way: sizes[way], default=None)
+        return f"Even with {way} they need {_gib(sizes[way])}. " if way else ""
+
     def spend(self, size: int, purpose: str, remedy: str) -> None:
         if size > self._left:
             raise ModelError(
@@ -81,6 +94,14 @@ class MemoryBudget:
 
     def recount(self) -> None:
         """Is called once the weights are loaded, and before anything is set aside."""
+
+    def plan_states(self, slot_bytes: int, wanted: int) -> int:
+        """Returns how many state slots there are. They leave half of the memory to the KV cache."""
+        asked = self._asked_kv_bytes()
+        room = self._left - asked if asked else self._left // 2
+        slots = max(LEAST_SLOTS, min(wanted, room // slot_bytes))
+        self.spend(slots * slot_bytes, "the recurrent layers' states", "Use a smaller model")
+        return slots
 
     def plan_kv(self, kv_bytes: Callable[[int], int], max_length: int) -> tuple[int, int]:
         """Returns the cache's size and the context. `kv_bytes` tells what a context takes."""

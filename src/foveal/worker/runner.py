@@ -10,7 +10,7 @@ from foveal.parallel.shares import share
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig, TokenScore
 from foveal.worker.embeddings import Embeddings
 from foveal.worker.inputs import StepInputs
-from foveal.worker.kv_layout import KVLayout
+from foveal.worker.kv_layout import STATES, KVLayout
 
 # Prompt logprobs go through the head in slices of about this many logits.
 SLICE_LOGITS = 1 << 23
@@ -22,12 +22,13 @@ class Runner:
     def __init__(
         self, ops: Ops, model: Model, layout: KVLayout, config: RunnerConfig, embeddings: Embeddings
     ) -> None:
-        self._ops, self._decoder, self._declared = ops, model.decoder, model.inputs
+        self._ops, self._decoder, self._model = ops, model.decoder, model
         self._layout, self._config = layout, config
         self._screening = ops.screening() if config.screens_head else None
         self._logits_bytes = 4 * config.draws * model.decoder.vocab_size
-        self._cache = ops.new_kv_cache(layout.shape, config.blocks + layout.null_blocks)
-        self._inputs = StepInputs(model.step_inputs, config, embeddings)
+        self._caches = layout.new_caches(ops, config.blocks)
+        self._states = layout.states and ops.new_states(layout.states, config.states)
+        self._inputs = StepInputs(model.step_inputs, config, embeddings, bool(layout.states))
         self._step = ops.record(self._forward, *self._inputs.specs.values())
 
     @property
@@ -36,7 +37,7 @@ class Runner:
         return self._step.memory_bytes + 2 * self._logits_bytes  # They may be capped or gathered.
 
     def commit_block(self, block: int) -> int:
-        return self._ops.commit_kv_block(self._cache, block)
+        return self._ops.commit_kv_block(self._caches[0], block)
 
     def rehearse(self) -> None:
         """Runs the costliest step, so that its memory can be measured. It spoils block 0."""
@@ -66,11 +67,20 @@ class Runner:
     def _forward(self, ops: Ops, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         step = dict(zip(self._inputs.specs, tensors, strict=True))
         hidden = self._decoder.embed(ops, step["token_ids"])
-        ops.scatter_rows(hidden, step["image_rows"], step["image_embeddings"])
-        tables = [step[name] for name in self._inputs.tables]
-        layers = [(tables[group], place) for group, place in self._layout.places]
-        paging = Paging(self._cache, step["sequences"], tables[0], layers)
-        further = {name: step[name] for name in self._declared}
+        further = {name: step[name] for name in self._model.further_inputs}
+        embeddings, width = step["image_embeddings"], self._decoder.width
+        if depth := self._model.deepstack:
+            embeddings, deepstack = ops.split(embeddings, [width, depth * width])
+            further |= {"image_rows": step["image_rows"], "deepstack": deepstack}
+        ops.scatter_rows(hidden, step["image_rows"], embeddings)
+        tables = (step[name] for name in self._inputs.tables)
+        groups = dict(enumerate(zip(self._caches, tables, strict=True)))
+        if self._states:
+            groups[STATES] = self._states, step["state_slots"]
+        layers = [(*groups[group], place) for group, place in self._layout.places]
+        paging = Paging(
+            groups[0][0], step["sequences"], groups[0][1], layers, step["kept_sequences"]
+        )
         hidden = self._decoder(ops, hidden, step["positions"], paging, step["kept_rows"], **further)
         return hidden, ops.gather_rows(hidden, step["sampled_rows"])
 

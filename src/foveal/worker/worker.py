@@ -14,6 +14,7 @@ from foveal.options import EngineOptions
 from foveal.parallel.rank import Rank, portable
 from foveal.parallel.sharded_ops import sharded
 from foveal.scheduler.kv_cache import peak_blocks
+from foveal.scheduler.states import sequences_for, slots_for
 from foveal.utils.arrays import Floats
 from foveal.weights.source import Sharding
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig
@@ -41,12 +42,13 @@ CACHE = "the KV cache", "Lower gpu_memory_utilization or kv_cache_memory_bytes"
 class ModelInfo(NamedTuple):
     """What an engine must know of a model that may be in other processes."""
 
-    width: int
+    width: int  # That of an image's embeddings.
     vocab_size: int
     context_length: int
     default_length: int
     flops_per_token: float
     has_tower: bool
+    two_way_tokens: int
     threads: int
 
 
@@ -78,15 +80,15 @@ class Worker(Rank):
         if self.group:
             sharding = Sharding(self.group.rank, self.group.size, self._splits_towers)
         model = load_model(family, config, checkpoint, ops, self._budget, options, sharding)
-        self._model, d = model, model.decoder
+        self._model, d, width = model, model.decoder, model.embedding_width
         self._cache_specs = getattr(d, "cache_specs", None) or _full_attention(d, sharding)
-        self._embeddings = Embeddings(place, d.width, None if self._splits_towers else self.group)
+        self._embeddings = Embeddings(place, width, None if self._splits_towers else self.group)
         if model.encode:
             self.tower = Tower(ops, model.encode)
-        sizes = d.width, d.vocab_size, d.context_length, d.default_length, d.flops_per_token
+        sizes = width, d.vocab_size, d.context_length, d.default_length, d.flops_per_token
         self._weight_bytes = sharding.held_bytes
         self._threads = thread_count(options)
-        return ModelInfo(*sizes, bool(model.encode), self._threads)
+        return ModelInfo(*sizes, bool(model.encode), model.two_way_tokens, self._threads)
 
     def weight_bytes(self) -> int:
         return self._weight_bytes
@@ -106,7 +108,12 @@ class Worker(Rank):
         budget.spend(view_bytes + cache_bytes, *MEDIA)
         # A thread that draws a token works on up to three copies of its row of logits.
         budget.spend(step_bytes + 12 * decoder.vocab_size * min(self._threads, config.draws), *STEP)
-        block_bytes = self._ops.kv_block_bytes(layout.shape)
+        if layout.states:
+            wanted = slots_for(config.sequences, config.draws - config.sequences)
+            slots = budget.plan_states(self._ops.state_bytes(layout.states), wanted)
+            sequences = min(config.sequences, sequences_for(slots))
+            config = config._replace(states=slots, sequences=sequences)
+        block_bytes = layout.block_bytes(self._ops)
 
         def kv_bytes(length: int) -> int:
             blocks = peak_blocks(length, layout.windows, config.step_tokens)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from support import checkpoints
-from support.families import llava, minicpmv, pixtral, qwen2_5_vl, text
+from support.families import gemma, llava, minicpmv, others, pixtral, qwen, text
 from support.families.reference import TransformersReference
 from support.helpers import slow
 
@@ -23,13 +23,27 @@ VISION = {
     "llava-two-layers": Family(llava.save_two_layers),
     "pixtral-hf": Family(pixtral.save_hf),
     "pixtral-mistral": Family(pixtral.save_mistral, pixtral.MistralReference),
-    "qwen2.5-vl": Family(qwen2_5_vl.save),
+    "qwen2.5-vl": Family(qwen.save),
+    "qwen2-vl": Family(qwen.save_2),
+    "qwen3-vl": Family(qwen.save_3),
+    "qwen3-vl-moe": Family(qwen.save_3_moe),
+    "qwen3.5": Family(qwen.save_3_5),
+    "qwen3.5-moe": Family(qwen.save_3_5_moe),
+    "gemma3": Family(gemma.save_3),
+    "gemma4-small": Family(gemma.save_4_small),
+    "gemma4-sparse": Family(gemma.save_4_sparse),
+    "smolvlm2": Family(others.save_smolvlm2),
+    "mistral3": Family(others.save_mistral3),
+    "lighton-ocr": Family(others.save_lighton_ocr),
+    "glm-ocr": Family(others.save_glm_ocr),
+    "minicpmv4_6": Family(others.save_minicpmv4_6),
     **{
         f"minicpmv-{version}": Family(partial(minicpmv.save, version=version), minicpmv.Reference)
         for version in minicpmv.VERSIONS
     },
 }
 ALL = TEXT | VISION
+DYNAMIC = [name for name in VISION if name.startswith(("qwen", "glm"))]  # Of Qwen2-VL's kind.
 # `make test` runs its costliest comparisons on these alone, and CI on every family.
 QUICK = ("gemma2", "qwen3", "idefics3", "qwen2.5-vl")
 TIERED = [name if name in QUICK else slow(name) for name in ALL]

@@ -1,5 +1,8 @@
 """Checkpoints that the bitsandbytes package quantizes, each with a twin of its decoded weights."""
 
+import json
+import re
+
 import torch
 from bitsandbytes import functional
 
@@ -42,23 +45,63 @@ def plain(weight):
 
 
 def is_linear(name, tensor):
-    kept = ("embed", "lm_head", "resampler.attn")
+    kept = (
+        "embed_tokens",
+        "embedding.",
+        "pos_embed",
+        "lm_head",
+        "resampler.attn",
+        "mlp.gate.",
+        "mlp.router.",
+    )
     return tensor.ndim == 2 and name.endswith(".weight") and not any(word in name for word in kept)
+
+
+def by_expert(tensors, model_type):
+    """Stacked experts become float32 in place. Returns views of them, under their own names."""
+    views = {}
+    for name, stacked in tensors.items():
+        if not (match := re.fullmatch(r"(.*experts)\.(gate_up|down)_proj(_bias)?", name)):
+            views[name] = stacked
+            continue
+        tensors[name] = stacked.float()
+        for number, whole in enumerate(tensors[name]):
+            whole = whole.t() if model_type in ("gpt_oss", "qwen3_vl_moe") else whole
+            halves = (whole[::2], whole[1::2]) if model_type == "gpt_oss" else whole.chunk(2)
+            for part, view in zip(
+                match[2].split("_"), halves if "_" in match[2] else [whole], strict=True
+            ):
+                views[f"{match[1]}.{number}.{part}_proj.{'bias' if match[3] else 'weight'}"] = view
+    return views
 
 
 def quantize(source, root, formats, applies=is_linear):
     """The layers take the formats in turn, by name. Returns the quantized folder and its twin."""
-    decoded = {}
+    decoded, model_type = {}, json.loads((source / "config.json").read_text()).get("model_type")
 
     def pack(tensors):
+        views = {
+            name: view.contiguous().clone() for name, view in by_expert(tensors, model_type).items()
+        }
+        tensors.clear()
+        tensors.update(views)
         names = sorted(name for name, tensor in tensors.items() if applies(name, tensor))
         for number, name in enumerate(names):
+            number -= bool(re.search(r"experts\.\d+\.up", name))  # It takes its gate's format.
             parts, values = formats[number % len(formats)](tensors[name])
             decoded[name] = values.reshape(tensors[name].shape).clone()
             tensors.update(
                 {name.removesuffix(".weight") + end: part for end, part in parts.items()}
             )
 
+    def decode(tensors):
+        views = by_expert(tensors, model_type)
+        for name, values in decoded.items():
+            if name in tensors:
+                tensors[name] = values
+            else:
+                views[name].copy_(values)
+
     described = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
     quantized = copy_with(source, root / "quantized", pack, config=described)
-    return quantized, copy_with(source, root / "decoded", lambda tensors: tensors.update(decoded))
+    return quantized, copy_with(source, root / "decoded", decode)

@@ -1,11 +1,13 @@
 """transformers as an oracle, and the form that the other oracles take after it."""
 
+import copy
 from typing import NamedTuple
 
 import torch
-import transformers
 
-from foveal.verify.reference import load_processor
+from foveal.hub.settings import Settings
+from foveal.verify.processors import load_config, load_processor, view_pixels
+from support.families.videos import video_processor
 
 
 class Inputs(NamedTuple):
@@ -32,12 +34,20 @@ def their_messages(messages):
 class TransformersReference:
     def __init__(self, folder):
         self.folder = folder
-        self.config = transformers.AutoConfig.from_pretrained(folder)
-        self.processor = load_processor(folder)
+        self.config, self._architecture = load_config(Settings.read(folder / "config.json"))
+        self.processor = load_processor(folder, video_processor(folder, self.config.model_type))
 
     def model(self, dtype=torch.float32):
-        architecture = getattr(transformers, self.config.architectures[0])
-        return architecture.from_pretrained(self.folder, dtype=dtype, attn_implementation="eager")
+        model, report = self._architecture.from_pretrained(
+            self.folder,
+            config=copy.deepcopy(self.config),
+            dtype=dtype,
+            attn_implementation="eager",
+            experts_implementation="eager",
+            output_loading_info=True,
+        )
+        assert not report["missing_keys"]
+        return model
 
     def prepare(self, messages, **options):
         tensors = dict(
@@ -51,36 +61,31 @@ class TransformersReference:
             )
         )
         tensors.pop("attention_mask")
+        tensors.pop("video_metadata", None)
         return Inputs(tensors.pop("input_ids")[0].tolist(), self._patches(tensors), tensors)
 
     def logprobs(self, inputs, answer, dtype=torch.float32):
         """[position, token], when fed the prompt and all but the last token of the answer."""
         ids, tensors = torch.tensor([inputs.ids + answer[:-1]]), dict(inputs.tensors)
-        if (kinds := tensors.get("mm_token_type_ids")) is not None:
-            tensors["mm_token_type_ids"] = torch.nn.functional.pad(kinds, (0, len(answer) - 1))
+        for name in tensors.keys() & {"mm_token_type_ids", "token_type_ids"}:
+            tensors[name] = torch.nn.functional.pad(tensors[name], (0, len(answer) - 1))
         with torch.no_grad():
             logits = self.model(dtype)(input_ids=ids, **tensors).logits
         return logits[0].float().log_softmax(-1).numpy()
 
     def embeddings(self, inputs):
         """For each image, [token, width]."""
-        tensors = {k: v for k, v in inputs.tensors.items() if k != "mm_token_type_ids"}
+        tensors = {k: v for k, v in inputs.tensors.items() if not k.endswith("token_type_ids")}
         with torch.no_grad():
-            return list(self.model().get_image_features(**tensors).pooler_output)
+            features = self.model().get_image_features(**tensors)
+        images = list(features.pooler_output)
+        for deep in getattr(features, "deepstack_features", None) or ():
+            parts = deep.split([*map(len, images)]) if torch.is_tensor(deep) else deep
+            images = [torch.cat(pair, dim=1) for pair in zip(images, parts, strict=True)]
+        return images
 
     def _patches(self, tensors):
-        if "pixel_values" not in tensors:
-            return []
-        pixels, size = tensors["pixel_values"], self.config.vision_config.patch_size
-        if "image_grid_thw" in tensors:  # These come in squares of 2x2 patches.
-            grids = tensors["image_grid_thw"]
-            images = zip(pixels.split(grids.prod(1).tolist()), grids.tolist(), strict=True)
-            return [
-                image.reshape(h // 2, w // 2, 2, 2, -1).transpose(1, 2).flatten(0, 3).numpy()
-                for image, (_, h, w) in images
-            ]
-        views = pixels.flatten(0, -4)
-        sizes = tensors.get("image_sizes", [views.shape[2:]] * len(views))
+        views = view_pixels(self.processor, tensors) if "pixel_values" in tensors else []
         return [
-            as_patches(view[:, :h, :w], size) for view, (h, w) in zip(views, sizes, strict=True)
+            as_patches(v.transpose(2, 0, 1), self.config.vision_config.patch_size) for v in views
         ]

@@ -5,7 +5,8 @@ from functools import partial
 import torch
 
 from support import random_models
-from support.checkpoints import SIZES, TEXT_TEMPLATE, save_llama
+from support.checkpoints import SIZES, TEXT_TEMPLATE, copy_with, save_llama
+from support.families import gemma, qwen
 from support.random_checkpoint import byte_level_tokenizer, save_tokenizer, sentencepiece_tokenizer
 
 FACTORS = [1 + 0.4 * pair for pair in range(10)]
@@ -49,6 +50,25 @@ def save_mistral(folder):
     return random_models.save_model(folder, config | SIZES, torch.bfloat16)
 
 
+def save_gpt_oss(folder):
+    """Its experts are scaled up, so that the clamps matter."""
+    config = {
+        "num_local_experts": 7,
+        "num_experts_per_tok": 3,
+        "hidden_size": 96,
+        "intermediate_size": 64,
+        "sliding_window": 37,
+        "rope_scaling": SCALINGS["yarn"] | {"truncate": False},
+        "max_position_embeddings": 1024,
+    }
+
+    def enlarge(tensors):
+        for name, values in tensors.items():
+            values *= {"gate_up_proj": 3, "down_proj": 0.1, "sinks": 8}.get(name.split(".")[-1], 1)
+
+    return copy_with(save_qwen(folder, "GptOss", model_type="gpt_oss", **config), folder, enlarge)
+
+
 SAVERS = {
     **{f"llama-{name}": partial(save_llama, rope_scaling=rope) for name, rope in SCALINGS.items()},
     "mistral": save_mistral,
@@ -56,6 +76,14 @@ SAVERS = {
         save_qwen, name="Qwen2", use_sliding_window=True, sliding_window=37, max_window_layers=1
     ),
     "qwen3": partial(save_qwen, name="Qwen3", sliding_window=5, tie_word_embeddings=True),
+    "qwen3-moe": partial(save_qwen, name="Qwen3Moe", model_type="qwen3_moe", **qwen.EXPERTS),
+    "gpt-oss": save_gpt_oss,
+    "gemma3-text": partial(
+        random_models.save_gemma2,
+        **gemma.TEXT_3 | {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text"},
+        attn_logit_softcapping=None,
+        final_logit_softcapping=None,
+    ),
     "gemma2": partial(
         random_models.save_gemma2,
         **SIZES | {"num_hidden_layers": 3},

@@ -3,6 +3,8 @@
 Sums, logits and the residual stream are float32. What only a product will read, such as a norm's
 output, is in the working precision. An addition or a rotation waits to see whether the next kernel
 can do it on the way.
+
+Experts, recurrent layers and some kinds of attention have no kernel, and run as the reference's.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,6 +23,7 @@ from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.cuda.graphs import GraphReplay
 from foveal.backends.cuda.kernels import attention, rotary, rowwise
 from foveal.backends.ops import (
+    UNBOUNDED,
     Activation,
     Draw,
     Group,
@@ -30,8 +33,11 @@ from foveal.backends.ops import (
     Precision,
     Scoring,
 )
-from foveal.backends.torch.ops import Matrix, TorchOps
+from foveal.backends.torch.ops import Matrix, TorchOps, activated
 from foveal.utils.arrays import Array, Floats
+from foveal.utils.notices import warn_once
+
+NO_KERNEL = "%a has no GPU kernel yet, so this model runs slowly, and without CUDA graphs"
 
 
 @dataclass(eq=False)
@@ -53,11 +59,16 @@ class Waiting:
 Value: TypeAlias = Tensor | Waiting
 
 
+class NotCapturable(Exception):
+    """An op reads its indices on the host, which a CUDA graph cannot do."""
+
+
 class CudaOps(TorchOps):
     def __init__(self, gpu: Gpu, precision: Precision, is_eager: bool = False) -> None:
         super().__init__(precision, gpu.device)
         self.gpu, self._is_eager = gpu, is_eager
         self.flops = 0.0  # This counts all the work that has been launched.
+        self._is_capturing = False
         self._waiting: WeakSet[Waiting] = WeakSet()
 
     def tensor(self, values: Array) -> Tensor:
@@ -97,8 +108,32 @@ class CudaOps(TorchOps):
         self.flops += 2 * y.numel() * x.shape[1]
         if weight.bias is None and activation == "none" and not weight.gated:
             return y if added is None else self._wait(Waiting(y, addend=added))
+        if activation in ("sigmoid", "clamped_swiglu"):
+            y = activated(y if weight.bias is None else y + weight.bias, activation, weight.gated)
+            return self.elementwise(y, residual=added)
         dtype = self._dtype if activation != "none" and added is None else torch.float32
         return rowwise.epilogue(y, weight.bias, activation, weight.gated, added, dtype)
+
+    def elementwise(
+        self,
+        x: Value,
+        activation: Activation = "none",
+        factor: Value | None = None,
+        scale: float = 1.0,
+        residual: Value | None = None,
+        bounds: tuple[float, float] = UNBOUNDED,
+    ) -> Tensor:
+        x, factor, residual = map(self._widened, (x, factor, residual))
+        return super().elementwise(x, activation, factor, scale, residual, bounds)
+
+    def experts(self, *arguments: Any, **keywords: Any) -> Tensor:
+        return self._as_reference(super().experts, *arguments, **keywords)
+
+    def causal_conv(self, *arguments: Any) -> Tensor:
+        return self._as_reference(super().causal_conv, *arguments)
+
+    def delta_rule(self, *arguments: Any) -> Tensor:
+        return self._as_reference(super().delta_rule, *arguments)
 
     def rms_norm(
         self, x: Value, weight: Tensor, epsilon: float, residual: Value | None = None
@@ -113,13 +148,29 @@ class CudaOps(TorchOps):
     def soft_cap(self, x: Value, cap: float) -> Tensor:
         return super().soft_cap(self.finished(x).float(), cap)
 
-    def rotary(self, x: Value, angles: Tensor) -> Value:  # type: ignore[override]
+    def rotary(  # type: ignore[override]
+        self, x: Value, angles: Tensor, head_dim: int = 0, distance: int = 0
+    ) -> Value:
+        if head_dim not in (0, angles.shape[1]) or 2 * distance not in (0, angles.shape[1]):
+            return super().rotary(self._widened(x), angles, head_dim, distance)
         return self._wait(Waiting(self.finished(x), angles=angles))
 
     def paged_attention(
-        self, q: Value, k: Value, v: Value, paging: Paging, layer: int, scoring: Scoring
+        self,
+        q: Value,
+        k: Value | None,
+        v: Value | None,
+        paging: Paging,
+        layer: int,
+        scoring: Scoring,
+        lookahead: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         (paging, layer), angles = paging.of_layer(layer), None
+        is_plain = lookahead is None and sinks is None and isinstance(paging.cache, Tensor)
+        if k is None or v is None or not is_plain:
+            arguments = q, k, v, paging, layer, scoring, lookahead, sinks
+            return self._as_reference(super().paged_attention, *arguments)
         if isinstance(q, Waiting) and isinstance(k, Waiting) and q.angles is k.angles is not None:
             angles = q.angles
             q, k = q.x, k.x
@@ -143,13 +194,13 @@ class CudaOps(TorchOps):
     def join(self, parts: Sequence[Value]) -> Tensor:
         return super().join([*map(self.finished, parts)])
 
-    def gather_rows(self, x: Value, rows: Tensor) -> Tensor:
-        return super().gather_rows(self.finished(x), rows)
+    def gather_rows(self, x: Value, rows: Tensor, interleaves: bool = False) -> Tensor:
+        return super().gather_rows(self.finished(x), rows, interleaves)
 
-    def scatter_rows(self, x: Value, rows: Tensor, values: Value) -> None:
+    def scatter_rows(self, x: Value, rows: Tensor, values: Value, adds: bool = False) -> None:
         if len(rows):
             x = self._overwritable(x)
-            x[rows] = self.finished(values).to(x.dtype)
+            super().scatter_rows(x, rows, self.finished(values).to(x.dtype), adds)
 
     def all_reduce(self, x: Value, group: Group) -> Tensor:
         group.all_reduce(x := self._overwritable(x).float().contiguous())
@@ -170,10 +221,29 @@ class CudaOps(TorchOps):
         def step(*tensors: Tensor) -> list[Tensor]:
             return [*map(self.finished, function(self, *tensors))]
 
-        return GraphReplay(self.gpu, step, inputs, self._is_eager)
+        self._is_capturing = True
+        try:
+            return GraphReplay(self.gpu, step, inputs, self._is_eager)
+        except NotCapturable:  # The warm-up run raises it, before any capture has begun.
+            return GraphReplay(self.gpu, step, inputs, is_eager=True)
+        finally:
+            self._is_capturing = False
 
     def defer(self, function: Callable[[Any], Value]) -> "CudaDeferred":
         return CudaDeferred(self, partial(function, self))
+
+    def _as_reference(self, op: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor:
+        warn_once(NO_KERNEL, op.__name__)
+        if self._is_capturing:
+            raise NotCapturable
+        return op(
+            *map(self._widened, arguments), **{k: self._widened(v) for k, v in keywords.items()}
+        )
+
+    def _widened(self, x: Any) -> Any:
+        """Finishes an activation, in float32. Anything else stays as it is."""
+        is_value = isinstance(x, Waiting) or (isinstance(x, Tensor) and x.is_floating_point())
+        return self.finished(x).float() if is_value else x
 
     def _wait(self, value: Waiting) -> Waiting:
         self._waiting.add(value)

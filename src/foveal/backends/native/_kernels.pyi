@@ -9,6 +9,7 @@ UNIT_STEPS: int
 BLOCK_TOKENS: int
 
 def kv_block_size(head_dim: int, /) -> int: ...
+def delta_state_size(key_dim: int, value_dim: int, /) -> int: ...
 def supported_isas() -> list[str]: ...
 
 class Activation(enum.Enum):
@@ -17,6 +18,8 @@ class Activation(enum.Enum):
     gelu = 2
     gelu_tanh = 3
     quick_gelu = 4
+    sigmoid = 5
+    clamped_swiglu = 6
 
 class Quantized:
     def __init__(
@@ -29,6 +32,14 @@ class Quantized:
         block: int,
         is_bf16: bool,
         rounds_inputs: bool,
+    ) -> None: ...
+
+class ExpertList:
+    def __init__(
+        self,
+        entries: Sequence[tuple[Array | Quantized | PackedBf16, Floats | None]],
+        depth: int,
+        panels: int,
     ) -> None: ...
 
 class PackedBf16: ...
@@ -97,6 +108,31 @@ class Device:
     def make_screen(self, weight: Screened, /) -> None: ...
     def screened_linear(self, x: Floats, weight: Screened, out: Floats) -> Op: ...
     def timed(self, op: Op, profile: OpProfile, /) -> Op: ...
+    def experts(
+        self,
+        x: Floats,
+        logits: Floats,
+        per_token: int,
+        renormalizes: bool,
+        scales: Floats,
+        activation: Activation,
+        ups: ExpertList,
+        downs: ExpertList,
+        inner: Floats,
+        residual: Floats | None,
+        out: Floats,
+    ) -> Op: ...
+    def elementwise(
+        self,
+        x: Floats,
+        activation: Activation,
+        factor: Floats | None,
+        scale: float,
+        residual: Floats | None,
+        low: float,
+        high: float,
+        out: Floats,
+    ) -> Op: ...
     def norm(
         self,
         x: Floats,
@@ -108,9 +144,11 @@ class Device:
     ) -> Op: ...
     def soft_cap(self, x: Floats, cap: float, out: Floats) -> Op: ...
     def rotary_angles(self, positions: Indices, frequencies: Floats, out: Floats) -> Op: ...
-    def rotary(self, x: Floats, angles: Floats, out: Floats) -> Op: ...
-    def gather_rows(self, x: Floats, rows: Indices, out: Floats) -> Op: ...
-    def scatter_rows(self, values: Floats, rows: Indices, out: Floats) -> Op: ...
+    def rotary(
+        self, x: Floats, angles: Floats, head_dim: int, distance: int, out: Floats
+    ) -> Op: ...
+    def gather_rows(self, x: Floats, rows: Indices, interleaves: bool, out: Floats) -> Op: ...
+    def scatter_rows(self, values: Floats, rows: Indices, adds: bool, out: Floats) -> Op: ...
     def store_kv(
         self,
         k: Floats,
@@ -131,6 +169,32 @@ class Device:
         cap: float,
         causal: bool,
         window: int,
+        lookahead: Indices | None,
+        sinks: Floats | None,
+        out: Floats,
+    ) -> Op: ...
+    def causal_conv(
+        self,
+        x: Floats,
+        weight: Floats,
+        states: Floats,
+        sequences: Indices,
+        slots: Indices,
+        out: Floats,
+    ) -> Op: ...
+    def delta_rule(
+        self,
+        q: Floats,
+        k: Floats,
+        v: Floats,
+        a: Floats,
+        b: Floats,
+        key_dim: int,
+        rates: Floats,
+        dt_bias: Floats,
+        states: Floats,
+        sequences: Indices,
+        slots: Indices,
         out: Floats,
     ) -> Op: ...
     def all_reduce(self, group: SharedMemoryGroup, x: Floats) -> Op: ...

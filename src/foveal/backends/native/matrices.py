@@ -41,6 +41,24 @@ class Matrix:
     gated: bool
 
 
+@dataclass(frozen=True, slots=True)
+class Experts:
+    ups: _kernels.ExpertList
+    downs: _kernels.ExpertList
+    scales: Floats
+    inner: int
+
+    @classmethod
+    def of(cls, ups: Sequence[Matrix], downs: Sequence[Matrix], scales: Floats) -> "Experts":
+        def listed(matrices: Sequence[Matrix]) -> _kernels.ExpertList:
+            entries = [(own.weights, own.bias) for (own,) in (m.segments for m in matrices)]
+            first = matrices[0]
+            panels = -(-first.outputs // PANEL) * (1 + first.gated)
+            return _kernels.ExpertList(entries, first.inputs, panels)
+
+        return cls(listed(ups), listed(downs), scales, downs[0].inputs)
+
+
 class Packer:
     def __init__(self, device: _kernels.Device, dtype: type[np.generic]) -> None:
         self._device, self._dtype, self._slabs = device, dtype, memory.Slabs()
@@ -119,7 +137,8 @@ class Packer:
             )
         padded = inputs + -inputs % _kernels.UNIT_STEPS
         codes = self._slabs.take((panels, padded * PANEL // (2 if scheme.table else 1)), np.uint8)
-        scales = self._slabs.take((panels, scheme.blocks(inputs), PANEL), np.float32)
+        scale_type = np.uint16 if scheme.has_bf16_scales else np.float32
+        scales = self._slabs.take((panels, scheme.blocks(inputs), PANEL), scale_type)
         splits = self._slabs.take((panels, PANEL), np.int32) if scheme.straddles else None
         table = None if scheme.table is None else np.array(scheme.table, np.float32)
         is_bf16 = self._dtype is np.uint16
@@ -135,7 +154,10 @@ class Packer:
                 self._device.pack_quantized(quantized, own, output, first_panel, len(stacks))
                 panel, lane = np.divmod(np.arange(output, output + len(rows.codes)), PANEL)
                 panel = first_panel + panel * len(stacks)
-                scales[panel, :, lane] = rows.scales
+                is_narrow = scheme.has_bf16_scales
+                scales[panel, :, lane] = (
+                    rows.scales.view(np.uint32) >> 16 if is_narrow else rows.scales
+                )
                 if splits is not None:
                     splits[panel, lane] = rows.splits
                 output += len(rows.codes)

@@ -7,11 +7,12 @@ from typing import Any, cast
 import numpy as np
 
 from foveal.backends.native import _kernels, memory
-from foveal.backends.native.matrices import Matrix, Packer, Segment
+from foveal.backends.native.matrices import Experts, Matrix, Packer, Segment
 from foveal.backends.native.shared_memory import SharedMemoryGroup
-from foveal.backends.native.storage import STORAGE, KVCache, Tensor
+from foveal.backends.native.storage import STORAGE, KVCache, States, Tensor
 from foveal.backends.ops import (
     BLOCK_TOKENS,
+    UNBOUNDED,
     Activation,
     Draw,
     Group,
@@ -20,9 +21,11 @@ from foveal.backends.ops import (
     Paging,
     Part,
     Precision,
+    Routing,
     Rows,
     Scores,
     Scoring,
+    StateShape,
 )
 from foveal.utils.arrays import Array, Floats, Indices, clear_winners, unpack_bits
 
@@ -55,6 +58,11 @@ class NativeOps:
     ) -> Matrix:
         return self._packer.pack(parts, bias, gated, slim)
 
+    def load_experts(
+        self, ups: Sequence[Matrix], downs: Sequence[Matrix], scales: Floats
+    ) -> Experts:
+        return Experts.of(ups, downs, scales)
+
     def quantize(self, values: Floats, table: Floats, block: int) -> tuple[Array, Floats]:
         codes = np.empty(len(values), np.uint8)
         scales = np.empty(-(-len(values) // block), np.float32)
@@ -65,7 +73,16 @@ class NativeOps:
         return KVCache.block_bytes(shape, STORAGE[self.precision])
 
     def new_kv_cache(self, shape: KVShape, blocks: int) -> KVCache:
-        return KVCache(shape, blocks, STORAGE[self.precision])
+        return KVCache.new(shape, blocks, STORAGE[self.precision])
+
+    def reshape_kv_cache(self, cache: KVCache, shape: KVShape) -> KVCache:
+        return KVCache(shape, cache.blocks)
+
+    def state_bytes(self, shape: StateShape) -> int:
+        return States.slot_bytes(shape)
+
+    def new_states(self, shape: StateShape, slots: int) -> States:
+        return States(shape, slots)
 
     def commit_kv_block(self, cache: KVCache, block: int) -> int:
         cache.blocks[block] = 0
@@ -99,6 +116,38 @@ class NativeOps:
             self._multiply(x, segment, activation, part, residual=own)
         return out
 
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        experts: Experts,
+        routing: Routing,
+        activation: Activation,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        inner = self._new((len(x.array) * routing.per_token, experts.inner), np.float32)
+        out, kind = self._rows_like(x), _kernels.Activation[activation]
+        inputs = x.array, logits.array, routing.per_token, routing.renormalizes, experts.scales
+        op = self.device.experts(
+            *inputs, kind, experts.ups, experts.downs, inner.array, _array(residual), out.array
+        )
+        return self._launch(op, out)
+
+    def elementwise(
+        self,
+        x: Tensor,
+        activation: Activation = "none",
+        factor: Tensor | None = None,
+        scale: float = 1.0,
+        residual: Tensor | None = None,
+        bounds: tuple[float, float] = UNBOUNDED,
+    ) -> Tensor:
+        out, kind = self._rows_like(x), _kernels.Activation[activation]
+        op = self.device.elementwise(
+            x.array, kind, _array(factor), scale, _array(residual), *bounds, out.array
+        )
+        return self._launch(op, out)
+
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
     ) -> Tensor:
@@ -127,19 +176,53 @@ class NativeOps:
         op = self.device.rotary_angles(positions.array, frequencies.array, out.array)
         return self._launch(op, out)
 
-    def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
+    def rotary(self, x: Tensor, angles: Tensor, head_dim: int = 0, distance: int = 0) -> Tensor:
         out = self._rows_like(x) if x.lease is None else x  # Only our own buffers are overwritten.
-        return self._launch(self.device.rotary(x.array, angles.array, out.array), out)
+        turned = angles.array.shape[1]
+        pairing = head_dim or turned, distance or turned // 2
+        return self._launch(self.device.rotary(x.array, angles.array, *pairing, out.array), out)
 
     def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scoring: Scoring
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        paging: Paging,
+        layer: int,
+        scoring: Scoring,
+        lookahead: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         paging, layer = paging.of_layer(layer)
         cache, (scale, cap, window) = paging.cache, scoring
         blocks = cache.layers[layer], paging.sequences.array, paging.block_ids.array, cache.head_dim
-        self._launch(self.device.store_kv(k.array, v.array, *blocks), k)
-        out = self._rows_like(q)
-        op = self.device.attend(q.array, *blocks, scale, cap, True, window, out.array)
+        if k is not None and v is not None:
+            self._launch(self.device.store_kv(k.array, v.array, *blocks), k)
+        out, mask = self._rows_like(q), (True, window, _array(lookahead))
+        op = self.device.attend(q.array, *blocks, scale, cap, *mask, _array(sinks), out.array)
+        return self._launch(op, out)
+
+    def causal_conv(self, x: Tensor, weight: Tensor, paging: Paging, layer: int) -> Tensor:
+        (paging, layer), out = paging.of_layer(layer), self._rows_like(x)
+        states = paging.cache.inputs[layer], paging.sequences.array, paging.block_ids.array
+        return self._launch(self.device.causal_conv(x.array, weight.array, *states, out.array), out)
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        a: Tensor,
+        b: Tensor,
+        rates: Tensor,
+        dt_bias: Tensor,
+        paging: Paging,
+        layer: int,
+    ) -> Tensor:
+        (paging, layer), out = paging.of_layer(layer), self._rows_like(v)
+        inputs = q.array, k.array, v.array, a.array, b.array, paging.cache.key_dim
+        states = paging.cache.matrices[layer], paging.sequences.array, paging.block_ids.array
+        op = self.device.delta_rule(*inputs, rates.array, dt_bias.array, *states, out.array)
         return self._launch(op, out)
 
     def ragged_attention(
@@ -164,12 +247,14 @@ class NativeOps:
             self.scatter_rows(place, rows, part)
         return out
 
-    def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+    def gather_rows(self, x: Tensor, rows: Tensor, interleaves: bool = False) -> Tensor:
         out = self._rows_like(rows, rows.array.shape[1] * x.array.shape[1])
-        return self._launch(self.device.gather_rows(x.array, rows.array, out.array), out)
+        return self._launch(
+            self.device.gather_rows(x.array, rows.array, interleaves, out.array), out
+        )
 
-    def scatter_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
-        self._launch(self.device.scatter_rows(values.array, rows.array, x.array), rows)
+    def scatter_rows(self, x: Tensor, rows: Tensor, values: Tensor, adds: bool = False) -> None:
+        self._launch(self.device.scatter_rows(values.array, rows.array, adds, x.array), rows)
 
     def all_reduce(self, x: Tensor, group: Group) -> Tensor:
         self.group, sums = group, x.array
@@ -258,7 +343,9 @@ class NativeOps:
 
         self._launch(self.device.store_kv(k.array, v.array, *blocks(keys)), k)
         out = self._rows_like(q)
-        op = self.device.attend(q.array, *blocks(queries), scale, 0, False, 0, out.array)
+        op = self.device.attend(
+            q.array, *blocks(queries), scale, 0, False, 0, None, None, out.array
+        )
         return self._launch(op, out)
 
     def _new(

@@ -1,11 +1,11 @@
-"""What the native back end's tensors and KV caches are made of."""
+"""What the native back end's tensors and caches are made of."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from foveal.backends.native import _kernels, memory
-from foveal.backends.ops import KVShape, Precision
+from foveal.backends.ops import KVShape, Precision, StateShape
 from foveal.utils.arrays import Array
 
 STORAGE: dict[Precision, type[np.generic]] = {"bfloat16": np.uint16, "float32": np.float32}
@@ -25,12 +25,15 @@ class Tensor:
 class KVCache:
     """A block holds all layers, so a lightly used cache touches only the start of its memory."""
 
-    def __init__(self, shape: KVShape, blocks: int, dtype: type[np.generic]) -> None:
-        self.head_dim = shape.head_dim
+    def __init__(self, shape: KVShape, blocks: Array) -> None:
+        self.head_dim, self.blocks = shape.head_dim, blocks
         width = shape.kv_heads * _kernels.kv_block_size(shape.head_dim)
-        rows = memory.reserve(blocks * self.block_bytes(shape, dtype)).view(dtype)
-        self.blocks = rows.reshape(blocks, -1)
-        self.layers = [self.blocks[:, i * width : (i + 1) * width] for i in range(shape.layers)]
+        self.layers = [blocks[:, i * width : (i + 1) * width] for i in range(shape.layers)]
+
+    @classmethod
+    def new(cls, shape: KVShape, blocks: int, dtype: type[np.generic]) -> "KVCache":
+        rows = memory.reserve(blocks * cls.block_bytes(shape, dtype)).view(dtype)
+        return cls(shape, rows.reshape(blocks, -1))
 
     @staticmethod
     def block_bytes(shape: KVShape, dtype: type[np.generic]) -> int:
@@ -38,3 +41,22 @@ class KVCache:
         size = memory.size_of((shape.layers, shape.kv_heads, head), dtype)
         # An odd number of pages spreads one head's blocks over all the sets of a cache.
         return (-(-size // memory.PAGE) | 1) * memory.PAGE
+
+
+class States:
+    """A slot holds all layers, for the same reason."""
+
+    def __init__(self, shape: StateShape, slots: int) -> None:
+        self.key_dim, (inputs, matrices) = shape.key_dim, self._sizes(shape)
+        values = memory.reserve(slots * self.slot_bytes(shape)).view(np.float32)
+        layers = values.reshape(slots, shape.layers, -1).swapaxes(0, 1)
+        self.matrices, self.inputs = layers[..., :matrices], layers[..., matrices:][..., :inputs]
+
+    @classmethod
+    def slot_bytes(cls, shape: StateShape) -> int:
+        return shape.layers * -(-sum(cls._sizes(shape)) // 16) * 64  # Whole cache lines.
+
+    @staticmethod
+    def _sizes(shape: StateShape) -> tuple[int, int]:
+        matrix = _kernels.delta_state_size(shape.key_dim, shape.value_dim)
+        return (shape.taps - 1) * shape.channels, shape.heads * matrix

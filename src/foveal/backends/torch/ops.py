@@ -13,6 +13,8 @@ from torch.nn import functional
 from foveal.backends.eager import EagerDeferred, EagerReplay
 from foveal.backends.ops import (
     BLOCK_TOKENS,
+    SWIGLU_LIMIT,
+    UNBOUNDED,
     Activation,
     Deferred,
     Draw,
@@ -23,13 +25,15 @@ from foveal.backends.ops import (
     Part,
     Precision,
     Replay,
+    Routing,
     Rows,
     Scores,
     Scoring,
+    StateShape,
 )
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.backends.torch import quantized as quantized
-from foveal.backends.torch import sampling
+from foveal.backends.torch import recurrent, sampling
 from foveal.utils.arrays import Array, Floats, Indices, clear_winners, to_float32, unpack_bits
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -38,6 +42,8 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "sigmoid": torch.sigmoid,
+    "clamped_swiglu": lambda x: ACTIVATIONS["quick_gelu"](x.clamp(max=SWIGLU_LIMIT)),
 }
 
 
@@ -45,6 +51,12 @@ class Matrix(NamedTuple):
     parts: Sequence[Any]  # Each [outputs, inputs]: a tensor, or quantized.
     bias: Tensor | None
     gated: bool
+
+
+class Experts(NamedTuple):
+    ups: Sequence[Matrix]
+    downs: Sequence[Matrix]
+    scales: Tensor
 
 
 class TorchOps:
@@ -74,6 +86,11 @@ class TorchOps:
         loaded = [self._load_part(part) for part in parts]
         return Matrix(loaded, None if bias is None else self.tensor(bias), gated)
 
+    def load_experts(
+        self, ups: Sequence[Matrix], downs: Sequence[Matrix], scales: Floats
+    ) -> Experts:
+        return Experts(ups, downs, self.tensor(scales))
+
     def quantize(self, values: Floats, table: Floats, block: int) -> tuple[Array, Floats]:
         codes, scales = quantized.quantize(self.tensor(values), self.tensor(table), block)
         return codes.cpu().numpy(), scales.cpu().numpy()
@@ -88,6 +105,17 @@ class TorchOps:
         )
         cache[:, :, -BLOCK_TOKENS:].zero_()
         return cache
+
+    def reshape_kv_cache(self, cache: Tensor, shape: KVShape) -> list[Tensor]:
+        width, count = shape.kv_heads * shape.head_dim, shape.layers // len(cache)
+        places = [place.flatten(2).split(width, dim=2)[:count] for place in cache]
+        return [torch.unflatten(layer, 2, shape[1:]) for layers in places for layer in layers]
+
+    def state_bytes(self, shape: StateShape) -> int:
+        return recurrent.States.slot_bytes(shape)
+
+    def new_states(self, shape: StateShape, slots: int) -> recurrent.States:
+        return recurrent.States.new(shape, slots, self._device)
 
     def commit_kv_block(self, cache: Tensor, block: int) -> int:
         return 0
@@ -114,12 +142,41 @@ class TorchOps:
         else:
             x, values = self._matrix_input(x), self._matrix_input(torch.cat(parts))
         y = functional.linear(x, values, weight.bias)
-        if weight.gated:
-            gate, up = y.chunk(2, dim=1)
-            y = ACTIVATIONS[activation](gate) * up
-        else:
-            y = ACTIVATIONS[activation](y)
-        return _plus(y, residual)
+        return _plus(activated(y, activation, weight.gated), residual)
+
+    def experts(
+        self,
+        x: Tensor,
+        logits: Tensor,
+        experts: Experts,
+        routing: Routing,
+        activation: Activation,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : routing.per_token]
+        weights = logits.softmax(dim=1).gather(1, chosen)
+        if routing.renormalizes:
+            weights /= weights.sum(dim=1, keepdim=True)
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in torch.unique(chosen).tolist():
+            rows, places = torch.where(chosen == expert)
+            y = self.linear(
+                self.linear(x[rows], experts.ups[expert], activation), experts.downs[expert]
+            )
+            out[rows] += y * weights[rows, places, None] * experts.scales[expert]
+        return _plus(out, residual)
+
+    def elementwise(
+        self,
+        x: Tensor,
+        activation: Activation = "none",
+        factor: Tensor | None = None,
+        scale: float = 1.0,
+        residual: Tensor | None = None,
+        bounds: tuple[float, float] = UNBOUNDED,
+    ) -> Tensor:
+        y = ACTIVATIONS[activation](x) * scale
+        return _plus(y if factor is None else y * factor, residual).clamp(*bounds)
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
@@ -145,28 +202,61 @@ class TorchOps:
         angles = (positions[:, :, None] * frequencies).sum(dim=1)
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 
-    def rotary(self, x: Tensor, angles: Tensor) -> Tensor:
-        cos, sin = angles[:, None].chunk(2, dim=2)
-        first, second = _heads(x, angles.shape[1]).chunk(2, dim=2)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2).flatten(1)
+    def rotary(self, x: Tensor, angles: Tensor, head_dim: int = 0, distance: int = 0) -> Tensor:
+        turned = angles.shape[1]
+        heads, distance = _heads(x, head_dim or turned), distance or turned // 2
+        cos, sin = torch.unflatten(angles[:, None], 2, (2, -1, distance)).unbind(2)
+        first, second = torch.unflatten(heads[..., :turned], 2, (-1, 2, distance)).unbind(3)
+        pairs = torch.stack([first * cos - second * sin, second * cos + first * sin], dim=3)
+        return torch.cat([pairs.flatten(2), heads[..., turned:]], dim=2).flatten(1)
 
     def paged_attention(
-        self, q: Tensor, k: Tensor, v: Tensor, paging: Paging, layer: int, scoring: Scoring
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        paging: Paging,
+        layer: int,
+        scoring: Scoring,
+        lookahead: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         paging, layer = paging.of_layer(layer)
         keys, values = paging.cache[layer]
-        q, k, v = (_heads(x, keys.shape[2]) for x in (q, k, v))
-        sequences = []
+        size, sequences, outputs = keys.shape[2], [], []
         for first_row, count, length, first_block in paging.sequences.tolist():
-            rows, positions = slice(first_row, first_row + count), torch.arange(length)
+            rows = slice(first_row, first_row + count)
+            positions = torch.arange(length, device=q.device)
             blocks = paging.block_ids[first_block + positions // BLOCK_TOKENS]
             slots = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
-            keys[slots[-count:]] = k[rows].to(self._dtype)
-            values[slots[-count:]] = v[rows].to(self._dtype)
-            sequences.append((q[rows], slots))
-        return torch.cat(
-            [self._attend_causally(own, keys[at], values[at], scoring) for own, at in sequences]
-        )
+            if k is not None and v is not None:
+                keys[slots[-count:]] = _heads(k[rows], size).to(self._dtype)
+                values[slots[-count:]] = _heads(v[rows], size).to(self._dtype)
+            sequences.append((rows, slots, positions[-count:, None] - positions))
+        for rows, slots, age in sequences:
+            hidden = age < (0 if lookahead is None else -lookahead[rows])
+            hidden |= age >= (scoring.window or len(slots))
+            own = _heads(q[rows], size), keys[slots], values[slots]
+            outputs.append(self._attend_masked(*own, hidden, scoring, sinks))
+        return torch.cat(outputs)
+
+    def causal_conv(self, x: Tensor, weight: Tensor, paging: Paging, layer: int) -> Tensor:
+        return recurrent.causal_conv(x, weight, paging, layer)
+
+    def delta_rule(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        a: Tensor,
+        b: Tensor,
+        rates: Tensor,
+        dt_bias: Tensor,
+        paging: Paging,
+        layer: int,
+    ) -> Tensor:
+        decays = torch.exp(-rates * functional.softplus(a + dt_bias))
+        return recurrent.delta_rule(q, k, v, decays, b.sigmoid(), paging, layer)
 
     def ragged_attention(
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], head_dim: int, scale: float
@@ -188,11 +278,11 @@ class TorchOps:
     def join(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(parts), dim=1)
 
-    def gather_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        return x[rows].flatten(1)
+    def gather_rows(self, x: Tensor, rows: Tensor, interleaves: bool = False) -> Tensor:
+        return (x[rows].mT if interleaves else x[rows]).flatten(1)
 
-    def scatter_rows(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
-        x[rows] = values
+    def scatter_rows(self, x: Tensor, rows: Tensor, values: Tensor, adds: bool = False) -> None:
+        x[rows] = x[rows] + values if adds else values
 
     def all_reduce(self, x: Tensor, group: Group) -> Tensor:
         group.all_reduce(x.numpy())
@@ -233,15 +323,34 @@ class TorchOps:
         """Rounded to the working precision. Sums are float32 all the same."""
         return x.to(self._dtype).float()
 
-    def _attend_causally(self, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        """The queries are those of the last keys."""
+    def _attend_masked(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        hidden: Tensor,
+        scoring: Scoring,
+        sinks: Tensor | None,
+    ) -> Tensor:
         grouped = torch.unflatten(self._matrix_input(q), 1, (k.shape[1], -1))
         scores = torch.einsum("qhgd,khd->hgqk", grouped, k.float()) * scoring.scale
         if scoring.cap:
             scores = self.soft_cap(scores, scoring.cap)
-        age = torch.arange(len(k))[-len(q) :, None] - torch.arange(len(k))
-        scores.masked_fill_((age < 0) | (age >= (scoring.window or len(k))), -torch.inf)
-        return torch.einsum("hgqk,khd->qhgd", scores.softmax(dim=3), v.float()).flatten(1)
+        scores.masked_fill_(hidden, -torch.inf)
+        if sinks is not None:
+            column = sinks.reshape(k.shape[1], -1, 1, 1).expand(-1, -1, len(q), 1)
+            scores = torch.cat([scores, column], dim=3)
+        weights = scores.softmax(dim=3)[..., : len(k)]
+        return torch.einsum("hgqk,khd->qhgd", weights, v.float()).flatten(1)
+
+
+def activated(y: Tensor, activation: Activation, gated: bool) -> Tensor:
+    if not gated:
+        return ACTIVATIONS[activation](y)
+    gate, up = y.chunk(2, dim=1)
+    if activation == "clamped_swiglu":
+        up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
+    return ACTIVATIONS[activation](gate) * up
 
 
 def _heads(x: Tensor, head_dim: int) -> Tensor:

@@ -17,7 +17,7 @@ class QuantizedWeight:
         self._codes, self._scales, self._splits = columns
 
     def decoded(self) -> Tensor:
-        table, block, straddles, _ = self._scheme
+        table, block, straddles, *_ = self._scheme
         if table is None:
             values = self._codes.view(torch.int8).float()
         else:

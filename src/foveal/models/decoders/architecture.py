@@ -1,15 +1,17 @@
 """What a decoder is made of. Llama is the plain case, and another family overrides what differs."""
 
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Protocol
 
-from foveal.backends.ops import Scoring
+from foveal.backends.ops import Ops, Scoring, Tensor
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
-from foveal.layers.attention import CausalAttention
-from foveal.layers.block import Block, FeedForward, Mixer
+from foveal.layers.attention import LOOKAHEAD, QKV, CausalAttention
+from foveal.layers.block import Block, DecoderLayer, FeedForward, Mixer
 from foveal.layers.mlp import GatedMLP, read_activation
 from foveal.layers.norm import RMSNorm
-from foveal.layers.rotary import read_rope
+from foveal.layers.rotary import Rope, read_rope
+from foveal.models.base import TokenInput, lookahead
 from foveal.weights.source import Heads, Weights
 
 # Variants that Foveal does not implement, and the values that ask for none of them.
@@ -23,6 +25,14 @@ PLAIN: dict[str, Any] = {
     "scale_depth": None,
 }
 CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+class PerLayerEmbeddings(Protocol):
+    inputs: dict[str, TokenInput]
+
+    def __call__(self, ops: Ops, x: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+        """Makes `Step.per_layer` from the decoder's input."""
 
 
 class Architecture:
@@ -39,7 +49,12 @@ class Architecture:
         "rope_theta": 10_000,
     }
     activation_key = "hidden_act"
+    known_layer_types: tuple[str, ...] = (SLIDING, FULL)
     embedding_scale = 1.0
+    norm_offset = 0  # A norm multiplies by its weight plus this.
+    norms_heads = False  # Whether each query and key has an RMS norm.
+    window_rope: Rope | None = None  # For the layers with a window, if theirs differs.
+    two_way_types: tuple[str, ...] = ()  # The layers in which an image's tokens see each other.
 
     def __init__(self, config: Settings) -> None:
         for key, plain in PLAIN.items():
@@ -57,21 +72,44 @@ class Architecture:
             raise ModelError(
                 f"{config.origin}: {query} heads of size {size} on {kv} KV heads cannot work"
             )
-        self.heads, self.rope = Heads(query, kv, size), read_rope(config, size)
+        self.heads, self.layer_types = Heads(query, kv, size), self._layer_types()
+        self.rope = self.read_rope()
+        self.inputs: dict[str, TokenInput] = {}  # What the layers read from `Step.inputs`.
         scale = self.rope.gain**2 * config.positive("query_pre_attn_scalar", size) ** -0.5
         cap, self.logit_cap = (config.positive(k) if config.values.get(k) else 0 for k in CAPS)
-        self.scorings = tuple(Scoring(scale, cap, window) for window in self._windows())
+        # Qwen's configs give a window that is not in use.
+        in_use = config.get("use_sliding_window", False) and config.values.get("sliding_window")
+        window = config.size("sliding_window") if in_use else 0
+        self.scorings = tuple(
+            Scoring(scale, cap, window * (t == SLIDING)) for t in self.layer_types
+        )
         self.activation = read_activation(config, self.activation_key)
         self.epsilon = config.positive("rms_norm_eps")
         self.tied = config.get("tie_word_embeddings", False)
         self.qkv_bias = self.out_bias = config.get("attention_bias", False)
 
     @property
+    def active_inner(self) -> int:
+        """The features of a feed-forward layer that one token goes through."""
+        return self.inner
+
+    @property
     def flops_per_token(self) -> float:
-        projections = 2 * (self.heads.query + self.heads.kv) * self.heads.size + 3 * self.inner
+        projections = (
+            2 * (self.heads.query + self.heads.kv) * self.heads.size + 3 * self.active_inner
+        )
         return 2.0 * self.layers * self.width * projections
 
-    def block(self, weights: Weights, layer: int) -> Block:
+    def read_rope(self) -> Rope:
+        return read_rope(self.settings, self.heads.size)
+
+    def attend_both_ways(self, *layer_types: str) -> None:
+        self.two_way_types, self.inputs[LOOKAHEAD] = layer_types, TokenInput(1, lookahead)
+
+    def per_layer_embeddings(self, weights: Weights) -> PerLayerEmbeddings | None:
+        return None
+
+    def block(self, weights: Weights, layer: int) -> DecoderLayer:
         return Block(
             self.norm(weights / "input_layernorm"),
             self.mixer(weights, layer),
@@ -83,30 +121,45 @@ class Architecture:
         return self.attention(weights / "self_attn", layer)
 
     def attention(self, weights: Weights, layer: int) -> CausalAttention:
-        scoring, biases = self.scorings[layer], (self.qkv_bias, self.out_bias)
-        return CausalAttention(weights, self.width, self.heads, layer, scoring, *biases)
+        return self.build_attention(weights, layer, self.heads)
+
+    def build_attention(
+        self,
+        weights: Weights,
+        layer: int,
+        heads: Heads,
+        qkv: Sequence[str] = QKV,
+        is_gated: bool = False,
+    ) -> CausalAttention:
+        options = self.scorings[layer], self.qkv_bias, self.out_bias, qkv, is_gated
+        attention = CausalAttention(weights, self.width, heads, layer, *options)
+        attention.is_two_way = self.layer_types[layer] in self.two_way_types
+        if self.norms_heads:
+            attention.q_norm = self.norm(weights / "q_norm", heads.size)
+            attention.k_norm = self.norm(weights / "k_norm", heads.size) if qkv[1] else None
+        return attention
 
     def feed_forward(self, weights: Weights, layer: int) -> FeedForward:
         bias = self.settings.get("mlp_bias", False)
         return GatedMLP(weights / "mlp", self.width, self.inner, self.activation, bias)
 
-    def norm(self, weights: Weights) -> RMSNorm:
-        return RMSNorm(weights, self.width, self.epsilon)
+    def norm(self, weights: Weights, width: int = 0) -> RMSNorm:
+        return RMSNorm(weights, width or self.width, self.epsilon, self.norm_offset)
 
     def slides(self, layer: int) -> bool:
-        """Whether a layer has the sliding window, where the config lists no `layer_types`."""
         return layer >= self.settings.get("max_window_layers", 0)
 
-    def _windows(self) -> list[int]:
-        """Each layer's window, or 0. Qwen's configs give a window that is not in use."""
-        config = self.settings
-        in_use = config.get("use_sliding_window", False) and config.values.get("sliding_window")
-        window = config.size("sliding_window") if in_use else 0
-        if not (types := config.get("layer_types", list[str]())):
-            return [window * self.slides(layer) for layer in range(self.layers)]
-        known = {"sliding_attention": window, "full_attention": 0}
-        if len(types) != self.layers or not known.keys() >= set(map(str, types)):
+    def layer_type(self, layer: int) -> str:
+        """A layer's type, where the config lists no `layer_types`."""
+        return SLIDING if self.slides(layer) else FULL
+
+    def _layer_types(self) -> list[str]:
+        config, known = self.settings, self.known_layer_types
+        types = config.get("layer_types", list[str]()) or [
+            *map(self.layer_type, range(self.layers))
+        ]
+        if len(types) != self.layers or not all(each in known for each in types):
             raise ModelError(
                 f"{config.origin}: layer_types must give {self.layers} of {' or '.join(known)}"
             )
-        return [known[name] for name in types]
+        return types

@@ -8,16 +8,22 @@ from foveal.hub.settings import Settings
 from foveal.layers.block import Step
 from foveal.models.base import Family, Model
 from foveal.models.decoders.architecture import Architecture
-from foveal.models.decoders.gemma2 import Gemma2
-from foveal.models.decoders.mistral import Mistral
-from foveal.models.decoders.qwen import Qwen2, Qwen3
+from foveal.models.decoders.gemma import Gemma2, Gemma3
+from foveal.models.decoders.gemma4 import Gemma4
+from foveal.models.decoders.gpt_oss import GptOss
+from foveal.models.decoders.mistral import Ministral3, Mistral
+from foveal.models.decoders.qwen import Qwen2, Qwen3, Qwen3Moe
+from foveal.models.decoders.qwen3_5 import Qwen3_5, Qwen3_5Moe
 from foveal.utils.arrays import round_to_bfloat16
 from foveal.weights.source import Weights
 
+DRAFT_HEAD = "mtp.*"
+NOT_HELD = (DRAFT_HEAD, "*.embed_tokens_per_layer.*")
 # A vision model's config names its decoder by one of these, as its `model_type`.
 ARCHITECTURES = {
     "llama": Architecture,
     "mistral": Mistral,
+    "ministral3": Ministral3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "gemma2": Gemma2,
@@ -25,6 +31,8 @@ ARCHITECTURES = {
 
 
 class Transformer:
+    deepstack = 0  # As in the `Model` that it is part of.
+
     def __init__(
         self,
         config: Settings,
@@ -49,6 +57,11 @@ class Transformer:
             self.embedding_scale = round_to_bfloat16(self.embedding_scale)
         self.blocks = [c.block(body.of_decoder() / "layers" / i, i) for i in range(c.layers)]
         self.cache_specs = [block.mixer.cache_spec for block in self.blocks]
+        self.per_layer = c.per_layer_embeddings(body)
+        self.inputs = c.inputs | (self.per_layer.inputs if self.per_layer else {})
+        # After the last layer that fills a cache, only the kept rows need go on.
+        caching = [i for i, spec in enumerate(self.cache_specs) if spec or c.inputs]
+        self._last_whole = caching[-1]
         self.kv_shape = KVShape(c.layers, c.heads.kv, c.heads.size)
         self.norm = c.norm(body / "norm")
         self.head = (
@@ -57,6 +70,8 @@ class Transformer:
 
     def set_max_length(self, ops: Ops, length: int) -> None:
         self.frequencies = ops.tensor(self.config.rope.table(length))
+        window_rope = self.config.window_rope
+        self.window_frequencies = ops.tensor(window_rope.table(length)) if window_rope else None
 
     def embed(self, ops: Ops, ids: Tensor) -> Tensor:
         return ops.embed(self.embeddings, ids, self.embedding_scale)
@@ -70,10 +85,28 @@ class Transformer:
         kept_rows: Tensor,
         **inputs: Tensor,
     ) -> Tensor:
-        step = Step(ops.rotary_angles(positions, self.frequencies), paging, inputs)
-        for block in self.blocks[:-1]:
+        angles = ops.rotary_angles(positions, self.frequencies)
+        step = Step(angles, paging, inputs)
+        if self.window_frequencies is not None:
+            step = step._replace(
+                window_angles=ops.rotary_angles(positions, self.window_frequencies)
+            )
+        if self.per_layer:
+            step = step._replace(per_layer=self.per_layer(ops, hidden, inputs))
+        added = (
+            ops.split(inputs["deepstack"], [self.width] * self.deepstack) if self.deepstack else ()
+        )
+        for layer, block in enumerate(self.blocks[: self._last_whole]):
             hidden = block(ops, hidden, step)
-        return self.blocks[-1](ops, hidden, step._replace(kept_rows=kept_rows))
+            if layer < len(added):
+                ops.scatter_rows(hidden, inputs["image_rows"], added[layer], adds=True)
+        step = step._replace(kept_rows=kept_rows)
+        hidden = self.blocks[self._last_whole](ops, hidden, step)
+        if rest := self.blocks[self._last_whole + 1 :]:
+            step = step.of_kept_rows(ops)
+        for block in rest:
+            hidden = block(ops, hidden, step)
+        return hidden
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
         logits = ops.linear(self.norm(ops, hidden), self.head)
@@ -81,11 +114,30 @@ class Transformer:
 
 
 def build_text_model(architecture: type[Architecture], config: Settings, weights: Weights) -> Model:
-    return Model(Transformer(config, weights / "model", weights, architecture))
+    weights.skip(DRAFT_HEAD)
+    body = weights.first_of("model.language_model", "model")
+    return Model(Transformer(config, body, weights, architecture))
 
 
-LLAMA = Family(partial(build_text_model, Architecture))
-MISTRAL = Family(partial(build_text_model, Mistral))
-QWEN2 = Family(partial(build_text_model, Qwen2))
-QWEN3 = Family(partial(build_text_model, Qwen3))
-GEMMA2 = Family(partial(build_text_model, Gemma2), stop_tokens=("<end_of_turn>",))
+def read_text(config: Settings, is_tied: bool = False) -> Settings:
+    """A vision model's `text_config`. Savers say at either level that the head is tied."""
+    text, key = config.section("text_config"), "tie_word_embeddings"
+    return text.overridden({key: True}) if config.get(key, is_tied) else text
+
+
+def text_model(architecture: type[Architecture], *stop_tokens: str) -> Family:
+    return Family(partial(build_text_model, architecture), None, stop_tokens, NOT_HELD)
+
+
+LLAMA = text_model(Architecture)
+MISTRAL = text_model(Mistral)
+MINISTRAL3 = text_model(Ministral3)
+QWEN2 = text_model(Qwen2)
+QWEN3 = text_model(Qwen3)
+QWEN3_MOE = text_model(Qwen3Moe)
+QWEN3_5 = text_model(Qwen3_5, "<|im_end|>")
+QWEN3_5_MOE = text_model(Qwen3_5Moe, "<|im_end|>")
+GEMMA2 = text_model(Gemma2, "<end_of_turn>")
+GEMMA3 = text_model(Gemma3, "<end_of_turn>")
+GEMMA4 = text_model(Gemma4, "<turn|>", "<|tool_response>")
+GPT_OSS = text_model(GptOss, "<|return|>", "<|call|>", "<|endoftext|>")

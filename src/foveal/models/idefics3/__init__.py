@@ -3,5 +3,7 @@
 from foveal.models.base import Family
 from foveal.models.idefics3.model import build
 from foveal.models.idefics3.processor import Idefics3Processor
+from foveal.models.idefics3.video import SmolVLMProcessor
 
 FAMILY = Family(build, Idefics3Processor)
+SMOLVLM2 = Family(build, SmolVLMProcessor)

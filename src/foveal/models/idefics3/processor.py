@@ -9,6 +9,7 @@ from PIL import Image
 
 from foveal.errors import InputError, ModelError
 from foveal.media.resizing import Size, cut_tiles
+from foveal.media.videos import FrameSampling
 from foveal.media.views import View
 from foveal.models.files import CENTRED_NORMALIZATION, ModelFiles
 from foveal.models.idefics3.model import read_vision
@@ -25,6 +26,7 @@ MAX_EDGE = 4096
 class Options(NamedTuple):
     size: int | Size | None  # The longest edge, an exact size, or the image's own.
     split: bool
+    sampling: FrameSampling | None = None  # For a model that takes videos.
 
 
 class Idefics3Processor(Processor):
@@ -63,7 +65,7 @@ class Idefics3Processor(Processor):
     def process(self, image: Image.Image, options: Options) -> Item:
         tile = self._tile
         # Resizing once would be sharper and quicker, but the model was trained on these pixels.
-        image = image.resize(_first_size(image.size, options), self._filter)
+        image = image.resize(first_size(image.size, options), self._filter)
         rows, columns = self._grid(image.size, options)
         tiles = []
         if rows * columns > 1:
@@ -88,7 +90,7 @@ class Idefics3Processor(Processor):
         return Item(self._layout(rows, columns), embeddings=embeddings)
 
     def dummy(self, options: Options, size: Size | None) -> Item:
-        rows, columns = self._grid(_first_size(size or (MAX_EDGE, MAX_EDGE), options), options)
+        rows, columns = self._grid(first_size(size or (MAX_EDGE, MAX_EDGE), options), options)
         blank = View.blank((self._tile, self._tile), self._normalization)
         return Item(self._layout(rows, columns), (blank,) * _view_count(rows, columns))
 
@@ -116,7 +118,7 @@ def _view_count(rows: int, columns: int) -> int:
     return 1 if rows * columns == 1 else rows * columns + 1
 
 
-def _first_size(size: Size, options: Options) -> Size:
+def first_size(size: Size, options: Options) -> Size:
     if not isinstance(options.size, int):
         return options.size or size
     width, height = _scaled(size, options.size)

@@ -94,8 +94,11 @@ def buckets(patches: int, side: int) -> Indices:
     This is floor(side * i / patches), but for the rounding of the authors' float32 code. The model
     was trained with that: of 25 patches, the sixth goes to position 13 of 70, and not 14.
     """
+    return bucket_of(_torch_arange(0, float(np.float32(1) / np.float32(patches)), patches), side)
+
+
+def bucket_of(fractions: Floats, side: int) -> Indices:
     boundaries = _torch_arange(1 / side, 1 / side, side - 1)
-    fractions = _torch_arange(0, float(np.float32(1) / np.float32(patches)), patches)
     return np.searchsorted(boundaries, fractions, side="right").astype(np.int32)
 
 

@@ -24,8 +24,13 @@ class Slicing(NamedTuple):
         return [self.overview, *[self.slice] * (self.rows * self.columns)]
 
 
-def plan_slices(size: Size, most: int, side: int, patch: int) -> Slicing:
-    """Every view has about the area of a square of `side`, in whole patches."""
+def plan_slices(
+    size: Size, most: int, side: int, patch: int, prefers_rows: bool = False
+) -> Slicing:
+    """Every view has about the area of a square of `side`, in whole patches.
+
+    Of two grids that fit alike, the first is taken, or with `prefers_rows` the one with more rows.
+    """
 
     def fit(width: float, height: float) -> Size:
         aspect = width / height
@@ -39,6 +44,7 @@ def plan_slices(size: Size, most: int, side: int, patch: int) -> Slicing:
     counts = [n for n in (ideal - 1, ideal, ideal + 1) if 1 < n <= most]
     grids = [(c, n // c) for n in counts for c in range(1, n + 1) if n % c == 0]
     log_aspect = math.log(width / height)
+    grids = sorted(grids, key=lambda grid: -grid[1] * prefers_rows)
     columns, rows = min(grids, key=lambda grid: abs(log_aspect - math.log(grid[0] / grid[1])))
     piece = fit(_snap(width, columns) / columns, _snap(height, rows) / rows)
     return Slicing(fit(*size), rows, columns, piece)

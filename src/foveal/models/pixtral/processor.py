@@ -22,7 +22,9 @@ ROW_TOKENS = {"image_break_token": "[IMG_BREAK]", "image_end_token": "[IMG_END]"
 class PixtralProcessor(Processor):
     """Resizes as mistral-common does if the tokenizer is Tekken, and else as transformers does."""
 
-    def __init__(self, files: ModelFiles, vision: Settings) -> None:
+    def __init__(self, files: ModelFiles, vision: Settings, merge: int = 1) -> None:
+        """`merge` is the side of the squares of patches that become one token."""
+        self._merge = merge
         self._slot = files.token("image_token_index", "image_token_id", default="[IMG]")
         self._break, self._end = (
             files.token(f"{name}_id", default=files.processor.get(name, usual))
@@ -35,7 +37,7 @@ class PixtralProcessor(Processor):
         self._as_mistral = bool(tekken.values)
         if self._as_mistral:
             tekken.require("image_patch_size", self._patch)
-            tekken.require("spatial_merge_size", 1)
+            tekken.require("spatial_merge_size", merge)
             self._edge = tekken.size("max_image_size")
             self._normalization = CLIP_NORMALIZATION
         else:
@@ -62,38 +64,42 @@ class PixtralProcessor(Processor):
         return checks.integer("size.longest_edge", edge, 2, self._max_edge)
 
     def process(self, image: Image.Image, options: int) -> Item:
-        rows, columns = self._grid(image.size, options)
-        size = columns * self._patch, rows * self._patch
+        size = self._fit(image.size, options)
         pixels: Array
         if self._as_mistral:
             pixels = cubic_without_antialiasing(image, size)
         else:
             pixels = np.asarray(pad_to_aspect(image, options).resize(size, self._resampling))
-        return Item(self._layout(rows, columns), (View(pixels, self._normalization),))
+        return self._item(View(pixels, self._normalization))
 
     def coarser(self, options: int, level: int) -> int:
-        return min(level * self._patch, options)
+        return min(level * self._patch * self._merge, options)
 
     def from_embeddings(self, embeddings: Floats, extras: Mapping[str, Any], options: int) -> Item:
-        meaning = "the rows and the columns of patches"
+        meaning = f"the rows and the columns of {'patches' if self._merge == 1 else 'tokens'}"
         if not (grid := read_extras(extras, "image_grid", meaning, 2)):
             raise InputError(f"its embeddings need a dict, whose image_grid gives {meaning}")
         require_count(embeddings, math.prod(grid), f"an image_grid of {grid}")
         return Item(self._layout(*grid), embeddings=embeddings)
 
     def dummy(self, options: int, size: Size | None) -> Item:
-        rows, columns = self._grid(size or (options, options), options)
-        blank = View.blank((columns * self._patch, rows * self._patch), self._normalization)
-        return Item(self._layout(rows, columns), (blank,))
+        fitted = self._fit(size or (options, options), options)
+        return self._item(View.blank(fitted, self._normalization))
 
-    def _grid(self, size: Size, edge: int) -> tuple[int, int]:
-        """Returns the rows and columns of patches of an image that is shrunk to fit `edge`."""
+    def _item(self, view: View) -> Item:
+        return Item(self._layout(*view.grid(self._patch * self._merge)), (view,))
+
+    def _fit(self, size: Size, edge: int) -> Size:
+        """Shrinks a size to fit `edge`, and rounds it up to whole patches."""
         if not self._as_mistral:  # transformers would floor a thin strip to nothing.
             size = padded_size(size, edge)
         whole = round if self._as_mistral else math.floor
         shrink = max(1, max(size) / edge)
-        columns, rows = (math.ceil(max(1, whole(side / shrink)) / self._patch) for side in size)
-        return rows, columns
+        columns, rows = (self._patches(max(1, whole(side / shrink))) for side in size)
+        return columns * self._patch, rows * self._patch
+
+    def _patches(self, pixels: int) -> int:
+        return math.ceil(pixels / (self._patch * self._merge)) * self._merge
 
     def _layout(self, rows: int, columns: int) -> str:
         return self._break.join([self._slot * columns] * rows) + self._end

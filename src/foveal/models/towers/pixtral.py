@@ -1,5 +1,6 @@
 """A tower for images of any size: rotary positions on a grid, and Llama's kind of block."""
 
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +42,9 @@ class Pixtral:
         self.blocks = [_block(c, layers / i) for i in range(depth)]
         for i in range(depth, c.layers):
             layers.skip(f"{i}.*")
+
+    def __call__(self, ops: Ops, view: View) -> Tensor:
+        return deque(self.states(ops, view), maxlen=1).pop()
 
     def states(self, ops: Ops, view: View) -> Iterator[Tensor]:
         """Yields the first block's input, then each block's output."""

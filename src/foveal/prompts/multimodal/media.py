@@ -120,7 +120,8 @@ class PromptMedia:
 
     def _expand_ids(self, ids: list[int], queues: Queues) -> tuple[list[int], list[LoadedItem]]:
         """Expands a prompt of token ids, which has one placeholder per item or is expanded."""
-        is_one_token = all(p.text == p.slot for p in self._placeholders.values())
+        used = [m for m in queues if queues[m]] or ["image"]
+        is_one_token = all((p := self._placeholders[m]).text == p.slot for m in used)
         if not is_one_token and not any(queues.values()):
             return ids, []
         # If modalities share a slot token, it is credited to the one that has items.

@@ -45,6 +45,14 @@ class PlaceholderRange:
     def num_embeddings(self) -> int:
         return int(self.is_embedding.sum())
 
+    def run_across(self, cut: int) -> range:
+        at = cut - self.start
+        if not 0 < at < len(self.is_embedding) or not self.is_embedding[at - 1 : at + 1].all():
+            return range(0)
+        gaps = np.concatenate([[-1], np.flatnonzero(~self.is_embedding), [len(self.is_embedding)]])
+        after = np.searchsorted(gaps, at)
+        return range(self.start + gaps[after - 1] + 1, self.start + gaps[after])
+
     @property
     def report(self) -> MediaReport:
         item, views = self.item, self.item.views

@@ -19,16 +19,24 @@ _END = "<|endoftext|>"
 CLASS_TOKENS = {
     "GPT2Tokenizer": {"bos": _END, "eos": _END, "unk": _END},
     "Qwen2Tokenizer": {"eos": _END, "unk": _END, "pad": _END},
+    "Qwen3_5Tokenizer": {"eos": _END, "unk": _END, "pad": _END},
     "LlamaTokenizer": {"bos": "<s>", "eos": "</s>", "unk": "<unk>"},
     "GemmaTokenizer": {name: f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
 }
-BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer")
+BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer")
 # These two map a model_type to its class. An empty class means that the file is used as it is.
-FORCED_CLASSES = {"llava": "", "minicpmv": "", "mistral": "", "qwen2": "Qwen2Tokenizer"}
+FORCED_CLASSES = {
+    **dict.fromkeys(("llava", "minicpmv", "minicpmv4_6", "smolvlm"), ""),
+    **dict.fromkeys(("mistral", "mistral3", "ministral3"), ""),
+    **dict.fromkeys(
+        ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"
+    ),
+    "qwen2": "Qwen2Tokenizer",
+}
 USUAL_CLASSES = {
-    "qwen3": "Qwen2Tokenizer",
-    "qwen2_5_vl": "Qwen2Tokenizer",
-    "gemma2": "GemmaTokenizer",
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen2_vl", "qwen2_5_vl"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
 }
 
 _SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -37,10 +45,12 @@ TEKKEN_PATTERN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+)|[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}+{_LOWER}*)"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
 )
-QWEN_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    + _SPACES
-)
+# Qwen3.5 keeps combining marks with their letters.
+QWEN_PATTERNS = {
+    kind: rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}"
+    rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*{_SPACES}"
+    for kind, letters in {"Qwen2Tokenizer": r"\p{L}", "Qwen3_5Tokenizer": r"\p{L}\p{M}"}.items()
+}
 
 
 def build_tokenizer(
@@ -106,9 +116,9 @@ def _with_steps_of(
             # SmolLM2's file also isolates digits, which splits the whitespace before a number.
             backend.pre_tokenizer = pre_tokenizers.ByteLevel(adds_space)
             backend.decoder = decoders.ByteLevel()
-        case "Qwen2Tokenizer":
+        case "Qwen2Tokenizer" | "Qwen3_5Tokenizer":
             backend.normalizer = normalizers.NFC()
-            backend.pre_tokenizer = _split_by(QWEN_PATTERN, adds_space)
+            backend.pre_tokenizer = _split_by(QWEN_PATTERNS[kind], adds_space)
             backend.decoder = decoders.ByteLevel()
         case "LlamaTokenizer":
             # Older files put a space marker after every special token.

@@ -16,19 +16,21 @@ METHODS: dict[str, tuple[type[NF4 | W8A8], str]] = {
     "bitsandbytes": (NF4, "NF4"),
     "w8a8": (W8A8, "8 bits"),
 }
-EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|\w*embeddings?)\.weight")
+EMBEDDING = re.compile(r"(.*\.)?(embed_tokens\w*|pos_embed|\w*embeddings?)\.weight")
+ROUTER = re.compile(r".*\.mlp\.(gate|router)\.weight")
 HEAD = re.compile(r"(.*\.)?lm_head\.weight")
 
 
 def linear_weights(shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
-    """The tensors that transformers would quantize: each plain linear layer's, but the head's."""
+    """Each plain linear layer's but the head's, as in transformers, and each expert's too."""
     inside_attention = set(attention_outputs(shapes))
     return [
         name
         for name, shape in shapes.items()
         if name.endswith(".weight")
         and len(shape) == 2
-        and not (EMBEDDING.fullmatch(name) or HEAD.fullmatch(name) or name in inside_attention)
+        and name not in inside_attention
+        and not any(kept.fullmatch(name) for kept in (EMBEDDING, HEAD, ROUTER))
     ]
 
 

@@ -1,0 +1,184 @@
+// The Device's ops that mix the tokens of a sequence: attention, and the recurrent layers.
+#include <algorithm>
+#include <tuple>
+
+#include "python/device.h"
+
+namespace foveal {
+namespace {
+
+// The arrays behind a Paging. Their contents change between the runs of an op.
+class PagingArrays {
+ public:
+  // The ops have `capacity` rows. With `rows_are_keys`, those are among the sequences' tokens.
+  PagingArrays(Packed cache, Device::Table sequences, Device::Indices block_ids, Index head_dim,
+               Index capacity, bool rows_are_keys)
+      : cache_(cache),
+        sequences_(sequences),
+        block_ids_(block_ids),
+        head_dim_(head_dim),
+        capacity_(capacity),
+        rows_are_keys_(rows_are_keys) {
+    require(head_dim > 0 && head_dim % 2 == 0 && head_dim <= kMaxHeadDim,
+            "the head size must be even, and at most 512");
+    require(extent(sequences, 1) == 4 && sequences.stride(1) == 1 &&
+                (extent(sequences) <= 1 || sequences.stride(0) == 4),
+            "a sequence is four contiguous integers");
+    require(
+        kv_heads() > 0 && extent(cache, 1) % kv_block_size(head_dim) == 0 && cache.stride(1) == 1,
+        "the cache does not match the heads");
+  }
+
+  Index kv_heads() const { return extent(cache_, 1) / kv_block_size(head_dim_); }
+
+  // With the leading sequences that cover `rows` rows. The rest of their buffer may be stale.
+  Paging read(Index rows) const {
+    const auto* sequences = reinterpret_cast<const Sequence*>(sequences_.data());
+    Index count = 0;
+    for (Index covered = 0; covered < rows; covered += sequences[count++].rows) {
+      require(count < extent(sequences_), "the sequences do not cover the rows");
+      const Sequence& sequence = sequences[count];
+      const Range ids{sequence.first_block,
+                      sequence.first_block + ceil_div(sequence.length, kBlockTokens)};
+      require(sequence.first_row == covered && sequence.rows > 0 &&
+                  sequence.length >= (rows_are_keys_ ? sequence.rows : 1) &&
+                  covered + sequence.rows <= capacity_ && ids.begin >= 0 &&
+                  ids.end <= extent(block_ids_),
+              "a sequence does not fit its rows or its blocks");
+      require_indices(block_ids_.data(), ids, extent(cache_));
+    }
+    return {cache_.data(),
+            holds_bf16(cache_),
+            cache_.stride(0),
+            kv_heads(),
+            head_dim_,
+            block_ids_.data(),
+            {sequences, sequences + count}};
+  }
+
+ private:
+  Packed cache_;
+  Device::Table sequences_;
+  Device::Indices block_ids_;
+  Index head_dim_, capacity_;
+  bool rows_are_keys_;
+};
+
+// A row may see no further than its sequence's last row, nor less far than the row before it.
+void require_lookahead(const std::int32_t* lookahead, std::span<const Sequence> sequences) {
+  for (const Sequence& sequence : sequences) {
+    Index furthest = sequence.first_row + sequence.rows - 1;
+    for (Index row = furthest; row >= sequence.first_row; --row) {
+      require(lookahead[row] >= 0 && row + lookahead[row] <= furthest, "a row looks too far ahead");
+      furthest = row + lookahead[row];
+    }
+  }
+}
+
+// The arrays behind a Recurrence. Their contents change between the runs of an op.
+struct RecurrenceArrays {
+  Device::Out states;
+  Device::Table sequences, slots;
+
+  void require_fit(Index rows, Index state_size) const {
+    require(extent(states, 1) == state_size && extent(sequences, 1) == 4 && extent(slots) == rows &&
+                extent(slots, 1) == 2,
+            "the states or their slots do not match the layer");
+  }
+
+  Recurrence read(Range rows) const {
+    Recurrence read{rows_of(states), rows_of(slots), {}};
+    for (Index covered = 0, i = 0; covered < rows.end; covered += sequences(i++, 1)) {
+      require(i < extent(sequences) && sequences(i, 0) == covered && sequences(i, 1) > 0 &&
+                  covered + sequences(i, 1) <= rows.end,
+              "the sequences do not cover the rows");
+      read.sequences.push_back({covered, covered + sequences(i, 1)});
+    }
+    for (Index r = 0; r < rows.end; ++r) require_indices(read.slots[r], {0, 2}, extent(states));
+    return read;
+  }
+};
+
+}  // namespace
+
+Op Device::store_kv(In k, In v, Packed cache, Table sequences, Indices block_ids,
+                    Index head_dim) const {
+  const PagingArrays arrays(cache, sequences, block_ids, head_dim, extent(k), true);
+  require(same_shape(k, v) && extent(k, 1) == arrays.kv_heads() * head_dim,
+          "the keys and values do not match the cache");
+  return {[device = *this, arrays, k, v](Range rows) {
+            device.kernels().store_kv(device.pool(),
+                                      {arrays.read(rows.end), rows_of(k), rows_of(v)}, rows);
+          },
+          extent(k), kFlopsPerMove * 2 * extent(k, 1)};
+}
+
+Op Device::attend(In q, Packed cache, Table sequences, Indices block_ids, Index head_dim,
+                  float scale, float cap, bool causal, Index window, std::optional<Table> lookahead,
+                  std::optional<Vector> sinks, Out out) const {
+  const PagingArrays arrays(cache, sequences, block_ids, head_dim, extent(q), causal);
+  require(scale > 0 && cap >= 0 && window >= 0, "the scale, cap or window is out of range");
+  require(
+      same_shape(q, out) && extent(q, 1) > 0 && extent(q, 1) % (arrays.kv_heads() * head_dim) == 0,
+      "the queries do not match the cache");
+  require(!sinks || extent(*sinks) * head_dim == extent(q, 1), "each head needs one sink");
+  require(!lookahead || (extent(*lookahead) == extent(q) && extent(*lookahead, 1) == 1 &&
+                         (extent(q) <= 1 || lookahead->stride(0) == 1) && causal),
+          "each row needs one lookahead");
+  // Only towers are run in pieces, and their sequences are known by now.
+  double pairs = 0;
+  if (!causal) {
+    for (const Sequence& s : arrays.read(extent(q)).sequences) pairs += double(s.rows) * s.length;
+  }
+  return {[=, device = *this](Range rows) {
+            const Attention args{arrays.read(rows.end),
+                                 rows_of(q),
+                                 rows_of(out),
+                                 extent(q, 1) / head_dim,
+                                 scale,
+                                 cap,
+                                 causal,
+                                 window,
+                                 lookahead ? lookahead->data() : nullptr,
+                                 sinks ? sinks->data() : nullptr};
+            if (lookahead) require_lookahead(args.lookahead, args.sequences);
+            device.kernels().attend(device.pool(), args, rows);
+          },
+          extent(out), 4 * pairs * extent(q, 1) / std::max<Index>(1, extent(out))};
+}
+
+Op Device::causal_conv(In x, In weight, Out states, Table sequences, Table slots, Out out) const {
+  const Index taps = extent(weight), width = extent(x, 1);
+  require(same_shape(x, out) && taps > 1 && taps <= kMaxTaps && extent(weight, 1) == width &&
+              rows_of(weight).stride == width,
+          "the convolution's weights do not match its input");
+  const RecurrenceArrays arrays{states, sequences, slots};
+  arrays.require_fit(extent(x), (taps - 1) * width);
+  return {[=, device = *this](Range rows) {
+            device.kernels().causal_conv(
+                device.pool(), {arrays.read(rows), rows_of(x), taps, weight.data(), rows_of(out)});
+          },
+          extent(out)};
+}
+
+Op Device::delta_rule(In q, In k, In v, In a, In b, Index key_dim, Vector rates, Vector dt_bias,
+                      Out states, Table sequences, Table slots, Out out) const {
+  const Index heads = extent(a, 1), keys = key_dim > 0 ? extent(k, 1) / key_dim : 0;
+  require(keys > 0 && heads > 0 && extent(k, 1) == keys * key_dim && heads % keys == 0 &&
+              extent(v, 1) > 0 && extent(v, 1) % heads == 0 && extent(rates) == heads &&
+              extent(dt_bias) == heads && same_shape(q, k) && same_shape(a, b) &&
+              same_shape(v, out) && extent(q) == extent(v) && extent(a) == extent(v),
+          "the queries, keys, values and gates do not match");
+  const Index value_dim = extent(v, 1) / heads;
+  const RecurrenceArrays arrays{states, sequences, slots};
+  arrays.require_fit(extent(v), heads * delta_state_size(key_dim, value_dim));
+  return {[=, device = *this](Range rows) {
+            device.kernels().delta_rule(
+                device.pool(),
+                {arrays.read(rows), rows_of(q), rows_of(k), rows_of(v), rows_of(a), rows_of(b),
+                 key_dim, value_dim, rates.data(), dt_bias.data(), rows_of(out)});
+          },
+          extent(out)};
+}
+
+}  // namespace foveal

@@ -1,0 +1,8 @@
+"""Gemma 4: a tower that keeps an image's shape within a budget of tokens. Audio is left out."""
+
+from foveal.models.base import Family
+from foveal.models.decoders.transformer import GEMMA4
+from foveal.models.gemma4.model import AUDIO, build
+from foveal.models.gemma4.processor import Gemma4Processor
+
+FAMILY = Family(build, Gemma4Processor, GEMMA4.stop_tokens, (*GEMMA4.not_held, *AUDIO))

@@ -1,0 +1,88 @@
+"""GLM-OCR: a tower of Qwen2-VL's kind with normed heads, a convolution, and a gated merger."""
+
+from foveal.backends.ops import Ops, Tensor
+from foveal.hub.settings import Settings
+from foveal.layers.attention import TowerAttention
+from foveal.layers.mlp import GatedMLP
+from foveal.layers.norm import LayerNorm, RMSNorm
+from foveal.layers.tower import TowerBlock, TowerConfig
+from foveal.media.resizing import Size
+from foveal.media.views import View
+from foveal.models.base import Family, Model
+from foveal.models.decoders.glm import GlmOcr
+from foveal.models.decoders.transformer import Transformer, read_text
+from foveal.models.files import ModelFiles
+from foveal.models.processor import Placeholder
+from foveal.models.qwen_vl.processor import DynamicProcessor
+from foveal.models.towers.dynamic import DynamicConfig, DynamicTower
+from foveal.weights.source import Weights
+
+VISION_DEFAULTS = {
+    "depth": 24,
+    "hidden_size": 1024,
+    "intermediate_size": 4096,
+    "patch_size": 14,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-5,
+}
+
+
+class Processor(DynamicProcessor):
+    """The checkpoint's limits on pixels count an image once for each frame of a patch."""
+
+    usual_pixels = 112 * 112, 28 * 28 * 15_000
+
+    def __init__(self, files: ModelFiles) -> None:
+        config = DynamicConfig.read(files.config.section("vision_config"), VISION_DEFAULTS)
+        super().__init__(files, config, counted_frames=config.frames)
+        slot = files.token("image_token_id", default="<|image|>")
+        start = files.token("image_start_token_id", default="<|begin_of_image|>")
+        end = files.token("image_end_token_id", default="<|end_of_image|>")
+        self.placeholders = {"image": Placeholder(slot, wrapped=start + slot + end)}
+
+    def _fit(self, size: Size, least: int, most: float, frames: int = 1) -> Size:
+        return super()._fit(self._enlarged(size), least, most, frames)
+
+
+class Tower(DynamicTower):
+    def __init__(self, vision: Settings, weights: Weights, outputs: int) -> None:
+        super().__init__(config := DynamicConfig.read(vision, VISION_DEFAULTS), weights, bias=True)
+        c, bias, merger = config.tower, vision.get("attention_bias", True), weights / "merger"
+        self.blocks = [_block(c, weights / "blocks" / i, bias) for i in range(c.layers)]
+        self.norm = RMSNorm(weights / "post_layernorm", c.width, c.epsilon)
+        kernel = c.width, config.merge, config.merge
+        self.downsample = weights.linear("downsample", outputs, kernel, bias=True)
+        self.projection = merger.linear("proj", outputs, outputs)
+        self.merger_norm = LayerNorm(merger / "post_projection_norm", outputs, 1e-5)
+        self.merger = GatedMLP(merger, outputs, 3 * outputs, c.activation, bias=False)
+
+    def __call__(self, ops: Ops, view: View) -> Tensor:
+        x, patches = self.embed(ops, view), self.patches(ops, view)
+        for block in self.blocks:
+            x = block(ops, x, patches)
+        x = ops.gather_rows(self.norm(ops, x), self.squares(ops, view), interleaves=True)
+        x = ops.linear(ops.linear(x, self.downsample), self.projection)
+        return self.merger(ops, ops.elementwise(self.merger_norm(ops, x), "gelu"))
+
+
+def _block(c: TowerConfig, weights: Weights, bias: bool) -> TowerBlock:
+    attention = TowerAttention(weights / "attn", c.width, c.heads, "proj", ["qkv"], bias)
+    attention.q_norm = RMSNorm(weights / "attn.q_norm", c.head_dim, c.epsilon)
+    attention.k_norm = RMSNorm(weights / "attn.k_norm", c.head_dim, c.epsilon)
+    return TowerBlock(
+        RMSNorm(weights / "norm1", c.width, c.epsilon),
+        attention,
+        RMSNorm(weights / "norm2", c.width, c.epsilon),
+        GatedMLP(weights / "mlp", c.width, c.inner, c.activation, bias),
+    )
+
+
+def build(config: Settings, weights: Weights) -> Model:
+    body = weights / "model.language_model"
+    decoder = Transformer(read_text(config), body, weights, GlmOcr)
+    body.skip(f"layers.{len(decoder.blocks)}.*")  # A draft head.
+    vision = config.section("vision_config")
+    return Model(decoder, Tower(vision, weights / "model.visual", decoder.width))
+
+
+FAMILY = Family(build, Processor, stop_tokens=("<|endoftext|>", "<|user|>"))

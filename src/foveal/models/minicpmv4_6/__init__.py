@@ -1,0 +1,8 @@
+"""MiniCPM-V 4.6: SigLIP over slices, with a merger part of the way through it, and Qwen3.5."""
+
+from foveal.models.base import Family
+from foveal.models.decoders.transformer import NOT_HELD
+from foveal.models.minicpmv4_6.model import build
+from foveal.models.minicpmv4_6.processor import SliceProcessor
+
+FAMILY = Family(build, SliceProcessor, ("<|im_end|>", "<|endoftext|>"), NOT_HELD)

@@ -1,0 +1,59 @@
+"""What the towers of Qwen2-VL and its heirs share: any resolution, and patches of two frames."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from foveal.backends.ops import Ops, Tensor
+from foveal.hub.settings import Settings
+from foveal.layers.attention import Patches
+from foveal.layers.rotary import base_frequencies, grid_frequencies, read_tower_theta
+from foveal.layers.tower import TowerConfig
+from foveal.media.views import View, coordinates, squares
+from foveal.weights.source import Weights
+
+
+@dataclass(frozen=True)
+class DynamicConfig:
+    tower: TowerConfig
+    theta: float
+    frames: int  # The number of frames in one patch.
+    merge: int  # The side of the squares of patches that become one token.
+
+    @classmethod
+    def read(cls, vision: Settings, defaults: dict[str, Any]) -> "DynamicConfig":
+        for key in ("in_chans", "in_channels"):
+            vision.require(key, 3)
+        vision = vision.with_defaults(defaults)
+        usual = {
+            "num_hidden_layers": vision.size("depth"),
+            "num_attention_heads": vision.size("num_heads", 16),
+            "layer_norm_eps": vision.positive("rms_norm_eps", 1e-6),
+        }
+        tower, theta = TowerConfig.read(vision.with_defaults(usual)), read_tower_theta(vision)
+        frames, merge = vision.size("temporal_patch_size", 2), vision.size("spatial_merge_size", 2)
+        return cls(tower, theta, frames, merge)
+
+
+class DynamicTower:
+    """A subclass adds the blocks, and the merger that makes one token of each square."""
+
+    def __init__(self, config: DynamicConfig, weights: Weights, bias: bool) -> None:
+        self.config, c = config, config.tower
+        frequencies = base_frequencies(config.theta, c.head_dim // 2)
+        self.frequencies = weights.ops.tensor(grid_frequencies(frequencies, frequencies))
+        kernel = (3, config.frames, c.patch_size, c.patch_size)
+        self.patch_embedding = weights.linear("patch_embed.proj", c.width, kernel, bias)
+
+    def grid(self, view: View) -> tuple[int, int]:
+        return view.grid(self.config.tower.patch_size)
+
+    def embed(self, ops: Ops, view: View, residual: Tensor | None = None) -> Tensor:
+        patches = view.patches(self.config.tower.patch_size, self.config.frames)
+        return ops.linear(ops.tensor(patches), self.patch_embedding, residual=residual)
+
+    def patches(self, ops: Ops, view: View) -> Patches:
+        places = coordinates(*self.grid(view))
+        return Patches([len(places)], ops.rotary_angles(ops.tensor(places), self.frequencies))
+
+    def squares(self, ops: Ops, view: View) -> Tensor:
+        return ops.tensor(squares(*self.grid(view), self.config.merge))

@@ -1,0 +1,73 @@
+"""transformers' video processors, with Pillow in the place of torchvision's few functions."""
+
+import importlib
+import importlib.util
+import json
+import re
+import types
+from functools import cache
+
+import numpy as np
+import torch
+from PIL import Image
+
+# From a model's type to the package and the class of its video processor.
+CLASSES = {
+    **dict.fromkeys(
+        ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), ("qwen3_vl", "Qwen3VL")
+    ),
+    "qwen2_vl": ("qwen2_vl", "Qwen2VL"),
+    "smolvlm": ("smolvlm", "SmolVLM"),
+    "gemma4": ("gemma4", "Gemma4"),
+    "minicpmv4_6": ("minicpmv4_6", "MiniCPMV4_6"),
+}
+
+
+class Functions:
+    InterpolationMode = Image.Resampling
+
+    @staticmethod
+    def resize(video, size, interpolation=None, antialias=True):
+        frames = video.flatten(0, -4).permute(0, 2, 3, 1).numpy()
+        resized = [Image.fromarray(f).resize((size[1], size[0]), interpolation) for f in frames]
+        return (
+            torch.from_numpy(np.stack(resized)).permute(0, 3, 1, 2).unflatten(0, video.shape[:-3])
+        )
+
+    @staticmethod
+    def normalize(video, mean, std, inplace=False):
+        return (video - torch.as_tensor(mean).reshape(-1, 1, 1)) / torch.as_tensor(std).reshape(
+            -1, 1, 1
+        )
+
+    @staticmethod
+    def grayscale_to_rgb(video):
+        return video
+
+
+@cache
+def _processor_class(package, name):
+    for shared in ("video_processing_utils", "image_processing_backends"):
+        module = importlib.import_module(f"transformers.{shared}")
+        module.is_torchvision_greater_or_equal = lambda _: True  # Older ones have no Lanczos.
+        module.tvF, module.pil_torch_interpolation_mapping = (
+            Functions,
+            {f: f for f in Image.Resampling},
+        )
+    spec = importlib.util.find_spec(f"transformers.models.{package}.video_processing_{package}")
+    module = types.ModuleType(spec.name)
+    module.__package__, module.tvF = spec.parent, Functions
+    source = spec.loader.get_source(spec.name)
+    exec(re.sub(r"(?m)^((from|import) torchvision| *@auto_docstring$).*", "", source), vars(module))
+    return getattr(module, f"{name}VideoProcessor")
+
+
+def video_processor(folder, model_type):
+    if model_type not in CLASSES:
+        return None
+    files = [
+        folder / f"{name}_config.json"
+        for name in ("video_preprocessor", "preprocessor", "processor")
+    ]
+    settings = json.loads(next(file for file in files if file.exists()).read_text())
+    return _processor_class(*CLASSES[model_type])(**settings.get("video_processor", settings))
