@@ -109,7 +109,10 @@ class EngineOptions(Options):
     generation_config: str = option("auto", str, "auto, a folder with the file, or vllm for none")
     override_generation_config: dict[str, Any] | None = option(None, dict, "sampling defaults")
     reasoning_parser: str | None = option(
-        None, str, "separate thinking from the answer", choices=("qwen3", "deepseek_r1")
+        None,
+        str,
+        "the format of thoughts, to set them apart",
+        choices=("qwen3", "deepseek_r1", "glm45", "gemma4", "mistral", "openai_gptoss"),
     )
     structured_outputs_config: dict[str, Any] | None = option(
         None, dict, 'defaults for JSON, such as {"disable_any_whitespace": true}'

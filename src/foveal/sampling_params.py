@@ -21,7 +21,7 @@ __all__ = [
 MAX_CHOICES = 16384
 MAX_LOGPROB_IDS = 128
 MIN_TEMPERATURE = 0.01
-UNSUPPORTED = ("logits_processors", "thinking_token_budget", "extra_args")
+UNSUPPORTED = ("logits_processors", "extra_args")
 
 
 class RequestOutputKind(enum.Enum):
@@ -146,6 +146,9 @@ class SamplingParams:
         self.structured_outputs, self.guided_decoding = given, None
 
     def _check_stopping(self) -> None:
+        if (budget := self.thinking_token_budget) is not None:  # As in vLLM, -1 is no limit.
+            budget = checks.integer("thinking_token_budget", budget, low=-1)
+            self.thinking_token_budget = None if budget == -1 else budget
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, low=0)
         if self.max_tokens is not None:
             self.max_tokens = checks.integer("max_tokens", self.max_tokens, low=1)

@@ -9,11 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from foveal.parsers.splitter import Piece, Splitter
-from foveal.parsers.tool_calls import Call, CallFormat, MistralFormat, call_format
+from foveal.parsers.calls import call_format
+from foveal.parsers.calls.json_calls import HermesFormat, MistralFormat
 from foveal.prompts.tokenizer import load_tokenizer
 from support import checkpoints
 from support.helpers import chat, greedy
+from support.parsing import Whole, split
 from support.servers import both_ways, running_server, said
 
 CITY = {
@@ -28,7 +29,7 @@ TOOLS = [
     {"type": "function", "function": {"name": "time"}},
 ]
 OSLO, TIME = '{"name": "weather", "arguments": {"city": "Oslo"}}', '{"name": "time"}'
-CALLS = [Call("weather", '{"city": "Oslo"}'), Call("time", "{}")]
+CALLS = [("weather", '{"city": "Oslo"}'), ("time", "{}")]
 TRICKY = '{"name": "f", "arguments": {"a": "</tool_call> <tool_call>"}}'
 
 
@@ -37,31 +38,29 @@ def tokenizer(text_folder):
     return load_tokenizer(text_folder)
 
 
-def split(pieces, thought, calls):
-    splitter, whole = Splitter(thought, calls), Piece()
-    for number, text in enumerate(pieces, 1):
-        piece = splitter.feed(text, is_last=number == len(pieces))
-        whole = Piece(
-            *(a + b for a, b in zip(vars(whole).values(), vars(piece).values(), strict=True))
-        )
-    return whole
-
-
 @pytest.mark.parametrize(
     ("kind", "text", "content", "calls"),
     [
-        (CallFormat, " plain <tool \n", " plain <tool \n", []),
+        (HermesFormat, " plain <tool \n", " plain <tool \n", []),
         (
-            CallFormat,
+            HermesFormat,
             f"Wait.\n<tool_call>\n{OSLO}\n</tool_call>\n<tool_call>{TIME}",
             "Wait.",
             CALLS,
         ),
-        (CallFormat, f"<tool_call>{OSLO}</tool_call> Done.", "Done.", CALLS[:1]),
-        (CallFormat, f"<tool_call>{TRICKY}</tool_call>", "", [Call("f", TRICKY[27:-1])]),
-        (CallFormat, f"Cut <tool_call>{OSLO[:-1]}", f"Cut <tool_call>{OSLO[:-1]}", []),
+        (HermesFormat, f"<tool_call>{OSLO}</tool_call> Done.", "Done.", CALLS[:1]),
+        (HermesFormat, f"<tool_call>{TRICKY}</tool_call>", "", [("f", TRICKY[27:-1])]),
+        (HermesFormat, f"Cut <tool_call>{OSLO[:-1]}", "Cut", CALLS[:1]),
+        (HermesFormat, f"<tool_call>{OSLO[:-2]}\n</tool_call>", "", CALLS[:1]),
         (
-            CallFormat,
+            HermesFormat,
+            '<tool_call>{"arguments": {"city":"Oslo"}, "name": "weather"}',
+            "",
+            CALLS[:1],
+        ),
+        (HermesFormat, f'<tool_call>{OSLO[:-1]}, "id": [1]}}</tool_call>', "", CALLS[:1]),
+        (
+            HermesFormat,
             'A <tool_call> tag, <tool_call>{"a": 1}',
             'A <tool_call> tag, <tool_call>{"a": 1}',
             [],
@@ -76,7 +75,7 @@ def split(pieces, thought, calls):
     ],
 )
 def test_calls_are_read_and_whatever_is_not_one_stays_text(tokenizer, kind, text, content, calls):
-    assert split([text], "closed", kind(tokenizer)) == Piece("", content, calls)
+    assert split([text], "closed", kind(tokenizer)) == Whole("", content, calls)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +90,7 @@ def test_calls_are_read_and_whatever_is_not_one_stays_text(tokenizer, kind, text
     ],
 )
 def test_reasoning_is_split_from_content(thought, text, reasoning, content):
-    assert split([text], thought, None) == Piece(reasoning, content)
+    assert split([text], thought, None) == Whole(reasoning, content)
 
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", OSLO]
@@ -101,7 +100,7 @@ FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]
     fragments=st.lists(st.sampled_from([*FRAGMENTS, *"a <[]{}\n"]), max_size=12),
     cuts=st.sets(st.integers(0, 80)),
     thought=st.sampled_from(["open", "closed", "possible"]),
-    kind=st.sampled_from([CallFormat, MistralFormat]),
+    kind=st.sampled_from([HermesFormat, MistralFormat]),
 )
 def test_the_split_is_the_same_however_the_text_is_cut(tokenizer, fragments, cuts, thought, kind):
     text = "".join(fragments)
@@ -119,7 +118,7 @@ VALUES = st.recursive(
     max_leaves=4,
 )
 WRITERS = [
-    (CallFormat, '<tool_call>\n{{"name": "{}", "arguments": {}}}\n</tool_call>\n'),
+    (HermesFormat, '<tool_call>\n{{"name": "{}", "arguments": {}}}\n</tool_call>\n'),
     (MistralFormat, '[TOOL_CALLS][{{"name": "{}", "parameters": {}}}]'),
     (MistralFormat, "[TOOL_CALLS]{}[ARGS]{}"),
 ]
@@ -139,18 +138,20 @@ def test_written_calls_are_read_back(tokenizer, calls, writer):
 def test_a_call_s_arguments_are_an_object_or_it_stays_text(tokenizer, kind, form):
     for arguments in ("null", '""', '"{}"'):
         whole = split([form.format("time", arguments)], "closed", kind(tokenizer))
-        assert whole == Piece(calls=CALLS[1:])
-    for arguments in ("[]", "1", '"1"', '{"a": NaN}', '{"a": 1e999}', "[" * 5000):
+        assert whole == Whole(calls=CALLS[1:])
+    for arguments in ("[]", "1", '"1"', "[" * 5000):
         text = form.format("time", arguments)
-        assert split([text], "closed", kind(tokenizer)) == Piece(content=text)
+        assert split([text], "closed", kind(tokenizer)) == Whole(content=text)
+    whole = split([form.format("time", '{"a": NaN, "b": 1e999,}')], "closed", kind(tokenizer))
+    assert whole.calls == [("time", '{"a": "NaN", "b": "1e999"}')]
 
 
 def test_a_model_s_format_is_found(text_folder, family):
     def found(folder, template=None):
-        return type(call_format(load_tokenizer(folder, chat_template=template), None))
+        return call_format(load_tokenizer(folder, chat_template=template), None)
 
-    assert found(text_folder) is found(text_folder, "{{ tools }} <tool_call>") is CallFormat
-    assert found(text_folder, "{{ tools }} <|python_tag|>") is type(None)
+    assert found(text_folder) is found(text_folder, "{{ tools }} <tool_call>") is HermesFormat
+    assert found(text_folder, "{{ tools }} <|python_tag|>") is None
     assert found(family("pixtral-mistral").folder) is MistralFormat
 
 
@@ -306,7 +307,7 @@ def test_an_answer_that_is_cut_anywhere_leaks_no_markup(tokenizer, kind, form):
     arguments = '{"city": "Oslo"}'
     text = "<think>Hm</think>So.\n" + form.format("weather", arguments) * 2
     for end in range(len(text) + 1):
-        piece = Splitter("possible", kind(tokenizer)).feed(text[:end], is_last=True, is_cut=True)
+        piece = split([text[:end]], "possible", kind(tokenizer), is_cut=True)
         assert "Hm".startswith(piece.reasoning) and "So.\n".startswith(piece.content)
         assert len(piece.calls) == sum(text.startswith(arguments, at) for at in range(end))
         assert all(name == "weather" and arguments.startswith(given) for name, given in piece.calls)

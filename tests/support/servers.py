@@ -92,7 +92,18 @@ def joined(chunks):
         assert whole["reason"] is None, "a chunk came after the end"
         for key, part in _parts(choice, choice.delta).items():
             whole[key] = part if key == "reason" else whole[key] + part
-    return [choices[index] for index in sorted(choices)]
+    return [_with_whole_calls(choices[index]) for index in sorted(choices)]
+
+
+def _with_whole_calls(choice):
+    """Only a call's first part has its id and its name."""
+    calls = []
+    for part in choice["calls"]:
+        calls += [[part.function.name, ""]] * bool(part.id)
+        assert getattr(part, "index", len(calls) - 1) == len(calls) - 1
+        assert bool(part.id) == bool(part.function.name)
+        calls[-1][1] += part.function.arguments
+    return choice | {"calls": [(name, json.loads(arguments)) for name, arguments in calls]}
 
 
 def both_ways(client, **fields):
@@ -104,7 +115,7 @@ def both_ways(client, **fields):
             **fields, stream=True, stream_options={"include_usage": True}
         )
     )
-    choices = [_parts(choice, choice.message) for choice in reply.choices]
+    choices = [_with_whole_calls(_parts(choice, choice.message)) for choice in reply.choices]
     assert joined(chunks) == choices
     assert not chunks[-1].choices
     assert chunks[-1].usage.total_tokens == reply.usage.total_tokens
@@ -121,11 +132,10 @@ def image_part(image, **fields):
 
 
 def _parts(choice, message):
-    calls = [call.function for call in message.tool_calls or ()]
     return {
         "content": message.content or "",
         "reasoning": getattr(message, "reasoning", None) or "",
-        "calls": [(call.name, json.loads(call.arguments)) for call in calls],
+        "calls": list(message.tool_calls or ()),
         "logprobs": list(choice.logprobs.content) if choice.logprobs else [],
         "reason": choice.finish_reason,
     }

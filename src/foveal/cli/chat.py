@@ -4,7 +4,8 @@ import argparse
 import contextlib
 import re
 import sys
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TextIO
 
 from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from
 from foveal.cli.media import read_part
@@ -79,23 +80,30 @@ class ChatSession:
         self._messages, self.media = self._opening, []
 
     def ask(self, question: str) -> None:
-        """Prints the answer as it comes. A turn that fails or is interrupted is forgotten."""
+        """Prints the answer as it comes, and its thought to stderr. A failed turn is forgotten."""
+        from foveal.parsers.splitter import Splitter, hides_markers
         from foveal.prompts.chat import ChatOptions
         from foveal.serving.client import Submission
 
         content = [*self.media, {"type": "text", "text": question}]
         messages = [*self._messages, {"role": "user", "content": content}]
         prompt = self._client.prompts.from_chat(messages, ChatOptions())
-        answer, reason = "", None
+        reasoning = self._client.builder.rules.grammars.reasoning
+        splitter, answer, reason = Splitter.after(prompt.token_ids, reasoning), "", None
+        hides = hides_markers(self._client.prompts.tokenizer, reasoning, None)
+        params, was_thinking = replace(self._params, skip_special_tokens=not hides), False
         try:
             with self._client.stream() as stream:
-                stream.add([Submission("chat", lambda: prompt, self._params)])
+                stream.add([Submission("chat", lambda: prompt, params)])
                 for output in stream:
                     text, reason = output.outputs[0].text, output.outputs[0].finish_reason
-                    text = text if answer else text.lstrip()
+                    piece = splitter.feed(text, reason is not None, reason != "stop")
+                    text = piece.content if answer else piece.content.lstrip()
+                    was_thinking |= bool(piece.reasoning)
+                    ends_thought = was_thinking and bool(text) and not answer
+                    _show(piece.reasoning + "\n\n" * ends_thought, sys.stderr)
+                    _show(text, sys.stdout)
                     answer += text
-                    shown = CONTROL_CHARACTERS.sub("", text) if sys.stdout.isatty() else text
-                    print(shown, end="", flush=True)
         finally:
             print(flush=True)
         if reason == "error":
@@ -103,6 +111,12 @@ class ChatSession:
         if reason == "length":
             print("foveal: the answer was cut off by --max-tokens or the context", file=sys.stderr)
         self._messages, self.media = [*messages, {"role": "assistant", "content": answer}], []
+
+
+def _show(text: str, file: TextIO) -> None:
+    print(
+        CONTROL_CHARACTERS.sub("", text) if file.isatty() else text, end="", file=file, flush=True
+    )
 
 
 def _converse(conversation: ChatSession) -> None:

@@ -6,11 +6,17 @@ import sys
 import threading
 from collections.abc import Collection, Sequence
 from dataclasses import fields
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from foveal.constraints.reasoning import Reasoning
+from foveal.constraints.reasoning import (
+    HAS_HEADER,
+    PARSERS,
+    Reasoning,
+    ThinkingBudget,
+    find_markers,
+)
 from foveal.errors import InputError, OverloadedError
 from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer
@@ -61,8 +67,9 @@ class Grammars:
         vocab_size: int,
         eos_ids: Collection[int],
         options: EngineOptions,
+        splits_reasoning: bool = False,
     ) -> None:
-        self.reasoning = Reasoning(tokenizer) if options.reasoning_parser else None
+        self._parser, self.splits_reasoning = options.reasoning_parser, splits_reasoning
         self.defaults = {k: True for k, v in (options.structured_outputs_config or {}).items() if v}
         self._model = tokenizer, vocab_size, eos_ids
         self._vocabulary: llguidance.LLTokenizer | None = None
@@ -70,11 +77,35 @@ class Grammars:
         self._translators = threading.Semaphore(max(2, host.usable_cores() // 4))
         self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
 
-    def matcher(self, params: StructuredOutputsParams, prompt_ids: Sequence[int]) -> Matcher:
+    @cached_property
+    def thinking(self) -> Reasoning | None:
+        """How the model thinks, if it does."""
+        tokenizer = self._model[0]
+        markers = PARSERS[self._parser] if self._parser else find_markers(tokenizer)
+        return Reasoning(tokenizer, markers) if markers else None
+
+    @property
+    def reasoning(self) -> Reasoning | None:
+        """The same, if a chat's reply has the thought apart from its content."""
+        return self.thinking if self._parser or self.splits_reasoning else None
+
+    def budget(self, tokens: int, prompt_ids: Sequence[int]) -> ThinkingBudget:
+        if not self.thinking:
+            raise InputError(
+                "thinking_token_budget needs a model that thinks. If this one does, name its "
+                "format with reasoning_parser",
+                "thinking_token_budget",
+            )
+        return ThinkingBudget(self._model[0], self.thinking.markers, prompt_ids, tokens)
+
+    def matcher(
+        self, params: StructuredOutputsParams, prompt_ids: Sequence[int], may_think: bool = False
+    ) -> Matcher:
         """Returns a matcher at the start of an answer. It is shared, so copy it before use."""
         given = {f.name: getattr(params, f.name) for f in fields(StructuredOutputsParams)}
         asked = {k: v for k, v in given.items() if v is not None and v is not False}
-        prelude = self.reasoning.prelude(prompt_ids) if self.reasoning else None
+        thinking = self.thinking if may_think or self._parser else None
+        prelude = thinking and thinking.prelude(prompt_ids, HAS_HEADER in (params.grammar or ""))
         with checks.about("structured_outputs"):
             try:
                 text = json.dumps([self.defaults | asked, prelude], allow_nan=False)

@@ -45,7 +45,7 @@ def _with_options(
     guidance: dict[str, Any] = {"whitespace_pattern": whitespace_pattern or WHITESPACE}
     if disable_any_whitespace:
         guidance = {"whitespace_flexible": False}
-    schema = _changed(schema, _with_plain_email)
+    schema = _changed(schema, with_plain_email)
     schema = _changed(schema, _closed) if disable_additional_properties else schema
     own = schema.get("x-guidance", {})  # llguidance's options, which a schema may carry.
     if not isinstance(own, dict):
@@ -58,7 +58,7 @@ def relaxed(schema: Any, on_pattern: Callable[[str], object]) -> Any:
     """Drops what llguidance cannot enforce, and calls `on_pattern` with each dropped pattern."""
 
     def without_pattern(node: dict[str, Any]) -> dict[str, Any]:
-        pattern = (node := _with_plain_email(node)).get("pattern")
+        pattern = (node := with_plain_email(node)).get("pattern")
         if not (isinstance(pattern, str) and NOT_REGULAR.match(pattern)):
             return node
         on_pattern(pattern)
@@ -90,7 +90,7 @@ def _closed(node: dict[str, Any]) -> dict[str, Any]:
     return {"additionalProperties": False, **node} if "properties" in node else node
 
 
-def _with_plain_email(node: dict[str, Any]) -> dict[str, Any]:
+def with_plain_email(node: dict[str, Any]) -> dict[str, Any]:
     """Replaces the two look-aheads of zod's e-mail pattern with an equivalent plain pattern."""
     pattern, others = node.get("pattern"), node.get("allOf", [])
     if not (isinstance(pattern, str) and pattern.startswith(ZOD_DOTS) and isinstance(others, list)):

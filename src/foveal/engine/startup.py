@@ -89,7 +89,7 @@ def start(options: EngineOptions) -> list[Parts]:
         eos_ids = frozenset(
             i for i in read_eos_ids(folder, config, tokenizer, family) if 0 <= i < size
         )
-        grammars = Grammars(tokenizer, size, eos_ids, options)
+        grammars = Grammars(tokenizer, size, eos_ids, options, family.splits_reasoning)
         rules = Rules(tokenizer, eos_ids, size, length, options.max_logprobs, grammars, speculation)
         prompts = PromptProcessor(tokenizer, media, size, length)
     cap = max_tokens_cap(options, sampling_defaults)

@@ -133,3 +133,4 @@ class Family:
     # Tokens that end a turn though a checkpoint may not say so. Those it lacks are passed over.
     stop_tokens: tuple[str, ...] = ()
     not_held: tuple[str, ...] = ()  # Globs of large tensors that take no memory, such as audio's.
+    splits_reasoning: bool = False  # Whether a chat's reply has the thought apart, with no flag.

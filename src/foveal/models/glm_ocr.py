@@ -85,4 +85,4 @@ def build(config: Settings, weights: Weights) -> Model:
     return Model(decoder, Tower(vision, weights / "model.visual", decoder.width))
 
 
-FAMILY = Family(build, Processor, stop_tokens=("<|endoftext|>", "<|user|>"))
+FAMILY = Family(build, Processor, stop_tokens=("<|endoftext|>", "<|user|>"), splits_reasoning=True)

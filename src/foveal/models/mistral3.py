@@ -72,5 +72,5 @@ def _lighton_processor(files: ModelFiles) -> PixtralProcessor:
     return LightOnProcessor(files, *read_vision(files.config))
 
 
-FAMILY = Family(build, _mistral_processor)
+FAMILY = Family(build, _mistral_processor, splits_reasoning=True)
 LIGHTON_OCR = Family(build, _lighton_processor, stop_tokens=("<|im_end|>", "<|endoftext|>"))

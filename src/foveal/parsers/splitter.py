@@ -1,62 +1,71 @@
 """Splits a streamed answer into reasoning, content and tool calls, however it is chunked."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import suppress
 
-from foveal.constraints.reasoning import CLOSE, OPEN, Thought
-from foveal.parsers.tool_calls import Call, CallFormat
-from foveal.requests.detokenizer import overlap
+from foveal.constraints.reasoning import HARMONY, THINK, Markers, Reasoning, Thought
+from foveal.parsers.calls.base import CallFormat
+from foveal.parsers.calls.harmony import read_messages
+from foveal.parsers.reader import SPACE, Cut, Parser, Piece, Reader
+from foveal.prompts.tokenizer import Tokenizer
 
 
-@dataclass
-class Piece:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[Call] = field(default_factory=list)
+def hides_markers(
+    tokenizer: Tokenizer, reasoning: Reasoning | None, calls: CallFormat | None
+) -> bool:
+    """Whether skipping special tokens would take away what a splitter looks for."""
+    markers = [calls.opener, *calls.other_markers] if calls else []
+    markers += [reasoning.markers.close] if reasoning else []
+    return not set(markers).isdisjoint(tokenizer.all_special_tokens)
 
 
 class Splitter:
     """Parses one answer, chunk by chunk. Whitespace next to a marker is dropped with it."""
 
-    def __init__(self, thought: Thought, calls: CallFormat | None) -> None:
-        self._thought = thought
-        self._calls = calls
-        self._held = ""
-        self._trims = thought == "open"  # A marker came last, so leading whitespace is dropped.
+    def __init__(
+        self, thought: Thought, calls: CallFormat | None, markers: Markers = THINK
+    ) -> None:
+        self._reader = Reader()
+        self._parser = self._parse(thought, calls, markers)
+
+    @classmethod
+    def after(
+        cls, prompt_ids: Sequence[int], reasoning: Reasoning | None, calls: CallFormat | None = None
+    ) -> "Splitter":
+        return (
+            cls(reasoning.thought(prompt_ids), calls, reasoning.markers)
+            if reasoning
+            else cls("closed", calls)
+        )
+
+    @property
+    def has_calls(self) -> bool:
+        return self._reader.calls > 0
 
     def feed(self, text: str, is_last: bool, is_cut: bool = False) -> Piece:
         """Parses the next chunk. If the answer `is_cut` short, a partial last marker is dropped."""
-        is_whole = is_last and not is_cut
-        self._held += text
-        piece = Piece()
-        if self._thought == "possible":
-            start = self._held.lstrip()
-            if start.startswith(OPEN):
-                self._thought, self._held, self._trims = "open", start.removeprefix(OPEN), True
-            elif is_whole or (is_last and not start) or not OPEN.startswith(start):
-                self._thought = "closed"
-        if self._thought == "open":
-            piece.reasoning = self._take_up_to(CLOSE, is_whole)
-            if (rest := self._held.lstrip()).startswith(CLOSE):
-                self._thought, self._held, self._trims = "closed", rest.removeprefix(CLOSE), True
-        if self._thought == "closed":
-            piece.content = self._take_up_to(self._calls.opener if self._calls else "", is_whole)
-            # A call can be recognized only once it is whole, so calls come with the last piece.
-            for part in self._calls.read(self._held, is_cut) if self._calls and is_last else ():
-                if isinstance(part, str):
-                    piece.content += part
-                else:
-                    piece.calls.append(part)
-        return piece
+        reader = self._reader
+        reader.text += text
+        reader.is_last, reader.is_cut, reader.piece = is_last, is_last and is_cut, Piece()
+        with suppress(Cut):
+            next(self._parser, None)
+        return reader.piece
 
-    def _take_up_to(self, marker: str, is_whole: bool) -> str:
-        """Takes the held text that is sure to precede the marker and its leading whitespace."""
-        text = self._held.lstrip() if self._trims else self._held
-        self._trims = self._trims and not text
-        if marker and (end := text.find(marker)) >= 0:
-            taken = text[:end].rstrip()
-        elif marker and not is_whole:
-            taken = text[: len(text) - overlap(text, marker)].rstrip()
-        else:
-            taken = text
-        self._held = text[len(taken) :]
-        return taken
+    def _parse(self, thought: Thought, calls: CallFormat | None, markers: Markers) -> Parser[None]:
+        reader = self._reader
+        if markers is HARMONY:
+            return (yield from read_messages(reader, thought, takes_calls=calls is not None))
+        if thought == "open" or (thought == "possible" and (yield from self._opens(markers))):
+            yield from reader.run(SPACE)
+            yield from reader.until((markers.close,), reader.reasoning)
+            yield from reader.accept(markers.close)
+            yield from reader.run(SPACE)
+        yield from calls.read(reader) if calls else reader.until((), reader.content)
+
+    def _opens(self, markers: Markers) -> Parser[bool]:
+        reader = self._reader
+        if (yield from reader.run(SPACE)) and reader.is_last and reader.at == len(reader.text):
+            reader.at = 0  # An answer of whitespace alone is content, even if it was cut.
+            return False
+        reader.at = 0
+        return bool((yield from reader.accept(markers.open)))

@@ -13,7 +13,7 @@ from foveal.prompts.messages import PARTS, read_message, with_every_reasoning_ke
 from foveal.prompts.multimodal.sources import Sources, chat_source, file_sources, require_modality
 from foveal.prompts.template import ChatTemplate
 from foveal.prompts.tokenizer import TekkenTokenizer, Tokenizer
-from foveal.prompts.tools import with_tools_as_text
+from foveal.prompts.tools import one_call_a_turn, with_tools_as_text
 from foveal.utils import checks
 
 STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -96,6 +96,8 @@ class ChatRenderer:
         elif has_bare_arguments and not template.takes_arguments_as_text():
             conversation = [*map(_with_arguments_as_objects, conversation)]
         conversation = [*map(with_every_reasoning_key, conversation)]
+        if calls and template.uses("<|call|>"):
+            conversation = one_call_a_turn(conversation)
         takes_parts = options.content_format == "openai"
         takes_strings = not takes_parts
         if options.content_format == "auto":

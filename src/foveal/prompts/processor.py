@@ -25,6 +25,7 @@ class Prompt:
     token_ids: list[int]
     media: Sequence[PlaceholderRange] = ()
     cache_salt: str = ""
+    is_split: bool = False  # Whether the answer's thought will be taken out of it.
 
     @cached_property
     def positions(self) -> Positions | None:

@@ -47,10 +47,14 @@ class ChatTemplate:
         return self._shows(PROBE)
 
     def takes_arguments_as_text(self) -> bool:
-        function = {"name": "probe", "arguments": PROBE_WORD}
+        return PROBE_WORD in self.with_call(PROBE_WORD)
+
+    def with_call(self, arguments: object) -> str:
+        """Renders a short chat in which the model has called a function named probe."""
+        function = {"name": "probe", "arguments": arguments}
         call = {"id": "probe1234", "type": "function", "function": function}
         turns = [self._turn("user", "Hi"), self._turn("assistant", "") | {"tool_calls": [call]}]
-        return PROBE_WORD in self._tried(turns)
+        return self._tried(turns)
 
     def with_role(self, role: str) -> str | None:
         """Renders a short chat that has this role. Returns None if the template drops it."""

@@ -1,10 +1,12 @@
-"""Tools for a model whose chat template has no place for them: they are written into the turns.
+"""Tools and calls, for chat templates that cannot take them as they come.
 
-The calls have Hermes' format, which Qwen's models and many others have learned.
+Where a template has no place for them, they are written into the turns in Hermes' format, which
+Qwen's models and many others have learned.
 """
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from foveal.inputs import Message
@@ -41,6 +43,31 @@ def with_tools_as_text(
         # The list joins the first text part, as some templates show only one of a system message.
         first = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
         parts.insert(0, _text(listed + first))
+    return turns
+
+
+def one_call_a_turn(conversation: Sequence[Message]) -> list[Message]:
+    """Harmony's template shows only a turn's first call, and refuses both text and a thought.
+
+    So each call gets a turn of its own, before its result, and the text joins the thought.
+    """
+    turns, rest = [], list(conversation)
+    while rest:
+        message = rest.pop(0)
+        if not (calls := message.get("tool_calls")):
+            turns.append(message)
+            continue
+        texts = [message.get("thinking"), *(part.get("text") for part in message["content"])]
+        results = [*takewhile(lambda later: later["role"] == "tool", rest)]
+        thought, rest = "\n".join(filter(None, texts)), rest[len(results) :]
+        for call in calls:
+            turns.append(
+                {"role": message["role"], "content": [], "thinking": thought, "tool_calls": [call]}
+            )
+            own = [r for r in results if r.get("tool_call_id") == call.get("id")] or results
+            turns += own[:1]
+            thought, results = "", [r for r in results if r is not own[0]]
+        turns += results
     return turns
 
 

@@ -128,6 +128,7 @@ class Sampling(Part):
     stop_token_ids: Annotated[list[int], Field(max_length=4096)] | None = None
     max_tokens: int | None = None
     min_tokens: int | None = None
+    thinking_token_budget: int | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None

@@ -1,15 +1,17 @@
 """/v1/chat/completions"""
 
+import secrets
+import string
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from foveal.constraints.reasoning import CLOSE
 from foveal.errors import InputError
 from foveal.outputs import CompletionOutput, RequestOutput
-from foveal.parsers.splitter import Piece, Splitter
+from foveal.parsers.reader import Call, Piece
+from foveal.parsers.splitter import Splitter, hides_markers
 from foveal.protocols.bodies import ChatBody, Tool
-from foveal.protocols.conversations import prepare_chat
+from foveal.protocols.conversations import budget_of_effort, prepare_chat
 from foveal.protocols.endpoint import Choice, Endpoint, ServedModel
 from foveal.protocols.errors import APIError
 from foveal.protocols.sampling import constraint, sampling_params
@@ -36,8 +38,12 @@ class Chat(Endpoint):
         settled: dict[str, Any] = {"logprobs": body.top_logprobs if body.logprobs else None}
         if asked:
             self.constraint_field, settled["structured_outputs"] = asked
-        markers = {self._calls and self._calls.opener, self._reasoning and CLOSE}
-        if not markers.isdisjoint(self.tokenizer.all_special_tokens):
+        if (
+            body.thinking_token_budget is None
+            and (tokens := budget_of_effort(served, body)) is not None
+        ):
+            settled["thinking_token_budget"] = tokens
+        if hides_markers(self.tokenizer, self._reasoning, self._calls):
             settled["skip_special_tokens"] = False
         try:
             self.params = sampling_params(body, builder, None, **settled)
@@ -54,14 +60,16 @@ class Chat(Endpoint):
     def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
         body, reason, is_first = self.body, delta.finish_reason, index not in self._splitters
         if is_first:
-            thought = self._reasoning.thought(output.prompt_token_ids) if self._reasoning else None
-            self._splitters[index] = Splitter(thought or "closed", self._calls)
+            self._splitters[index] = Splitter.after(
+                output.prompt_token_ids, self._reasoning, self._calls
+            )
         is_cut = reason not in (None, "stop") or isinstance(delta.stop_reason, str)
         piece = self._splitters[index].feed(delta.text, reason is not None, is_cut)
         if is_first and body.echo:
             piece.content = self._last_text() + piece.content
         # As in OpenAI's API, a call that the request named ends like any answer.
-        has_chosen = piece.calls and reason == "stop" and not isinstance(body.tool_choice, Tool)
+        is_named, has_calls = isinstance(body.tool_choice, Tool), self._splitters[index].has_calls
+        has_chosen = has_calls and reason == "stop" and not is_named
         choice: dict[str, Any] = {
             "index": index,
             "delta" if body.stream else "message": self._message(piece),
@@ -87,15 +95,14 @@ class Chat(Endpoint):
     def _message(self, piece: Piece) -> dict[str, Any]:
         body = self.body
         reasoning = piece.reasoning if body.include_reasoning else ""
-        calls = [call.as_json() for call in piece.calls[: None if body.parallel_tool_calls else 1]]
+        calls = [call for call in piece.calls if body.parallel_tool_calls or not call.index]
         message: dict[str, Any] = {}
         if piece.content or not (calls or piece.reasoning):
             message["content"] = piece.content
         if reasoning:
             message["reasoning"] = message["reasoning_content"] = reasoning
         if calls:
-            numbered = [{"index": number, **call} for number, call in enumerate(calls)]
-            message["tool_calls"] = numbered if body.stream else calls
+            message["tool_calls"] = [_as_json(call, body.stream) for call in calls]
         if body.stream:
             return message
         return {
@@ -116,3 +123,13 @@ class Chat(Endpoint):
             return content
         texts = (part if isinstance(part, str) else part.get("text") for part in content)
         return "".join(text for text in texts if isinstance(text, str))
+
+
+def _as_json(call: Call, is_streamed: bool) -> dict[str, Any]:
+    place = {"index": call.index} if is_streamed else {}
+    if not call.name:
+        return place | {"function": {"arguments": call.arguments}}
+    # Mistral's models accept no other kind of id when it comes back.
+    id_ = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+    function = {"name": call.name, "arguments": call.arguments}
+    return place | {"id": id_, "type": "function", "function": function}

@@ -1,7 +1,9 @@
 """Builds a prompt from a request's messages, within what the server's flags allow."""
 
+from dataclasses import replace
 from typing import Any
 
+from foveal.constraints.reasoning import HARMONY
 from foveal.prompts.chat import ChatOptions
 from foveal.prompts.multimodal.media import frame_options
 from foveal.prompts.processor import Prompt, PromptProcessor
@@ -9,6 +11,8 @@ from foveal.protocols.bodies import Conversation
 from foveal.protocols.endpoint import ServedModel
 from foveal.protocols.errors import APIError
 from foveal.utils import checks
+
+BUDGETS = {"none": 0, "minimal": 256, "low": 1024}  # In tokens. A higher effort has no limit.
 
 
 def prepare_chat(served: ServedModel, body: Conversation, prompts: PromptProcessor) -> Prompt:
@@ -28,7 +32,20 @@ def prepare_chat(served: ServedModel, body: Conversation, prompts: PromptProcess
             body.tools,
             _template_variables(served, body),
         )
-        return prompts.from_chat(body.messages, options, media, body.tokenization, body.cache_salt)
+        prompt = prompts.from_chat(
+            body.messages, options, media, body.tokenization, body.cache_salt
+        )
+    return replace(prompt, is_split=bool(served.client.builder.rules.grammars.reasoning))
+
+
+def budget_of_effort(served: ServedModel, body: Conversation) -> int | None:
+    """Limits the thought, where the template has no word for so low an effort."""
+    grammars = served.client.builder.rules.grammars
+    if not (grammars.splits_reasoning and body.reasoning_effort in BUDGETS and grammars.thinking):
+        return None
+    template = served.client.prompts.tokenizer.template(body.chat_template, body.tools)
+    is_told = template.uses("reasoning_effort") and body.reasoning_effort == "low"
+    return None if is_told else BUDGETS[str(body.reasoning_effort)]
 
 
 def _media_options(served: ServedModel, body: Conversation) -> dict[str, Any]:
@@ -45,11 +62,14 @@ def _media_options(served: ServedModel, body: Conversation) -> dict[str, Any]:
 
 def _template_variables(served: ServedModel, body: Conversation) -> dict[str, Any]:
     implied: dict[str, dict[str, Any]] = {}
+    grammars = served.client.builder.rules.grammars
+    thinking = grammars.thinking if grammars.splits_reasoning else None
     if body.documents:
         implied["documents"] = {"documents": body.documents}
     if effort := body.reasoning_effort:
+        is_harmony = thinking and thinking.markers is HARMONY  # It knows nothing below "low".
         implied["reasoning_effort"] = {
-            "reasoning_effort": effort,
+            "reasoning_effort": "low" if is_harmony and effort in BUDGETS else effort,
             "enable_thinking": effort != "none",
         }
     variables = dict(served.options.default_chat_template_kwargs or {})
@@ -57,6 +77,7 @@ def _template_variables(served: ServedModel, body: Conversation) -> dict[str, An
         template = served.client.prompts.tokenizer.template(body.chat_template, body.tools)
         if any(map(template.uses, values)):
             variables |= values
-        elif values.get("enable_thinking", True):  # Any model can honour effort "none".
+        # Any model can honour effort "none", and one that always thinks can have a budget.
+        elif values.get("enable_thinking", True) and not (thinking and field == "reasoning_effort"):
             raise APIError(f"this model's chat template has no place for {field}", field)
     return variables | body.chat_template_kwargs

@@ -16,6 +16,7 @@ SYNONYMS = {
     **dict.fromkeys(("json_schema", "format"), "guided_json"),
     **dict.fromkeys(("think", "thinking", "enable_thinking", "reasoning"), "reasoning_effort"),
     "min_new_tokens": "min_tokens",
+    "reasoning_budget": "thinking_token_budget",
     "regex": "guided_regex",
     "repeat_penalty": "repetition_penalty",
     "stop_sequences": "stop",
@@ -27,7 +28,7 @@ REFUSED: dict[str, tuple[object, ...]] = {
     "verbosity": ("medium",),
     "top_n_sigma": (-1, 0),
     **dict.fromkeys(("length_penalty", "num_beams", "typical_p", "tfs_z"), (1,)),
-    **dict.fromkeys(("repeat_last_n", "reasoning_budget"), (-1,)),
+    "repeat_last_n": (-1,),
     **dict.fromkeys(
         (
             *("use_beam_search", "mirostat", "dry_multiplier", "xtc_probability", "top_a"),
@@ -39,7 +40,7 @@ REFUSED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(
         (
             *("audio", "functions", "function_call", "web_search_options", "moderation", "suffix"),
-            *("prompt_embeds", "logits_processors", "thinking_token_budget", "kv_transfer_params"),
+            *("prompt_embeds", "logits_processors", "kv_transfer_params"),
             *("vllm_xargs", "prompt_logprob_token_ids", "structural_tag", "stop_regex", "samplers"),
             *("lora", "lora_path", "image_data", "images", "multi_modal_data", "system"),
             *("instructions", "template"),

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeAlias
 
 from foveal.errors import InputError
 from foveal.outputs import CompletionOutput, RequestOutput
-from foveal.parsers.tool_calls import call_format
+from foveal.parsers.calls import call_format
 from foveal.prompts.processor import Prompt
 from foveal.protocols.bodies import Generation, StreamOptions
 from foveal.protocols.errors import APIError

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from foveal.parsers.calls import FORMATS
 from foveal.sampling_params import SamplingParams
 from foveal.utils.options import Options, option
 
@@ -22,7 +23,7 @@ class ProtocolOptions(Options):
     trust_request_mm_kwargs: bool = option(False, bool, "let a request ask for larger images")
     enable_auto_tool_choice: bool = option(True, bool, "let the model choose to call a tool")
     tool_call_parser: str | None = option(
-        None, str, "the format of calls (default: the model's)", choices=("hermes", "mistral")
+        None, str, "the format of calls (default: the model's)", choices=tuple(FORMATS)
     )
 
 

@@ -6,7 +6,7 @@ from pydantic_core import to_json
 
 from foveal.constraints.reasoning import ANY_TEXT
 from foveal.constraints.translation import lark_schema
-from foveal.parsers.tool_calls import CallFormat
+from foveal.parsers.calls import CallFormat, HermesFormat
 from foveal.protocols.bodies import ChatBody, Function, Tool, Tools, ToolSubset
 from foveal.protocols.endpoint import ServedModel
 from foveal.protocols.errors import APIError
@@ -27,7 +27,7 @@ def plan_tools(
 
     builder = served.client.builder
     options = dict(builder.rules.grammars.defaults)
-    calls, otherwise = served.calls or CallFormat(builder.prompts.tokenizer), None
+    calls, otherwise = (served.calls or HermesFormat)(builder.prompts.tokenizer, functions), None
     is_subset = isinstance(choice, ToolSubset)
     if isinstance(choice, ToolSubset):
         functions, choice = _named(functions, choice.allowed_tools.tools), choice.allowed_tools.mode
@@ -41,7 +41,10 @@ def plan_tools(
     if content and not otherwise:
         raise APIError(f"{content[0]} has no use, since tool_choice forces a call", content[0])
     is_parallel = body.parallel_tool_calls and not isinstance(choice, Tool)
-    grammar = calls.grammar(functions, is_parallel, otherwise, **options)
+    try:
+        grammar = calls.grammar(functions, is_parallel, otherwise, **options)
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise APIError(f"a tool's parameters cannot be compiled: {error}", "tools") from None
     return calls, ("tools", StructuredOutputsParams(grammar=grammar))
 
 
@@ -58,7 +61,7 @@ def _require_auto(served: ServedModel) -> None:
         raise APIError("tool_choice auto is off on this server", "tool_choice")
     if served.calls is None:
         raise APIError(
-            "this model writes its calls in neither Hermes' format nor Mistral's, so tool_choice "
+            "this model writes its calls in a format that Foveal does not know, so tool_choice "
             "can be required or a name, but not auto",
             "tool_choice",
         )

@@ -53,10 +53,15 @@ class Request:
         eos_ids = frozenset[int]() if params.ignore_eos else rules.eos_ids
         stop_ids = eos_ids.union(params.stop_token_ids or ())
         self._sampler = Sampler(
-            params, arrival.seed, prompt.token_ids, stop_ids, rules.bad_word_ids(params)
+            params,
+            arrival.seed,
+            prompt.token_ids,
+            stop_ids,
+            rules.bad_word_ids(params),
+            rules.thinking_budget(params, prompt),
         )
         max_tokens = min(params.max_tokens or rules.max_length, rules.max_length - length)
-        start = rules.matcher(params, prompt.token_ids)
+        start = rules.matcher(params, prompt)
         self.choices = []
         for i in range(params.n):
             sequence = Sequence(

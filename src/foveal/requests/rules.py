@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 
 from foveal.constraints.grammars import Grammars, Matcher
+from foveal.constraints.reasoning import ThinkingBudget
 from foveal.errors import InputError
 from foveal.options import Speculation
+from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 
@@ -46,6 +48,12 @@ class Rules:
         spellings = (self.tokenizer.encode(s + word, False) for word in words for s in ("", " "))
         return [ids for ids in spellings if ids and max(ids) < self.vocab_size]
 
-    def matcher(self, params: SamplingParams, prompt_ids: list[int]) -> Matcher | None:
-        constraint = params.structured_outputs
-        return self.grammars.matcher(constraint, prompt_ids) if constraint else None
+    def matcher(self, params: SamplingParams, prompt: Prompt) -> Matcher | None:
+        if not (constraint := params.structured_outputs):
+            return None
+        may_think = prompt.is_split or params.thinking_token_budget is not None
+        return self.grammars.matcher(constraint, prompt.token_ids, may_think)
+
+    def thinking_budget(self, params: SamplingParams, prompt: Prompt) -> ThinkingBudget | None:
+        tokens = params.thinking_token_budget
+        return None if tokens is None else self.grammars.budget(tokens, prompt.token_ids)

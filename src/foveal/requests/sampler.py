@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from foveal.backends.ops import Draw, LogitEdits
+from foveal.constraints.reasoning import ThinkingBudget
 from foveal.sampling_params import SamplingParams
 
 MAX_BIAS = 100.0
@@ -64,7 +65,9 @@ class Sampler:
         prompt_ids: list[int],
         stop_ids: Collection[int],
         bad_words: Sequence[list[int]],
+        thinking: ThinkingBudget | None = None,
     ) -> None:
+        self._thinking = thinking
         self._params = p = params
         self._seed = seed
         self._prompt_length = len(prompt_ids)
@@ -103,6 +106,8 @@ class Sampler:
 
     def _edits(self, token_ids: list[int], history: _History | None) -> LogitEdits | None:
         p, answered = self._params, len(token_ids) - self._prompt_length
+        if self._thinking and (forced := self._thinking.forced(token_ids)) is not None:
+            return NO_EDITS._replace(allowed=np.array([forced], np.int32))
         too_short = answered < p.min_tokens
         if self._allowed is None and not (self._bad_words or too_short or self._bias or history):
             return None

@@ -8,6 +8,7 @@ from itertools import groupby
 
 from foveal.errors import InputError
 from foveal.outputs import RequestOutput
+from foveal.prompts.processor import Prompt
 from foveal.sampling_params import RequestOutputKind
 from foveal.serving.client import EngineClient, Submission
 from foveal.serving.inbox import Failure
@@ -66,13 +67,14 @@ def run_all(
 
 def _check(client: EngineClient, submission: Submission) -> None:
     """Finds what is quick to find before the model starts. That is everything but bad media."""
-    rules, prompt_ids = client.builder.rules, []
+    rules, prompt = client.builder.rules, Prompt(None, [])
     params = replace(rules.checked(submission.params), output_kind=RequestOutputKind.FINAL_ONLY)
     submission.params, submission.priority = params, checks.integer("priority", submission.priority)
     if submission.pool not in MEDIA_POOLS:
         prompt = submission.prepare()
-        submission.prepare, prompt_ids = lambda: prompt, prompt.token_ids
-    rules.matcher(params, prompt_ids)
+        submission.prepare = lambda: prompt
+    rules.matcher(params, prompt)
+    rules.thinking_budget(params, prompt)
 
 
 def _check_media(submission: Submission, keeps: bool) -> int:

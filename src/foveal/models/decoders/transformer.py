@@ -125,19 +125,19 @@ def read_text(config: Settings, is_tied: bool = False) -> Settings:
     return text.overridden({key: True}) if config.get(key, is_tied) else text
 
 
-def text_model(architecture: type[Architecture], *stop_tokens: str) -> Family:
-    return Family(partial(build_text_model, architecture), None, stop_tokens, NOT_HELD)
+def text_model(architecture: type[Architecture], *stop_tokens: str, splits: bool = False) -> Family:
+    return Family(partial(build_text_model, architecture), None, stop_tokens, NOT_HELD, splits)
 
 
 LLAMA = text_model(Architecture)
 MISTRAL = text_model(Mistral)
-MINISTRAL3 = text_model(Ministral3)
+MINISTRAL3 = text_model(Ministral3, splits=True)
 QWEN2 = text_model(Qwen2)
 QWEN3 = text_model(Qwen3)
-QWEN3_MOE = text_model(Qwen3Moe)
-QWEN3_5 = text_model(Qwen3_5, "<|im_end|>")
-QWEN3_5_MOE = text_model(Qwen3_5Moe, "<|im_end|>")
+QWEN3_MOE = text_model(Qwen3Moe, splits=True)
+QWEN3_5 = text_model(Qwen3_5, "<|im_end|>", splits=True)
+QWEN3_5_MOE = text_model(Qwen3_5Moe, "<|im_end|>", splits=True)
 GEMMA2 = text_model(Gemma2, "<end_of_turn>")
 GEMMA3 = text_model(Gemma3, "<end_of_turn>")
-GEMMA4 = text_model(Gemma4, "<turn|>", "<|tool_response>")
-GPT_OSS = text_model(GptOss, "<|return|>", "<|call|>", "<|endoftext|>")
+GEMMA4 = text_model(Gemma4, "<turn|>", "<|tool_response>", splits=True)
+GPT_OSS = text_model(GptOss, "<|return|>", "<|call|>", "<|endoftext|>", splits=True)

@@ -5,4 +5,6 @@ from foveal.models.decoders.transformer import GEMMA4
 from foveal.models.gemma4.model import AUDIO, build
 from foveal.models.gemma4.processor import Gemma4Processor
 
-FAMILY = Family(build, Gemma4Processor, GEMMA4.stop_tokens, (*GEMMA4.not_held, *AUDIO))
+FAMILY = Family(
+    build, Gemma4Processor, GEMMA4.stop_tokens, (*GEMMA4.not_held, *AUDIO), splits_reasoning=True
+)

@@ -5,4 +5,6 @@ from foveal.models.decoders.transformer import NOT_HELD
 from foveal.models.minicpmv4_6.model import build
 from foveal.models.minicpmv4_6.processor import SliceProcessor
 
-FAMILY = Family(build, SliceProcessor, ("<|im_end|>", "<|endoftext|>"), NOT_HELD)
+FAMILY = Family(
+    build, SliceProcessor, ("<|im_end|>", "<|endoftext|>"), NOT_HELD, splits_reasoning=True
+)

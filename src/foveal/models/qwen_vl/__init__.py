@@ -14,7 +14,8 @@ STOP_TOKENS = ("<|im_end|>", "<|endoftext|>")
 
 
 def _third_generation(decoder: type[Architecture], deepstack: list[int]) -> Family:
-    return Family(partial(qwen3.build, decoder, deepstack), Qwen3Processor, STOP_TOKENS, NOT_HELD)
+    build = partial(qwen3.build, decoder, deepstack)
+    return Family(build, Qwen3Processor, STOP_TOKENS, NOT_HELD, splits_reasoning=True)
 
 
 QWEN2 = Family(partial(qwen2.build, qwen2.Tower), Qwen2Processor, STOP_TOKENS)
