@@ -62,7 +62,7 @@ class Comparison:
     def _locate(self, model: str) -> Path:
         if model == FOUR_BIT:
             return saved_in_nf4(random_checkpoint(model, self.checkpoints))
-        return hub.locate(model)
+        return hub.locate(model) if "/" in model else random_checkpoint(model, self.checkpoints)
 
     def _start(
         self, stack: ExitStack, engine: Engine, model: str, folder: Path, names: Sequence[str]

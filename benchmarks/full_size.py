@@ -8,12 +8,11 @@ from pathlib import Path
 
 from processes import in_new_process, peak_resident
 
-MODELS = {
-    "gemma-2-2b": "save_gemma2",
-    "qwen2.5-vl-3b": "save_qwen2_5_vl",
-    "llava-1.5-7b": "save_llava",
-    "pixtral-12b": "save_pixtral",
-}
+# As fixtures.py names them. That file imports PyTorch, which would count in the peaks.
+MODELS = (
+    *("gemma-2-2b", "qwen2.5-vl-3b", "llava-1.5-7b", "qwen3-vl-2b", "qwen3.5-0.8b"),
+    *("qwen3.6-35b-tenth", "gemma-4-e2b", "pixtral-12b"),
+)
 PHOTO = Path(__file__).parents[1] / "examples" / "cat.jpg"
 ANSWER_TOKENS = 8
 
@@ -33,12 +32,12 @@ def saved_in_nf4(folder: Path) -> Path:
 
 
 def _write(name: str, folder: Path) -> None:
-    from fixtures import random_models
+    from fixtures import SAVERS
 
     # A run that is cut short leaves nothing that looks finished.
     partial = folder.with_name(f"{name}.partial")
     partial.mkdir(parents=True, exist_ok=True)
-    getattr(random_models, MODELS[name])(partial).rename(folder)
+    SAVERS[name](partial).rename(folder)
 
 
 def answer(folder: Path, photo: tuple[int, int] | None, quantization: str | None) -> str:
@@ -72,7 +71,7 @@ def size(text: str) -> tuple[int, int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="keeps the checkpoints: 52 GB for all four")
+    parser.add_argument("folder", type=Path, help="keeps the checkpoints: 75 GB for all")
     parser.add_argument("--model", action="append", choices=MODELS, help="default: all but Pixtral")
     parser.add_argument(
         "--nf4", choices=["saved", "in-flight"], help="the weights are then counted packed"
@@ -84,14 +83,14 @@ def main() -> None:
 
     print("| Model | Weights | Photo | Prompt tokens | Peak RSS | Load | First token | Per token |")
     print("|---|---|---|---|---|---|---|---|")
-    for name in arguments.model or [*MODELS][:-1]:
+    for name in arguments.model or MODELS[:-1]:
         source = random_checkpoint(name, arguments.folder)
         packed = saved_in_nf4(source) if arguments.nf4 else source
         weights = sum(file.stat().st_size for file in packed.glob("*.safetensors")) / 1e9
         folder, quantization = (
             (source, "bitsandbytes") if arguments.nf4 == "in-flight" else (packed, None)
         )
-        sees = (folder / "preprocessor_config.json").exists()
+        sees = any(folder.glob("*processor_config.json"))
         for photo in (arguments.photo or [(640, 480)]) if sees else [None]:
             shown = "{}x{}".format(*photo) if photo else "none"
             cells = in_new_process(answer, folder, photo, quantization)

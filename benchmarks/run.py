@@ -20,7 +20,17 @@ from results import Record, Results
 from table import markdown
 from workloads import WORKLOADS
 
-ROUNDS = {"photo": 2, "three-photos": 1, "chat": 5, "long": 2, "batch": 1, "4-bit": 2}
+ROUNDS = {
+    "photo": 2,
+    "three-photos": 1,
+    "chat": 5,
+    "long": 2,
+    "batch": 1,
+    "4-bit": 2,
+    "megapixel": 1,
+    "hybrid": 2,
+    "sparse": 3,
+}
 MEASURING = ("peers", "variant", "engine", "workload", "rounds", "checkpoints", "timeout")
 
 
@@ -47,7 +57,7 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="[WORKLOAD=]N",
         help="default: " + ", ".join(f"{name}={count}" for name, count in ROUNDS.items()),
     )
-    add("--checkpoints", type=Path, default=Path("build/checkpoints"), help="keeps the random one")
+    add("--checkpoints", type=Path, default=Path("build/checkpoints"), help="keeps the random ones")
     add("--timeout", type=float, default=400, help="the most seconds for a start or a round")
     add("--out", type=Path, default=Path("build/comparison"), help="also gets the servers' logs")
     add("--report", type=Path, metavar="JSON", help="measure nothing, and report these results")

@@ -45,6 +45,12 @@ FIGURES = [
     Figure("long, per token", "long", "per_token", "ms"),
     Figure("4-bit prefill", "4-bit", "first_token", "tokens/s"),
     Figure("4-bit decode", "4-bit", "per_token", "tokens/s"),
+    Figure("megapixel, first token", "megapixel", "first_token", "s"),
+    Figure("megapixel, per token", "megapixel", "per_token", "ms"),
+    Figure("hybrid, first token", "hybrid", "first_token", "s"),
+    Figure("hybrid, per token", "hybrid", "per_token", "ms"),
+    Figure("sparse, first token", "sparse", "first_token", "s"),
+    Figure("sparse, per token", "sparse", "per_token", "ms"),
     Figure("batch output", "batch", "duration", "tokens/s"),
 ]
 

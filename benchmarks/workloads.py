@@ -18,8 +18,17 @@ QUESTION = "What is in this photo? Please describe it in detail."
 
 LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-FOUR_BIT = "gemma-2-2b"  # One of the random checkpoints.
-MODEL_KEYS = {LM: "lm", VLM: "vlm", FOUR_BIT: "4-bit"}  # As the file of peers names them.
+# These are random checkpoints.
+FOUR_BIT, DYNAMIC, HYBRID, SPARSE = "gemma-2-2b", "qwen3-vl-2b", "qwen3.5-0.8b", "qwen3.6-35b-tenth"
+# As the file of peers names them.
+MODEL_KEYS = {
+    LM: "lm",
+    VLM: "vlm",
+    FOUR_BIT: "4-bit",
+    DYNAMIC: "megapixel",
+    HYBRID: "hybrid",
+    SPARSE: "sparse",
+}
 
 # Both small models have this decoder, but for the vocabulary.
 LAYERS, WIDTH, INNER, KV_WIDTH = 30, 576, 1536, 192
@@ -72,15 +81,52 @@ def _four_bit(prompt: int = 512) -> Workload:
     return Workload(FOUR_BIT, request, prompt, 32, 2 * quantized * prompt, size)
 
 
+def _megapixel(prompt: int = 1076, output: int = 32) -> Workload:
+    """Qwen3-VL-2B on 4,096 patches. Its tower has four mergers."""
+    patches, merged = 4096, 4096
+    tower = 24 * (2 * 1024 * (4 * 1024 + 2 * 4096) + 4 * 1024 * patches) + 2 * 1536 * 1024
+    mergers = 4 * 2 * merged * (merged + 2048)
+    decoder = 28 * 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
+    flops = (
+        patches * tower + patches // 4 * mergers + 2 * decoder * prompt + 2 * 28 * 2048 * prompt**2
+    )
+    size = 2 * (decoder + 151_936 * 2048 + 2 * 28 * 1024 * (prompt + output / 2))
+    return Workload(DYNAMIC, partial(photo_request, size=(1024, 1024)), prompt, output, flops, size)
+
+
+def _qwen3_5(
+    model: str,
+    prompt: int,
+    layers: int,
+    width: int,
+    heads: int,
+    values: int,
+    mlp: int,
+    vocabulary: int,
+) -> Workload:
+    """`values` counts DeltaNet's value heads, and `mlp` the weights that one token goes through."""
+    output, full, linear, state = 32, layers // 4, layers * 3 // 4, values * 128 * 128
+    weights = layers * mlp + full * width * 256 * (3 * heads + 4)
+    weights += linear * width * (2 * 2048 + 3 * values * 128 + 2 * values)
+    flops = (2 * weights + 6 * linear * state) * prompt + 2 * full * heads * 256 * prompt**2
+    # A state is in float32, and is both read and written.
+    size = (
+        2 * (weights + vocabulary * width + full * 1024 * (prompt + output / 2))
+        + 8 * linear * state
+    )
+    request = partial(token_request, count=prompt, end=min(vocabulary, 49_000))
+    return Workload(model, request, prompt, output, flops, size)
+
+
 def _tile_flops() -> float:
     patches, layers, width, inner = 1024, 12, 768, 3072
     block = 2 * width * (4 * width + 2 * inner) + 4 * width * patches
     return patches * (layers * block + 2 * width * width + 2 * width * WIDTH)
 
 
-def token_request(seed: int, count: int) -> Request:
+def token_request(seed: int, count: int, end: int = 49_000) -> Request:
     """The range holds no model's special tokens."""
-    return Request(np.random.default_rng(seed).integers(1000, 49_000, count).tolist())
+    return Request(np.random.default_rng(seed).integers(1000, end, count).tolist())
 
 
 def photo_request(seed: int, size: tuple[int, int] = (1024, 768), photos: int = 1) -> Request:
@@ -105,7 +151,11 @@ def _vlm_tokenizer() -> Tokenizer:
 
 def warm_up_request(model: str, seed: int) -> Request:
     """Cheap, yet it takes the same paths. A strip has the fewest tiles that an image can have."""
-    return photo_request(seed, (1024, 128)) if model == VLM else token_request(seed, 64)
+    return (
+        photo_request(seed, (1024, 128))
+        if model in (VLM, DYNAMIC)
+        else token_request(seed, 64, 24_000)
+    )
 
 
 WORKLOADS = {
@@ -115,4 +165,8 @@ WORKLOADS = {
     "long": text_workload(4030, 64),
     "batch": text_workload(270, 128, requests=32, at_once=16),
     "4-bit": _four_bit(),
+    "megapixel": _megapixel(),
+    "hybrid": _qwen3_5(HYBRID, 2000, 24, 1024, 8, 16, 3 * 1024 * 3584, 248_320),
+    # Eight experts, the shared one, and the router.
+    "sparse": _qwen3_5(SPARSE, 512, 4, 2048, 16, 32, 2048 * (9 * 3 * 512 + 257), 24_832),
 }
