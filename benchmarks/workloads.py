@@ -81,7 +81,7 @@ def _four_bit(prompt: int = 512) -> Workload:
     return Workload(FOUR_BIT, request, prompt, 32, 2 * quantized * prompt, size)
 
 
-def _megapixel(prompt: int = 1076, output: int = 32) -> Workload:
+def _megapixel(prompt: int = 1080, output: int = 32) -> Workload:
     """Qwen3-VL-2B on 4,096 patches. Its tower has four mergers."""
     patches, merged = 4096, 4096
     tower = 24 * (2 * 1024 * (4 * 1024 + 2 * 4096) + 4 * 1024 * patches) + 2 * 1536 * 1024

@@ -53,7 +53,7 @@ struct Task {
 // A strip is the panels multiplied together. Few rows get the narrowest that still hides fetching.
 inline Index widest_strip(Index rows) {
   if (rows > kTileRows) return ceil_div(rows, std::min(kTileRows, 6));
-  return rows <= 2 && prefers_one_stream() ? 1 : kMaxTilePanels;
+  return rows <= kGemvRows && best_reading() == Reading::kOneStream ? 1 : kMaxTilePanels;
 }
 
 // A source of panels for multiply_panels, whose weights need no decoding.
@@ -82,6 +82,7 @@ void multiply_panels(const Linear& op, const Source& w, const Task& task) {
   const Index blocks = ceil_div(w.depth, block), strips = ceil_div(panels.size(), tiling.panels);
   const Index block_inputs = rows.size() * kOperandStride;
   auto* inputs = scratch.take<Operand<W>>(block_inputs * (is_few ? blocks : 1));
+  const bool prefetches = rows.size() > kGemvRows || best_reading() != Reading::kStreams;
   Index offsets[kMaxTilePanels];
   for (Index p = 0; p < kMaxTilePanels; ++p) offsets[p] = p * w.panel_size();
 
@@ -101,7 +102,9 @@ void multiply_panels(const Linear& op, const Source& w, const Task& task) {
     }
     const Index padded = round_up(steps.size(), kDepthStep<W>);
     const bool fetches = tiling.count > 1 && turn + 1 < blocks * strips;
-    multiply_strip<W>(a, tiling, {w.strip(own, steps), offsets, own.size(), padded, padded}, 0,
+    Panels<W> strip{w.strip(own, steps), offsets, own.size(), padded, padded};
+    strip.prefetches = prefetches;
+    multiply_strip<W>(a, tiling, strip, 0,
                       {sums.data + (first - panels.begin) * kPanel, sums.stride}, k > 0,
                       fetches ? w.next(next_first, next_k) : NextStrip<W>{});
   }

@@ -44,6 +44,7 @@ constexpr Index kMaxDepth = 1024;
 constexpr Index kOperandStride = kMaxDepth + 96;
 
 constexpr Index kNearLines = 16;  // How far ahead a tile prefetches its own panels.
+constexpr Index kGemvRows = 2;    // Up to this many rows, only the way of reading weights counts.
 constexpr Index kOnePiece[] = {0};
 
 constexpr int tile_panels(Index rows) {
@@ -61,6 +62,7 @@ struct Panels {
   Index depth;
   const Index* pieces = kOnePiece;
   const Index* aheads = nullptr;  // For each piece, how far beyond its loads to prefetch.
+  bool prefetches = true;
 
   Index ahead(Index piece, bool is_last) const {
     if (aheads) return aheads[piece];
@@ -147,9 +149,13 @@ struct Fetch {
 };
 
 // Multiplies R rows by P panels, with the sums in registers.
-template <int R, int P, class W>
+template <int R, int P, class W, bool kPrefetches = true>
 void multiply_tile(const Operand<W>* a, const Panels<W>& b, Index first_panel, Rows<float> c,
                    bool resume, Fetch fetch) {
+  if constexpr (kPrefetches && R <= kGemvRows &&
+                kLanes == 8) {  // Only processors with AVX2 alone ask for this.
+    if (!b.prefetches) return multiply_tile<R, P, W, false>(a, b, first_panel, c, resume, fetch);
+  }
   constexpr int V = P * kPanelVectors;
   F32 sums[R][V];
   FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
@@ -163,7 +169,8 @@ void multiply_tile(const Operand<W>* a, const Panels<W>& b, Index first_panel, R
     const Index ahead = b.ahead(piece, piece_end == end);
     for (Index at = b.pieces[piece]; a < piece_end;
          a += kDepthStep<W>, at += kDepthStep<W> * kPanel) {
-      FOVEAL_UNROLL for (int p = 0; p < P; ++p) prefetch_near(panels[p] + (at + ahead));
+      FOVEAL_UNROLL for (int p = 0; p < P * kPrefetches; ++p)
+          prefetch_near(panels[p] + (at + ahead));
       __builtin_prefetch(fetch.from += fetch.step, 0, 2);
       multiply_step<R, V, W>(a, panels, at, sums);
     }

@@ -67,12 +67,12 @@ std::vector<Isa> supported_isas() {
   return isas;
 }
 
-bool prefers_one_stream() {
+Reading best_reading() {
 #if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
-#else
-  return false;
+  if (__builtin_cpu_is("amdfam17h")) return Reading::kStreams;
+  if (__builtin_cpu_is("amd")) return Reading::kOneStream;
 #endif
+  return Reading::kStreamsPrefetched;
 }
 
 }  // namespace foveal

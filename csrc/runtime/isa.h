@@ -16,7 +16,8 @@ struct Isa {
 // The instruction sets that this processor runs. The first is the default.
 std::vector<Isa> supported_isas();
 
-// Whether a core reads memory fastest as one stream, as AMD's do. Intel's need several.
-bool prefers_one_stream();
+// How a core reads memory fastest, as measured on Skylake, Zen 4 and Zen 2 in that order.
+enum class Reading { kStreamsPrefetched, kOneStream, kStreams };
+Reading best_reading();
 
 }  // namespace foveal
