@@ -50,7 +50,7 @@ def test_a_product_is_its_definition_with_the_same_bits_for_any_rows(
     np.testing.assert_array_equal(np.delete(spoiled, 1, 0), np.delete(whole, 1, 0))
 
 
-@pytest.mark.parametrize("name", families.VISION)
+@pytest.mark.parametrize("name", families.tiered(families.VISION))
 def test_a_model_loses_far_less_than_in_nf4(family, name):
     def logprobs(**options):
         llm = LLM(family(name).folder, max_logprobs=-1, **options)

@@ -9,7 +9,7 @@ from foveal import LLM, SamplingParams
 from foveal.requests.observer import Observer
 from foveal.worker.runner import Runner
 from support.engines import force_preemption, settled
-from support.helpers import answer, chat, generate, greedy, picture, slow, token_ids, user
+from support.helpers import ISAS, answer, chat, generate, greedy, picture, slow, token_ids, user
 
 FEW = [60, 61, 62]  # Among so few tokens, a random model soon repeats itself.
 NGRAM = {
@@ -50,6 +50,12 @@ def counted(llm):
     params=["qwen3.5-moe", "gemma4-sparse", *map(slow, ["gemma3", "gemma4-small", "qwen3-vl-moe"])]
 )
 def name(request):
+    return request.param
+
+
+@pytest.fixture(params=[ISAS[0], *map(slow, ISAS[1:])])
+def isa(request, monkeypatch):
+    monkeypatch.setenv("FOVEAL_ISA", request.param)
     return request.param
 
 

@@ -83,7 +83,7 @@ def test_that_check_catches_a_fault(traffic, fault):
 
 
 def cache_bytes(llm):
-    return llm._client.engines[0].executor.rank._runner._cache.nbytes
+    return llm._client.engines[0].executor.rank._runner._caches[0].nbytes
 
 
 @pytest.mark.parametrize(

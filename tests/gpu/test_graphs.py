@@ -92,7 +92,7 @@ def test_padded_rows_touch_no_live_keys(text_folder, stand_in):
         kv_cache_memory_bytes=1 << 20,
     )
     executor = llm._client.engines[0].executor
-    cache = executor.rank._runner._cache.normal_()
+    cache = executor.rank._runner._caches[0].normal_()
     before, replays = cache.clone(), stand_in and stand_in.replays
     executor.call_all(Worker.run, [Chunk([7], 16, [[3, 1]]), Chunk([8, 9], 2, [[2]])])
     changed = torch.nonzero((cache != before).flatten(3).any(3).flatten(0, 1).any(0))

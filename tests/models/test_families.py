@@ -16,7 +16,8 @@ from support.families.quantized import four_bit, int8, plain, quantize
 from support.helpers import all_logprobs, answer, chat, every_logprob, generate, picture, slow, user
 
 every_family = pytest.mark.parametrize("name", families.ALL)
-vision_families = pytest.mark.parametrize("name", families.VISION)
+tiered_families = pytest.mark.parametrize("name", families.TIERED)
+vision_families = pytest.mark.parametrize("name", families.tiered(families.VISION))
 backends = pytest.mark.parametrize("backend", ["native", "torch"])
 
 STORY = "Then the dog came, and they ran 12 miles in the café's rain. " * 6  # Longer than a span.
@@ -82,7 +83,7 @@ def test_a_mirrored_image_fails_that_comparison(family, name):
     assert errors[-1].max() > 100 * 1e-4
 
 
-@pytest.mark.parametrize("name", families.TIERED)
+@tiered_families
 @backends
 def test_bfloat16_is_no_further_off_than_the_reference_s_own(family, name, backend):
     errors, inputs, output, exact = error_against_reference(
@@ -143,7 +144,7 @@ def test_any_size_gets_the_reference_s_tokens_and_pixels(family, name):
         assert chat(llm, user(picture(*size))).outputs[0].finish_reason == "length"
 
 
-@every_family
+@tiered_families
 @pytest.mark.parametrize("quantization", [None, "bitsandbytes"])
 def test_chunked_batched_cached_and_preempted_runs_have_the_same_bits(family, name, quantization):
     load = partial(LLM, family(name).folder, quantization=quantization)
@@ -172,7 +173,7 @@ def test_chunked_batched_cached_and_preempted_runs_have_the_same_bits(family, na
     assert scheduler.preemptions > 0
 
 
-@every_family
+@tiered_families
 def test_generate_needs_no_template_and_gives_the_chat_s_answer(family, name):
     folder = family(name).folder
     expected = chat(LLM(folder), conversation(name))
@@ -194,7 +195,9 @@ def test_typed_placeholders_and_slots_stay_text(family, name):
     assert typed in llm.get_tokenizer().decode(tricky, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("name", [name for name in families.VISION if name not in NO_ORACLE])
+@pytest.mark.parametrize(
+    "name", families.tiered(name for name in families.VISION if name not in NO_ORACLE)
+)
 def test_the_reference_s_embeddings_stand_for_their_images(family, name):
     folder, reference = family(name)
     inputs = reference.prepare(conversation(name))

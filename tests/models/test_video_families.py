@@ -7,7 +7,7 @@ from num2words import num2words
 from foveal import LLM, InputError
 from foveal.models.idefics3.video import in_words
 from foveal.prompts.chat import ChatOptions
-from support.helpers import all_logprobs, chat, every_logprob, generate, picture, user
+from support.helpers import all_logprobs, chat, every_logprob, generate, picture, slow, user
 from support.media_files import encoded_video
 
 NAMES = [
@@ -58,7 +58,7 @@ def test_any_clip_gets_the_reference_s_tokens(family, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("backend", ["native", slow("torch")])
 def test_a_video_matches_the_reference(family, name, backend):
     (folder, reference), frames = family(name), clip(11, (84, 56))
     # SmolVLM2's reference cannot take both, and Qwen2-VL's authors sample otherwise than it does.

@@ -21,7 +21,7 @@ def seen(llm, image, part=(), **options):
     return span.report
 
 
-@pytest.mark.parametrize("name", families.VISION)
+@pytest.mark.parametrize("name", families.tiered(families.VISION))
 def test_every_family_keeps_to_a_budget_and_uses_a_larger_one(family, name, monkeypatch):
     llm = LLM(family(name).folder)
     monkeypatch.setattr(budget, "LOW_DETAIL_TOKENS", 1)

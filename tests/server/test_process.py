@@ -388,7 +388,7 @@ def test_a_config_file_as_people_save_it(tmp_path, encoding, newline):
         ("allowed-media-domains:", [], "allowed-media-domains is blank"),
         ("", ["--ssl-keyfile", "k"], "need ssl_certfile"),
         ("", ["--ssl-certfile", "absent.pem"], "absent.pem"),
-        ("", ["--tool-call-parser", "pythonic"], "'hermes', 'mistral'"),
+        ("", ["--tool-call-parser", "jamba"], "'hermes', 'mistral'"),
         ("", ["--port", "TAKEN"], "in use. Choose another --port"),
     ],
 )

@@ -148,7 +148,7 @@ def test_memory_is_planned_for_the_packed_size(tmp_path, monkeypatch):
     folder = checkpoints.save_llama(tmp_path, hidden_size=384, intermediate_size=4096)  # 20 MB
     monkeypatch.setattr(host, "available_memory", lambda: 12 << 20)
     small = {"max_num_batched_tokens": 16}
-    with pytest.raises(ModelError, match="or quantization='bitsandbytes'"):
+    with pytest.raises(ModelError, match="would fit with quantization='bitsandbytes'"):
         LLM(folder, **small)
     assert generate(LLM(folder, quantization="bitsandbytes", **small), "cat").finished
 

@@ -137,6 +137,7 @@ def load_model(
     )
     spend(even_share)
     weights = Weights(checkpoint, ops, quantizer, sharding, options.slim_weights)
+    remedy += "" if quantizer or checkpoint.is_quantized else ", or quantization='bitsandbytes'"
     with budget.guard("the weights", remedy), quantizer or nullcontext():
         model = family.build(config, weights)
     checkpoint.require_all_used()

@@ -46,4 +46,10 @@ ALL = TEXT | VISION
 DYNAMIC = [name for name in VISION if name.startswith(("qwen", "glm"))]  # Of Qwen2-VL's kind.
 # `make test` runs its costliest comparisons on these alone, and CI on every family.
 QUICK = ("gemma2", "qwen3", "idefics3", "qwen2.5-vl")
-TIERED = [name if name in QUICK else slow(name) for name in ALL]
+
+
+def tiered(names):
+    return [name if name in QUICK else slow(name) for name in names]
+
+
+TIERED = tiered(ALL)

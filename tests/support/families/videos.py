@@ -16,7 +16,7 @@ CLASSES = {
     **dict.fromkeys(
         ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), ("qwen3_vl", "Qwen3VL")
     ),
-    "qwen2_vl": ("qwen2_vl", "Qwen2VL"),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), ("qwen2_vl", "Qwen2VL")),
     "smolvlm": ("smolvlm", "SmolVLM"),
     "gemma4": ("gemma4", "Gemma4"),
     "minicpmv4_6": ("minicpmv4_6", "MiniCPMV4_6"),
