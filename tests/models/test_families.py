@@ -51,6 +51,14 @@ def conversation(name, images=IMAGES):
     return user("The cat", images[0], " sat on", images[1], STORY[:70])
 
 
+def for_rounding(name):
+    """Rounding can flip a token's route, so a sparse model is judged on many different tokens."""
+    if name not in families.SPARSE:
+        return conversation(name)
+    text = "".join(np.random.default_rng(0).choice([*"abcdefghijklmnopqrstuvwxyz .,"], 700))
+    return [{"role": "user", "content": text}] if name in families.TEXT else user(IMAGES[0], text)
+
+
 def error_against_reference(saved, messages, theirs=None, **options):
     """The distance of every logprob from the float32 reference's, then Foveal's output."""
     folder, reference = saved
@@ -87,7 +95,7 @@ def test_a_mirrored_image_fails_that_comparison(family, name):
 @backends
 def test_bfloat16_is_no_further_off_than_the_reference_s_own(family, name, backend):
     errors, inputs, output, exact = error_against_reference(
-        family(name), conversation(name), backend=backend
+        family(name), for_rounding(name), backend=backend
     )
     theirs = family(name).reference.logprobs(inputs, output.outputs[0].token_ids, torch.bfloat16)
     assert errors.mean() <= np.abs(theirs - exact).mean()
@@ -111,13 +119,13 @@ def test_quantized_weights_match_the_reference_on_their_decoded_values(
     reference.folder = decoded
     saved = (folder if in_flight else quantized), reference
 
-    def compare(**options):
+    def compare(messages, **options):
         options["quantization"] = "bitsandbytes" if in_flight else None
-        return error_against_reference(saved, conversation(name), **options)
+        return error_against_reference(saved, messages, **options)
 
     for backend in ("native", "torch"):
-        assert compare(dtype="float32", backend=backend)[0].max() < 1e-4
-    errors, inputs, output, exact = compare()
+        assert compare(conversation(name), dtype="float32", backend=backend)[0].max() < 1e-4
+    errors, inputs, output, exact = compare(for_rounding(name))
     theirs = reference.logprobs(inputs, output.outputs[0].token_ids, torch.bfloat16)
     assert errors.mean() <= np.abs(theirs - exact).mean()
 

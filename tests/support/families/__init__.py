@@ -44,6 +44,7 @@ VISION = {
 }
 ALL = TEXT | VISION
 DYNAMIC = [name for name in VISION if name.startswith(("qwen", "glm"))]  # Of Qwen2-VL's kind.
+SPARSE = [name for name in ALL if name.endswith(("moe", "sparse", "oss"))]
 # `make test` runs its costliest comparisons on these alone, and CI on every family.
 QUICK = ("gemma2", "qwen3", "idefics3", "qwen2.5-vl")
 
