@@ -14,6 +14,7 @@ nanobind_add_module(_kernels NOMINSIZE
   csrc/formats/quantized_matrix.cpp
   csrc/python/device.cpp
   csrc/python/mixers.cpp
+  csrc/python/quantized.cpp
   csrc/runtime/isa.cpp
   csrc/formats/matrix.cpp
   csrc/runtime/program.cpp
@@ -24,7 +25,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_sources(_kernels PRIVATE
     csrc/targets/avx2.cpp
     csrc/targets/avx512.cpp
-    csrc/targets/avx512_bf16.cpp)
+    csrc/targets/avx512_bf16.cpp
+    csrc/targets/avx512_vnni.cpp
+    csrc/targets/avx_vnni.cpp)
   if(FOVEAL_EMULATE_BF16)
     target_sources(_kernels PRIVATE csrc/targets/bf16_emulated.cpp)
     target_compile_definitions(_kernels PRIVATE FOVEAL_EMULATE_BF16)

@@ -30,6 +30,18 @@ struct PickedRows {
   const float* operator[](Index row) const { return rows[picks ? picks[row] : row]; }
 };
 
+struct Linear;
+
+// One thread's share of a layer: it multiplies these rows by these panels, into `sums`.
+struct Task {
+  Range rows, panels;
+  Rows<float> sums;
+  Scratch& scratch;
+};
+
+// Adds a task's products to its sums.
+using QuantizedProduct = void (*)(const Linear&, const QuantizedMatrix&, const Task&);
+
 // out = activation(x W + bias) * factor + residual. If gated, the factor is each gate's up value.
 struct Linear {
   PickedRows x;
@@ -39,6 +51,7 @@ struct Linear {
   Rows<const float> factor;  // May be null, as may the residual.
   Rows<const float> residual;
   Rows<float> out;
+  QuantizedProduct integer_product = nullptr;  // Only a matrix that rounds its inputs needs this.
 };
 
 // One projection of one expert.
@@ -58,6 +71,7 @@ struct Experts {
   Rows<float> inner;           // Working memory, with `per_token` rows for each row.
   Rows<const float> residual;  // May be null.
   Rows<float> out;
+  QuantizedProduct integer_product;
 };
 
 // An 8-bit copy of a bf16 matrix, with one scale an output. For each output, `bounds` has the most
@@ -229,8 +243,10 @@ struct Score {
 struct Kernels {
   void (*linear)(ThreadPool&, const Linear&, const Matrix&, Range rows);
   void (*quantized_linear)(ThreadPool&, const Linear&, const QuantizedMatrix&, Range rows);
-  void (*int8_linear)(ThreadPool&, const Linear&, const QuantizedMatrix&,
-                      Range rows);  // May be null.
+  // Ops are handed this, so that a target with a better byte product need compile nothing else.
+  QuantizedProduct integer_product;
+  // Decodes one output's weights, which makes a quantized matrix an embedding table too.
+  void (*decode_row)(const QuantizedMatrix&, Index output, float* row, Scratch&);
   void (*pack_bf16)(ThreadPool&, const Matrix&,
                     PackedBf16Matrix&);  // May be null, as then is the next.
   void (*packed_bf16_linear)(ThreadPool&, const Linear&, const PackedBf16Matrix&, Range rows);

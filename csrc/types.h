@@ -46,6 +46,7 @@ struct Range {
 //   float: [depth][16]
 //   bf16:  [depth / 2][16][2], the order that a bf16 pair instruction reads
 inline constexpr Index kPanel = 16;
+inline constexpr Index kLineBytes = 64;
 
 template <class W>
 inline constexpr Index kDepthStep = sizeof(float) / sizeof(W);

@@ -26,14 +26,26 @@ struct PanelPosition {
 
   Index panel(Index row) const { return first_panel + (first_output + row) / kPanel * panel_step; }
 
-  // Calls `pack(row, panel, lane)` for each of the rows, in parallel.
+  // Calls `pack(first_row, panel, lanes)` for each panel that has some of the rows, in parallel.
+  template <class Pack>
+  void for_each_panel(ThreadPool& pool, const Pack& pack) const {
+    const Range all{first_output / kPanel, ceil_div(first_output + count, kPanel)};
+    // Each thread takes one long run, so that threads fault in different huge pages.
+    pool.for_each_range(all, ceil_div(all.size(), pool.size()), [&](Range range, Scratch&) {
+      for (Index start = range.begin * kPanel; start < range.end * kPanel; start += kPanel) {
+        const Range lanes{std::max<Index>(first_output - start, 0),
+                          std::min(first_output + count - start, kPanel)};
+        const Index row = start + lanes.begin - first_output;
+        pack(row, panel(row), lanes);
+      }
+    });
+  }
+
+  // Calls `pack(row, panel, lane)` for each of the rows.
   template <class Pack>
   void for_each(ThreadPool& pool, const Pack& pack) const {
-    // Each thread takes one long run, so that threads fault in different huge pages.
-    const Index grain = round_up(ceil_div(count, pool.size()), kPanel);
-    pool.for_each_range({0, count}, grain, [&](Range range, Scratch&) {
-      for (Index r = range.begin; r < range.end; ++r)
-        pack(r, panel(r), (first_output + r) % kPanel);
+    for_each_panel(pool, [&](Index row, Index panel, Range lanes) {
+      for (Index lane = lanes.begin; lane < lanes.end; ++lane) pack(row++, panel, lane);
     });
   }
 };

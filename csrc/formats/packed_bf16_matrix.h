@@ -3,10 +3,11 @@
 
 #include <vector>
 
-#include "formats/quantized_matrix.h"
 #include "types.h"
 
 namespace foveal {
+
+inline constexpr Index kUnitSteps = 8;
 
 // A weight's low byte is kept as it is. Its high byte, the sign and most of the exponent, becomes a
 // 4-bit index into a table that a quartet of neighbouring outputs shares. The table covers the 16

@@ -8,43 +8,109 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little);
 
-void pack_unit(std::uint64_t codes, bool are_nibbles, std::uint8_t* unit, Index lane) {
-  const auto first = static_cast<std::uint32_t>(codes),
-             second = static_cast<std::uint32_t>(codes >> 32);
-  if (are_nibbles) {
-    const std::uint32_t both = (first & 0x0f0f0f0f) | (second & 0x0f0f0f0f) << 4;
-    const std::uint16_t pairs[] = {static_cast<std::uint16_t>(both),
-                                   static_cast<std::uint16_t>(both >> 16)};
-    std::uint8_t* place = unit + lane / 4 * 16 + lane % 4 * 2;
-    std::memcpy(place, &pairs[0], 2);
-    std::memcpy(place + 8, &pairs[1], 2);
+using Line = std::array<std::uint32_t, kPanel>;  // A word for each output.
+using PanelRows = std::array<const std::uint8_t*, kPanel>;
+constexpr std::uint32_t kEachByte = 0x01010101;
+
+// Adds a field's bits of one quad to `codes`, above the `filled` bits that each byte has.
+void read_quad(const PanelRows& rows, Index row_bytes, const BitField& field, Index quad,
+               int filled, Line& codes) {
+  const Index byte = field.starts[quad] / 8;
+  const int shift = field.starts[quad] % 8, stride = field.stride;
+  const std::uint32_t mask = (1u << field.width) - 1;
+  Line words{};
+  if (byte + 4 <= row_bytes) {
+    for (Index i = 0; i < kPanel; ++i) std::memcpy(&words[i], rows[i] + byte, 4);
   } else {
-    std::memcpy(unit + lane * kHalfSteps, &first, kHalfSteps);
-    std::memcpy(unit + (kPanel + lane) * kHalfSteps, &second, kHalfSteps);
+    for (Index i = 0; i < kPanel; ++i) std::memcpy(&words[i], rows[i] + byte, row_bytes - byte);
+  }
+  if (stride == 8) {
+    for (Index i = 0; i < kPanel; ++i) codes[i] |= (words[i] >> shift & mask * kEachByte) << filled;
+    return;
+  }
+  for (int j = 0; j < kQuadSteps; ++j) {
+    for (Index i = 0; i < kPanel; ++i) {
+      codes[i] |= (words[i] >> (shift + j * stride) & mask) << (8 * j + filled);
+    }
   }
 }
 
-void pack_row(const QuantizedMatrix& matrix, const std::uint8_t* row, std::uint8_t* unit,
-              Index lane) {
-  const Index depth = matrix.depth, unit_bytes = matrix.unit_bytes();
-  const bool are_nibbles = matrix.table;
-  for (Index k = 0; k < depth; k += kUnitSteps, unit += unit_bytes) {
-    std::uint64_t codes = 0;
-    if (k + kUnitSteps <= depth) {
-      std::memcpy(&codes, row + k, kUnitSteps);
-    } else {
-      std::memcpy(&codes, row + k, depth - k);
+void write_line(const Line& line, bool pairs_nibbles, Range lanes, std::uint8_t* to) {
+  if (!pairs_nibbles && lanes.size() == kPanel) return void(std::memcpy(to, &line, sizeof line));
+  for (Index lane = lanes.begin; lane < lanes.end; ++lane) {
+    const std::uint16_t first = line[lane], second = line[lane] >> 16;
+    std::uint8_t* place = to + (pairs_nibbles ? lane / 4 * 16 + lane % 4 * 2 : lane * 4);
+    std::memcpy(place, &first, 2);
+    std::memcpy(place + (pairs_nibbles ? 8 : 2), &second, 2);
+  }
+}
+
+void pack_panel(const QuantizedMatrix& matrix, const PanelRows& rows, Index row_bytes,
+                std::span<const BitField> fields, std::uint8_t flip, Range lanes,
+                std::uint8_t* to) {
+  const Index quads = ceil_div(matrix.depth, kQuadSteps);
+  const int low = low_bits(matrix.bits), high = matrix.bits - low;
+  for (Index first = 0; first < quads; first += kRunQuads) {
+    Line lines[8] = {};
+    for (int q = 0; q < std::min(kRunQuads, quads - first); ++q) {
+      Line codes{};
+      for (int filled = 0; const BitField& field : fields) {
+        read_quad(rows, row_bytes, field, first + q, filled, codes);
+        filled += field.width;
+      }
+      // The lines before a part's are as many as the bits below it.
+      const auto place = [&](int below, int width) {
+        const std::uint32_t mask = ((1u << width) - 1) * kEachByte;
+        Line& line = lines[below + q * width / 8];
+        for (Index i = 0; i < kPanel; ++i) {
+          line[i] |= ((codes[i] ^ flip * kEachByte) >> below & mask) << q * width % 8;
+        }
+      };
+      place(0, low);
+      if (high) place(low, high);
     }
-    pack_unit(codes, are_nibbles, unit, lane);
+    for (int i = 0; i < matrix.bits; ++i, to += kLineBytes) {
+      write_line(lines[i], matrix.pairs_nibbles(), lanes, to);
+    }
+  }
+}
+
+template <class T>
+void pack_numbers(const std::byte* from, Index stride, Index count, std::byte* to) {
+  for (Index i = 0; i < count; ++i) {
+    std::memcpy(to + i * kPanel * sizeof(T), from + i * stride, sizeof(T));
+  }
+}
+
+void pack_nibbles(const std::byte* from, Index stride, Index count, std::byte* to) {
+  for (Index i = 0; i < count; i += 2) {
+    to[i / 2 * kPanel] = from[i * stride] | (i + 1 < count ? from[(i + 1) * stride] << 4 : std::byte{});
   }
 }
 
 }  // namespace
 
 void pack_codes(ThreadPool& pool, const QuantizedMatrix& matrix, Rows<const std::uint8_t> rows,
-                PanelPosition position) {
+                std::span<const BitField> fields, std::uint8_t flip, PanelPosition position) {
+  position.for_each_panel(pool, [&](Index first_row, Index panel, Range lanes) {
+    PanelRows own;  // A lane that is not written reads the nearest row.
+    for (Index i = 0; i < kPanel; ++i) {
+      own[i] = rows[first_row + std::clamp(i, lanes.begin, lanes.end - 1) - lanes.begin];
+    }
+    pack_panel(matrix, own, rows.width, fields, flip, lanes,
+               matrix.codes + panel * matrix.panel_bytes());
+  });
+}
+
+void pack_factors(ThreadPool& pool, const Factors& factors, Rows<const std::byte> rows,
+                  Index stride, PanelPosition position) {
+  const Index bytes = factors.item_bytes();
+  const auto pack = factors.type == Number::kU4 ? pack_nibbles
+                    : bytes == 1                ? pack_numbers<std::uint8_t>
+                    : bytes == 2                ? pack_numbers<std::uint16_t>
+                                                : pack_numbers<std::uint32_t>;
   position.for_each(pool, [&](Index row, Index panel, Index lane) {
-    pack_row(matrix, rows[row], matrix.codes + panel * matrix.panel_bytes(), lane);
+    pack(rows[row], stride, factors.count, factors.at(panel, 0) + lane * bytes);
   });
 }
 

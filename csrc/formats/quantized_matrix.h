@@ -1,5 +1,8 @@
-// Quantized weight matrices in panel order. A weight is its code's value times its block's scale.
+// Quantized weight matrices in panel order: weight = its code's value * a scale - a minimum.
 #pragma once
+
+#include <array>
+#include <span>
 
 #include "formats/matrix.h"
 #include "runtime/thread_pool.h"
@@ -7,44 +10,89 @@
 
 namespace foveal {
 
-// A panel's codes come in units of eight steps along the sum, and a unit has two halves.
-//   8 bits: [half][16 outputs][4 steps]
-//   4 bits: [4 quartets][2 pairs of steps][4 outputs][2 steps], with a half in each nibble. A byte
-//           shuffle and an interleave turn that into pairs of bf16, one output to a lane.
-inline constexpr Index kUnitSteps = 8;
-inline constexpr Index kHalfSteps = 4;
+// A quad is four steps along the sum. A line has a byte for each step of a quad and each output of
+// a panel, as [16 outputs][4 steps], which is the order that a byte dot product reads. A run of
+// eight quads takes as many lines as a code has bits, since narrow codes share their bytes.
+inline constexpr Index kQuadSteps = 4;
+inline constexpr Index kRunQuads = 8;
+inline constexpr Index kRunSteps = kRunQuads * kQuadSteps;
 inline constexpr Index kTableSize = 16;
-inline constexpr Index kInputGroup = 128;  // The int8 GEMM rounds this many inputs per scale.
 
-struct QuantizedMatrix {
-  std::uint8_t* codes = nullptr;  // [panel][unit]
-  const float* table = nullptr;   // The values of 4-bit codes. Null for signed 8-bit ones.
-  const void* scales = nullptr;   // [panel][blocks()][16]
-  // [panel][16], or null. Where blocks straddle rows, this is how many steps of each `block` use
-  // that block's scale. The remaining steps use the next block's.
-  const std::int32_t* splits = nullptr;
-  Index panels = 0;
-  Index depth = 0;
-  Index block = 0;
-  bool is_bf16 = false;  // Whether values may be rounded to bf16.
-  // Whether this is for the int8 GEMM. The codes are then stored plus 128, with one scale a row.
-  bool rounds_inputs = false;
-  Index scale_bytes = sizeof(float);  // Or 2, for scales in bf16.
+// The low bits of a run's codes come first, and then the high ones. Either width divides a byte.
+constexpr int low_bits(int bits) { return std::bit_floor(static_cast<unsigned>(bits)); }
 
-  Index unit_bytes() const { return kPanel * (table ? 4 : 8); }
-  Index panel_bytes() const { return ceil_div(depth, kUnitSteps) * unit_bytes(); }
-  Index blocks() const { return ceil_div(depth, block) + (splits != nullptr); }
-  const std::uint8_t* unit(Index panel, Index k) const {
-    return codes + panel * panel_bytes() + k / kUnitSteps * unit_bytes();
+// The types in which checkpoints store scales. kU4 holds two neighbours of a row in a byte.
+enum class Number { kF32, kBf16, kF16, kE4m3, kE8m0, kI8, kU8, kU4 };
+
+// One factor of the scales or of the minima: a number for each `span` steps of each output.
+struct Factors {
+  std::byte* data = nullptr;  // [panel][count][16], or null for a factor of 1.
+  Number type = Number::kF32;
+  Index span = 1;
+  Index count = 0;
+
+  Index item_bytes() const { return type == Number::kF32 ? 4 : type <= Number::kF16 ? 2 : 1; }
+  Index panel_bytes() const {
+    return (type == Number::kU4 ? ceil_div(count, 2) : count) * kPanel * item_bytes();
   }
-  const std::byte* scale(Index panel, Index k) const {
-    return static_cast<const std::byte*>(scales) +
-           (panel * blocks() + k / block) * kPanel * scale_bytes;
+  std::byte* at(Index panel, Index index) const {
+    return data + panel * panel_bytes() + (index >> (type == Number::kU4)) * kPanel * item_bytes();
   }
 };
 
-// Packs rows of codes, which are given one to a byte, into the matrix's panels.
+// A fine factor, times a coarse one whose span is a multiple of the first's or the whole depth.
+using FactorPair = std::array<Factors, 2>;
+
+struct QuantizedMatrix {
+  std::uint8_t* codes = nullptr;  // [panel][run][line]
+  int bits = 8;
+  int zero = 128;                // An integer's value is its code less this.
+  const float* table = nullptr;  // The values of 4-bit codes that are not integers.
+  // For rounded inputs, each of those values is (its byte here - zero) * table_step.
+  std::array<std::uint8_t, kTableSize> byte_table{};
+  float table_step = 1;
+  bool is_fp8 = false;
+  FactorPair scales{}, minima{};
+  // [panel][16], or null. Where blocks straddle rows, this is how many steps of each span use that
+  // span's scale. The remaining steps use the next one.
+  const std::int32_t* splits = nullptr;
+  const std::int32_t* order = nullptr;  // Each step's input, or -1 for a zero. Null is in order.
+  Index panels = 0;
+  Index depth = 0;
+  Index inputs = 0;
+  Index input_block = 0;  // Inputs are rounded to bytes, with a scale for this many. 0 keeps them.
+  bool is_bf16 = false;   // Whether values may be rounded to bf16.
+
+  bool has_minima() const { return minima[0].data; }
+  // For exact inputs, a line of 4-bit codes is [4 quartets][2 pairs of steps][4 outputs][2 steps].
+  // A byte shuffle and an interleave turn that into pairs of bf16, one output to a lane.
+  bool pairs_nibbles() const { return bits == 4 && !input_block; }
+  Index panel_bytes() const { return ceil_div(depth, kRunSteps) * bits * kLineBytes; }
+  const std::uint8_t* at(Index panel, Index k) const {
+    return codes + panel * panel_bytes() + k / kRunSteps * bits * kLineBytes;
+  }
+  // The most steps, a power of two up to `limit`, within which no scale or minimum changes.
+  Index group(Index limit) const {
+    for (const Factors& f : {scales[0], minima[0]}) {
+      if (f.data && f.span < depth) limit = std::min(limit, f.span & -f.span);
+    }
+    return splits ? 1 : limit;
+  }
+};
+
+// Where a checkpoint's row has `width` bits of each code. Code j of quad i has them at bit
+// starts[i] + j * stride of the row. A second field has the higher bits.
+struct BitField {
+  const std::int32_t* starts;
+  int stride, width;
+};
+
+// Packs rows of codes into the matrix's panels, each code XOR `flip`.
 void pack_codes(ThreadPool& pool, const QuantizedMatrix& matrix, Rows<const std::uint8_t> rows,
-                PanelPosition position);
+                std::span<const BitField> fields, std::uint8_t flip, PanelPosition position);
+
+// The rows' numbers lie `stride` bytes apart. kU4 comes one to a byte.
+void pack_factors(ThreadPool& pool, const Factors& factors, Rows<const std::byte> rows,
+                  Index stride, PanelPosition position);
 
 }  // namespace foveal

@@ -3,11 +3,12 @@
 
 #include "kernels/attention.h"
 #include "kernels/experts.h"
-#include "kernels/int8_linear.h"
+#include "kernels/integer_linear.h"
 #include "kernels/limits.h"
 #include "kernels/linear.h"
 #include "kernels/packed_bf16_linear.h"
 #include "kernels/quantized_linear.h"
+#include "kernels/quantizer.h"
 #include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 #include "kernels/sampling.h"
@@ -16,7 +17,8 @@
 constexpr Kernels kKernels = {
     .linear = linear,
     .quantized_linear = quantized_linear,
-    .int8_linear = int8_linear,
+    .integer_product = multiply_integers,
+    .decode_row = decode_row,
     .pack_bf16 = pack_bf16,
     .packed_bf16_linear = packed_bf16_linear,
     .make_screen = make_screen,

@@ -4,7 +4,6 @@
 // read. A row adds its experts' outputs in order of their numbers, so its bits depend on no other.
 #pragma once
 
-#include "kernels/int8_linear.h"
 #include "kernels/linear.h"
 #include "kernels/quantized_linear.h"
 #include "kernels/rowwise.h"
@@ -70,11 +69,7 @@ inline void multiply_expert(const Linear& op, const Expert& expert, const Task& 
   if (const Matrix* w = std::get_if<Matrix>(&expert.weights)) {
     return (w->is_bf16 ? multiply_task<bf16> : multiply_task<float>)(op, *w, task);
   }
-  const QuantizedMatrix& w = std::get<QuantizedMatrix>(expert.weights);
-#if defined(FOVEAL_BYTE_DOT)
-  if (w.rounds_inputs) return multiply_int8(op, w, task);
-#endif
-  multiply_quantized(op, w, task);
+  multiply_quantized(op, std::get<QuantizedMatrix>(expert.weights), task);
 }
 
 // Cuts panels into enough parts for the threads, given that each part makes this many tasks.
@@ -90,7 +85,7 @@ inline void project_up(ThreadPool& pool, const Experts& op, const Routes& routes
   pool.for_each(groups * parts, [&](Index index, Scratch& scratch) {
     const auto [number, pairs] = routes.groups[index / parts];
     const Expert& expert = op.ups[number];
-    const Linear up{{op.x, routes.rows.data()}, expert.bias, op.activation, true, {}, {}, op.inner};
+    const Linear up{{op.x, routes.rows.data()}, expert.bias, op.activation, true, {}, {}, op.inner, op.integer_product};
     run_task(up, pairs, share({0, panels}, index % parts, parts, 2), scratch,
              [&](const Task& task) { multiply_expert(up, expert, task); });
   });
@@ -99,7 +94,7 @@ inline void project_up(ThreadPool& pool, const Experts& op, const Routes& routes
 // A task owns some columns of the output, and takes them through all the chosen experts.
 inline void project_down(ThreadPool& pool, const Experts& op, const Routes& routes, Range rows) {
   const Index all = ceil_div(op.out.width, kPanel), parts = count_parts(pool, all, 1);
-  const Linear down{{{op.inner.data, op.inner.stride, op.inner.width}}, {}, {}, {}, {}, {}, {}};
+  const Linear down{{{op.inner.data, op.inner.stride, op.inner.width}}, {}, {}, {}, {}, {}, {}, op.integer_product};
   pool.for_each(parts, [&](Index part, Scratch& scratch) {
     const Range panels = share({0, all}, part, parts, 2);
     const Index first = panels.begin * kPanel, stride = (panels.size() + 1) * kPanel;

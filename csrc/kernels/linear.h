@@ -43,13 +43,6 @@ void finish_rows(const Linear& op, Rows<float> sums, Range rows, Range panels) {
 
 constexpr auto kFinishRows = activation_table([]<Activation Kind>() { return &finish_rows<Kind>; });
 
-// One thread's share of a layer: it multiplies these rows by these panels, into `sums`.
-struct Task {
-  Range rows, panels;
-  Rows<float> sums;
-  Scratch& scratch;
-};
-
 // A strip is the panels multiplied together. Few rows get the narrowest that still hides fetching.
 inline Index widest_strip(Index rows) {
   if (rows > kTileRows) return ceil_div(rows, std::min(kTileRows, 6));
@@ -77,7 +70,7 @@ void multiply_panels(const Linear& op, const Source& w, const Task& task) {
   const auto [rows, panels, sums, scratch] = task;
   const bool is_few = rows.size() <= kFewRows;
   const Index block =
-      round_up(ceil_div(w.depth, ceil_div(w.depth, w.most_steps)), Recipe<W>::kGrain);
+      round_up(ceil_div(w.depth, ceil_div(w.depth, w.most_steps)), kPanel);
   const Tiling tiling(rows.size(), kTileRows, widest_strip(rows.size()));
   const Index blocks = ceil_div(w.depth, block), strips = ceil_div(panels.size(), tiling.panels);
   const Index block_inputs = rows.size() * kOperandStride;
@@ -98,7 +91,7 @@ void multiply_panels(const Linear& op, const Source& w, const Task& task) {
         steps{k, std::min(k + block, w.depth)};
     Operand<W>* a = inputs + (is_few ? k / block * block_inputs : 0);
     for (Index r = 0; first == panels.begin && r < rows.size(); ++r) {
-      Recipe<W>::prepare(op.x[rows.begin + r] + k, steps.size(), a + r * kOperandStride);
+      copy_operands(op.x[rows.begin + r] + k, steps.size(), a + r * kOperandStride);
     }
     const Index padded = round_up(steps.size(), kDepthStep<W>);
     const bool fetches = tiling.count > 1 && turn + 1 < blocks * strips;

@@ -12,11 +12,6 @@ struct OperandOf : std::type_identity<W> {};
 template <class W>
 using Operand = typename OperandOf<W>::type;
 
-#if defined(FOVEAL_WIDENS_BYTES)
-template <>
-struct OperandOf<std::int8_t> : std::type_identity<std::int16_t> {};
-#endif
-
 #if defined(FOVEAL_BF16_DOT)
 FOVEAL_INLINE void store_operand(bf16* to, F32 x) {
   const auto narrow = narrow_to_bf16(x);
@@ -34,9 +29,6 @@ template <class A>
 FOVEAL_INLINE void copy_operands(const float* from, Index count, A* to) {
   for (Index i = 0; i < count; i += kLanes) store_operand(to + i, load_up_to(from + i, count - i));
 }
-
-constexpr int kPanelVectors = kPanel / kLanes;
-constexpr Index kLineBytes = 64;
 
 // Rows of operands lie a fixed distance apart, so that a tile reaches them all from one register.
 // The extra 96 puts them in different cache sets.
@@ -76,14 +68,11 @@ FOVEAL_INLINE void prefetch_near([[maybe_unused]] const void* line) {
 #endif
 }
 
-// sum + a * b, where a lane holds one float, a pair of bf16, or small integers.
+// sum + a * b, where a lane holds one float or a pair of bf16.
 template <class A>
 FOVEAL_INLINE F32 accumulate_operands(F32 sum, F32 a, F32 b) {
 #if defined(FOVEAL_BF16_DOT)
   if constexpr (std::is_same_v<A, bf16>) return accumulate_pairs(sum, a, b);
-#endif
-#if defined(FOVEAL_BYTE_DOT)
-  if constexpr (std::is_same_v<A, Operand<std::int8_t>>) return accumulate_integers(sum, a, b);
 #endif
   return accumulate(sum, a, b);
 }
@@ -101,15 +90,6 @@ FOVEAL_INLINE F32 odd_bf16_frugally(F32 pairs) { return odd_bf16(pairs); }
 FOVEAL_INLINE void keep_in_registers(auto&) {}
 #endif
 
-// Widens the first or the second half of the weights in each lane to operands.
-template <class W>
-FOVEAL_INLINE F32 widen(F32 weights, int half) {
-#if defined(FOVEAL_WIDENS_BYTES)
-  if constexpr (std::is_same_v<W, std::int8_t>) return widen_bytes(weights, half);
-#endif
-  return half ? odd_bf16_frugally(weights) : even_bf16(weights);
-}
-
 // Adds the products with one cache line of each panel. `at` is the line's offset in its panel.
 template <int R, int V, class W>
 FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, Index at,
@@ -119,7 +99,7 @@ FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, In
     F32 b[V];
     FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
       b[v] = load(panels[v / kPanelVectors] + at + v % kPanelVectors * kLanes * kDepthStep<W>);
-      if constexpr (kWidens) b[v] = widen<W>(b[v], half);
+      if constexpr (kWidens) b[v] = half ? odd_bf16_frugally(b[v]) : even_bf16(b[v]);
     }
     if constexpr (kWidens) keep_in_registers(sums);
     FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
@@ -194,15 +174,8 @@ constexpr auto tile_table(Pick pick) {
   }(std::make_integer_sequence<int, kTileRows * kMaxTilePanels>{});
 }
 
-// How to prepare rows for panels of W, and which tiles multiply them. Depth is cut at kGrain.
 template <class W>
-struct Recipe {
-  static constexpr Index kGrain = kPanel;
-  static void prepare(const float* from, Index count, Operand<W>* to) {
-    copy_operands(from, count, to);
-  }
-  static constexpr auto kTiles = tile_table([]<int R, int P>() { return &multiply_tile<R, P, W>; });
-};
+constexpr auto kTiles = tile_table([]<int R, int P>() { return &multiply_tile<R, P, W>; });
 
 // Rows cut into tiles of nearly equal height.
 struct Tiling {
@@ -245,7 +218,7 @@ void multiply_strip(const Operand<W>* a, const Tiling& tiling, const Panels<W>& 
       }
     }
     const Index height = tiling.height_of(tile);
-    const auto run_tile = Recipe<W>::kTiles[tile_index(height, width)];
+    const auto run_tile = kTiles<W>[tile_index(height, width)];
     run_tile(a + row * kOperandStride, b, first, {c[row], c.stride}, resume, fetch);
     row += height;
   }

@@ -24,9 +24,9 @@ inline void screen_lanes(const bf16* lanes, Index depth, std::uint8_t* codes, fl
     peak = max(peak, max(max(even, -even), max(odd, -odd)));
   }
   const F32 scale = max(peak / 127, splat(1e-20f)), inverse = 1 / scale;
-  for (Index k = 0; k < depth; k += kHalfSteps, codes += kHalfSteps * kPanel) {
+  for (Index k = 0; k < depth; k += kQuadSteps, codes += kQuadSteps * kPanel) {
     U32 word{};
-    FOVEAL_UNROLL for (int i = 0; i < kHalfSteps; ++i) {
+    FOVEAL_UNROLL for (int i = 0; i < kQuadSteps; ++i) {
       const F32 pairs = load_pairs(lanes, k + i / 2 * 2);
       const F32 weight = i % 2 ? odd_bf16(pairs) : even_bf16(pairs);
       const F32 rounded = weight * inverse + kRounder;
@@ -35,7 +35,7 @@ inline void screen_lanes(const bf16* lanes, Index depth, std::uint8_t* codes, fl
       norm = fmadd(weight, weight, norm);
       error = fmadd(miss, miss, error);
     }
-    store(codes, (F32)word);
+    store(codes, (F32)(word ^ 0x80808080u));
   }
   store(scales, scale);
   // The exact and the 8-bit sum each round once a step, by at most kRoundoff * |x| * |weights|.
@@ -50,7 +50,7 @@ inline void make_screen(ThreadPool& pool, const Matrix& w, const Screen& screen)
     for (Index p = panels.begin; p < panels.end; ++p) {
       for (Index lane = 0; lane < kPanel; lane += kLanes) {
         screen_lanes(static_cast<const bf16*>(w.data) + p * w.panel_size() + 2 * lane, w.depth,
-                     screen.copy.codes + p * screen.copy.panel_bytes() + lane * kHalfSteps,
+                     screen.copy.codes + p * screen.copy.panel_bytes() + lane * kQuadSteps,
                      screen.scales + p * kPanel + lane, screen.bounds + p * kPanel + lane);
       }
     }

@@ -4,6 +4,8 @@
 using U32 = std::uint32_t __attribute__((vector_size(sizeof(F32))));
 using I32 = std::int32_t __attribute__((vector_size(sizeof(F32))));
 
+constexpr int kPanelVectors = kPanel / kLanes;
+
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLog2E = 1.44269504f;
 // Adding this rounds to the nearest integer, and leaves that in the low bits.
@@ -72,6 +74,34 @@ FOVEAL_INLINE float max_lane(F32 x) {
     return max_lane<Distance / 2>(
         max(x, exchange<Distance>(x, std::make_index_sequence<kLanes>{})));
   }
+}
+
+// Each lane gets the sum of the lanes that have its place in a quad.
+template <Index Distance = kLanes / 2>
+FOVEAL_INLINE F32 sum_quads(F32 x) {
+  if constexpr (Distance < 4) {
+    return x;
+  } else {
+    return sum_quads<Distance / 2>(x + exchange<Distance>(x, std::make_index_sequence<kLanes>{}));
+  }
+}
+
+FOVEAL_INLINE F32 to_floats(I32 x) { return __builtin_convertvector(x, F32); }
+
+// The absolute maximum of some values, from which their scale is computed.
+struct Magnitude {
+  float peak;
+  float poison;  // NaN if any value is not finite, or else zero.
+};
+
+FOVEAL_INLINE Magnitude magnitude_of(const float* values, Range range) {
+  F32 peaks{}, poison{};
+  for (Index i = range.begin; i < range.end; i += kLanes) {
+    const F32 x = load_up_to(values + i, range.end - i);
+    peaks = max(max(x, -x), peaks);
+    poison += x * 0;
+  }
+  return {max_lane(peaks), sum_lanes(poison)};
 }
 
 // The first and the second of the two bf16 values in each lane.

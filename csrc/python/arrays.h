@@ -3,18 +3,12 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 
-#include <memory>
-#include <optional>
+#include <array>
 #include <stdexcept>
-#include <tuple>
-#include <variant>
-#include <vector>
 
 #include "formats/matrix.h"
-#include "formats/quantized_matrix.h"
-#include "kernels.h"
-#include "runtime/shared_memory_group.h"
 #include "types.h"
 
 namespace foveal {
@@ -69,111 +63,19 @@ inline Matrix matrix_of(const Packed& panels, Index depth) {
   return matrix;
 }
 
-// A QuantizedMatrix that keeps its arrays alive.
-struct Quantized {
-  template <class T>
-  using Dense = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
-  using Table = std::optional<Array1<const float>>;
-  using Scales = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;  // Of float32 or bf16.
-  using Splits = std::optional<Dense<const std::int32_t>>;
+// The first output, the first panel and the step of a PanelPosition.
+using PositionArguments = std::array<Index, 3>;
 
-  Quantized(Dense<std::uint8_t> codes, Table table, Scales scales, Splits splits, Index depth,
-            Index block, bool is_bf16, bool rounds_inputs)
-      : matrix{codes.data(),
-               table ? table->data() : nullptr,
-               scales.data(),
-               splits ? splits->data() : nullptr,
-               codes.ndim() ? extent(codes) : 0,
-               depth,
-               block,
-               is_bf16,
-               rounds_inputs,
-               holds_bf16(scales) ? 2 : 4},
-        held(codes, table, scales, splits) {
-    const auto holds = [&](const auto& array, Index each) {
-      return Index(array.size()) == matrix.panels * each;
-    };
-    require(depth > 0 && block > 0 && (!table || extent(*table) == kTableSize) &&
-                holds(codes, matrix.panel_bytes()) && holds(scales, matrix.blocks() * kPanel) &&
-                (!splits || holds(*splits, kPanel)) &&
-                (!rounds_inputs || (!table && !splits && block == depth && !holds_bf16(scales))),
-            "the codes, their table and their scales do not match");
-  }
+inline PanelPosition position_of(const PositionArguments& given, Index rows, Index panels) {
+  const PanelPosition position{rows, given[0], given[1], given[2]};
+  require(position.first_output >= 0 && position.first_panel >= 0 && position.panel_step > 0 &&
+              position.panel(rows - 1) < panels,
+          "the rows do not fit the matrix");
+  return position;
+}
 
-  QuantizedMatrix matrix;
-  std::tuple<Dense<std::uint8_t>, Table, Scales, Splits> held;
-};
-
-// One projection of every expert of a layer, which keeps their arrays alive.
-struct ExpertList {
-  using Entry = std::tuple<std::variant<Quantized, Packed>, std::optional<Array1<const float>>>;
-
-  ExpertList(std::vector<Entry> entries, Index depth, Index panels)
-      : depth(depth), panels(panels), held(std::move(entries)) {
-    for (const auto& [weight, bias] : held) {
-      const auto add = [&, &bias = bias](const auto& matrix) {
-        require(matrix.depth == depth && matrix.panels == panels &&
-                    (!bias || extent(*bias) == panels * kPanel),
-                "the experts differ in shape");
-        experts.push_back({matrix, bias ? bias->data() : nullptr});
-      };
-      const Quantized* quantized = std::get_if<Quantized>(&weight);
-      quantized ? add(quantized->matrix) : add(matrix_of(std::get<Packed>(weight), depth));
-      rounds_inputs |= quantized && quantized->matrix.rounds_inputs;
-    }
-  }
-
-  Index depth, panels;
-  bool rounds_inputs = false;
-  std::vector<Expert> experts;
-  std::vector<Entry> held;
-};
-
-// A PackedBf16Matrix that keeps its units alive.
-struct PackedBf16 {
-  std::shared_ptr<PackedBf16Matrix> matrix;
-  Array1<std::uint8_t> held;
-};
-
-// A matrix with its Screen, which keeps their arrays alive.
-struct Screened {
-  Screened(Packed panels, Index depth, Array1<std::uint8_t> codes, Array1<float> scales,
-           Array1<float> bounds)
-      : matrix(matrix_of(panels, depth)),
-        screen{{.codes = codes.data(),
-                .scales = scales.data(),
-                .panels = matrix.panels,
-                .depth = depth,
-                .block = depth,
-                .is_bf16 = true},
-               scales.data(),
-               bounds.data()},
-        held(panels, codes, scales, bounds) {
-    require(matrix.is_bf16 && depth % kGrain == 0 &&
-                extent(codes) == matrix.panels * screen.copy.panel_bytes() &&
-                extent(scales) == matrix.panels * kPanel && extent(bounds) == extent(scales),
-            "the screen does not match the weights");
-  }
-
-  // At any other depth, the copy's weights would be rounded to bf16, which the bounds leave out.
-  static constexpr Index kGrain = 32;
-
-  Matrix matrix;
-  Screen screen;
-  std::tuple<Packed, Array1<std::uint8_t>, Array1<float>, Array1<float>> held;
-};
-
-// A SharedMemoryGroup that keeps its memory alive.
-struct MappedGroup : SharedMemoryGroup {
-  MappedGroup(Array1<std::uint8_t> memory, Index rank, Index ranks)
-      : SharedMemoryGroup(memory.data(), rank, ranks), held(memory) {
-    require(rank >= 0 && rank < ranks && extent(memory) == bytes(ranks) &&
-                reinterpret_cast<std::uintptr_t>(memory.data()) % 4096 == 0,
-            "the memory does not match the ranks");
-  }
-
-  Array1<std::uint8_t> held;
-};
+// An op reads its arrays later, so a converted copy would silently go stale.
+inline auto exact(const char* name) { return nb::arg(name).noconvert(); }
 
 inline void require_indices(const std::int32_t* indices, Range range, Index limit) {
   for (Index i = range.begin; i < range.end; ++i) {

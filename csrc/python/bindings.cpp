@@ -22,22 +22,6 @@ using EditArguments = std::tuple<std::optional<Device::Indices>, Device::Indices
                                  Device::Indices, float, Device::Indices, Device::Vector>;
 using DrawArguments = std::tuple<float, float, Index, double, double, std::optional<EditArguments>>;
 
-void require_fit(const PanelPosition& position, Index panels) {
-  require(position.first_output >= 0 && position.first_panel >= 0 && position.panel_step > 0 &&
-              position.panel(position.count - 1) < panels,
-          "the rows do not fit the matrix");
-}
-
-void pack_quantized(const Device& device, const Quantized& quantized,
-                    Array2<const std::uint8_t> rows, Index first_output, Index first_panel,
-                    Index panel_step) {
-  const PanelPosition position{extent(rows), first_output, first_panel, panel_step};
-  require_fit(position, quantized.matrix.panels);
-  require(extent(rows, 1) == quantized.matrix.depth, "the rows do not match the matrix");
-  const nb::gil_scoped_release unlocked;
-  pack_codes(device.pool(), quantized.matrix, rows_of(rows), position);
-}
-
 void quantize(const Device& device, Device::Vector values, Index block, Device::Vector table,
               Array1<std::uint8_t> codes, Array1<float> scales) {
   require(block > 0 && extent(table) == kTableSize && extent(codes) == extent(values) &&
@@ -50,10 +34,9 @@ void quantize(const Device& device, Device::Vector values, Index block, Device::
 }
 
 void pack(const Device& device, Packed panels, nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig> rows,
-          Index first_output, Index first_panel, Index panel_step) {
+          const PositionArguments& place) {
   const Matrix matrix = matrix_of(panels, extent(rows, 1));
-  const PanelPosition position{extent(rows), first_output, first_panel, panel_step};
-  require_fit(position, matrix.panels);
+  const PanelPosition position = position_of(place, extent(rows), matrix.panels);
   const auto run = [&](auto stored) {
     const nb::gil_scoped_release unlocked;
     pack_rows(device.pool(), matrix, stored, position);
@@ -133,9 +116,6 @@ void score(const Device& device, Device::In logits, Device::Indices rows, Device
   device.kernels().score(device.pool(), args, count);
 }
 
-// An op reads its arrays later, so a converted copy would silently go stale.
-auto exact(const char* name) { return nb::arg(name).noconvert(); }
-
 }  // namespace
 
 NB_MODULE(_kernels, module) {
@@ -159,12 +139,6 @@ NB_MODULE(_kernels, module) {
       .value("quick_gelu", Activation::kQuickGelu)
       .value("sigmoid", Activation::kSigmoid)
       .value("clamped_swiglu", Activation::kClampedSwiglu);
-
-  nb::class_<Quantized>(module, "Quantized")
-      .def(nb::init<Quantized::Dense<std::uint8_t>, Quantized::Table, Quantized::Scales,
-                    Quantized::Splits, Index, Index, bool, bool>(),
-           exact("codes"), exact("table").none(), exact("scales"), exact("splits").none(),
-           "depth"_a, "block"_a, "is_bf16"_a, "rounds_inputs"_a);
 
   nb::class_<ExpertList>(module, "ExpertList")
       .def(nb::init<std::vector<ExpertList::Entry>, Index, Index>(), exact("entries"), "depth"_a,
@@ -198,12 +172,11 @@ NB_MODULE(_kernels, module) {
       .def_prop_rw("costs", &Program::costs, &Program::set_costs)
       .def_prop_ro("finished", &Program::finished);
 
-  nb::class_<Device>(module, "Device")
+  nb::class_<Device> device(module, "Device");
+  bind_quantized(module, device);
+  device
       .def(nb::init<const std::string&, int>())
-      .def("pack", pack, exact("panels"), exact("rows"), "first_output"_a, "first_panel"_a,
-           "panel_step"_a)
-      .def("pack_quantized", pack_quantized, "quantized"_a, exact("rows"), "first_output"_a,
-           "first_panel"_a, "panel_step"_a)
+      .def("pack", pack, exact("panels"), exact("rows"), "position"_a)
       .def("pack_bf16", pack_bf16, exact("panels"), "depth"_a, exact("units"))
       .def_prop_ro("has_packed_bf16",
                    [](const Device& d) { return d.kernels().pack_bf16 != nullptr; })
@@ -251,8 +224,6 @@ NB_MODULE(_kernels, module) {
            exact("sequences"), exact("slots"), exact("out"))
       .def("all_reduce", &Device::all_reduce, "group"_a, exact("x"))
       .def("all_gather", &Device::all_gather, "group"_a, exact("x"), "widths"_a, exact("out"))
-      .def_prop_ro("has_int8_gemm",
-                   [](const Device& d) { return d.kernels().int8_linear != nullptr; })
       .def_prop_ro("progress", [](const Device& d) { return d.pool().progress(); })
       .def_prop_ro("scratch_bytes", [](const Device& d) { return d.pool().scratch_bytes(); })
       .def_prop_ro("planned_scratch_bytes",

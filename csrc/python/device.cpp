@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <tuple>
 
@@ -21,28 +22,40 @@ Rows<const float> rows_like(const std::optional<Device::In>& operand, const Devi
 
 Device::Device(const std::string& isa, int threads) {
   for (const Isa& supported : supported_isas()) {
-    if (supported.name == isa) kernels_ = supported.kernels;
+    if (supported.name == isa) kernels_ = std::make_shared<Kernels>(supported.kernels);
   }
   require(kernels_ != nullptr, "this processor lacks the instruction set");
   require(threads > 0, "at least one thread is needed");
   pool_ = std::make_shared<ThreadPool>(threads);
 }
 
-Op Device::embed(Packed table, Index first, Index last, Index all, Indices ids, float scale,
+Op Device::embed(std::variant<Quantized, Packed> table, Index first, Index last, Index all, Indices ids, float scale,
                  Out out) const {
   require(extent(ids) == extent(out), "one row per id is needed");
-  const Matrix matrix = matrix_of(table, extent(out, 1));
-  require(first >= 0 && last >= first && last - first < matrix.panels * kPanel,
+  std::function<void(Index, float*, Scratch&)> read;
+  Index panels;
+  if (const Quantized* quantized = std::get_if<Quantized>(&table)) {
+    const QuantizedMatrix& w = quantized->matrix;
+    require(w.depth == extent(out, 1) && !w.order, "the table does not match the output");
+    read = std::bind_front(kernels().decode_row, w);
+    panels = w.panels;
+  } else {
+    const Matrix w = matrix_of(std::get<Packed>(table), extent(out, 1));
+    read = [w](Index output, float* row, Scratch&) { unpack_row(w, output, row); };
+    panels = w.panels;
+  }
+  require(first >= 0 && last >= first && last - first < panels * kPanel,
           "the table does not have those rows");
   return {[=, device = *this, to = rows_of(out), held = std::tuple(table, out)](Range rows) {
             require_indices(ids.data(), rows, all);
-            device.pool().for_each_range(rows, kCopiesPerTask, [&](Range range, Scratch&) {
+            device.pool().for_each_range(rows, kCopiesPerTask, [&](Range range, Scratch& scratch) {
               for (Index r = range.begin; r < range.end; ++r) {
                 if (ids(r) < first || ids(r) > last) {
                   std::fill_n(to[r], to.width, 0.0f);
                   continue;
                 }
-                unpack_row(matrix, ids(r) - first, to[r]);
+                scratch.reset();
+read(ids(r) - first, to[r], scratch);
                 for (Index i = 0; scale != 1 && i < to.width; ++i) to[r][i] *= scale;
               }
             });
@@ -59,10 +72,11 @@ Op Device::linear(In x, std::variant<Quantized, PackedBf16, Packed> weight,
                     .gated = gated,
                     .factor = rows_like(factor, out),
                     .residual = rows_like(residual, out),
-                    .out = rows_of(out)};
-  const auto bind = [&](auto kernel, auto held_matrix) -> Op {
+                    .out = rows_of(out),
+                    .integer_product = kernels().integer_product};
+  const auto bind = [&](auto kernel, auto held_matrix, Index inputs) -> Op {
     const auto& matrix = *held_matrix;
-    require(extent(x, 1) == matrix.depth, "the weights do not match the input's width");
+    require(extent(x, 1) == inputs, "the weights do not match the input's width");
     require(extent(x) == extent(out) &&
                 ceil_div(extent(out, 1), kPanel) * (gated ? 2 : 1) == matrix.panels,
             "the output does not match the input and the weights");
@@ -72,17 +86,15 @@ Op Device::linear(In x, std::variant<Quantized, PackedBf16, Packed> weight,
             extent(out), 2.0 * matrix.depth * matrix.panels * kPanel};
   };
   if (const Quantized* quantized = std::get_if<Quantized>(&weight)) {
-    const auto kernel =
-        quantized->matrix.rounds_inputs ? kernels().int8_linear : kernels().quantized_linear;
-    require(kernel != nullptr, "this instruction set has no 8-bit products");
-    return bind(kernel, std::optional(quantized->matrix));
+    const QuantizedMatrix& w = quantized->matrix;
+    return bind(kernels().quantized_linear, std::optional(w), w.inputs);
   }
   if (const PackedBf16* packed = std::get_if<PackedBf16>(&weight)) {
     require(kernels().packed_bf16_linear != nullptr, "this instruction set has no 12-bit weights");
-    return bind(kernels().packed_bf16_linear, packed->matrix);
+    return bind(kernels().packed_bf16_linear, packed->matrix, packed->matrix->depth);
   }
   const Matrix plain = matrix_of(std::get<Packed>(weight), extent(x, 1));
-  return bind(kernels().linear, std::optional(plain));
+  return bind(kernels().linear, std::optional(plain), plain.depth);
 }
 
 Op Device::screened_linear(In x, const Screened& weight, Out out) const {
@@ -111,12 +123,10 @@ Op Device::experts(In x, In logits, Index per_token, bool renormalizes, Vector s
               ups->panels == 2 * ceil_div(downs->depth, kPanel) &&
               downs->depth == extent(inner, 1) && downs->panels == ceil_div(extent(out, 1), kPanel),
           "the output does not match the input and the experts");
-  require(kernels().int8_linear || !(ups->rounds_inputs || downs->rounds_inputs),
-          "this instruction set has no 8-bit products");
   const Experts args{
       rows_of(x),  rows_of(logits), per_token,      renormalizes,   scales.data(),
       activation,  ups->experts,    downs->experts, rows_of(inner), rows_like(residual, out),
-      rows_of(out)};
+      rows_of(out), kernels().integer_product};
   return {[device = *this, args,
            held = std::tuple(x, logits, scales, ups, downs, inner, residual, out)](Range rows) {
             device.kernels().experts(device.pool(), args, rows);

@@ -7,7 +7,7 @@
 #include <variant>
 
 #include "kernels.h"
-#include "python/arrays.h"
+#include "python/held.h"
 #include "runtime/program.h"
 
 namespace foveal {
@@ -30,7 +30,7 @@ class Device {
   ThreadPool& pool() const { return *pool_; }
 
   // The table has the rows of ids `first` to `last`, out of `all`. The other ids give zeros.
-  Op embed(Packed table, Index first, Index last, Index all, Indices ids, float scale,
+  Op embed(std::variant<Quantized, Packed> table, Index first, Index last, Index all, Indices ids, float scale,
            Out out) const;
   Op linear(In x, std::variant<Quantized, PackedBf16, Packed> weight, std::optional<Vector> bias,
             Activation activation, bool gated, std::optional<In> factor, std::optional<In> residual,
@@ -60,7 +60,7 @@ class Device {
   Op all_gather(std::shared_ptr<MappedGroup> group, In x, std::vector<Index> widths, Out out) const;
 
  private:
-  const Kernels* kernels_ = nullptr;
+  std::shared_ptr<const Kernels> kernels_;
   std::shared_ptr<ThreadPool> pool_;
 };
 

@@ -2,7 +2,9 @@
 
 #include <utility>
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #elif defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>
@@ -12,8 +14,24 @@ namespace foveal {
 
 extern const Kernels kAvx512Bf16, kBf16Emulated, kAvx512, kAvx2;
 extern const Kernels kNeonBf16, kNeonDot, kNeon, kPortable;
+extern const QuantizedProduct kAvx512VnniProduct, kAvxVnniProduct;
 
-#if defined(__aarch64__)
+#if defined(__x86_64__)
+namespace {
+
+// Not every compiler's __builtin_cpu_supports knows this feature.
+bool has_avx_vnni() {
+  unsigned eax = 0, ebx, ecx, edx;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 4 & 1);
+}
+
+Kernels with_product(Kernels kernels, QuantizedProduct integer_product) {
+  kernels.integer_product = integer_product;
+  return kernels;
+}
+
+}  // namespace
+#elif defined(__aarch64__)
 namespace {
 
 struct ArmFeatures {
@@ -46,23 +64,25 @@ std::vector<Isa> supported_isas() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni"))
-    isas.push_back({"avx512_bf16", &kAvx512Bf16});
-  if (avx512) isas.push_back({"avx512", &kAvx512});
-  if (avx2) isas.push_back({"avx2", &kAvx2});
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (vnni && __builtin_cpu_supports("avx512bf16")) isas.push_back({"avx512_bf16", kAvx512Bf16});
+  if (vnni) isas.push_back({"avx512_vnni", with_product(kAvx512, kAvx512VnniProduct)});
+  if (avx512) isas.push_back({"avx512", kAvx512});
+  if (avx2 && has_avx_vnni()) isas.push_back({"avx_vnni", with_product(kAvx2, kAvxVnniProduct)});
+  if (avx2) isas.push_back({"avx2", kAvx2});
 #elif defined(__aarch64__)
   const auto [dot, bf16] = arm_features();
-  if (dot && bf16) isas.push_back({"neon_bf16", &kNeonBf16});
-  if (dot) isas.push_back({"neon_dot", &kNeonDot});
-  isas.push_back({"neon", &kNeon});
+  if (dot && bf16) isas.push_back({"neon_bf16", kNeonBf16});
+  if (dot) isas.push_back({"neon_dot", kNeonDot});
+  isas.push_back({"neon", kNeon});
 #if defined(__APPLE__)
   // neon_bf16 rounds inputs, with no known gain on Apple's cores, so it is not the default there.
   if (dot && bf16) std::swap(isas[0], isas[1]);
 #endif
 #endif
-  isas.push_back({"portable", &kPortable});
+  isas.push_back({"portable", kPortable});
 #if defined(FOVEAL_EMULATE_BF16)
-  if (avx2) isas.push_back({"bf16_emulated", &kBf16Emulated});
+  if (avx2) isas.push_back({"bf16_emulated", kBf16Emulated});
 #endif
   return isas;
 }

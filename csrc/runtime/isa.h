@@ -10,7 +10,7 @@ namespace foveal {
 
 struct Isa {
   std::string name;
-  const Kernels* kernels;
+  Kernels kernels;
 };
 
 // The instruction sets that this processor runs. The first is the default.

@@ -35,8 +35,6 @@ FOVEAL_INLINE void keep_in_registers(F32 (&sums)[R][V]) {
 #undef FOVEAL_SUM
 }
 
-#define FOVEAL_BYTE_SHUFFLE
-
 FOVEAL_INLINE F32 shuffle_bytes(F32 table, F32 indices) {
   return (F32)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
 }
@@ -44,4 +42,21 @@ FOVEAL_INLINE F32 shuffle_bytes(F32 table, F32 indices) {
 FOVEAL_INLINE void interleave_bytes(F32 lows, F32 highs, F32& first, F32& second) {
   first = (F32)_mm256_unpacklo_epi8((__m256i)lows, (__m256i)highs);
   second = (F32)_mm256_unpackhi_epi8((__m256i)lows, (__m256i)highs);
+}
+
+// GCC would take several instructions for each of these.
+#define FOVEAL_WIDENING_LOADS
+
+template <class T>
+FOVEAL_INLINE auto load_integers(const std::byte* from) {
+  if constexpr (sizeof(T) == 2) {
+    return _mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+  } else {
+    const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(from));
+    return std::is_signed_v<T> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes);
+  }
+}
+
+FOVEAL_INLINE F32 load_fp16(const std::byte* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }

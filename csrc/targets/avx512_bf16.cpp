@@ -1,7 +1,7 @@
 // AVX-512 with BF16 and VNNI: AMD from Zen 4 on, and Xeons from Sapphire Rapids on.
 #include "targets/target.h"
 
-FOVEAL_BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni")
+FOVEAL_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni")
 namespace foveal::avx512_bf16 {
 
 #include "targets/avx512_vector.h"
@@ -20,15 +20,7 @@ FOVEAL_INLINE F32 accumulate_pairs(F32 sum, F32 a, F32 b) {
 
 FOVEAL_INLINE __m256i narrow_to_bf16(F32 x) { return (__m256i)_mm512_cvtneps_pbh(x); }
 
-#define FOVEAL_BYTE_DOT
-
-constexpr int kByteOffset = 128;
-
-// Each lane holds four bytes, signed in `a` and not in `b`. Adds their products to an integer.
-FOVEAL_INLINE F32 accumulate_integers(F32 sum, F32 a, F32 b) {
-  asm("vpdpbusd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-}
+#include "targets/vnni.h"
 
 #include "kernels/all.h"
 

@@ -14,8 +14,6 @@ FOVEAL_INLINE F32 accumulate(F32 sum, F32 a, F32 b) {
   return sum;
 }
 
-#define FOVEAL_BYTE_SHUFFLE
-
 FOVEAL_INLINE F32 shuffle_bytes(F32 table, F32 indices) {
   return (F32)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }
@@ -23,4 +21,21 @@ FOVEAL_INLINE F32 shuffle_bytes(F32 table, F32 indices) {
 FOVEAL_INLINE void interleave_bytes(F32 lows, F32 highs, F32& first, F32& second) {
   first = (F32)_mm512_unpacklo_epi8((__m512i)lows, (__m512i)highs);
   second = (F32)_mm512_unpackhi_epi8((__m512i)lows, (__m512i)highs);
+}
+
+// GCC would take several instructions for each of these.
+#define FOVEAL_WIDENING_LOADS
+
+template <class T>
+FOVEAL_INLINE auto load_integers(const std::byte* from) {
+  if constexpr (sizeof(T) == 2) {
+    return _mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+  } else {
+    const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+    return std::is_signed_v<T> ? _mm512_maskz_cvtepi8_epi32(0xffff, bytes) : _mm512_maskz_cvtepu8_epi32(0xffff, bytes);
+  }
+}
+
+FOVEAL_INLINE F32 load_fp16(const std::byte* from) {
+  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }

@@ -2,7 +2,7 @@
 // are tested on machines that lack them. Only test builds have this target.
 #include "targets/target.h"
 
-FOVEAL_BEGIN_TARGET("avx2,fma")
+FOVEAL_BEGIN_TARGET("avx2,fma,f16c")
 namespace foveal::bf16_emulated {
 
 #include "targets/avx2_vector.h"
@@ -23,9 +23,7 @@ FOVEAL_INLINE __m128i narrow_to_bf16(F32 x) {
 
 #define FOVEAL_BYTE_DOT
 
-constexpr int kByteOffset = 128;
-
-FOVEAL_INLINE F32 accumulate_integers(F32 sum, F32 a, F32 b) {
+FOVEAL_INLINE F32 accumulate_bytes(F32 sum, F32 a, F32 b) {
   const __m256i x = (__m256i)a, w = (__m256i)b;
   const __m256i even = _mm256_madd_epi16(_mm256_srai_epi16(_mm256_slli_epi16(x, 8), 8),
                                          _mm256_and_si256(w, _mm256_set1_epi16(0xff)));

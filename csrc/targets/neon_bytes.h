@@ -2,11 +2,9 @@
 #pragma once
 
 #define FOVEAL_BYTE_DOT
+#define FOVEAL_SIGNED_BYTE_DOT
 
-// SDOT takes both sides signed, so the weights lose their offset first.
-constexpr int kByteOffset = 0;
-
-FOVEAL_INLINE F32 accumulate_integers(F32 sum, F32 a, F32 b) {
-  asm("sdot %0.4s, %2.16b, %1.4b[0]" : "+w"(sum) : "w"(a[0]), "w"((uint8x16_t)b ^ 0x80));
+FOVEAL_INLINE F32 accumulate_bytes(F32 sum, F32 a, F32 b) {
+  asm("sdot %0.4s, %2.16b, %1.4b[0]" : "+w"(sum) : "w"(a[0]), "w"(b));
   return sum;
 }

@@ -17,8 +17,6 @@ FOVEAL_INLINE F32 accumulate(F32 sum, F32 a, F32 b) {
   return sum;
 }
 
-#define FOVEAL_BYTE_SHUFFLE
-
 FOVEAL_INLINE F32 shuffle_bytes(F32 table, F32 indices) {
   return (F32)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
 }

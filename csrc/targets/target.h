@@ -4,18 +4,19 @@
 //   fmadd(a, b, c)                a * b + c
 //   accumulate(sum, a, b)         the same, in the register of `sum`, which an intrinsic may not be
 //                                 (here and in every other accumulate, the lanes of `a` are equal)
+//   shuffle_bytes, interleave_bytes   within each 16 bytes
 //   kTileRows, kMaxTilePanels     the tallest register tile, and the widest
 //   kTileVectors                  the sums that a tile may hold
 //   FOVEAL_BROADCAST_FMA          if accumulate_from(sum, a, b) broadcasts `a` from memory
 //   FOVEAL_BF16_DOT               if it has accumulate_pairs and narrow_to_bf16, for bf16 pairs
 //   FOVEAL_ROUNDS_TO_ODD          if accumulate_pairs does, and not to nearest
-//   FOVEAL_BYTE_DOT               if it has accumulate_integers, for signed bytes `a` and bytes `b`
-//                                 that are stored plus 128, and multiplied plus kByteOffset
-//   FOVEAL_WIDENS_BYTES           if that takes 16-bit integers instead, and widen_bytes makes them
+//   FOVEAL_BYTE_DOT               if it has accumulate_bytes, for signed `a` and unsigned `b`, and
+//                                 otherwise what byte_pairs.h defines
+//   FOVEAL_SIGNED_BYTE_DOT        if that takes `b` as signed too
+//   FOVEAL_WIDENING_LOADS         if it has its own load_integers and load_fp16
 //   FOVEAL_NO_NEAR_PREFETCH       if the processor's own prefetching feeds a tile better
 //   FOVEAL_FEW_REGISTERS          if it has its own odd_bf16_frugally and keep_in_registers
-//   FOVEAL_BYTE_SHUFFLE           if it has shuffle_bytes and interleave_bytes, by 16 bytes
-// and includes kernels/all.h.
+// and includes kernels/all.h, or kernels/integer_linear.h if only that differs from another target.
 //
 // The instruction set is switched on by pragma, after the headers below. With a compiler flag, the
 // linker could keep an AVX-512 copy of some standard library function for every target to call.

@@ -12,9 +12,22 @@ from foveal.utils.options import Options, option
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 FORMATS = ("auto", "hf", "mistral")
-LOAD_FORMATS = (*FORMATS, "safetensors", "bitsandbytes")
+LOAD_FORMATS = (*FORMATS, "safetensors", "bitsandbytes", "gguf")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
-QUANTIZATIONS = ("bitsandbytes", "w8a8")
+IN_FLIGHT = ("w8a16", "w8a8", "w4a16", "fp8", "bitsandbytes")
+# The other names only confirm a checkpoint's format, which its files tell anyway.
+QUANTIZATIONS = (*IN_FLIGHT, "awq", "gptq", "auto-round", "compressed-tensors", "modelopt", "mxfp4", "gguf")
+QUANTIZATION_ALIASES = {
+    "awq_marlin": "awq",
+    "auto_awq": "awq",
+    "gptq_marlin": "gptq",
+    "auto_gptq": "gptq",
+    "moe_wna16": "gptq",
+    "inc": "auto-round",
+    "compressed_tensors": "compressed-tensors",
+    "modelopt_fp4": "modelopt",
+    "gpt_oss_mxfp4": "mxfp4",
+}
 MAX_RANKS = 256
 
 # vLLM options that cannot change what Foveal does. Any value is accepted.
@@ -66,7 +79,8 @@ class EngineOptions(Options):
     hf_token: str | bool | None = option(None, str, "for a gated model", also=(True, False))
     hf_overrides: dict[str, Any] | None = option(None, dict, "changes to config.json")
     dtype: Any = option("auto", str, "auto is bfloat16, and float16 needs a GPU", choices=DTYPES)
-    quantization: str | None = option(None, str, "NF4, or 8-bit products", choices=QUANTIZATIONS)
+    quantization: str | None = option(None, str, "quantize while loading", choices=QUANTIZATIONS)
+    quantize_activations: bool | None = option(None, bool, "multiply quantized layers in integers (default: by format)")
     device: str = option("auto", str, "where the model runs", choices=("auto", "cpu", "cuda"))
     enforce_eager: bool = option(False, bool, "on a GPU, capture no CUDA graphs")
     backend: str = option("auto", str, "whose kernels run", choices=("auto", "native", "torch"))
@@ -143,6 +157,8 @@ class EngineOptions(Options):
             name = "with that load_format, quantization"
             checks.one_of(name, self.quantization, (None, "bitsandbytes"))
             self.quantization, self.load_format = "bitsandbytes", "auto"
+        if self.quantize_activations and self.dtype == "float32":
+            raise InputError("quantize_activations cannot go with float32, whose inputs are exact")
         if self.num_threads is not None and self.backend == "torch":
             raise InputError("num_threads is for the native back end; call torch.set_num_threads")
         if self.slim_weights and (self.backend == "torch" or self.dtype == "float32"):
@@ -165,6 +181,7 @@ class EngineOptions(Options):
             "backend='native'": self.backend == "native",
             "num_threads": self.num_threads,
             "quantization='w8a8'": self.quantization == "w8a8",
+            "quantize_activations": self.quantize_activations,
             "slim_weights": self.slim_weights,
             "cpu_offload_gb": self.cpu_offload_gb,
         }
@@ -179,6 +196,8 @@ class EngineOptions(Options):
         """Turns the other spellings that vLLM takes into the declared ones."""
         self.dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = DTYPE_ALIASES.get(self.dtype, self.dtype)
+        if isinstance(name := self.quantization, str):
+            self.quantization = QUANTIZATION_ALIASES.get(name.lower(), name.lower())
         self.max_model_len = "auto" if self.max_model_len == -1 else self.max_model_len
         if (size := self.kv_cache_memory_bytes) is not None:  # Scripts write 4e9.
             self.kv_cache_memory_bytes = int(checks.positive("kv_cache_memory_bytes", size))

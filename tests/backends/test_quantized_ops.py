@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from foveal.backends.bit_packing import BYTES, fields_of
 from foveal.backends.native import NativeOps, _kernels, open_device
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.backends.torch import TorchOps
@@ -112,11 +113,22 @@ def test_a_value_that_is_not_finite_shows_in_its_scale(native, value):
 
 
 def test_mistaken_arguments_raise_instead_of_touching_memory():
-    ops, codes = NativeOps(open_device(1), "bfloat16"), np.zeros((1, 512), np.uint8)
+    ops = NativeOps(open_device(1), "bfloat16")
+    scales = _kernels.Factors(np.zeros(64, np.uint8), _kernels.Number.F32, 64, 1, 1)
+
+    def matrix(inputs, input_block=0):
+        codes = np.zeros(8 * inputs, np.uint8)
+        return _kernels.Quantized(
+            codes, 4, 8, None, 1, False, [scales], [], None, None, inputs, input_block, True
+        )
+
     with pytest.raises(ValueError, match="do not match"):
-        _kernels.Quantized(codes, TABLE, np.zeros(16, np.float32), None, 64, 32, True, False)
-    matrix = _kernels.Quantized(codes, TABLE, np.zeros(16, np.float32), None, 64, 64, True, False)
-    with pytest.raises(ValueError, match="do not fit"):
-        ops.device.pack_quantized(matrix, np.zeros((17, 64), np.uint8), 0, 0, 1)
+        matrix(128)
+    with pytest.raises(ValueError, match="cannot take rounded inputs"):
+        matrix(64, input_block=48)
+    for rows, width, problem in (17, 64, "do not fit"), (16, 32, "out of range"):
+        with pytest.raises(ValueError, match=problem):
+            codes = np.zeros((rows, width), np.uint8)
+            ops.device.pack_codes(matrix(64), codes, fields_of(BYTES, 64), 0, (0, 0, 1))
     with pytest.raises(ValueError, match="input's width"):
         ops.linear(ops.tensor(normal(1, 64)), ops.load_matrix([quantized("small blocks", 3)]))

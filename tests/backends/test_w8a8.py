@@ -8,30 +8,22 @@ from foveal import LLM, InputError, ModelError
 from foveal.backends.native import NativeOps, _kernels, open_device
 from foveal.backends.torch import TorchOps
 from foveal.weights.checkpoint import Checkpoint
-from foveal.weights.quant.w8a8 import W8A8
+from foveal.weights.quant.nearest import W8A8
+from foveal.weights.quant.rounding import with_rounded_inputs
 from support import families
 from support.families.quantized import four_bit, quantize
 from support.helpers import ISAS, all_logprobs, answer, chat, every_logprob, picture, user
 from support.ops import normal, run
 
-ABLE = [isa for isa in ISAS if _kernels.Device(isa, 1).has_int8_gemm]
-pytestmark = pytest.mark.skipif(not ABLE, reason="no instruction set here has 8-bit products")
-
-
-@pytest.fixture(autouse=True)
-def able_isa(monkeypatch):
-    monkeypatch.setenv("FOVEAL_ISA", ABLE[0])
-
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (37, 107), (130, 256), (70, 1699)])
-@pytest.mark.parametrize("isa", ABLE, indirect=True)
 def test_a_product_is_its_definition_with_the_same_bits_for_any_rows(
     isa, tmp_path, outputs, inputs
 ):
     weights, x = normal(outputs, inputs, scale=inputs**-0.5), normal(103, inputs, seed=1)
     x[3], x[4, 0] = 0, 50
     save_file({"w": weights}, path := tmp_path / "model.safetensors")
-    part = W8A8("w", Checkpoint([path]).take("w", weights.shape), None, lambda _: None)
+    part = with_rounded_inputs(W8A8("w", Checkpoint([path]).take("w", weights.shape), None, lambda _: None))
 
     def product(ops, x):
         return run(ops, lambda ops, x: ops.linear(x, ops.load_matrix([part])), x)
@@ -73,9 +65,6 @@ def test_chunks_and_threads_change_no_bit(vision_folder):
     assert first == second
 
 
-def test_it_is_refused_where_it_cannot_run(text_folder, tmp_path, monkeypatch):
+def test_it_is_refused_where_it_cannot_run(text_folder, tmp_path):
     with pytest.raises(ModelError, match="needs 16-bit weights"):
         LLM(quantize(text_folder, tmp_path, [four_bit()])[0], quantization="w8a8")
-    monkeypatch.setenv("FOVEAL_ISA", "portable")
-    with pytest.raises(InputError, match="needs the instruction set avx512_bf16, avx2"):
-        LLM(text_folder, quantization="w8a8")

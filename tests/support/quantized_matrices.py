@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from foveal.backends.quantized import QuantizedMatrix, QuantizedRows, QuantScheme
+from foveal.backends.bit_packing import SIGNED_BYTES
+from foveal.backends.quantized import Factor, QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.weights.quant.bitsandbytes.blocks import FourBit
 from foveal.weights.quant.bitsandbytes.nf4 import TABLE
 from support.ops import normal
@@ -48,15 +49,13 @@ class Nibbles(FourBit):
 class Bytes(QuantizedMatrix):
     def __init__(self, shape, seed=0):
         generator = np.random.default_rng(seed)
-        self.shape, self.scheme = shape, QuantScheme(None, shape[1])
+        self.shape, self.scheme = shape, QuantScheme(8, (Factor("F32", shape[1]),))
         self.codes = generator.integers(-128, 128, shape, np.int8)
         self.scales = exact_scales(generator, shape[0], 1) / 64
         self.weights = self.codes * self.scales
 
     def quantized_pieces(self):
-        yield QuantizedRows(
-            self.codes.view(np.uint8), self.scales, np.zeros(len(self.codes), np.int32)
-        )
+        yield QuantizedRows(self.codes.view(np.uint8), (self.scales,), SIGNED_BYTES)
 
 
 def quantized(format_, outputs, seed=0, **options):

@@ -17,6 +17,7 @@ from foveal.worker.loading import locate_model
 # The options that bear on answers, and so must not change within a job.
 ENGINE_SETTINGS = (
     *("tokenizer", "hf_overrides", "quantization", "seed", "reasoning_parser"),
+    *("quantize_activations",),
     *("max_image_tokens", "mm_processor_kwargs", "media_io_kwargs", "structured_outputs_config"),
 )
 SERVER_SETTINGS = (

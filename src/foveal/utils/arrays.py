@@ -11,6 +11,16 @@ Floats: TypeAlias = NDArray[np.float32]
 Indices: TypeAlias = NDArray[np.int32]
 
 
+def _e4m3() -> Floats:
+    exponent, fraction = np.divmod(np.arange(128), 8)
+    sizes = np.ldexp(fraction + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
+    sizes[-1] = np.nan
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
+E4M3 = _e4m3()  # The value of each byte as FP8, which has no infinity.
+
+
 def to_float32(stored: Array) -> Floats:
     """Copies a checkpoint's values to float32, where uint16 stands for bf16."""
     if stored.dtype == np.uint16:

@@ -11,8 +11,8 @@ from foveal.backends.ops import Part, Precision, loaded_bytes
 from foveal.errors import ModelError
 from foveal.hub.layout import MISTRAL_WEIGHTS
 from foveal.weights import mistral
-from foveal.weights.quant import Reader, Stored
-from foveal.weights.quant.in_flight import EMBEDDING, Quantizer
+from foveal.weights.quant.in_flight import Quantizer
+from foveal.weights.quant.layers import Reader, Stored
 from foveal.weights.safetensors_file import RowReader, StoredTensor, read_header
 
 COMPARED_ROWS = 256
@@ -38,10 +38,8 @@ class Checkpoint:
         self.parameters = sum(math.prod(tensor.shape) for tensor in self._unused.values())
         quantized = self._unused.keys() - self.plain_tensors().keys()
         self.is_quantized = bool(quantized)
-        for name in quantized:
-            if is_mistral or EMBEDDING.fullmatch(name):
-                what = "Mistral's layout" if is_mistral else "an embedding table"
-                raise ModelError(f"tensor {name} is quantized, which {what} cannot be")
+        if quantized and is_mistral:
+            raise ModelError(f"tensor {min(quantized)} is quantized, which Mistral's layout cannot be")
 
     def plain_tensors(self) -> dict[str, StoredTensor]:
         """Returns the tensors that are neither used yet nor quantized."""

@@ -8,8 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from foveal.backends.ops import Part
-from foveal.backends.quantized import MIN_BLOCK, QuantizedMatrix, QuantizedRows, QuantScheme
-from foveal.utils.arrays import Array
+from foveal.backends.quantized import MIN_GROUP, Factor, QuantizedMatrix, QuantizedRows
+from foveal.utils.arrays import Array, Indices
 from foveal.weights.mistral import Plain
 from foveal.weights.safetensors_file import StoredTensor
 
@@ -21,13 +21,13 @@ def cut_rows(whole: Whole, rows: range) -> Part:
     if len(rows) == whole.shape[0]:
         return whole
     if isinstance(whole, QuantizedMatrix):
-        return _QuantizedCut(whole, rows, range(whole.shape[1]))
+        return _QuantizedRows(whole, rows)
     return whole.rows(rows.start, len(rows))  # Reordered heads are only ever cut between heads.
 
 
 def cut_columns(whole: StoredTensor | QuantizedMatrix, columns: range) -> Part:
     if isinstance(whole, QuantizedMatrix):
-        return _QuantizedCut(whole, range(whole.shape[0]), columns)
+        return _QuantizedColumns(whole, columns)
     return _Columns(whole, columns)
 
 
@@ -44,12 +44,10 @@ class _Columns:
         return self.whole.pieces(self.columns)
 
 
-class _QuantizedCut(QuantizedMatrix):
-    """The codes and scales are those of the whole matrix: nothing is quantized again."""
-
-    def __init__(self, whole: QuantizedMatrix, rows: range, columns: range) -> None:
-        self.shape, self.scheme = (len(rows), len(columns)), _cut_scheme(whole.scheme, columns)
-        self._skipped, self._columns = rows.start % whole.period, columns
+class _QuantizedRows(QuantizedMatrix):
+    def __init__(self, whole: QuantizedMatrix, rows: range) -> None:
+        self.like(whole, (len(rows), *whole.shape[1:]))
+        self.period, self._skipped = 1, rows.start % whole.period
         start = rows.start - self._skipped
         end = min(rows.stop + -rows.stop % whole.period, whole.shape[0])
         self._around = whole.rows(start, end - start)
@@ -57,28 +55,64 @@ class _QuantizedCut(QuantizedMatrix):
     def quantized_pieces(self) -> Iterator[QuantizedRows]:
         first = self._skipped + self.first_row  # Counted from the start of the next piece.
         for piece in self._around.quantized_pieces():
-            rows = slice(max(first, 0), max(first + self.shape[0], 0))
+            own = piece.picked(slice(max(first, 0), max(first + self.shape[0], 0)))
             first -= len(piece.codes)
-            if len(piece.codes[rows]):
-                yield self._in_columns(piece.codes[rows], piece.scales[rows], piece.splits[rows])
+            if len(own.codes):
+                yield own
 
-    def _in_columns(self, codes: Array, scales: Array, splits: Array) -> QuantizedRows:
-        (_, block, straddles, *_), columns = self._around.scheme, self._columns
-        # Where each row's cut starts, counted from the start of the row's first block.
-        starts = columns.start + (block - splits) * straddles
-        offsets = np.arange(self.scheme.blocks(len(columns))) * self.scheme.block
-        blocks = np.minimum((starts[:, None] + offsets) // block, scales.shape[1] - 1)
-        return QuantizedRows(
-            codes[:, columns.start : columns.stop],
-            np.take_along_axis(scales, blocks, axis=1),
-            (block - starts % block).astype(np.int32),
+
+class _QuantizedColumns(QuantizedMatrix):
+    """The codes and scales are those of the whole matrix: nothing is quantized again."""
+
+    def __init__(self, whole: QuantizedMatrix, columns: range) -> None:
+        self.like(whole, (whole.shape[0], len(columns)))
+        self._whole, self._kept, scheme = whole, np.array(columns, np.int32), whole.scheme
+        if scheme.straddles:
+            return
+        order, grain = scheme.input_order, columns.start
+        if order is not None or math.gcd(scheme.block, grain) < MIN_GROUP < scheme.block < whole.depth:
+            inputs = np.arange(whole.depth) if order is None else order
+            own = np.flatnonzero((columns.start <= inputs) & (inputs < columns.stop))
+            self._kept, is_padding = in_whole_groups(own, own // scheme.block, MIN_GROUP)
+            order = np.where(is_padding, -1, inputs[self._kept] - columns.start).astype(np.int32)
+            grain = MIN_GROUP
+
+        def cut(factor: Factor) -> Factor:
+            is_whole = factor.span >= whole.depth
+            return factor._replace(span=len(self._kept) if is_whole else math.gcd(factor.span, grain))
+
+        self.scheme = scheme._replace(
+            scales=tuple(map(cut, scheme.scales)),
+            minima=tuple(map(cut, scheme.minima)),
+            order=None if order is None else order.tobytes(),
         )
 
+    def quantized_pieces(self) -> Iterator[QuantizedRows]:
+        whole, kept = self._whole.rows(self.first_row, self.shape[0]), self._kept
+        for rows in whole.quantized_pieces():
+            codes = rows.packing.unpack(rows.codes, whole.depth).take(kept, axis=1)
+            if rows.splits is not None:
+                yield self._straddling(codes, rows.factors[0], rows.splits)
+                continue
+            factors = zip(rows.factors, whole.scheme.factors, self.scheme.factors, strict=True)
+            own = (each.take(kept[:: new.span] // old.span, axis=1) for each, old, new in factors)
+            yield QuantizedRows(codes, tuple(own))
 
-def _cut_scheme(whole: QuantScheme, columns: range) -> QuantScheme:
-    if whole.table is None:  # One scale a row.
-        return whole._replace(block=len(columns))
-    common = math.gcd(whole.block, columns.start, columns.stop)
-    if whole.straddles or common < min(whole.block, MIN_BLOCK):
-        return whole._replace(straddles=True)
-    return whole._replace(block=common)
+    def _straddling(self, codes: Array, scales: Array, splits: Indices) -> QuantizedRows:
+        block, count = self.scheme.block, self.scheme.count(self.scheme.scales[0], self.shape[1])
+        first, skipped = np.divmod(self._kept[0] + block - splits, block)
+        blocks = np.minimum(first[:, None] + np.arange(count), scales.shape[1] - 1)
+        own = np.take_along_axis(scales, blocks, axis=1)
+        return QuantizedRows(codes, (own,), splits=(block - skipped).astype(np.int32))
+
+
+def in_whole_groups(columns: Array, groups: Array, size: int) -> tuple[Indices, Array]:
+    """Pads each group of columns to a multiple of `size` with its last, and marks the padding.
+
+    `groups` has the group of each column, and is sorted.
+    """
+    _, starts, counts = np.unique(groups, return_index=True, return_counts=True)
+    repeats = np.ones(len(columns), np.intp)
+    repeats[starts + counts - 1] += -counts % size
+    padded = columns.repeat(repeats).astype(np.int32)
+    return padded, np.diff(padded, prepend=-1) == 0

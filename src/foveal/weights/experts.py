@@ -14,8 +14,8 @@ from foveal.errors import ModelError
 from foveal.utils.arrays import Array
 from foveal.weights.safetensors_file import StoredTensor
 
-STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_bias|_blocks|_scales)?")
-SUFFIXES = {None: "weight", "_bias": "bias", "_blocks": "blocks", "_scales": "scales"}
+STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_bias|_blocks|_scales|_scale_inv)?")
+SUFFIXES = {None: "weight", "_bias": "bias", "_blocks": "blocks", "_scales": "scales", "_scale_inv": "weight_scale_inv",}
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def unstacked(tensors: Mapping[str, StoredTensor], interleaves: bool) -> dict[st
             result[name] = tensor
             continue
         scope, projection, kind = match.groups()
-        is_transposed = kind is None and _is_transposed(tensors, scope)
+        is_transposed = kind in (None, "_scale_inv") and _is_transposed(tensors, scope)
         count = tensor.shape[1 + is_transposed]
         halves = (range(0, count, 2), range(1, count, 2))
         if not interleaves:

@@ -40,8 +40,7 @@ class StoredTensor:
         """Yields runs of rows, cut to `columns` if given. Each piece overwrites the last one."""
         dtype = self.stored_type
         rows, width = math.prod(self.shape[:1]), math.prod(self.shape[1:])
-        if rows * width * dtype.itemsize != self.size:
-            raise ModelError(f"{self.path} is damaged: the size of {self.name} belies its shape")
+        self._require_items_of(dtype.type)
         columns = columns or range(width)
         count = min(rows, PIECE_BYTES // (width * dtype.itemsize) + 1)
         buffer = np.empty((count, len(columns)), dtype)
@@ -60,7 +59,21 @@ class StoredTensor:
         return replace(self, shape=(count, *self.shape[1:]), offset=offset, size=count * row_bytes)
 
     def flattened(self) -> "StoredTensor":
-        return replace(self, shape=(math.prod(self.shape),))
+        return self.reshaped(math.prod(self.shape))
+
+    def reshaped(self, *shape: int) -> "StoredTensor":
+        return replace(self, shape=shape)
+
+    def read_as(self, dtype: type[np.generic]) -> Array:
+        """Reads the values as they are stored."""
+        self._require_items_of(dtype)
+        return self.read_bytes().view(dtype).reshape(self.shape)
+
+    def read_columns(self, dtype: type[np.generic], columns: range) -> Array:
+        """Maps a matrix for a moment, which is quicker than a read for each of its rows."""
+        self._require_items_of(dtype)
+        matrix = np.memmap(self.path, dtype, "r", self.offset, self.shape)
+        return np.array(matrix[:, columns.start : columns.stop])
 
     def read_bytes(self, start: int = 0, count: int | None = None) -> Array:
         """Reads the tensor's raw bytes, whatever its type."""
@@ -75,6 +88,10 @@ class StoredTensor:
 
     def read(self) -> Floats:
         return np.concatenate([to_float32(piece) for piece in self.pieces()]).reshape(self.shape)
+
+    def _require_items_of(self, dtype: type[np.generic]) -> None:
+        if math.prod(self.shape) * np.dtype(dtype).itemsize != self.size:
+            raise ModelError(f"{self.path} is damaged: the size of {self.name} belies its shape")
 
 
 class RowReader:

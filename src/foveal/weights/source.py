@@ -15,8 +15,9 @@ from foveal.utils.arrays import Array, Floats
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.cuts import Whole, cut_columns, cut_rows
 from foveal.weights.mistral import HalfSplit
-from foveal.weights.quant import Stored
 from foveal.weights.quant.in_flight import Quantizer
+from foveal.weights.quant.layers import Stored
+from foveal.weights.quant.rounding import with_rounded_inputs
 from foveal.weights.safetensors_file import RowReader, StoredTensor
 
 
@@ -67,6 +68,7 @@ class Weights:
     packs_decoder: bool = False  # Whether the decoder's blocks are held as packed bf16.
     is_decoder: bool = False
     prefix: str = ""
+    rounds_inputs: bool | None = False  # Of quantized layers. None leaves it to each one's format.
 
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -265,8 +267,15 @@ class Weights:
     def _load(
         self, parts: Sequence[Part], bias: Floats | None = None, gated: bool = False
     ) -> Matrix:
+        parts = [self._for_product(part) for part in parts]
         self.sharding.held_bytes += sum(loaded_bytes(part, self.ops.precision) for part in parts)
         return self.ops.load_matrix(parts, bias, gated, self.packs_decoder and self.is_decoder)
+
+    def _for_product(self, part: Part) -> Part:
+        if not isinstance(part, QuantizedMatrix):
+            return part
+        rounds = part.expects_rounded_inputs if self.rounds_inputs is None else self.rounds_inputs
+        return with_rounded_inputs(part) if rounds else part
 
 
 def features(heads: range, size: int) -> range:

@@ -20,7 +20,7 @@ from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
 from foveal.weights import mistral
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.dry_run import blank_weights
-from foveal.weights.quant import find_reader, read_method
+from foveal.weights.quant import find_reader, read_method, with_side_file
 from foveal.weights.quant.in_flight import METHODS, Quantizer
 from foveal.weights.source import Sharding, Weights
 from foveal.worker.memory import MemoryBudget
@@ -91,12 +91,27 @@ def read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]
     config.require("transformers_weights", "model.safetensors", "model.safetensors.index.json")
     if path.name == MISTRAL_CONFIG:
         config = mistral.hf_config(config)
-    config = config.overridden(options.hf_overrides or {})
+    config = with_side_file(config, folder).overridden(options.hf_overrides or {})
     family = find_family(config)
     find_reader(config)
-    if options.quantization == "bitsandbytes" and (method := read_method(config)) != "bitsandbytes":
-        raise ModelError(f"{config.origin} is quantized with {method} already: drop quantization")
+    _check_quantization(config, options.quantization, read_method(config))
     return config, family
+
+
+def _check_quantization(config: Settings, asked: str | None, stored: str | None) -> None:
+    if stored is None and asked not in (None, *METHODS):
+        raise ModelError(
+            f"quantization={asked!r} needs a checkpoint in that format, and {config.origin} names "
+            f"none. To quantize while loading, choose from {', '.join(METHODS)}"
+        )
+    # vLLM runs all three with the same kernels, and its users mix their names.
+    are_akin = {asked, stored} <= {"awq", "gptq", "auto-round"}
+    if stored and asked not in (None, stored) and not are_akin:
+        needs = "16-bit weights" if asked in METHODS else "a checkpoint in that format"
+        raise ModelError(
+            f"{config.origin} is quantized with {stored} already, and quantization={asked!r} needs "
+            f"{needs}: drop quantization"
+        )
 
 
 def load_model(
@@ -109,12 +124,14 @@ def load_model(
     sharding: Sharding,
 ) -> Model:
     quantization, quantizer = options.quantization, None
-    if quantization == "w8a8" and checkpoint.is_quantized:
-        raise ModelError("quantization='w8a8' needs 16-bit weights, and these are quantized")
+    if checkpoint.is_quantized:  # Its config may not have said so.
+        _check_quantization(config, quantization, read_method(config) or "bitsandbytes")
+    if options.quantize_activations and not (quantization or checkpoint.is_quantized):
+        raise ModelError("quantize_activations needs quantized weights: add quantization='w8a16'")
     if options.slim_weights and (quantization or checkpoint.is_quantized):
         raise ModelError("slim_weights is for 16-bit weights, and these are quantized")
     # A quantized checkpoint has left its other layers in 16 bits on purpose.
-    if quantization and not checkpoint.is_quantized:
+    if quantization in METHODS and not checkpoint.is_quantized:
         quantizer = _quantizer(checkpoint, ops, quantization)
 
     def size(precision: Precision, quantizer: Quantizer | None) -> int:
@@ -136,8 +153,10 @@ def load_model(
         remedy=remedy,
     )
     spend(even_share)
-    weights = Weights(checkpoint, ops, quantizer, sharding, options.slim_weights)
-    remedy += "" if quantizer or checkpoint.is_quantized else ", or quantization='bitsandbytes'"
+    is_exact = ops.precision == "float32" or options.device == "cuda"
+    rounds = False if is_exact else options.quantize_activations
+    weights = Weights(checkpoint, ops, quantizer, sharding, options.slim_weights, rounds_inputs=rounds)
+    remedy += "" if quantizer or checkpoint.is_quantized else ", or quantization='w4a16'"
     with budget.guard("the weights", remedy), quantizer or nullcontext():
         model = family.build(config, weights)
     checkpoint.require_all_used()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from itertools import groupby
+from typing import TypeAlias, cast
 
 import numpy as np
 import torch
@@ -10,33 +11,40 @@ from torch import Tensor
 
 from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.cuda.kernels.lookup import lookup_ptx
-from foveal.backends.cuda.kernels.quantized import Packed, pack, quantized_product
+from foveal.backends.cuda.kernels.quantized import Packed, can_pack, pack, quantized_product
 from foveal.backends.ops import Part, StoredMatrix
-from foveal.backends.quantized import QuantizedMatrix, QuantScheme
+from foveal.backends.quantized import QuantizedMatrix, QuantizedRows, QuantScheme
+from foveal.backends.torch.quantized import QuantizedWeight
+from foveal.utils.arrays import Array
+
+Held: TypeAlias = Tensor | Packed | QuantizedWeight
 
 
-def load_parts(gpu: Gpu, parts: Sequence[Part], dtype: torch.dtype) -> list[Tensor | Packed]:
+def load_parts(gpu: Gpu, parts: Sequence[Part], dtype: torch.dtype) -> list[Held]:
     """Loads a layer's parts. Adjacent parts of one format are fused, and so take one GEMM."""
-    runs = groupby(parts, lambda part: part.scheme if isinstance(part, QuantizedMatrix) else None)
-    return [
-        _load_quantized(
-            gpu, scheme, [part for part in run if isinstance(part, QuantizedMatrix)], dtype
-        )
-        if scheme
-        else _load_plain(
-            gpu, [part for part in run if not isinstance(part, QuantizedMatrix)], dtype
-        )
-        for scheme, run in runs
-    ]
+    held: list[Held] = []
+    for scheme, run in groupby(parts, lambda p: p.scheme if isinstance(p, QuantizedMatrix) else None):
+        if scheme is None:
+            held.append(_load_plain(gpu, cast(list[StoredMatrix], list(run)), dtype))
+        elif can_pack(scheme):
+            held.append(_load_quantized(gpu, scheme, cast(list[QuantizedMatrix], list(run)), dtype))
+        else:
+            held += (QuantizedWeight(cast(QuantizedMatrix, part), gpu.device) for part in run)
+    return held
 
 
-def product(gpu: Gpu, x: Tensor, parts: Iterable[Tensor | Packed]) -> Tensor:
+def product(gpu: Gpu, x: Tensor, parts: Iterable[Held]) -> Tensor:
     """Multiplies x by each part, and returns the float32 results side by side."""
-    each = [
-        quantized_product(x, part, gpu.programs) if isinstance(part, Packed) else _cublas(x, part)
-        for part in parts
-    ]
+    each = [_product(gpu, x, part) for part in parts]
     return each[0] if len(each) == 1 else torch.cat(each, dim=1)
+
+
+def _product(gpu: Gpu, x: Tensor, part: Held) -> Tensor:
+    if isinstance(part, Packed):
+        return quantized_product(x, part, gpu.programs)
+    if isinstance(part, QuantizedWeight):
+        return _cublas(part.inputs(x), part[:].to(x.dtype))
+    return _cublas(x, part)
 
 
 def _cublas(x: Tensor, weight: Tensor) -> Tensor:
@@ -62,13 +70,15 @@ def _load_plain(gpu: Gpu, parts: Sequence[StoredMatrix], dtype: torch.dtype) -> 
 def _load_quantized(
     gpu: Gpu, scheme: QuantScheme, parts: Sequence[QuantizedMatrix], dtype: torch.dtype
 ) -> Packed:
-    pieces = [
-        (pack(rows.codes, scheme), rows.scales.copy(), rows.splits.copy())
-        for part in parts
-        for rows in part.quantized_pieces()
-    ]
+    def laid_out(rows: QuantizedRows) -> tuple[Array, ...]:
+        codes = pack(rows.packing.unpack(rows.codes, parts[0].depth), scheme)
+        splits = np.zeros(0, np.int32) if rows.splits is None else rows.splits
+        return codes, scheme.multiplied_out(rows.factors)[0], splits
+
+    pieces = [laid_out(rows) for part in parts for rows in part.quantized_pieces()]
     codes, scales, splits = map(np.concatenate, zip(*pieces, strict=True))
-    table, is_wide = scheme.table, dtype == torch.float32
+    table = tuple(scheme.values.tolist()) if scheme.bits == 4 else None
+    is_wide = dtype == torch.float32
     return Packed(
         gpu.upload(codes),
         gpu.upload(scales),
@@ -76,4 +86,6 @@ def _load_quantized(
         gpu.upload(np.array(table, np.float32)) if table and is_wide else None,
         lookup_ptx(table, dtype) if table and not is_wide else None,
         scheme.block,
+        gpu.upload(scheme.values if table else np.roll(scheme.values, 128)),
+        parts[0].depth,
     )

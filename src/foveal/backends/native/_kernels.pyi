@@ -6,6 +6,7 @@ from foveal.utils.arrays import Array, Floats, Indices
 
 PANEL: int
 UNIT_STEPS: int
+RUN_STEPS: int
 BLOCK_TOKENS: int
 
 def kv_block_size(head_dim: int, /) -> int: ...
@@ -21,17 +22,35 @@ class Activation(enum.Enum):
     sigmoid = 5
     clamped_swiglu = 6
 
+class Number(enum.Enum):
+    F32 = 0
+    BF16 = 1
+    F16 = 2
+    F8_E4M3 = 3
+    F8_E8M0 = 4
+    I8 = 5
+    U8 = 6
+    U4 = 7
+
+class Factors:
+    def __init__(self, bytes: Array, type: Number, span: int, count: int, panels: int) -> None: ...
+
 class Quantized:
     def __init__(
         self,
         codes: Array,
+        bits: int,
+        zero: int,
         table: Floats | None,
-        scales: Floats,
+        table_step: float,
+        is_fp8: bool,
+        scales: Sequence[Factors],
+        minima: Sequence[Factors],
         splits: Indices | None,
-        depth: int,
-        block: int,
+        order: Indices | None,
+        inputs: int,
+        input_block: int,
         is_bf16: bool,
-        rounds_inputs: bool,
     ) -> None: ...
 
 class ExpertList:
@@ -74,22 +93,21 @@ class Program:
 
 class Device:
     def __init__(self, isa: str, threads: int, /) -> None: ...
-    def pack(
-        self, panels: Array, rows: Array, first_output: int, first_panel: int, panel_step: int
-    ) -> None: ...
-    def pack_quantized(
+    def pack(self, panels: Array, rows: Array, position: Sequence[int]) -> None: ...
+    def pack_codes(
         self,
         quantized: Quantized,
         rows: Array,
-        first_output: int,
-        first_panel: int,
-        panel_step: int,
+        fields: Sequence[tuple[Indices, int, int]],
+        flip: int,
+        position: Sequence[int],
     ) -> None: ...
+    def pack_factors(self, factors: Factors, rows: Array, position: Sequence[int]) -> None: ...
     def quantize(
         self, values: Floats, block: int, table: Floats, codes: Array, scales: Floats
     ) -> None: ...
     def embed(
-        self, table: Array, first: int, last: int, all: int, ids: Indices, scale: float, out: Floats
+        self, table: Array | Quantized, first: int, last: int, all: int, ids: Indices, scale: float, out: Floats
     ) -> Op: ...
     def linear(
         self,
@@ -201,8 +219,6 @@ class Device:
     def all_gather(
         self, group: SharedMemoryGroup, x: Floats, widths: Sequence[int], out: Floats
     ) -> Op: ...
-    @property
-    def has_int8_gemm(self) -> bool: ...
     @property
     def progress(self) -> int: ...
     @property

@@ -8,9 +8,10 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
+from foveal.backends.bit_packing import fields_of
 from foveal.backends.native import _kernels, memory
 from foveal.backends.ops import Part, StoredMatrix
-from foveal.backends.quantized import QuantizedMatrix, QuantScheme
+from foveal.backends.quantized import Factor, QuantizedMatrix, QuantScheme
 from foveal.errors import InputError
 from foveal.utils.arrays import Array, Floats
 
@@ -123,45 +124,52 @@ class Packer:
         for first_panel, stack in enumerate(stacks):
             output = 0
             for piece in (piece for part in stack for piece in cast(StoredMatrix, part).pieces()):
-                self._device.pack(packed, piece, output, first_panel, len(stacks))
+                self._device.pack(packed, piece, (output, first_panel, len(stacks)))
                 output += len(piece)
         return packed
 
     def _quantized(
         self, stacks: Stacks, panels: int, inputs: int, scheme: QuantScheme
     ) -> _kernels.Quantized:
-        if scheme.rounds_inputs and not self._device.has_int8_gemm:
-            raise InputError(
-                "quantization='w8a8' needs the instruction set avx512_bf16, avx2, neon_bf16 or "
-                "neon_dot. If the processor has AVX2, set FOVEAL_ISA=avx2"
-            )
-        padded = inputs + -inputs % _kernels.UNIT_STEPS
-        codes = self._slabs.take((panels, padded * PANEL // (2 if scheme.table else 1)), np.uint8)
-        scale_type = np.uint16 if scheme.has_bf16_scales else np.float32
-        scales = self._slabs.take((panels, scheme.blocks(inputs), PANEL), scale_type)
-        splits = self._slabs.take((panels, PANEL), np.int32) if scheme.straddles else None
-        table = None if scheme.table is None else np.array(scheme.table, np.float32)
-        is_bf16 = self._dtype is np.uint16
+        depth = scheme.depth(inputs)
+        padded = depth + -depth % _kernels.RUN_STEPS
+        factors = [self._factors(f, scheme.count(f, inputs), panels) for f in scheme.factors]
+        scales, minima = scheme.scales_and_minima(factors)
+        splits = self._slabs.take((panels * PANEL,), np.int32) if scheme.straddles else None
         quantized = _kernels.Quantized(
-            codes, table, scales, splits, inputs, scheme.block, is_bf16, scheme.rounds_inputs
+            self._slabs.take((panels * PANEL * padded * scheme.bits // 8,), np.uint8),
+            scheme.bits,
+            scheme.zero,
+            None if scheme.table is None else np.array(scheme.table, np.float32),
+            scheme.table_step,
+            scheme.is_fp8,
+            scales,
+            minima,
+            splits,
+            scheme.input_order,
+            inputs,
+            scheme.input_block,
+            self._dtype is np.uint16,
         )
         for first_panel, stack in enumerate(stacks):
             output = 0
             for rows in (
                 rows for part in stack for rows in cast(QuantizedMatrix, part).quantized_pieces()
             ):
-                own = rows.codes ^ np.uint8(128) if scheme.rounds_inputs else rows.codes
-                self._device.pack_quantized(quantized, own, output, first_panel, len(stacks))
-                panel, lane = np.divmod(np.arange(output, output + len(rows.codes)), PANEL)
-                panel = first_panel + panel * len(stacks)
-                is_narrow = scheme.has_bf16_scales
-                scales[panel, :, lane] = (
-                    rows.scales.view(np.uint32) >> 16 if is_narrow else rows.scales
-                )
+                position, packing = (output, first_panel, len(stacks)), rows.packing
+                fields = fields_of(packing, depth)
+                self._device.pack_codes(quantized, rows.codes, fields, packing.flip, position)
+                for held, numbers in zip(factors, rows.factors, strict=True):
+                    self._device.pack_factors(held, numbers, position)
                 if splits is not None:
-                    splits[panel, lane] = rows.splits
+                    panel, lane = np.divmod(np.arange(output, output + len(rows.codes)), PANEL)
+                    splits[(first_panel + panel * len(stacks)) * PANEL + lane] = rows.splits
                 output += len(rows.codes)
         return quantized
+
+    def _factors(self, factor: Factor, count: int, panels: int) -> _kernels.Factors:
+        held = self._slabs.take((panels * PANEL * factor.nbytes(count),), np.uint8)
+        return _kernels.Factors(held, _kernels.Number[factor.type], factor.span, count, panels)
 
 
 def _in_panels(bias: Floats) -> Floats:

@@ -92,7 +92,7 @@ class NativeOps:
         self, table: Matrix, ids: Tensor, scale: float = 1.0, rows: Rows | None = None
     ) -> Tensor:
         out = self._rows_like(ids, table.inputs)
-        panels = cast(Array, table.segments[0].weights)
+        panels = cast("Array | _kernels.Quantized", table.segments[0].weights)
         own, of = rows or Rows(range(table.outputs), table.outputs)
         op = self.device.embed(panels, own[0], own[-1], of, ids.array, scale, out.array)
         return self._launch(op, out)

@@ -123,7 +123,7 @@ class TorchOps:
     def embed(
         self, table: Matrix, ids: Tensor, scale: float = 1.0, rows: Rows | None = None
     ) -> Tensor:
-        values: Tensor = table.parts[0]
+        values = table.parts[0]
         if rows is None:
             return values[ids].float() * scale
         own = (ids - rows.own.start).clamp(0, len(values) - 1)
@@ -136,12 +136,8 @@ class TorchOps:
         activation: Activation = "none",
         residual: Tensor | None = None,
     ) -> Tensor:
-        parts = [part if isinstance(part, Tensor) else part.decoded() for part in weight.parts]
-        if any(getattr(part, "rounds_inputs", False) for part in weight.parts):
-            x, values = quantized.rounded_inputs(x), torch.cat(parts)
-        else:
-            x, values = self._matrix_input(x), self._matrix_input(torch.cat(parts))
-        y = functional.linear(x, values, weight.bias)
+        y = torch.cat([self._product(x, part) for part in weight.parts], dim=1)
+        y = _plus(y, weight.bias)
         return _plus(activated(y, activation, weight.gated), residual)
 
     def experts(
@@ -318,6 +314,13 @@ class TorchOps:
         if isinstance(part, QuantizedMatrix):
             return quantized.QuantizedWeight(part)
         return torch.cat([torch.from_numpy(to_float32(p)).to(self._dtype) for p in part.pieces()])
+
+    def _product(self, x: Tensor, part: Tensor | quantized.QuantizedWeight) -> Tensor:
+        if isinstance(part, quantized.QuantizedWeight):
+            x, is_rounded, part = part.inputs(x), part.input_block, part[:]
+            if is_rounded:
+                return x @ part.T
+        return self._matrix_input(x) @ self._matrix_input(part).T
 
     def _matrix_input(self, x: Tensor) -> Tensor:
         """Rounded to the working precision. Sums are float32 all the same."""

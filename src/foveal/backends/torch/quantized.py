@@ -1,45 +1,56 @@
-"""A quantized matrix that stays packed, and is decoded whole for each use."""
+"""A quantized matrix that stays in its codes, and is decoded for each use."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.backends.quantized import INPUT_GROUP, QuantizedMatrix
+from foveal.backends.quantized import QuantizedMatrix, QuantizedRows
 from foveal.utils.arrays import Array
 
 
 class QuantizedWeight:
-    def __init__(self, matrix: QuantizedMatrix) -> None:
-        self._scheme, self._inputs = matrix.scheme, matrix.shape[1]
-        self.rounds_inputs = matrix.scheme.rounds_inputs
-        pieces = [(self._packed(r.codes), r.scales, r.splits) for r in matrix.quantized_pieces()]
-        columns = (torch.from_numpy(np.concatenate(column)) for column in zip(*pieces, strict=True))
-        self._codes, self._scales, self._splits = columns
+    def __init__(self, matrix: QuantizedMatrix, device: torch.device | None = None) -> None:
+        self._scheme, self._depth, self._outputs = matrix.scheme, matrix.depth, matrix.shape[0]
+        columns = zip(*map(self._held, matrix.quantized_pieces()), strict=True)
+        self._columns = [torch.tensor(np.concatenate(column), device=device) for column in columns]
+        self._values = torch.tensor(matrix.scheme.values, device=device)
+        order = matrix.scheme.input_order
+        self._order = None if order is None else torch.tensor(order, device=device)
+        self.input_block = matrix.scheme.input_block
 
-    def decoded(self) -> Tensor:
-        table, block, straddles, *_ = self._scheme
-        if table is None:
-            values = self._codes.view(torch.int8).float()
-        else:
-            codes = torch.stack([self._codes >> 4, self._codes & 15], dim=2).flatten(1)
-            values = torch.tensor(table)[codes[:, : self._inputs].int()]
-        skipped = (block - self._splits[:, None]) * straddles
-        return values * self._scales.gather(1, (torch.arange(self._inputs) + skipped) // block)
+    def __len__(self) -> int:
+        return self._outputs
 
-    def _packed(self, codes: Array) -> Array:
-        if self._scheme.table is None:
-            return codes.copy()
-        even = np.pad(codes, ((0, 0), (0, self._inputs % 2)))
-        return np.asarray(even[:, 0::2] << 4 | even[:, 1::2])
+    def __getitem__(self, rows: Tensor | slice) -> Tensor:
+        """Decodes some rows. Their columns are in the order of `inputs`."""
+        codes, skipped, scales, *minima = (column[rows] for column in self._columns)
+        if self._scheme.bits <= 4:
+            codes = torch.stack([codes >> 4, codes & 15], dim=2).flatten(1)
+        blocks = (torch.arange(self._depth, device=codes.device) + skipped) // self._scheme.block
+        weights = self._values[codes[:, : self._depth].int()] * scales.gather(1, blocks)
+        return weights - minima[0].gather(1, blocks) if minima else weights
+
+    def inputs(self, x: Tensor) -> Tensor:
+        """Reorders and rounds the inputs, as the scheme asks."""
+        if self._order is not None:
+            x = torch.nn.functional.pad(x, (0, 1))[:, self._order]
+        return rounded_inputs(x, self.input_block) if self.input_block else x
+
+    def _held(self, rows: QuantizedRows) -> list[Array]:
+        scheme, codes = self._scheme, rows.packing.unpack(rows.codes, self._depth)
+        if scheme.bits <= 4:
+            even = np.pad(codes, ((0, 0), (0, self._depth % 2)))
+            codes = even[:, 0::2] << 4 | even[:, 1::2]
+        skipped = np.zeros(len(codes), np.int32) if rows.splits is None else scheme.block - rows.splits
+        factors = [each for each in scheme.multiplied_out(rows.factors) if each is not None]
+        return [codes, skipped[:, None], *factors]
 
 
-def rounded_inputs(x: Tensor) -> Tensor:
-    groups = []
-    for group in torch.split(x, INPUT_GROUP, dim=1):
-        peak = group.abs().amax(dim=1, keepdim=True)
-        inverse = torch.where(peak > 0, torch.tensor(127.0) / peak, 0)  # `127 / peak` rounds twice.
-        groups.append(torch.round(group * inverse) * (peak / 127))
-    return torch.cat(groups, dim=1)
+def rounded_inputs(x: Tensor, block: int) -> Tensor:
+    blocks = torch.nn.functional.pad(x, (0, -x.shape[1] % block)).reshape(len(x), -1, block)
+    peak = blocks.abs().amax(dim=2, keepdim=True)
+    inverse = torch.where(peak > 0, torch.tensor(127.0) / peak, 0)  # `127 / peak` rounds twice.
+    return (torch.round(blocks * inverse) * (peak / 127)).flatten(1)[:, : x.shape[1]]
 
 
 def quantize(values: Tensor, table: Tensor, block: int) -> tuple[Tensor, Tensor]:

@@ -1,37 +1,67 @@
 """Quantized formats. Each is a reader, which turns a file's tensors into `QuantizedMatrix`es."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from pathlib import Path
 
-from foveal.backends.quantized import QuantizedMatrix
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.weights.experts import unstacked
-from foveal.weights.quant import mxfp4
+from foveal.weights.quant import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from foveal.weights.quant.bitsandbytes.stored import gather_layers
-from foveal.weights.safetensors_file import StoredTensor
+from foveal.weights.quant.layers import Reader
 
-Stored: TypeAlias = StoredTensor | QuantizedMatrix
-# A reader folds each quantized layer's tensors into one matrix, named `<layer>.weight`.
-Reader: TypeAlias = Callable[[dict[str, StoredTensor]], dict[str, Stored]]
+
+def _auto_round(config: Settings) -> Reader:
+    """auto-round writes the layouts of others."""
+    config.require("data_type", "int")
+    packing = config.get("packing_format", config.get("backend", "auto_round:auto_gptq"))
+    if "awq" in packing:
+        return awq.reader(config)
+    return gptq.reader(config, zeros_are_exact="gptq" not in packing or "gptqmodel" in packing)
+
 
 # By `quant_method`. Each takes the config's `quantization_config`.
 READERS: dict[str, Callable[[Settings], Reader]] = {
+    "auto-round": _auto_round,
+    "awq": awq.reader,
     "bitsandbytes": lambda _: gather_layers,
-    "mxfp4": lambda _: mxfp4.gather_layers,
+    "compressed-tensors": compressed_tensors.reader,
+    "fp8": fp8.reader,
+    "gptq": gptq.reader,
+    "modelopt": modelopt.reader,
+    "mxfp4": mxfp4.reader,
+}
+# Where older tools keep what is now the config's `quantization_config`.
+SIDE_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
 }
 
 
-def read_method(config: Settings) -> str:
-    """The first bitsandbytes configs named no method, and some of its files have no config."""
+def with_side_file(config: Settings, folder: Path) -> Settings:
+    if not config.section("quantization_config").values:
+        for name, method in SIDE_FILES.items():
+            if (side := Settings.read(folder / name, required=False)).values:
+                own = {"quant_method": method, **side.get("quantization", dict(side.values))}
+                return config.overridden({"quantization_config": own})
+    return config
+
+
+def read_method(config: Settings) -> str | None:
+    """The first bitsandbytes configs named no method, and neither do some of modelopt's."""
     quantization = config.section("quantization_config")
-    is_early = not quantization.values or {"load_in_4bit", "load_in_8bit"} & {*quantization.values}
-    return quantization.get("quant_method", "bitsandbytes" if is_early else "an unknown method")
+    if not quantization.values:
+        return None
+    unnamed = "modelopt" if "quant_algo" in quantization.values else "an unknown method"
+    is_early = {"load_in_4bit", "load_in_8bit"} & {*quantization.values}
+    return quantization.get("quant_method", "bitsandbytes" if is_early else unnamed).lower()
 
 
 def find_reader(config: Settings) -> Reader:
-    if (method := read_method(config)) not in READERS:
-        known = " and ".join(READERS)
+    # Some of bitsandbytes' checkpoints do not say that they are.
+    if (method := read_method(config) or "bitsandbytes") not in READERS:
+        known = ", ".join(READERS)
         raise ModelError(f"{config.origin} is quantized with {method}; only {known} are supported")
     read = READERS[method](config.section("quantization_config"))
     interleaves = config.get("model_type", "") == "gpt_oss"

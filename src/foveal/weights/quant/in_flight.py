@@ -9,13 +9,18 @@ from foveal.backends.ops import Ops
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.weights.mistral import Plain
 from foveal.weights.quant.bitsandbytes.nf4 import NF4
-from foveal.weights.quant.w8a8 import W8A8
+from foveal.weights.quant.nearest import W4A16, W8A8, W8A16, Fp8, Nearest
 
 # By the value of the option `quantization`: the matrix, and its name on the progress bar.
-METHODS: dict[str, tuple[type[NF4 | W8A8], str]] = {
-    "bitsandbytes": (NF4, "NF4"),
+METHODS: dict[str, tuple[type[NF4 | Nearest], str]] = {
+    "w8a16": (W8A16, "8 bits"),
     "w8a8": (W8A8, "8 bits"),
+    "w4a16": (W4A16, "4 bits"),
+    "fp8": (Fp8, "FP8"),
+    "bitsandbytes": (NF4, "NF4"),
 }
+# A tower and its connector are small beside the decoder, and read text badly in 4 bits.
+TOWER = re.compile(r".*(vision|visual|vpm|resampler|connector|projector|merger).*")
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens\w*|pos_embed|\w*embeddings?)\.weight")
 ROUTER = re.compile(r".*\.mlp\.(gate|router)\.weight")
 HEAD = re.compile(r"(.*\.)?lm_head\.weight")
@@ -51,7 +56,10 @@ class Quantizer:
         self._bar: Any = None
 
     def __call__(self, name: str, stored: Plain) -> Plain | QuantizedMatrix:
-        return self._kind(name, stored, self._ops, self.count) if name in self.shapes else stored
+        if name not in self.shapes:
+            return stored
+        needs_bytes = self._kind is W4A16 and (TOWER.match(name) or stored.shape[1] % W4A16.GROUP)
+        return (W8A16 if needs_bytes else self._kind)(name, stored, self._ops, self.count)
 
     def count(self, weights: int) -> None:
         if self._bar is None:

@@ -4,7 +4,7 @@ As on the CPU, code times input is summed in float32 over a run of inputs, and t
 scaled. Only where a run has several scales is each weight scaled first.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -23,20 +23,41 @@ OUTPUTS_AT_ONCE = 64
 MIN_STEPS = 2  # A split-K program takes at least this many steps, of two runs each.
 
 
-class Packed(NamedTuple):
+@dataclass(frozen=True)
+class Packed:
     codes: Tensor  # [output, byte], as `pack` lays them out.
     scales: Tensor  # [output, block]
     splits: Tensor | None  # Set if blocks straddle rows: see `QuantizedRows`.
     table: Tensor | None  # The values of 4-bit codes, when computing in float32.
     lookup: str | None  # The same as PTX, for 16-bit types. 8-bit codes have neither.
     block: int
+    values: Tensor  # The value of each code, as it is packed.
+    inputs: int
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        """Decodes rows of an embedding table."""
+        codes = self.codes[rows].int()
+        if len(self.values) == 16:
+            runs = codes.reshape(len(codes), -1, RUN.value)
+            codes = torch.cat([runs & 15, runs >> 4], dim=2).flatten(1)
+        skipped = 0 if self.splits is None else self.block - self.splits[rows, None]
+        blocks = (torch.arange(self.inputs, device=codes.device) + skipped) // self.block
+        scales = self.scales[rows].gather(1, blocks.expand(len(codes), -1))
+        return self.values[codes[:, : self.inputs]] * scales
+
+
+def can_pack(scheme: QuantScheme) -> bool:
+    return scheme.bits in (4, 8) and not (scheme.minima or scheme.order or scheme.is_fp8)
 
 
 def pack(codes: Array, scheme: QuantScheme) -> Array:
     """Lays out codes, given one per byte, for the kernel. Rows are padded to pairs of runs."""
     padded = np.pad(codes, ((0, 0), (0, -codes.shape[1] % (2 * RUN.value))))
-    if scheme.table is None:
-        return padded.view(np.int8)
+    if scheme.bits == 8:
+        return (padded ^ 128).view(np.int8)
     runs = padded.reshape(len(codes), -1, 2, RUN.value)
     return np.asarray(runs[:, :, 0] | runs[:, :, 1] << 4).reshape(len(codes), -1)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from foveal.backends.quantized import MIN_BLOCK, QuantizedMatrix, QuantizedRows, QuantScheme
+from foveal.backends.quantized import MIN_GROUP, Factor, QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.utils.arrays import Array, Floats
 
 
@@ -15,10 +15,9 @@ class FourBit(QuantizedMatrix):
         self.shape, self.blocksize, inputs = shape, blocksize, shape[1]
         # A block that no row straddles may be smaller than the file's, with its scale repeated.
         common = math.gcd(blocksize, inputs)
-        straddles = common < min(blocksize, MIN_BLOCK)
-        self.scheme = QuantScheme(
-            tuple(table.tolist()), blocksize if straddles else common, straddles
-        )
+        straddles = common < min(blocksize, MIN_GROUP)
+        scale = Factor("F32", blocksize if straddles else common)
+        self.scheme = QuantScheme(4, (scale,), table=tuple(table.tolist()), straddles=straddles)
         # After this many rows, a row, a block and a byte start together again.
         self.period = math.lcm(blocksize, inputs, 2) // inputs
 
@@ -28,12 +27,13 @@ class FourBit(QuantizedMatrix):
 
     def quantized_pieces(self) -> Iterator[QuantizedRows]:
         inputs = self.shape[1]
-        offsets = np.arange(self.scheme.blocks(inputs)) * self.scheme.block
+        offsets = np.arange(self.scheme.count(self.scheme.scales[0], inputs)) * self.scheme.block
         for codes, scales in self.flat_pieces():
             starts = np.arange(0, len(codes), inputs)
             own = scales.take((starts[:, None] + offsets) // self.blocksize, mode="clip")
-            splits = self.blocksize - starts % self.blocksize
-            yield QuantizedRows(codes.reshape(-1, inputs), own, splits.astype(np.int32))
+            rows = QuantizedRows(codes.reshape(-1, inputs), (own,))
+            splits = (self.blocksize - starts % self.blocksize).astype(np.int32)
+            yield rows._replace(splits=splits) if self.scheme.straddles else rows
 
 
 def unpack_nibbles(packed: Array) -> Array:

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from foveal.backends.quantized import QuantizedMatrix, QuantizedRows, QuantScheme
+from foveal.backends.bit_packing import SIGNED_BYTES
+from foveal.backends.quantized import Factor, QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.utils.arrays import Array, Floats
 from foveal.weights.quant.bitsandbytes.blocks import FourBit, unpack_nibbles
+from foveal.weights.quant.layers import Layer, checked
 from foveal.weights.safetensors_file import PIECE_BYTES, StoredTensor
 
 STATE = ".quant_state.bitsandbytes__"
@@ -21,27 +23,6 @@ SIDE_TENSORS = re.compile(
 )
 MAX_STATE_BYTES = 1 << 16
 MAX_NUMBER = 1 << 30
-
-
-class Layer:
-    """The tensors of one quantized layer, by the ends of their names."""
-
-    def __init__(self, name: str, tensors: dict[str, StoredTensor]) -> None:
-        self.name, self.tensors = name, tensors
-
-    def take(self, suffix: str, count: int, *dtypes: str) -> StoredTensor:
-        if (tensor := self.tensors.pop(suffix, None)) is None:
-            raise ModelError(
-                f"tensor {self.name}{suffix} is missing, and its quantized layer needs it"
-            )
-        if math.prod(tensor.shape) != count or tensor.dtype not in (
-            dtypes or ["F32", "F16", "BF16"]
-        ):
-            raise ModelError(
-                f"tensor {tensor.name} is {tensor.dtype} of shape {list(tensor.shape)}, but its "
-                f"layer needs {count} values of {' or '.join(dtypes) or 'a floating type'}"
-            )
-        return tensor.flattened()
 
 
 class Stored4Bit(FourBit):
@@ -92,7 +73,7 @@ class Stored4Bit(FourBit):
         table, outer, group, offset = self._nested
         codes = self._absmax.read_bytes()
         scales = _finite(table)[codes] * _finite(outer)[np.arange(len(codes)) // group]
-        return _checked(scales + np.float32(offset), self._absmax.name)
+        return checked(scales + np.float32(offset), self._absmax.name)
 
 
 class StoredInt8(QuantizedMatrix):
@@ -105,7 +86,7 @@ class StoredInt8(QuantizedMatrix):
             raise ModelError(
                 f"tensor {self.name}: {list(self.shape)} is not a linear layer's shape"
             )
-        self.scheme = QuantScheme(None, self.shape[1])
+        self.scheme = QuantScheme(8, (Factor("F32", self.shape[1]),))
         self._codes = layer.take(".weight", math.prod(self.shape), "I8")
         self._largest = layer.take(".SCB", self.shape[0])
         order = layer.tensors.pop(".weight_format", None)
@@ -121,7 +102,7 @@ class StoredInt8(QuantizedMatrix):
         for start in range(self.first_row, end, step):
             own = scales[start : min(start + step, end)]
             codes = self._codes.read_bytes(start * inputs, len(own) * inputs)
-            yield QuantizedRows(codes.reshape(-1, inputs), own, np.full(len(own), inputs, np.int32))
+            yield QuantizedRows(codes.reshape(-1, inputs), (own,), SIGNED_BYTES)
 
 
 def gather_layers(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor | QuantizedMatrix]:
@@ -172,10 +153,4 @@ def _read_state(layer: Layer) -> Settings:
 
 
 def _finite(tensor: StoredTensor) -> Floats:
-    return _checked(tensor.read(), tensor.name)
-
-
-def _checked(values: Floats, name: str) -> Floats:
-    if not np.isfinite(values).all():
-        raise ModelError(f"tensor {name} gives values that are not finite")
-    return values
+    return checked(tensor.read(), tensor.name)

@@ -1,0 +1,288 @@
+// Products of quantized weights with inputs that are rounded to 8 bits.
+//
+// Each block of a row's inputs has a scale. A group is some steps with one such scale and one scale
+// of the weights. Its sum is an exact integer, and groups are added in order, so a row's bits do not
+// depend on its batch. One row unpacks its codes in registers. More share an unpacked strip.
+#pragma once
+
+#include "kernels/integer_dots.h"
+#include "kernels/product.h"
+#include "kernels/scales.h"
+
+constexpr int kIntegerPanels = tile_panels(kTileRows);
+constexpr Index kIntegerStrip = kIntegerPanels > 1 ? kStripDepth / 2 : kStripDepth;
+constexpr Index kRoundedBytes = 192 << 10;  // A task's inputs stay in the second-level cache.
+constexpr Index kAheadBytes = 2048;         // How far ahead a single row prefetches its codes.
+
+struct InputGroup {
+  float scale;
+  union {
+    std::int32_t start;  // Without minima: the sum starts here, which cancels the codes' zero.
+    float sum;           // With minima: minus the sum of the rounded inputs, which they multiply.
+  };
+};
+
+// The rows of one tile: inputs as [16 steps][row][16], and groups as [group][row].
+template <class Dot>
+struct RoundedRows {
+  typename Dot::Input* inputs;
+  InputGroup* groups;
+};
+
+// Rounds `count` inputs into the first of a tile's `height` rows. Zeros pad them to whole blocks.
+template <class Dot>
+void round_inputs(const QuantizedMatrix& w, Index group, const float* from, Index count,
+                  RoundedRows<Dot> to, Index height) {
+  using Rounded [[gnu::vector_size(kLanes * sizeof(typename Dot::Input))]] = typename Dot::Input;
+  const Index block = w.input_block;
+  for (Index first = 0; first < count; first += block) {
+    const auto [peak, poison] = magnitude_of(from, {first, std::min(first + block, count)});
+    const float inverse = peak > 1e-30f ? 127 / peak : 0, scale = peak / 127 + poison;
+    for (Index k = first; k < first + block; to.groups += height) {
+      I32 sums{};
+      for (const Index end = k + group; k < end; to.inputs += height * kMinGroup) {
+        FOVEAL_UNROLL for (Index i = 0; i < kMinGroup; i += kLanes, k += kLanes) {
+          const F32 x = k < count ? load_up_to(from + k, count - k) : F32{};
+          const I32 rounded = (I32)((U32)(x * inverse + kRounder) << 16) >> 16;
+          const auto narrow = __builtin_convertvector(rounded, Rounded);
+          std::memcpy(to.inputs + i, &narrow, sizeof narrow);
+          sums += rounded;
+        }
+      }
+      const F32 quad = sum_quads(to_floats(sums));
+      const F32 pairs = quad + exchange<1>(quad, std::make_index_sequence<kLanes>{});
+      to.groups->scale = scale * w.table_step;
+      if (w.has_minima()) {
+        to.groups->sum = -scale * (pairs[0] + pairs[2]);
+      } else {
+        to.groups->start = Dot::start(w.zero, pairs[0], pairs[2]);
+      }
+    }
+  }
+}
+
+// Adds a group's integer sum to an output.
+template <class Dot>
+FOVEAL_INLINE F32 add_group(F32 output, F32 sum, const InputGroup& inputs, const float* scales,
+                            bool has_minima) {
+  output = fmadd(to_floats(Dot::total(sum)) * load(scales), splat(inputs.scale), output);
+  if (!has_minima) return output;
+  return fmadd(load(scales + StripScales::kMinima), splat(inputs.sum), output);
+}
+
+// Multiplies one row by some steps of one panel.
+template <class Dot, class Codes, bool kMinima>
+void multiply_row(const QuantizedMatrix& w, Index panel, Range steps, RoundedRows<Dot> row,
+                  const StripScales& strip, float* c) {
+  const Codes codes(w);
+  const std::uint8_t* run = w.at(panel, steps.begin);
+  const float* scales = strip.data;
+  const Index group = strip.group;
+  F32 outputs[kPanelVectors], sums[kPanelVectors];
+  const auto begin_group = [&] {
+    FOVEAL_UNROLL for (F32& sum : sums) sum = kMinima ? F32{} : splat_word(&row.groups->start);
+  };
+  FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) outputs[v] = load(c + v * kLanes);
+  begin_group();
+  for (Index done = 0, count = steps.size(); done < count; run += Codes::kRunBytes) {
+    FOVEAL_UNROLL for (Index line = 0; line < Codes::kRunBytes; line += kLineBytes) {
+      __builtin_prefetch(run + kAheadBytes + line);
+    }
+    FOVEAL_UNROLL for (int quad = 0; quad < kRunQuads; ++quad, row.inputs += kQuadSteps) {
+      FOVEAL_UNROLL for (int line = 0; line < Dot::kLines; ++line) {
+        const F32 x = splat_word(row.inputs + line * kQuadSteps / Dot::kLines);
+        FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          sums[v] = Dot::add(sums[v], x, Dot::operand(codes(run + v * sizeof(F32), quad), line));
+        }
+      }
+      if ((quad + 1) * kQuadSteps % kMinGroup) continue;
+      if ((done += kMinGroup) & (group - 1) && done < count) continue;
+      FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+        outputs[v] = add_group<Dot>(outputs[v], sums[v], *row.groups, scales + v * kLanes, kMinima);
+      }
+      if (done >= count) break;
+      scales += kPanel;
+      ++row.groups;
+      begin_group();
+    }
+  }
+  FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) store(c + v * kLanes, outputs[v]);
+}
+
+template <class Dot>
+constexpr Index kUnpackedPanel = kIntegerStrip / kQuadSteps * Dot::kLines * kLineBytes;
+
+// Multiplies 16 steps. The first of them begins the sums if they have no start.
+template <class Dot, bool kBegins, int R, int V>
+FOVEAL_INLINE void multiply_sixteen(const typename Dot::Input*& x, const std::uint8_t*& codes,
+                                    F32 (&sums)[R][V], Fetch& fetch) {
+  constexpr int kWords = kMinGroup / kQuadSteps * Dot::kLines;
+  FOVEAL_UNROLL for (int word = 0; word < kWords; ++word, codes += kLineBytes) {
+    if (word % 2 == 0) __builtin_prefetch(fetch.from += fetch.step, 0, 2);
+    F32 b[V];
+    FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
+      b[v] = load(codes + v / kPanelVectors * kUnpackedPanel<Dot> + v % kPanelVectors * sizeof(F32));
+    }
+    FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
+      const F32 a = splat_word(x + r * kMinGroup + word * kMinGroup / kWords);
+      FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
+        sums[r][v] = kBegins && word == 0 ? Dot::first(a, b[v]) : Dot::add(sums[r][v], a, b[v]);
+      }
+    }
+    keep_in_registers(sums);
+    asm volatile("" ::: "memory");  // Loads that were hoisted would spill the sums.
+  }
+  x += R * kMinGroup;
+}
+
+// Multiplies R rows by P panels of an unpacked strip, and adds to `c`. If the last group goes past
+// the codes, its inputs there are zeros.
+template <class Dot, bool kMinima, int R, int P>
+void integer_tile(RoundedRows<Dot> rows, const std::uint8_t* codes, const StripScales& strip,
+                  Index steps, Rows<float> c, Fetch fetch) {
+  constexpr int V = P * kPanelVectors;
+  const typename Dot::Input* x = rows.inputs;
+  const float* scales = strip.data;
+  const Index group = strip.group;
+  for (const auto* end = x + R * steps; x < end; scales += kPanel, rows.groups += R) {
+    F32 sums[R][V];
+    FOVEAL_UNROLL for (int r = 0; r < R * !kMinima; ++r) {
+      FOVEAL_UNROLL for (F32& sum : sums[r]) sum = splat_word(&rows.groups[r].start);
+    }
+    multiply_sixteen<Dot, kMinima>(x, codes, sums, fetch);
+    for (Index k = kMinGroup; k < group; k += kMinGroup) {
+      multiply_sixteen<Dot, false>(x, codes, sums, fetch);
+    }
+    FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
+      const InputGroup inputs = rows.groups[r];
+      FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
+        float* output = c[r] + v * kLanes;
+        const float* own = scales + StripScales::offset(v);
+        store(output, add_group<Dot>(load(output), sums[r][v], inputs, own, kMinima));
+      }
+    }
+  }
+}
+
+// Indexed by a tile's rows less one, and by whether it has all kIntegerPanels panels, or only one.
+template <class Dot, bool kMinima>
+constexpr auto kIntegerTiles = []<int... R>(std::integer_sequence<int, R...>) {
+  return std::array{std::array{&integer_tile<Dot, kMinima, R + 1, 1>,
+                               &integer_tile<Dot, kMinima, R + 1, kIntegerPanels>}...};
+}(std::make_integer_sequence<int, kTileRows>{});
+
+// One task. It rounds its inputs a chunk of the depth at a time, and takes each through all panels.
+template <class Dot, bool kMinima>
+class IntegerProduct {
+ public:
+  IntegerProduct(const Linear& op, const QuantizedMatrix& w, const Task& task, Index group)
+      : op_(op),
+        w_(w),
+        task_(task),
+        tiling_(task.rows.size(), kTileRows),
+        chunk_(round_up(ceil_div(w.depth, ceil_div(task.rows.size() * w.depth * Dot::kLines,
+                                                   kRoundedBytes)),
+                        kStripDepth)),
+        scales_(w, group, task.scratch),
+        rounded_{task.scratch.take<typename Dot::Input>(task.rows.size() * chunk_),
+                 task.scratch.take<InputGroup>(task.rows.size() * chunk_ / group)},
+        unpacked_(task.scratch.take<std::uint8_t>(kIntegerPanels * kUnpackedPanel<Dot>)),
+        gathered_(task.scratch.take<float>(w.order ? chunk_ : 0)) {}
+
+  void run() {
+    for (Index k = 0; k < w_.depth; k += chunk_) {
+      steps_ = {k, std::min(k + chunk_, w_.depth)};
+      for (Index tile = 0, row = 0; tile < tiling_.count; row += tiling_.height_of(tile++)) {
+        round_tile(row, tiling_.height_of(tile));
+      }
+      task_.rows.size() == 1 ? multiply_directly() : multiply_strips();
+    }
+  }
+
+ private:
+  // The tile that starts at `row`, from step `k` on.
+  RoundedRows<Dot> rounded(Index row, Index height, Index k) const {
+    const Index at = row * chunk_ + (k - steps_.begin) * height;
+    return {rounded_.inputs + at,
+            rounded_.groups + (at >> std::countr_zero(static_cast<std::uint64_t>(scales_.group)))};
+  }
+
+  float* sums(Index row, Index panel) const {
+    return task_.sums[row] + (panel - task_.panels.begin) * kPanel;
+  }
+
+  void round_tile(Index row, Index height) const {
+    const auto [inputs, groups] = rounded(row, height, steps_.begin);
+    for (Index r = 0; r < height; ++r) {
+      const float* from = inputs_of(w_, op_.x[task_.rows.begin + row + r], steps_, gathered_);
+      round_inputs<Dot>(w_, scales_.group, from, steps_.size(),
+                        {inputs + r * kMinGroup, groups + r}, height);
+    }
+  }
+
+  void multiply_directly() const {
+    const auto multiply =
+        for_codes_of(w_, []<class Codes>() { return &multiply_row<Dot, Codes, kMinima>; });
+    for (Index panel = task_.panels.begin; panel < task_.panels.end; ++panel) {
+      for (Index k = steps_.begin; k < steps_.end; k += kStripDepth) {
+        const Range steps{k, std::min(k + kStripDepth, steps_.end)};
+        scales_.decode({panel, panel + 1}, steps);
+        multiply(w_, panel, steps, rounded(0, 1, k), scales_, sums(0, panel));
+      }
+    }
+  }
+
+  void multiply_strips() const {
+    for (Index first = task_.panels.begin; first < task_.panels.end;) {
+      const bool is_full = first + kIntegerPanels <= task_.panels.end;
+      const Range panels{first, first + (is_full ? kIntegerPanels : 1)};
+      for (Index k = steps_.begin; k < steps_.end; k += kIntegerStrip) {
+        multiply_strip(panels, {k, std::min(k + kIntegerStrip, steps_.end)});
+      }
+      first = panels.end;
+    }
+  }
+
+  void multiply_strip(Range panels, Range steps) const {
+    scales_.decode(panels, steps);
+    for (Index p = 0; p < panels.size(); ++p) {
+      unpack_(w_, panels.begin + p, steps, unpacked_ + p * kUnpackedPanel<Dot>);
+    }
+    // Each tile prefetches a part of the next strip, one panel after another.
+    const bool is_last = steps.end == steps_.end;
+    const Index parts = tiling_.tiles_per_panel, bytes = kIntegerStrip * kPanel * w_.bits / 8;
+    const Index step = std::min(kLineBytes, ceil_div(kPanel * w_.bits, Dot::kLines * parts));
+    for (Index tile = 0, row = 0, panel = 0, part = 0; tile < tiling_.count; ++tile) {
+      const auto* next = is_last ? w_.at(panels.end + panel, steps_.begin)
+                                 : w_.at(panels.begin + panel, steps.end);
+      const Fetch fetch{reinterpret_cast<const char*>(next) + part * bytes / parts - step, step};
+      if (++part == parts) part = 0, panel = std::min(panel + 1, panels.size() - 1);
+      const Index height = tiling_.height_of(tile);
+      kIntegerTiles<Dot, kMinima>[height - 1][panels.size() > 1](
+          rounded(row, height, steps.begin), unpacked_, scales_, steps.size(),
+          {sums(row, panels.begin), task_.sums.stride}, fetch);
+      row += height;
+    }
+  }
+
+  const Linear& op_;
+  const QuantizedMatrix& w_;
+  const Task& task_;
+  const Tiling tiling_;
+  const Index chunk_;
+  const StripScales scales_;
+  const RoundedRows<Dot> rounded_;
+  std::uint8_t* const unpacked_;
+  float* const gathered_;
+  const decltype(unpacker_of<Dot>(w_)) unpack_ = unpacker_of<Dot>(w_);
+  Range steps_;  // The current chunk's.
+};
+
+// Adds a task's products to its sums.
+inline void multiply_integers(const Linear& op, const QuantizedMatrix& w, const Task& task) {
+  const Index group = w.group(w.input_block);
+  if (w.zero == 128) return IntegerProduct<WideDot, false>(op, w, task, group).run();
+  const Index narrow = std::min(group, kNarrowReach / (w.has_minima() ? 1 << w.bits : w.zero));
+  if (w.has_minima()) return IntegerProduct<NarrowDot, true>(op, w, task, narrow).run();
+  IntegerProduct<NarrowDot, false>(op, w, task, narrow).run();
+}

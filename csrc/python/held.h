@@ -1,0 +1,85 @@
+// The arguments that outlive one op, each with the arrays that it is made of.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <tuple>
+#include <variant>
+#include <vector>
+
+#include "kernels.h"
+#include "python/quantized.h"
+#include "runtime/shared_memory_group.h"
+
+namespace foveal {
+
+// One projection of every expert of a layer, which keeps their arrays alive.
+struct ExpertList {
+  using Entry = std::tuple<std::variant<Quantized, Packed>, std::optional<Array1<const float>>>;
+
+  ExpertList(std::vector<Entry> entries, Index depth, Index panels)
+      : depth(depth), panels(panels), held(std::move(entries)) {
+    for (const auto& [weight, bias] : held) {
+      const auto add = [&, &bias = bias](const auto& matrix, Index inputs) {
+        require(inputs == depth && matrix.panels == panels &&
+                    (!bias || extent(*bias) == panels * kPanel),
+                "the experts differ in shape");
+        experts.push_back({matrix, bias ? bias->data() : nullptr});
+      };
+      const Quantized* quantized = std::get_if<Quantized>(&weight);
+      quantized ? add(quantized->matrix, quantized->matrix.inputs) : add(matrix_of(std::get<Packed>(weight), depth), depth);
+    }
+  }
+
+  Index depth, panels;
+  std::vector<Expert> experts;
+  std::vector<Entry> held;
+};
+
+// A PackedBf16Matrix that keeps its units alive.
+struct PackedBf16 {
+  std::shared_ptr<PackedBf16Matrix> matrix;
+  Array1<std::uint8_t> held;
+};
+
+// A matrix with its Screen, which keeps their arrays alive.
+struct Screened {
+  Screened(Packed panels, Index depth, Array1<std::uint8_t> codes, Array1<float> scales,
+           Array1<float> bounds)
+      : matrix(matrix_of(panels, depth)),
+        screen{{.codes = codes.data(),
+                .scales = {{{reinterpret_cast<std::byte*>(scales.data()), Number::kF32, depth, 1}}},
+                .panels = matrix.panels,
+                .depth = depth,
+                .inputs = depth,
+                .is_bf16 = true},
+               scales.data(),
+               bounds.data()},
+        held(panels, codes, scales, bounds) {
+    require(matrix.is_bf16 && depth % kGrain == 0 &&
+                extent(codes) == matrix.panels * screen.copy.panel_bytes() &&
+                extent(scales) == matrix.panels * kPanel && extent(bounds) == extent(scales),
+            "the screen does not match the weights");
+  }
+
+  // At any other depth, the copy's weights would be rounded to bf16, which the bounds leave out.
+  static constexpr Index kGrain = 32;
+
+  Matrix matrix;
+  Screen screen;
+  std::tuple<Packed, Array1<std::uint8_t>, Array1<float>, Array1<float>> held;
+};
+
+// A SharedMemoryGroup that keeps its memory alive.
+struct MappedGroup : SharedMemoryGroup {
+  MappedGroup(Array1<std::uint8_t> memory, Index rank, Index ranks)
+      : SharedMemoryGroup(memory.data(), rank, ranks), held(memory) {
+    require(rank >= 0 && rank < ranks && extent(memory) == bytes(ranks) &&
+                reinterpret_cast<std::uintptr_t>(memory.data()) % 4096 == 0,
+            "the memory does not match the ranks");
+  }
+
+  Array1<std::uint8_t> held;
+};
+
+}  // namespace foveal

@@ -1,0 +1,19 @@
+// The integer product for AVX-512 with VNNI but no BF16: Cascade Lake and Ice Lake.
+#include "targets/target.h"
+
+FOVEAL_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+namespace foveal::avx512_vnni {
+
+#include "targets/avx512_vector.h"
+#include "targets/vnni.h"
+
+constexpr int kTileRows = 8;  // As in avx512.cpp, whose kernels cut the tasks.
+
+#include "kernels/integer_linear.h"
+
+}  // namespace foveal::avx512_vnni
+FOVEAL_END_TARGET
+
+namespace foveal {
+extern const QuantizedProduct kAvx512VnniProduct = avx512_vnni::multiply_integers;
+}

@@ -1,0 +1,24 @@
+// The integer product for AVX2 with VNNI: Intel's desktops and laptops from Alder Lake on.
+#include "targets/target.h"
+
+FOVEAL_BEGIN_TARGET("avx2,fma,f16c,avxvnni")
+namespace foveal::avx_vnni {
+
+#include "targets/avx2_vector.h"
+
+#define FOVEAL_BYTE_DOT
+
+// Without the prefix, the assembler would pick the encoding of AVX-512.
+FOVEAL_INLINE F32 accumulate_bytes(F32 sum, F32 a, F32 b) {
+  asm("%{vex%} vpdpbusd %1, %2, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+
+#include "kernels/integer_linear.h"
+
+}  // namespace foveal::avx_vnni
+FOVEAL_END_TARGET
+
+namespace foveal {
+extern const QuantizedProduct kAvxVnniProduct = avx_vnni::multiply_integers;
+}

@@ -1,0 +1,79 @@
+"""Rounds 16-bit weights to the nearest of 8-bit or 4-bit codes, with no calibration data."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from foveal.backends.bit_packing import SIGNED_BYTES
+from foveal.backends.ops import Ops
+from foveal.backends.quantized import Factor, QuantizedMatrix, QuantizedRows, QuantScheme
+from foveal.errors import ModelError
+from foveal.utils.arrays import Floats, to_float32
+from foveal.weights.mistral import Plain
+
+
+class Nearest(QuantizedMatrix):
+    def __init__(self, name: str, stored: Plain, ops: Ops, count: Callable[[int], None]) -> None:
+        self.name, self.shape, self.period = name, stored.shape, stored.period
+        self.scheme, self._stored, self._ops, self._count = self._scheme(), stored, ops, count
+
+    def quantized_pieces(self) -> Iterator[QuantizedRows]:
+        for rows in map(to_float32, self._stored.rows(self.first_row, self.shape[0]).pieces()):
+            peaks = np.maximum(rows.max(axis=1), -rows.min(axis=1))[:, None]
+            if not np.isfinite(peaks).all():
+                raise ModelError(f"tensor {self.name} holds NaN or infinity")
+            self._count(rows.size)
+            yield self._quantized(rows, peaks)
+
+    def _scheme(self) -> QuantScheme:
+        return QuantScheme(8, (Factor("F32", self.shape[1]),))
+
+    @abstractmethod
+    def _quantized(self, rows: Floats, peaks: Floats) -> QuantizedRows:
+        """`peaks` has each row's largest magnitude. `rows` may be overwritten."""
+
+
+class W8A16(Nearest):
+    """Each output has one scale, which takes its largest weight to 127."""
+
+    def _quantized(self, rows: Floats, peaks: Floats) -> QuantizedRows:
+        scales = peaks / np.float32(127)
+        rows /= np.where(scales > 0, scales, 1)
+        codes = np.rint(rows, out=rows).astype(np.int8).view(np.uint8)
+        return QuantizedRows(codes, (scales,), SIGNED_BYTES)
+
+
+class W8A8(W8A16):
+    expects_rounded_inputs = True
+
+
+class Fp8(Nearest):
+    """Each output has one scale, which takes its largest weight to 448."""
+
+    def _scheme(self) -> QuantScheme:
+        return super()._scheme()._replace(is_fp8=True)
+
+    def _quantized(self, rows: Floats, peaks: Floats) -> QuantizedRows:
+        scales = peaks / np.float32(448)
+        sizes = abs(rows) / np.where(scales > 0, scales, 1)
+        bits = sizes.view(np.uint32)
+        normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)  # Ties go to even.
+        codes = np.where(sizes < 2**-6, np.rint(sizes * 512).astype(np.uint32), normal)
+        signs = np.signbit(rows).view(np.uint8) << 7
+        return QuantizedRows(codes.astype(np.uint8) | signs, (scales,))
+
+
+class W4A16(Nearest):
+    """Each group has the scale and the zero point that a short search finds best."""
+
+    GROUP = 32
+
+    def _scheme(self) -> QuantScheme:
+        scales, zeros = Factor("BF16", self.GROUP), Factor("U4", self.GROUP)
+        return QuantScheme(4, (scales,), (zeros,), has_zero_points=True)
+
+    def _quantized(self, rows: Floats, peaks: Floats) -> QuantizedRows:
+        codes, scales, zeros = self._ops.quantize_groups(rows.reshape(-1, self.GROUP))
+        factors = (each.reshape(len(rows), -1) for each in (scales, zeros))
+        return QuantizedRows(codes.reshape(rows.shape), tuple(factors))
