@@ -84,7 +84,8 @@ void pack_numbers(const std::byte* from, Index stride, Index count, std::byte* t
 
 void pack_nibbles(const std::byte* from, Index stride, Index count, std::byte* to) {
   for (Index i = 0; i < count; i += 2) {
-    to[i / 2 * kPanel] = from[i * stride] | (i + 1 < count ? from[(i + 1) * stride] << 4 : std::byte{});
+    to[i / 2 * kPanel] =
+        from[i * stride] | (i + 1 < count ? from[(i + 1) * stride] << 4 : std::byte{});
   }
 }
 

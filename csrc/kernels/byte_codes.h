@@ -24,7 +24,8 @@ struct IntegerCodes {
   FOVEAL_INLINE static U32 part(const std::uint8_t* run, int quad) {
     const U32 line = (U32)load(run + (kBelow + quad * kWidth / 8) * kLineBytes);
     const int shift = quad * kWidth % 8 - kBelow;
-    return (shift < 0 ? line << -shift : line >> shift) & ((1u << kWidth) - 1) * 0x01010101u << kBelow;
+    return (shift < 0 ? line << -shift : line >> shift) & ((1u << kWidth) - 1) * 0x01010101u
+                                                              << kBelow;
   }
 };
 

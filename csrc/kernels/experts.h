@@ -85,7 +85,8 @@ inline void project_up(ThreadPool& pool, const Experts& op, const Routes& routes
   pool.for_each(groups * parts, [&](Index index, Scratch& scratch) {
     const auto [number, pairs] = routes.groups[index / parts];
     const Expert& expert = op.ups[number];
-    const Linear up{{op.x, routes.rows.data()}, expert.bias, op.activation, true, {}, {}, op.inner, op.integer_product};
+    const Linear up{{op.x, routes.rows.data()}, expert.bias, op.activation, true, {}, {}, op.inner,
+                    op.integer_product};
     run_task(up, pairs, share({0, panels}, index % parts, parts, 2), scratch,
              [&](const Task& task) { multiply_expert(up, expert, task); });
   });
@@ -94,7 +95,14 @@ inline void project_up(ThreadPool& pool, const Experts& op, const Routes& routes
 // A task owns some columns of the output, and takes them through all the chosen experts.
 inline void project_down(ThreadPool& pool, const Experts& op, const Routes& routes, Range rows) {
   const Index all = ceil_div(op.out.width, kPanel), parts = count_parts(pool, all, 1);
-  const Linear down{{{op.inner.data, op.inner.stride, op.inner.width}}, {}, {}, {}, {}, {}, {}, op.integer_product};
+  const Linear down{{{op.inner.data, op.inner.stride, op.inner.width}},
+                    {},
+                    {},
+                    {},
+                    {},
+                    {},
+                    {},
+                    op.integer_product};
   pool.for_each(parts, [&](Index part, Scratch& scratch) {
     const Range panels = share({0, all}, part, parts, 2);
     const Index first = panels.begin * kPanel, stride = (panels.size() + 1) * kPanel;

@@ -14,9 +14,13 @@ struct ByteDot : AsBytes {
   using Input = std::int8_t;
 
   FOVEAL_INLINE static F32 first(F32 x, F32 codes) { return add(F32{}, x, codes); }
-  FOVEAL_INLINE static F32 add(F32 sum, F32 x, F32 codes) { return accumulate_bytes(sum, x, codes); }
+  FOVEAL_INLINE static F32 add(F32 sum, F32 x, F32 codes) {
+    return accumulate_bytes(sum, x, codes);
+  }
   FOVEAL_INLINE static I32 total(F32 sum) { return (I32)sum; }
-  static std::int32_t start(int zero, int firsts, int seconds) { return -zero * (firsts + seconds); }
+  static std::int32_t start(int zero, int firsts, int seconds) {
+    return -zero * (firsts + seconds);
+  }
 };
 
 using NarrowDot = ByteDot;
@@ -57,9 +61,13 @@ struct WideDot {
 
   FOVEAL_INLINE static F32 operand(F32 codes, int line) { return widen_bytes(codes, line); }
   FOVEAL_INLINE static F32 first(F32 x, F32 codes) { return multiply_shorts(x, codes); }
-  FOVEAL_INLINE static F32 add(F32 sum, F32 x, F32 codes) { return accumulate_shorts(sum, x, codes); }
+  FOVEAL_INLINE static F32 add(F32 sum, F32 x, F32 codes) {
+    return accumulate_shorts(sum, x, codes);
+  }
   FOVEAL_INLINE static I32 total(F32 sum) { return (I32)sum; }
-  static std::int32_t start(int zero, int firsts, int seconds) { return -zero * (firsts + seconds); }
+  static std::int32_t start(int zero, int firsts, int seconds) {
+    return -zero * (firsts + seconds);
+  }
 };
 
 // A narrow sum's steps times its largest value may be this: 512 / 2 * 127 is under 2^15.

@@ -1,8 +1,8 @@
 // Products of quantized weights with inputs that are rounded to 8 bits.
 //
 // Each block of a row's inputs has a scale. A group is some steps with one such scale and one scale
-// of the weights. Its sum is an exact integer, and groups are added in order, so a row's bits do not
-// depend on its batch. One row unpacks its codes in registers. More share an unpacked strip.
+// of the weights. Its sum is an exact integer, and groups are added in order, so a row's bits do
+// not depend on its batch. One row unpacks its codes in registers. More share an unpacked strip.
 #pragma once
 
 #include "kernels/integer_dots.h"
@@ -121,7 +121,8 @@ FOVEAL_INLINE void multiply_sixteen(const typename Dot::Input*& x, const std::ui
     if (word % 2 == 0) __builtin_prefetch(fetch.from += fetch.step, 0, 2);
     F32 b[V];
     FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
-      b[v] = load(codes + v / kPanelVectors * kUnpackedPanel<Dot> + v % kPanelVectors * sizeof(F32));
+      b[v] =
+          load(codes + v / kPanelVectors * kUnpackedPanel<Dot> + v % kPanelVectors * sizeof(F32));
     }
     FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
       const F32 a = splat_word(x + r * kMinGroup + word * kMinGroup / kWords);
@@ -180,9 +181,9 @@ class IntegerProduct {
         w_(w),
         task_(task),
         tiling_(task.rows.size(), kTileRows),
-        chunk_(round_up(ceil_div(w.depth, ceil_div(task.rows.size() * w.depth * Dot::kLines,
-                                                   kRoundedBytes)),
-                        kStripDepth)),
+        chunk_(round_up(
+            ceil_div(w.depth, ceil_div(task.rows.size() * w.depth * Dot::kLines, kRoundedBytes)),
+            kStripDepth)),
         scales_(w, group, task.scratch),
         rounded_{task.scratch.take<typename Dot::Input>(task.rows.size() * chunk_),
                  task.scratch.take<InputGroup>(task.rows.size() * chunk_ / group)},

@@ -69,8 +69,7 @@ template <class W, class Source>
 void multiply_panels(const Linear& op, const Source& w, const Task& task) {
   const auto [rows, panels, sums, scratch] = task;
   const bool is_few = rows.size() <= kFewRows;
-  const Index block =
-      round_up(ceil_div(w.depth, ceil_div(w.depth, w.most_steps)), kPanel);
+  const Index block = round_up(ceil_div(w.depth, ceil_div(w.depth, w.most_steps)), kPanel);
   const Tiling tiling(rows.size(), kTileRows, widest_strip(rows.size()));
   const Index blocks = ceil_div(w.depth, block), strips = ceil_div(panels.size(), tiling.panels);
   const Index block_inputs = rows.size() * kOperandStride;

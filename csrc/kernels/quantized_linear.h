@@ -161,7 +161,8 @@ class Decoder {
       : w_(w),
         codes_(w),
         // Any other layout of codes is first unpacked to bytes.
-        bytes_(w.bits == 8 || w.pairs_nibbles() ? nullptr : scratch.take<std::uint8_t>(kStripPanel)),
+        bytes_(w.bits == 8 || w.pairs_nibbles() ? nullptr
+                                                : scratch.take<std::uint8_t>(kStripPanel)),
         scales_(w.scales, w.depth, block_),
         minima_(w.minima, w.depth, block_),
         factors_(scratch.take<float>(2 * most_factors_)) {}

@@ -96,10 +96,9 @@ class FactorReader {
   }
 
   using Read = void (*)(const FactorReader&, Index, Range, float*, Index);
-  static constexpr Read kReaders[] = {read_as<Number::kF32>,  read_as<Number::kBf16>,
-                                      read_as<Number::kF16>,  read_as<Number::kE4m3>,
-                                      read_as<Number::kE8m0>, read_as<Number::kI8>,
-                                      read_as<Number::kU8>,   read_as<Number::kU4>};
+  static constexpr Read kReaders[] = {
+      read_as<Number::kF32>,  read_as<Number::kBf16>, read_as<Number::kF16>, read_as<Number::kE4m3>,
+      read_as<Number::kE8m0>, read_as<Number::kI8>,   read_as<Number::kU8>,  read_as<Number::kU4>};
 
   const FactorPair& pair_;
   Index repeats_, coarse_span_, strides_[2];

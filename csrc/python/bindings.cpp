@@ -174,8 +174,7 @@ NB_MODULE(_kernels, module) {
 
   nb::class_<Device> device(module, "Device");
   bind_quantized(module, device);
-  device
-      .def(nb::init<const std::string&, int>())
+  device.def(nb::init<const std::string&, int>())
       .def("pack", pack, exact("panels"), exact("rows"), "position"_a)
       .def("pack_bf16", pack_bf16, exact("panels"), "depth"_a, exact("units"))
       .def_prop_ro("has_packed_bf16",

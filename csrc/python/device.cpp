@@ -29,8 +29,8 @@ Device::Device(const std::string& isa, int threads) {
   pool_ = std::make_shared<ThreadPool>(threads);
 }
 
-Op Device::embed(std::variant<Quantized, Packed> table, Index first, Index last, Index all, Indices ids, float scale,
-                 Out out) const {
+Op Device::embed(std::variant<Quantized, Packed> table, Index first, Index last, Index all,
+                 Indices ids, float scale, Out out) const {
   require(extent(ids) == extent(out), "one row per id is needed");
   std::function<void(Index, float*, Scratch&)> read;
   Index panels;
@@ -55,7 +55,7 @@ Op Device::embed(std::variant<Quantized, Packed> table, Index first, Index last,
                   continue;
                 }
                 scratch.reset();
-read(ids(r) - first, to[r], scratch);
+                read(ids(r) - first, to[r], scratch);
                 for (Index i = 0; scale != 1 && i < to.width; ++i) to[r][i] *= scale;
               }
             });
@@ -123,10 +123,12 @@ Op Device::experts(In x, In logits, Index per_token, bool renormalizes, Vector s
               ups->panels == 2 * ceil_div(downs->depth, kPanel) &&
               downs->depth == extent(inner, 1) && downs->panels == ceil_div(extent(out, 1), kPanel),
           "the output does not match the input and the experts");
-  const Experts args{
-      rows_of(x),  rows_of(logits), per_token,      renormalizes,   scales.data(),
-      activation,  ups->experts,    downs->experts, rows_of(inner), rows_like(residual, out),
-      rows_of(out), kernels().integer_product};
+  const Experts args{rows_of(x),     rows_of(logits),
+                     per_token,      renormalizes,
+                     scales.data(),  activation,
+                     ups->experts,   downs->experts,
+                     rows_of(inner), rows_like(residual, out),
+                     rows_of(out),   kernels().integer_product};
   return {[device = *this, args,
            held = std::tuple(x, logits, scales, ups, downs, inner, residual, out)](Range rows) {
             device.kernels().experts(device.pool(), args, rows);

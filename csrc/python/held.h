@@ -27,7 +27,8 @@ struct ExpertList {
         experts.push_back({matrix, bias ? bias->data() : nullptr});
       };
       const Quantized* quantized = std::get_if<Quantized>(&weight);
-      quantized ? add(quantized->matrix, quantized->matrix.inputs) : add(matrix_of(std::get<Packed>(weight), depth), depth);
+      quantized ? add(quantized->matrix, quantized->matrix.inputs)
+                : add(matrix_of(std::get<Packed>(weight), depth), depth);
     }
   }
 

@@ -29,10 +29,12 @@ FOVEAL_INLINE void interleave_bytes(F32 lows, F32 highs, F32& first, F32& second
 template <class T>
 FOVEAL_INLINE auto load_integers(const std::byte* from) {
   if constexpr (sizeof(T) == 2) {
-    return _mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+    return _mm512_maskz_cvtepu16_epi32(0xffff,
+                                       _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
   } else {
     const __m128i bytes = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-    return std::is_signed_v<T> ? _mm512_maskz_cvtepi8_epi32(0xffff, bytes) : _mm512_maskz_cvtepu8_epi32(0xffff, bytes);
+    return std::is_signed_v<T> ? _mm512_maskz_cvtepi8_epi32(0xffff, bytes)
+                               : _mm512_maskz_cvtepu8_epi32(0xffff, bytes);
   }
 }
 

@@ -37,6 +37,7 @@ FOVEAL_INLINE F32 add_halves(F32 shorts) {
 // Widens the first or the second two of the four bytes in each lane to 16 bits.
 FOVEAL_INLINE F32 widen_bytes(F32 quads, int half) {
   Words picks;
-  FOVEAL_UNROLL for (int i = 0; i < kLanes; ++i) picks[i] = (i % 4 * 4 + half * 2) * 0x00010001 + 0x80018000;
+  FOVEAL_UNROLL for (int i = 0; i < kLanes; ++i) picks[i] =
+      (i % 4 * 4 + half * 2) * 0x00010001 + 0x80018000;
   return shuffle_bytes(quads, (F32)picks);
 }

@@ -22,8 +22,10 @@ FOVEAL_INLINE F32 shuffle_bytes(F32 table, F32 indices) {
 
 FOVEAL_INLINE void interleave_bytes(F32 lows, F32 highs, F32& first, F32& second) {
   const Bytes a = (Bytes)lows, b = (Bytes)highs;
-  first = (F32)__builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-  second = (F32)__builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+  first =
+      (F32)__builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+  second = (F32)__builtin_shufflevector(a, b, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30,
+                                        15, 31);
 }
 
 #define FOVEAL_BYTE_DOT

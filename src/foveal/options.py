@@ -16,7 +16,16 @@ LOAD_FORMATS = (*FORMATS, "safetensors", "bitsandbytes", "gguf")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 IN_FLIGHT = ("w8a16", "w8a8", "w4a16", "fp8", "bitsandbytes")
 # The other names only confirm a checkpoint's format, which its files tell anyway.
-QUANTIZATIONS = (*IN_FLIGHT, "awq", "gptq", "auto-round", "compressed-tensors", "modelopt", "mxfp4", "gguf")
+QUANTIZATIONS = (
+    *IN_FLIGHT,
+    "awq",
+    "gptq",
+    "auto-round",
+    "compressed-tensors",
+    "modelopt",
+    "mxfp4",
+    "gguf",
+)
 QUANTIZATION_ALIASES = {
     "awq_marlin": "awq",
     "auto_awq": "awq",
@@ -80,7 +89,9 @@ class EngineOptions(Options):
     hf_overrides: dict[str, Any] | None = option(None, dict, "changes to config.json")
     dtype: Any = option("auto", str, "auto is bfloat16, and float16 needs a GPU", choices=DTYPES)
     quantization: str | None = option(None, str, "quantize while loading", choices=QUANTIZATIONS)
-    quantize_activations: bool | None = option(None, bool, "multiply quantized layers in integers (default: by format)")
+    quantize_activations: bool | None = option(
+        None, bool, "multiply quantized layers in integers (default: by format)"
+    )
     device: str = option("auto", str, "where the model runs", choices=("auto", "cpu", "cuda"))
     enforce_eager: bool = option(False, bool, "on a GPU, capture no CUDA graphs")
     backend: str = option("auto", str, "whose kernels run", choices=("auto", "native", "torch"))

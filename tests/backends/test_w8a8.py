@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from foveal import LLM, InputError, ModelError
-from foveal.backends.native import NativeOps, _kernels, open_device
+from foveal import LLM, ModelError
+from foveal.backends.native import NativeOps, open_device
 from foveal.backends.torch import TorchOps
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.quant.nearest import W8A8
 from foveal.weights.quant.rounding import with_rounded_inputs
 from support import families
 from support.families.quantized import four_bit, quantize
-from support.helpers import ISAS, all_logprobs, answer, chat, every_logprob, picture, user
+from support.helpers import all_logprobs, answer, chat, every_logprob, picture, user
 from support.ops import normal, run
 
 
@@ -23,7 +23,9 @@ def test_a_product_is_its_definition_with_the_same_bits_for_any_rows(
     weights, x = normal(outputs, inputs, scale=inputs**-0.5), normal(103, inputs, seed=1)
     x[3], x[4, 0] = 0, 50
     save_file({"w": weights}, path := tmp_path / "model.safetensors")
-    part = with_rounded_inputs(W8A8("w", Checkpoint([path]).take("w", weights.shape), None, lambda _: None))
+    part = with_rounded_inputs(
+        W8A8("w", Checkpoint.of_safetensors([path]).take("w", weights.shape), None, lambda _: None)
+    )
 
     def product(ops, x):
         return run(ops, lambda ops, x: ops.linear(x, ops.load_matrix([part])), x)

@@ -54,7 +54,7 @@ def test_a_cut_has_the_values_of_the_whole(tmp_path, monkeypatch, kind, inputs):
     tensors = formats[kind](weight)[0] if kind in formats else {".weight": weight}
     save_file({f"a{end}": t for end, t in tensors.items()}, path := tmp_path / "model.safetensors")
     ops = NativeOps(open_device(1), "float32")
-    whole = Checkpoint([path], gather_layers).take("a.weight", (150, inputs))
+    whole = Checkpoint.of_safetensors([path], gather_layers).take("a.weight", (150, inputs))
     if kind == "in flight":
         whole = Quantizer(ops, {"a.weight": whole.shape})("a.weight", whole)
 

@@ -4,10 +4,13 @@ import numpy as np
 import pytest
 
 from foveal.backends.bit_packing import SIGNED_BYTES
+from foveal.backends.native import NativeOps, open_device
 from foveal.backends.quantized import Factor, QuantizedMatrix, QuantizedRows, QuantScheme
+from foveal.backends.torch import TorchOps
 from foveal.weights.quant.bitsandbytes.blocks import FourBit
 from foveal.weights.quant.bitsandbytes.nf4 import TABLE
-from support.ops import normal
+from foveal.weights.quant.rounding import with_rounded_inputs
+from support.ops import normal, run
 
 # Each is a block size, or None for int8, with the inputs that make it one kind of case.
 FORMATS = {
@@ -65,3 +68,21 @@ def quantized(format_, outputs, seed=0, **options):
         if block
         else Bytes((outputs, inputs), seed)
     )
+
+
+def assert_integer_products(matrix, weights):
+    """They equal PyTorch's on the same rounded inputs, and have the same bits for any rows."""
+    x, native = normal(37, weights.shape[1], seed=1), NativeOps(open_device(2), "bfloat16")
+    x[3] = 0
+
+    def product(ops, x):
+        parts = [with_rounded_inputs(matrix)]
+        return run(ops, lambda ops, x: ops.linear(x, ops.load_matrix(parts)), x)
+
+    whole, exact = product(native, x), x @ weights.T
+    if with_rounded_inputs(matrix).scheme.input_block:
+        np.testing.assert_allclose(whole, product(TorchOps("bfloat16"), x), 0, 2e-5 * exact.std())
+    # A block of 128 normal values is rounded to 0.7% of its spread, and FP8 weights are as well.
+    assert (whole - exact).std() < 0.012 * exact.std()
+    for rows in (1, 2, 3, 4, 5, 7, 16):
+        np.testing.assert_array_equal(product(native, x[:rows]), whole[:rows])

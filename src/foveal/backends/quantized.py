@@ -91,12 +91,12 @@ class QuantScheme(NamedTuple):
         """Counts the codes of one row."""
         return inputs if self.order is None else len(self.order) // 4
 
-    def count(self, factor: Factor, inputs: int) -> int:
+    def numbers(self, factor: Factor, inputs: int) -> int:
         """Counts a factor's numbers in one row."""
         return -(-self.depth(inputs) // factor.span) + self.straddles
 
     def nbytes(self, outputs: int, inputs: int) -> int:
-        numbers = sum(factor.nbytes(self.count(factor, inputs)) for factor in self.factors)
+        numbers = sum(factor.nbytes(self.numbers(factor, inputs)) for factor in self.factors)
         return outputs * (self.depth(inputs) * self.bits // 8 + numbers)
 
     def scales_and_minima(self, each: Sequence[T]) -> tuple[list[T], list[T]]:

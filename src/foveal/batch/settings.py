@@ -12,6 +12,7 @@ from foveal.engine.generation_config import read_sampling_defaults
 from foveal.hub.layout import NAMED_TEMPLATES, Layout
 from foveal.options import EngineOptions
 from foveal.protocols.options import ProtocolOptions
+from foveal.weights.gguf.model import is_gguf, open_gguf
 from foveal.worker.loading import locate_model
 
 # The options that bear on answers, and so must not change within a job.
@@ -58,6 +59,8 @@ def _unusual(given: object, usual: object, names: tuple[str, ...]) -> dict[str, 
 
 def _token_files_digest(folder: Path, options: EngineOptions) -> str:
     """Covers more tokenizer files. Jobs have stored `_model_digest`, so that one cannot grow."""
+    if is_gguf(folder):
+        return ""
     older = Layout(tokenizer=options.tokenizer_mode).older_tokenizer_files(folder)
     files = [*map(folder.joinpath, older), *sorted(folder.glob(NAMED_TEMPLATES))]
     return digest([file_digest(file, MODEL_SAMPLES) for file in files])
@@ -65,6 +68,8 @@ def _token_files_digest(folder: Path, options: EngineOptions) -> str:
 
 def _model_digest(folder: Path, options: EngineOptions) -> str:
     """Hashes the files, since a folder can move, and a name can come to mean other weights."""
+    if is_gguf(folder):
+        return digest([file_digest(file, MODEL_SAMPLES) for file in open_gguf(folder).files])
     layout = Layout(options.config_format, options.tokenizer_mode, options.load_format)
     files = {layout.config_file(folder), layout.tokenizer_file(folder)}
     files.update(layout.weight_files(folder), *map(folder.glob, MODEL_FILES))

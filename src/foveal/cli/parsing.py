@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-MODEL_HELP = "a folder, or a name on the Hugging Face hub"
+MODEL_HELP = "a folder, a GGUF file, or a name on the Hugging Face hub"
 QUOTE_THE_QUESTION = "put the question in quotes, and --image before each image"
 
 

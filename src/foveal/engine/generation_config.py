@@ -10,6 +10,7 @@ from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 from foveal.utils import checks
+from foveal.weights.gguf.model import END_TOKENS, is_gguf, read_settings
 
 FILE = "generation_config.json"
 FIELDS = (
@@ -26,8 +27,9 @@ FIELDS = (
 
 def read_eos_ids(folder: Path, config: Settings, tokenizer: Tokenizer, family: Family) -> set[int]:
     """Checkpoints scatter their end tokens over several files, and any of them ends an answer."""
-    ids = {tokenizer.eos_token_id, *map(tokenizer.added_token_id, family.stop_tokens)}
-    for settings in (config, config.section("text_config"), Settings.read(folder / FILE, False)):
+    named = (*family.stop_tokens, *END_TOKENS * is_gguf(folder))
+    ids = {tokenizer.eos_token_id, *map(tokenizer.added_token_id, named)}
+    for settings in (config, config.section("text_config"), read_settings(folder, FILE, False)):
         value = settings.values.get("eos_token_id")
         ids.update(value if isinstance(value, list) else [value])
     return {id_ for id_ in ids if isinstance(id_, int)}
@@ -45,7 +47,7 @@ def read_sampling_defaults(folder: Path, options: EngineOptions) -> dict[str, An
     if options.generation_config == "vllm":
         values = {}
     elif options.generation_config == "auto":
-        values = dict(Settings.read(folder / FILE, required=False).values)
+        values = dict(read_settings(folder, FILE, required=False).values)
     else:
         values = dict(Settings.read(Path(options.generation_config) / FILE).values)
     values |= checks.mapping(

@@ -13,6 +13,7 @@ from foveal.constraints.grammars import Grammars
 from foveal.engine.generation_config import max_tokens_cap, read_eos_ids, read_sampling_defaults
 from foveal.engine.view_dispatcher import ViewDispatcher
 from foveal.errors import InputError
+from foveal.hub import download as hub
 from foveal.hub.settings import Settings
 from foveal.models import registered
 from foveal.options import EngineOptions
@@ -24,6 +25,7 @@ from foveal.requests.builder import RequestBuilder
 from foveal.requests.rules import Rules
 from foveal.scheduler.encoder_cache import SMALL_SHARE
 from foveal.scheduler.scheduler import Capacity
+from foveal.weights.gguf.model import is_gguf, open_gguf
 from foveal.worker.chunk import RunnerConfig
 from foveal.worker.devices import choose_device, requested_threads
 from foveal.worker.loading import locate_model, read_small_files, warn_of_adapter
@@ -58,6 +60,7 @@ def start(options: EngineOptions) -> list[Parts]:
     for name in ("mm_processor_kwargs", "media_io_kwargs", "max_image_tokens"):
         if processor is None and getattr(options, name):
             raise InputError(f"{name} was given, but this model takes no images")
+    why_no_images = open_gguf(folder).why_no_images if is_gguf(folder) else ""
     orders = _loading_orders(options, folder, config)
 
     with launched(Worker, options, requested_threads(options)) as executors:
@@ -91,7 +94,7 @@ def start(options: EngineOptions) -> list[Parts]:
         )
         grammars = Grammars(tokenizer, size, eos_ids, options, family.splits_reasoning)
         rules = Rules(tokenizer, eos_ids, size, length, options.max_logprobs, grammars, speculation)
-        prompts = PromptProcessor(tokenizer, media, size, length)
+        prompts = PromptProcessor(tokenizer, media, size, length, why_no_images)
     cap = max_tokens_cap(options, sampling_defaults)
     builder = RequestBuilder(prompts, rules, sampling_defaults, cap, options.seed)
     caches, windows = options.enable_prefix_caching, fitting.windows
@@ -121,8 +124,8 @@ def _loading_orders(options: EngineOptions, folder: Path, config: Settings) -> t
         )
     if options.distributed_executor_backend == "mp":
         return options, folder, families
-    is_folder = Path(options.model).expanduser().is_dir()
-    return replace(options, model=str(folder.resolve())) if is_folder else options, None, families
+    is_local = hub.is_local(options.model)
+    return replace(options, model=str(folder.absolute())) if is_local else options, None, families
 
 
 def _on_every_rank(

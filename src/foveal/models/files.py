@@ -11,6 +11,7 @@ from PIL import Image
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.media.views import Normalization
+from foveal.weights.gguf.model import read_settings
 
 CLIP_NORMALIZATION = Normalization(
     1 / 255, (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -34,20 +35,20 @@ class ModelFiles:
 
     @cached_property
     def processor(self) -> Settings:
-        return Settings.read(self.folder / "processor_config.json", required=False)
+        return read_settings(self.folder, "processor_config.json", required=False)
 
     @cached_property
     def preprocessor(self) -> Settings:
         """The image processor's settings. transformers 5 saves them in the processor's file."""
         nested = self.processor.section("image_processor")
-        return nested if nested.values else Settings.read(self.folder / "preprocessor_config.json")
+        return nested if nested.values else read_settings(self.folder, "preprocessor_config.json")
 
     @cached_property
     def video_preprocessor(self) -> Settings:
         """The video processor's settings. They are empty if the checkpoint has none."""
         nested = self.processor.section("video_processor")
-        path = self.folder / "video_preprocessor_config.json"
-        return nested if nested.values else Settings.read(path, required=False)
+        name = "video_preprocessor_config.json"
+        return nested if nested.values else read_settings(self.folder, name, required=False)
 
     def token(self, *keys: str, default: str) -> str:
         """The token whose id the config gives under one of these keys."""

@@ -39,8 +39,10 @@ class ChatRenderer:
         placeholders: Mapping[str, Placeholder],
         variables: Mapping[str, Any],
         max_images: int,
+        why_no_images: str = "",
     ) -> None:
         self._tokenizer = tokenizer
+        self._why_no_images = why_no_images
         self._placeholders = placeholders
         self._variables = variables
         self._max_images = max_images
@@ -157,12 +159,12 @@ class ChatRenderer:
             return [{"type": "text", "text": checks.string(f"a {key} part's {key}", part.get(key))}]
         if modality == "pages":
             return self._pages(part, sources)
-        require_modality(modality, self._placeholders)
+        require_modality(modality, self._placeholders, self._why_no_images)
         sources[modality].append(chat_source(kind, part))
         return [{"type": modality}]
 
     def _pages(self, part: Mapping[str, Any], sources: Sources) -> list[dict[str, str]]:
-        require_modality("image", self._placeholders)
+        require_modality("image", self._placeholders, self._why_no_images)
         sources["image"] += (pages := file_sources(part))
         # The limit is checked after each file, since every further one could add as many pages.
         if (count := len(sources["image"])) > self._max_images:

@@ -41,8 +41,14 @@ class Tokenization(NamedTuple):
 
 class PromptProcessor:
     def __init__(
-        self, tokenizer: Tokenizer, media: PromptMedia | None, vocab_size: int, max_length: int
+        self,
+        tokenizer: Tokenizer,
+        media: PromptMedia | None,
+        vocab_size: int,
+        max_length: int,
+        why_no_images: str = "",
     ) -> None:
+        self._why_no_images = why_no_images
         self.tokenizer = tokenizer
         self.media = media
         self._placeholders = media.processor.placeholders if media else {}
@@ -108,7 +114,9 @@ class PromptProcessor:
     def _chat(self) -> ChatRenderer:
         variables = self.media.processor.template_variables if self.media else {}
         max_images = self.media.max_images if self.media else 0
-        return ChatRenderer(self.tokenizer, self._placeholders, variables, max_images)
+        return ChatRenderer(
+            self.tokenizer, self._placeholders, variables, max_images, self._why_no_images
+        )
 
     def _tokenize(
         self,
@@ -119,7 +127,7 @@ class PromptProcessor:
         salt: str,
     ) -> tuple[list[int], list[PlaceholderRange]]:
         for modality in sources:
-            require_modality(modality, self._placeholders)
+            require_modality(modality, self._placeholders, self._why_no_images)
         if isinstance(body, str) and self._must_fit and tokenization.keep_last is None:
             require_may_fit(body, self.tokenizer.encode, self._max_length)
         items: list[LoadedItem] = []

@@ -15,7 +15,7 @@ def _e4m3() -> Floats:
     exponent, fraction = np.divmod(np.arange(128), 8)
     sizes = np.ldexp(fraction + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
     sizes[-1] = np.nan
-    return np.concatenate([sizes, -sizes]).astype(np.float32)
+    return np.asarray(np.concatenate([sizes, -sizes]), np.float32)
 
 
 E4M3 = _e4m3()  # The value of each byte as FP8, which has no infinity.

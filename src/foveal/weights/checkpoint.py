@@ -1,4 +1,4 @@
-"""A folder's tensors, and the account of which have been used."""
+"""A checkpoint's tensors, and the account of which have been used."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,6 +11,7 @@ from foveal.backends.ops import Part, Precision, loaded_bytes
 from foveal.errors import ModelError
 from foveal.hub.layout import MISTRAL_WEIGHTS
 from foveal.weights import mistral
+from foveal.weights.gguf.blocks import Blocks
 from foveal.weights.quant.in_flight import Quantizer
 from foveal.weights.quant.layers import Reader, Stored
 from foveal.weights.safetensors_file import RowReader, StoredTensor, read_header
@@ -21,25 +22,34 @@ COMPARED_ROWS = 256
 class Checkpoint:
     """Tensors go by Hugging Face's names, whatever the files call them."""
 
-    def __init__(self, files: Sequence[Path], read: Reader = dict) -> None:
-        self._folder = folder = files[0].parent
-        is_mistral = files[0].name.startswith(MISTRAL_WEIGHTS)
+    def __init__(
+        self, source: Path, tensors: dict[str, Stored], rotates_neighbours: bool = False
+    ) -> None:
+        self._folder, self._unused = source, tensors
         # Whether queries and keys are stored for a rotation of channels (2j, 2j + 1).
-        self.rotates_neighbours = is_mistral
+        self.rotates_neighbours = rotates_neighbours
+        self.parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
+        quantized = tensors.keys() - self.plain_tensors().keys()
+        self.is_quantized = bool(quantized)
+        if quantized and rotates_neighbours:
+            raise ModelError(
+                f"tensor {min(quantized)} is quantized, which Mistral's layout cannot be"
+            )
+
+    @classmethod
+    def of_safetensors(cls, files: Sequence[Path], read: Reader = dict) -> "Checkpoint":
+        folder, is_mistral = files[0].parent, files[0].name.startswith(MISTRAL_WEIGHTS)
         tensors: dict[str, StoredTensor] = {}
         for path in files:
             if not path.is_file():
-                raise ModelError(f"{folder} has no {path.name}; only safetensors weights load")
+                raise ModelError(
+                    f"{folder} has no {path.name}; only safetensors and GGUF weights load"
+                )
             for tensor in read_header(path):
                 name = mistral.hf_name(tensor.name) if is_mistral else tensor.name
                 if tensors.setdefault(name, tensor) is not tensor:
                     raise ModelError(f"tensor {tensor.name} is in two files of {folder}")
-        self._unused: dict[str, Stored] = read(tensors)
-        self.parameters = sum(math.prod(tensor.shape) for tensor in self._unused.values())
-        quantized = self._unused.keys() - self.plain_tensors().keys()
-        self.is_quantized = bool(quantized)
-        if quantized and is_mistral:
-            raise ModelError(f"tensor {min(quantized)} is quantized, which Mistral's layout cannot be")
+        return cls(folder, read(tensors), rotates_neighbours=is_mistral)
 
     def plain_tensors(self) -> dict[str, StoredTensor]:
         """Returns the tensors that are neither used yet nor quantized."""
@@ -71,7 +81,11 @@ class Checkpoint:
             )
         return tensor
 
-    def row_reader(self, table: StoredTensor) -> RowReader:
+    def row_reader(self, table: Stored) -> RowReader:
+        if isinstance(table, Blocks):
+            return RowReader(table.stored, table.decoded)
+        if not isinstance(table, StoredTensor):
+            raise ModelError(f"tensor {table.name} stays on disk, so it cannot be in this format")
         return RowReader(table)
 
     def tie(self, name: str, twin: str) -> bool:

@@ -70,7 +70,10 @@ class _QuantizedColumns(QuantizedMatrix):
         if scheme.straddles:
             return
         order, grain = scheme.input_order, columns.start
-        if order is not None or math.gcd(scheme.block, grain) < MIN_GROUP < scheme.block < whole.depth:
+        if (
+            order is not None
+            or math.gcd(scheme.block, grain) < MIN_GROUP < scheme.block < whole.depth
+        ):
             inputs = np.arange(whole.depth) if order is None else order
             own = np.flatnonzero((columns.start <= inputs) & (inputs < columns.stop))
             self._kept, is_padding = in_whole_groups(own, own // scheme.block, MIN_GROUP)
@@ -79,7 +82,9 @@ class _QuantizedColumns(QuantizedMatrix):
 
         def cut(factor: Factor) -> Factor:
             is_whole = factor.span >= whole.depth
-            return factor._replace(span=len(self._kept) if is_whole else math.gcd(factor.span, grain))
+            return factor._replace(
+                span=len(self._kept) if is_whole else math.gcd(factor.span, grain)
+            )
 
         self.scheme = scheme._replace(
             scales=tuple(map(cut, scheme.scales)),
@@ -99,7 +104,7 @@ class _QuantizedColumns(QuantizedMatrix):
             yield QuantizedRows(codes, tuple(own))
 
     def _straddling(self, codes: Array, scales: Array, splits: Indices) -> QuantizedRows:
-        block, count = self.scheme.block, self.scheme.count(self.scheme.scales[0], self.shape[1])
+        block, count = self.scheme.block, self.scheme.numbers(self.scheme.scales[0], self.shape[1])
         first, skipped = np.divmod(self._kept[0] + block - splits, block)
         blocks = np.minimum(first[:, None] + np.arange(count), scales.shape[1] - 1)
         own = np.take_along_axis(scales, blocks, axis=1)

@@ -26,7 +26,7 @@ class BlankCheckpoint(Checkpoint):
     def take(self, name: str, shape: tuple[int, ...]) -> Any:
         return BlankTensor(name, "F32", shape, Path(), 0, 0)
 
-    def row_reader(self, table: StoredTensor) -> RowReader:
+    def row_reader(self, table: object) -> RowReader:
         return cast(RowReader, None)
 
 

@@ -15,7 +15,13 @@ from foveal.utils.arrays import Array
 from foveal.weights.safetensors_file import StoredTensor
 
 STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_bias|_blocks|_scales|_scale_inv)?")
-SUFFIXES = {None: "weight", "_bias": "bias", "_blocks": "blocks", "_scales": "scales", "_scale_inv": "weight_scale_inv",}
+SUFFIXES = {
+    None: "weight",
+    "_bias": "bias",
+    "_blocks": "blocks",
+    "_scales": "scales",
+    "_scale_inv": "weight_scale_inv",
+}
 
 
 @dataclass(frozen=True)

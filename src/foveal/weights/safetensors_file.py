@@ -4,7 +4,7 @@ import json
 import math
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
@@ -97,20 +97,24 @@ class StoredTensor:
 class RowReader:
     """A table that stays in its file, of which a few rows are read at a time."""
 
-    def __init__(self, table: StoredTensor) -> None:
-        self._table, self._type = table, table.stored_type
-        if math.prod(table.shape) * self._type.itemsize != table.size:
+    def __init__(
+        self, table: StoredTensor, decode: Callable[[Array], Floats] | None = None
+    ) -> None:
+        """`decode` takes the bytes of some rows, if they are not plain numbers."""
+        if not decode and math.prod(table.shape) * table.stored_type.itemsize != table.size:
             raise ModelError(f"{table.path} is damaged: the size of {table.name} belies its shape")
+        self._table = table
+        self._decode = decode or (lambda data: to_float32(data.view(table.stored_type)))
         self._file = os.open(table.path, os.O_RDONLY)  # It outlives a deleted or replaced file.
         weakref.finalize(self, os.close, self._file)
 
     def __call__(self, rows: Indices) -> Floats:
         table, (unique, places) = self._table, np.unique(rows, return_inverse=True)
-        values = np.empty((len(unique), table.shape[1]), self._type)
-        for row, into in zip(unique.tolist(), values, strict=True):
-            if os.preadv(self._file, [into], table.offset + row * into.nbytes) != into.nbytes:
+        data = np.empty((len(unique), table.size // table.shape[0]), np.uint8)
+        for row, into in zip(unique.tolist(), data, strict=True):
+            if os.preadv(self._file, [into.data], table.offset + row * into.nbytes) != into.nbytes:
                 raise ModelError(f"{table.path} is cut off inside {table.name}")
-        return to_float32(values)[places]
+        return self._decode(data)[places]
 
 
 def read_header(path: Path) -> list[StoredTensor]:

@@ -16,7 +16,7 @@ from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.cuts import Whole, cut_columns, cut_rows
 from foveal.weights.mistral import HalfSplit
 from foveal.weights.quant.in_flight import Quantizer
-from foveal.weights.quant.layers import Stored
+from foveal.weights.quant.layers import Stored, values_of
 from foveal.weights.quant.rounding import with_rounded_inputs
 from foveal.weights.safetensors_file import RowReader, StoredTensor
 
@@ -84,7 +84,7 @@ class Weights:
 
     def array(self, name: str, *shape: int) -> Floats:
         """The values of a small tensor."""
-        return self._take(name, *shape).read()
+        return values_of(self.checkpoint.take(self.prefix + name, shape))
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.ops.tensor(self.array(name, size))
@@ -97,7 +97,8 @@ class Weights:
 
     def on_demand(self, name: str, rows: int, width: int) -> RowReader:
         """A table that is too large to hold for the few rows that a step reads."""
-        return self.checkpoint.row_reader(self._take(f"{name}.weight", rows, width))
+        table = self.checkpoint.take(f"{self.prefix}{name}.weight", (rows, width))
+        return self.checkpoint.row_reader(table)
 
     def vocabulary(self, name: str, tokens: int, width: int) -> Matrix:
         """An embedding table or an output head."""
@@ -209,9 +210,10 @@ class Weights:
 
     def unstacked(self, weight: str, bias: str, count: int, size: int) -> list[Matrix]:
         """Square layers on different inputs, which one weight and one bias tensor stack."""
-        stored, biases = self._take(weight, count * size, size), self.array(bias, count * size)
+        stored = self.checkpoint.take(self.prefix + weight, (count * size, size))
+        biases = self.array(bias, count * size)
         return [
-            self._load([stored.rows(start, size)], biases[start : start + size])
+            self._load([cut_rows(stored, range(start, start + size))], biases[start : start + size])
             for start in range(0, count * size, size)
         ]
 
@@ -236,12 +238,6 @@ class Weights:
         """Returns this rank's number among those that split a layer, and their count."""
         own = self.sharding
         return (own.rank, own.size) if self.is_decoder or own.splits_towers else (0, 1)
-
-    def _take(self, name: str, *shape: int) -> StoredTensor:
-        tensor = self.checkpoint.take(self.prefix + name, shape)
-        if not isinstance(tensor, StoredTensor):
-            raise ModelError(f"tensor {tensor.name} is quantized, which only a linear layer can be")
-        return tensor
 
     def _weight(self, layer: str, shape: tuple[int, ...], rotated_head_dim: int = 0) -> Whole:
         name = f"{self.prefix}{layer}.weight"

@@ -20,6 +20,7 @@ from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
 from foveal.weights import mistral
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.dry_run import blank_weights
+from foveal.weights.gguf.model import is_gguf, open_gguf, read_settings
 from foveal.weights.quant import find_reader, read_method, with_side_file
 from foveal.weights.quant.in_flight import METHODS, Quantizer
 from foveal.weights.source import Sharding, Weights
@@ -32,7 +33,8 @@ MERGE_THE_ADAPTER = "To use it, merge it into its base model with peft's merge_a
 
 
 def _layout(options: EngineOptions) -> Layout:
-    return Layout(options.config_format, options.tokenizer_mode, options.load_format)
+    weights = "gguf" if options.quantization == "gguf" else options.load_format
+    return Layout(options.config_format, options.tokenizer_mode, weights)
 
 
 def _locate(name: str, options: EngineOptions, **keywords: Any) -> Path:
@@ -79,11 +81,26 @@ def open_tokenizer(model_folder: Path, options: EngineOptions) -> Tokenizer:
 
 
 def open_checkpoint(folder: Path, options: EngineOptions) -> Checkpoint:
+    if is_gguf(folder):
+        return Checkpoint(folder, open_gguf(folder).tensors())
     reader = find_reader(read_config(folder, options)[0])
-    return Checkpoint(_layout(options).weight_files(folder), reader)
+    return Checkpoint.of_safetensors(_layout(options).weight_files(folder), reader)
 
 
 def read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]:
+    is_file = is_gguf(folder)
+    config = read_settings(folder, "config.json") if is_file else _folder_config(folder, options)
+    config = config.overridden(options.hf_overrides or {})
+    family = find_family(config)
+    find_reader(config)
+    stored = read_method(config)
+    if is_file and (options.quantization == "gguf" or open_gguf(folder).is_quantized):
+        stored = "gguf"
+    _check_quantization(config, options.quantization, stored)
+    return config, family
+
+
+def _folder_config(folder: Path, options: EngineOptions) -> Settings:
     path = _layout(options).config_file(folder)
     if not path.is_file() and (folder / ADAPTER_CONFIG).is_file():
         raise ModelError(f"{folder} holds an adapter, and no model. {MERGE_THE_ADAPTER}")
@@ -91,11 +108,7 @@ def read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]
     config.require("transformers_weights", "model.safetensors", "model.safetensors.index.json")
     if path.name == MISTRAL_CONFIG:
         config = mistral.hf_config(config)
-    config = with_side_file(config, folder).overridden(options.hf_overrides or {})
-    family = find_family(config)
-    find_reader(config)
-    _check_quantization(config, options.quantization, read_method(config))
-    return config, family
+    return with_side_file(config, folder)
 
 
 def _check_quantization(config: Settings, asked: str | None, stored: str | None) -> None:
@@ -124,7 +137,7 @@ def load_model(
     sharding: Sharding,
 ) -> Model:
     quantization, quantizer = options.quantization, None
-    if checkpoint.is_quantized:  # Its config may not have said so.
+    if checkpoint.is_quantized and quantization != "gguf":  # Its config may not have said so.
         _check_quantization(config, quantization, read_method(config) or "bitsandbytes")
     if options.quantize_activations and not (quantization or checkpoint.is_quantized):
         raise ModelError("quantize_activations needs quantized weights: add quantization='w8a16'")
@@ -155,7 +168,9 @@ def load_model(
     spend(even_share)
     is_exact = ops.precision == "float32" or options.device == "cuda"
     rounds = False if is_exact else options.quantize_activations
-    weights = Weights(checkpoint, ops, quantizer, sharding, options.slim_weights, rounds_inputs=rounds)
+    weights = Weights(
+        checkpoint, ops, quantizer, sharding, options.slim_weights, rounds_inputs=rounds
+    )
     remedy += "" if quantizer or checkpoint.is_quantized else ", or quantization='w4a16'"
     with budget.guard("the weights", remedy), quantizer or nullcontext():
         model = family.build(config, weights)

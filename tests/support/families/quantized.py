@@ -75,7 +75,7 @@ def by_expert(tensors, model_type):
     return views
 
 
-def quantize(source, root, formats, applies=is_linear):
+def quantize(source, root, formats, applies=is_linear, config=None):
     """The layers take the formats in turn, by name. Returns the quantized folder and its twin."""
     decoded, model_type = {}, json.loads((source / "config.json").read_text()).get("model_type")
 
@@ -88,8 +88,9 @@ def quantize(source, root, formats, applies=is_linear):
         names = sorted(name for name, tensor in tensors.items() if applies(name, tensor))
         for number, name in enumerate(names):
             number -= bool(re.search(r"experts\.\d+\.up", name))  # It takes its gate's format.
-            parts, values = formats[number % len(formats)](tensors[name])
-            decoded[name] = values.reshape(tensors[name].shape).clone()
+            weight = tensors.pop(name)
+            parts, values = formats[number % len(formats)](weight)
+            decoded[name] = values.reshape(weight.shape).contiguous().clone()
             tensors.update(
                 {name.removesuffix(".weight") + end: part for end, part in parts.items()}
             )
@@ -102,6 +103,8 @@ def quantize(source, root, formats, applies=is_linear):
             else:
                 views[name].copy_(values)
 
-    described = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
+    described = {
+        "quantization_config": config or {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    }
     quantized = copy_with(source, root / "quantized", pack, config=described)
     return quantized, copy_with(source, root / "decoded", decode)

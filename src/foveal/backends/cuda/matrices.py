@@ -23,7 +23,9 @@ Held: TypeAlias = Tensor | Packed | QuantizedWeight
 def load_parts(gpu: Gpu, parts: Sequence[Part], dtype: torch.dtype) -> list[Held]:
     """Loads a layer's parts. Adjacent parts of one format are fused, and so take one GEMM."""
     held: list[Held] = []
-    for scheme, run in groupby(parts, lambda p: p.scheme if isinstance(p, QuantizedMatrix) else None):
+    for scheme, run in groupby(
+        parts, lambda p: p.scheme if isinstance(p, QuantizedMatrix) else None
+    ):
         if scheme is None:
             held.append(_load_plain(gpu, cast(list[StoredMatrix], list(run)), dtype))
         elif can_pack(scheme):

@@ -107,7 +107,14 @@ class Device:
         self, values: Floats, block: int, table: Floats, codes: Array, scales: Floats
     ) -> None: ...
     def embed(
-        self, table: Array | Quantized, first: int, last: int, all: int, ids: Indices, scale: float, out: Floats
+        self,
+        table: Array | Quantized,
+        first: int,
+        last: int,
+        all: int,
+        ids: Indices,
+        scale: float,
+        out: Floats,
     ) -> Op: ...
     def linear(
         self,

@@ -133,7 +133,7 @@ class Packer:
     ) -> _kernels.Quantized:
         depth = scheme.depth(inputs)
         padded = depth + -depth % _kernels.RUN_STEPS
-        factors = [self._factors(f, scheme.count(f, inputs), panels) for f in scheme.factors]
+        factors = [self._factors(f, scheme.numbers(f, inputs), panels) for f in scheme.factors]
         scales, minima = scheme.scales_and_minima(factors)
         splits = self._slabs.take((panels * PANEL,), np.int32) if scheme.straddles else None
         quantized = _kernels.Quantized(

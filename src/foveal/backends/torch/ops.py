@@ -125,7 +125,8 @@ class TorchOps:
     ) -> Tensor:
         values = table.parts[0]
         if rows is None:
-            return values[ids].float() * scale
+            picked: Tensor = values[ids]
+            return picked.float() * scale
         own = (ids - rows.own.start).clamp(0, len(values) - 1)
         return torch.where((own + rows.own.start == ids)[:, None], values[own].float() * scale, 0)
 

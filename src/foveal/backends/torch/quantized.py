@@ -41,7 +41,9 @@ class QuantizedWeight:
         if scheme.bits <= 4:
             even = np.pad(codes, ((0, 0), (0, self._depth % 2)))
             codes = even[:, 0::2] << 4 | even[:, 1::2]
-        skipped = np.zeros(len(codes), np.int32) if rows.splits is None else scheme.block - rows.splits
+        skipped = (
+            np.zeros(len(codes), np.int32) if rows.splits is None else scheme.block - rows.splits
+        )
         factors = [each for each in scheme.multiplied_out(rows.factors) if each is not None]
         return [codes, skipped[:, None], *factors]
 

@@ -25,7 +25,8 @@ class PixtralProcessor(Processor):
     def __init__(self, files: ModelFiles, vision: Settings, merge: int = 1) -> None:
         """`merge` is the side of the squares of patches that become one token."""
         self._merge = merge
-        self._slot = files.token("image_token_index", "image_token_id", default="[IMG]")
+        slot = files.processor.get("image_token", "[IMG]")
+        self._slot = files.token("image_token_index", "image_token_id", default=slot)
         self._break, self._end = (
             files.token(f"{name}_id", default=files.processor.get(name, usual))
             for name, usual in ROW_TOKENS.items()

@@ -38,10 +38,10 @@ class Source:
 Sources: TypeAlias = dict[str, list[Source]]  # By modality, in the prompt's order.
 
 
-def require_modality(modality: str, taken: Collection[str]) -> None:
+def require_modality(modality: str, taken: Collection[str], why: str = "") -> None:
     if modality not in taken:
         only = f", only {' and '.join(f'{name}s' for name in taken)}" if taken else ""
-        raise InputError(f"this model takes no {modality}s{only}")
+        raise InputError(f"this model takes no {modality}s{only}" + (why and f": {why}"))
 
 
 def prompt_sources(multi_modal_data: object, multi_modal_uuids: object) -> Sources:

@@ -1,17 +1,15 @@
-"""A tokenizer in Hugging Face's layout."""
+"""A tokenizer that Hugging Face's library runs."""
 
 import re
+from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 
 import tokenizers
 from tokenizers import normalizers
 
-from foveal.hub.settings import Settings
 from foveal.prompts.guard import MARK
-from foveal.prompts.template_files import read_templates
 from foveal.prompts.tokenizer.base import Tokenizer
-from foveal.prompts.tokenizer.hf_files import TOKEN_FLAGS, build_tokenizer, is_byte_level
+from foveal.prompts.tokenizer.hf_files import TOKEN_FLAGS, is_byte_level
 
 LONG_TEXT = 1 << 14
 # Every thread has a cache of its own, which the library's default lets grow to 12 MB.
@@ -22,12 +20,14 @@ BYTE_OF_LETTER = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=
 
 
 class HFTokenizer(Tokenizer):
-    def __init__(self, path: Path, chat_template: str | None) -> None:
-        config, model_config = (
-            Settings.read(path.with_name(name), required=False)
-            for name in ("tokenizer_config.json", "config.json")
-        )
-        self._backend, named_tokens = build_tokenizer(path, config, model_config)
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        named_tokens: Mapping[str, str],
+        chat_template: str | None,
+        templates: Mapping[str, str],
+    ) -> None:
+        self._backend = backend
         if resize := getattr(self._backend.model, "_resize_cache", None):
             resize(CACHED_WORDS)
         self._is_byte_level = is_byte_level(self._backend)
@@ -36,7 +36,6 @@ class HFTokenizer(Tokenizer):
             # Usually the tokenizer itself can delete the marks. Copying it would hold the GIL.
             self._unmarking_backend = _unmarking(self._backend)
         special = {id_: token.content for id_, token in self._added.items() if token.special}
-        templates = read_templates(path.parent, config, model_config)
         super().__init__(named_tokens, special, chat_template, templates)
 
     def __len__(self) -> int:

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from foveal.errors import ModelError
 from foveal.hub.layout import OLDER_TOKEN_LISTS, VOCABULARY
 from foveal.hub.settings import Settings
+from foveal.prompts.tokenizer import patterns
 
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 STANDARD_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -39,19 +40,6 @@ USUAL_CLASSES = {
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
 }
 
-_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-TEKKEN_PATTERN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}*{_LOWER}+)|[^\r\n\p{{L}}\p{{N}}]?(?:{_UPPER}+{_LOWER}*)"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
-)
-# Qwen3.5 keeps combining marks with their letters.
-QWEN_PATTERNS = {
-    kind: rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}"
-    rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*{_SPACES}"
-    for kind, letters in {"Qwen2Tokenizer": r"\p{L}", "Qwen3_5Tokenizer": r"\p{L}\p{M}"}.items()
-}
-
 
 def build_tokenizer(
     path: Path, config: Settings, model_config: Settings
@@ -66,13 +54,13 @@ def build_tokenizer(
     backend.no_padding()
     if stored.token_to_id("<SPECIAL_999>") is not None:
         # Some files that were converted from Tekken carry another tokenizer's pattern.
-        backend.pre_tokenizer = _split_by(TEKKEN_PATTERN, add_prefix_space=False)
+        backend.pre_tokenizer = split_by(patterns.TEKKEN, add_prefix_space=False)
     try:
         named = _add_tokens(backend, stored, path.parent, config, kind)
     except (TypeError, KeyError, ValueError) as error:
         raise ModelError(f"{path.parent} lists a token that cannot be read: {error}") from error
     if path.name == VOCABULARY:  # tokenizer.json has its own post-processor for BOS and EOS.
-        backend.post_processor = _framing(backend, named, config)
+        backend.post_processor = framing(backend, named, config)
     backend.encode_special_tokens = config.get("split_special_tokens", False)
     return backend, named
 
@@ -110,6 +98,13 @@ def _with_steps_of(
     if stored.post_processor is not None:
         backend.post_processor = stored.post_processor
     adds_space = config.get("add_prefix_space", kind == "LlamaTokenizer")
+    set_steps(backend, kind, adds_space, config.get("legacy", False))
+    return backend
+
+
+def set_steps(
+    backend: tokenizers.Tokenizer, kind: str, adds_space: bool, is_legacy: bool = False
+) -> None:
     from_pieces = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     match kind:
         case "GPT2Tokenizer":
@@ -118,21 +113,21 @@ def _with_steps_of(
             backend.decoder = decoders.ByteLevel()
         case "Qwen2Tokenizer" | "Qwen3_5Tokenizer":
             backend.normalizer = normalizers.NFC()
-            backend.pre_tokenizer = _split_by(QWEN_PATTERNS[kind], adds_space)
+            pattern = patterns.QWEN2 if kind == "Qwen2Tokenizer" else patterns.QWEN3_5
+            backend.pre_tokenizer = split_by(pattern, adds_space)
             backend.decoder = decoders.ByteLevel()
         case "LlamaTokenizer":
             # Older files put a space marker after every special token.
-            scheme = "always" if config.get("legacy", False) else "first"
+            scheme = "always" if is_legacy else "first"
             scheme = scheme if adds_space else "never"
             backend.pre_tokenizer = pre_tokenizers.Metaspace("▁", scheme, split=False)
             backend.decoder = decoders.Sequence(from_pieces + [decoders.Strip(" ", 1)] * adds_space)
         case "GemmaTokenizer":
             backend.normalizer = normalizers.Replace(" ", "▁")
             backend.decoder = decoders.Sequence(from_pieces)
-    return backend
 
 
-def _split_by(pattern: str, add_prefix_space: bool) -> pre_tokenizers.Sequence:
+def split_by(pattern: str, add_prefix_space: bool) -> pre_tokenizers.Sequence:
     split = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=False)
     return pre_tokenizers.Sequence([split, to_bytes])
@@ -201,7 +196,7 @@ def _special(entry: str | Mapping[str, Any]) -> AddedToken:
     return _token({**({"content": entry} if isinstance(entry, str) else entry), "special": True})
 
 
-def _framing(
+def framing(
     backend: tokenizers.Tokenizer, named: Mapping[str, str], config: Settings
 ) -> processors.TemplateProcessing:
     before, after = (

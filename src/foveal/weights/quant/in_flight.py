@@ -9,7 +9,7 @@ from foveal.backends.ops import Ops
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.weights.mistral import Plain
 from foveal.weights.quant.bitsandbytes.nf4 import NF4
-from foveal.weights.quant.nearest import W4A16, W8A8, W8A16, Fp8, Nearest
+from foveal.weights.quant.nearest import GROUP, W4A16, W8A8, W8A16, Fp8, Nearest
 
 # By the value of the option `quantization`: the matrix, and its name on the progress bar.
 METHODS: dict[str, tuple[type[NF4 | Nearest], str]] = {
@@ -58,7 +58,7 @@ class Quantizer:
     def __call__(self, name: str, stored: Plain) -> Plain | QuantizedMatrix:
         if name not in self.shapes:
             return stored
-        needs_bytes = self._kind is W4A16 and (TOWER.match(name) or stored.shape[1] % W4A16.GROUP)
+        needs_bytes = self._kind is W4A16 and (TOWER.match(name) or stored.shape[1] % GROUP)
         return (W8A16 if needs_bytes else self._kind)(name, stored, self._ops, self.count)
 
     def count(self, weights: int) -> None:

@@ -14,6 +14,7 @@ from foveal.backends.quantized import (
     QuantizedMatrix,
     QuantizedRows,
     QuantScheme,
+    dequantized,
 )
 from foveal.errors import ModelError
 from foveal.utils.arrays import Array, Floats, Indices
@@ -128,7 +129,7 @@ class Grouped(QuantizedMatrix):
     ) -> None:
         """`groups` names the group of each input, where they are in activation order."""
         self.name, self.shape = f"{layer.name}.weight", shape
-        self._grids = [*scales, *[zero_points] * bool(zero_points)]
+        self._grids = [*scales, zero_points] if zero_points else [*scales]
         self._columns: Indices | None = None
         self.scheme = scheme._replace(
             scales=tuple(grid.factor for grid in scales),
@@ -163,7 +164,7 @@ class Grouped(QuantizedMatrix):
             return
         order = np.argsort(groups, kind="stable")
         columns, is_padding = in_whole_groups(order, groups[order], size)
-        count = self.scheme.count(self.scheme.scales[0], self.shape[1])
+        count = self.scheme.numbers(self.scheme.scales[0], self.shape[1])
         if not np.array_equal(groups[columns[::size]], np.arange(count)):
             raise ModelError(f"tensor {tensor.name} does not make {count} groups of {size} inputs")
         self._columns = columns
@@ -184,6 +185,15 @@ class RowMajor(Grouped):
         if self.scheme.is_fp8 and (codes | 128).max() == 255:
             raise ModelError(f"tensor {self._codes.name} holds NaN")
         return codes
+
+
+def values_of(tensor: Stored) -> Floats:
+    """Reads a tensor that is small enough to hold in float32."""
+    if isinstance(tensor, StoredTensor):
+        return tensor.read()
+    inputs = math.prod(tensor.shape[1:])
+    pieces = [dequantized(tensor.scheme, rows, inputs) for rows in tensor.quantized_pieces()]
+    return np.concatenate(pieces).reshape(tensor.shape)
 
 
 def zero_points(zeros: Array, bits: int, scales: Grid) -> Grid | None:

@@ -9,8 +9,10 @@ from foveal.backends.bit_packing import SIGNED_BYTES
 from foveal.backends.ops import Ops
 from foveal.backends.quantized import Factor, QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.errors import ModelError
-from foveal.utils.arrays import Floats, to_float32
+from foveal.utils.arrays import Array, Floats, to_float32
 from foveal.weights.mistral import Plain
+
+GROUP = 32
 
 
 class Nearest(QuantizedMatrix):
@@ -34,18 +36,33 @@ class Nearest(QuantizedMatrix):
         """`peaks` has each row's largest magnitude. `rows` may be overwritten."""
 
 
-class W8A16(Nearest):
+class W8A8(Nearest):
     """Each output has one scale, which takes its largest weight to 127."""
+
+    expects_rounded_inputs = True
 
     def _quantized(self, rows: Floats, peaks: Floats) -> QuantizedRows:
         scales = peaks / np.float32(127)
-        rows /= np.where(scales > 0, scales, 1)
-        codes = np.rint(rows, out=rows).astype(np.int8).view(np.uint8)
+        return QuantizedRows(_bytes(rows, scales), (scales,), SIGNED_BYTES)
+
+
+class W8A16(Nearest):
+    """Each group has such a scale. A row that has no whole number of groups is one."""
+
+    def _scheme(self) -> QuantScheme:
+        return QuantScheme(8, (Factor("BF16", self.shape[1] if self.shape[1] % GROUP else GROUP),))
+
+    def _quantized(self, rows: Floats, peaks: Floats) -> QuantizedRows:
+        groups = rows.reshape(len(rows), -1, self.scheme.block)
+        exact = abs(groups).max(axis=2) / np.float32(127)
+        scales = ((exact.view(np.uint32) + 0xFFFF) >> 16).astype(np.uint16)  # It is rounded up.
+        codes = _bytes(groups, to_float32(scales)[..., None]).reshape(rows.shape)
         return QuantizedRows(codes, (scales,), SIGNED_BYTES)
 
 
-class W8A8(W8A16):
-    expects_rounded_inputs = True
+def _bytes(values: Floats, scales: Floats) -> Array:
+    values /= np.where(scales > 0, scales, 1)
+    return np.rint(values, out=values).astype(np.int8).view(np.uint8)
 
 
 class Fp8(Nearest):
@@ -67,13 +84,11 @@ class Fp8(Nearest):
 class W4A16(Nearest):
     """Each group has the scale and the zero point that a short search finds best."""
 
-    GROUP = 32
-
     def _scheme(self) -> QuantScheme:
-        scales, zeros = Factor("BF16", self.GROUP), Factor("U4", self.GROUP)
+        scales, zeros = Factor("BF16", GROUP), Factor("U4", GROUP)
         return QuantScheme(4, (scales,), (zeros,), has_zero_points=True)
 
     def _quantized(self, rows: Floats, peaks: Floats) -> QuantizedRows:
-        codes, scales, zeros = self._ops.quantize_groups(rows.reshape(-1, self.GROUP))
+        codes, scales, zeros = self._ops.quantize_groups(rows.reshape(-1, GROUP))
         factors = (each.reshape(len(rows), -1) for each in (scales, zeros))
         return QuantizedRows(codes.reshape(rows.shape), tuple(factors))

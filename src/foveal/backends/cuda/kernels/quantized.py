@@ -57,7 +57,7 @@ def pack(codes: Array, scheme: QuantScheme) -> Array:
     """Lays out codes, given one per byte, for the kernel. Rows are padded to pairs of runs."""
     padded = np.pad(codes, ((0, 0), (0, -codes.shape[1] % (2 * RUN.value))))
     if scheme.bits == 8:
-        return (padded ^ 128).view(np.int8)
+        return np.asarray(padded ^ 128).view(np.int8)
     runs = padded.reshape(len(codes), -1, 2, RUN.value)
     return np.asarray(runs[:, :, 0] | runs[:, :, 1] << 4).reshape(len(codes), -1)
 

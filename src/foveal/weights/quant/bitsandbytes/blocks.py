@@ -27,7 +27,7 @@ class FourBit(QuantizedMatrix):
 
     def quantized_pieces(self) -> Iterator[QuantizedRows]:
         inputs = self.shape[1]
-        offsets = np.arange(self.scheme.count(self.scheme.scales[0], inputs)) * self.scheme.block
+        offsets = np.arange(self.scheme.numbers(self.scheme.scales[0], inputs)) * self.scheme.block
         for codes, scales in self.flat_pieces():
             starts = np.arange(0, len(codes), inputs)
             own = scales.take((starts[:, None] + offsets) // self.blocksize, mode="clip")

@@ -1,0 +1,55 @@
+"""Which GGUF files of a folder or a repository make one model, going by their names."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from foveal.errors import ModelError
+
+SUFFIX = ".gguf"
+USUAL_TAG = "Q4_K_M"  # What a repository's bare name means, as in llama.cpp.
+SPLIT = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+NO_MODEL = re.compile(r"mmproj|imatrix|(^|/)mtp[-/]", re.IGNORECASE)
+TOWER_TYPES = ("bf16", "f16", "f32", "q8_0")  # In order of preference.
+
+
+def parts_of(name: str) -> list[str]:
+    """All the files of a split model, from the name of any one."""
+    if not (split := SPLIT.fullmatch(name)):
+        return [name]
+    stem, _, count = split.groups()
+    return [f"{stem}-{part:05}-of-{count}{SUFFIX}" for part in range(1, int(count) + 1)] or [name]
+
+
+def choose_model(names: Iterable[str], tag: str | None, place: str, usual: str = "") -> str:
+    """`tag` is a quantization's name or a file's. `usual` is the tag to assume among several."""
+    models = sorted(
+        {parts_of(n)[0] for n in names if n.endswith(SUFFIX) and not NO_MODEL.search(n)}
+    )
+    if not models:
+        raise ModelError(f"{place} has no GGUF file of a model")
+    wanted = tag or usual * (len(models) > 1)
+    tagged = [name for name in models if not wanted or _has_tag(name, wanted)]
+    # One model may have both "Q4_K_M" and "UD-Q4_K_M".
+    tagged = [name for name in tagged if not _has_tag(name, f"UD-{wanted}")] or tagged
+    if len(tagged) != 1:
+        problem = "several GGUF models" if tagged else f"no GGUF file for {wanted}"
+        raise ModelError(
+            f"{place} has {problem}. Add a colon and the name or the quantization of one of "
+            + ", ".join(tagged or models)
+        )
+    return tagged[0]
+
+
+def mmprojs(names: Iterable[str]) -> list[str]:
+    """The files of towers, with the best type first."""
+
+    def rank(name: str) -> tuple[list[bool], str]:
+        return [not _has_tag(name, each) for each in TOWER_TYPES], name
+
+    own = (name for name in names if "mmproj" in PurePosixPath(name).name.lower())
+    return sorted((name for name in own if name.endswith(SUFFIX)), key=rank)
+
+
+def _has_tag(name: str, tag: str) -> bool:
+    return bool(re.search(rf"(^|[-_./]){re.escape(tag)}($|[-./])", name, re.IGNORECASE))

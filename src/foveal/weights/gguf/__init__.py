@@ -1,0 +1,1 @@
+"""llama.cpp's files, in Hugging Face's settings and names, so that one model serves both."""

@@ -1,0 +1,171 @@
+"""A GGUF file, the other parts of its split and its mmproj, which together stand for a folder."""
+
+import logging
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+from foveal.errors import ModelError
+from foveal.hub.gguf_names import mmprojs, parts_of
+from foveal.hub.settings import Settings
+from foveal.weights.gguf.blocks import TYPES
+from foveal.weights.gguf.header import Header, Strings, read_header
+from foveal.weights.gguf.text_config import Config, architecture_of, text_config
+from foveal.weights.gguf.text_tensors import text_tensors
+from foveal.weights.gguf.towers import TOWERS, Tower
+from foveal.weights.quant.layers import Stored
+
+logger = logging.getLogger("foveal")
+
+SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+# A file names one or two end tokens. llama.cpp knows the others by their text.
+END_TOKENS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<eos>"),
+)
+
+
+def is_gguf(source: Path) -> bool:
+    """A checkpoint is a folder, or else a GGUF file."""
+    return source.is_file()
+
+
+def read_settings(source: Path, name: str, required: bool = True) -> Settings:
+    """One of a checkpoint's JSON files, or what stands for it."""
+    if not is_gguf(source):
+        return Settings.read(source / name, required)
+    return Settings(open_gguf(source).small_files.get(name, {}), source.name)
+
+
+def open_gguf(path: Path) -> "GgufModel":
+    files = [*map(path.with_name, parts_of(path.name)), *_mmprojs_near(path)]
+    states = (file.stat() for file in files if file.is_file())
+    return _opened(path, tuple((s.st_ino, s.st_size, s.st_ctime_ns) for s in states))
+
+
+@lru_cache(1)
+def _opened(path: Path, versions: object) -> "GgufModel":
+    return GgufModel(path)
+
+
+class GgufModel:
+    def __init__(self, path: Path) -> None:
+        self.files = [*map(path.with_name, parts_of(path.name))]
+        self.header = header = _whole(self.files)
+        self._architecture, self._text = architecture_of(header), text_config(header)
+        self.tower = self._find_tower()
+        self.small_files = {
+            "config.json": self._config(),
+            "generation_config.json": self._generation(),
+        }
+        if self.tower:
+            self.files.append(self.tower.header.path)
+            self.small_files["processor_config.json"] = self.tower.processor()
+
+    @property
+    def is_quantized(self) -> bool:
+        headers = [self.header, *([self.tower.header] if self.tower else [])]
+        return any(t.dtype in TYPES for header in headers for t in header.tensors.values())
+
+    @property
+    def why_no_images(self) -> str:
+        """What a user needs to hear, if models of this kind may have a tower and this has none."""
+        if self.tower or not any(
+            self._architecture in kind.architectures
+            and any(map(self._vocabulary.__contains__, kind.image_tokens))
+            for kind in TOWERS.values()
+        ):
+            return ""
+        return (
+            f"{self.header.path.parent} has no mmproj file that goes with {self.header.path.name}"
+        )
+
+    def tensors(self) -> dict[str, Stored]:
+        body = self.tower.body if self.tower else "model"
+        tensors = text_tensors(self.header.tensors, self._architecture, self._text, body)
+        return tensors | (self.tower.tensors() if self.tower else {})
+
+    @property
+    def _vocabulary(self) -> Strings:
+        return self.header.section("tokenizer.ggml").get("tokens", Strings(b""))
+
+    def _config(self) -> Config:
+        if self.tower:
+            return self.tower.config(self._architecture)
+        if not all(self._text["architectures"]):
+            raise ModelError(
+                self.why_no_images or f"{self.header.path}: of glm4 models, only GLM-OCR runs"
+            )
+        # The three axes of a text token's position are equal.
+        rope = {k: v for k, v in self._text["rope_parameters"].items() if k != "mrope_section"}
+        return self._text | {"rope_parameters": rope}
+
+    def _generation(self) -> Config:
+        sampling, tokens = map(self.header.section, ("general.sampling", "tokenizer.ggml"))
+        given = {theirs: sampling.values.get(key) for key, theirs in SAMPLING.items()}
+        # They are stored in float32, in which 0.6 is 0.60000002.
+        config: Config = {k: round(v, 6) for k, v in given.items() if isinstance(v, int | float)}
+        ids = [tokens.values.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
+        return config | {"eos_token_id": ids}
+
+    def _find_tower(self) -> Tower | None:
+        """A folder may hold the files of many models."""
+        fitting, name = [], self.header.metadata.get("general.name")
+        for header in map(read_header, _mmprojs_near(self.header.path)):
+            own = header.section("clip")
+            kind = own.get("projector_type", own.get("vision.projector_type", ""))
+            if kind not in TOWERS:
+                logger.warning(
+                    "%s is not used: its projector, %r, is not supported", header.path, kind
+                )
+            elif (tower := TOWERS[kind](header, self._text, self._vocabulary)).fits(self.header):
+                fitting.append((header.metadata.get("general.name"), tower))
+        named = [each for each in fitting if each[0] == name] or fitting
+        if len({own for own, _ in named}) > 1:
+            raise ModelError(
+                f"{' and '.join(tower.header.path.name for _, tower in named)} may each be the "
+                f"mmproj of {self.header.path}. Put the model and its own in a folder by themselves"
+            )
+        if named and named[0][0] != name:
+            logger.warning(
+                "%s is taken for the mmproj of %r, though its model is named %r",
+                named[0][1].header.path,
+                name,
+                named[0][0],
+            )
+        return named[0][1] if named else None
+
+
+def _mmprojs_near(path: Path) -> list[Path]:
+    """A split model may be in a folder named for its quantization, with its mmproj above."""
+    folder = path.absolute().parent
+    for near in [folder, folder.parent][
+        : 1 + (folder.name in path.name and len(parts_of(path.name)) > 1)
+    ]:
+        if names := mmprojs(file.name for file in near.glob("*.gguf")):
+            return [near / name for name in names]
+    return []
+
+
+def _whole(parts: list[Path]) -> Header:
+    for part in parts:
+        if not part.is_file():
+            raise ModelError(
+                f"{part} is missing, and is one of the {len(parts)} parts of its model"
+            )
+    headers = [*map(read_header, parts)]
+    first, tensors = headers[0], {n: t for header in headers for n, t in header.tensors.items()}
+    split = first.section("split")
+    if (count := split.get("count", 0) or 1) != len(parts):
+        raise ModelError(
+            f"{first.path} is one of {count} parts, which must end as in -00001-of-{count:05}.gguf"
+        )
+    if len(tensors) != split.get("tensors.count", sum(len(each.tensors) for each in headers)):
+        raise ModelError(f"the parts of {first.path} do not belong together")
+    return replace(first, tensors=tensors)

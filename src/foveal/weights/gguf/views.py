@@ -1,0 +1,113 @@
+"""Views that undo what llama.cpp's converter did to a tensor. They read nothing until used."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from foveal.errors import ModelError
+from foveal.utils.arrays import Array, Floats, Indices
+from foveal.weights.gguf.blocks import TYPES, Blocks
+from foveal.weights.quant.layers import Stored, values_of
+from foveal.weights.safetensors_file import PIECE_BYTES, StoredTensor
+
+
+@dataclass(frozen=True, eq=False)
+class Gathered(StoredTensor):
+    """Rows from anywhere in one file. It suits any type, since no block straddles rows."""
+
+    offsets: Array
+
+    def pieces(self, columns: range | None = None) -> Iterator[Array]:
+        step = PIECE_BYTES * self.shape[0] // self.size + 1
+        for start in range(0, self.shape[0], step):
+            rows = self.rows(start, min(step, self.shape[0] - start))
+            piece = rows.read_bytes().view(self.stored_type).reshape(rows.shape[0], -1)
+            yield piece[:, columns.start : columns.stop].copy() if columns else piece
+
+    def rows(self, start: int, count: int) -> "Gathered":
+        size, offsets = self.size // self.shape[0] * count, self.offsets[start : start + count]
+        return replace(self, shape=(count, *self.shape[1:]), size=size, offsets=offsets)
+
+    def read_bytes(self, start: int = 0, count: int | None = None) -> Array:
+        file = np.asarray(np.memmap(self.path, np.uint8, "r"))
+        rows = sliding_window_view(file, self.size // self.shape[0])[self.offsets]
+        return np.asarray(rows).ravel()[start:][:count]
+
+
+@dataclass(frozen=True, eq=False)
+class Computed(StoredTensor):
+    """Values that are worked out from small tensors."""
+
+    compute: Callable[[], Floats]
+
+    def pieces(self, columns: range | None = None) -> Iterator[Array]:
+        values = self.read().reshape(math.prod(self.shape[:1]), -1)
+        yield values[:, columns.start : columns.stop].copy() if columns else values
+
+    def rows(self, start: int, count: int) -> "Computed":
+        return _computed(self, (count, *self.shape[1:]), lambda: self.read()[start : start + count])
+
+    def read(self) -> Floats:
+        return np.array(self.compute(), np.float32, order="C").reshape(self.shape)
+
+
+def loadable(tensor: StoredTensor) -> Stored:
+    return Blocks(tensor) if tensor.dtype in TYPES else tensor
+
+
+def computed(
+    change: Callable[..., Floats], *sources: StoredTensor, shape: Sequence[int] | None = None
+) -> Computed:
+    shape = sources[0].shape if shape is None else shape
+    return _computed(sources[0], shape, lambda: change(*(values_of(loadable(s)) for s in sources)))
+
+
+def joined(*tensors: StoredTensor) -> Gathered:
+    first = tensors[0]
+    for tensor in tensors:
+        if (tensor.dtype, tensor.shape[1:], tensor.path) != (
+            first.dtype,
+            first.shape[1:],
+            first.path,
+        ):
+            raise ModelError(
+                f"tensors {first.name} and {tensor.name} differ in their type or width"
+            )
+    return _gathered(first, np.concatenate([*map(_offsets, tensors)]))
+
+
+def reordered(tensor: StoredTensor, rows: Indices) -> Gathered:
+    if len(rows) != tensor.shape[0]:
+        raise ModelError(
+            f"tensor {tensor.name} has {tensor.shape[0]} rows, but the metadata implies {len(rows)}"
+        )
+    return _gathered(tensor, _offsets(tensor)[rows])
+
+
+def half_split(tensor: StoredTensor, head_dim: int) -> Gathered:
+    """Takes queries or keys from RoPE pairs (2j, 2j + 1) to pairs (j, j + d / 2)."""
+    return reordered(tensor, swapped(tensor.shape[0] // head_dim, head_dim // 2, 2, 1))
+
+
+def swapped(outer: int, first: int, second: int, inner: int) -> Indices:
+    """The order that swaps the two middle axes of rows in this shape."""
+    rows = np.arange(outer * first * second * inner, dtype=np.int32)
+    return rows.reshape(outer, first, second, inner).swapaxes(1, 2).ravel()
+
+
+def _offsets(tensor: StoredTensor) -> Array:
+    if isinstance(tensor, Gathered):
+        return tensor.offsets
+    return tensor.offset + np.arange(tensor.shape[0]) * (tensor.size // tensor.shape[0])
+
+
+def _gathered(like: StoredTensor, offsets: Array) -> Gathered:
+    shape, size = (len(offsets), *like.shape[1:]), like.size // like.shape[0] * len(offsets)
+    return Gathered(like.name, like.dtype, shape, like.path, like.offset, size, offsets)
+
+
+def _computed(like: StoredTensor, shape: Sequence[int], compute: Callable[[], Floats]) -> Computed:
+    return Computed(like.name, "F32", tuple(shape), like.path, 0, 4 * math.prod(shape), compute)

@@ -1,0 +1,114 @@
+"""Every family as llama.cpp's converter writes it, against the checkpoint that it came from."""
+
+import json
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from foveal import LLM
+from foveal.hub.settings import merged
+from foveal.models.files import CENTRED_NORMALIZATION, CLIP_NORMALIZATION
+from foveal.prompts.tokenizer import load_tokenizer
+from foveal.prompts.tokenizer.gguf import build_tokenizer
+from foveal.weights.gguf.header import read_header
+from support import checkpoints, families, llama_cpp
+from support.helpers import all_logprobs, chat, every_logprob, picture, user
+
+pytestmark = [pytest.mark.slow, llama_cpp.needs_tree]
+
+NOT_CONVERTED = ("llava", "minicpmv-", "pixtral-mistral", "llama-longrope")
+NAMES = [name for name in families.ALL if not name.startswith(NOT_CONVERTED)]
+_LLAMA = {"text_config": {"architectures": ["LlamaForCausalLM"]}}
+_GEMMA3 = {"query_pre_attn_scalar": 20, "sliding_window_pattern": 6}
+_PIXELS = {"size": {"shortest_edge": 65_536, "longest_edge": 16_777_216}}
+# What published checkpoints have: the converter either needs it, or stores no other value.
+CONFIGS = {
+    "idefics3": _LLAMA,
+    "smolvlm2": _LLAMA,
+    "lighton-ocr": {"text_config": {"architectures": ["Qwen3ForCausalLM"]}},
+    "pixtral-hf": {"vision_config": {"rope_theta": 10_000}},
+    "qwen3-moe": {"norm_topk_prob": True},
+    "glm-ocr": {"text_config": {"rope_parameters": {"partial_rotary_factor": 1.0}}},
+    "gemma2": {"query_pre_attn_scalar": 20},
+    "gemma3-text": _GEMMA3,
+    "gemma3": {"text_config": _GEMMA3},
+    "mistral": {"sliding_window": None},
+}
+
+
+def edit(path, changes):
+    path.write_text(json.dumps(merged(json.loads(path.read_text()), changes)))
+
+
+def prepared(source, folder, name):
+    if name == "qwen3-vl-moe":  # The converter knows no dense layer among sparse ones.
+        folder.mkdir(parents=True)
+        families.qwen.save_3(folder, **families.qwen.EXPERTS)
+    else:
+        checkpoints.copy_with(source, folder)
+    edit(folder / "config.json", CONFIGS.get(name, {}))
+    if name.startswith("gemma") or name == "mistral":
+        special = load_tokenizer(folder).all_special_tokens
+        edit(folder / "tokenizer_config.json", {"additional_special_tokens": special})
+    if name in families.VISION:
+        is_clip = name.startswith(("pixtral", "mistral", "lighton", "qwen2", "glm"))
+        _, mean, std = CLIP_NORMALIZATION if is_clip else CENTRED_NORMALIZATION
+        mean, std = ([0] * 3, [1] * 3) if name.startswith("gemma4") else (mean, std)
+        images = {"image_mean": mean, "image_std": std} | (
+            _PIXELS if name.startswith("qwen3") else {}
+        )
+        if (path := folder / "preprocessor_config.json").exists():
+            edit(path, images)
+        else:
+            edit(folder / "processor_config.json", {"image_processor": images})
+    return folder
+
+
+def conversions(source, out, name):
+    common, has_draft_head = [source, "--outtype", "f32"], name.startswith(("qwen3.5", "minicpm"))
+    yield [*common, *["--no-mtp"] * has_draft_head, "--outfile", out / "model.gguf"]
+    if name in families.VISION:
+        yield [*common, "--mmproj", "--outfile", out / "mmproj.gguf"]
+
+
+@pytest.fixture(scope="module")
+def converted(family, tmp_path_factory):
+    root, commands = tmp_path_factory.mktemp("gguf"), []
+    for name in NAMES:
+        source, out = prepared(family(name).folder, root / "sources" / name, name), root / name
+        out.mkdir()
+        commands += conversions(source, out, name)
+    llama_cpp.convert(*commands)
+    return lambda name: (root / "sources" / name, root / name / "model.gguf")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_converted_model_answers_as_its_original(converted, name):
+    messages = user(*[picture()] * (name in families.VISION), "The cat sat")
+    options = {"dtype": "float32", "max_logprobs": -1}
+    if name.startswith("gemma4"):
+        options["mm_processor_kwargs"] = {"max_soft_tokens": 70}
+    if name == "mistral":  # The file does not say whether a space follows a special token.
+        options["tokenizer"] = str(converted(name)[0])
+    theirs, ours = (
+        chat(LLM(each, **options), messages, every_logprob(1)) for each in converted(name)
+    )
+    assert ours.prompt_token_ids == theirs.prompt_token_ids
+    # The converter drops the rows that Gemma's tokenizer has no tokens for.
+    ours, theirs = all_logprobs(ours), all_logprobs(theirs)[:, : len(all_logprobs(ours)[0])]
+    np.testing.assert_allclose(ours - ours[:, :1], theirs - theirs[:, :1], 0, 1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "qwen35", "gemma-4", "gpt-2"])
+def test_real_vocabularies_give_the_ids_of_their_originals(name):
+    path = llama_cpp.TREE / "models" / f"ggml-vocab-{name}.gguf"
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    expected = [[*map(int, line.split())] for line in Path(f"{path}.out").read_text().splitlines()]
+    backend, _ = build_tokenizer(read_header(path))
+    assert len(expected) > 40
+    for text, ids in zip(texts[: len(expected)], expected, strict=True):
+        # llama.cpp composes no accents, and transformers 5 adds no space before another.
+        if unicodedata.is_normalized("NFC", text) and not (name == "llama-spm" and text[:1] == " "):
+            assert backend.encode(text, add_special_tokens=False).ids == ids, text
