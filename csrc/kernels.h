@@ -1,6 +1,7 @@
 // The arguments of every kernel, and the table that an instruction set fills in.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <span>
 #include <variant>
@@ -42,7 +43,7 @@ struct Task {
 // Adds a task's products to its sums.
 using QuantizedProduct = void (*)(const Linear&, const QuantizedMatrix&, const Task&);
 
-// out = activation(x W + bias) * factor + residual. If gated, the factor is each gate's up value.
+// out = activation(x W + bias + addend) * factor + residual. If gated, the factor is the up value.
 struct Linear {
   PickedRows x;
   const float* bias;  // One value per packed output, or null.
@@ -52,6 +53,23 @@ struct Linear {
   Rows<const float> residual;
   Rows<float> out;
   QuantizedProduct integer_product = nullptr;  // Only a matrix that rounds its inputs needs this.
+  Rows<const float> addend{};  // May be null. If gated, it has all gates and then all up values.
+};
+
+// An adapter adds x A B to some of a layer's outputs.
+struct Update {
+  Matrix a, b;
+  Range outputs;
+
+  Index rank() const { return b.depth; }
+};
+
+// out = the updates of each row's adapter, and zeros where it has none.
+struct LowRank {
+  Rows<const float> x;
+  const std::int32_t* ids;
+  const std::map<std::int32_t, std::vector<Update>>* adapters;
+  Rows<float> out;
 };
 
 // One projection of one expert.
@@ -89,6 +107,14 @@ struct Quantize {
   const float* table;  // Rising, from -1 to 1.
   std::uint8_t* codes;
   float* scales;
+};
+
+// Gives each row of values, which are finite, 4-bit codes with a bf16 scale and a zero point.
+struct QuantizeGroups {
+  Rows<const float> values;
+  std::uint8_t* codes;
+  std::uint16_t* scales;
+  std::uint8_t* zeros;
 };
 
 // A layer norm if there is a bias, else an RMS norm, of each `size` values of a row.
@@ -130,14 +156,18 @@ struct Rotary {
 };
 
 // A block holds one panel's worth of tokens. Per head it stores the keys as one panel that is
-// head_dim deep, then the values as head_dim / 16 panels that are 16 tokens deep.
+// head_dim deep, then the values as head_dim / 16 panels that are 16 tokens deep. If those are
+// bytes, a float scale follows for each key, and then one for each value.
 inline constexpr Index kBlockTokens = kPanel;
 inline constexpr Index kMaxHeadDim = 512;
 
 constexpr Index key_block_size(Index head_dim) { return head_dim * kPanel; }
-constexpr Index kv_block_size(Index head_dim) {
-  return key_block_size(head_dim) + round_up(head_dim, kPanel) * kBlockTokens;
+constexpr Index kv_block_size(Index head_dim, bool has_scales = false) {
+  return key_block_size(head_dim) + round_up(head_dim, kPanel) * kBlockTokens +
+         has_scales * 2 * kBlockTokens * sizeof(float);
 }
+
+enum class CacheType { kF32, kBf16, kI8 };
 
 // `rows` new tokens end a sequence of `length` tokens, whose blocks are listed from `first_block`.
 struct Sequence {
@@ -147,11 +177,13 @@ struct Sequence {
 // Where the keys and values of an op's sequences are.
 struct Paging {
   void* cache;
-  bool cache_is_bf16;
+  CacheType type;
   Index block_stride;  // Heads follow each other within a block.
   Index kv_heads, head_dim;
   const std::int32_t* block_ids;
   std::span<const Sequence> sequences;  // By rising row.
+
+  Index head_size() const { return kv_block_size(head_dim, type == CacheType::kI8); }
 };
 
 struct StoreKV : Paging {
@@ -254,7 +286,9 @@ struct Kernels {
   // The outputs that cannot be their row's largest may get an upper bound in place of their value.
   void (*screened_linear)(ThreadPool&, const Linear&, const Matrix&, const Screen&, Range rows);
   void (*experts)(ThreadPool&, const Experts&, Range rows);
+  void (*low_rank)(ThreadPool&, const LowRank&, Range rows);
   void (*quantize)(ThreadPool&, const Quantize&);
+  void (*quantize_groups)(ThreadPool&, const QuantizeGroups&, Index groups);
   void (*norm)(ThreadPool&, const Norm&, Range rows);
   void (*elementwise)(ThreadPool&, const Elementwise&, Range rows);
   void (*rotary)(ThreadPool&, const Rotary&, Range rows);

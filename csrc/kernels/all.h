@@ -6,6 +6,7 @@
 #include "kernels/integer_linear.h"
 #include "kernels/limits.h"
 #include "kernels/linear.h"
+#include "kernels/lora.h"
 #include "kernels/packed_bf16_linear.h"
 #include "kernels/quantized_linear.h"
 #include "kernels/quantizer.h"
@@ -24,7 +25,9 @@ constexpr Kernels kKernels = {
     .make_screen = make_screen,
     .screened_linear = screened_linear,
     .experts = experts,
+    .low_rank = low_rank,
     .quantize = quantize,
+    .quantize_groups = quantize_groups,
     .norm = norm,
     .elementwise = elementwise,
     .rotary = rotary,

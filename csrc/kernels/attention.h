@@ -50,7 +50,7 @@ struct KeyPartition {
     const Attention& op = *group.op;
     const std::int32_t* ids = op.block_ids + group.sequence->first_block + index * kPartitionBlocks;
     for (Index b = 0; b < blocks; ++b) {
-      offsets[b] = ids[b] * op.block_stride + group.kv_head * kv_block_size(op.head_dim);
+      offsets[b] = ids[b] * op.block_stride + group.kv_head * op.head_size();
     }
   }
 };
@@ -170,6 +170,7 @@ class PartitionAttender {
     multiply<W>(queries_, tiling_, key_panels, scores_);
     const Index padded = round_up(keys, kSoftmaxVectors * kLanes);
     const Index queries = group_.rows.size() * heads;
+    if constexpr (sizeof(W) == 1) apply_scales(partition, 0, scores_);
     for (Index q = 0; op_.cap && q < queries; ++q)
       cap_scores(scores_[q], keys, op_.scale / op_.cap);
     for (Index row = group_.rows.begin, q = 0; row < group_.rows.end; ++row) {
@@ -182,10 +183,25 @@ class PartitionAttender {
       out.weight(q) = weigh_scores(scores_[q], padded, out.peak(q), exponent_scale(op_),
                                    weights_ + q * kOperandStride);
     }
+    if constexpr (sizeof(W) == 1) apply_scales(partition, kBlockTokens, {weights_, kOperandStride});
     multiply<W>(weights_, tiling_, value_panels, out.values());
   }
 
  private:
+  // Multiplies each query's number for a token by that token's scale, which is `first` floats into
+  // its block's scales. A weight of zero stays zero, since an unused slot may hold anything.
+  void apply_scales(const KeyPartition& partition, Index first, Rows<float> numbers) const {
+    const W* scales = static_cast<const W*>(op_.cache) + kv_block_size(op_.head_dim);
+    for (Index key = 0; key < partition.blocks * kBlockTokens; key += kLanes) {
+      const Index at = (first + key % kBlockTokens) * sizeof(float);
+      const F32 scale = load(scales + partition.offsets[key / kBlockTokens] + at);
+      for (Index q = 0, queries = group_.queries(); q < queries; ++q) {
+        const F32 x = load(numbers[q] + key);
+        store(numbers[q] + key, first ? (x == 0 ? x : x * scale) : x * scale);
+      }
+    }
+  }
+
   const QueryGroup& group_;
   const Attention& op_;
   Tiling tiling_;
@@ -333,8 +349,8 @@ inline void attend(ThreadPool& pool, const Attention& op, Range rows) {
     }
   }
   if (pool.size() > 1 && !groups.empty() && std::ssize(groups) < 4 * pool.size()) {
-    (op.cache_is_bf16 ? attend_by_partition<bf16> : attend_by_partition<float>)(pool, groups);
+    for_cache_type(op.type, []<class W>() { return &attend_by_partition<W>; })(pool, groups);
   } else {
-    (op.cache_is_bf16 ? attend_by_group<bf16> : attend_by_group<float>)(pool, groups);
+    for_cache_type(op.type, []<class W>() { return &attend_by_group<W>; })(pool, groups);
   }
 }

@@ -67,7 +67,7 @@ struct Routes {
 
 inline void multiply_expert(const Linear& op, const Expert& expert, const Task& task) {
   if (const Matrix* w = std::get_if<Matrix>(&expert.weights)) {
-    return (w->is_bf16 ? multiply_task<bf16> : multiply_task<float>)(op, *w, task);
+    return multiply_plain(op, *w, task);
   }
   multiply_quantized(op, std::get<QuantizedMatrix>(expert.weights), task);
 }

@@ -3,6 +3,14 @@
 
 #include "kernels/vector.h"
 
+// Returns `pick<W>()` for the type of a cache's values.
+template <class Pick>
+auto for_cache_type(CacheType type, Pick pick) {
+  if (type == CacheType::kI8) return pick.template operator()<std::int8_t>();
+  if (type == CacheType::kBf16) return pick.template operator()<bf16>();
+  return pick.template operator()<float>();
+}
+
 template <class W>
 void store_key(const float* key, Index head_dim, W* panel, Index slot) {
   if constexpr (std::is_same_v<W, float>) {
@@ -35,6 +43,34 @@ void store_value(const float* value, Index head_dim, W* panels, Index slot) {
   }
 }
 
+// Rounds a key or a value to bytes, of which `put` takes each, and writes its scale.
+template <class Put>
+void store_bytes(const float* x, Index head_dim, std::int8_t* scale_at, Put put) {
+  const auto [peak, poison] = magnitude_of(x, {0, head_dim});
+  const float scale = peak / 127 + poison, inverse = peak > 1e-30f ? 127 / peak : 0;
+  std::memcpy(scale_at, &scale, sizeof scale);
+  for (Index d = 0; d < head_dim; d += kLanes) {
+    const U32 codes = (U32)(load_up_to(x + d, head_dim - d) * inverse + kRounder);
+    for (Index i = 0; i < std::min(kLanes, head_dim - d); ++i) put(d + i, codes[i]);
+  }
+}
+
+template <class W>
+void store_token(const float* key, const float* value, Index head_dim, W* keys, Index slot) {
+  W* values = keys + key_block_size(head_dim);
+  if constexpr (sizeof(W) == 1) {
+    W* scale = keys + kv_block_size(head_dim) + slot * sizeof(float);
+    store_bytes(key, head_dim, scale,
+                [&](Index d, W code) { keys[panel_index<W>(d, slot)] = code; });
+    store_bytes(value, head_dim, scale + kBlockTokens * sizeof(float), [&](Index d, W code) {
+      values[d / kPanel * kPanel * kBlockTokens + panel_index<W>(slot, d % kPanel)] = code;
+    });
+  } else {
+    store_key(key, head_dim, keys, slot);
+    store_value(value, head_dim, values, slot);
+  }
+}
+
 template <class W>
 void store_tokens(const StoreKV& op, const Sequence& sequence, Range positions) {
   const Index head_dim = op.head_dim;
@@ -42,10 +78,8 @@ void store_tokens(const StoreKV& op, const Sequence& sequence, Range positions) 
     const Index row = sequence.first_row + position - (sequence.length - sequence.rows);
     const Index block = op.block_ids[sequence.first_block + position / kBlockTokens];
     for (Index head = 0; head < op.kv_heads; ++head) {
-      W* keys =
-          static_cast<W*>(op.cache) + block * op.block_stride + head * kv_block_size(head_dim);
-      store_key(op.k[row] + head * head_dim, head_dim, keys, position % kBlockTokens);
-      store_value(op.v[row] + head * head_dim, head_dim, keys + key_block_size(head_dim),
+      W* keys = static_cast<W*>(op.cache) + block * op.block_stride + head * op.head_size();
+      store_token(op.k[row] + head * head_dim, op.v[row] + head * head_dim, head_dim, keys,
                   position % kBlockTokens);
     }
   }
@@ -65,6 +99,6 @@ inline void store_kv(ThreadPool& pool, const StoreKV& op, Range rows) {
   }
   pool.for_each(std::ssize(tasks), [&](Index task, Scratch&) {
     const auto [sequence, positions] = tasks[task];
-    (op.cache_is_bf16 ? store_tokens<bf16> : store_tokens<float>)(op, *sequence, positions);
+    for_cache_type(op.type, []<class W>() { return &store_tokens<W>; })(op, *sequence, positions);
   });
 }

@@ -24,13 +24,16 @@ void finish_rows(const Linear& op, Rows<float> sums, Range rows, Range panels) {
     const float* sum = sums[row - rows.begin];
     const float* residual = op.residual.data ? op.residual[row] + outputs.begin : nullptr;
     const float* factor = op.factor.data ? op.factor[row] + outputs.begin : nullptr;
+    const float* addend = op.addend.data ? op.addend[row] + outputs.begin : nullptr;
     float* out = op.out[row] + outputs.begin;
     for (Index i = 0; i < outputs.size(); i += kLanes) {
       const Index at = gated ? i + (i & -kPanel) : i;  // This skips the interleaved up panels.
       F32 y = load(sum + at);
+      if (addend) y += load_up_to(addend + i, outputs.size() - i);
       y = activate<Kind>(bias ? y + load(bias + at) : y);
       if (gated) {
         F32 up = load(sum + at + kPanel);
+        if (addend) up += load_up_to(addend + op.out.width + i, outputs.size() - i);
         if (bias) up += load(bias + at + kPanel);
         y *= Kind == Activation::kClampedSwiglu ? clamp(up, -kSwigluLimit, kSwigluLimit) + 1 : up;
       }
@@ -108,6 +111,10 @@ void multiply_task(const Linear& op, const Matrix& w, const Task& task) {
                      task);
 }
 
+inline void multiply_plain(const Linear& op, const Matrix& w, const Task& task) {
+  (w.is_bf16 ? multiply_task<bf16> : multiply_task<float>)(op, w, task);
+}
+
 // Lets `multiply` compute a task's sums, then applies the bias, activation, gate and residual.
 template <class Multiply>
 void run_task(const Linear& op, Range rows, Range panels, Scratch& scratch,
@@ -144,7 +151,6 @@ inline TaskShape plain_shape(const ThreadPool& pool, Range rows) {
 }
 
 inline void linear(ThreadPool& pool, const Linear& op, const Matrix& w, Range rows) {
-  const auto multiply = w.is_bf16 ? multiply_task<bf16> : multiply_task<float>;
   for_each_task(pool, op, w.panels, rows, plain_shape(pool, rows),
-                [&](const Task& task) { multiply(op, w, task); });
+                [&](const Task& task) { multiply_plain(op, w, task); });
 }

@@ -11,6 +11,8 @@ template <class W>
 struct OperandOf : std::type_identity<W> {};
 template <class W>
 using Operand = typename OperandOf<W>::type;
+template <>
+struct OperandOf<std::int8_t> : std::type_identity<float> {};
 
 #if defined(FOVEAL_BF16_DOT)
 FOVEAL_INLINE void store_operand(bf16* to, F32 x) {
@@ -95,11 +97,15 @@ template <int R, int V, class W>
 FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, Index at,
                                  F32 (&sums)[R][V]) {
   constexpr bool kWidens = !std::is_same_v<W, Operand<W>>;
-  FOVEAL_UNROLL for (int half = 0; half < 1 + kWidens; ++half) {
+  FOVEAL_UNROLL for (int part = 0; part < kDepthStep<W> / kDepthStep<Operand<W>>; ++part) {
     F32 b[V];
     FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
       b[v] = load(panels[v / kPanelVectors] + at + v % kPanelVectors * kLanes * kDepthStep<W>);
-      if constexpr (kWidens) b[v] = half ? odd_bf16_frugally(b[v]) : even_bf16(b[v]);
+      if constexpr (sizeof(W) == 1) {
+        b[v] = to_floats((I32)((U32)b[v] << (24 - 8 * part)) >> 24);
+      } else if constexpr (kWidens) {
+        b[v] = part ? odd_bf16_frugally(b[v]) : even_bf16(b[v]);
+      }
     }
     if constexpr (kWidens) keep_in_registers(sums);
     FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
@@ -107,12 +113,12 @@ FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, In
       // Broadcasting from memory saves instructions but adds loads. One row in three is best.
       if (R > 4 && r % 3 == 0) {
         FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
-          sums[r][v] = accumulate_from(sums[r][v], a[r * kOperandStride + half], b[v]);
+          sums[r][v] = accumulate_from(sums[r][v], a[r * kOperandStride + part], b[v]);
         }
         continue;
       }
 #endif
-      const F32 x = splat_word(a + r * kOperandStride + half * kDepthStep<Operand<W>>);
+      const F32 x = splat_word(a + r * kOperandStride + part * kDepthStep<Operand<W>>);
       FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
         sums[r][v] = accumulate_operands<Operand<W>>(sums[r][v], x, b[v]);
       }

@@ -33,6 +33,16 @@ void quantize(const Device& device, Device::Vector values, Index block, Device::
       {{values.data(), values.size()}, block, table.data(), codes.data(), scales.data()});
 }
 
+void quantize_groups(const Device& device, Device::In values, Array1<std::uint8_t> codes,
+                     Array1<std::uint16_t> scales, Array1<std::uint8_t> zeros) {
+  require(extent(values, 1) % kPanel == 0 && extent(codes) == extent(values) * extent(values, 1) &&
+              extent(scales) == extent(values) && extent(zeros) == extent(values),
+          "the codes, scales and zero points do not match the values");
+  const nb::gil_scoped_release unlocked;
+  device.kernels().quantize_groups(
+      device.pool(), {rows_of(values), codes.data(), scales.data(), zeros.data()}, extent(values));
+}
+
 void pack(const Device& device, Packed panels, nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig> rows,
           const PositionArguments& place) {
   const Matrix matrix = matrix_of(panels, extent(rows, 1));
@@ -123,7 +133,7 @@ NB_MODULE(_kernels, module) {
   module.attr("PANEL") = kPanel;
   module.attr("UNIT_STEPS") = kUnitSteps;
   module.attr("BLOCK_TOKENS") = kBlockTokens;
-  module.def("kv_block_size", kv_block_size);
+  module.def("kv_block_size", kv_block_size, "head_dim"_a, "has_scales"_a = false);
   module.def("delta_state_size", delta_state_size);
   module.def("supported_isas", [] {
     std::vector<std::string> names;
@@ -143,6 +153,11 @@ NB_MODULE(_kernels, module) {
   nb::class_<ExpertList>(module, "ExpertList")
       .def(nb::init<std::vector<ExpertList::Entry>, Index, Index>(), exact("entries"), "depth"_a,
            "panels"_a);
+
+  nb::class_<Adapters>(module, "Adapters")
+      .def(nb::init<Index, Index>(), "inputs"_a, "outputs"_a)
+      .def_ro("outputs", &Adapters::outputs)
+      .def("set", &Adapters::set, "id"_a, exact("entries"));
 
   nb::class_<PackedBf16>(module, "PackedBf16");
 
@@ -181,11 +196,14 @@ NB_MODULE(_kernels, module) {
                    [](const Device& d) { return d.kernels().pack_bf16 != nullptr; })
       .def("quantize", quantize, exact("values"), "block"_a, exact("table"), exact("codes"),
            exact("scales"))
+      .def("quantize_groups", quantize_groups, exact("values"), exact("codes"), exact("scales"),
+           exact("zeros"))
       .def("embed", &Device::embed, exact("table"), "first"_a, "last"_a, "all"_a, exact("ids"),
            "scale"_a, exact("out"))
       .def("linear", &Device::linear, exact("x"), exact("weight"), exact("bias").none(),
-           "activation"_a, "gated"_a, exact("factor").none(), exact("residual").none(),
-           exact("out"))
+           "activation"_a, "gated"_a, exact("addend").none(), exact("factor").none(),
+           exact("residual").none(), exact("out"))
+      .def("low_rank", &Device::low_rank, exact("x"), exact("ids"), "adapters"_a, exact("out"))
       .def(
           "make_screen",
           [](const Device& d, const Screened& s) {

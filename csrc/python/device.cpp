@@ -65,7 +65,11 @@ Op Device::embed(std::variant<Quantized, Packed> table, Index first, Index last,
 
 Op Device::linear(In x, std::variant<Quantized, PackedBf16, Packed> weight,
                   std::optional<Vector> bias, Activation activation, bool gated,
-                  std::optional<In> factor, std::optional<In> residual, Out out) const {
+                  std::optional<In> addend, std::optional<In> factor, std::optional<In> residual,
+                  Out out) const {
+  require(!addend || (extent(*addend) == extent(out) &&
+                      extent(*addend, 1) == extent(out, 1) * (1 + gated)),
+          "the addend does not match the output");
   const Linear args{.x = {rows_of(x)},
                     .bias = bias ? bias->data() : nullptr,
                     .activation = activation,
@@ -73,7 +77,8 @@ Op Device::linear(In x, std::variant<Quantized, PackedBf16, Packed> weight,
                     .factor = rows_like(factor, out),
                     .residual = rows_like(residual, out),
                     .out = rows_of(out),
-                    .integer_product = kernels().integer_product};
+                    .integer_product = kernels().integer_product,
+                    .addend = addend ? rows_of(*addend) : Rows<const float>{}};
   const auto bind = [&](auto kernel, auto held_matrix, Index inputs) -> Op {
     const auto& matrix = *held_matrix;
     require(extent(x, 1) == inputs, "the weights do not match the input's width");
@@ -81,7 +86,7 @@ Op Device::linear(In x, std::variant<Quantized, PackedBf16, Packed> weight,
                 ceil_div(extent(out, 1), kPanel) * (gated ? 2 : 1) == matrix.panels,
             "the output does not match the input and the weights");
     require(!bias || extent(*bias) == matrix.panels * kPanel, "the bias must be packed");
-    return {[=, device = *this, held = std::tuple(x, weight, bias, factor, residual, out)](
+    return {[=, device = *this, held = std::tuple(x, weight, bias, addend, factor, residual, out)](
                 Range rows) { kernel(device.pool(), args, *held_matrix, rows); },
             extent(out), 2.0 * matrix.depth * matrix.panels * kPanel};
   };
@@ -95,6 +100,17 @@ Op Device::linear(In x, std::variant<Quantized, PackedBf16, Packed> weight,
   }
   const Matrix plain = matrix_of(std::get<Packed>(weight), extent(x, 1));
   return bind(kernels().linear, std::optional(plain), plain.depth);
+}
+
+Op Device::low_rank(In x, Indices ids, std::shared_ptr<Adapters> adapters, Out out) const {
+  require(extent(x) == extent(out) && extent(ids) == extent(out) &&
+              extent(x, 1) == adapters->inputs && extent(out, 1) == adapters->outputs,
+          "the output does not match the input and the adapters");
+  const LowRank args{rows_of(x), ids.data(), &adapters->updates, rows_of(out)};
+  return {[device = *this, args, held = std::tuple(x, ids, adapters, out)](Range rows) {
+            device.kernels().low_rank(device.pool(), args, rows);
+          },
+          extent(out), kFlopsPerMove * extent(out, 1)};
 }
 
 Op Device::screened_linear(In x, const Screened& weight, Out out) const {

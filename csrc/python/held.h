@@ -37,6 +37,31 @@ struct ExpertList {
   std::vector<Entry> held;
 };
 
+// One layer's updates, by the id of their adapter, which keeps their arrays alive.
+struct Adapters {
+  using Entry = std::tuple<Packed, Packed, Index, Index, Index>;  // A, B, rank, first, end.
+
+  Adapters(Index inputs, Index outputs) : inputs(inputs), outputs(outputs) {}
+
+  // No entries remove the adapter.
+  void set(std::int32_t id, std::vector<Entry> entries) {
+    std::vector<Update> own;
+    for (const auto& [a, b, rank, first, end] : entries) {
+      require(first >= (own.empty() ? 0 : own.back().outputs.end) && first < end &&
+                  end <= outputs && rank > 0 && extent(a) == ceil_div(rank, kPanel) &&
+                  extent(b) == ceil_div(end - first, kPanel),
+              "the update does not match the layer");
+      own.push_back({matrix_of(a, inputs), matrix_of(b, rank), {first, end}});
+    }
+    updates.erase(id), held.erase(id);
+    if (!own.empty()) updates[id] = std::move(own), held[id] = std::move(entries);
+  }
+
+  Index inputs, outputs;
+  std::map<std::int32_t, std::vector<Update>> updates;
+  std::map<std::int32_t, std::vector<Entry>> held;
+};
+
 // A PackedBf16Matrix that keeps its units alive.
 struct PackedBf16 {
   std::shared_ptr<PackedBf16Matrix> matrix;

@@ -21,15 +21,17 @@ class PagingArrays {
         rows_are_keys_(rows_are_keys) {
     require(head_dim > 0 && head_dim % 2 == 0 && head_dim <= kMaxHeadDim,
             "the head size must be even, and at most 512");
+    require(!has_bytes() || head_dim % 4 == 0, "an 8-bit cache needs a head size that 4 divides");
     require(extent(sequences, 1) == 4 && sequences.stride(1) == 1 &&
                 (extent(sequences) <= 1 || sequences.stride(0) == 4),
             "a sequence is four contiguous integers");
-    require(
-        kv_heads() > 0 && extent(cache, 1) % kv_block_size(head_dim) == 0 && cache.stride(1) == 1,
-        "the cache does not match the heads");
+    require(kv_heads() > 0 && extent(cache, 1) % kv_block_size(head_dim, has_bytes()) == 0 &&
+                cache.stride(1) == 1,
+            "the cache does not match the heads");
   }
 
-  Index kv_heads() const { return extent(cache_, 1) / kv_block_size(head_dim_); }
+  bool has_bytes() const { return cache_.dtype() == nb::dtype<std::int8_t>(); }
+  Index kv_heads() const { return extent(cache_, 1) / kv_block_size(head_dim_, has_bytes()); }
 
   // With the leading sequences that cover `rows` rows. The rest of their buffer may be stale.
   Paging read(Index rows) const {
@@ -48,7 +50,9 @@ class PagingArrays {
       require_indices(block_ids_.data(), ids, extent(cache_));
     }
     return {cache_.data(),
-            holds_bf16(cache_),
+            has_bytes()          ? CacheType::kI8
+            : holds_bf16(cache_) ? CacheType::kBf16
+                                 : CacheType::kF32,
             cache_.stride(0),
             kv_heads(),
             head_dim_,

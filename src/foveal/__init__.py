@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from foveal.errors import EngineError, FovealError, InputError, ModelError, OverloadedError
     from foveal.inputs import TextPrompt, TokensPrompt
     from foveal.llm import LLM
+    from foveal.lora.request import LoRARequest
     from foveal.models import register_model
     from foveal.outputs import CompletionOutput, Logprob, MediaReport, RequestOutput
     from foveal.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
@@ -29,6 +30,7 @@ __all__ = [
     "FovealError",
     "GuidedDecodingParams",
     "InputError",
+    "LoRARequest",
     "Logprob",
     "MediaReport",
     "ModelError",
@@ -51,6 +53,7 @@ _MODULES = {
     "errors": ("EngineError", "FovealError", "InputError", "ModelError", "OverloadedError"),
     "inputs": ("TextPrompt", "TokensPrompt"),
     "llm": ("LLM",),
+    "lora.request": ("LoRARequest",),
     "models": ("register_model",),
     "outputs": ("CompletionOutput", "Logprob", "MediaReport", "RequestOutput"),
     "sampling_params": ("RepetitionDetectionParams", "RequestOutputKind", "SamplingParams"),

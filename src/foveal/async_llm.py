@@ -8,6 +8,7 @@ from typing import Any
 
 from foveal.engine.arg_utils import AsyncEngineArgs
 from foveal.inputs import Message, PromptType
+from foveal.lora.request import LoRARequest, checked
 from foveal.options import EngineOptions
 from foveal.outputs import RequestOutput
 from foveal.prompts.chat import ChatOptions
@@ -40,14 +41,20 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `output_kind` asks. Closing or cancelling it frees the request."""
-        checks.one_of("lora_request", lora_request, [None])
         prepare = partial(self._client.prompts.from_prompt, prompt, None, tokenization_kwargs)
-        return self._run(prepare, pool_of_prompt(prompt), sampling_params, request_id, priority)
+        return self._run(
+            prepare,
+            pool_of_prompt(prompt),
+            sampling_params,
+            request_id,
+            priority,
+            checked(lora_request),
+        )
 
     def chat(
         self,
@@ -55,6 +62,7 @@ class AsyncLLM:
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -70,7 +78,14 @@ class AsyncLLM:
             template_kwargs=chat_template_kwargs,
         )
         prepare = partial(self._client.prompts.from_chat, messages, options, mm_processor_kwargs)
-        return self._run(prepare, pool_of_chat(messages), sampling_params, request_id, priority)
+        return self._run(
+            prepare,
+            pool_of_chat(messages),
+            sampling_params,
+            request_id,
+            priority,
+            checked(lora_request),
+        )
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends the request with the finish reason `abort`. An unknown id is passed over."""
@@ -99,11 +114,14 @@ class AsyncLLM:
         params: SamplingParams | None,
         request_id: str | None,
         priority: int,
+        lora: LoRARequest | None,
     ) -> AsyncGenerator[RequestOutput, None]:
         if params is None:
             params = SamplingParams(**self._builder.sampling_defaults)
         name = uuid.uuid4().hex if request_id is None else checks.string("request_id", request_id)
-        submission = Submission(name, prepare, self._builder.rules.checked(params), priority, pool)
+        submission = Submission(
+            name, prepare, self._builder.rules.checked(params), priority, pool, lora
+        )
         async with running(self._client, [submission]) as outputs:
             async for output in outputs:
                 yield output

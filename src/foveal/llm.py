@@ -11,6 +11,7 @@ from typing import Any
 
 from foveal.errors import InputError
 from foveal.inputs import Message, PromptType
+from foveal.lora.request import LoRARequest, checked
 from foveal.options import EngineOptions
 from foveal.outputs import RequestOutput
 from foveal.progress import Progress
@@ -38,13 +39,12 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Completes one prompt or several, and returns their outputs in the same order."""
-        checks.one_of("lora_request", lora_request, [None])
         if isinstance(prompts, str | Mapping):
             listed: list[Any] = [prompts]
         else:
@@ -53,14 +53,16 @@ class LLM:
                 listed = [listed]
         prepare = self._client.prompts.from_prompt
         work = [partial(prepare, p, mm_processor_kwargs, tokenization_kwargs) for p in listed]
-        return self._run(work, map(pool_of_prompt, listed), sampling_params, priority, use_tqdm)
+        return self._run(
+            work, map(pool_of_prompt, listed), sampling_params, priority, lora_request, use_tqdm
+        )
 
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         add_generation_prompt: bool = True,
@@ -73,7 +75,6 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation or several, and returns their outputs in the same order."""
-        checks.one_of("lora_request", lora_request, [None])
         listed = checks.items("messages", messages)
         if listed and not isinstance(listed[0], list | tuple):
             listed = [listed]
@@ -89,7 +90,9 @@ class LLM:
         work = [
             partial(prepare, m, options, mm_processor_kwargs, tokenization_kwargs) for m in listed
         ]
-        return self._run(work, map(pool_of_chat, listed), sampling_params, priority, use_tqdm)
+        return self._run(
+            work, map(pool_of_chat, listed), sampling_params, priority, lora_request, use_tqdm
+        )
 
     def get_tokenizer(self) -> Tokenizer:
         return self._client.prompts.tokenizer
@@ -116,6 +119,7 @@ class LLM:
         pools: Iterable[Pool],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         priority: Sequence[int] | None,
+        lora_request: object,
         use_tqdm: bool | Callable[..., Any],
     ) -> list[RequestOutput]:
         if sampling_params is None:
@@ -126,9 +130,12 @@ class LLM:
         priorities = _one_each(
             "priority", [0] * len(work) if priority is None else priority, len(work)
         )
+        is_one = not isinstance(lora_request, list | tuple)
+        asked = [lora_request] * len(work) if is_one else lora_request
+        loras = map(checked, _one_each("lora_request", asked, len(work)))
         submissions = [
             Submission(str(next(self._ids)), *fields)
-            for fields in zip(work, params, priorities, pools, strict=True)
+            for fields in zip(work, params, priorities, pools, loras, strict=True)
         ]
         with self._lock, closing(Progress(len(submissions), use_tqdm)) as progress:
             return run_all(self._client, submissions, progress.count)

@@ -46,15 +46,19 @@ NO_EFFECT = {
     "disable_custom_all_reduce": "there is none: GPUs use NCCL",
     "swap_space": "a preempted request is recomputed, not swapped",
     "guided_decoding_backend": "llguidance does the work of any",
+    "max_loras": "any number of adapters share a step",
+    "max_lora_rank": "an adapter may have any rank",
+    "fully_sharded_loras": "an adapter is split as its layer is",
+    "enable_tower_connector_lora": "an adapter may always change the tower",
+    "calculate_kv_scales": "an 8-bit key or value always gets its own scale",
 }
 
 # vLLM options of which Foveal has just the behaviour that these values ask for.
 FIXED: dict[str, tuple[Any, ...]] = {
     "pipeline_parallel_size": (1,),
-    "kv_cache_dtype": ("auto",),
     "block_size": (16, None),
     "enable_chunked_prefill": (True, None),
-    "enable_lora": (False,),
+    "lora_dtype": ("auto",),
     "enable_prompt_embeds": (False,),
     "interleave_mm_strings": (True, None),
     "task": ("auto", "generate"),
@@ -112,6 +116,9 @@ class EngineOptions(Options):
     )
     max_logprobs: int = option(20, int, "the most logprobs per token; -1 is no limit", low=-1)
     kv_cache_memory_bytes: int | None = option(None, int, "the KV cache's ceiling", low=1)
+    kv_cache_dtype: str = option(
+        "auto", str, "int8 halves the KV cache; fp8 means it too", choices=("auto", "int8")
+    )
     gpu_memory_utilization: float | None = option(
         None, float, "the share of memory to use (default on a GPU: 0.92)", low=1e-9, high=1
     )
@@ -121,6 +128,8 @@ class EngineOptions(Options):
     speculative_config: dict[str, Any] | None = option(None, dict, "draft tokens by n-gram lookup")
     slim_weights: bool = option(False, bool, "lossless 12-bit weights, for one stream at a time")
     screened_head: bool = option(True, bool, "find greedy tokens by an 8-bit copy of the head")
+    enable_lora: bool = option(False, bool, "let a request ask for a LoRA adapter")
+    max_cpu_loras: int = option(16, int, "adapters that stay loaded between requests", low=1)
     limit_mm_per_prompt: dict[str, Any] | None = option(None, dict, 'such as {"image": 4}')
     mm_processor_kwargs: dict[str, Any] | None = option(None, dict, "image and video options")
     max_image_tokens: int | None = option(None, int, "shrink each image to this many tokens", low=1)
@@ -174,6 +183,8 @@ class EngineOptions(Options):
             raise InputError("num_threads is for the native back end; call torch.set_num_threads")
         if self.slim_weights and (self.backend == "torch" or self.dtype == "float32"):
             raise InputError("slim_weights is for bfloat16 on the native back end")
+        if self.kv_cache_dtype != "auto" and self.backend == "torch":
+            raise InputError("an 8-bit kv_cache_dtype is for the native back end")
         if self.device == "cuda" and self.needs_cpu:
             raise InputError(f"device='cuda' cannot be used: {self.needs_cpu}")
         ranks = self.tensor_parallel_size * self.data_parallel_size
@@ -194,6 +205,8 @@ class EngineOptions(Options):
             "quantization='w8a8'": self.quantization == "w8a8",
             "quantize_activations": self.quantize_activations,
             "slim_weights": self.slim_weights,
+            "kv_cache_dtype": self.kv_cache_dtype != "auto",
+            "enable_lora": self.enable_lora,
             "cpu_offload_gb": self.cpu_offload_gb,
         }
         return next((f"{name} is not supported on a GPU" for name in asked if asked[name]), None)
@@ -209,6 +222,8 @@ class EngineOptions(Options):
         self.dtype = DTYPE_ALIASES.get(self.dtype, self.dtype)
         if isinstance(name := self.quantization, str):
             self.quantization = QUANTIZATION_ALIASES.get(name.lower(), name.lower())
+        if self.kv_cache_dtype in ("fp8", "fp8_e4m3", "fp8_e5m2"):
+            self.kv_cache_dtype = "int8"
         self.max_model_len = "auto" if self.max_model_len == -1 else self.max_model_len
         if (size := self.kv_cache_memory_bytes) is not None:  # Scripts write 4e9.
             self.kv_cache_memory_bytes = int(checks.positive("kv_cache_memory_bytes", size))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from foveal.lora.request import LoRARequest
+
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error", "repetition"]
 
 
@@ -68,5 +70,5 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics
     num_cached_tokens: int = 0
-    lora_request: None = None
+    lora_request: LoRARequest | None = None
     media: list[MediaReport] = field(default_factory=list)

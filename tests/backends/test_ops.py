@@ -163,16 +163,23 @@ def test_cross_attention(native, queries, keys):
     assert_matches(native, attend, *inputs, tolerance=attention_tolerance(native))
 
 
-def paged_steps(ops, heads, kv_heads, head_dim, steps, poison=False, **scoring):
+def paged_steps(ops, heads, kv_heads, head_dim, steps, poison=False, rounds=False, **scoring):
     """Each step lists the new tokens of each sequence. Returns each sequence's output rows."""
     totals = np.sum(steps, axis=0)
     per_sequence = -(-max(totals) // BLOCK_TOKENS)
     block_ids = indices(np.random.default_rng(0).permutation(per_sequence * len(totals)))
     cache = ops.new_kv_cache(KVShape(2, kv_heads, head_dim), len(block_ids))
     if poison:
-        cache.layers[1][:] = 0x7FC0 if ops.precision == "bfloat16" else np.nan
+        cache.layers[1][:] = (
+            -1 if ops.kv_type is np.int8 else 0x7FC0 if ops.precision == "bfloat16" else np.nan
+        )
     widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
     inputs = [normal(total, sum(widths), seed=i) for i, total in enumerate(totals)]
+    for own in (each[:, widths[0] :] for each in inputs if rounds):
+        steps_of = (
+            abs(own).reshape(len(own), -1, head_dim).max(axis=2).repeat(head_dim, axis=1) / 127
+        )
+        own[:] = np.rint(own / steps_of) * steps_of
     outputs = [[] for _ in totals]
     for counts, ends in zip(steps, np.cumsum(steps, axis=0), strict=True):
         live = np.flatnonzero(counts)
@@ -200,6 +207,24 @@ def test_paged_attention(native, shape, scoring):
     tolerance = attention_tolerance(native)
     actual = paged_steps(native, *shape, steps, poison=True, **scoring)
     np.testing.assert_allclose(actual, expected, tolerance, tolerance)
+
+
+@pytest.mark.parametrize(
+    ("shape", "scoring"), [*((s, {}) for s in SHAPES[1:]), *(((4, 2, 20), s) for s in SCORINGS)]
+)
+def test_an_8_bit_cache_is_exact_attention_on_rounded_keys_and_values(native, shape, scoring):
+    steps = [(255, 3, 0), (1, 1, 17), (1, 0, 0), (270, 1, 1), (1, 12, 1), (1, 0, 0)]
+    expected = paged_steps(TorchOps("float32"), *shape, steps, rounds=True, **scoring)
+    native.kv_type = np.int8
+    actual = paged_steps(native, *shape, steps, poison=True, rounds=True, **scoring)
+    np.testing.assert_allclose(actual, expected, 0, 2e-5)
+    cut, whole = (
+        paged_steps(native, *shape, s, **scoring) for s in (steps, [np.sum(steps, axis=0)])
+    )
+    np.testing.assert_array_equal(cut, whole)
+    assert (
+        1e-4 < np.abs(paged_steps(TorchOps("float32"), *shape, steps, **scoring) - cut).max() < 0.05
+    )
 
 
 @pytest.mark.parametrize("scoring", [{}, *SCORINGS[1:3]])

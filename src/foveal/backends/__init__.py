@@ -1,15 +1,22 @@
 """The Ops protocol and its implementations."""
 
+import numpy as np
+
 from foveal.backends.ops import Ops, Precision, opaque
 from foveal.errors import InputError
 from foveal.utils.extras import needs_extra
 
 
-def open_backend(name: str, precision: Precision, threads: int) -> Ops:
+def open_backend(
+    name: str, precision: Precision, threads: int, has_8_bit_cache: bool = False
+) -> Ops:
     if name != "torch":
         from foveal.backends.native import NativeOps, open_device
 
-        return opaque(NativeOps(open_device(threads), precision))
+        ops = NativeOps(open_device(threads), precision)
+        if has_8_bit_cache:
+            ops.kv_type = np.int8
+        return opaque(ops)
     try:
         from foveal.backends.torch import TorchOps
     except ModuleNotFoundError as error:

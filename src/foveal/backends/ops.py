@@ -64,6 +64,14 @@ def loaded_bytes(part: Part, precision: Precision) -> int:
     return math.prod(part.shape) * BYTES_PER_VALUE[precision]
 
 
+class Update(NamedTuple):
+    """An adapter adds x A^T B^T to a layer's outputs, from `first` on, before the activation."""
+
+    a: Floats  # [rank, input]
+    b: Floats  # [output, rank]
+    first: int  # A gated layer's outputs are all its gates, and then all its up values.
+
+
 class KVShape(NamedTuple):
     layers: int
     kv_heads: int
@@ -242,6 +250,24 @@ class Backend(Protocol[T, M]):
         """Each block's largest magnitude is its scale, and each value gets the nearest code.
 
         `table` has 16 rising values. The scale of a block with NaN or infinity is not finite.
+        """
+
+    def quantize_groups(self, values: Floats) -> tuple[Array, Array, Array]:
+        """For each row of finite values: 4-bit codes, a bf16 scale and a zero point.
+
+        Of 16 candidates for the last two, a row gets the one with the least squared error.
+        """
+
+    def with_adapters(self, matrix: M) -> M:
+        """The same layer, to which `linear` adds the updates of each row's adapter."""
+
+    def set_adapter(self, matrix: M, adapter: int, updates: Sequence[Update]) -> None:
+        """The updates come in order of their outputs. With none, the layer forgets the adapter."""
+
+    def use_adapters(self, ids: Sequence[tuple[T, T]] | int) -> None:
+        """Gives the adapter of all rows from here on, where 0 is none.
+
+        In a recording, each input that rows come from is paired with the adapter of each row.
         """
 
     def kv_block_bytes(self, shape: KVShape) -> int: ...

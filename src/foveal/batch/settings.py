@@ -9,16 +9,16 @@ from typing import Any
 from foveal.batch.digests import digest, file_digest
 from foveal.batch.options import BatchOptions
 from foveal.engine.generation_config import read_sampling_defaults
-from foveal.hub.layout import NAMED_TEMPLATES, Layout
+from foveal.hub.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, NAMED_TEMPLATES, Layout
 from foveal.options import EngineOptions
 from foveal.protocols.options import ProtocolOptions
 from foveal.weights.gguf.model import is_gguf, open_gguf
-from foveal.worker.loading import locate_model
+from foveal.worker.loading import locate_base
 
 # The options that bear on answers, and so must not change within a job.
 ENGINE_SETTINGS = (
     *("tokenizer", "hf_overrides", "quantization", "seed", "reasoning_parser"),
-    *("quantize_activations",),
+    *("quantize_activations", "kv_cache_dtype"),
     *("max_image_tokens", "mm_processor_kwargs", "media_io_kwargs", "structured_outputs_config"),
 )
 SERVER_SETTINGS = (
@@ -35,7 +35,7 @@ def job_settings(
     asked: BatchOptions, engine: EngineOptions, protocol: ProtocolOptions
 ) -> dict[str, Any]:
     """Defaults are left out, so that a later version can add an option and still resume a job."""
-    folder, template = locate_model(engine), engine.chat_template
+    (_, folder, adapter), template = locate_base(engine), engine.chat_template
     is_file = template and os.path.isfile(template)
     settings = {
         "model_digest": _model_digest(folder, engine),
@@ -45,6 +45,13 @@ def job_settings(
         **_unusual(protocol, ProtocolOptions(), SERVER_SETTINGS),
     }
     implied = {
+        "adapter_digest": adapter
+        and digest(
+            [
+                file_digest(adapter / name, MODEL_SAMPLES)
+                for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+            ]
+        ),
         "dtype": engine.dtype in ("float16", "float32") and engine.dtype,
         "chat_template": file_digest(Path(str(template)), MODEL_SAMPLES) if is_file else template,
         "generation_config": read_sampling_defaults(folder, engine),

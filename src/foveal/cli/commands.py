@@ -19,7 +19,7 @@ COMMANDS = {
     "chat": "ask a model one question, or talk with it",
     "batch": "answer a folder or a list of items, resumably",
     "bench": "measure a server, the engine or this machine",
-    "quantize": "save a model in 4 bits (NF4)",
+    "quantize": "save a model in 4 or 8 bits",
     "verify": "compare a model with transformers",
 }
 

@@ -23,7 +23,7 @@ SHORT = {
     "data_parallel_size": "-dp",
     "quantization": "-q",
 }
-VALUED_WITHOUT_EFFECT = ("swap_space", "guided_decoding_backend")
+VALUED_WITHOUT_EFFECT = ("swap_space", "guided_decoding_backend", "max_loras", "max_lora_rank")
 SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 

@@ -1,4 +1,4 @@
-"""`foveal quantize`: a 16-bit checkpoint, saved in NF4."""
+"""`foveal quantize`: a 16-bit checkpoint, saved in 4 or 8 bits."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 from foveal.cli.flags import add_engine_flags, engine_options
 from foveal.cli.parsing import Parser
 from foveal.errors import ModelError
+from foveal.options import IN_FLIGHT
 
 FLAGS = ("revision", "download_dir", "hf_token", "num_threads")
 
@@ -15,16 +16,24 @@ def parser() -> Parser:
     parser = Parser(
         "quantize",
         "MODEL OUT [flags]",
-        "Writes a model in bitsandbytes' 4-bit NF4 format, which transformers loads too.",
+        "Writes a model in 4 or 8 bits, in a format that transformers loads too.",
     )
     parser.add_model()
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
+    parser.add_argument(
+        "--quantization",
+        "-q",
+        dest="method",
+        choices=IN_FLIGHT,
+        default="bitsandbytes",
+        help="NF4 (the default), or another, which is saved as compressed-tensors",
+    )
     add_engine_flags(parser, only=FLAGS)
     return parser
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from foveal.weights.quant.bitsandbytes.saving import save_nf4
+    from foveal.weights.quant.saving import save
     from foveal.worker.devices import open_ops
     from foveal.worker.loading import (
         locate_model,
@@ -40,11 +49,13 @@ def run(arguments: argparse.Namespace) -> None:
     checkpoint = open_checkpoint(folder, options)
     if checkpoint.is_quantized:
         raise ModelError(f"{folder} is quantized already")
+    if folder.is_file():
+        raise ModelError(f"{folder} is a GGUF file, which llama.cpp's llama-quantize takes")
     if checkpoint.rotates_neighbours or not (folder / "config.json").is_file():
         raise ModelError(
             f"{folder} is in Mistral's layout, which transformers cannot load. Quantize a copy in "
             "Hugging Face's, or load this one with --quantization bitsandbytes"
         )
     out = Path(os.path.expanduser(arguments.out))
-    save_nf4(folder, checkpoint.plain_tensors(), out, open_ops(options))
+    save(folder, checkpoint.plain_tensors(), out, open_ops(options), arguments.method)
     print(f"{out}: {(out / 'model.safetensors').stat().st_size / 1e9:.2f} GB")

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import cast
 
+from foveal.engine.loaded_adapters import LoadedAdapters
 from foveal.engine.prefault import Prefaulter
 from foveal.engine.startup import Parts, start
 from foveal.engine.step_budget import StepBudget
@@ -43,6 +44,7 @@ class Engine:
         self.observer = Observer()
         self.scheduler = Scheduler(parts.capacity)
         self._views = parts.views
+        self._adapters = LoadedAdapters(parts.executor, parts.most_adapters)
         self._encoder_flops = parts.encoder_flops
         self._slice_flops = parts.slice_flops
         self._step_budget = StepBudget()
@@ -130,6 +132,8 @@ class Engine:
         deadline = time.monotonic() + (budget.tower_seconds if is_paced else math.inf)
         flops = self._slice_flops * (1 if is_paced else UNPACED_SLICES)
         try:
+            if self.builder.adapters.is_enabled:
+                self._load_adapters()
             self._encode_images(flops, until=lambda: has_news() or time.monotonic() > deadline)
             chunks, start = self._chunks(batch), time.monotonic()
             results = self._run(chunks, [sequence for sequence, _ in batch]) if batch else []
@@ -142,6 +146,17 @@ class Engine:
             self.observer.step(tokens)
             self._accept(batch, chunks, results)
 
+    def _load_adapters(self) -> None:
+        requests = [self._owners[sequence][0] for sequence in self.scheduler.running]
+        in_use = {r.adapter.key: r.adapter for r in requests if r.adapter}
+        for adapter in in_use.values():
+            try:
+                self._adapters.load(adapter, in_use)
+            except Exception as error:
+                if self.executor.failure:
+                    raise
+                raise StepError([*{r.id for r in requests if r.adapter == adapter}]) from error
+
     def _chunks(self, batch: Batch) -> list[Chunk]:
         chunks = []
         spare = self.scheduler.capacity.draft_rows - sum(count for _, count in batch)
@@ -152,6 +167,7 @@ class Engine:
                 drafts = drafts and drafts[: self.scheduler.reserve(sequence, len(drafts))]
                 spare -= len(drafts)
                 chunks.append(request.chunk(choice, count, drafts))
+                chunks[-1].adapter = self._adapters.id_of(request.adapter)
             except Exception as error:
                 raise StepError([request.id]) from error
         return chunks
@@ -214,7 +230,11 @@ class Engine:
         for sequence in self.scheduler.running:
             for each in cast(set[PlaceholderRange], sequence.pinned):
                 if each.key in self.scheduler.images.pending:
-                    items.setdefault(each.key, Pending(each.key, each.item, sequence.order[0]))
+                    adapter = self._owners[sequence][0].adapter
+                    id_ = self._adapters.id_of(
+                        adapter if adapter and adapter.changes_tower else None
+                    )
+                    items.setdefault(each.key, Pending(each.key, each.item, sequence.order[0], id_))
         return [*items.values()]
 
     def _drop_embeddings(self) -> None:

@@ -21,6 +21,7 @@ from foveal.parallel.executor import Executor
 from foveal.parallel.launch import launched
 from foveal.prompts.multimodal.media import PromptMedia
 from foveal.prompts.processor import PromptProcessor
+from foveal.requests.adapters import Adapters
 from foveal.requests.builder import RequestBuilder
 from foveal.requests.rules import Rules
 from foveal.scheduler.encoder_cache import SMALL_SHARE
@@ -28,7 +29,7 @@ from foveal.scheduler.scheduler import Capacity
 from foveal.weights.gguf.model import is_gguf, open_gguf
 from foveal.worker.chunk import RunnerConfig
 from foveal.worker.devices import choose_device, requested_threads
-from foveal.worker.loading import locate_model, read_small_files, warn_of_adapter
+from foveal.worker.loading import locate_base, read_small_files, warn_of_adapter
 from foveal.worker.memory import MediaNeeds
 from foveal.worker.tower import Outline
 from foveal.worker.worker import ModelInfo, Worker
@@ -49,11 +50,12 @@ class Parts(NamedTuple):
     views: ViewDispatcher | None
     encoder_flops: float  # The tower's budget for a step.
     slice_flops: float  # The tower's work between two looks at the clock.
+    most_adapters: int
 
 
 def start(options: EngineOptions) -> list[Parts]:
+    options, folder, adapter = locate_base(options)
     options = replace(options, device=choose_device(options))
-    folder = locate_model(options)
     config, family, tokenizer, processor = read_small_files(folder, options)
     warn_of_adapter(folder)
     sampling_defaults = read_sampling_defaults(folder, options)
@@ -82,6 +84,7 @@ def start(options: EngineOptions) -> list[Parts]:
             1,
             draws,
             screens_head=options.screened_head,
+            has_adapters=options.enable_lora,
         )
         plans = _on_every_rank(executors, Worker.plan, asked, needs)
         fitting = RunnerConfig(*map(min, zip(*plans, strict=True)))
@@ -95,8 +98,10 @@ def start(options: EngineOptions) -> list[Parts]:
         grammars = Grammars(tokenizer, size, eos_ids, options, family.splits_reasoning)
         rules = Rules(tokenizer, eos_ids, size, length, options.max_logprobs, grammars, speculation)
         prompts = PromptProcessor(tokenizer, media, size, length, why_no_images)
+        locate = partial(hub.locate_adapter, cache_dir=options.download_dir, token=options.hf_token)
+        adapters = Adapters(model.adaptable, locate, adapter)
     cap = max_tokens_cap(options, sampling_defaults)
-    builder = RequestBuilder(prompts, rules, sampling_defaults, cap, options.seed)
+    builder = RequestBuilder(prompts, rules, sampling_defaults, cap, options.seed, adapters)
     caches, windows = options.enable_prefix_caching, fitting.windows
     sizes = tokens, fitting.sequences, blocks, embeddings
     capacity = Capacity(*sizes, caches, draft_rows, windows, fitting.states, model.two_way_tokens)
@@ -105,7 +110,10 @@ def start(options: EngineOptions) -> list[Parts]:
     views = partial(ViewDispatcher, towers=towers, pauses_views=fitting.pauses_views)
     # The tower gets as much of a step as the decoder does.
     budgets = tokens * model.flops_per_token / ranks, SLICE_FLOPS_PER_THREAD * model.threads
-    return [Parts(builder, capacity, e, views(e) if media else None, *budgets) for e in executors]
+    return [
+        Parts(builder, capacity, e, views(e) if media else None, *budgets, options.max_cpu_loras)
+        for e in executors
+    ]
 
 
 def _loading_orders(options: EngineOptions, folder: Path, config: Settings) -> tuple[Any, ...]:

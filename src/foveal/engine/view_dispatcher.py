@@ -28,13 +28,14 @@ class Pending(NamedTuple):
     key: str
     item: Item
     priority: int
+    adapter: int = 0
 
 
 class _Progress:
     """Of identical views, such as a page's blank tiles, only the first is encoded."""
 
-    def __init__(self, views: Sequence[View]) -> None:
-        self.views, self.twins = views, _twins(views)
+    def __init__(self, views: Sequence[View], adapter: int) -> None:
+        self.views, self.twins, self.adapter = views, _twins(views), adapter
         # The largest is last and goes first, which balances the towers' shares.
         self.unassigned = sorted(set(self.twins), key=lambda n: (views[n].pixels.size, -n))
         self.pixels_left = sum(views[n].pixels.size for n in self.unassigned)
@@ -62,11 +63,11 @@ class ViewDispatcher:
 
     def advance(self, pending: Sequence[Pending], flops: float) -> float:
         """Has each tower work for this many FLOPs, and returns that or more."""
-        for key, item, _ in pending:
+        for key, item, _, adapter in pending:
             if item.embeddings is not None:
                 self._finish(key, len(item.embeddings), Worker.put_embeddings, item.embeddings)
             elif key not in self._started and key not in self.sizes:
-                self._started[key] = _Progress(item.views)
+                self._started[key] = _Progress(item.views, adapter)
         spent = 0.0
         while (left := self._unfinished(pending)) and spent < flops:
             if not (tasks := self._assign(self._ranked(left))):
@@ -119,7 +120,7 @@ class ViewDispatcher:
             if key := next((key for key in keys if key in begun or self._fits(key, begun)), None):
                 if key not in begun:
                     progress = self._started[key]
-                    begun[key] = ViewTask(key, progress.unassigned.pop())
+                    begun[key] = ViewTask(key, progress.unassigned.pop(), progress.adapter)
                     arguments = begun[key], progress.views[begun[key].view]
                     beginnings |= dict.fromkeys(self._ranks(tower), arguments)
                 tasks[tower] = begun[key]
@@ -135,7 +136,7 @@ class ViewDispatcher:
         if not progress.unassigned or (begun and not self._pauses_views):
             return False
         size = PASSING_RATIO * progress.views[progress.unassigned[-1]].pixels.size
-        return all(size <= self._started[k].views[n].pixels.size for k, n in begun.values())
+        return all(size <= self._started[k].views[n].pixels.size for k, n, _ in begun.values())
 
     def _unfinished(self, pending: Sequence[Pending]) -> list[Pending]:
         """Puts together each item whose views are all done, and returns the others."""

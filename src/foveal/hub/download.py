@@ -13,7 +13,14 @@ from pathlib import Path
 
 from foveal.errors import ModelError
 from foveal.hub import gguf_names
-from foveal.hub.layout import MISTRAL_CONFIG, MISTRAL_TOKENIZER, NAMED_TEMPLATES, Layout
+from foveal.hub.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    MISTRAL_CONFIG,
+    MISTRAL_TOKENIZER,
+    NAMED_TEMPLATES,
+    Layout,
+)
 from foveal.hub.settings import Settings
 
 logger = logging.getLogger("foveal")
@@ -54,6 +61,8 @@ def locate(
         raise ModelError(f"{name!r} is neither a folder nor a name on the hub, such as owner/model")
     repository = _Repository(name, cache_dir, token)
     download, cached = repository.download, _cached_snapshot(name, revision or "main", cache_dir)
+    if layout.is_adapter(cached) and (cached / ADAPTER_WEIGHTS).is_file():
+        return cached
     is_usable = _has_essentials(cached, weights, layout)
     is_named_gguf = name.lower().endswith("gguf") and layout.weights == "auto"
     if wants_gguf or (not is_usable and (is_named_gguf or _gguf_files(cached))):
@@ -79,6 +88,8 @@ def locate(
             )
         return cached
     folder = small_files(revision)
+    if weights and layout.is_adapter(folder):
+        return download(folder.name, [ADAPTER_WEIGHTS])
     listed = _listed(folder)
     has_gguf, has_own = (any(n.endswith(end) for n in listed) for end in (".gguf", ".safetensors"))
     if has_gguf and not has_own and layout.weights == "auto":
@@ -90,6 +101,17 @@ def locate(
         if (folder / files[0].name).is_file():
             break
     return folder
+
+
+def locate_adapter(name: str, cache_dir: str | None, token: str | bool | None) -> Path:
+    if os.path.isdir(path := os.path.expanduser(name)):
+        return Path(path)
+    if not HUB_NAME.fullmatch(name):
+        raise ModelError(f"the adapter {name[:200]!r} is neither a folder nor a name on the hub")
+    files, cached = [ADAPTER_CONFIG, ADAPTER_WEIGHTS], _cached_snapshot(name, "main", cache_dir)
+    if all((cached / file).is_file() for file in files):
+        return cached
+    return _Repository(name, cache_dir, token).download(None, files)
 
 
 def is_local(name: str) -> bool:

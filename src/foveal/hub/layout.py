@@ -6,6 +6,7 @@ from typing import NamedTuple
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MISTRAL_CONFIG = "params.json"
 MISTRAL_TOKENIZER = "tekken.json"
 MISTRAL_WEIGHTS = "consolidated"
@@ -25,6 +26,10 @@ class Layout(NamedTuple):
     def config_file(self, folder: Path) -> Path:
         choices = _choices(self.config, "config.json", MISTRAL_CONFIG)
         return _present([[folder / name] for name in choices])[0]
+
+    def is_adapter(self, folder: Path) -> bool:
+        """Whether the folder has an adapter, and no model."""
+        return (folder / ADAPTER_CONFIG).is_file() and not self.config_file(folder).is_file()
 
     def tokenizer_file(self, folder: Path) -> Path:
         choices = _choices(self.tokenizer, "tokenizer.json", MISTRAL_TOKENIZER)

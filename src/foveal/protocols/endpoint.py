@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 from foveal.errors import InputError
+from foveal.lora.request import LoRARequest
 from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.parsers.calls import call_format
 from foveal.prompts.processor import Prompt
@@ -35,10 +36,20 @@ class ServedModel:
         self.client = client
         self.options = options
         self.names = options.served_model_name or [client.model]
+        self.adapters: dict[str, LoRARequest] = {}
         self.calls = call_format(client.prompts.tokenizer, options.tool_call_parser)
 
+    def offer(self, lora: LoRARequest, may_replace: bool = False) -> None:
+        """Lets requests name an adapter, which the caller has checked, as their model."""
+        name = lora.lora_name
+        if not name or name in self.names or (name in self.adapters and not may_replace):
+            raise InputError(
+                f"the name {name[:200]!r} is empty or taken, so an adapter cannot have it"
+            )
+        self.adapters[name] = lora
+
     def require_model(self, name: str | None) -> None:
-        if name and name not in self.names:
+        if name and name not in self.names and name not in self.adapters:
             problem = f"the model {name[:200]!r} does not exist; this server has {self.names[0]!r}"
             raise APIError(problem, "model", 404)
 
@@ -62,6 +73,7 @@ class Endpoint(ABC):
             raise APIError("stream_options needs stream", "stream_options")
         self._served = served
         self.body = body
+        self._lora = served.adapters.get(body.model or "")
         self._stream_options = body.stream_options or StreamOptions()
         self.id = f"{self.ID_PREFIX}-{request_id or body.request_id or uuid.uuid4().hex}"
         self._created = int(time.time())
@@ -89,7 +101,7 @@ class Endpoint(ABC):
         """Returns a submission for each prompt. Its id ends in the prompt's index."""
         number, priority = next(self._numbers), self.body.priority
         return [
-            Submission(f"{number}-{place}", prepare, self.params, priority, self.pool)
+            Submission(f"{number}-{place}", prepare, self.params, priority, self.pool, self._lora)
             for place, prepare in enumerate(self.prepares)
         ]
 

@@ -3,9 +3,12 @@
 import itertools
 import random
 import time
+from dataclasses import replace
 from typing import Any
 
+from foveal.lora.request import LoRARequest
 from foveal.prompts.processor import Prompt, PromptProcessor
+from foveal.requests.adapters import Adapters
 from foveal.requests.request import Arrival, Request
 from foveal.requests.rules import Rules
 from foveal.sampling_params import SamplingParams
@@ -20,7 +23,9 @@ class RequestBuilder:
         sampling_defaults: dict[str, Any],
         max_tokens_cap: int | None,
         seed: int | None,
+        adapters: Adapters,
     ) -> None:
+        self.adapters = adapters
         self.prompts = prompts
         self.rules = rules
         self.sampling_defaults = sampling_defaults
@@ -35,6 +40,17 @@ class RequestBuilder:
         return Arrival(order, seed, time.time())
 
     def request(
-        self, request_id: str, prompt: Prompt, params: SamplingParams, arrival: Arrival
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        arrival: Arrival,
+        lora: LoRARequest | None = None,
     ) -> Request:
-        return Request(request_id, prompt, self.rules.checked(params), self.rules, arrival)
+        adapter = self.adapters.find(lora)
+        if adapter and adapter.changes_tower:  # Its embeddings are not those of the base.
+            media = [replace(each, key=f"{each.key}+{adapter.key}") for each in prompt.media]
+            prompt = replace(prompt, media=media)
+        return Request(
+            request_id, prompt, self.rules.checked(params), self.rules, arrival, lora, adapter
+        )

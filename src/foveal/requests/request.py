@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from foveal.lora.request import LoRARequest
 from foveal.outputs import FinishReason, Logprob, Logprobs, RequestMetrics, RequestOutput
 from foveal.prompts.processor import Prompt
 from foveal.requests.choice import Choice
@@ -17,6 +18,7 @@ from foveal.requests.sampler import Sampler
 from foveal.sampling_params import RequestOutputKind, SamplingParams
 from foveal.scheduler.kv_cache import blocks_for
 from foveal.scheduler.sequence import Sequence
+from foveal.weights.adapter import Adapter
 from foveal.worker.chunk import Chunk, ChunkResult, TokenScore
 from foveal.worker.embeddings import Embedded
 
@@ -35,8 +37,11 @@ class Request:
         params: SamplingParams,
         rules: Rules,
         arrival: Arrival,
+        lora: LoRARequest | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         self.id = request_id
+        self.adapter, self._lora = adapter, lora
         self.prompt = prompt
         self.observer = Observer()
         self.on_first_token: Callable[[], object] = bool
@@ -67,6 +72,7 @@ class Request:
             sequence = Sequence(
                 list(prompt.token_ids), prompt.media, prompt.cache_salt, (*arrival.order, i)
             )
+            sequence.adapter = adapter.key if adapter else ""
             matcher = start.copy() if start else None
             proposer = NgramProposer(rules.speculation) if rules.speculation else None
             self.choices.append(
@@ -170,6 +176,7 @@ class Request:
             finished=finished,
             metrics=replace(self._metrics),
             num_cached_tokens=self._num_cached_tokens,
+            lora_request=self._lora,
             media=self._media,
         )
 

@@ -32,6 +32,7 @@ class Sequence:
     salt: str = ""
     order: tuple[int, ...] = ()  # Lower goes first, and is preempted last.
     reads_cache: bool = True
+    adapter: str = ""
 
     num_computed: int = 0  # Tokens whose keys and values are in its blocks.
     num_cached: int = 0  # Those of them that came from the prefix cache.
@@ -55,7 +56,7 @@ class Sequence:
             end = start + BLOCK_TOKENS
             # Placeholder ids are the same for every image, so the images count too.
             images = [(s.key, s.start) for s in self.media if s.start < end and start < s.end]
-            before = self._hashes[-1] if self._hashes else self.salt
+            before = self._hashes[-1] if self._hashes else (self.salt, self.adapter)
             digest = hashlib.blake2b(ascii((before, images)).encode(), digest_size=20)
             digest.update(array("i", self.token_ids[start:end]))
             self._hashes.append(digest.digest())

@@ -20,6 +20,7 @@ from foveal.protocols.completions import Completions
 from foveal.protocols.endpoint import Endpoint, ServedModel
 from foveal.protocols.errors import APIError
 from foveal.protocols.tokenizing import detokenize, tokenize
+from foveal.server.adapters import add_adapter_routes
 from foveal.server.auth import RequireKey
 from foveal.server.metrics import observe
 from foveal.server.options import ServerOptions
@@ -51,6 +52,7 @@ def make_app(served: ServedModel, flags: ServerOptions) -> FastAPI:
     app = FastAPI(root_path=flags.root_path.rstrip("/"), openapi_url=None)
     _add_model_routes(app, served, flags)
     _add_status_routes(app, served)
+    add_adapter_routes(app, served)
     _add_playground(app)
     for kind in (APIError, FovealError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -125,15 +127,26 @@ def _add_status_routes(app: FastAPI, served: ServedModel) -> None:
         "input_modalities": ["text", *(media.modalities if media else ())],
     }
 
+    def cards() -> dict[str, dict[str, Any]]:
+        return {name: {"id": name, **card} for name in served.names} | {
+            name: {
+                "id": name,
+                **card,
+                "root": lora.path,
+                "parent": lora.base_model_name or served.names[0],
+            }
+            for name, lora in served.adapters.items()
+        }
+
     @app.get("/v1/models")
     async def models() -> Response:
-        return Json({"object": "list", "data": [{"id": name, **card} for name in served.names]})
+        return Json({"object": "list", "data": [*cards().values()]})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        if name not in served.names:
+        if name not in cards():
             raise APIError(f"the model {name!r} does not exist", "model", 404)
-        return Json({"id": name, **card})
+        return Json(cards()[name])
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     @app.api_route("/ping", methods=["GET", "POST"])

@@ -11,6 +11,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 from foveal.errors import InputError
@@ -36,6 +37,7 @@ def serve(engine: EngineOptions, flags: ServerOptions) -> None:
     logging.getLogger("uvicorn.error").addFilter(lambda record: not UPGRADE.match(str(record.msg)))
     logger.setLevel("INFO")
 
+    engine = replace(engine, enable_lora=True) if flags.adapters else engine
     # A taken port or a bad certificate is reported before the model loads.
     with _bind(flags.host, flags.port) as listener:
         _check_certificates(flags)
@@ -59,6 +61,9 @@ def _listen(listener: socket.socket, client: EngineClient, flags: ServerOptions)
     from foveal.server.http_server import HttpServer
 
     served = ServedModel(client, flags, flags.enable_prompt_tokens_details)
+    for lora in flags.adapters:
+        client.builder.adapters.find(lora)
+        served.offer(lora)
     config = uvicorn.Config(
         make_app(served, flags),
         lifespan="off",

@@ -1,10 +1,13 @@
 """The flags that `foveal serve` has beside the engine's."""
 
+import json
 import os
 from dataclasses import dataclass
 
 from foveal.errors import InputError
+from foveal.lora.request import LoRARequest
 from foveal.protocols.options import ProtocolOptions
+from foveal.utils import checks
 from foveal.utils.notices import warn_once
 from foveal.utils.options import option
 
@@ -32,6 +35,11 @@ class ServerOptions(ProtocolOptions):
     disable_uvicorn_access_log: bool = option(False, bool, "log no line for each request")
     enable_log_requests: bool = option(False, bool, "log each request's parameters")
     enable_prompt_tokens_details: bool = option(True, bool, "report cached tokens in usage")
+    lora_modules: list[str] | None = option(None, list, "adapters to offer, each as NAME=PATH")
+
+    @property
+    def adapters(self) -> list[LoRARequest]:
+        return [_adapter(text, id_) for id_, text in enumerate(self.lora_modules or (), start=1)]
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,3 +54,16 @@ class ServerOptions(ProtocolOptions):
         is_cors = self.allowed_methods or self.allowed_headers or self.allow_credentials
         if is_cors and not self.allowed_origins:
             raise InputError("the other CORS flags need allowed_origins")
+
+
+def _adapter(text: str, id_: int) -> LoRARequest:
+    """vLLM also takes an object in JSON."""
+    name, _, path = text.partition("=")
+    try:
+        given = json.loads(text) if text.startswith("{") else {"name": name, "path": path}
+    except ValueError as error:
+        raise InputError(f"lora_modules has {text!r}, which is not valid JSON") from error
+    own = checks.mapping("lora_modules", given, ("name", "path", "base_model_name"))
+    if not (own.get("name") and own.get("path")):
+        raise InputError(f"lora_modules takes NAME=PATH, not {text!r}")
+    return LoRARequest(own["name"], id_, own["path"], own.get("base_model_name"))

@@ -12,6 +12,7 @@ from functools import partial
 
 from foveal.engine.engine import open_engines
 from foveal.errors import InputError, OverloadedError
+from foveal.lora.request import LoRARequest
 from foveal.options import EngineOptions
 from foveal.outputs import RequestOutput
 from foveal.prompts.multimodal.decode_queue import Claim, DecodeQueue
@@ -33,6 +34,7 @@ class Submission:
     params: SamplingParams
     priority: int = 0
     pool: Pool = "text"
+    lora: LoRARequest | None = None
     is_prepared: bool = False
     is_aborted: bool = False
 
@@ -135,7 +137,9 @@ class EngineClient:
             for each, arrival in zip(submissions, arrivals, strict=True):
                 if is_live(each):
                     prompt = claim.run(each.prepare)
-                    requests.append(self.builder.request(each.id, prompt, each.params, arrival))
+                    requests.append(
+                        self.builder.request(each.id, prompt, each.params, arrival, each.lora)
+                    )
                     requests[-1].on_first_token = claim.close
             with self._lock:
                 if all(map(is_live, submissions)):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from PIL import Image
 
 from foveal.errors import InputError
-from foveal.options import EngineOptions
+from foveal.options import IN_FLIGHT, EngineOptions
 from foveal.utils.extras import needs_extra
 from foveal.verify import compare
 from foveal.verify.compare import Finding
@@ -28,8 +28,10 @@ def verify(
     require_packages("torch", "transformers")
     if options.tokenizer:
         raise InputError("foveal verify takes the tokenizer that comes with the model")
-    if options.quantization == "w8a8":
-        raise InputError("transformers has no quantization='w8a8' to compare with")
+    if options.quantization in IN_FLIGHT and options.quantization != "bitsandbytes":
+        raise InputError(
+            f"transformers has no quantization={options.quantization!r} to compare with"
+        )
     from foveal.verify.reference import Reference
 
     folder = locate_model(options)

@@ -68,9 +68,14 @@ class Reference:
         library.logging.set_verbosity_error()
         self._config, self._architecture = load_config(config)
         was_quantized = bool(config.section("quantization_config").values)
-        self.is_quantized = was_quantized or bool(options.quantization)
+        self.is_quantized = was_quantized or options.quantization == "bitsandbytes"
         self._quantizing: dict[str, Any] = {}
-        self._is_dequantized = self.is_quantized and read_method(config) == "bitsandbytes"
+        method = read_method(config) or (
+            "bitsandbytes" if options.quantization == "bitsandbytes" else None
+        )
+        if method not in (None, "bitsandbytes", "mxfp4"):
+            raise ModelError(f"foveal verify cannot compare {method}: verify its original instead")
+        self._is_dequantized = method == "bitsandbytes"
         if self._is_dequantized and _has_experts(self._config):
             raise ModelError(
                 "transformers cannot hold experts in bitsandbytes' formats, to compare with"

@@ -28,6 +28,7 @@ class Checkpoint:
         self._folder, self._unused = source, tensors
         # Whether queries and keys are stored for a rotation of channels (2j, 2j + 1).
         self.rotates_neighbours = rotates_neighbours
+        self.skipped: list[str] = []
         self.parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
         quantized = tensors.keys() - self.plain_tensors().keys()
         self.is_quantized = bool(quantized)
@@ -98,6 +99,7 @@ class Checkpoint:
         return True
 
     def skip(self, pattern: str) -> None:
+        self.skipped += [name for name in self._unused if fnmatchcase(name, pattern)]
         self._unused = {k: v for k, v in self._unused.items() if not fnmatchcase(k, pattern)}
 
     def require_all_used(self) -> None:

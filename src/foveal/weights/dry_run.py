@@ -21,7 +21,7 @@ class BlankCheckpoint(Checkpoint):
     """Has any tensor that is asked for, in any shape."""
 
     def __init__(self) -> None:
-        self._unused, self.rotates_neighbours = {}, False
+        super().__init__(Path(), {})
 
     def take(self, name: str, shape: tuple[int, ...]) -> Any:
         return BlankTensor(name, "F32", shape, Path(), 0, 0)

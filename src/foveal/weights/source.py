@@ -12,6 +12,8 @@ from foveal.errors import ModelError
 from foveal.parallel.sharded_ops import SplitByInputs, SplitByVocabulary, SplitExperts
 from foveal.parallel.shares import HeadShare, feature_share, head_share
 from foveal.utils.arrays import Array, Floats
+from foveal.weights.adaptable import AdaptableLayers, Place
+from foveal.weights.adapter import LayerShape
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.cuts import Whole, cut_columns, cut_rows
 from foveal.weights.mistral import HalfSplit
@@ -69,6 +71,7 @@ class Weights:
     is_decoder: bool = False
     prefix: str = ""
     rounds_inputs: bool | None = False  # Of quantized layers. None leaves it to each one's format.
+    adaptable: AdaptableLayers | None = None
 
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -104,7 +107,7 @@ class Weights:
         """An embedding table or an output head."""
         rank, size = self.sharding.rank, self.sharding.size
         shares = [feature_share(tokens, each, size) for each in range(size)]
-        own = self.stacked([Outputs(name, tokens, [shares[rank]])], width, bias=False)
+        own = self._load(*self._parts([Outputs(name, tokens, [shares[rank]])], width, bias=False))
         return SplitByVocabulary(own, shares) if size > 1 else own
 
     def feed_forward(
@@ -132,7 +135,7 @@ class Weights:
         own, ups, downs = self.own_features(inner), [], []
         layers = [Outputs(name, inner, [own]) for name in ("gate_proj", "up_proj")]
         for number in range(len(scales)):
-            scope = replace(self / number, packs_decoder=False)
+            scope = replace(self / number, packs_decoder=False, adaptable=None)
             parts, biases = scope._parts(layers, width, bias)
             if len({p.scheme if isinstance(p, QuantizedMatrix) else None for p in parts}) > 1:
                 raise ModelError(f"{scope.prefix}gate_proj and up_proj are in different formats")
@@ -194,7 +197,15 @@ class Weights:
         bias: bool = False,
         gated: bool = False,
     ) -> Matrix:
-        return self._load(*self._parts(layers, inputs, bias), gated)
+        matrix = self._load(*self._parts(layers, inputs, bias), gated)
+        if not (self.adaptable and isinstance(inputs, int)):
+            return matrix
+        places, first = [], 0
+        for name, outputs, runs, _ in layers:
+            shape, rows = LayerShape(outputs, inputs, self.is_decoder), np.concatenate(runs)
+            places.append(Place(self.prefix + name, shape, rows, range(inputs), first))
+            first += len(rows)
+        return self.adaptable.add(matrix, places)
 
     def by_inputs(
         self, name: str, outputs: int, inputs: int, own: range, bias: bool, is_spare: bool = False
@@ -206,7 +217,16 @@ class Weights:
         if is_spare:
             part = _InMemory(np.zeros(part.shape, np.float32))
         biases = self.array(f"{name}.bias", outputs) if bias else None
-        return SplitByInputs(self._load([part], None if self.sharding.rank else biases))
+        matrix = self._load([part], None if self.sharding.rank else biases)
+        if self.adaptable:
+            shape, columns = (
+                LayerShape(outputs, inputs, self.is_decoder),
+                range(0) if is_spare else own,
+            )
+            matrix = self.adaptable.add(
+                matrix, [Place(self.prefix + name, shape, np.arange(outputs), columns)]
+            )
+        return SplitByInputs(matrix)
 
     def unstacked(self, weight: str, bias: str, count: int, size: int) -> list[Matrix]:
         """Square layers on different inputs, which one weight and one bias tensor stack."""

@@ -31,6 +31,7 @@ class Chunk:
     # For prompt logprobs: the token that follows each of the chunk's first tokens.
     following_ids: list[int] = field(default_factory=list)
     top_prompt_logprobs: int = 0
+    adapter: int = 0
 
     @property
     def kept(self) -> int:
@@ -70,3 +71,4 @@ class RunnerConfig(NamedTuple):
     states: int = 1  # The slots for recurrent layers, the one of zeros included.
     screens_head: bool = False
     pauses_views: bool = False  # Whether there is memory for a small view beside a paused one.
+    has_adapters: bool = False

@@ -46,7 +46,12 @@ def choose_device(options: EngineOptions) -> str:
 
 def open_ops(options: EngineOptions) -> Ops:
     """Opens a back end on the CPU."""
-    return open_backend(options.backend, _precision(options.dtype), thread_count(options))
+    return open_backend(
+        options.backend,
+        _precision(options.dtype),
+        thread_count(options),
+        options.kv_cache_dtype == "int8",
+    )
 
 
 def open_gpu_ops(options: EngineOptions, index: int) -> "CudaOps":

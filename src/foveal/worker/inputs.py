@@ -13,6 +13,9 @@ from foveal.utils.arrays import Array, Indices
 from foveal.worker.chunk import Chunk, RunnerConfig
 from foveal.worker.embeddings import Embeddings
 
+# The inputs that name each row's adapter, and the inputs that have those rows.
+ADAPTER_IDS = {"adapters": "token_ids", "kept_adapters": "kept_rows"}
+
 
 class StepInputs:
     """The inputs that every model has, and then those that this one declares."""
@@ -38,6 +41,7 @@ class StepInputs:
             "kept_sequences": Input((config.sequences, 4)),
             **({"state_slots": Input((tokens, 2))} if has_states else {}),
             "sampled_rows": Input((config.draws, 1)),  # These count among the kept rows.
+            **dict.fromkeys(ADAPTER_IDS if config.has_adapters else (), Input((tokens,))),
         }
         if taken := declared.keys() & self.specs.keys():
             raise ModelError(f"a model cannot declare the input {min(taken)}, which it has already")
@@ -73,8 +77,15 @@ class StepInputs:
             "kept_sequences": np.array(kept_sequences, np.int32),
             **({"state_slots": _state_slots(chunks, rows)} if "state_slots" in self.specs else {}),
             "sampled_rows": np.array(sampled_rows, np.int32).reshape(-1, 1),
+            **(_adapter_ids(chunks) if self._config.has_adapters else {}),
             **{name: declared.values(chunks) for name, declared in self._declared.items()},
         }
+
+
+def _adapter_ids(chunks: Sequence[Chunk]) -> dict[str, Array]:
+    ids = np.array([chunk.adapter for chunk in chunks], np.int32)
+    counts = [len(chunk.token_ids) for chunk in chunks], [chunk.kept for chunk in chunks]
+    return dict(zip(ADAPTER_IDS, map(ids.repeat, counts), strict=True))
 
 
 def _state_slots(chunks: Sequence[Chunk], rows: int) -> Indices:

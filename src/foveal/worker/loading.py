@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from foveal.backends.ops import Ops, Precision
 from foveal.errors import ModelError
 from foveal.hub import download as hub
-from foveal.hub.layout import MISTRAL_CONFIG, Layout
+from foveal.hub.layout import ADAPTER_CONFIG, MISTRAL_CONFIG, Layout
 from foveal.hub.settings import Settings
 from foveal.models import BUILT_IN, find_family, registered
 from foveal.models.base import Family, Model
@@ -18,6 +19,8 @@ from foveal.models.processor import Processor
 from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
 from foveal.weights import mistral
+from foveal.weights.adaptable import AdaptableLayers
+from foveal.weights.adapter import MERGE
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.dry_run import blank_weights
 from foveal.weights.gguf.model import is_gguf, open_gguf, read_settings
@@ -27,9 +30,6 @@ from foveal.weights.source import Sharding, Weights
 from foveal.worker.memory import MemoryBudget
 
 logger = logging.getLogger("foveal")
-
-ADAPTER_CONFIG = "adapter_config.json"
-MERGE_THE_ADAPTER = "To use it, merge it into its base model with peft's merge_and_unload"
 
 
 def _layout(options: EngineOptions) -> Layout:
@@ -46,6 +46,26 @@ def locate_model(options: EngineOptions, weights_only: bool = False) -> Path:
     """Whatever the small files would be refused for is found before the weights are fetched."""
     vet = partial(read_config if weights_only else _vet, options=options)
     return _locate(options.model, options, revision=options.revision, vet=vet)
+
+
+def locate_base(options: EngineOptions) -> tuple[EngineOptions, Path, Path | None]:
+    """The model's options and place, and the place of an adapter that was named in its stead."""
+    if not _layout(options).is_adapter(folder := locate_model(options)):
+        return options, folder, None
+    config = Settings.read(folder / ADAPTER_CONFIG)
+    if not (base := config.get("base_model_name_or_path", "")):
+        raise ModelError(
+            f"the adapter {folder} names no base model: load that, and give a lora_request"
+        )
+    options = replace(
+        options, model=base, revision=config.get("revision", "") or None, enable_lora=True
+    )
+    try:
+        return options, locate_model(options), folder
+    except ModelError as error:
+        raise ModelError(
+            f"the base model of the adapter {folder} was not found: {error}"
+        ) from error
 
 
 def _vet(folder: Path, options: EngineOptions) -> None:
@@ -68,8 +88,8 @@ def warn_of_adapter(folder: Path) -> None:
     if (folder / ADAPTER_CONFIG).is_file():
         logger.warning(
             "%s has an adapter (%s), which is not applied: the answers are those of the weights "
-            "beside it. %s",
-            *(folder, ADAPTER_CONFIG, MERGE_THE_ADAPTER),
+            "beside it. To use it, ask for it as a request's adapter",
+            *(folder, ADAPTER_CONFIG),
         )
 
 
@@ -102,8 +122,8 @@ def read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]
 
 def _folder_config(folder: Path, options: EngineOptions) -> Settings:
     path = _layout(options).config_file(folder)
-    if not path.is_file() and (folder / ADAPTER_CONFIG).is_file():
-        raise ModelError(f"{folder} holds an adapter, and no model. {MERGE_THE_ADAPTER}")
+    if _layout(options).is_adapter(folder):
+        raise ModelError(f"{folder} holds an adapter, and no model. {MERGE}")
     config = Settings.read(path)
     config.require("transformers_weights", "model.safetensors", "model.safetensors.index.json")
     if path.name == MISTRAL_CONFIG:
@@ -135,6 +155,7 @@ def load_model(
     budget: MemoryBudget,
     options: EngineOptions,
     sharding: Sharding,
+    adaptable: AdaptableLayers | None = None,
 ) -> Model:
     quantization, quantizer = options.quantization, None
     if checkpoint.is_quantized and quantization != "gguf":  # Its config may not have said so.
@@ -169,7 +190,13 @@ def load_model(
     is_exact = ops.precision == "float32" or options.device == "cuda"
     rounds = False if is_exact else options.quantize_activations
     weights = Weights(
-        checkpoint, ops, quantizer, sharding, options.slim_weights, rounds_inputs=rounds
+        checkpoint,
+        ops,
+        quantizer,
+        sharding,
+        options.slim_weights,
+        rounds_inputs=rounds,
+        adaptable=adaptable,
     )
     remedy += "" if quantizer or checkpoint.is_quantized else ", or quantization='w4a16'"
     with budget.guard("the weights", remedy), quantizer or nullcontext():

@@ -9,7 +9,7 @@ from foveal.models.base import Model
 from foveal.parallel.shares import share
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig, TokenScore
 from foveal.worker.embeddings import Embeddings
-from foveal.worker.inputs import StepInputs
+from foveal.worker.inputs import ADAPTER_IDS, StepInputs
 from foveal.worker.kv_layout import STATES, KVLayout
 
 # Prompt logprobs go through the head in slices of about this many logits.
@@ -66,6 +66,8 @@ class Runner:
 
     def _forward(self, ops: Ops, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         step = dict(zip(self._inputs.specs, tensors, strict=True))
+        if self._config.has_adapters:
+            ops.use_adapters([(step[rows], step[ids]) for ids, rows in ADAPTER_IDS.items()])
         hidden = self._decoder.embed(ops, step["token_ids"])
         further = {name: step[name] for name in self._model.further_inputs}
         embeddings, width = step["image_embeddings"], self._decoder.width

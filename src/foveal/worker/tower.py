@@ -16,11 +16,13 @@ from foveal.media.views import View
 MAX_PIXELS_AT_ONCE = 1 << 21
 WAIT_SECONDS = 0.02
 PASSING_RATIO = 4  # A view can be paused for one that is at least this many times smaller.
+ANY_ADAPTER = -1  # It changes nothing, but takes the memory that one would.
 
 
 class ViewTask(NamedTuple):
     key: str  # The item's.
     view: int
+    adapter: int = 0
 
 
 class Outline(NamedTuple):
@@ -60,7 +62,7 @@ class Tower:
         self._begun[task] = view
         if view.pixels.size > 3 * MAX_PIXELS_AT_ONCE:
             aside = futures.ThreadPoolExecutor(1, "foveal-patches")
-            self._begun[task] = aside.submit(self._record, view)
+            self._begun[task] = aside.submit(self._record, view, task.adapter)
             aside.shutdown(wait=False)
 
     def is_ready(self) -> bool:
@@ -75,7 +77,7 @@ class Tower:
         """Works for this many FLOPs, and does so again until `seconds` have passed."""
         deadline, work = time.monotonic() + seconds, self._begun.pop(task)
         if isinstance(work, View | futures.Future):
-            work = self._record(work) if isinstance(work, View) else work.result()
+            work = self._record(work, task.adapter) if isinstance(work, View) else work.result()
         spent = work.advance(flops)
         while seconds and not work.finished and time.monotonic() < deadline:
             spent += work.advance(flops)
@@ -84,5 +86,9 @@ class Tower:
         self._begun[task] = work
         return Advance(spent)
 
-    def _record(self, view: View) -> Deferred:
-        return self._ops.defer(lambda ops: self._encode(ops, view))
+    def _record(self, view: View, adapter: int = ANY_ADAPTER) -> Deferred:
+        def encode(ops: Ops) -> Tensor:
+            ops.use_adapters(adapter)
+            return self._encode(ops, view)
+
+        return self._ops.defer(encode)

@@ -16,6 +16,8 @@ from foveal.parallel.sharded_ops import sharded
 from foveal.scheduler.kv_cache import peak_blocks
 from foveal.scheduler.states import sequences_for, slots_for
 from foveal.utils.arrays import Floats
+from foveal.weights.adaptable import AdaptableLayers
+from foveal.weights.adapter import LayerShape
 from foveal.weights.source import Sharding
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig
 from foveal.worker.devices import open_gpu_ops, open_ops, thread_count
@@ -50,6 +52,7 @@ class ModelInfo(NamedTuple):
     has_tower: bool
     two_way_tokens: int
     threads: int
+    adaptable: Mapping[str, LayerShape | None] | None
 
 
 class ViewProgress(NamedTuple):
@@ -79,7 +82,10 @@ class Worker(Rank):
         self._splits_towers = options.mm_encoder_tp_mode == "weights"
         if self.group:
             sharding = Sharding(self.group.rank, self.group.size, self._splits_towers)
-        model = load_model(family, config, checkpoint, ops, self._budget, options, sharding)
+        self._adaptable = AdaptableLayers(ops) if options.enable_lora else None
+        model = load_model(
+            family, config, checkpoint, ops, self._budget, options, sharding, self._adaptable
+        )
         self._model, d, width = model, model.decoder, model.embedding_width
         self._cache_specs = getattr(d, "cache_specs", None) or _full_attention(d, sharding)
         self._embeddings = Embeddings(place, width, None if self._splits_towers else self.group)
@@ -88,7 +94,8 @@ class Worker(Rank):
         sizes = width, d.vocab_size, d.context_length, d.default_length, d.flops_per_token
         self._weight_bytes = sharding.held_bytes
         self._threads = thread_count(options)
-        return ModelInfo(*sizes, bool(model.encode), model.two_way_tokens, self._threads)
+        shapes = self._adaptable.shapes(checkpoint.skipped) if self._adaptable else None
+        return ModelInfo(*sizes, bool(model.encode), model.two_way_tokens, self._threads, shapes)
 
     def weight_bytes(self) -> int:
         return self._weight_bytes
@@ -138,6 +145,11 @@ class Worker(Rank):
         results = self._runner.run(chunks)
         return [] if self.group and self.group.rank else results  # Every rank has the same ones.
 
+    def set_adapter(self, adapter: int, values: Mapping[str, tuple[Floats, Floats]]) -> None:
+        assert self._adaptable
+        with self._budget.guard("an adapter", "Lower max_cpu_loras or max_num_seqs"):
+            self._adaptable.set(adapter, values)
+
     def commit_block(self, block: int) -> int:
         return self._runner.commit_block(block)
 
@@ -155,7 +167,7 @@ class Worker(Rank):
                 advance = self.tower.advance(task, flops)
             if advance.embeddings is None:
                 return ViewProgress(advance.flops)
-            self._embeddings.keep_view(*task, advance.embeddings)
+            self._embeddings.keep_view(task.key, task.view, advance.embeddings)
             return ViewProgress(advance.flops, len(advance.embeddings))
         except Exception as error:  # It is returned, since the other ranks' views are not to blame.
             return ViewProgress(error=portable(error) if self.placement else error)

@@ -1,11 +1,11 @@
 """Formats as compressed-tensors and auto-round write them, for `quantized.quantize`."""
 
+import importlib.util
+import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm
-from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 from compressed_tensors.compressors.base import compress_module, decompress_module
 from compressed_tensors.quantization import (
     QuantizationArgs,
@@ -14,6 +14,12 @@ from compressed_tensors.quantization import (
     preset_name_to_scheme,
 )
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+# The package's own module would patch transformers, which is every other test's reference.
+sys.modules["auto_round"] = importlib.util.module_from_spec(importlib.util.find_spec("auto_round"))
+importlib.import_module("auto_round.schemes")  # In any other order, its imports are circular.
+from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm  # noqa: E402
+from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp  # noqa: E402
 
 
 class Format(NamedTuple):

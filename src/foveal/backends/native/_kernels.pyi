@@ -9,7 +9,7 @@ UNIT_STEPS: int
 RUN_STEPS: int
 BLOCK_TOKENS: int
 
-def kv_block_size(head_dim: int, /) -> int: ...
+def kv_block_size(head_dim: int, has_scales: bool = False) -> int: ...
 def delta_state_size(key_dim: int, value_dim: int, /) -> int: ...
 def supported_isas() -> list[str]: ...
 
@@ -52,6 +52,11 @@ class Quantized:
         input_block: int,
         is_bf16: bool,
     ) -> None: ...
+
+class Adapters:
+    outputs: int
+    def __init__(self, inputs: int, outputs: int) -> None: ...
+    def set(self, id: int, entries: Sequence[tuple[Array, Array, int, int, int]]) -> None: ...
 
 class ExpertList:
     def __init__(
@@ -106,6 +111,10 @@ class Device:
     def quantize(
         self, values: Floats, block: int, table: Floats, codes: Array, scales: Floats
     ) -> None: ...
+    def quantize_groups(
+        self, values: Floats, codes: Array, scales: Array, zeros: Array
+    ) -> None: ...
+    def low_rank(self, x: Floats, ids: Indices, adapters: Adapters, out: Floats) -> Op: ...
     def embed(
         self,
         table: Array | Quantized,
@@ -123,6 +132,7 @@ class Device:
         bias: Floats | None,
         activation: Activation,
         gated: bool,
+        addend: Floats | None,
         factor: Floats | None,
         residual: Floats | None,
         out: Floats,

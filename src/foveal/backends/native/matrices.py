@@ -40,6 +40,7 @@ class Matrix:
     inputs: int
     outputs: int
     gated: bool
+    adapters: _kernels.Adapters | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +86,15 @@ class Packer:
             segments.append(Segment(weights, own_bias, outputs, gated=len(stacks) == 2))
             start = end
         return Matrix(tuple(segments), inputs, start // 2 if gated else start, gated)
+
+    def pack_alone(self, values: Floats) -> Array:
+        """Packs a small matrix outside the slabs, so that it can be freed."""
+        outputs, inputs = values.shape
+        shape = -(-outputs // PANEL), (inputs + inputs % 2) * PANEL
+        spare = np.zeros(memory.size_of(shape, self._dtype) + 64, np.uint8)
+        packed = memory.view(spare[-spare.ctypes.data % 64 :], shape, self._dtype)
+        self._device.pack(packed, np.ascontiguousarray(values), (0, 0, 1))
+        return packed
 
     def screen(self, matrix: Matrix) -> _kernels.Screened | None:
         """Makes an 8-bit copy of a plain bf16 matrix. Returns None if it cannot have one."""

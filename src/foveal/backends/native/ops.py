@@ -1,6 +1,7 @@
 """The Ops protocol on our kernels: run at once, or recorded to run later in one call."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, cast
 
@@ -26,6 +27,7 @@ from foveal.backends.ops import (
     Scores,
     Scoring,
     StateShape,
+    Update,
 )
 from foveal.utils.arrays import Array, Floats, Indices, clear_winners, unpack_bits
 
@@ -38,7 +40,9 @@ class NativeOps:
         self.precision = precision
         self.buffers = memory.BufferPool(parent)
         self.group: Group | None = None  # The ranks that its collectives reach, if any.
+        self.kv_type = STORAGE[precision]
         self._packer = Packer(device, STORAGE[precision])
+        self._adapter_ids: Sequence[tuple[Tensor, Tensor]] | int = 0
 
     def progress(self) -> int:
         return self.device.progress
@@ -69,11 +73,30 @@ class NativeOps:
         self.device.quantize(values, block, table, codes, scales)
         return codes, scales
 
+    def quantize_groups(self, values: Floats) -> tuple[Array, Array, Array]:
+        codes = np.empty(values.shape, np.uint8)
+        scales, zeros = np.empty(len(values), np.uint16), np.empty(len(values), np.uint8)
+        self.device.quantize_groups(values, codes.ravel(), scales, zeros)
+        return codes, scales, zeros
+
+    def with_adapters(self, matrix: Matrix) -> Matrix:
+        outputs = matrix.outputs * (1 + matrix.gated)
+        return replace(matrix, adapters=_kernels.Adapters(matrix.inputs, outputs))
+
+    def set_adapter(self, matrix: Matrix, adapter: int, updates: Sequence[Update]) -> None:
+        assert matrix.adapters
+        pack = self._packer.pack_alone
+        entries = [(pack(a), pack(b), len(a), first, first + len(b)) for a, b, first in updates]
+        matrix.adapters.set(adapter, entries)
+
+    def use_adapters(self, ids: Sequence[tuple[Tensor, Tensor]] | int) -> None:
+        self._adapter_ids = ids
+
     def kv_block_bytes(self, shape: KVShape) -> int:
-        return KVCache.block_bytes(shape, STORAGE[self.precision])
+        return KVCache.block_bytes(shape, self.kv_type)
 
     def new_kv_cache(self, shape: KVShape, blocks: int) -> KVCache:
-        return KVCache.new(shape, blocks, STORAGE[self.precision])
+        return KVCache.new(shape, blocks, self.kv_type)
 
     def reshape_kv_cache(self, cache: KVCache, shape: KVShape) -> KVCache:
         return KVCache(shape, cache.blocks)
@@ -104,16 +127,17 @@ class NativeOps:
         activation: Activation = "none",
         residual: Tensor | None = None,
     ) -> Tensor:
-        out = self._rows_like(x, weight.outputs)
+        out, updates = self._rows_like(x, weight.outputs), self._updates(x, weight)
         if weight.gated and len(weight.segments) == 2:
             gate, up = weight.segments
-            self._multiply(x, gate, activation, out)
-            self._multiply(x, up, "none", out, factor=out, residual=residual)
+            self._multiply(x, gate, activation, out, addend=updates[0])
+            self._multiply(x, up, "none", out, out, updates[1], residual)
             return out
         widths = [segment.outputs for segment in weight.segments]
         added = [None] * len(widths) if residual is None else self.split(residual, widths)
-        for segment, part, own in zip(weight.segments, self.split(out, widths), added, strict=True):
-            self._multiply(x, segment, activation, part, residual=own)
+        parts = zip(weight.segments, self.split(out, widths), updates, added, strict=True)
+        for segment, part, update, own in parts:
+            self._multiply(x, segment, activation, part, addend=update, residual=own)
         return out
 
     def experts(
@@ -305,6 +329,7 @@ class NativeOps:
         activation: Activation,
         out: Tensor,
         factor: Tensor | None = None,
+        addend: Tensor | None = None,
         residual: Tensor | None = None,
     ) -> None:
         op = self.device.linear(
@@ -313,11 +338,24 @@ class NativeOps:
             segment.bias,
             _kernels.Activation[activation],
             segment.gated,
+            _array(addend),
             _array(factor),
             _array(residual),
             out.array,
         )
         self._launch(op, out)
+
+    def _updates(self, x: Tensor, weight: Matrix) -> Sequence[Tensor | None]:
+        """What adapters add to each segment."""
+        if not (weight.adapters and (sets := self._adapter_ids)):
+            return [None] * len(weight.segments)
+        if isinstance(sets, int):
+            ids = np.full(len(x.array), sets, np.int32)
+        else:
+            ids = next(own.array for rows, own in sets if rows.extent == x.extent)
+        out = self._rows_like(x, weight.adapters.outputs)
+        self._launch(self.device.low_rank(x.array, ids, weight.adapters, out.array), out)
+        return self.split(out, [each.outputs * (1 + each.gated) for each in weight.segments])
 
     def _attend_in_runs(
         self,

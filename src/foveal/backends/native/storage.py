@@ -6,6 +6,7 @@ import numpy as np
 
 from foveal.backends.native import _kernels, memory
 from foveal.backends.ops import KVShape, Precision, StateShape
+from foveal.errors import ModelError
 from foveal.utils.arrays import Array
 
 STORAGE: dict[Precision, type[np.generic]] = {"bfloat16": np.uint16, "float32": np.float32}
@@ -27,7 +28,7 @@ class KVCache:
 
     def __init__(self, shape: KVShape, blocks: Array) -> None:
         self.head_dim, self.blocks = shape.head_dim, blocks
-        width = shape.kv_heads * _kernels.kv_block_size(shape.head_dim)
+        width = shape.kv_heads * _kernels.kv_block_size(shape.head_dim, blocks.dtype == np.int8)
         self.layers = [blocks[:, i * width : (i + 1) * width] for i in range(shape.layers)]
 
     @classmethod
@@ -37,7 +38,11 @@ class KVCache:
 
     @staticmethod
     def block_bytes(shape: KVShape, dtype: type[np.generic]) -> int:
-        head = _kernels.kv_block_size(shape.head_dim)
+        if dtype is np.int8 and shape.head_dim % 4:
+            raise ModelError(
+                f"an 8-bit kv_cache_dtype needs a head size that 4 divides, not {shape.head_dim}"
+            )
+        head = _kernels.kv_block_size(shape.head_dim, dtype is np.int8)
         size = memory.size_of((shape.layers, shape.kv_heads, head), dtype)
         # An odd number of pages spreads one head's blocks over all the sets of a cache.
         return (-(-size // memory.PAGE) | 1) * memory.PAGE

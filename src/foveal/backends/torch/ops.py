@@ -30,6 +30,7 @@ from foveal.backends.ops import (
     Scores,
     Scoring,
     StateShape,
+    Update,
 )
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.backends.torch import quantized as quantized
@@ -51,6 +52,7 @@ class Matrix(NamedTuple):
     parts: Sequence[Any]  # Each [outputs, inputs]: a tensor, or quantized.
     bias: Tensor | None
     gated: bool
+    adapters: dict[int, Sequence[Update]] | None = None
 
 
 class Experts(NamedTuple):
@@ -62,6 +64,7 @@ class Experts(NamedTuple):
 class TorchOps:
     def __init__(self, precision: Precision, device: torch.device | None = None) -> None:
         self.precision, self._device = precision, device
+        self._adapter_ids: Sequence[tuple[Tensor, Tensor]] | int = 0
         self._dtype: torch.dtype = getattr(torch, precision)
         # If several threads race to a process's first call, one can get MKL's low-accuracy kernel
         # (PyTorch issue 188792).
@@ -94,6 +97,22 @@ class TorchOps:
     def quantize(self, values: Floats, table: Floats, block: int) -> tuple[Array, Floats]:
         codes, scales = quantized.quantize(self.tensor(values), self.tensor(table), block)
         return codes.cpu().numpy(), scales.cpu().numpy()
+
+    def quantize_groups(self, values: Floats) -> tuple[Array, Array, Array]:
+        codes, scales, zeros = (
+            x.cpu().numpy() for x in quantized.quantize_groups(self.tensor(values))
+        )
+        return codes, scales.view(np.uint16), zeros
+
+    def with_adapters(self, matrix: Matrix) -> Matrix:
+        return matrix._replace(adapters={})
+
+    def set_adapter(self, matrix: Matrix, adapter: int, updates: Sequence[Update]) -> None:
+        assert matrix.adapters is not None
+        matrix.adapters[adapter] = updates
+
+    def use_adapters(self, ids: Sequence[tuple[Tensor, Tensor]] | int) -> None:
+        self._adapter_ids = ids
 
     def kv_block_bytes(self, shape: KVShape) -> int:
         return 2 * BLOCK_TOKENS * math.prod(shape) * self._dtype.itemsize
@@ -138,6 +157,14 @@ class TorchOps:
         residual: Tensor | None = None,
     ) -> Tensor:
         y = torch.cat([self._product(x, part) for part in weight.parts], dim=1)
+        for adapter, updates in (weight.adapters or {}).items():
+            sets = self._adapter_ids
+            each = (
+                [torch.full([len(x)], sets)] if isinstance(sets, int) else [ids for _, ids in sets]
+            )
+            rows = next(ids for ids in each if len(ids) == len(x)) == adapter
+            for a, b, first in updates:
+                y[rows, first : first + len(b)] += x[rows] @ self.tensor(a).T @ self.tensor(b).T
         y = _plus(y, weight.bias)
         return _plus(activated(y, activation, weight.gated), residual)
 

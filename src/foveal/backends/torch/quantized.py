@@ -61,3 +61,20 @@ def quantize(values: Tensor, table: Tensor, block: int) -> tuple[Tensor, Tensor]
     shares = blocks * torch.where(scales > 0, 1 / scales, 0)
     codes = torch.bucketize(shares, (table[:-1] + table[1:]) / 2)
     return codes.byte().flatten()[: len(values)], scales[:, 0]
+
+
+def quantize_groups(values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The candidates are those of csrc/kernels/quantizer.h. The scales are bf16's bits."""
+    low = values.amin(dim=1, keepdim=True).clamp(max=0)
+    high = values.amax(dim=1, keepdim=True).clamp(min=1e-30)
+    least, best = torch.full_like(low, torch.inf), [torch.zeros_like(values), low, low]
+    for share in (1.06, 1.02, 0.99, 0.96, 0.93, 0.90, 0.87, 0.83):
+        scales = (share * ((high - low) / 15)).bfloat16().float()
+        for middle in (7, 8):
+            zeros = (middle - (high + low) / 2 * (1 / scales)).round().clamp(0, 15)
+            codes = ((values * (1 / scales)).round() + zeros).clamp(0, 15)
+            errors = ((codes - zeros) * scales - values).square().sum(dim=1, keepdim=True)
+            pairs = zip((codes, scales, zeros), best, strict=True)
+            best = [torch.where(errors < least, new, old) for new, old in pairs]
+            least = torch.minimum(least, errors)
+    return best[0].byte(), best[1][:, 0].bfloat16().view(torch.int16), best[2][:, 0].byte()
