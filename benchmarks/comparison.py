@@ -17,7 +17,7 @@ from processes import in_new_process
 from results import Results
 from rounds import RoundFailure, run_round, send
 from server_process import ServerFailure, ServerProcess, started
-from workloads import FOUR_BIT, MODEL_KEYS, WORKLOADS, warm_up_request
+from workloads import FOUR_BIT, MODEL_KEYS, QUANTIZED, WORKLOADS, warm_up_request
 
 WARM_UP_TOKENS = 8
 
@@ -60,6 +60,10 @@ class Comparison:
                 self._measure_limits()
 
     def _locate(self, model: str) -> Path:
+        if model in QUANTIZED:
+            from random_quantized import saved  # It needs the packages of the tests.
+
+            return saved(model, self.checkpoints)
         if model == FOUR_BIT:
             return saved_in_nf4(random_checkpoint(model, self.checkpoints))
         return hub.locate(model) if "/" in model else random_checkpoint(model, self.checkpoints)

@@ -31,6 +31,7 @@ ROUNDS = {
     "hybrid": 2,
     "sparse": 3,
 }
+ROUNDS |= {name: 1 if name.endswith("batch") else 2 for name in WORKLOADS.keys() - ROUNDS}
 MEASURING = ("peers", "variant", "engine", "workload", "rounds", "checkpoints", "timeout")
 
 

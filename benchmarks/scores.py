@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from foveal.bench.limits import HardwareLimits
 from results import Results
-from workloads import WORKLOADS
+from workloads import QUANTIZED, WORKLOADS
 
 Pick = Callable[[Iterable[float]], float]  # One figure for several measurements.
 
@@ -53,6 +53,12 @@ FIGURES = [
     Figure("sparse, per token", "sparse", "per_token", "ms"),
     Figure("batch output", "batch", "duration", "tokens/s"),
 ]
+for _name in QUANTIZED:
+    FIGURES += [
+        Figure(f"{_name} prefill", _name, "first_token", "tokens/s"),
+        Figure(f"{_name} decode", _name, "per_token", "tokens/s"),
+        Figure(f"{_name}, 16 at once", f"{_name}-batch", "duration", "tokens/s"),
+    ]
 
 
 @dataclass(frozen=True)

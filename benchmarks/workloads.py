@@ -1,7 +1,8 @@
 """The benchmark's requests, and the work that they cannot avoid."""
 
 import io
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,53 @@ LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # These are random checkpoints.
 FOUR_BIT, DYNAMIC, HYBRID, SPARSE = "gemma-2-2b", "qwen3-vl-2b", "qwen3.5-0.8b", "qwen3.6-35b-tenth"
+
+
+class Shape(NamedTuple):
+    """A decoder with heads of 128. A sparse one has a head of its own, and Qwen3's further norms."""
+
+    layers: int
+    width: int
+    inner: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+    experts: int = 0
+    chosen: int = 0
+
+    def tensors(self, form: str) -> Iterator[tuple[str, tuple[int, ...], str]]:
+        """Their names, shapes and types in GGUF. The mix of Q4_K_M is llama.cpp's."""
+        low, high = ("Q4_K", "Q6_K") if form == "Q4_K_M" else (form, form)
+        width, eighth = self.width, self.layers // 8
+        yield "token_embd", (self.vocabulary, width), low if self.experts else high
+        yield "output_norm", (width,), "F32"
+        if self.experts:
+            yield "output", (self.vocabulary, width), high
+        for i in range(self.layers):
+            is_fine = i < eighth or i >= 7 * self.layers // 8 or (i - eighth) % 3 == 2
+            stack, end = ((self.experts,), "_exps") if self.experts else ((), "")
+            own = {
+                "attn_q": ((self.heads * 128, width), low),
+                "attn_k": ((self.kv_heads * 128, width), low),
+                "attn_v": ((self.kv_heads * 128, width), high if is_fine else low),
+                "attn_output": ((width, self.heads * 128), low),
+                f"ffn_gate{end}": ((*stack, self.inner, width), low),
+                f"ffn_up{end}": ((*stack, self.inner, width), low),
+                f"ffn_down{end}": ((*stack, width, self.inner), high if is_fine else low),
+            } | dict.fromkeys(("attn_norm", "ffn_norm"), ((width,), "F32"))
+            if self.experts:
+                own |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), ((128,), "F32"))
+                own["ffn_gate_inp"] = (self.experts, width), "F32"
+            yield from ((f"blk.{i}.{name}", *rest) for name, rest in own.items())
+
+
+LLAMA_3B = Shape(28, 3072, 8192, 24, 8, 128_256)
+EIGHTH_OF_QWEN3_30B = Shape(6, 2048, 768, 32, 4, 18_992, experts=128, chosen=8)
+QUANTIZED = {
+    **{form.lower(): (LLAMA_3B, form) for form in ("Q4_K_M", "Q8_0", "awq", "gptq", "w4a16")},
+    **{f"sparse-{form.lower()}": (EIGHTH_OF_QWEN3_30B, form) for form in ("Q4_K_M", "Q8_0")},
+}
+BITS = {"F32": 32, "Q4_K": 4.5, "Q6_K": 6.5625, "Q8_0": 8.5, "awq": 4.156, "gptq": 4.156, "w4a16": 4.125}
 # As the file of peers names them.
 MODEL_KEYS = {
     LM: "lm",
@@ -28,7 +76,7 @@ MODEL_KEYS = {
     DYNAMIC: "megapixel",
     HYBRID: "hybrid",
     SPARSE: "sparse",
-}
+} | {name: name for name in QUANTIZED}
 
 # Both small models have this decoder, but for the vocabulary.
 LAYERS, WIDTH, INNER, KV_WIDTH = 30, 576, 1536, 192
@@ -118,6 +166,21 @@ def _qwen3_5(
     return Workload(model, request, prompt, output, flops, size)
 
 
+def _quantized(model: str, prompt: int = 512, output: int = 32, at_once: int = 1) -> Workload:
+    shape, form = QUANTIZED[model]
+    flops, size = 2 * shape.layers * shape.heads * 128 * prompt**2, 0.0
+    for name, sizes, kind in shape.tensors(form):
+        # A step reads the experts that any of its rows chose.
+        chosen = shape.chosen / shape.experts if name.endswith("_exps") else 1
+        bits = 16 if name == "token_embd" and form.islower() else BITS[kind]
+        if name != "token_embd" or not shape.experts:
+            size += math.prod(sizes) * bits / 8 * (1 - (1 - chosen) ** at_once) / at_once
+        flops += 2 * math.prod(sizes) * chosen * prompt * name.startswith("blk")
+    size += 4 * shape.layers * shape.kv_heads * 128 * (prompt + output / 2)
+    request = partial(token_request, count=prompt, end=min(shape.vocabulary - 1, 49_000))
+    return Workload(model, request, prompt, output, flops, size, at_once, at_once)
+
+
 def _tile_flops() -> float:
     patches, layers, width, inner = 1024, 12, 768, 3072
     block = 2 * width * (4 * width + 2 * inner) + 4 * width * patches
@@ -154,7 +217,7 @@ def warm_up_request(model: str, seed: int) -> Request:
     return (
         photo_request(seed, (1024, 128))
         if model in (VLM, DYNAMIC)
-        else token_request(seed, 64, 24_000)
+        else token_request(seed, 64 if model not in QUANTIZED else 8, 18_000)
     )
 
 
@@ -169,4 +232,6 @@ WORKLOADS = {
     "hybrid": _qwen3_5(HYBRID, 2000, 24, 1024, 8, 16, 3 * 1024 * 3584, 248_320),
     # Eight experts, the shared one, and the router.
     "sparse": _qwen3_5(SPARSE, 512, 4, 2048, 16, 32, 2048 * (9 * 3 * 512 + 257), 24_832),
+    **{name: _quantized(name) for name in QUANTIZED},
+    **{f"{name}-batch": _quantized(name, 16, 32, 16) for name in QUANTIZED},
 }

@@ -21,6 +21,8 @@ METHODS: dict[str, tuple[type[NF4 | Nearest], str]] = {
 }
 # A tower and its connector are small beside the decoder, and read text badly in 4 bits.
 TOWER = re.compile(r".*(vision|visual|vpm|resampler|connector|projector|merger).*")
+# Keys and values are a small part of most decoders, and cause a third of their error in 4 bits.
+KEYS_AND_VALUES = re.compile(r".*\.[kv]_proj\.weight")
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens\w*|pos_embed|\w*embeddings?)\.weight")
 ROUTER = re.compile(r".*\.mlp\.(gate|router)\.weight")
 HEAD = re.compile(r"(.*\.)?lm_head\.weight")
@@ -58,7 +60,8 @@ class Quantizer:
     def __call__(self, name: str, stored: Plain) -> Plain | QuantizedMatrix:
         if name not in self.shapes:
             return stored
-        needs_bytes = self._kind is W4A16 and (TOWER.match(name) or stored.shape[1] % GROUP)
+        is_delicate = TOWER.match(name) or KEYS_AND_VALUES.fullmatch(name)
+        needs_bytes = self._kind is W4A16 and (is_delicate or stored.shape[1] % GROUP)
         return (W8A16 if needs_bytes else self._kind)(name, stored, self._ops, self.count)
 
     def count(self, weights: int) -> None:
