@@ -1,4 +1,4 @@
-"""What NF4 and W8A8 cost the two real models against their bf16 weights, in Markdown."""
+"""What fewer bits cost the two real models against their bf16 weights, in Markdown."""
 
 import argparse
 from pathlib import Path
@@ -8,9 +8,11 @@ import numpy as np
 from PIL import Image
 
 from foveal import LLM, SamplingParams
+from foveal.options import IN_FLIGHT
 
 PHOTO = Image.open(Path(__file__).parents[1] / "examples" / "cat.jpg")
 ANSWER_TOKENS = 48
+FORMS = {name: {"quantization": name} for name in IN_FLIGHT} | {"kv8": {"kv_cache_dtype": "int8"}}
 TOPICS = [
     "tides",
     "bread",
@@ -53,7 +55,7 @@ def distributions(llm: LLM, contents: list[Any], answers: list[list[int]]) -> np
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("forms", nargs="+", choices=["bitsandbytes", "w8a8"])
+    parser.add_argument("forms", nargs="+", choices=FORMS)
     forms = parser.parse_args().forms
     print("| Model | Form | Tokens | Mean KL divergence | Same likeliest token | First answer |")
     print("|---" * 6 + "|")
@@ -66,13 +68,13 @@ def main() -> None:
         ]
         p = distributions(full, contents, answers)
         for form in forms:
-            small = LLM(model, quantization=form, max_logprobs=-1)
+            small = LLM(model, max_logprobs=-1, **FORMS[form])
             q = distributions(small, contents, answers)
             divergence = (np.exp(p) * (p - q)).sum(axis=1).mean()
             agreement = np.mean(p.argmax(axis=1) == q.argmax(axis=1))
             text = " ".join(small.chat(chats[0], greedy, use_tqdm=False)[0].outputs[0].text.split())
             print(
-                f"| {model} | {form} | {len(p)} | {divergence:.3f} | {agreement:.0%} | {text} |",
+                f"| {model} | {form} | {len(p)} | {divergence:.4f} | {agreement:.0%} | {text} |",
                 flush=True,
             )
 

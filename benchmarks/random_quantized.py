@@ -102,7 +102,9 @@ def save_safetensors(folder: Path, shape: Shape, form: str) -> None:
     }
     (folder / "config.json").write_text(json.dumps(config))
     kinds = {"float16": "F16", "int32": "I32", "int64": "I64"}
-    entries = {n: TensorInfo(kinds[t.dtype.name], t.shape, t.nbytes) for n, t in _tensors(shape, form)}
+    entries = {
+        n: TensorInfo(kinds[t.dtype.name], t.shape, t.nbytes) for n, t in _tensors(shape, form)
+    }
     with (folder / "model.safetensors").open("wb") as file:
         writer = Writer(file, entries)
         for name, tensor in _tensors(shape, form):
@@ -111,10 +113,14 @@ def save_safetensors(folder: Path, shape: Shape, form: str) -> None:
 
 def _tensors(shape: Shape, form: str) -> Iterator[tuple[str, np.ndarray]]:
     rng, names = np.random.default_rng(0), gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, shape.layers)
-    parts = [f"self_attn.{p}_proj" for p in "qkvo"] + [f"mlp.{p}_proj" for p in ("gate", "up", "down")]
+    parts = [f"self_attn.{p}_proj" for p in "qkvo"] + [
+        f"mlp.{p}_proj" for p in ("gate", "up", "down")
+    ]
     parts += ["input_layernorm", "post_attention_layernorm"]
     own = [f"model.layers.{layer}.{part}" for layer in range(shape.layers) for part in parts]
-    by_gguf_name = {names.get_name(name): name for name in (*own, "model.embed_tokens", "model.norm")}
+    by_gguf_name = {
+        names.get_name(name): name for name in (*own, "model.embed_tokens", "model.norm")
+    }
 
     def words(*size: int) -> np.ndarray:
         return rng.integers(-(2**31), 2**31, size, np.int32)
@@ -132,6 +138,9 @@ def _tensors(shape: Shape, form: str) -> Iterator[tuple[str, np.ndarray]]:
             yield f"{name}.weight_scale", scales.T.copy()
             yield f"{name}.weight_shape", np.array(size, np.int64)
             continue
-        yield f"{name}.qweight", words(inputs, outputs // 8) if form == "awq" else words(inputs // 8, outputs)
+        yield (
+            f"{name}.qweight",
+            words(inputs, outputs // 8) if form == "awq" else words(inputs // 8, outputs),
+        )
         yield f"{name}.qzeros", words(groups, outputs // 8) & 0x11111111 | 0x66666666
         yield f"{name}.scales", scales

@@ -24,7 +24,7 @@ FOUR_BIT, DYNAMIC, HYBRID, SPARSE = "gemma-2-2b", "qwen3-vl-2b", "qwen3.5-0.8b",
 
 
 class Shape(NamedTuple):
-    """A decoder with heads of 128. A sparse one has a head of its own, and Qwen3's further norms."""
+    """A decoder with heads of 128. A sparse one has an untied head, and Qwen3's further norms."""
 
     layers: int
     width: int
@@ -67,7 +67,15 @@ QUANTIZED = {
     **{form.lower(): (LLAMA_3B, form) for form in ("Q4_K_M", "Q8_0", "awq", "gptq", "w4a16")},
     **{f"sparse-{form.lower()}": (EIGHTH_OF_QWEN3_30B, form) for form in ("Q4_K_M", "Q8_0")},
 }
-BITS = {"F32": 32, "Q4_K": 4.5, "Q6_K": 6.5625, "Q8_0": 8.5, "awq": 4.156, "gptq": 4.156, "w4a16": 4.125}
+BITS = {
+    "F32": 32,
+    "Q4_K": 4.5,
+    "Q6_K": 6.5625,
+    "Q8_0": 8.5,
+    "awq": 4.156,
+    "gptq": 4.156,
+    "w4a16": 4.125,
+}
 # As the file of peers names them.
 MODEL_KEYS = {
     LM: "lm",

@@ -46,12 +46,12 @@ using QuantizedProduct = void (*)(const Linear&, const QuantizedMatrix&, const T
 // out = activation(x W + bias + addend) * factor + residual. If gated, the factor is the up value.
 struct Linear {
   PickedRows x;
-  const float* bias;  // One value per packed output, or null.
-  Activation activation;
-  bool gated;
-  Rows<const float> factor;  // May be null, as may the residual.
-  Rows<const float> residual;
-  Rows<float> out;
+  const float* bias = nullptr;  // One value per packed output, or null.
+  Activation activation = Activation::kNone;
+  bool gated = false;
+  Rows<const float> factor{};  // May be null, as may the residual.
+  Rows<const float> residual{};
+  Rows<float> out{};
   QuantizedProduct integer_product = nullptr;  // Only a matrix that rounds its inputs needs this.
   Rows<const float> addend{};  // May be null. If gated, it has all gates and then all up values.
 };

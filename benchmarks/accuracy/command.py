@@ -24,6 +24,8 @@ REFERENCE = "transformers"
 SETTINGS = {
     "bf16": "",
     "2-ranks": "--tensor-parallel-size 2",
+    "w8a16": "--quantization w8a16",
+    "w4a16": "--quantization w4a16",
     "w8a8": "--quantization w8a8",
     "nf4": "--quantization bitsandbytes",
     "float32": "--dtype float32",

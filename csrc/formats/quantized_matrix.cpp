@@ -12,25 +12,32 @@ using Line = std::array<std::uint32_t, kPanel>;  // A word for each output.
 using PanelRows = std::array<const std::uint8_t*, kPanel>;
 constexpr std::uint32_t kEachByte = 0x01010101;
 
-// Adds a field's bits of one quad to `codes`, above the `filled` bits that each byte has.
-void read_quad(const PanelRows& rows, Index row_bytes, const BitField& field, Index quad,
-               int filled, Line& codes) {
-  const Index byte = field.starts[quad] / 8;
-  const int shift = field.starts[quad] % 8, stride = field.stride;
+using Run = std::array<Line, kRunQuads>;
+
+// Adds a field's bits of some quads to `codes`, above the `filled` bits that each byte has.
+void read_quads(const PanelRows& rows, Index row_bytes, const BitField& field, Range quads,
+                int filled, Run& codes) {
+  // All words are gathered first, since a vector cannot be loaded soon after its lanes are stored.
+  Run words;
+  for (Index q = 0; q < quads.size(); ++q) {
+    const Index byte = field.starts[quads.begin + q] / 8;
+    if (byte + 4 <= row_bytes) {
+      for (Index i = 0; i < kPanel; ++i) std::memcpy(&words[q][i], rows[i] + byte, 4);
+    } else {
+      words[q] = {};
+      for (Index i = 0; i < kPanel; ++i)
+        std::memcpy(&words[q][i], rows[i] + byte, row_bytes - byte);
+    }
+  }
   const std::uint32_t mask = (1u << field.width) - 1;
-  Line words{};
-  if (byte + 4 <= row_bytes) {
-    for (Index i = 0; i < kPanel; ++i) std::memcpy(&words[i], rows[i] + byte, 4);
-  } else {
-    for (Index i = 0; i < kPanel; ++i) std::memcpy(&words[i], rows[i] + byte, row_bytes - byte);
-  }
-  if (stride == 8) {
-    for (Index i = 0; i < kPanel; ++i) codes[i] |= (words[i] >> shift & mask * kEachByte) << filled;
-    return;
-  }
-  for (int j = 0; j < kQuadSteps; ++j) {
-    for (Index i = 0; i < kPanel; ++i) {
-      codes[i] |= (words[i] >> (shift + j * stride) & mask) << (8 * j + filled);
+  const int stride = field.stride;
+  for (Index q = 0; q < quads.size(); ++q) {
+    const int shift = field.starts[quads.begin + q] % 8;
+    for (int j = 0; j < (stride == 8 ? 1 : kQuadSteps); ++j) {
+      const std::uint32_t kept = stride == 8 ? mask * kEachByte : mask;
+      for (Index i = 0; i < kPanel; ++i) {
+        codes[q][i] |= (words[q][i] >> (shift + j * stride) & kept) << (8 * j + filled);
+      }
     }
   }
 }
@@ -51,19 +58,19 @@ void pack_panel(const QuantizedMatrix& matrix, const PanelRows& rows, Index row_
   const Index quads = ceil_div(matrix.depth, kQuadSteps);
   const int low = low_bits(matrix.bits), high = matrix.bits - low;
   for (Index first = 0; first < quads; first += kRunQuads) {
-    Line lines[8] = {};
-    for (int q = 0; q < std::min(kRunQuads, quads - first); ++q) {
-      Line codes{};
-      for (int filled = 0; const BitField& field : fields) {
-        read_quad(rows, row_bytes, field, first + q, filled, codes);
-        filled += field.width;
-      }
+    const Range own{first, std::min(first + kRunQuads, quads)};
+    Run codes{}, lines{};
+    for (int filled = 0; const BitField& field : fields) {
+      read_quads(rows, row_bytes, field, own, filled, codes);
+      filled += field.width;
+    }
+    for (int q = 0; q < own.size(); ++q) {
       // The lines before a part's are as many as the bits below it.
       const auto place = [&](int below, int width) {
         const std::uint32_t mask = ((1u << width) - 1) * kEachByte;
         Line& line = lines[below + q * width / 8];
         for (Index i = 0; i < kPanel; ++i) {
-          line[i] |= ((codes[i] ^ flip * kEachByte) >> below & mask) << q * width % 8;
+          line[i] |= ((codes[q][i] ^ flip * kEachByte) >> below & mask) << q * width % 8;
         }
       };
       place(0, low);

@@ -95,14 +95,8 @@ inline void project_up(ThreadPool& pool, const Experts& op, const Routes& routes
 // A task owns some columns of the output, and takes them through all the chosen experts.
 inline void project_down(ThreadPool& pool, const Experts& op, const Routes& routes, Range rows) {
   const Index all = ceil_div(op.out.width, kPanel), parts = count_parts(pool, all, 1);
-  const Linear down{{{op.inner.data, op.inner.stride, op.inner.width}},
-                    {},
-                    {},
-                    {},
-                    {},
-                    {},
-                    {},
-                    op.integer_product};
+  const Linear down{.x = {{op.inner.data, op.inner.stride, op.inner.width}},
+                    .integer_product = op.integer_product};
   pool.for_each(parts, [&](Index part, Scratch& scratch) {
     const Range panels = share({0, all}, part, parts, 2);
     const Index first = panels.begin * kPanel, stride = (panels.size() + 1) * kPanel;

@@ -12,7 +12,9 @@
 constexpr int kIntegerPanels = tile_panels(kTileRows);
 constexpr Index kIntegerStrip = kIntegerPanels > 1 ? kStripDepth / 2 : kStripDepth;
 constexpr Index kRoundedBytes = 192 << 10;  // A task's inputs stay in the second-level cache.
-constexpr Index kAheadBytes = 2048;         // How far ahead a single row prefetches its codes.
+constexpr Index kAheadBytes = 4096;         // How far ahead a single row prefetches its codes.
+
+constexpr Index kMaxInputBlock = 256;
 
 struct InputGroup {
   float scale;
@@ -29,33 +31,63 @@ struct RoundedRows {
   InputGroup* groups;
 };
 
+// Stores the low bytes of each lane, as many as an input has. GCC would move them one by one.
+template <class Input>
+FOVEAL_INLINE void store_narrow(Input* to, U32 lanes) {
+  constexpr Index kBytes = 4 * sizeof(Input);  // Of a quartet of lanes.
+  U32 picks;
+  FOVEAL_UNROLL for (int i = 0; i < kLanes; ++i) {
+    picks[i] = sizeof(Input) == 1 ? 0x0c080400 : 0x05040100 + i % 2 * 0x08080808;
+  }
+  const F32 gathered = shuffle_bytes((F32)lanes, (F32)picks);
+  FOVEAL_UNROLL for (Index i = 0; i < kLanes / 4; ++i) {
+    std::memcpy(to + 4 * i, reinterpret_cast<const char*>(&gathered) + 16 * i, kBytes);
+  }
+}
+
+// The largest magnitude of a block. As an integer, NaN is larger than any number.
+FOVEAL_INLINE float peak_of(const float* block, Index count) {
+  I32 peaks{};
+  for (Index i = 0; i < count; i += kMinGroup) {
+    FOVEAL_UNROLL for (Index j = 0; j < kMinGroup; j += kLanes) {
+      peaks = max((I32)load(block + i + j) & 0x7fffffff, peaks);
+    }
+  }
+  return std::bit_cast<float>(max_lane(peaks));
+}
+
 // Rounds `count` inputs into the first of a tile's `height` rows. Zeros pad them to whole blocks.
-template <class Dot>
+template <class Dot, bool kMinima>
 void round_inputs(const QuantizedMatrix& w, Index group, const float* from, Index count,
                   RoundedRows<Dot> to, Index height) {
-  using Rounded [[gnu::vector_size(kLanes * sizeof(typename Dot::Input))]] = typename Dot::Input;
   const Index block = w.input_block;
-  for (Index first = 0; first < count; first += block) {
-    const auto [peak, poison] = magnitude_of(from, {first, std::min(first + block, count)});
-    const float inverse = peak > 1e-30f ? 127 / peak : 0, scale = peak / 127 + poison;
-    for (Index k = first; k < first + block; to.groups += height) {
-      I32 sums{};
-      for (const Index end = k + group; k < end; to.inputs += height * kMinGroup) {
-        FOVEAL_UNROLL for (Index i = 0; i < kMinGroup; i += kLanes, k += kLanes) {
-          const F32 x = k < count ? load_up_to(from + k, count - k) : F32{};
-          const I32 rounded = (I32)((U32)(x * inverse + kRounder) << 16) >> 16;
-          const auto narrow = __builtin_convertvector(rounded, Rounded);
-          std::memcpy(to.inputs + i, &narrow, sizeof narrow);
-          sums += rounded;
+  const float table_step = w.table_step;
+  const int zero = w.zero;
+  float padded[kMaxInputBlock];
+  for (; count > 0; count -= block) {
+    if (count < block) {
+      std::fill(std::copy_n(from, count, padded), padded + block, 0.0f);
+      from = padded;
+    }
+    const float peak = peak_of(from, block);
+    const float inverse = peak > 1e-30f ? 127 / peak : 0, scale = peak * (1.0f / 127);
+    for (const float* end = from + block; from < end; to.groups += height) {
+      F32 sums{};
+      for (const float* last = from + group; from < last; to.inputs += height * kMinGroup) {
+        FOVEAL_UNROLL for (Index i = 0; i < kMinGroup; i += kLanes, from += kLanes) {
+          const F32 shifted = load(from) * inverse + kRounder;
+          store_narrow(to.inputs + i, (U32)shifted);
+          sums += shifted - kRounder;
         }
       }
-      const F32 quad = sum_quads(to_floats(sums));
+      const F32 quad = sum_quads(sums);
       const F32 pairs = quad + exchange<1>(quad, std::make_index_sequence<kLanes>{});
-      to.groups->scale = scale * w.table_step;
-      if (w.has_minima()) {
+      to.groups->scale = scale * table_step;
+      if constexpr (kMinima) {
         to.groups->sum = -scale * (pairs[0] + pairs[2]);
       } else {
-        to.groups->start = Dot::start(w.zero, pairs[0], pairs[2]);
+        const I32 whole = (I32)((U32)(pairs + kRounder) << 10) >> 10;
+        to.groups->start = Dot::start(zero, whole[0], whole[2]);
       }
     }
   }
@@ -136,31 +168,53 @@ FOVEAL_INLINE void multiply_sixteen(const typename Dot::Input*& x, const std::ui
   x += R * kMinGroup;
 }
 
+// Changes every sum before the next change begins, so that no step waits for the one before it.
+template <int R, int V, class Change>
+FOVEAL_INLINE void in_lockstep(F32 (&sums)[R][V], Change change) {
+  FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
+    FOVEAL_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = change(sums[r][v], r, v);
+  }
+  keep_in_registers(sums);
+}
+
 // Multiplies R rows by P panels of an unpacked strip, and adds to `c`. If the last group goes past
-// the codes, its inputs there are zeros.
-template <class Dot, bool kMinima, int R, int P>
+// the codes, its inputs there are zeros. A group has kGroup steps, unless that is 0.
+template <class Dot, bool kMinima, int R, int P, Index kGroup>
 void integer_tile(RoundedRows<Dot> rows, const std::uint8_t* codes, const StripScales& strip,
-                  Index steps, Rows<float> c, Fetch fetch) {
+                  Index steps, Rows<float> tile, Fetch given) {
   constexpr int V = P * kPanelVectors;
   const typename Dot::Input* x = rows.inputs;
+  const InputGroup* inputs = rows.groups;
   const float* scales = strip.data;
-  const Index group = strip.group;
-  for (const auto* end = x + R * steps; x < end; scales += kPanel, rows.groups += R) {
+  const Index group = kGroup ? kGroup : strip.group;
+  Fetch fetch = given;
+  float* c[R];
+  FOVEAL_UNROLL for (int r = 0; r < R; ++r) c[r] = tile[r];
+  for (const auto* end = x + R * steps; x < end; scales += kPanel, inputs += R) {
     F32 sums[R][V];
     FOVEAL_UNROLL for (int r = 0; r < R * !kMinima; ++r) {
-      FOVEAL_UNROLL for (F32& sum : sums[r]) sum = splat_word(&rows.groups[r].start);
+      FOVEAL_UNROLL for (F32& sum : sums[r]) sum = splat_word(&inputs[r].start);
     }
     multiply_sixteen<Dot, kMinima>(x, codes, sums, fetch);
     for (Index k = kMinGroup; k < group; k += kMinGroup) {
       multiply_sixteen<Dot, false>(x, codes, sums, fetch);
     }
+    const auto scale = [&](int v, Index first) {
+      return load(scales + first + StripScales::offset(v));
+    };
+    in_lockstep(sums, [&](F32 sum, int, int) { return (F32)Dot::total(sum); });
+    in_lockstep(sums, [&](F32 sum, int, int) { return to_floats((I32)sum); });
+    in_lockstep(sums, [&](F32 sum, int, int v) { return sum * scale(v, 0); });
+    in_lockstep(sums, [&](F32 sum, int r, int v) {
+      return fmadd(sum, splat(inputs[r].scale), load(c[r] + v * kLanes));
+    });
+    if constexpr (kMinima) {
+      in_lockstep(sums, [&](F32 sum, int r, int v) {
+        return fmadd(scale(v, StripScales::kMinima), splat(inputs[r].sum), sum);
+      });
+    }
     FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
-      const InputGroup inputs = rows.groups[r];
-      FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
-        float* output = c[r] + v * kLanes;
-        const float* own = scales + StripScales::offset(v);
-        store(output, add_group<Dot>(load(output), sums[r][v], inputs, own, kMinima));
-      }
+      FOVEAL_UNROLL for (int v = 0; v < V; ++v) store(c[r] + v * kLanes, sums[r][v]);
     }
   }
 }
@@ -168,8 +222,8 @@ void integer_tile(RoundedRows<Dot> rows, const std::uint8_t* codes, const StripS
 // Indexed by a tile's rows less one, and by whether it has all kIntegerPanels panels, or only one.
 template <class Dot, bool kMinima>
 constexpr auto kIntegerTiles = []<int... R>(std::integer_sequence<int, R...>) {
-  return std::array{std::array{&integer_tile<Dot, kMinima, R + 1, 1>,
-                               &integer_tile<Dot, kMinima, R + 1, kIntegerPanels>}...};
+  return std::array{std::array{&integer_tile<Dot, kMinima, R + 1, 1, 0>,
+                               &integer_tile<Dot, kMinima, R + 1, kIntegerPanels, 0>}...};
 }(std::make_integer_sequence<int, kTileRows>{});
 
 // One task. It rounds its inputs a chunk of the depth at a time, and takes each through all panels.
@@ -216,8 +270,8 @@ class IntegerProduct {
     const auto [inputs, groups] = rounded(row, height, steps_.begin);
     for (Index r = 0; r < height; ++r) {
       const float* from = inputs_of(w_, op_.x[task_.rows.begin + row + r], steps_, gathered_);
-      round_inputs<Dot>(w_, scales_.group, from, steps_.size(),
-                        {inputs + r * kMinGroup, groups + r}, height);
+      round_inputs<Dot, kMinima>(w_, scales_.group, from, steps_.size(),
+                                 {inputs + r * kMinGroup, groups + r}, height);
     }
   }
 
@@ -259,7 +313,11 @@ class IntegerProduct {
       const Fetch fetch{reinterpret_cast<const char*>(next) + part * bytes / parts - step, step};
       if (++part == parts) part = 0, panel = std::min(panel + 1, panels.size() - 1);
       const Index height = tiling_.height_of(tile);
-      kIntegerTiles<Dot, kMinima>[height - 1][panels.size() > 1](
+      // Most tiles are whole and have groups of 32, which is worth code of its own.
+      const bool is_usual =
+          height == kTileRows && panels.size() == kIntegerPanels && scales_.group == 32;
+      (is_usual ? &integer_tile<Dot, kMinima, kTileRows, kIntegerPanels, 32>
+                : kIntegerTiles<Dot, kMinima>[height - 1][panels.size() > 1])(
           rounded(row, height, steps.begin), unpacked_, scales_, steps.size(),
           {sums(row, panels.begin), task_.sums.stride}, fetch);
       row += height;

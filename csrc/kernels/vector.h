@@ -52,9 +52,9 @@ FOVEAL_INLINE void store_up_to(float* to, Index count, F32 x) {
 }
 
 // Lane i of the result is lane i ^ Distance.
-template <Index Distance, std::size_t... Lane>
-FOVEAL_INLINE F32 exchange(F32 x, std::index_sequence<Lane...>) {
-  return F32{x[Lane ^ Distance]...};
+template <Index Distance, class V, std::size_t... Lane>
+FOVEAL_INLINE V exchange(V x, std::index_sequence<Lane...>) {
+  return V{x[Lane ^ Distance]...};
 }
 
 template <Index Distance = kLanes / 2>
@@ -66,8 +66,10 @@ FOVEAL_INLINE float sum_lanes(F32 x) {
   }
 }
 
-template <Index Distance = kLanes / 2>
-FOVEAL_INLINE float max_lane(F32 x) {
+FOVEAL_INLINE I32 max(I32 a, I32 b) { return a > b ? a : b; }
+
+template <Index Distance = kLanes / 2, class V>
+FOVEAL_INLINE auto max_lane(V x) {
   if constexpr (Distance == 0) {
     return x[0];
   } else {

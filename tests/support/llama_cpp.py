@@ -74,5 +74,9 @@ def random_blocks(shape, kind, seed=0):
     scales[:] = rng.uniform(0.5, 1, scales.shape)
     if count == 2:  # The minima centre the weights.
         scales[..., 1] *= 2 ** (int(kind.name[1]) - 1) * (1 if weights > 32 else -1)
-    scales *= 0.8 * shape[-1] ** -0.5 / gguf.quants.dequantize(rows.reshape(-1, rows.shape[-1])[:64], kind).std()
+    scales *= (
+        0.8
+        * shape[-1] ** -0.5
+        / gguf.quants.dequantize(rows.reshape(-1, rows.shape[-1])[:64], kind).std()
+    )
     return rows

@@ -19,7 +19,7 @@ from foveal.utils.arrays import Array, Floats
 from foveal.weights.quant.fp4 import FP4
 from foveal.weights.safetensors_file import StoredTensor
 
-PIECE_BYTES = 1 << 20  # A piece stays in the processor's cache from its reading to its packing.
+PIECE_BYTES = 4 << 20  # Two threads then fault in different huge pages.
 IQ4 = (-127.0, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 FLOATS = {0: ("F32", 4), 1: ("F16", 2), 30: ("BF16", 2)}
 UNSUPPORTED = {
