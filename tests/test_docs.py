@@ -89,7 +89,7 @@ def files(tmp_path_factory, text_folder, vision_folder):
     names = r"(?:LLM\(\s*(?:model=)?\"|run_batch\(\"|foveal \w+ )([\w.-]+/[\w.-]+)"
     for name in set(re.findall(names, "".join(PAGES.values()))):
         (folder / name).parent.mkdir(exist_ok=True)
-        if "bnb" in name:
+        if "AWQ" in name:  # Any quantized model will do.
             assert cli.main(["quantize", str(text_folder), str(folder / name)]) == 0
         else:
             (folder / name).symlink_to(text_folder if re.search("LM2|gemma", name) else vision)

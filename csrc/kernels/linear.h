@@ -73,7 +73,9 @@ void multiply_panels(const Linear& op, const Source& w, const Task& task) {
   const auto [rows, panels, sums, scratch] = task;
   const bool is_few = rows.size() <= kFewRows;
   const Index block = round_up(ceil_div(w.depth, ceil_div(w.depth, w.most_steps)), kPanel);
-  const Tiling tiling(rows.size(), kTileRows, widest_strip(rows.size()));
+  // Panels as shallow as an adapter's lie so close that several are still one stream.
+  const Tiling tiling(rows.size(), kTileRows,
+                      w.depth <= 64 ? kMaxTilePanels : widest_strip(rows.size()));
   const Index blocks = ceil_div(w.depth, block), strips = ceil_div(panels.size(), tiling.panels);
   const Index block_inputs = rows.size() * kOperandStride;
   auto* inputs = scratch.take<Operand<W>>(block_inputs * (is_few ? blocks : 1));

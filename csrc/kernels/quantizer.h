@@ -47,7 +47,7 @@ inline void quantize_group(const QuantizeGroups& op, Index group) {
   float low = 0, high = 1e-30f, scales[kCandidates], zeros[kCandidates], errors[kCandidates];
   for (const float value : values) low = std::min(low, value), high = std::max(high, value);
   for (Index i = 0; i < kCandidates; ++i) scales[i] = kShares[i / 2], zeros[i] = i % 2 + 7;
-  const auto nearest = [](F32 x) { return (x + kRounder) - kRounder; };
+  const auto nearest = [&](F32 x) { return (x + kRounder) - kRounder; };
   const auto code_of = [&](F32 x, F32 inverse, F32 zero) {
     return clamp(nearest(x * inverse) + zero, 0, 15);
   };

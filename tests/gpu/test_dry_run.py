@@ -126,7 +126,7 @@ def test_the_tower_is_tried_on_the_processor_s_largest_view(family, stand_in, mo
 @pytest.mark.parametrize(
     ("owner", "method", "remedy"),
     [
-        (CudaOps, "load_matrix", "the weights. .*quantization='bitsandbytes'"),
+        (CudaOps, "load_matrix", "the weights. .*quantization='w4a16'"),
         (Tower, "rehearse", "the largest image.* limit_mm_per_prompt"),
         (Runner, "rehearse", "one step. Lower max_num_batched_tokens .* enforce_eager"),
     ],

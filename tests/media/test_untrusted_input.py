@@ -130,7 +130,7 @@ def rows_under(state, path):
 def test_any_quant_state_gives_the_right_weights_or_is_refused(tmp_path_factory, key, value):
     state, path = STATE | {key: value}, tmp_path_factory.getbasetemp() / "layer"
     try:
-        codes, scales, splits = rows_under(json.dumps(state).encode(), path)
+        codes, [scales], _, splits = rows_under(json.dumps(state).encode(), path)
     except ModelError as error:
         assert "tensor a.weight" in str(error)
         assert state != STATE

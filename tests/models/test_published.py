@@ -16,7 +16,6 @@ import numpy as np
 import pytest
 import tokenizers
 
-from foveal import ModelError
 from foveal.engine.generation_config import read_eos_ids, read_sampling_defaults
 from foveal.hub.settings import Settings
 from foveal.models import find_family
@@ -78,7 +77,8 @@ class Listed(BlankCheckpoint):
     """Has the tensors of an index, or any at all. Where no shape is listed, any will do."""
 
     def __init__(self, shapes=None):
-        self._folder, self.rotates_neighbours, self._listed = "the index", False, shapes
+        super().__init__()
+        self._folder, self._listed = "the index", shapes
         self._unused = {name: self._empty(name, shape) for name, shape in (shapes or {}).items()}
         self.taken = {}
 
@@ -103,12 +103,9 @@ def build(name, checkpoint):
 
 
 def test_every_published_checkpoint_of_our_families_is_covered():
-    """Each builds with the parameters that transformers gives it. A format is refused by name."""
+    """Each builds with the parameters that transformers gives it. Its format has a reader."""
     for path in sorted(ROOT.glob("*/config.json")):
-        config = Settings.read(path)
-        if config.section("quantization_config").get("quant_method", "mxfp4") != "mxfp4":
-            with pytest.raises(ModelError, match="is quantized with"):
-                loading.read_config(path.parent, EngineOptions(""))
+        loading.read_config(path.parent, EngineOptions(""))
         if path.parent.name not in GEOMETRY:
             stored = {
                 name: BlankTensor(name, "F32", shape, Path(), 0, 0)

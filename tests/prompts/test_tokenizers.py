@@ -172,8 +172,8 @@ def test_the_formats_choose_between_the_layouts_in_one_folder(family, both_layou
 def test_a_format_whose_file_is_missing_is_refused(family, option, file):
     with pytest.raises(ModelError, match=f"has no {file}"):
         LLM(family("pixtral-hf").folder, **{option: "mistral"})
-    with pytest.raises(InputError, match=f"{option}='gguf' is not supported"):
-        LLM(family("pixtral-hf").folder, **{option: "gguf"})
+    with pytest.raises(InputError, match=f"{option}='ggml' is not supported"):
+        LLM(family("pixtral-hf").folder, **{option: "ggml"})
 
 
 def test_mistral_s_layout_serves_a_text_model_too(family, tmp_path):

@@ -166,7 +166,7 @@ def test_max_model_len_auto_takes_what_fits(text_folder, monkeypatch):
         ({"tensor_parallel_size": 0}, "tensor_parallel_size must be at least 1"),
         ({"mm_encoder_tp_mode": "both"}, "mm_encoder_tp_mode='both'"),
         ({"data_parallel_size": 2, "distributed_executor_backend": "uni"}, "with 2 ranks"),
-        ({"quantization": "awq"}, "quantization='awq'"),
+        ({"quantization": "hqq"}, "quantization='hqq'"),
         ({"max_model_length": 9}, "did you mean max_model_len"),
         ({"max_model_len": 2000}, "context is 1024"),
         ({"dtype": torch.int8}, "dtype='int8'"),

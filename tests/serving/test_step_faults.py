@@ -35,7 +35,7 @@ def fail_in(monkeypatch, owner, name, is_poisoned):
 def poisoned(request, monkeypatch):
     """A prompt whose work fails at one place of a step."""
     if request.param == "tower":
-        fail_in(monkeypatch, Tower, "_record", lambda _, view: (view.pixels == 7).all())
+        fail_in(monkeypatch, Tower, "_record", lambda _, view, *rest: (view.pixels == 7).all())
         return with_images("A <image>", picture().point(lambda _: 7))
     if request.param == "decoder":
         fail_in(

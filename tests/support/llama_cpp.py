@@ -22,13 +22,6 @@ def convert(*commands):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-def program(name):
-    path = TREE / "build" / "bin" / name
-    if not path.is_file():
-        pytest.skip(f"{name} is not built")
-    return path
-
-
 def rewrite(source, path, change=lambda name, data, kind: (data, kind), metadata=(), **options):
     """Copies a file with the `gguf` package. `change` may return None to leave a tensor out."""
     reader, metadata = gguf.GGUFReader(source), dict(metadata)
@@ -52,10 +45,6 @@ def finish(writer, path):
     writer.write_tensors_to_file()
     writer.close()
     return path
-
-
-def decoded(name, data, kind):
-    return gguf.quants.dequantize(data, kind), gguf.GGMLQuantizationType.F32
 
 
 def random_blocks(shape, kind, seed=0):

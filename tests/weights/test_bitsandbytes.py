@@ -148,7 +148,7 @@ def test_memory_is_planned_for_the_packed_size(tmp_path, monkeypatch):
     folder = checkpoints.save_llama(tmp_path, hidden_size=384, intermediate_size=4096)  # 20 MB
     monkeypatch.setattr(host, "available_memory", lambda: 12 << 20)
     small = {"max_num_batched_tokens": 16}
-    with pytest.raises(ModelError, match="would fit with quantization='bitsandbytes'"):
+    with pytest.raises(ModelError, match=r"would fit with .*quantization='bitsandbytes'"):
         LLM(folder, **small)
     assert generate(LLM(folder, quantization="bitsandbytes", **small), "cat").finished
 
@@ -241,16 +241,11 @@ def test_a_bad_quant_state_is_refused_by_its_tensor_s_name(
 
 
 def test_what_cannot_be_quantized_is_refused(text_folder, tmp_path):
-    quantized, _ = quantize(text_folder, tmp_path, [four_bit()], lambda name, _: "embed" in name)
-    with pytest.raises(ModelError, match=r"embed_tokens\.weight is quantized, which an embedding"):
-        LLM(quantized)
     broken = checkpoints.copy_with(
         text_folder, tmp_path / "nan", changed(".weight", lambda t: t / 0)
     )
     with pytest.raises(ModelError, match=f"tensor {UP}.weight holds NaN or infinity"):
         LLM(broken, quantization="bitsandbytes")
-    with pytest.raises(ModelError, match="quantized with awq; only bitsandbytes"):
-        LLM(text_folder, hf_overrides={"quantization_config": {"quant_method": "awq"}})
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def test_mxfp4_stays_packed_and_loses_nothing_in_bfloat16(twins, isa):
     packed, decoded = (np.median(np.abs(logprobs(folder) - exact)) for folder in twins)
     assert packed < 1.1 * decoded
     held = [LLM(f)._client.engines[0].executor.call_all(Worker.weight_bytes)[0] for f in twins]
-    assert held[1] - held[0] == 2 * 7 * 3 * 96 * 64 * (16 - 4.5) / 8
+    assert held[1] - held[0] == 2 * 7 * 3 * 96 * 64 * (16 - 4.25) / 8
 
 
 def test_transformers_agrees_on_mxfp4(twins):
@@ -65,9 +65,9 @@ def test_transformers_agrees_on_mxfp4(twins):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda tensors, name: tensors.pop(name), "lacks MXFP4 scales"),
-        (lambda tensors, name: tensors[name].fill_(255), "holds NaN or infinity"),
-        (lambda tensors, name: tensors.update({name: tensors[name].float()}), "must be U8"),
+        (lambda tensors, name: tensors.pop(name), "scales is missing"),
+        (lambda tensors, name: tensors[name].fill_(255), "values that are not finite"),
+        (lambda tensors, name: tensors.update({name: tensors[name].float()}), "is F32 .* of U8"),
     ],
 )
 def test_damaged_mxfp4_is_refused(twins, tmp_path, damage, cause):

@@ -41,7 +41,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
         ({"config": {"num_key_value_heads": 4}}, "6 heads of size 20 on 4 KV heads"),
         ({"config": {"hidden_act": "relu6"}}, "'relu6'"),
         ({"config": {"rope_scaling": {"type": "novel"}}}, "RoPE scaling of type 'novel'"),
-        ({"config": {"quantization_config": {"quant_method": "gptq"}}}, "quantized with gptq"),
+        ({"config": {"quantization_config": {"quant_method": "hqq"}}}, "quantized with hqq"),
         ({"config": {"transformers_weights": "tuned.safetensors"}}, "transformers_weights="),
         ({"config": {"num_hidden_layers": 1}}, r"no place for: model\.layers\.1\..* and 6 more"),
         ({"tensors": lambda t: t.pop(UP)}, f"tensor {UP} is missing"),
@@ -163,7 +163,7 @@ def test_an_adapter_is_not_applied_without_a_word(text_folder, tmp_path, caplog)
     assert cli.main(["quantize", str(folder), str(tmp_path / "nf4")]) == 0
     assert caplog.text.count("has an adapter (adapter_config.json), which is not applied") == 2
     (folder / "config.json").unlink()
-    with pytest.raises(ModelError, match="holds an adapter, and no model"):
+    with pytest.raises(ModelError, match="names no base model"):
         LLM(folder)
 
 

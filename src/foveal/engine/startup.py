@@ -54,8 +54,9 @@ class Parts(NamedTuple):
 
 
 def start(options: EngineOptions) -> list[Parts]:
+    device = choose_device(options)  # A missing GPU is reported before any download.
     options, folder, adapter = locate_base(options)
-    options = replace(options, device=choose_device(options))
+    options = replace(options, device=choose_device(options) if adapter else device)
     config, family, tokenizer, processor = read_small_files(folder, options)
     warn_of_adapter(folder)
     sampling_defaults = read_sampling_defaults(folder, options)
