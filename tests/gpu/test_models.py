@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from foveal import LLM, SamplingParams
+from foveal import LLM, SamplingParams, cli
 from foveal.engine import startup
-from support import families
+from support import checkpoints, families
 from support.environment import ON_GPU
-from support.helpers import all_logprobs, chat, every_logprob, greedy, picture, slow, user
+from support.helpers import all_logprobs, chat, every_logprob, generate, greedy, picture, slow, user
 
 pytestmark = pytest.mark.usefixtures("stand_in")
 
@@ -72,6 +72,19 @@ def test_nf4_matches_the_cpu(family, name):
             load(family(name).folder, device=device, **options),
             conversation(name),
             every_logprob(2),
+        )
+        for device in ("cpu", "cuda")
+    )
+    np.testing.assert_allclose(all_logprobs(on_gpu), all_logprobs(on_cpu), 0, 1e-4)
+
+
+@pytest.mark.parametrize("method", ["w4a16", "w8a16", "fp8"])
+def test_other_formats_match_the_cpu(tmp_path, method):
+    folder = checkpoints.save_llama(tmp_path, hidden_size=96, head_dim=16)
+    assert cli.main(["quantize", str(folder), str(folder / "out"), "-q", method]) == 0
+    on_cpu, on_gpu = (
+        generate(
+            load(folder / "out", device=device, dtype="float32"), [60, 61, 62], every_logprob(2)
         )
         for device in ("cpu", "cuda")
     )

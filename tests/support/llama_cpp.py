@@ -47,6 +47,10 @@ def finish(writer, path):
     return path
 
 
+def decoded(name, data, kind):
+    return gguf.quants.dequantize(data, kind), gguf.GGMLQuantizationType.F32
+
+
 def random_blocks(shape, kind, seed=0):
     """The package cannot encode most types, so the bytes are random but for the scales' sizes."""
     rng, (weights, size) = np.random.default_rng(seed), gguf.GGML_QUANT_SIZES[kind]

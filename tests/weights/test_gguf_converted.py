@@ -13,7 +13,8 @@ from foveal.models.files import CENTRED_NORMALIZATION, CLIP_NORMALIZATION
 from foveal.prompts.tokenizer import load_tokenizer
 from foveal.prompts.tokenizer.gguf import build_tokenizer
 from foveal.weights.gguf.header import read_header
-from support import checkpoints, families, llama_cpp
+from support import checkpoints, families, llama_cpp, random_gemma, random_qwen
+from support.families import gemma, qwen
 from support.helpers import all_logprobs, chat, every_logprob, picture, user
 
 pytestmark = [pytest.mark.slow, llama_cpp.needs_tree]
@@ -66,8 +67,8 @@ def prepared(source, folder, name):
     return folder
 
 
-def conversions(source, out, name):
-    common, has_draft_head = [source, "--outtype", "f32"], name.startswith(("qwen3.5", "minicpm"))
+def conversions(source, out, name, form="f32"):
+    common, has_draft_head = [source, "--outtype", form], name.startswith(("qwen3.5", "minicpm"))
     yield [*common, *["--no-mtp"] * has_draft_head, "--outfile", out / "model.gguf"]
     if name in families.VISION:
         yield [*common, "--mmproj", "--outfile", out / "mmproj.gguf"]
@@ -99,6 +100,58 @@ def test_a_converted_model_answers_as_its_original(converted, name):
     # The converter drops the rows that Gemma's tokenizer has no tokens for.
     ours, theirs = all_logprobs(ours), all_logprobs(theirs)[:, : len(all_logprobs(ours)[0])]
     np.testing.assert_allclose(ours - ours[:, :1], theirs - theirs[:, :1], 0, 1e-4)
+
+
+_EVEN = {"hidden_size": 96, "intermediate_size": 128}
+# Their rows are whole blocks. They have reordered columns, a table on disk, and a joined matrix.
+EVEN = {
+    "qwen3.5-moe": lambda folder: random_qwen.save_qwen3_6_moe(
+        folder,
+        qwen.HYBRID
+        | qwen.EXPERTS
+        | _EVEN
+        | {
+            "linear_value_head_dim": 32,
+            "moe_intermediate_size": 32,
+            "shared_expert_intermediate_size": 32,
+        },
+        qwen.THIRD_TOWER | _EVEN,
+    ),
+    "gemma4-small": lambda folder: random_gemma.save_gemma4(
+        folder,
+        gemma.TEXT_4
+        | _EVEN
+        | {
+            "layer_types": [gemma.LOCAL, gemma.GLOBAL],
+            "num_kv_shared_layers": 0,
+            "hidden_size_per_layer_input": 32,
+        },
+        gemma.TOWER_4 | _EVEN | {"head_dim": 32},
+    ),
+    "qwen2.5-vl": lambda folder: qwen.save(
+        folder, qwen.TOWER | _EVEN | {"fullatt_block_indexes": [1]}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EVEN)
+def test_quantized_tensors_are_restored_as_plain_ones_are(tmp_path, name):
+    for part in ("raw", "q8_0", "f32"):
+        (tmp_path / part).mkdir()
+    source = prepared(EVEN[name](tmp_path / "raw"), tmp_path / "source", name)
+    llama_cpp.convert(*conversions(source, tmp_path / "q8_0", name, "q8_0"))
+    for path in (tmp_path / "q8_0").iterdir():
+        assert sum(tensor.dtype == "Q8_0" for tensor in read_header(path).tensors.values()) > 8
+        llama_cpp.rewrite(path, tmp_path / "f32" / path.name, llama_cpp.decoded)
+
+    def logprobs(part, **options):
+        llm = LLM(tmp_path / part, max_logprobs=-1, **{"dtype": "float32"} | options)
+        return all_logprobs(chat(llm, user(picture(), "The cat sat"), every_logprob(1)))
+
+    exact = logprobs("f32")
+    for ranks in (1, 2):
+        np.testing.assert_allclose(logprobs("q8_0", tensor_parallel_size=ranks), exact, 0, 2e-4)
+    assert np.median(np.abs(logprobs("q8_0", dtype="bfloat16") - exact)) < 0.15
 
 
 @pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "qwen35", "gemma-4", "gpt-2"])

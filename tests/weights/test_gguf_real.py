@@ -1,6 +1,5 @@
 """SmolLM2 and SmolVLM, as llama.cpp converts them."""
 
-
 import pytest
 from PIL import Image
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from foveal import LLM, InputError, ModelError
 from foveal.lora.request import LoRARequest
+from foveal.weights.adapter import Adapter
 from support import checkpoints, families
 from support.families.formats import FORMATS
 from support.families.quantized import quantize
@@ -22,6 +23,7 @@ from support.helpers import (
     chat,
     every_logprob,
     generate,
+    greedy,
     picture,
     reference_logprobs,
     slow,
@@ -200,6 +202,18 @@ def test_a_bad_adapter_is_named_and_harms_nothing(text_folder, adapter, tmp_path
     with pytest.raises(InputError, match=cause):
         run(llm, LoRARequest("bad", 1, tmp_path))
     assert run(llm, adapter()[0]).finished
+
+
+def test_one_that_fails_as_it_loads_harms_no_other_request(text_folder, adapter, monkeypatch):
+    llm, (good, bad) = LLM(text_folder, enable_lora=True), (adapter(seed)[0] for seed in range(2))
+    llm._client.builder.adapters.find(bad)
+    expected, read = answer(generate(llm, "Hi", greedy(), lora_request=good)), Adapter.read
+    monkeypatch.setattr(
+        Adapter, "read", lambda own: 1 / 0 if str(own.folder) == bad.path else read(own)
+    )
+    outputs = llm.generate(["Hi"] * 2, greedy(), lora_request=[bad, good], use_tqdm=False)
+    assert outputs[0].outputs[0].finish_reason == "error"
+    assert answer(outputs[1]) == expected
 
 
 def test_it_must_be_enabled(llm, adapter):

@@ -157,8 +157,8 @@ def load_model(
     sharding: Sharding,
     adaptable: AdaptableLayers | None = None,
 ) -> Model:
-    quantization, quantizer = options.quantization, None
-    if checkpoint.is_quantized and quantization != "gguf":  # Its config may not have said so.
+    quantization, quantizer = None if options.quantization == "gguf" else options.quantization, None
+    if checkpoint.is_quantized:  # Its config may not have said so.
         _check_quantization(config, quantization, read_method(config) or "bitsandbytes")
     if options.quantize_activations and not (quantization or checkpoint.is_quantized):
         raise ModelError("quantize_activations needs quantized weights: add quantization='w8a16'")
