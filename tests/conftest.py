@@ -89,3 +89,24 @@ def llm(text_folder):
 @pytest.fixture
 def vlm(vision_folder):
     return LLM(vision_folder)
+
+
+@pytest.fixture(scope="session")
+def agent_folder(vision_folder, tmp_path_factory):
+    from support import agent
+
+    return agent.save_agent(vision_folder, tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="session")
+def embedder_folder(tmp_path_factory):
+    from support import encoders
+
+    return encoders.add_modules(encoders.save_encoder(tmp_path_factory.mktemp("bert")), "mean")
+
+
+@pytest.fixture(scope="session")
+def reranker_folder(tmp_path_factory):
+    from support import encoders
+
+    return encoders.save_encoder(tmp_path_factory.mktemp("cross"), "BertForSequenceClassification")

@@ -9,13 +9,25 @@ if TYPE_CHECKING:
 
     from foveal.async_llm import AsyncLLM, AsyncLLMEngine
     from foveal.batch.job import run_batch
-    from foveal.engine.arg_utils import AsyncEngineArgs
+    from foveal.engine.arg_utils import AsyncEngineArgs, EngineArgs
     from foveal.errors import EngineError, FovealError, InputError, ModelError, OverloadedError
     from foveal.inputs import TextPrompt, TokensPrompt
     from foveal.llm import LLM
+    from foveal.llm_engine import LLMEngine
     from foveal.lora.request import LoRARequest
     from foveal.models import register_model
-    from foveal.outputs import CompletionOutput, Logprob, MediaReport, RequestOutput
+    from foveal.outputs import (
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        Logprob,
+        MediaReport,
+        PoolingRequestOutput,
+        RequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
+    from foveal.pooling_params import PoolingParams
     from foveal.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
     from foveal.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 
@@ -26,19 +38,27 @@ __all__ = [
     "AsyncLLM",
     "AsyncLLMEngine",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "EngineArgs",
     "EngineError",
     "FovealError",
     "GuidedDecodingParams",
     "InputError",
+    "LLMEngine",
     "LoRARequest",
     "Logprob",
     "MediaReport",
     "ModelError",
     "OverloadedError",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RepetitionDetectionParams",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
@@ -49,13 +69,25 @@ __all__ = [
 _MODULES = {
     "async_llm": ("AsyncLLM", "AsyncLLMEngine"),
     "batch.job": ("run_batch",),
-    "engine.arg_utils": ("AsyncEngineArgs",),
+    "engine.arg_utils": ("AsyncEngineArgs", "EngineArgs"),
     "errors": ("EngineError", "FovealError", "InputError", "ModelError", "OverloadedError"),
     "inputs": ("TextPrompt", "TokensPrompt"),
     "llm": ("LLM",),
+    "llm_engine": ("LLMEngine",),
+    "pooling_params": ("PoolingParams",),
     "lora.request": ("LoRARequest",),
     "models": ("register_model",),
-    "outputs": ("CompletionOutput", "Logprob", "MediaReport", "RequestOutput"),
+    "outputs": (
+        "CompletionOutput",
+        "Logprob",
+        "MediaReport",
+        "RequestOutput",
+        "EmbeddingOutput",
+        "EmbeddingRequestOutput",
+        "PoolingRequestOutput",
+        "ScoringOutput",
+        "ScoringRequestOutput",
+    ),
     "sampling_params": ("RepetitionDetectionParams", "RequestOutputKind", "SamplingParams"),
     "structured_outputs": ("GuidedDecodingParams", "StructuredOutputsParams"),
 }

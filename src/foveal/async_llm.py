@@ -7,14 +7,18 @@ from functools import partial
 from typing import Any
 
 from foveal.engine.arg_utils import AsyncEngineArgs
+from foveal.errors import EngineError
 from foveal.inputs import Message, PromptType
 from foveal.lora.request import LoRARequest, checked
 from foveal.options import EngineOptions
-from foveal.outputs import RequestOutput
+from foveal.outputs import EmbeddingRequestOutput, RequestOutput
+from foveal.pooling_params import PoolingParams
 from foveal.prompts.chat import ChatOptions
 from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import Tokenizer
+from foveal.requests.builder import Params
 from foveal.sampling_params import SamplingParams
+from foveal.serving.calls import as_embedding, tokenization
 from foveal.serving.client import EngineClient, Submission
 from foveal.serving.coroutines import running
 from foveal.serving.pools import Pool, pool_of_chat, pool_of_prompt
@@ -35,6 +39,22 @@ class AsyncLLM:
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
         return cls(**vars(engine_args))
 
+    @property
+    def is_running(self) -> bool:
+        """Whether any replica is alive. One that has only stalled may still recover."""
+        return not all(loop.death for loop in self._client.replicas.loops)
+
+    @property
+    def errored(self) -> bool:
+        return not self.is_running
+
+    is_stopped = errored
+
+    @property
+    def dead_error(self) -> EngineError:
+        """The error to raise once it has `errored`."""
+        return EngineError(self._client.replicas.loops[0].death or "the engine has stopped")
+
     def generate(
         self,
         prompt: PromptType,
@@ -46,7 +66,8 @@ class AsyncLLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `output_kind` asks. Closing or cancelling it frees the request."""
-        prepare = partial(self._client.prompts.from_prompt, prompt, None, tokenization_kwargs)
+        kwargs = tokenization(sampling_params, tokenization_kwargs)
+        prepare = partial(self._client.prompts.from_prompt, prompt, None, kwargs)
         return self._run(
             prepare,
             pool_of_prompt(prompt),
@@ -77,7 +98,13 @@ class AsyncLLM:
             tools=tools,
             template_kwargs=chat_template_kwargs,
         )
-        prepare = partial(self._client.prompts.from_chat, messages, options, mm_processor_kwargs)
+        prepare = partial(
+            self._client.prompts.from_chat,
+            messages,
+            options,
+            mm_processor_kwargs,
+            tokenization(sampling_params, None),
+        )
         return self._run(
             prepare,
             pool_of_chat(messages),
@@ -86,6 +113,28 @@ class AsyncLLM:
             priority,
             checked(lora_request),
         )
+
+    async def encode(
+        self,
+        prompt: PromptType,
+        pooling_params: PoolingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[EmbeddingRequestOutput, None]:
+        """Yields the prompt's embedding, once."""
+        params = PoolingParams() if pooling_params is None else pooling_params
+        prompts, kwargs = (
+            self._client.pooling_prompts(embeds=True),
+            tokenization(params, tokenization_kwargs),
+        )
+        prepare = partial(prompts.from_prompt, prompt, None, kwargs)
+        outputs = self._run(
+            prepare, pool_of_prompt(prompt), params, request_id, priority, checked(lora_request)
+        )
+        yield as_embedding([output async for output in outputs][-1])
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """Ends the request with the finish reason `abort`. An unknown id is passed over."""
@@ -111,7 +160,7 @@ class AsyncLLM:
         self,
         prepare: Callable[[], Prompt],
         pool: Pool,
-        params: SamplingParams | None,
+        params: Params | None,
         request_id: str | None,
         priority: int,
         lora: LoRARequest | None,
@@ -119,9 +168,7 @@ class AsyncLLM:
         if params is None:
             params = SamplingParams(**self._builder.sampling_defaults)
         name = uuid.uuid4().hex if request_id is None else checks.string("request_id", request_id)
-        submission = Submission(
-            name, prepare, self._builder.rules.checked(params), priority, pool, lora
-        )
+        submission = Submission(name, prepare, self._builder.checked(params), priority, pool, lora)
         async with running(self._client, [submission]) as outputs:
             async for output in outputs:
                 yield output

@@ -2,17 +2,20 @@
 
 import difflib
 import os
-from collections.abc import Callable
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
+from foveal import vllm_flags
 from foveal.errors import InputError
 from foveal.utils import checks
+from foveal.utils.notices import warn_once
 from foveal.utils.options import Options, option
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 FORMATS = ("auto", "hf", "mistral")
-LOAD_FORMATS = (*FORMATS, "safetensors", "bitsandbytes", "gguf")
+LOAD_FORMATS = (*FORMATS, "safetensors", "bitsandbytes", "gguf", "dummy")
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 IN_FLIGHT = ("w8a16", "w8a8", "w4a16", "fp8", "bitsandbytes")
 # The other names only confirm a checkpoint's format, which its files tell anyway.
@@ -39,30 +42,15 @@ QUANTIZATION_ALIASES = {
 }
 MAX_RANKS = 256
 
-# vLLM options that cannot change what Foveal does. Any value is accepted.
-NO_EFFECT = {
-    "trust_remote_code": "a checkpoint's code is never run",
-    "disable_log_stats": "no statistics are logged",
-    "disable_custom_all_reduce": "there is none: GPUs use NCCL",
-    "swap_space": "a preempted request is recomputed, not swapped",
-    "guided_decoding_backend": "llguidance does the work of any",
-    "max_loras": "any number of adapters share a step",
-    "max_lora_rank": "an adapter may have any rank",
-    "fully_sharded_loras": "an adapter is split as its layer is",
-    "enable_tower_connector_lora": "an adapter may always change the tower",
-    "calculate_kv_scales": "an 8-bit key or value always gets its own scale",
+NO_EFFECT = {name: flag.reason for name, flag in vllm_flags.ACCEPTED_FLAGS.items()}
+# Of each of these, Foveal has just the behaviour that the values ask for.
+FIXED = {name: flag.idle for name, flag in vllm_flags.REFUSED_FLAGS.items()}
+TASKS = {
+    "auto": "",
+    "generate": "generate",
+    **dict.fromkeys(("embed", "embedding", "score"), "pooling"),
 }
-
-# vLLM options of which Foveal has just the behaviour that these values ask for.
-FIXED: dict[str, tuple[Any, ...]] = {
-    "pipeline_parallel_size": (1,),
-    "block_size": (16, None),
-    "enable_chunked_prefill": (True, None),
-    "lora_dtype": ("auto",),
-    "enable_prompt_embeds": (False,),
-    "interleave_mm_strings": (True, None),
-    "task": ("auto", "generate"),
-}
+CONVERSIONS = {"auto": "", "none": "", "embed": "pooling"}
 
 # vLLM options that another option expresses: their type, that option, and how to get its value.
 SYNONYMS: dict[str, tuple[type, str, Callable[[Any, Any], Any]]] = {
@@ -70,6 +58,16 @@ SYNONYMS: dict[str, tuple[type, str, Callable[[Any, Any], Any]]] = {
     "data_parallel_backend": (str, "distributed_executor_backend", lambda *both: _same(*both)),
     "language_model_only": (bool, "limit_mm_per_prompt", lambda _, old: {"image": 0, "video": 0}),
     "rope_scaling": (dict, "hf_overrides", lambda new, old: {**(old or {}), "rope_scaling": new}),
+    "task": (str, "runner", lambda *both: _runner("task", TASKS, *both)),
+    "convert": (str, "runner", lambda *both: _runner("convert", CONVERSIONS, *both)),
+    "override_pooler_config": (dict, "pooler_config", lambda new, old: {**(old or {}), **new}),
+    "spec_method": (str, "speculative_config", lambda new, old: {**(old or {}), "method": new}),
+    "spec_model": (str, "speculative_config", lambda new, old: {**(old or {}), "model": new}),
+    "spec_tokens": (
+        int,
+        "speculative_config",
+        lambda new, old: {**(old or {}), "num_speculative_tokens": new},
+    ),
 }
 JSON_SWITCHES = ("disable_any_whitespace", "disable_additional_properties")
 
@@ -88,9 +86,14 @@ class EngineOptions(Options):
     config_format: str = option("auto", str, "config.json or params.json", choices=FORMATS)
     load_format: str = option("auto", str, "which weights to read", choices=LOAD_FORMATS)
     revision: str | None = option(None, str, "a branch, tag or commit on the hub")
+    tokenizer_revision: str | None = option(None, str, "the tokenizer's, if it is another")
     download_dir: str | None = option(None, str, "the hub cache to use")
     hf_token: str | bool | None = option(None, str, "for a gated model", also=(True, False))
     hf_overrides: dict[str, Any] | None = option(None, dict, "changes to config.json")
+    runner: str = option(
+        "auto", str, "pooling embeds or scores", choices=("auto", "generate", "pooling")
+    )
+    pooler_config: dict[str, Any] | None = option(None, dict, 'such as {"pooling_type": "MEAN"}')
     dtype: Any = option("auto", str, "auto is bfloat16, and float16 needs a GPU", choices=DTYPES)
     quantization: str | None = option(None, str, "quantize while loading", choices=QUANTIZATIONS)
     quantize_activations: bool | None = option(
@@ -113,6 +116,9 @@ class EngineOptions(Options):
     max_num_seqs: int | None = option(None, int, "that run at once (default: 64; GPU: 256)", low=1)
     max_num_batched_tokens: int | None = option(
         None, int, "in one step (default: 512; GPU: 4096)", low=1
+    )
+    scheduling_policy: str = option(
+        "priority", str, "fcfs refuses priorities", choices=("priority", "fcfs")
     )
     max_logprobs: int = option(20, int, "the most logprobs per token; -1 is no limit", low=-1)
     kv_cache_memory_bytes: int | None = option(None, int, "the KV cache's ceiling", low=1)
@@ -158,17 +164,29 @@ class EngineOptions(Options):
         for name, (_, other, convert) in SYNONYMS.items():
             if value := keywords.pop(name, None):
                 keywords[other] = convert(value, keywords.get(other))
+        cls.require_known(keywords)
         for name, value in keywords.items():
-            if name in FIXED:
-                checks.one_of(name, value, FIXED[name])
-            elif name not in own and name not in NO_EFFECT:
-                close = difflib.get_close_matches(name, [*own, *FIXED, *NO_EFFECT], 1, cutoff=0.8)
-                hint = f"; did you mean {close[0]}?" if close else ""
-                raise InputError(f"the option {name} is not supported{hint}")
+            if name in FIXED and value not in list(FIXED[name]):
+                remedy = vllm_flags.REFUSED_FLAGS[name].reason
+                raise InputError(f"{name}={reprlib.repr(value)} is not supported: {remedy}")
+            if name in NO_EFFECT and value is not None and value is not False:
+                warn_once(f"%s has no effect: {NO_EFFECT[name]}", name)
         # As in vLLM, None asks for the default.
         given = {k: v for k, v in keywords.items() if k in own and v is not None}
         name = os.fspath(model) if isinstance(model, os.PathLike) else model
         return cls(checks.string("model", name), **given)
+
+    @classmethod
+    def keywords(cls) -> list[str]:
+        """Its own options, and all of vLLM's that it knows."""
+        return [*(entry.name for entry in fields(cls)), *SYNONYMS, *NO_EFFECT, *FIXED]
+
+    @classmethod
+    def require_known(cls, names: Iterable[str]) -> None:
+        if unknown := set(names).difference(cls.keywords()):
+            close = difflib.get_close_matches(min(unknown), cls.keywords(), 1, cutoff=0.8)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            raise InputError(f"the option {min(unknown)} is not supported{hint}")
 
     def __post_init__(self) -> None:
         self._respell()
@@ -253,6 +271,13 @@ def _speculation(config: object) -> Speculation | None:
         shortest,
         checks.integer("prompt_lookup_max", longest, low=shortest, high=256),
     )
+
+
+def _runner(name: str, runners: Mapping[str, str], value: str, runner: str | None) -> str | None:
+    checks.one_of(name, value, runners)
+    if runners[value]:
+        checks.one_of(f"with {name}={value!r}, runner", runner, (None, "auto", runners[value]))
+    return runners[value] or runner
 
 
 def _same(replicas: str, ranks: str | None) -> str:

@@ -1,10 +1,11 @@
 """What a request returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Generic, Literal, TypeAlias, TypeVar
 
 from foveal.lora.request import LoRARequest
 
+T = TypeVar("T")
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error", "repetition"]
 
 
@@ -72,3 +73,34 @@ class RequestOutput:
     num_cached_tokens: int = 0
     lora_request: LoRARequest | None = None
     media: list[MediaReport] = field(default_factory=list)
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+@dataclass
+class PoolingRequestOutput(Generic[T]):
+    request_id: str
+    outputs: T
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    pass
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    pass

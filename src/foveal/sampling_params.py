@@ -82,6 +82,7 @@ class SamplingParams:
     logits_processors: Any = None
     thinking_token_budget: int | None = None
     extra_args: dict[str, Any] | None = None
+    truncate_prompt_tokens: int | None = None  # vLLM has moved this to tokenization_kwargs.
 
     def __post_init__(self) -> None:
         for name in UNSUPPORTED:

@@ -60,9 +60,9 @@ def test_a_lost_rank_fails_the_call_and_takes_the_others_along(
 def test_a_rank_that_waits_for_ever_is_noticed(text_folder, impatient):
     engine = new_engine(text_folder, tensor_parallel_size=2)
     request = new_request(engine, "a", "x", greedy())
-    request.choices[0].sequence.tables = [[0]]
+    request.sequences[0].tables = [[0]]
     with pytest.raises(EngineError, match="no progress"):  # The other never joins its collective.
-        engine.executor.call(Worker.run, {0: ([request.chunk(request.choices[0], 1, [])],)})
+        engine.executor.call(Worker.run, {0: ([request.chunk(request.sequences[0], 1, [])],)})
 
 
 def test_an_interrupt_leaves_the_ranks_in_step(text_folder):

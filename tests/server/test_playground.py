@@ -319,3 +319,10 @@ def test_a_text_model_has_no_image_controls(page):
     drop(page, png("photo.png"))
     expect(page.get_by_role("alert")).to_have_text("This model reads no images.")
     expect(page.locator("img")).to_have_count(0)
+
+
+def test_the_api_s_page_needs_no_other_host(page):
+    page.goto("/docs")
+    page.locator('[data-path="/v1/embeddings"]').click()
+    expect(page.locator(".opblock-body")).to_contain_text("encoding_format")
+    expect(page.locator(".errors-wrapper")).to_have_count(0)

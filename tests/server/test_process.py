@@ -14,7 +14,8 @@ from contextlib import ExitStack, closing
 import pytest
 
 from foveal.cli import main, serve
-from foveal.cli.flags import engine_options, respelled
+from foveal.cli.flags import engine_options
+from foveal.utils.argparse_utils import respelled
 from support.helpers import picture, slow, user
 from support.servers import image_part, running_server, said, wait_until
 

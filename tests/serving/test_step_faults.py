@@ -7,7 +7,7 @@ import pytest
 
 from foveal import LLM, AsyncLLM, EngineError, InputError
 from foveal.errors import StepError
-from foveal.requests.request import Request
+from foveal.requests.generation import GenerationRequest
 from foveal.worker.runner import Runner
 from foveal.worker.tower import Tower
 from support.engines import add, drain, new_engine
@@ -45,7 +45,12 @@ def poisoned(request, monkeypatch):
             lambda _, cs: any(c.token_ids[-2:] == [POISON] * 2 for c in cs),
         )
     else:
-        fail_in(monkeypatch, Request, request.param, lambda r, *_: r.prompt.token_ids[-1] == POISON)
+        fail_in(
+            monkeypatch,
+            GenerationRequest,
+            request.param,
+            lambda r, *_: r.prompt.token_ids[-1] == POISON,
+        )
     return [*token_ids(40), POISON, POISON]
 
 

@@ -4,23 +4,27 @@ import json
 import logging
 import queue
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from foveal.batch.digests import digest
 from foveal.batch.items import BatchItem
 from foveal.batch.options import BatchOptions
 from foveal.batch.output import Row
-from foveal.batch.parts import media_part
+from foveal.batch.parts import media_part, text_in
 from foveal.errors import EngineError, InputError, OverloadedError
 from foveal.media.urls import Reach
 from foveal.options import EngineOptions
+from foveal.pooling_params import PoolingParams
 from foveal.prompts.processor import Prompt
-from foveal.protocols.bodies import ChatBody, CompletionBody, Generation
+from foveal.protocols.bodies import ChatBody
 from foveal.protocols.chat import Chat
-from foveal.protocols.completions import Completions
-from foveal.protocols.endpoint import Endpoint, ServedModel
+from foveal.protocols.endpoint import Endpoint
 from foveal.protocols.errors import APIError
 from foveal.protocols.options import ProtocolOptions
+from foveal.protocols.pooling import EmbeddingBody, Embeddings
+from foveal.protocols.routes import CHAT, COMPLETIONS, ROUTES
+from foveal.protocols.served import ServedModel
 from foveal.serving.client import EngineClient, Stream
 from foveal.serving.inbox import Event, output_of
 from foveal.structured_outputs import StructuredOutputsParams
@@ -28,9 +32,6 @@ from foveal.utils import checks
 
 logger = logging.getLogger("foveal")
 
-B = TypeVar("B", bound=Generation)
-
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 CONSTRAINTS = {
     *("response_format", "structured_outputs"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
@@ -62,6 +63,10 @@ class Answerer:
         self._reach = Reach.of(engine)
         chosen = builder.sampling_defaults.keys() | asked.sampling.keys()
         self._greedy = {} if chosen & {"temperature", "top_p", "top_k"} else {"temperature": 0}
+        if builder.pooling and (asked.sampling or asked.json_schema is not None):
+            builder.require_generation()
+        if asked.embedding:
+            builder.checked(PoolingParams(**asked.embedding))
         if asked.json_schema is not None:  # A bad schema fails the job once, and not each item.
             builder.rules.grammars.matcher(StructuredOutputsParams(json=asked.json_schema), [])
 
@@ -86,7 +91,12 @@ class Answerer:
         try:
             if item.problem:
                 raise InputError(item.problem)
-            endpoint = self._ask(item) if item.request is None else self._request(item)
+            if item.request is not None:
+                endpoint = self._request(item)
+            else:
+                endpoint = (
+                    self._embed(item) if self._served.client.builder.pooling else self._ask(item)
+                )
             stream.add(submissions := endpoint.submissions())
         except Exception as error:
             yield self._error_row(item, error)
@@ -128,48 +138,70 @@ class Answerer:
     def _request(self, item: BatchItem) -> Endpoint:
         request = item.request or {}
         checks.one_of("method", request.get("method", "POST"), ["POST"])
-        checks.one_of("url", request.get("url"), [CHAT, COMPLETIONS])
+        checks.one_of("url", request.get("url"), ROUTES)
+        route = ROUTES[request["url"]]
         self._refuse_prompts("a request")
         given = checks.mapping("body", request["body"])
-        fields = self._with_defaults(item, {k: v for k, v in given.items() if v is not None})
+        fields = {name: value for name, value in given.items() if value is not None}
+        if route in (CHAT, COMPLETIONS):
+            fields = self._with_defaults(item, fields)
+        elif self._asked.sampling or self._asked.json_schema is not None:
+            raise InputError("the job's sampling flags apply to chats and completions alone")
+        elif not self._served.client.builder.pooling:
+            fields.setdefault("seed", self._seed_of(item))
         try:
             text = json.dumps(fields).encode()
         except TypeError as error:
             raise InputError(f"its body must be JSON: {error}") from error
-        if request["url"] == CHAT:
-            return Chat(self._served, self._parsed(ChatBody, text), item.id)
-        return Completions(self._served, self._parsed(CompletionBody, text), item.id)
-
-    def _parsed(self, kind: type[B], text: bytes) -> B:
-        body = kind.parse(text)
+        body = route.body.parse(text)
         self._served.require_model(body.model)
-        if body.stream:
+        if (endpoint := route.endpoint(self._served, body, item.id)).is_streamed:
             raise APIError("a batch cannot stream", "stream")
-        return body
+        return endpoint
 
     def _ask(self, item: BatchItem) -> Endpoint:
-        fields = self._greedy | self._with_defaults(item, {"messages": []})
-        body = ChatBody.parse(json.dumps(fields).encode())
+        body = ChatBody.of(self._greedy | self._with_defaults(item, {"messages": []}))
+        text = "\n\n".join(filter(None, (self._asked.prompt, item.prompt)))
+        if item.messages is None and not text:
+            raise InputError("it has no prompt, and neither has the job")
+        body.messages = self._messages(item, text)
+        return self._with_media(Chat(self._served, body, item.id), item, body.messages)
+
+    def _embed(self, item: BatchItem) -> Endpoint:
+        """The job's prompt is a prefix here, such as E5's "passage: "."""
+        text = (self._asked.prompt or "") + (item.prompt or "")
+        if len(item.media) == 1 and (read := text_in(item.media[0][1])) is not None:
+            item, text = replace(item, media=[]), text + read
+        body = EmbeddingBody.of(self._asked.embedding)
+        if item.messages is None and not item.media and not self._asked.system_prompt:
+            body.input = text
+        else:
+            body.messages = self._messages(item, text)
+        return self._with_media(Embeddings(self._served, body, item.id), item, body.messages)
+
+    def _messages(self, item: BatchItem, text: str) -> list[Any]:
         if item.messages is not None:
             self._refuse_prompts("messages")
-            body.messages = checks.items("messages", item.messages)  # They may not be JSON.
-            return Chat(self._served, body, item.id)
-        if not (text := "\n\n".join(filter(None, (self._asked.prompt, item.prompt)))):
-            raise InputError("it has no prompt, and neither has the job")
-        system, content = self._asked.system_prompt, [{"type": "text", "text": text}]
+            return checks.items("messages", item.messages)  # They may not be JSON.
+        system, content = (
+            self._asked.system_prompt,
+            [{"type": "text", "text": text}] if text else [],
+        )
         opening = [{"role": "system", "content": system}] if system else []
-        body.messages = [*opening, {"role": "user", "content": content}]
-        chat = Chat(self._served, body, item.id)
-        [prepare] = chat.prepares
+        return [*opening, {"role": "user", "content": content}]
+
+    def _with_media(self, endpoint: Endpoint, item: BatchItem, messages: list[Any]) -> Endpoint:
+        """Has the item's files read into its last message, on the thread that prepares it."""
+        [prepare] = endpoint.prepares
 
         def read_and_prepare() -> Prompt:
-            content[:0] = [media_part(*each, self._reach) for each in item.media]
+            messages[-1]["content"][:0] = [media_part(*each, self._reach) for each in item.media]
             return prepare()
 
         if item.media:
             has_url = any(isinstance(source, str) for _, source in item.media)
-            chat.prepares, chat.pool = [read_and_prepare], "urls" if has_url else "images"
-        return chat
+            endpoint.prepares, endpoint.pool = [read_and_prepare], "urls" if has_url else "images"
+        return endpoint
 
     def _refuse_prompts(self, what: str) -> None:
         if self._asked.prompt or self._asked.system_prompt:
@@ -177,11 +209,14 @@ class Answerer:
 
     def _with_defaults(self, item: BatchItem, fields: dict[str, Any]) -> dict[str, Any]:
         defaults = self._asked.sampling
-        # The seed follows from the id, so neither the order nor a stop changes an answer.
-        defaults["seed"] = int(digest([self._seed, item.id]), 16) >> 1
+        defaults["seed"] = self._seed_of(item)
         if self._asked.json_schema is not None and not fields.keys() & CONSTRAINTS:
             defaults["structured_outputs"] = {"json": self._asked.json_schema}
         return defaults | fields
+
+    def _seed_of(self, item: BatchItem) -> int:
+        """The seed follows from the id, so neither the order nor a stop changes an answer."""
+        return int(digest([self._seed, item.id]), 16) >> 1
 
 
 def _row(item: BatchItem, status: int, body: dict[str, Any], error: dict[str, Any] | None) -> Row:
@@ -192,6 +227,9 @@ def _row(item: BatchItem, status: int, body: dict[str, Any], error: dict[str, An
         row |= {"custom_id": item.id, "response": response, "error": error}
     elif error:
         row["error"] = error
+    elif "data" in body:
+        row["embedding"] = body["data"][0]["embedding"]
+        row["usage"] = {"prompt_tokens": body["usage"]["prompt_tokens"]}
     else:
         [choice], usage = body["choices"], body["usage"]
         row["text"] = choice["message"]["content"] or ""

@@ -62,6 +62,10 @@ def role_of(name: object) -> str | None:
     return next((role for role, pattern in ROLES.items() if re.fullmatch(pattern, plain)), None)
 
 
+def is_text_column(name: str) -> bool:
+    return name.strip().lower() in ("text", "input")
+
+
 def read_item(record: Record, number: int, folder: Path) -> BatchItem:
     """Never raises: a bad record gives an item with a problem. Paths start from `folder`."""
     item = BatchItem(f"item-{number}", record.place, record.size, record.problem)
@@ -111,7 +115,11 @@ def _read_fields(item: BatchItem, fields: Mapping[str, Any], folder: Path) -> No
     if item.messages is not None and (item.prompt or item.media):
         raise InputError("it has messages, so its prompt and media must be within them")
     if item.messages is None and not (item.prompt or item.media):
-        raise InputError("it has no prompt, image, file, video or messages")
+        # Beside a prompt or an image, a column of this name is metadata.
+        name = next(filter(is_text_column, item.metadata), "")
+        if _is_blank(fields.get(name) if name else None):
+            raise InputError("it has no prompt, text, image, file, video or messages")
+        item.prompt = checks.string(name, item.metadata.pop(name))
 
 
 def _is_blank(value: object) -> bool:

@@ -15,10 +15,12 @@ from foveal.batch.options import SERVER_OPTIONS, BatchOptions
 from foveal.batch.output import Output, Paths, Row
 from foveal.batch.settings import job_settings
 from foveal.errors import InputError
+from foveal.models.pooling import read_pooling
 from foveal.options import EngineOptions
 from foveal.protocols.options import ProtocolOptions
 from foveal.serving.client import EngineClient
 from foveal.utils import checks
+from foveal.worker.loading import locate_base, read_config
 
 DEFAULT_PROMPT = "Describe this image."  # For a folder or a glob.
 
@@ -65,8 +67,6 @@ class Job:
             raise InputError("retry_errors needs an output")
         self._paths = None if self.output is None else Paths.of(self.output)
         self._inputs = Inputs(self.inputs, self._paths or ())
-        if self._inputs.are_files and self.asked.prompt is None:
-            self.asked.prompt = DEFAULT_PROMPT
 
     def rows(
         self, on_start: Callable[[Survey], object] = lambda _: None
@@ -74,6 +74,8 @@ class Job:
         """`on_start` is called once the model has loaded, or has turned out not to be needed."""
         with ExitStack() as stack:
             output = stack.enter_context(Output(self._paths)) if self._paths else None
+            if self._inputs.are_files and self.asked.prompt is None and not self._embeds():
+                self.asked.prompt = DEFAULT_PROMPT
             survey = self._resume(output) if output else self._survey(None, None)
             left = (item for item in self._inputs if not (output and self._earlier(item, output)))
             stack.callback(left.close)
@@ -86,6 +88,10 @@ class Job:
                 yield row
             if output:
                 output.sync()
+
+    def _embeds(self) -> bool:
+        options, folder, _ = locate_base(self.engine)
+        return read_pooling(folder, *read_config(folder, options), options) is not None
 
     def _start(self, stack: ExitStack, items: Iterable[BatchItem]) -> Iterator[Row]:
         client = EngineClient(self.engine)

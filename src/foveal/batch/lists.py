@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic_core import from_json
 
-from foveal.batch.items import Record, role_of
+from foveal.batch.items import Record, is_text_column, role_of
 from foveal.batch.list_file import ListFile
 from foveal.errors import InputError
 from foveal.utils.json_text import without_half_pairs
@@ -79,11 +79,17 @@ def _header(path: Path, lines: Iterator[Line]) -> tuple[str, list[str]]:
         if line.problem:
             raise InputError(f"{where}: {line.problem}")
         splits = {d: _trimmed(_cells(iter([line.text]), d, strict=False)) for d in delimiters}
-        delimiter = max(splits, key=lambda d: sum(bool(role_of(name)) for name in splits[d]))
+        delimiter = max(
+            splits,
+            key=lambda d: sum(bool(role_of(name)) or is_text_column(name) for name in splits[d]),
+        )
         names = splits[delimiter]
-        if not set(map(role_of, names)) & {"prompt", "image", "file", "video"}:
+        if not (
+            set(map(role_of, names)) & {"prompt", "image", "file", "video"}
+            or any(map(is_text_column, names))
+        ):
             raise InputError(
-                f"{where}: the first row must be a header with a column named prompt, image, "
+                f"{where}: the first row must be a header with a column named prompt, text, image, "
                 f"file or video, but is {line.text.strip()[:200]!r}"
             )
         if len(set(named := [name for name in names if name])) < len(named):

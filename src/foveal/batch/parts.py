@@ -8,6 +8,9 @@ from foveal.errors import InputError
 from foveal.media.kinds import HEAD_BYTES, has_pages, is_video
 from foveal.media.limits import FILE_BYTES
 from foveal.media.urls import Reach, read_url
+from foveal.utils.text_file import read_lines
+
+TEXT_SUFFIXES = (".txt", ".md", ".rst")
 
 
 def media_part(role: str, source: Any, reach: Reach) -> dict[str, Any]:
@@ -22,6 +25,15 @@ def media_part(role: str, source: Any, reach: Reach) -> dict[str, Any]:
     if has_pages(head):
         return {"type": "file", "file": {"file_data": source, "filename": name}}
     return {"type": "image", "image": source}
+
+
+def text_in(source: object) -> str | None:
+    """The content of a file that is named as text, for a model that embeds."""
+    if not (isinstance(source, Path) and source.suffix.lower() in TEXT_SUFFIXES):
+        return None
+    _opened(source)
+    FILE_BYTES.require(size := source.stat().st_size, f"it has {size} bytes")
+    return "".join(line.text for line in read_lines(source)).strip()
 
 
 def _opened(path: Path) -> tuple[bytes, Path | bytes]:

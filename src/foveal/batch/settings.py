@@ -18,13 +18,15 @@ from foveal.worker.loading import locate_base
 # The options that bear on answers, and so must not change within a job.
 ENGINE_SETTINGS = (
     *("tokenizer", "hf_overrides", "quantization", "seed", "reasoning_parser"),
-    *("quantize_activations", "kv_cache_dtype"),
+    *("quantize_activations", "kv_cache_dtype", "tokenizer_revision", "runner", "pooler_config"),
     *("max_image_tokens", "mm_processor_kwargs", "media_io_kwargs", "structured_outputs_config"),
 )
 SERVER_SETTINGS = (
     "chat_template_content_format",
     "default_chat_template_kwargs",
     "tool_call_parser",
+    "exclude_tools_when_tool_choice_none",
+    "return_tokens_as_token_ids",
 )
 # A model's digest covers these files, beside the config, the tokenizer and the weights.
 MODEL_FILES = ("tokenizer_config.json", "*processor_config.json", "chat_template.*")

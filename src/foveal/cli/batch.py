@@ -86,8 +86,8 @@ class Report:
                 self._bar.write(f"foveal: {_printable(error['message'][:500])}", file=sys.stderr)
         else:
             self._answers += 1
-            choices = row["response"]["body"]["choices"] if "response" in row else [row]
-            self._cut_off += any(choice["finish_reason"] == "length" for choice in choices)
+            choices = row["response"]["body"].get("choices", ()) if "response" in row else [row]
+            self._cut_off += any(choice.get("finish_reason") == "length" for choice in choices)
         self._bar.update()
 
     def close(self) -> None:

@@ -4,18 +4,19 @@ import argparse
 import contextlib
 import re
 import sys
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TextIO
+from collections.abc import Callable, Generator
+from typing import Any, TextIO
 
 from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from
 from foveal.cli.media import read_part
-from foveal.cli.parsing import QUOTE_THE_QUESTION, Parser
+from foveal.cli.parsing import MODEL_HELP, QUOTE_THE_QUESTION, Parser
 from foveal.errors import FovealError
+from foveal.options import EngineOptions
 from foveal.protocols.options import AnswerOptions
-from foveal.sampling_params import RequestOutputKind, SamplingParams
+from foveal.utils.options import flag
 
-if TYPE_CHECKING:
-    from foveal.serving.client import EngineClient
+# From messages to their answer: each piece's thought and text, and at last the finish reason.
+Answer = Callable[[list[Any]], Generator[tuple[str, str, str | None], None, None]]
 
 HELP = "/image PATH adds an image, a PDF or a video, /clear starts over, Ctrl-D leaves."
 # A model's text must not drive the terminal.
@@ -25,11 +26,11 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def parser() -> Parser:
     parser = Parser(
         "chat",
-        "MODEL [--image PATH]... [flags] [QUESTION]",
+        "(MODEL | --url URL) [--image PATH]... [flags] [QUESTION]",
         "Streams a model's answer.",
         surplus=QUOTE_THE_QUESTION,
     )
-    parser.add_model()
+    parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
     parser.add_argument(
         "question", metavar="QUESTION", nargs="?", help="with none, it starts a conversation"
     )
@@ -41,25 +42,53 @@ def parser() -> Parser:
         metavar="PATH",
         help="an image, a PDF, a TIFF or a video, or the URL of one; repeat it for several",
     )
+    parser.add_argument("--quick", help=argparse.SUPPRESS)
+    parser.add_argument("--url", help="talk to a server instead, such as http://127.0.0.1:8000/v1")
+    parser.add_argument(
+        "--model-name", metavar="NAME", help="that server's model (default: its first)"
+    )
+    parser.add_argument("--api-key", metavar="KEY", help="its key (default: VLLM_API_KEY)")
     add_flags(parser, "answer", AnswerOptions)
     add_engine_flags(parser)
     return parser
 
 
-def run(arguments: argparse.Namespace) -> None:
-    from foveal.serving.client import EngineClient
+def parse(words: list[str]) -> argparse.Namespace:
+    flags = parser()
+    arguments = flags.parse(words)
+    if arguments.url:  # The server has the model, so the first word is the question.
+        if arguments.question is not None:
+            flags.error("with --url there is no MODEL; --model-name chooses among the server's")
+        arguments.question, arguments.model = arguments.model, None
+        if given := vars(arguments).keys() & set(EngineOptions.keywords()) - {"model"}:
+            flags.error(
+                f"{flag(min(given))} has no use with --url, since the server has the engine"
+            )
+    elif not arguments.model:
+        flags.error("MODEL is missing; name one, or a server with --url")
+    elif arguments.model_name or arguments.api_key:
+        flags.error("--model-name and --api-key need --url")
+    if arguments.quick is not None:
+        if arguments.question is not None:
+            flags.error("QUESTION and --quick are the same thing; give one")
+        arguments.question = arguments.quick
+    return arguments
 
+
+def run(arguments: argparse.Namespace) -> None:
     # A bad flag or file is reported before the model loads.
     asked = options_from(arguments, AnswerOptions)
     media = [read_part(source) for source in arguments.image]
+    answer: Answer
+    if arguments.url:
+        from foveal.cli.chat_server import RemoteModel
 
-    client = EngineClient(engine_options(arguments).for_one_request())
-    chosen: dict[str, Any] = (
-        {"max_tokens": None} | client.builder.sampling_defaults | asked.sampling
-    )
-    chosen.setdefault("temperature", 1.0 if chosen.keys() & {"top_p", "top_k"} else 0.0)
-    params = SamplingParams(**chosen, output_kind=RequestOutputKind.DELTA)
-    conversation = ChatSession(client, params, asked.system_prompt, media)
+        answer = RemoteModel(arguments.url, arguments.model_name, arguments.api_key, asked.sampling)
+    else:
+        from foveal.cli.chat_engine import LocalModel
+
+        answer = LocalModel(engine_options(arguments).for_one_request(), asked.sampling)
+    conversation = ChatSession(answer, asked.system_prompt, media)
     if arguments.question is None:
         _converse(conversation)
     else:
@@ -67,11 +96,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 class ChatSession:
-    def __init__(
-        self, client: "EngineClient", params: SamplingParams, system: str | None, media: list[Any]
-    ) -> None:
-        self._client = client
-        self._params = params
+    def __init__(self, answer: Answer, system: str | None, media: list[Any]) -> None:
+        self._answer = answer
         self._opening: list[Any] = [{"role": "system", "content": system}] if system else []
         self._messages = self._opening
         self.media = media  # For the next question.
@@ -81,30 +107,20 @@ class ChatSession:
 
     def ask(self, question: str) -> None:
         """Prints the answer as it comes, and its thought to stderr. A failed turn is forgotten."""
-        from foveal.parsers.splitter import Splitter, hides_markers
-        from foveal.prompts.chat import ChatOptions
-        from foveal.serving.client import Submission
-
         content = [*self.media, {"type": "text", "text": question}]
         messages = [*self._messages, {"role": "user", "content": content}]
-        prompt = self._client.prompts.from_chat(messages, ChatOptions())
-        reasoning = self._client.builder.rules.grammars.reasoning
-        splitter, answer, reason = Splitter.after(prompt.token_ids, reasoning), "", None
-        hides = hides_markers(self._client.prompts.tokenizer, reasoning, None)
-        params, was_thinking = replace(self._params, skip_special_tokens=not hides), False
+        answer, reason, was_thinking = "", None, False
+        deltas = self._answer(messages)
         try:
-            with self._client.stream() as stream:
-                stream.add([Submission("chat", lambda: prompt, params)])
-                for output in stream:
-                    text, reason = output.outputs[0].text, output.outputs[0].finish_reason
-                    piece = splitter.feed(text, reason is not None, reason != "stop")
-                    text = piece.content if answer else piece.content.lstrip()
-                    was_thinking |= bool(piece.reasoning)
-                    ends_thought = was_thinking and bool(text) and not answer
-                    _show(piece.reasoning + "\n\n" * ends_thought, sys.stderr)
-                    _show(text, sys.stdout)
-                    answer += text
+            for thought, text, reason in deltas:  # noqa: B007
+                text = text if answer else text.lstrip()
+                was_thinking |= bool(thought)
+                ends_thought = was_thinking and bool(text) and not answer
+                _show(thought + "\n\n" * ends_thought, sys.stderr)
+                _show(text, sys.stdout)
+                answer += text
         finally:
+            deltas.close()
             print(flush=True)
         if reason == "error":
             raise FovealError("the model's logits are not finite, so its weights may be damaged")

@@ -9,15 +9,16 @@ import sys
 from collections.abc import Sequence
 
 from foveal import __version__
-from foveal.cli.flags import respelled
 from foveal.cli.parsing import choose
 from foveal.errors import EngineError, FovealError
+from foveal.utils.argparse_utils import respelled
 
 # Each command is a module here, with `run`, and with `parser` or else a `parse` of its own.
 COMMANDS = {
     "serve": "run an OpenAI-compatible server",
     "chat": "ask a model one question, or talk with it",
     "batch": "answer a folder or a list of items, resumably",
+    "run-batch": "answer a file in OpenAI's batch format, as vLLM does",
     "bench": "measure a server, the engine or this machine",
     "quantize": "save a model in 4 or 8 bits",
     "verify": "compare a model with transformers",
@@ -33,7 +34,8 @@ def run(argv: Sequence[str] | None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="replace")  # An answer may hold what the locale lacks.
     try:
-        command = importlib.import_module(f"foveal.cli.{choose(menu, 'command', COMMANDS, words)}")
+        name = choose(menu, "command", COMMANDS, words).replace("-", "_")
+        command = importlib.import_module(f"foveal.cli.{name}")
         parse = getattr(command, "parse", None) or command.parser().parse
         command.run(parse(respelled(words[1:])))
     except BrokenPipeError:

@@ -7,27 +7,25 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import MISSING, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from foveal.cli.parsing import Parser
 from foveal.hub.settings import merged
-from foveal.options import FIXED, NO_EFFECT, SYNONYMS, EngineOptions
+from foveal.options import SYNONYMS, EngineOptions
+from foveal.utils.argparse_utils import json_or_text
 from foveal.utils.options import Declaration, Flags, flag
+from foveal.vllm_flags import ACCEPTED_FLAGS, REFUSED_FLAGS, SHORT
 
 T = TypeVar("T")
 
-SHORT = {
-    "tensor_parallel_size": "-tp",
-    "pipeline_parallel_size": "-pp",
-    "data_parallel_size": "-dp",
-    "quantization": "-q",
-}
-VALUED_WITHOUT_EFFECT = ("swap_space", "guided_decoding_backend", "max_loras", "max_lora_rank")
 SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
-def add_flags(parser: Parser, title: str, options: Any, only: Sequence[str] = ()) -> Any:
+def add_flags(
+    parser: argparse.ArgumentParser, title: str, options: Any, only: Sequence[str] = ()
+) -> Any:
     """Adds a group with a flag for each field of a dataclass.
 
     An absent flag sets no attribute, unless the parser has a default for it already.
@@ -51,14 +49,12 @@ def add_flags(parser: Parser, title: str, options: Any, only: Sequence[str] = ()
     return group
 
 
-def add_engine_flags(parser: Parser, only: Sequence[str] = ()) -> None:
+def add_engine_flags(parser: argparse.ArgumentParser, only: Sequence[str] = ()) -> None:
     engine = add_flags(parser, "engine", EngineOptions, only)
     hidden = {name: kind for name, (kind, _, _) in SYNONYMS.items()}
-    hidden |= {name: str if name in VALUED_WITHOUT_EFFECT else bool for name in NO_EFFECT}
-    hidden |= {name: str if v[0] is None else type(v[0]) for name, v in FIXED.items()}
-    if not only:
-        for name, kind in hidden.items():
-            _add(parser, engine, name, Declaration(kind, argparse.SUPPRESS))
+    hidden |= {name: each.kind for name, each in (ACCEPTED_FLAGS | REFUSED_FLAGS).items()}
+    for name, kind in () if only else hidden.items():
+        _add(parser, engine, name, Declaration(kind, argparse.SUPPRESS))
 
 
 def options_from(arguments: argparse.Namespace, kind: type[T]) -> T:
@@ -68,28 +64,8 @@ def options_from(arguments: argparse.Namespace, kind: type[T]) -> T:
 
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
-    names = {option.name for option in fields(EngineOptions)}.union(NO_EFFECT, FIXED, SYNONYMS)
+    names = set(EngineOptions.keywords())
     return EngineOptions.from_keywords(**{k: v for k, v in vars(arguments).items() if k in names})
-
-
-def respelled(words: Sequence[str]) -> list[str]:
-    """Turns `--a_b` into `--a-b`, and `--flag.key value` into `--flag '{"key": value}'`."""
-    result: list[str] = []
-    rest = iter(words)
-    for word in rest:
-        if word == "--":
-            return [*result, word, *rest]
-        if not (match := re.fullmatch(r"(--[\w-]+)((?:\.\w+)*)(=.*)?", word, re.S)):
-            result.append(word)
-            continue
-        name, path, inline = match[1].replace("_", "-"), match[2], match[3] or ""
-        if path:
-            value = _json_or_text(inline[1:] if inline else next(rest, ""))
-            for key in reversed(path[1:].split(".")):
-                value = {key: value}
-            inline = f"={json.dumps(value)}"
-        result.append(name + inline)
-    return result
 
 
 class _MergeObjects(argparse.Action):
@@ -101,12 +77,12 @@ class _Listed(argparse.Action):
     """Takes several words, or one JSON list."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        listed = _json_or_text(values[0]) if len(values) == 1 else None
+        listed = json_or_text(values[0]) if len(values) == 1 else None
         setattr(namespace, self.dest, listed if isinstance(listed, list) else values)
 
 
-def _add(parser: Parser, group: Any, name: str, declared: Declaration) -> None:
-    spellings = [flag(name), *declared.aliases, *([SHORT[name]] if name in SHORT else [])]
+def _add(parser: argparse.ArgumentParser, group: Any, name: str, declared: Declaration) -> None:
+    spellings = [flag(name), *declared.aliases, *(short for short in SHORT if SHORT[short] == name)]
     by_kind: dict[type, dict[str, Any]] = {
         bool: {"action": argparse.BooleanOptionalAction},
         dict: {"action": _MergeObjects, "type": _object, "metavar": "JSON"},
@@ -118,7 +94,14 @@ def _add(parser: Parser, group: Any, name: str, declared: Declaration) -> None:
     how = by_kind.get(declared.kind, {"metavar": "TEXT", "choices": declared.choices or None})
     if declared.separator:
         how = {"action": "extend", "nargs": "+", "metavar": f"KEY{declared.separator}VALUE"}
-    parser.add_argument(*spellings, group=group, help=declared.meaning, **how)
+    elif declared.kind is object and name in REFUSED_FLAGS:
+        how = {"type": json_or_text}
+    add = (
+        partial(parser.add_argument, group=group)
+        if isinstance(parser, Parser)
+        else group.add_argument
+    )
+    add(*spellings, help=declared.meaning, **how)
 
 
 def _integer(text: str) -> int | str:
@@ -135,16 +118,9 @@ def _object(text: str) -> dict[str, Any]:
     """Reads JSON, the older `image=4,video=1`, or a Python literal, whose keys can be tuples."""
     if re.fullmatch(r"\w+=[^,]+(,\w+=[^,]+)*", text):
         pairs = (pair.partition("=") for pair in text.split(","))
-        return {key: _json_or_text(value) for key, _, value in pairs}
+        return {key: json_or_text(value) for key, _, value in pairs}
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError):
             if isinstance(value := parse(text), dict):
                 return value
     raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object, such as '{{\"key\": 4}}'")
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return text

@@ -3,14 +3,17 @@
 import argparse
 
 from foveal.cli.config_file import flags_from_file
-from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from, respelled
+from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from
 from foveal.cli.parsing import MODEL_HELP, Parser
 from foveal.server.options import ServerOptions
+from foveal.utils.argparse_utils import respelled
 
 
 def parser() -> Parser:
     parser = Parser(
-        "serve", "MODEL [flags]", "Serves a model through OpenAI's API, with a playground at /."
+        "serve",
+        "MODEL [flags]",
+        "Serves a model through OpenAI's and Anthropic's APIs, with a playground at /.",
     )
     parser.set_defaults(public_media_only=True)
     parser.add_argument("name", metavar="MODEL", nargs="?", help=MODEL_HELP)

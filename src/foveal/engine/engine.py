@@ -15,7 +15,6 @@ from foveal.errors import InputError, ModelError, StepError
 from foveal.options import EngineOptions
 from foveal.outputs import FinishReason, RequestOutput
 from foveal.prompts.multimodal.placeholders import PlaceholderRange
-from foveal.requests.choice import Choice
 from foveal.requests.observer import Observer
 from foveal.requests.request import Request
 from foveal.scheduler.scheduler import Batch, Scheduler
@@ -52,7 +51,7 @@ class Engine:
             lambda block: parts.executor.call_all(Worker.commit_block, block)[0]
         )
         self._requests: dict[str, Request] = {}
-        self._owners: dict[Sequence, tuple[Request, Choice]] = {}
+        self._owners: dict[Sequence, Request] = {}
         self._changed: dict[str, Request] = {}  # This outlives a step that fails.
 
     @property
@@ -69,9 +68,9 @@ class Engine:
             raise InputError(f"a request with the id {request.id!r} is running already")
         self._requests[request.id] = request
         request.observer = self.observer
-        for choice in request.choices:
-            self._owners[choice.sequence] = request, choice
-            self.scheduler.add(choice.sequence)
+        for sequence in request.sequences:
+            self._owners[sequence] = request
+            self.scheduler.add(sequence)
 
     def abort(self, request_id: str, reason: FinishReason = "abort") -> RequestOutput | None:
         """Frees all that the request holds, and returns its last output, unless it has ended."""
@@ -79,10 +78,10 @@ class Engine:
         self._changed.pop(request_id, None)
         if request is None:
             return None
-        for choice in request.choices:
-            if not choice.finish_reason:
-                request.abort(choice, reason)
-            self._retire(choice)
+        for sequence in request.sequences:
+            if not request.has_ended(sequence):
+                request.abort(sequence, reason)
+            self._retire(sequence)
         self._drop_embeddings()
         return request.take_output()
 
@@ -112,7 +111,7 @@ class Engine:
 
     def cached_share(self, request: Request) -> float:
         """The share of a prompt that this replica need not compute. Any thread may ask."""
-        sequence = request.choices[0].sequence
+        sequence = request.sequences[0]
         end, images = self.scheduler.kv.cached_tokens(sequence), self.scheduler.images
         encoded = sum(
             s.num_embeddings for s in sequence.media if s.start >= end and s.key in images
@@ -127,7 +126,7 @@ class Engine:
 
     def _step(self, has_news: Callable[[], object]) -> None:
         running, budget = self.scheduler.running, self._step_budget
-        is_paced = any(self._owners[sequence][0].is_streaming for sequence in running)
+        is_paced = any(self._owners[sequence].is_streaming for sequence in running)
         batch = self.scheduler.schedule(budget.prefill_tokens(len(running)) if is_paced else None)
         deadline = time.monotonic() + (budget.tower_seconds if is_paced else math.inf)
         flops = self._slice_flops * (1 if is_paced else UNPACED_SLICES)
@@ -147,7 +146,7 @@ class Engine:
             self._accept(batch, chunks, results)
 
     def _load_adapters(self) -> None:
-        requests = [self._owners[sequence][0] for sequence in self.scheduler.running]
+        requests = [self._owners[sequence] for sequence in self.scheduler.running]
         in_use = {r.adapter.key: r.adapter for r in requests if r.adapter}
         for adapter in in_use.values():
             try:
@@ -161,12 +160,12 @@ class Engine:
         chunks = []
         spare = self.scheduler.capacity.draft_rows - sum(count for _, count in batch)
         for sequence, count in batch:
-            request, choice = self._owners[sequence]
+            request = self._owners[sequence]
             try:
-                drafts = choice.drafts(spare) if count == sequence.num_pending else []
+                drafts = request.drafts(sequence, spare) if count == sequence.num_pending else []
                 drafts = drafts and drafts[: self.scheduler.reserve(sequence, len(drafts))]
                 spare -= len(drafts)
-                chunks.append(request.chunk(choice, count, drafts))
+                chunks.append(request.chunk(sequence, count, drafts))
                 chunks[-1].adapter = self._adapters.id_of(request.adapter)
             except Exception as error:
                 raise StepError([request.id]) from error
@@ -176,15 +175,15 @@ class Engine:
         self.scheduler.complete(batch)
         errors = {}
         for (sequence, _), chunk, result in zip(batch, chunks, results, strict=True):
-            request, choice = self._owners[sequence]
+            request = self._owners[sequence]
             self._changed[request.id] = request
             try:
-                if accepted := request.accept(choice, chunk, result):
+                if accepted := request.accept(sequence, chunk, result):
                     self.scheduler.confirm(sequence, accepted)
             except Exception as error:  # The other sequences must still get their tokens.
                 errors[request.id] = error
-            if choice.finish_reason:
-                self._retire(choice)
+            if request.has_ended(sequence):
+                self._retire(sequence)
         if errors:
             raise StepError([*errors]) from errors.popitem()[1]
 
@@ -196,7 +195,7 @@ class Engine:
             if self.executor.failure:
                 raise
             if len(chunks) == 1:
-                raise StepError([self._owners[sequences[0]][0].id]) from error
+                raise StepError([self._owners[sequences[0]].id]) from error
         return [self._run([c], [s])[0] for c, s in zip(chunks, sequences, strict=True)]
 
     def _take_outputs(self) -> list[RequestOutput]:
@@ -230,7 +229,7 @@ class Engine:
         for sequence in self.scheduler.running:
             for each in cast(set[PlaceholderRange], sequence.pinned):
                 if each.key in self.scheduler.images.pending:
-                    adapter = self._owners[sequence][0].adapter
+                    adapter = self._owners[sequence].adapter
                     id_ = self._adapters.id_of(
                         adapter if adapter and adapter.changes_tower else None
                     )
@@ -241,6 +240,6 @@ class Engine:
         if self._views:
             self._views.drop(self.scheduler.images.take_dropped())
 
-    def _retire(self, choice: Choice) -> None:
-        if self._owners.pop(choice.sequence, None):
-            self.scheduler.remove(choice.sequence)
+    def _retire(self, sequence: Sequence) -> None:
+        if self._owners.pop(sequence, None):
+            self.scheduler.remove(sequence)

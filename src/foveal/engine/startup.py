@@ -16,13 +16,17 @@ from foveal.errors import InputError
 from foveal.hub import download as hub
 from foveal.hub.settings import Settings
 from foveal.models import registered
+from foveal.models.pooling import Pooling, read_pooling
 from foveal.options import EngineOptions
 from foveal.parallel.executor import Executor
 from foveal.parallel.launch import launched
+from foveal.pooling_params import PoolingParams
 from foveal.prompts.multimodal.media import PromptMedia
+from foveal.prompts.pooling import PoolingPrompts
 from foveal.prompts.processor import PromptProcessor
 from foveal.requests.adapters import Adapters
 from foveal.requests.builder import RequestBuilder
+from foveal.requests.pooling import PoolingRules
 from foveal.requests.rules import Rules
 from foveal.scheduler.encoder_cache import SMALL_SHARE
 from foveal.scheduler.scheduler import Capacity
@@ -59,6 +63,9 @@ def start(options: EngineOptions) -> list[Parts]:
     options = replace(options, device=choose_device(options) if adapter else device)
     config, family, tokenizer, processor = read_small_files(folder, options)
     warn_of_adapter(folder)
+    pooling, is_encoder = read_pooling(folder, config, family, options), family.task != "generate"
+    if pooling and options.speculation:
+        raise InputError("speculative_config is for a model that generates")
     sampling_defaults = read_sampling_defaults(folder, options)
     for name in ("mm_processor_kwargs", "media_io_kwargs", "max_image_tokens"):
         if processor is None and getattr(options, name):
@@ -67,7 +74,7 @@ def start(options: EngineOptions) -> list[Parts]:
     orders = _loading_orders(options, folder, config)
 
     with launched(Worker, options, requested_threads(options)) as executors:
-        model = _on_every_rank(executors, Worker.load, *orders)[0]
+        model = _on_every_rank(executors, Worker.load, *orders, pooling)[0]
         media, needs, embeddings = None, None, 0
         if processor and model.has_tower:
             media = PromptMedia(processor, tokenizer, model.width, options)
@@ -77,14 +84,14 @@ def start(options: EngineOptions) -> list[Parts]:
         sequences = min(options.max_num_seqs or SEQUENCES[options.device], tokens)
         speculation = options.speculation
         draft_rows = min(tokens, max(DRAFT_ROWS, speculation.tokens + 1)) if speculation else 0
-        draws, length = max(sequences, draft_rows), _max_length(options, model)
+        draws, length = max(sequences, draft_rows), _max_length(options, model, pooling)
         asked = RunnerConfig(
             tokens + model.two_way_tokens,
             sequences,
             length,
             1,
             draws,
-            screens_head=options.screened_head,
+            screens_head=options.screened_head and not pooling,
             has_adapters=options.enable_lora,
         )
         plans = _on_every_rank(executors, Worker.plan, asked, needs)
@@ -98,12 +105,28 @@ def start(options: EngineOptions) -> list[Parts]:
         )
         grammars = Grammars(tokenizer, size, eos_ids, options, family.splits_reasoning)
         rules = Rules(tokenizer, eos_ids, size, length, options.max_logprobs, grammars, speculation)
-        prompts = PromptProcessor(tokenizer, media, size, length, why_no_images)
+        prompts, pooling_rules = (
+            PromptProcessor(tokenizer, media, size, length, why_no_images),
+            None,
+        )
+        if pooling:
+            prompts = PoolingPrompts(tokenizer, media, size, length, pooling)
+            pooling_rules = PoolingRules(pooling, model.hidden_size, is_encoder)
+            pooling_rules.checked(PoolingParams())
         locate = partial(hub.locate_adapter, cache_dir=options.download_dir, token=options.hf_token)
         adapters = Adapters(model.adaptable, locate, adapter)
     cap = max_tokens_cap(options, sampling_defaults)
-    builder = RequestBuilder(prompts, rules, sampling_defaults, cap, options.seed, adapters)
-    caches, windows = options.enable_prefix_caching, fitting.windows
+    builder = RequestBuilder(
+        prompts,
+        rules,
+        sampling_defaults,
+        cap,
+        options.seed,
+        adapters,
+        pooling_rules,
+        options.scheduling_policy == "priority",
+    )
+    caches, windows = options.enable_prefix_caching and not is_encoder, fitting.windows
     sizes = tokens, fitting.sequences, blocks, embeddings
     capacity = Capacity(*sizes, caches, draft_rows, windows, fitting.states, model.two_way_tokens)
     ranks = options.tensor_parallel_size
@@ -163,9 +186,9 @@ def _media_needs(media: PromptMedia, model: ModelInfo) -> tuple[MediaNeeds | Non
     return needs, embeddings
 
 
-def _max_length(options: EngineOptions, model: ModelInfo) -> int:
+def _max_length(options: EngineOptions, model: ModelInfo, pooling: Pooling | None) -> int:
     if not isinstance(options.max_model_len, int):
-        return model.default_length
+        return min(model.default_length, pooling.max_length) if pooling else model.default_length
     if options.max_model_len > model.context_length:
         raise InputError(
             f"max_model_len is {options.max_model_len}, "

@@ -18,6 +18,7 @@ from foveal.hub.layout import (
     ADAPTER_WEIGHTS,
     MISTRAL_CONFIG,
     MISTRAL_TOKENIZER,
+    MODULES,
     NAMED_TEMPLATES,
     Layout,
 )
@@ -33,6 +34,9 @@ SMALL_FILES = [
     "tokenizer.json",
     MISTRAL_CONFIG,
     MISTRAL_TOKENIZER,
+    MODULES,
+    "config_sentence_transformers.json",
+    "*_Pooling/config.json",
 ]
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

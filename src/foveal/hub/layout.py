@@ -7,6 +7,7 @@ from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MODULES = "modules.json"  # sentence-transformers' list of what follows the model.
 MISTRAL_CONFIG = "params.json"
 MISTRAL_TOKENIZER = "tekken.json"
 MISTRAL_WEIGHTS = "consolidated"

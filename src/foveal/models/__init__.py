@@ -11,6 +11,21 @@ ENTRY_POINTS = "foveal.models"
 
 # A family is imported when a checkpoint first needs it.
 _TEXT = "foveal.models.decoders.transformer"
+_BERT = "foveal.models.bert"
+# These are decoders that were saved without a head, to embed with.
+HEADLESS = {
+    f"{name}Model": f"{_TEXT}:{name.upper()}" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")
+}
+HEADLESS["Qwen3VLModel"] = "foveal.models.qwen_vl:QWEN3"
+ENCODERS = {
+    f"{name}{head}": f"{_BERT}:{family}{kind}"
+    for name, family in (("Bert", "BERT"), ("Roberta", "ROBERTA"), ("XLMRoberta", "ROBERTA"))
+    for head, kind in (
+        ("Model", ""),
+        ("ForMaskedLM", ""),
+        ("ForSequenceClassification", "_CROSS_ENCODER"),
+    )
+}
 BUILT_IN = {
     "Gemma2ForCausalLM": f"{_TEXT}:GEMMA2",
     "Gemma3ForCausalLM": f"{_TEXT}:GEMMA3",
@@ -42,7 +57,7 @@ BUILT_IN = {
     "Qwen3_5MoeForConditionalGeneration": "foveal.models.qwen_vl:QWEN3_5_MOE",
     "SmolVLMForConditionalGeneration": "foveal.models.idefics3:SMOLVLM2",
 }
-FAMILIES: dict[str, Family | str] = dict(BUILT_IN)
+FAMILIES: dict[str, Family | str] = {**BUILT_IN, **HEADLESS, **ENCODERS}
 
 
 def register_model(architecture: str, family: Family | str) -> None:

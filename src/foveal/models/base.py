@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +47,14 @@ class Decoder(Protocol):
         """After its one linear layer, this may apply nothing but a rising function."""
 
 
+@runtime_checkable
+class Pooled(Protocol):
+    """A model whose rows can be pooled into an embedding."""
+
+    def last_hidden_state(self, ops: Ops, hidden: Tensor) -> Tensor:
+        """Applies what comes between the last layer and the head."""
+
+
 class Embedded(Protocol):
     @property
     def rows(self) -> Indices:
@@ -59,6 +67,7 @@ class Tokens(Protocol):
     token_ids: list[int]
     start: int  # The index of the first in its sequence.
     positions: Indices | None  # [token, axis], unless they are the tokens' indices.
+    token_types: Sequence[int]  # Which text of a pair each belongs to. Empty for one text.
 
     @property
     def embeddings(self) -> Sequence[Embedded]: ...
@@ -134,3 +143,4 @@ class Family:
     stop_tokens: tuple[str, ...] = ()
     not_held: tuple[str, ...] = ()  # Globs of large tensors that take no memory, such as audio's.
     splits_reasoning: bool = False  # Whether a chat's reply has the thought apart, with no flag.
+    task: Literal["generate", "embed", "score"] = "generate"  # The last two are for encoders.

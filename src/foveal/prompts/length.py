@@ -18,7 +18,12 @@ def overflow(max_length: int, problem: str) -> InputError:
     )
 
 
-def require_may_fit(text: str, encode: Callable[[str], list[int]], max_length: int) -> None:
+def require_may_fit(
+    text: str,
+    encode: Callable[[str], list[int]],
+    max_length: int,
+    too_long: Callable[[str], InputError],
+) -> None:
     """Refuses a huge text early: it is tokenized piece by piece, until it surely cannot fit."""
     if len(text) <= max(PIECE_CHARACTERS, USUAL_CHARACTERS_PER_TOKEN * max_length):
         return
@@ -26,15 +31,7 @@ def require_may_fit(text: str, encode: Callable[[str], list[int]], max_length: i
     for start in range(0, len(text), PIECE_CHARACTERS):
         least += len(encode(text[start : start + PIECE_CHARACTERS])) - TOKENS_PER_CUT
         if least >= max_length:
-            raise too_long(max_length, f"over {least}")
-
-
-def too_long(max_length: int, count: object) -> InputError:
-    return overflow(
-        max_length,
-        f"the prompt has {count} tokens, but max_model_len is {max_length}, "
-        "and that must leave room for the answer. Shorten the prompt",
-    )
+            raise too_long(f"over {least}")
 
 
 def require_bounded(value: object) -> None:

@@ -11,7 +11,7 @@ from foveal.inputs import PROMPT_KEYS, Message
 from foveal.media import limits
 from foveal.prompts.chat import ChatOptions, ChatRenderer
 from foveal.prompts.guard import unmarked
-from foveal.prompts.length import require_bounded, require_may_fit, too_long
+from foveal.prompts.length import overflow, require_bounded, require_may_fit
 from foveal.prompts.multimodal.media import PromptMedia
 from foveal.prompts.multimodal.placeholders import LoadedItem, PlaceholderRange, Positions, locate
 from foveal.prompts.multimodal.sources import Sources, prompt_sources, require_modality
@@ -26,6 +26,7 @@ class Prompt:
     media: Sequence[PlaceholderRange] = ()
     cache_salt: str = ""
     is_split: bool = False  # Whether the answer's thought will be taken out of it.
+    token_types: Sequence[int] = ()  # Which text of a pair each token belongs to.
 
     @cached_property
     def positions(self) -> Positions | None:
@@ -36,10 +37,12 @@ class Prompt:
 
 class Tokenization(NamedTuple):
     add_special_tokens: bool | None  # None adds them unless the text starts with BOS already.
-    keep_last: int | None
+    keep: int | None  # A longer prompt is cut to this many tokens.
 
 
 class PromptProcessor:
+    ANSWER_TOKENS = 1  # The room that a prompt must leave in the context.
+
     def __init__(
         self,
         tokenizer: Tokenizer,
@@ -128,8 +131,8 @@ class PromptProcessor:
     ) -> tuple[list[int], list[PlaceholderRange]]:
         for modality in sources:
             require_modality(modality, self._placeholders, self._why_no_images)
-        if isinstance(body, str) and self._must_fit and tokenization.keep_last is None:
-            require_may_fit(body, self.tokenizer.encode, self._max_length)
+        if isinstance(body, str) and self._must_fit and tokenization.keep is None:
+            require_may_fit(body, self.tokenizer.encode, self._max_length, self._too_long)
         items: list[LoadedItem] = []
         if self.media:
             body, items = self.media.expand(body, sources, overrides, self._max_length, salt)
@@ -140,16 +143,26 @@ class PromptProcessor:
         if isinstance(body, str):
             body = self._encode(body, tokenization.add_special_tokens)
         body = self._checked_ids(body)
-        if tokenization.keep_last is not None and len(body) > tokenization.keep_last:
+        if tokenization.keep is not None and len(body) > tokenization.keep:
             if items:
                 raise InputError("a prompt with images or videos cannot be truncated")
-            body = body[-tokenization.keep_last :]
+            body = self._truncated(body, tokenization.keep)
         if self._must_fit and not body:
             raise InputError("the prompt is empty")
-        if self._must_fit and len(body) >= self._max_length:
-            raise too_long(self._max_length, len(body))
+        if self._must_fit and len(body) + self.ANSWER_TOKENS > self._max_length:
+            raise self._too_long(len(body))
         ranges = locate(body, items, self.media.slot_ids.values()) if self.media and items else []
         return body, ranges
+
+    def _truncated(self, ids: list[int], keep: int) -> list[int]:
+        return ids[-keep:]
+
+    def _too_long(self, count: object) -> InputError:
+        return overflow(
+            self._max_length,
+            f"the prompt has {count} tokens, but max_model_len is {self._max_length}, "
+            "and that must leave room for the answer. Shorten the prompt",
+        )
 
     def _encode(self, text: str, add_special_tokens: bool | None) -> list[int]:
         bos = self.tokenizer.bos_token
@@ -163,7 +176,8 @@ class PromptProcessor:
         add = checks.boolean(keys[0], given[keys[0]]) if keys[0] in given else add_special_tokens
         keep = given.get(keys[1])
         if keep is not None:
-            keep = self._max_length - 1 if keep == -1 else checks.integer(keys[1], keep, low=1)
+            most = self._max_length - self.ANSWER_TOKENS
+            keep = most if keep == -1 else checks.integer(keys[1], keep, low=1)
         return Tokenization(add, keep)
 
     def _checked_ids(self, ids: Any) -> list[int]:

@@ -16,9 +16,12 @@ Text = Annotated[str, Field(max_length=1024)]
 Texts = Annotated[list[Text], Field(max_length=256)]
 
 MAX_PROBLEMS = 10_000
+MAX_MESSAGE = 500  # pydantic quotes a value that it does not know.
 
 
-class Body(BaseModel):
+class Envelope(BaseModel):
+    """The body of any protocol. A null field counts as absent."""
+
     model_config = ConfigDict(extra="allow", defer_build=True)
 
     model: str | None = None
@@ -32,27 +35,36 @@ class Body(BaseModel):
         try:
             return cls.model_validate_json(text.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as error:
-            if error.error_count() > MAX_PROBLEMS:
-                raise APIError(f"the body has {error.error_count()} invalid values") from None
-            problems = error.errors(include_url=False, include_input=False)
-        if problems[0]["type"] == "json_invalid" and (whole := without_half_pairs(text)) != text:
-            return cls.parse(whole)
-        # Each member of a union reports an error. The deepest one is the most informative.
-        field = problems[0]["loc"][:1]
-        problem = max(
-            (p for p in problems if p["loc"][:1] == field),
-            key=lambda p: (len(p["loc"]), not p["type"].endswith("_type")),
-        )
-        path = ".".join(str(p) for p in problem["loc"] if not _names_a_type(p)) or "the body"
-        raise APIError(f"{path}: {problem['msg']}", str(field[0]) if field else None)
+            is_invalid = error.error_count() == 1 and error.errors()[0]["type"] == "json_invalid"
+            if not is_invalid or (whole := without_half_pairs(text)) == text:
+                raise _explained(error) from None
+        return cls.parse(whole)
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise _explained(error) from None
 
     @model_validator(mode="before")
     @classmethod
-    def _in_our_terms(cls, data: Any) -> Any:
-        """Drops null fields, and renames the fields of other servers' dialects to ours."""
+    def _normalized(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return dialects.translated({k: v for k, v in data.items() if v is not None})
+        return cls.in_our_terms({k: v for k, v in data.items() if v is not None})
+
+    @classmethod
+    def in_our_terms(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields
+
+
+class Body(Envelope):
+    """A body in the style of OpenAI's completions, which other servers have dialects of."""
+
+    @classmethod
+    def in_our_terms(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return dialects.translated(fields)
 
     @model_validator(mode="after")
     def _vet_other_fields(self) -> Self:
@@ -62,6 +74,20 @@ class Body(BaseModel):
             if name not in dialects.REFUSED and name not in dialects.HARMLESS:
                 warn_once("a request has the unknown field %a, which is ignored", name)
         return self
+
+
+def _explained(error: ValidationError) -> APIError:
+    if error.error_count() > MAX_PROBLEMS:
+        return APIError(f"the body has {error.error_count()} invalid values")
+    problems = error.errors(include_url=False, include_input=False)
+    # Each member of a union reports an error. The deepest one is the most informative.
+    field = problems[0]["loc"][:1]
+    problem = max(
+        (p for p in problems if p["loc"][:1] == field),
+        key=lambda p: (len(p["loc"]), not p["type"].endswith("_type")),
+    )
+    path = ".".join(str(p) for p in problem["loc"] if not _names_a_type(p)) or "the body"
+    return APIError(f"{path}: {problem['msg'][:MAX_MESSAGE]}", str(field[0]) if field else None)
 
 
 def _names_a_type(step: str | int) -> bool:
@@ -162,15 +188,18 @@ class Conversation(Prompting):
     max_image_tokens: Annotated[int, Field(ge=1)] | None = None
 
 
-class Generation(Prompting, Sampling):
+class Queued(Prompting):
+    priority: int = 0
+    request_id: Text | None = None
+
+
+class Generation(Queued, Sampling):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     echo: bool = False
-    priority: int = 0
-    request_id: Text | None = None
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
     repetition_detection: dict[str, int] | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None

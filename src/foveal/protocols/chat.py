@@ -11,15 +11,16 @@ from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.parsers.reader import Call, Piece
 from foveal.parsers.splitter import Splitter, hides_markers
 from foveal.protocols.bodies import ChatBody, Tool
+from foveal.protocols.choices import Choice, Choices
 from foveal.protocols.conversations import budget_of_effort, prepare_chat
-from foveal.protocols.endpoint import Choice, Endpoint, ServedModel
 from foveal.protocols.errors import APIError
 from foveal.protocols.sampling import constraint, sampling_params
+from foveal.protocols.served import ServedModel
 from foveal.protocols.tool_choice import plan_tools
 from foveal.serving.pools import pool_of_chat
 
 
-class Chat(Endpoint):
+class Chat(Choices):
     ID_PREFIX = "chatcmpl"
     OBJECT, CHUNK_OBJECT = "chat.completion", "chat.completion.chunk"
     body: ChatBody
@@ -30,6 +31,8 @@ class Chat(Endpoint):
         self._reasoning = builder.rules.grammars.reasoning
         self._splitters: dict[int, Splitter] = {}
         self._calls, asked = plan_tools(served, body, constraint(body))
+        if body.tool_choice == "none" and served.options.exclude_tools_when_tool_choice_none:
+            body.tools = None
         self.prepares = [partial(prepare_chat, served, body, builder.prompts)]
         self.pool = pool_of_chat(body.messages)
 

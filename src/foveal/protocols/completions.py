@@ -6,16 +6,17 @@ from typing import Any
 from foveal.outputs import CompletionOutput, Logprobs, RequestOutput
 from foveal.prompts.processor import Prompt
 from foveal.protocols.bodies import CompletionBody
-from foveal.protocols.endpoint import Choice, Endpoint, ServedModel
+from foveal.protocols.choices import Choice, Choices
 from foveal.protocols.errors import APIError
 from foveal.protocols.sampling import constraint, sampling_params
+from foveal.protocols.served import ServedModel
 from foveal.serving.pools import pool_of_text
 from foveal.utils import checks
 
 DEFAULT_MAX_TOKENS = 16
 
 
-class Completions(Endpoint):
+class Completions(Choices):
     ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
     body: CompletionBody

@@ -8,8 +8,8 @@ from foveal.prompts.chat import ChatOptions
 from foveal.prompts.multimodal.media import frame_options
 from foveal.prompts.processor import Prompt, PromptProcessor
 from foveal.protocols.bodies import Conversation
-from foveal.protocols.endpoint import ServedModel
 from foveal.protocols.errors import APIError
+from foveal.protocols.served import ServedModel
 from foveal.utils import checks
 
 BUDGETS = {"none": 0, "minimal": 256, "low": 1024}  # In tokens. A higher effort has no limit.
@@ -29,7 +29,7 @@ def prepare_chat(served: ServedModel, body: Conversation, prompts: PromptProcess
             flags.chat_template_content_format,
             body.add_generation_prompt,
             body.continue_final_message,
-            body.tools,
+            body.tools and [_without_hints(tool) for tool in body.tools],
             _template_variables(served, body),
         )
         prompt = prompts.from_chat(
@@ -46,6 +46,11 @@ def budget_of_effort(served: ServedModel, body: Conversation) -> int | None:
     template = served.client.prompts.tokenizer.template(body.chat_template, body.tools)
     is_told = template.uses("reasoning_effort") and body.reasoning_effort == "low"
     return None if is_told else BUDGETS[str(body.reasoning_effort)]
+
+
+def _without_hints(tool: dict[str, Any]) -> dict[str, Any]:
+    """A template would write a hint for another server's cache into the prompt."""
+    return {key: value for key, value in tool.items() if key != "cache_control"}
 
 
 def _media_options(served: ServedModel, body: Conversation) -> dict[str, Any]:
@@ -77,7 +82,6 @@ def _template_variables(served: ServedModel, body: Conversation) -> dict[str, An
         template = served.client.prompts.tokenizer.template(body.chat_template, body.tools)
         if any(map(template.uses, values)):
             variables |= values
-        # Any model can honour effort "none", and one that always thinks can have a budget.
-        elif values.get("enable_thinking", True) and not (thinking and field == "reasoning_effort"):
+        elif field != "reasoning_effort":  # An effort sets a budget, or means nothing to the model.
             raise APIError(f"this model's chat template has no place for {field}", field)
     return variables | body.chat_template_kwargs

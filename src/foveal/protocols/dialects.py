@@ -54,7 +54,7 @@ OF_ANOTHER_ENDPOINT = ("prompt", "messages", "tools", "top_logprobs", "documents
 HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    "guided_decoding_backend",
+    *("guided_decoding_backend", "cache_control", "include", "client_metadata"),
 }
 
 

@@ -1,101 +1,41 @@
-"""What chat and completions share: submitting prompts, and wrapping choices in a reply."""
+"""One request of any protocol: from its body to submissions, and from outputs to its reply."""
 
 import itertools
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar
 
-from foveal.errors import InputError
-from foveal.lora.request import LoRARequest
-from foveal.outputs import CompletionOutput, RequestOutput
-from foveal.parsers.calls import call_format
+from foveal.outputs import RequestOutput
 from foveal.prompts.processor import Prompt
-from foveal.protocols.bodies import Generation, StreamOptions
+from foveal.protocols.bodies import Queued
 from foveal.protocols.errors import APIError
-from foveal.protocols.logprobs import LogprobWriter
-from foveal.protocols.options import ProtocolOptions
-from foveal.sampling_params import SamplingParams
-from foveal.serving.client import EngineClient, Submission
+from foveal.protocols.served import ServedModel
+from foveal.requests.builder import Params
+from foveal.serving.client import Submission
 from foveal.serving.pools import Pool
-
-Choice: TypeAlias = dict[str, Any]
-
-# vLLM's non-streaming replies always have these fields.
-NULL_FIELDS = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params"))
-
-
-class ServedModel:
-    """The served model, as the endpoints see it."""
-
-    def __init__(
-        self, client: EngineClient, options: ProtocolOptions, shows_cache: bool = True
-    ) -> None:
-        self.shows_cache = shows_cache  # Whether `usage` reports cached tokens.
-        self.client = client
-        self.options = options
-        self.names = options.served_model_name or [client.model]
-        self.adapters: dict[str, LoRARequest] = {}
-        self.calls = call_format(client.prompts.tokenizer, options.tool_call_parser)
-
-    def offer(self, lora: LoRARequest, may_replace: bool = False) -> None:
-        """Lets requests name an adapter, which the caller has checked, as their model."""
-        name = lora.lora_name
-        if not name or name in self.names or (name in self.adapters and not may_replace):
-            raise InputError(
-                f"the name {name[:200]!r} is empty or taken, so an adapter cannot have it"
-            )
-        self.adapters[name] = lora
-
-    def require_model(self, name: str | None) -> None:
-        if name and name not in self.names and name not in self.adapters:
-            problem = f"the model {name[:200]!r} does not exist; this server has {self.names[0]!r}"
-            raise APIError(problem, "model", 404)
 
 
 class Endpoint(ABC):
-    """Handles one request. A whole reply is built like a stream's chunk, from one large delta."""
-
     ID_PREFIX: ClassVar[str]
-    OBJECT: ClassVar[str]
-    CHUNK_OBJECT: ClassVar[str]
+    # Whether a stream names each event by its `type`. Otherwise it ends with `[DONE]`.
+    NAMES_EVENTS: ClassVar[bool] = False
     _numbers = itertools.count()
 
     # A subclass sets these.
     prepares: Sequence[Callable[[], Prompt]]
-    params: SamplingParams
-    constraint_field: str | None = None
+    params: Params
     pool: Pool = "text"
+    is_streamed = False
 
-    def __init__(self, served: ServedModel, body: Generation, request_id: str | None) -> None:
-        if body.stream_options and not body.stream:
-            raise APIError("stream_options needs stream", "stream_options")
+    def __init__(self, served: ServedModel, body: Queued, request_id: str | None) -> None:
         self._served = served
         self.body = body
         self._lora = served.adapters.get(body.model or "")
-        self._stream_options = body.stream_options or StreamOptions()
+        self.model = body.model or served.names[0]
         self.id = f"{self.ID_PREFIX}-{request_id or body.request_id or uuid.uuid4().hex}"
-        self._created = int(time.time())
-        self._seen: dict[int, RequestOutput] = {}  # The latest output of each prompt.
-        self._completion_tokens = 0  # This covers the choices that have been written so far.
-        self.tokenizer = served.client.prompts.tokenizer
-        self.logprobs = LogprobWriter(self.tokenizer, body.return_tokens_as_token_ids)
-
-    @abstractmethod
-    def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
-        """Builds the entry of `choices` for a delta. In a stream, each gets its own chunk."""
-
-    def opening(self, index: int) -> Choice | None:
-        """Returns what a stream must send before this choice's next delta, if anything."""
-        return None
-
-    def about_prompt(self, output: RequestOutput) -> dict[str, Any]:
-        """Returns the fields about the prompt that go in a reply, or in the first chunk."""
-        return {}
-
-    def completion_tokens(self, delta: CompletionOutput) -> int:
-        return len(delta.token_ids)
+        self.created = int(time.time())
 
     def submissions(self) -> list[Submission]:
         """Returns a submission for each prompt. Its id ends in the prompt's index."""
@@ -105,73 +45,26 @@ class Endpoint(ABC):
             for place, prepare in enumerate(self.prepares)
         ]
 
+    @abstractmethod
+    def reply(self, outputs: Sequence[RequestOutput]) -> dict[str, Any]:
+        """`outputs` are the prompts' last ones, in the order in which they came."""
+
+    def chunks(self, output: RequestOutput) -> Iterable[dict[str, Any]]:
+        """The events of a stream for one output."""
+        return ()
+
+    def last_chunks(self) -> Iterable[dict[str, Any]]:
+        return ()
+
+    def failure(self, error: APIError) -> dict[str, Any]:
+        """The event that ends a stream which has failed."""
+        return error.body
+
     def blamed(self, error: Exception) -> Exception:
-        """Rewords a constraint's error to name the field that the client sent."""
-        if isinstance(error, InputError) and error.param == "structured_outputs":
-            return APIError(f"{self.constraint_field}: {error}", self.constraint_field)
+        """May reword an error to name the field that the client sent."""
         return error
 
-    def last_chunks(self) -> list[dict[str, Any]]:
-        has_usage = self._stream_options.include_usage
-        return [self._frame(self.CHUNK_OBJECT, [], with_usage=True)] if has_usage else []
 
-    def reply(self, outputs: Sequence[RequestOutput]) -> dict[str, Any]:
-        choices = [choice for output in outputs for choice in self._choices(output)]
-        choices.sort(key=lambda choice: choice["index"])
-        frame = self._frame(self.OBJECT, choices, with_usage=True)
-        return frame | NULL_FIELDS | self.about_prompt(outputs[0])
-
-    def chunks(self, output: RequestOutput) -> Iterator[dict[str, Any]]:
-        asked = self._stream_options
-        counts_always = bool(asked.include_usage and asked.continuous_usage_stats)
-        about_prompt = {} if self._seen else self.about_prompt(output)
-        for choice in self._choices(output):
-            chunk = self._frame(self.CHUNK_OBJECT, [choice], counts_always)
-            if asked.include_usage:  # OpenAI's chunks have the key, with null until the last.
-                chunk.setdefault("usage", None)
-            yield chunk | about_prompt
-            about_prompt = {}
-
-    def _choices(self, output: RequestOutput) -> Iterator[Choice]:
-        """Yields an output's choices, and adds each one's tokens to the usage as it goes."""
-        place = int(output.request_id.rpartition("-")[2])
-        self._seen[place] = output
-        if any(delta.finish_reason == "error" for delta in output.outputs):
-            raise self._no_token()
-        for delta in output.outputs:
-            index = place * self.params.n + delta.index
-            if self.body.stream and (opening := self.opening(index)):
-                yield opening
-            self._completion_tokens += self.completion_tokens(delta)
-            yield self.choice(index, output, delta)
-
-    def _no_token(self) -> APIError:
-        rules = ("allowed_token_ids", "bad_words")
-        field = self.constraint_field or next((r for r in rules if getattr(self.params, r)), None)
-        if field:
-            return APIError(
-                f"{field} left no token to choose, or grew too complex to follow", field
-            )
-        return APIError("the model's logits are not finite", status=500)
-
-    def _frame(self, kind: str, choices: list[Any], with_usage: bool) -> dict[str, Any]:
-        frame = {
-            "id": self.id,
-            "object": kind,
-            "created": self._created,
-            "model": self.body.model or self._served.names[0],
-            "choices": choices,
-        }
-        return frame | {"usage": self._usage()} if with_usage else frame
-
-    def _usage(self) -> dict[str, Any]:
-        outputs = self._seen.values()
-        prompt = sum(len(output.prompt_token_ids) for output in outputs)
-        completion = self._completion_tokens
-        cached = {"cached_tokens": sum(output.num_cached_tokens for output in outputs)}
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": cached if self._served.shows_cache else None,
-        }
+def place_of(output: RequestOutput) -> int:
+    """The index of an output's prompt in its request."""
+    return int(output.request_id.rpartition("-")[2])

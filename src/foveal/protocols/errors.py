@@ -1,10 +1,17 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape and in Anthropic's."""
 
 from typing import Any
 
 from foveal.errors import EngineError, InputError, OverloadedError
 
 TYPES = {404: "NotFoundError", 429: "RateLimitError", 503: "ServiceUnavailableError"}
+ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 RETRY_SECONDS = 1
 
 
@@ -32,6 +39,12 @@ class APIError(Exception):
         return {
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.status}
         }
+
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        usual = "api_error" if self.status >= 500 else "invalid_request_error"
+        kind = ANTHROPIC_TYPES.get(self.status, usual)
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
     @property
     def headers(self) -> dict[str, str]:

@@ -22,6 +22,11 @@ class ProtocolOptions(Options):
     trust_request_chat_template: bool = option(False, bool, "let a request bring a template")
     trust_request_mm_kwargs: bool = option(False, bool, "let a request ask for larger images")
     enable_auto_tool_choice: bool = option(True, bool, "let the model choose to call a tool")
+    exclude_tools_when_tool_choice_none: bool = option(
+        False, bool, "then leave them out of the prompt"
+    )
+    return_tokens_as_token_ids: bool = option(False, bool, "write logprobs' tokens as token_id:N")
+    enable_force_include_usage: bool = option(False, bool, "put the usage in every chunk")
     tool_call_parser: str | None = option(
         None, str, "the format of calls (default: the model's)", choices=tuple(FORMATS)
     )

@@ -1,12 +1,12 @@
-"""/tokenize and /detokenize"""
+"""/tokenize, /detokenize and /tokenizer_info"""
 
 from dataclasses import asdict
 from typing import Any
 
 from foveal.protocols.bodies import DetokenizeBody, TokenizeBody
 from foveal.protocols.conversations import prepare_chat
-from foveal.protocols.endpoint import ServedModel
 from foveal.protocols.errors import APIError
+from foveal.protocols.served import ServedModel
 from foveal.utils import checks
 
 
@@ -36,3 +36,14 @@ def detokenize(served: ServedModel, body: DetokenizeBody) -> dict[str, Any]:
     if (largest := max(body.tokens, default=0)) >= rules.vocab_size:
         raise APIError(f"tokens has id {largest}, beyond the {rules.vocab_size} tokens", "tokens")
     return {"prompt": rules.tokenizer.decode(body.tokens)}
+
+
+def tokenizer_info(served: ServedModel) -> dict[str, Any]:
+    tokenizer = served.client.prompts.tokenizer
+    return {
+        "tokenizer_class": type(tokenizer).__name__,
+        "model_max_length": served.client.builder.rules.max_length,
+        "vocab_size": len(tokenizer),
+        **tokenizer.named_tokens,
+        "chat_template": tokenizer.chat_template,
+    }

@@ -4,15 +4,22 @@ import itertools
 import random
 import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias, TypeVar, cast
 
+from foveal.errors import InputError
 from foveal.lora.request import LoRARequest
+from foveal.pooling_params import PoolingParams
 from foveal.prompts.processor import Prompt, PromptProcessor
 from foveal.requests.adapters import Adapters
+from foveal.requests.generation import GenerationRequest
+from foveal.requests.pooling import PoolingRequest, PoolingRules
 from foveal.requests.request import Arrival, Request
 from foveal.requests.rules import Rules
 from foveal.sampling_params import SamplingParams
 from foveal.utils import checks
+
+Params: TypeAlias = SamplingParams | PoolingParams
+P = TypeVar("P", bound=Params)
 
 
 class RequestBuilder:
@@ -24,7 +31,11 @@ class RequestBuilder:
         max_tokens_cap: int | None,
         seed: int | None,
         adapters: Adapters,
+        pooling: PoolingRules | None = None,
+        has_priorities: bool = True,
     ) -> None:
+        self.pooling = pooling
+        self._has_priorities = has_priorities
         self.adapters = adapters
         self.prompts = prompts
         self.rules = rules
@@ -33,17 +44,42 @@ class RequestBuilder:
         self._seeds = random.Random(seed)
         self._arrivals = itertools.count()
 
-    def arrival(self, params: SamplingParams, priority: int = 0) -> Arrival:
+    def require_generation(self) -> None:
+        if self.pooling:
+            does = "scores pairs of texts" if self.pooling.pooling.is_cross_encoder else "embeds"
+            remedy = (
+                "" if self.pooling.is_encoder else ". For that, start it with runner='generate'"
+            )
+            raise InputError(f"this model {does}, and generates no text{remedy}")
+
+    def require_pooling(self) -> PoolingRules:
+        if not self.pooling:
+            raise InputError(
+                "this model generates text. To embed with it, start it with runner='pooling'"
+            )
+        return self.pooling
+
+    def checked(self, params: P) -> P:
+        """Returns a checked copy of parameters, which must be of the kind that the model takes."""
+        if isinstance(params, PoolingParams):
+            return cast(P, self.require_pooling().checked(params))
+        self.require_generation()
+        return cast(P, self.rules.checked(params))
+
+    def arrival(self, params: Params, priority: int = 0) -> Arrival:
         """Called as a request comes in, so that no seed depends on how long preparing takes."""
         order = checks.integer("priority", priority), next(self._arrivals)
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        return Arrival(order, seed, time.time())
+        if priority and not self._has_priorities:
+            with checks.about("priority"):
+                raise InputError("a priority other than 0 needs scheduling_policy='priority'")
+        seed = params.seed if isinstance(params, SamplingParams) else 0
+        return Arrival(order, self._seeds.getrandbits(64) if seed is None else seed, time.time())
 
     def request(
         self,
         request_id: str,
         prompt: Prompt,
-        params: SamplingParams,
+        params: Params,
         arrival: Arrival,
         lora: LoRARequest | None = None,
     ) -> Request:
@@ -51,6 +87,7 @@ class RequestBuilder:
         if adapter and adapter.changes_tower:  # Its embeddings are not those of the base.
             media = [replace(each, key=f"{each.key}+{adapter.key}") for each in prompt.media]
             prompt = replace(prompt, media=media)
-        return Request(
-            request_id, prompt, self.rules.checked(params), self.rules, arrival, lora, adapter
-        )
+        if isinstance(params := self.checked(params), PoolingParams):
+            rules = self.require_pooling()
+            return PoolingRequest(request_id, prompt, params, rules, arrival, lora, adapter)
+        return GenerationRequest(request_id, prompt, params, self.rules, arrival, lora, adapter)

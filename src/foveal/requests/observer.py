@@ -19,3 +19,6 @@ class Observer:
         self, reason: FinishReason, metrics: RequestMetrics, prompt_tokens: int, tokens: int
     ) -> None:
         """Is called once for each choice."""
+
+    def request(self, choices: int, max_tokens: int | None, longest: int) -> None:
+        """Is called when a request's last choice has ended."""

@@ -197,6 +197,8 @@ class Scheduler:
 
     def _split_run(self, sequence: Sequence, end: int) -> range:
         """The run of two-way tokens that a chunk with this end would cut in two, if any."""
+        if sequence.is_whole:
+            return range(len(sequence.token_ids) if end < len(sequence.token_ids) else 0)
         media = sequence.media if self.capacity.two_way_tokens else ()
         return next(filter(None, (each.run_across(end) for each in media)), range(0))
 

@@ -33,6 +33,7 @@ class Sequence:
     order: tuple[int, ...] = ()  # Lower goes first, and is preempted last.
     reads_cache: bool = True
     adapter: str = ""
+    is_whole: bool = False  # An encoder's tokens all see each other, so they go into one step.
 
     num_computed: int = 0  # Tokens whose keys and values are in its blocks.
     num_cached: int = 0  # Those of them that came from the prefix cache.

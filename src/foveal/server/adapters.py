@@ -7,8 +7,8 @@ from starlette.responses import PlainTextResponse, Response
 
 from foveal.lora.request import LoRARequest
 from foveal.protocols.bodies import Body, Text
-from foveal.protocols.endpoint import ServedModel
 from foveal.protocols.errors import APIError
+from foveal.protocols.served import ServedModel
 from foveal.server.transport import read_body
 from foveal.serving import coroutines
 

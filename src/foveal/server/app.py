@@ -1,42 +1,30 @@
-"""The routes."""
+"""The application: its guards, its pages, and the routes that tell about the model."""
 
-import logging
 import time
-from functools import partial
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request
+from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from foveal import __version__
 from foveal.errors import EngineError, FovealError
-from foveal.protocols.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from foveal.protocols.chat import Chat
-from foveal.protocols.completions import Completions
-from foveal.protocols.endpoint import Endpoint, ServedModel
 from foveal.protocols.errors import APIError
-from foveal.protocols.tokenizing import detokenize, tokenize
+from foveal.protocols.served import ServedModel
+from foveal.protocols.tokenizing import tokenizer_info
 from foveal.server.adapters import add_adapter_routes
 from foveal.server.auth import RequireKey
-from foveal.server.metrics import observe
+from foveal.server.model_routes import ModelRoutes
 from foveal.server.options import ServerOptions
-from foveal.server.responses import respond
-from foveal.server.transport import (
-    B,
-    Json,
-    ResponseWriter,
-    WhileConnected,
-    read_body,
-    to_json_in_pieces,
-)
-from foveal.serving import coroutines
-from foveal.serving.pools import Pool, pool_of_chat, pool_of_text
-
-logger = logging.getLogger("foveal")
+from foveal.server.request_ids import HEADER, RequestIds
+from foveal.server.transport import Json, error_response
+from foveal.serving.metrics import observe
 
 PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 PAGE_HEADERS = {
@@ -48,9 +36,19 @@ PAGE_HEADERS = {
 }
 
 
-def make_app(served: ServedModel, flags: ServerOptions) -> FastAPI:
-    app = FastAPI(root_path=flags.root_path.rstrip("/"), openapi_url=None)
-    _add_model_routes(app, served, flags)
+def make_app(served: ServedModel, flags: ServerOptions) -> ASGIApp:
+    about: dict[str, Any] = {
+        "title": "Foveal",
+        "version": __version__,
+        "root_path": flags.root_path.rstrip("/"),
+    }
+    is_plain = flags.disable_fastapi_docs
+    app = (
+        FastAPI(openapi_url=None, **about) if is_plain else FastAPIOffline(redoc_url=None, **about)
+    )
+    routes, outline = ModelRoutes(app, served, flags), app.openapi
+    app.openapi = cache(lambda: routes.describe(outline()))  # type: ignore[method-assign]
+    _add_response_routes(app, served)
     _add_status_routes(app, served)
     add_adapter_routes(app, served)
     _add_playground(app)
@@ -65,52 +63,20 @@ def make_app(served: ServedModel, flags: ServerOptions) -> FastAPI:
             allow_methods=flags.allowed_methods or ["*"],
             allow_headers=flags.allowed_headers or ["*"],
             allow_credentials=flags.allow_credentials,
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", HEADER],
         )
-    return app
+    return RequestIds(app) if flags.enable_request_id_headers else app
 
 
-def _add_model_routes(app: FastAPI, served: ServedModel, flags: ServerOptions) -> None:
-    async def read(request: Request, kind: type[B]) -> B:
-        body = await read_body(request, kind, flags.max_body_bytes)
-        served.require_model(body.model)
-        return body
+def _add_response_routes(app: FastAPI, served: ServedModel) -> None:
+    @app.get("/v1/responses/{response_id}")
+    async def stored_response(response_id: str) -> Response:
+        return Json(served.responses.get(response_id).response)
 
-    def aside(pool: Pool, work: Any) -> Response:
-        async def reply(writer: ResponseWriter) -> None:
-            await writer.reply(
-                await coroutines.aside(served.client, pool, lambda: to_json_in_pieces(work()))
-            )
-
-        return WhileConnected(reply)
-
-    def generate(endpoint: Endpoint) -> Response:
-        if flags.enable_log_requests:
-            logger.info("request %a: %a", endpoint.id, endpoint.params)
-        return WhileConnected(partial(respond, served.client, endpoint))
-
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        body = await read(request, ChatBody)
-        return generate(Chat(served, body, request.headers.get("x-request-id")))
-
-    @app.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        body = await read(request, CompletionBody)
-        return generate(Completions(served, body, request.headers.get("x-request-id")))
-
-    @app.post("/tokenize")
-    async def to_tokens(request: Request) -> Response:
-        body = await read(request, TokenizeBody)
-        pool = (
-            pool_of_chat(body.messages) if body.prompt is None else pool_of_text(len(body.prompt))
-        )
-        return aside(pool, partial(tokenize, served, body))
-
-    @app.post("/detokenize")
-    async def to_text(request: Request) -> Response:
-        body = await read(request, DetokenizeBody)
-        return aside(pool_of_text(len(body.tokens)), partial(detokenize, served, body))
+    @app.delete("/v1/responses/{response_id}")
+    async def delete_response(response_id: str) -> Response:
+        served.responses.delete(response_id)
+        return Json({"id": response_id, "object": "response", "deleted": True})
 
 
 def _add_status_routes(app: FastAPI, served: ServedModel) -> None:
@@ -148,8 +114,13 @@ def _add_status_routes(app: FastAPI, served: ServedModel) -> None:
             raise APIError(f"the model {name!r} does not exist", "model", 404)
         return Json(cards()[name])
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    @app.api_route("/ping", methods=["GET", "POST"])
+    @app.get("/tokenizer_info")
+    async def about_tokenizer() -> Response:
+        return Json(tokenizer_info(served))
+
+    @app.get("/health")
+    @app.head("/health", include_in_schema=False)
+    @app.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
     async def health() -> Response:
         try:
             client.check_health()
@@ -173,21 +144,21 @@ def _add_status_routes(app: FastAPI, served: ServedModel) -> None:
 def _add_playground(app: FastAPI) -> None:
     pages = {file.name: file for file in (files(__package__) / "playground").iterdir()}
 
-    @app.get("/playground/{name}")
+    @app.get("/playground/{name}", include_in_schema=False)
     async def page(name: str) -> Response:
         if name not in pages:
             raise HTTPException(404)
         media_type = PAGE_TYPES.get(name.rpartition(".")[2], "image/svg+xml")
         return Response(pages[name].read_bytes(), headers=PAGE_HEADERS, media_type=media_type)
 
-    @app.get("/")
+    @app.get("/", include_in_schema=False)
     async def playground() -> Response:
         return await page("index.html")
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
     sent = _no_route(request, error) if isinstance(error, HTTPException) else APIError.of(error)
-    return Json(sent.body, sent.status, sent.headers)
+    return error_response(request.scope, sent)
 
 
 def _no_route(request: Request, error: HTTPException) -> APIError:
@@ -195,7 +166,5 @@ def _no_route(request: Request, error: HTTPException) -> APIError:
     if error.status_code == 405:
         remedy = f"it takes {(error.headers or {}).get('Allow')}"
     else:
-        remedy = (
-            "a client's base URL ends in /v1, which has /chat/completions, /completions and /models"
-        )
+        remedy = "the base URL ends in /v1 for OpenAI's clients, but not for Anthropic's"
     return APIError(f"there is no route {asked}; {remedy}", status=error.status_code)

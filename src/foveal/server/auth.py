@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from foveal.server.transport import Json
+from foveal.protocols.errors import APIError
+from foveal.server.transport import Json, is_anthropic, own_path
 
 
 class RequireKey:
@@ -16,14 +17,17 @@ class RequireKey:
         self._digests = [_digest(key.encode(errors="surrogateescape")) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
-        if path == "/health" or self._accepts(dict(scope["headers"]).get(b"authorization", b"")):
+        headers = dict(scope["headers"])
+        keys = headers.get(b"authorization", b""), b"bearer " + headers.get(b"x-api-key", b"")
+        if (path := own_path(scope)) == "/health" or any(map(self._accepts, keys)):
             await self._app(scope, receive, send)
             return
-        # This makes a browser ask for the key, as a password, before it shows the playground.
-        is_page = not path.startswith(("/v1/", "/tokenize", "/detokenize"))
+        # This makes a browser ask for the key, as a password, before it shows a page.
+        is_page = scope["method"] != "POST" and not path.startswith("/v1/")
         challenge = {"WWW-Authenticate": 'Basic realm="Foveal"' if is_page else "Bearer"}
-        await Json({"error": "Unauthorized"}, 401, challenge)(scope, receive, send)
+        error = APIError("the API key is missing or wrong", status=401)
+        body = error.anthropic_body if is_anthropic(scope) else {"error": "Unauthorized"}
+        await Json(body, 401, challenge)(scope, receive, send)
 
     def _accepts(self, header: bytes) -> bool:
         scheme, _, key = header.partition(b" ")

@@ -12,6 +12,8 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from foveal.errors import InputError
@@ -24,6 +26,8 @@ logger = logging.getLogger("foveal")
 
 # How long a thread that is busy in Python can keep the engine's thread from its next kernel.
 SWITCH_SECONDS = 0.001
+QUEUED_SEQUENCES = 1024
+QUEUED_TEXTS = 16384  # OpenAI's clients send up to 2,048 in a request.
 KEEP_ALIVE_SECONDS = 75  # Longer than clients' pools, or a request could meet a closing socket.
 # uvicorn warns of every offer to change the protocol, which a server is free to ignore.
 UPGRADE = re.compile("Unsupported upgrade|No supported WebSocket")
@@ -36,14 +40,19 @@ def serve(engine: EngineOptions, flags: ServerOptions) -> None:
     logging.getLogger("uvicorn.error").setLevel("WARNING" if level == "INFO" else level)
     logging.getLogger("uvicorn.error").addFilter(lambda record: not UPGRADE.match(str(record.msg)))
     logger.setLevel("INFO")
+    logging.getLogger("uvicorn.access").addFilter(partial(_is_logged, flags))
 
     engine = replace(engine, enable_lora=True) if flags.adapters else engine
     # A taken port or a bad certificate is reported before the model loads.
-    with _bind(flags.host, flags.port) as listener:
+    with _bind_path(flags.uds) if flags.uds else _bind(flags.host, flags.port) as listener:
         _check_certificates(flags)
         with ThreadPoolExecutor(1) as aside:  # FastAPI is imported while the weights load.
             aside.submit(__import__, "foveal.server.app")
-            client = EngineClient(engine, flags.max_num_queued_reqs)
+            client = EngineClient(engine)
+        usual = QUEUED_TEXTS if client.builder.pooling else QUEUED_SEQUENCES
+        client.limit_queue(
+            usual if flags.max_num_queued_reqs is None else flags.max_num_queued_reqs
+        )
         try:
             _listen(listener, client, flags)
         finally:
@@ -56,11 +65,13 @@ def serve(engine: EngineOptions, flags: ServerOptions) -> None:
 def _listen(listener: socket.socket, client: EngineClient, flags: ServerOptions) -> None:
     import uvicorn
 
-    from foveal.protocols.endpoint import ServedModel
+    from foveal.protocols.served import ServedModel
     from foveal.server.app import make_app
     from foveal.server.http_server import HttpServer
 
-    served = ServedModel(client, flags, flags.enable_prompt_tokens_details)
+    served = ServedModel(
+        client, flags, flags.enable_prompt_tokens_details, flags.max_stored_response_bytes
+    )
     for lora in flags.adapters:
         client.builder.adapters.find(lora)
         served.offer(lora)
@@ -70,6 +81,7 @@ def _listen(listener: socket.socket, client: EngineClient, flags: ServerOptions)
         # httptools loses the body of a request that offers an upgrade, as Java's client does.
         http="h11",
         ws="none",
+        h11_max_incomplete_event_size=flags.h11_max_incomplete_event_size,
         log_config=None,
         access_log=not flags.disable_uvicorn_access_log,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
@@ -83,13 +95,42 @@ def _listen(listener: socket.socket, client: EngineClient, flags: ServerOptions)
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # Otherwise a collection would walk all of start-up's objects mid-stream.
 
-    host, port = listener.getsockname()[:2]
-    with _reporting(host, port):  # On Linux, two servers that start together can bind one port.
-        listener.listen(config.backlog)
-    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     scheme = "https" if config.is_ssl else "http"
-    logger.info("serving %s at %s://%s", served.names[0], scheme, address)
+    if flags.uds:
+        address = f"unix:{flags.uds}"
+    else:
+        host, port = listener.getsockname()[:2]
+        with _reporting(host, port):  # On Linux, two servers that start together can bind one port.
+            listener.listen(config.backlog)
+        address = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    logger.info("serving %s at %s", served.names[0], address)
     server.run([listener])
+
+
+def _is_logged(flags: ServerOptions, record: logging.LogRecord) -> bool:
+    """The third argument of uvicorn's line is the path, with its query."""
+    path = str(record.args[2] if isinstance(record.args, tuple) else "").partition("?")[0]
+    quiet = map(str.strip, flags.disable_access_log_for_endpoints.split(","))
+    return path.removeprefix(flags.root_path.rstrip("/")) not in quiet
+
+
+@contextlib.contextmanager
+def _bind_path(path: str) -> Iterator[socket.socket]:
+    """It listens at once, so that another server can tell this socket from a dead one's."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            with socket.socket(socket.AF_UNIX) as probe:
+                if Path(path).is_socket() and probe.connect_ex(path) == errno.ECONNREFUSED:
+                    os.unlink(path)
+            listener.bind(path)
+            listener.listen()
+        except OSError as error:
+            problem = f"cannot listen on {path}: {error.strerror or error}"
+            raise InputError(f"{problem}. Choose another --uds") from error
+        try:
+            yield listener
+        finally:
+            Path(path).unlink(missing_ok=True)
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -117,7 +158,11 @@ def _reporting(host: str, port: int) -> Iterator[None]:
 
 
 def _tls(flags: ServerOptions) -> dict[str, Any]:
-    return {name: value for name, value in vars(flags).items() if name.startswith("ssl_")}
+    return {
+        name: value
+        for name, value in vars(flags).items()
+        if name.startswith("ssl_") and value is not None
+    }
 
 
 def _check_certificates(flags: ServerOptions) -> None:
@@ -127,6 +172,8 @@ def _check_certificates(flags: ServerOptions) -> None:
         try:
             context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=flags.ssl_ca_certs)
             context.load_cert_chain(flags.ssl_certfile, flags.ssl_keyfile)
+            if flags.ssl_ciphers:
+                context.set_ciphers(flags.ssl_ciphers)
         except OSError as error:
             files = ", ".join(value for value in _tls(flags).values() if isinstance(value, str))
             raise InputError(f"the TLS files ({files}) cannot be used: {error}") from error

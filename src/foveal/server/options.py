@@ -18,22 +18,38 @@ LOG_LEVELS = ("critical", "error", "warning", "info", "debug", "trace")
 class ServerOptions(ProtocolOptions):
     host: str = option("127.0.0.1", str, "the address to listen on; 0.0.0.0 is all")
     port: int = option(8000, int, "the port to listen on; 0 takes a free one", low=0, high=65535)
+    uds: str | None = option(None, str, "a Unix socket to listen on, instead of a host and port")
     api_key: list[str] | None = option(None, list, "clients must send one (default: VLLM_API_KEY)")
     root_path: str = option("", str, "the prefix that a proxy serves it under")
     ssl_keyfile: str | None = option(None, str, "the private key, if it is in a file of its own")
     ssl_certfile: str | None = option(None, str, "the certificate's file, for HTTPS")
     ssl_ca_certs: str | None = option(None, str, "the file of CAs for clients' certificates")
     ssl_cert_reqs: int = option(0, int, "1 asks clients for one, 2 requires it", low=0, high=2)
+    ssl_ciphers: str | None = option(None, str, "the ciphers of TLS 1.2, in OpenSSL's format")
     allowed_origins: list[str] | None = option(None, list, "the web pages that may call it, or *")
     allowed_methods: list[str] | None = option(None, list, "those pages' methods (default: all)")
     allowed_headers: list[str] | None = option(None, list, "those pages' headers (default: all)")
     allow_credentials: bool = option(False, bool, "let those pages send credentials")
-    max_num_queued_reqs: int = option(1024, int, "sequences that may wait; more get 429", low=0)
+    max_num_queued_reqs: int | None = option(
+        None, int, "sequences that may wait (default: 1024, or 16384 to embed)", low=0
+    )
     max_body_bytes: int = option(256 << 20, int, "the largest request", low=1)
+    h11_max_incomplete_event_size: int | None = option(
+        None, int, "the bytes of a request's headers", low=1
+    )
+    max_stored_response_bytes: int = option(
+        256 << 20, int, "the memory for previous_response_id", low=0
+    )
     shutdown_timeout: float | None = option(None, float, "seconds to finish requests in", low=0)
     uvicorn_log_level: str = option("info", str, "how much to log", choices=LOG_LEVELS)
     disable_uvicorn_access_log: bool = option(False, bool, "log no line for each request")
+    disable_access_log_for_endpoints: str = option(
+        "", str, "paths not to log, such as /health,/metrics"
+    )
     enable_log_requests: bool = option(False, bool, "log each request's parameters")
+    max_log_len: int = option(0, int, "with that, log this many of a prompt's characters", low=0)
+    enable_request_id_headers: bool = option(False, bool, "give each reply an X-Request-Id")
+    disable_fastapi_docs: bool = option(False, bool, "serve no /docs")
     enable_prompt_tokens_details: bool = option(True, bool, "report cached tokens in usage")
     lora_modules: list[str] | None = option(None, list, "adapters to offer, each as NAME=PATH")
 
@@ -49,7 +65,9 @@ class ServerOptions(ProtocolOptions):
             warn_once("%a is empty, so the server asks for no key", "VLLM_API_KEY")
         if self.api_key is not None and not (self.api_key and all(map(str.strip, self.api_key))):
             raise InputError("api_key is empty, so it would guard nothing")
-        if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs):
+        if not self.ssl_certfile and (
+            self.ssl_keyfile or self.ssl_ca_certs or self.ssl_cert_reqs or self.ssl_ciphers
+        ):
             raise InputError("the other ssl flags need ssl_certfile")
         is_cors = self.allowed_methods or self.allowed_headers or self.allow_credentials
         if is_cors and not self.allowed_origins:

@@ -13,12 +13,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from foveal.errors import EngineError, FovealError
-from foveal.protocols.bodies import Body
+from foveal.protocols.bodies import Envelope
+from foveal.protocols.endpoint import Endpoint
 from foveal.protocols.errors import APIError
 
 logger = logging.getLogger("foveal")
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=Envelope)
 
 LARGE_BODY = 1 << 16
 SILENT_SECONDS = 15  # Proxies commonly give up after 30 or 60.
@@ -54,6 +55,20 @@ class Json(Response):
         return to_json(content).encode()
 
 
+def own_path(scope: Scope) -> str:
+    """The path without the prefix that a proxy serves it under."""
+    return str(scope["path"].removeprefix(scope.get("root_path", "")) or "/")
+
+
+def is_anthropic(scope: Scope) -> bool:
+    return own_path(scope).startswith("/v1/messages")
+
+
+def error_response(scope: Scope, error: APIError) -> Response:
+    body = error.anthropic_body if is_anthropic(scope) else error.body
+    return Json(body, error.status, error.headers)
+
+
 async def read_body(request: Request, kind: type[B], limit: int) -> B:
     # A web page can post other types to any address without its browser asking first. A browser
     # names the page in Origin, and other clients may send whatever type they do by default.
@@ -81,6 +96,8 @@ async def read_body(request: Request, kind: type[B], limit: int) -> B:
 class ResponseWriter:
     """Writes either one reply or one stream."""
 
+    _endpoint: Endpoint
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._connection = scope, receive, send
         self._send = send
@@ -91,8 +108,9 @@ class ResponseWriter:
         await Response(json_text, media_type=Json.media_type)(*self._connection)
 
     @asynccontextmanager
-    async def streaming(self) -> AsyncIterator[None]:
+    async def streaming(self, endpoint: Endpoint) -> AsyncIterator[None]:
         """Wraps a stream's work. An error gets its own status unless the stream has started."""
+        self._endpoint = endpoint
         comments = asyncio.create_task(self._keep_alive())
         try:
             try:
@@ -106,7 +124,7 @@ class ResponseWriter:
                 logger.exception("a stream failed")
             await self.fail(APIError.of(error))
         else:
-            await self.event("[DONE]", is_last=True)
+            await self._end()
 
     async def start(self) -> None:
         if not self._is_streaming:
@@ -115,15 +133,19 @@ class ResponseWriter:
                 {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
             )
 
-    def event(self, data: str, is_last: bool = False) -> Awaitable[None]:
-        return self._write(f"data: {data}\n\n", is_last)
+    def event(self, data: str, kind: str | None) -> Awaitable[None]:
+        name = f"event: {kind}\n" if self._endpoint.NAMES_EVENTS else ""
+        return self._write(f"{name}data: {data}\n\n")
 
     async def fail(self, error: APIError) -> None:
         if self._is_streaming:
-            await self.event(to_json(error.body))
-            await self.event("[DONE]", is_last=True)
+            await self.event(to_json(self._endpoint.failure(error)), "error")
+            await self._end()
         else:
-            await Json(error.body, error.status, error.headers)(*self._connection)
+            await error_response(self._connection[0], error)(*self._connection)
+
+    def _end(self) -> Awaitable[None]:
+        return self._write("" if self._endpoint.NAMES_EVENTS else "data: [DONE]\n\n", is_last=True)
 
     async def _keep_alive(self) -> None:
         """A proxy takes a silent stream for a dead one. Clients ignore these comments."""

@@ -3,13 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import groupby
 
 from foveal.errors import InputError
 from foveal.outputs import RequestOutput
 from foveal.prompts.processor import Prompt
-from foveal.sampling_params import RequestOutputKind
+from foveal.sampling_params import RequestOutputKind, SamplingParams
 from foveal.serving.client import EngineClient, Submission
 from foveal.serving.inbox import Failure
 from foveal.serving.pools import MEDIA_POOLS
@@ -68,13 +67,15 @@ def run_all(
 def _check(client: EngineClient, submission: Submission) -> None:
     """Finds what is quick to find before the model starts. That is everything but bad media."""
     rules, prompt = client.builder.rules, Prompt(None, [])
-    params = replace(rules.checked(submission.params), output_kind=RequestOutputKind.FINAL_ONLY)
-    submission.params, submission.priority = params, checks.integer("priority", submission.priority)
+    params = submission.params = client.builder.checked(submission.params)
+    submission.priority = checks.integer("priority", submission.priority)
     if submission.pool not in MEDIA_POOLS:
         prompt = submission.prepare()
         submission.prepare = lambda: prompt
-    rules.matcher(params, prompt)
-    rules.thinking_budget(params, prompt)
+    if isinstance(params, SamplingParams):
+        params.output_kind = RequestOutputKind.FINAL_ONLY
+        rules.matcher(params, prompt)
+        rules.thinking_budget(params, prompt)
 
 
 def _check_media(submission: Submission, keeps: bool) -> int:

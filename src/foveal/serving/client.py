@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 from foveal.engine.engine import open_engines
 from foveal.errors import InputError, OverloadedError
@@ -16,7 +17,9 @@ from foveal.lora.request import LoRARequest
 from foveal.options import EngineOptions
 from foveal.outputs import RequestOutput
 from foveal.prompts.multimodal.decode_queue import Claim, DecodeQueue
+from foveal.prompts.pooling import PoolingPrompts
 from foveal.prompts.processor import Prompt
+from foveal.requests.builder import Params
 from foveal.requests.request import Arrival
 from foveal.sampling_params import SamplingParams
 from foveal.serving.inbox import Event, Failure, Inbox, deliver, output_of
@@ -31,30 +34,48 @@ class Submission:
 
     id: str
     prepare: Callable[[], Prompt]
-    params: SamplingParams
+    params: Params
     priority: int = 0
     pool: Pool = "text"
     lora: LoRARequest | None = None
     is_prepared: bool = False
     is_aborted: bool = False
 
+    @property
+    def sequences(self) -> int:
+        return self.params.n if isinstance(self.params, SamplingParams) else 1
+
+    @property
+    def is_constrained(self) -> bool:
+        return isinstance(self.params, SamplingParams) and bool(self.params.structured_outputs)
+
 
 class EngineClient:
     """Any thread may call these methods. Nothing slow runs on the caller's thread."""
 
-    def __init__(self, options: EngineOptions, max_queued: int | None = None) -> None:
+    def __init__(self, options: EngineOptions) -> None:
         self.model = options.model
         self.engines = open_engines(options)
         self.builder = self.engines[0].builder
         self.prompts = self.builder.prompts
         self.max_running = sum(engine.max_running for engine in self.engines)
-        self._capacity = None if max_queued is None else self.max_running + max_queued
+        self._capacity: int | None = None
         self._start_threads()
 
     @property
     def is_working(self) -> bool:
         """Whether any request is being prepared or answered, and not only waiting to be read."""
         return self.pools.is_busy or any(loop.sequences for loop in self.replicas.loops)
+
+    def pooling_prompts(self, embeds: bool) -> PoolingPrompts:
+        """Raises unless the model can score, and also embed if it is asked to."""
+        if self.builder.require_pooling().pooling.is_cross_encoder and embeds:
+            raise InputError("this model is a cross-encoder, which scores pairs and embeds nothing")
+        return cast(PoolingPrompts, self.prompts)
+
+    def limit_queue(self, sequences: int) -> None:
+        """Beyond so many that wait, a request gets an OverloadedError."""
+        self._capacity = self.max_running + sequences
 
     def check_health(self) -> None:
         if self._pid != os.getpid():  # A forked child has the engines, but none of the threads.
@@ -85,13 +106,9 @@ class EngineClient:
         with self._lock:
             self._require_room(submissions)
             self._live |= {each.id: (each, claim) for each in submissions}
-            self.sequences += sum(each.params.n for each in submissions)
+            self.sequences += sum(each.sequences for each in submissions)
         first = submissions[0]
-        pool = (
-            "constraints"
-            if first.pool == "text" and first.params.structured_outputs
-            else first.pool
-        )
+        pool = "constraints" if first.pool == "text" and first.is_constrained else first.pool
         work = partial(self._prepare, submissions, arrivals, claim, inbox)
         return self.pools.submit(pool, work, first.priority)
 
@@ -100,7 +117,7 @@ class EngineClient:
         with self._lock:
             for request_id in request_ids:
                 submission, claim = self._live.pop(request_id)
-                self.sequences -= submission.params.n
+                self.sequences -= submission.sequences
                 claim.close()
                 if not has_ended:
                     self.replicas.abort(request_id)
@@ -119,10 +136,11 @@ class EngineClient:
         for submission in submissions:
             if submission.id in self._live:
                 raise InputError(f"a request with the id {submission.id!r} is running already")
-        sequences, most = sum(each.params.n for each in submissions), self._capacity
+        sequences, most = sum(each.sequences for each in submissions), self._capacity
         if most and sequences > most:
             with checks.about("n"):
-                raise InputError(f"n times the prompts is {sequences}, and the queue holds {most}")
+                counted = "the number of inputs" if self.builder.pooling else "n times the prompts"
+                raise InputError(f"{counted} is {sequences}, and the queue holds {most}")
         if most and self.sequences + sequences > most:
             raise OverloadedError(f"the queue is full, with {self.sequences} sequences")
 

@@ -38,15 +38,20 @@ class EngineLoop:
         self._watcher.start()
 
     @property
+    def death(self) -> str | None:
+        """The reason why this replica will never work again, if there is one."""
+        return self.failure or self.engine.executor.failure
+
+    @property
     def trouble(self) -> str | None:
         """The reason to send this replica no request, if there is one. A stall may pass."""
         stall = f"no kernel has made progress for {STALL_TICKS * TICK_SECONDS:g} s"
-        return self.failure or self.engine.executor.failure or (stall if self._is_stalled else None)
+        return self.death or (stall if self._is_stalled else None)
 
     def submit(self, requests: Sequence[Request], inbox: Inbox) -> None:
         with self._lock:
             if not self.failure:
-                self.sequences += sum(len(request.choices) for request in requests)
+                self.sequences += sum(len(request.sequences) for request in requests)
                 return self._orders.put(partial(self._submit, requests, inbox))
         deliver((inbox, self._loss(request.id)) for request in requests)
         return None
@@ -117,7 +122,7 @@ class EngineLoop:
 
     def _submit(self, requests: Sequence[Request], inbox: Inbox) -> None:
         for request in requests:
-            self._inboxes[request.id] = inbox, len(request.choices)
+            self._inboxes[request.id] = inbox, len(request.sequences)
             if not self.failure:
                 self.engine.submit(request)
 

@@ -36,7 +36,7 @@ class Replicas:
             self._turn = (self._turn + 1) % len(well)  # Ties go round.
             chosen = min(well[self._turn :] + well[: self._turn], key=cost) if well[1:] else well[0]
             shares[chosen].append(request)
-            loads[chosen] += len(request.choices)
+            loads[chosen] += len(request.sequences)
         for loop, share in shares.items():
             loop.submit(share, inbox)
 

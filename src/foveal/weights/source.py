@@ -72,6 +72,7 @@ class Weights:
     prefix: str = ""
     rounds_inputs: bool | None = False  # Of quantized layers. None leaves it to each one's format.
     adaptable: AdaptableLayers | None = None
+    is_headless: bool = False  # Whether the model will only be pooled, and needs no output head.
 
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from foveal.backends.ops import Draw
-from foveal.utils.arrays import Indices
+from foveal.utils.arrays import Floats, Indices
 from foveal.worker.embeddings import Embedded
 
 
@@ -32,11 +32,16 @@ class Chunk:
     following_ids: list[int] = field(default_factory=list)
     top_prompt_logprobs: int = 0
     adapter: int = 0
+    token_types: Sequence[int] = ()
+    pooled: range | None = None  # The rows that make an embedding or a score.
 
     @property
-    def kept(self) -> int:
-        """The last layer finishes this many final rows: at least one, so that no op is empty."""
-        return len(self.token_ids) if self.following_ids else max(1, len(self.draws))
+    def kept(self) -> range:
+        """The rows that the last layer finishes: at least one, so that no op is empty."""
+        count = len(self.token_ids)
+        return self.pooled or range(
+            0 if self.following_ids else count - (len(self.draws) or 1), count
+        )
 
     @property
     def wants_only_the_largest(self) -> bool:
@@ -57,6 +62,7 @@ class ChunkResult:
     tokens: list[int] = field(default_factory=list)  # A failed draw gives -1.
     scores: dict[int, TokenScore] = field(default_factory=dict)  # By the number of the draw.
     prompt_scores: list[TokenScore] = field(default_factory=list)
+    pooled: Floats | None = None
 
 
 class RunnerConfig(NamedTuple):

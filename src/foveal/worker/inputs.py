@@ -57,13 +57,13 @@ class StepInputs:
         for chunk in chunks:
             count = len(chunk.token_ids)
             sequences.append((rows, count, chunk.start + count, len(block_ids[0])))
-            kept_sequences.append((len(kept_rows), kept := chunk.kept, *sequences[-1][2:]))
+            kept_sequences.append((len(kept_rows), len(kept := chunk.kept), *sequences[-1][2:]))
             for embedded in chunk.embeddings:
                 image_rows += (embedded.rows + rows).tolist()
             for ids, table in zip(block_ids, chunk.tables, strict=True):
                 ids.extend(table)
+            kept_rows += range(rows + kept.start, rows + kept.stop)
             rows += count
-            kept_rows += range(rows - kept, rows)
             sampled_rows += range(len(kept_rows) - len(chunk.draws), len(kept_rows))
         tables = np.array(block_ids, np.int32)
         tables[tables == NULL_BLOCK] = self._config.blocks  # The null block follows the pool's.
@@ -84,7 +84,7 @@ class StepInputs:
 
 def _adapter_ids(chunks: Sequence[Chunk]) -> dict[str, Array]:
     ids = np.array([chunk.adapter for chunk in chunks], np.int32)
-    counts = [len(chunk.token_ids) for chunk in chunks], [chunk.kept for chunk in chunks]
+    counts = [len(chunk.token_ids) for chunk in chunks], [len(chunk.kept) for chunk in chunks]
     return dict(zip(ADAPTER_IDS, map(ids.repeat, counts), strict=True))
 
 

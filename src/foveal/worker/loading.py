@@ -12,9 +12,10 @@ from foveal.errors import ModelError
 from foveal.hub import download as hub
 from foveal.hub.layout import ADAPTER_CONFIG, MISTRAL_CONFIG, Layout
 from foveal.hub.settings import Settings
-from foveal.models import BUILT_IN, find_family, registered
+from foveal.models import BUILT_IN, ENCODERS, HEADLESS, find_family, registered
 from foveal.models.base import Family, Model
 from foveal.models.files import ModelFiles
+from foveal.models.pooling import read_pooling
 from foveal.models.processor import Processor
 from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
@@ -23,6 +24,7 @@ from foveal.weights.adaptable import AdaptableLayers
 from foveal.weights.adapter import MERGE
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.dry_run import blank_weights
+from foveal.weights.dummy import dummy_checkpoint
 from foveal.weights.gguf.model import is_gguf, open_gguf, read_settings
 from foveal.weights.quant import find_reader, read_method, with_side_file
 from foveal.weights.quant.in_flight import METHODS, Quantizer
@@ -45,7 +47,10 @@ def _locate(name: str, options: EngineOptions, **keywords: Any) -> Path:
 def locate_model(options: EngineOptions, weights_only: bool = False) -> Path:
     """Whatever the small files would be refused for is found before the weights are fetched."""
     vet = partial(read_config if weights_only else _vet, options=options)
-    return _locate(options.model, options, revision=options.revision, vet=vet)
+    needs_weights = options.load_format != "dummy"
+    return _locate(
+        options.model, options, revision=options.revision, weights=needs_weights, vet=vet
+    )
 
 
 def locate_base(options: EngineOptions) -> tuple[EngineOptions, Path, Path | None]:
@@ -70,7 +75,10 @@ def locate_base(options: EngineOptions) -> tuple[EngineOptions, Path, Path | Non
 
 def _vet(folder: Path, options: EngineOptions) -> None:
     config, family, *_ = read_small_files(folder, options)
-    if registered(config).items() & BUILT_IN.items():  # A plug-in may need its tensors' values.
+    read_pooling(folder, config, family, options)
+    if (
+        registered(config).items() & (BUILT_IN | HEADLESS | ENCODERS).items()
+    ):  # A plug-in may need its tensors' values.
         family.build(config, blank_weights())
 
 
@@ -95,12 +103,20 @@ def warn_of_adapter(folder: Path) -> None:
 
 def open_tokenizer(model_folder: Path, options: EngineOptions) -> Tokenizer:
     folder = model_folder
-    if options.tokenizer and options.tokenizer != options.model:
-        folder = _locate(options.tokenizer, options, weights=False)
+    if options.tokenizer_revision or options.tokenizer not in (None, "", options.model):
+        name, revision = options.tokenizer or options.model, options.tokenizer_revision
+        folder = _locate(name, options, revision=revision, weights=False)
     return load_tokenizer(folder, options.tokenizer_mode, options.chat_template)
 
 
 def open_checkpoint(folder: Path, options: EngineOptions) -> Checkpoint:
+    if options.load_format == "dummy":
+        config, family = read_config(folder, options)
+        if is_gguf(folder) or read_method(config):
+            raise ModelError(
+                "load_format='dummy' makes 16-bit weights, and this config is not for those"
+            )
+        return dummy_checkpoint(partial(family.build, config))
     if is_gguf(folder):
         return Checkpoint(folder, open_gguf(folder).tensors())
     reader = find_reader(read_config(folder, options)[0])
@@ -156,6 +172,7 @@ def load_model(
     options: EngineOptions,
     sharding: Sharding,
     adaptable: AdaptableLayers | None = None,
+    is_headless: bool = False,
 ) -> Model:
     quantization, quantizer = None if options.quantization == "gguf" else options.quantization, None
     if checkpoint.is_quantized:  # Its config may not have said so.
@@ -197,6 +214,7 @@ def load_model(
         options.slim_weights,
         rounds_inputs=rounds,
         adaptable=adaptable,
+        is_headless=is_headless,
     )
     remedy += "" if quantizer or checkpoint.is_quantized else ", or quantization='w4a16'"
     with budget.guard("the weights", remedy), quantizer or nullcontext():

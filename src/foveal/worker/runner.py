@@ -52,8 +52,7 @@ class Runner:
         self.run(chunks)
 
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        values = self._inputs.values(chunks)
-        hidden, last = self._step(*(values[name] for name in self._inputs.specs))
+        hidden, last = self._replay(chunks)
         results = [ChunkResult() for _ in chunks]
         if drawing := [(c, r) for c, r in zip(chunks, results, strict=True) for _ in c.draws]:
             self._sample(last, drawing)
@@ -61,8 +60,12 @@ class Runner:
         for chunk, result in zip(chunks, results, strict=True):
             if chunk.following_ids:
                 result.prompt_scores = self._score_prompt(hidden, first_row, chunk)
-            first_row += chunk.kept
+            first_row += len(chunk.kept)
         return results
+
+    def _replay(self, chunks: Sequence[Chunk]) -> Sequence[Tensor]:
+        values = self._inputs.values(chunks)
+        return self._step(*(values[name] for name in self._inputs.specs))
 
     def _forward(self, ops: Ops, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         step = dict(zip(self._inputs.specs, tensors, strict=True))

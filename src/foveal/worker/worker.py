@@ -10,6 +10,7 @@ from foveal.layers.block import CacheSpec
 from foveal.media.views import View
 from foveal.models import FAMILIES
 from foveal.models.base import Family
+from foveal.models.pooling import Pooling
 from foveal.options import EngineOptions
 from foveal.parallel.rank import Rank, portable
 from foveal.parallel.sharded_ops import sharded
@@ -25,6 +26,7 @@ from foveal.worker.embeddings import Embeddings, Encoded, Host, Place
 from foveal.worker.kv_layout import KVLayout
 from foveal.worker.loading import load_model, locate_model, open_checkpoint, read_config
 from foveal.worker.memory import GpuBudget, MediaNeeds, MemoryBudget
+from foveal.worker.pooling_runner import PoolingRunner
 from foveal.worker.runner import Runner
 from foveal.worker.tower import PASSING_RATIO, Tower, ViewTask
 
@@ -45,6 +47,7 @@ class ModelInfo(NamedTuple):
     """What an engine must know of a model that may be in other processes."""
 
     width: int  # That of an image's embeddings.
+    hidden_size: int
     vocab_size: int
     context_length: int
     default_length: int
@@ -70,7 +73,11 @@ class Worker(Rank):
         return self._ops.progress() if self._ops else 0
 
     def load(
-        self, options: EngineOptions, folder: Path | None, families: Mapping[str, Family | str]
+        self,
+        options: EngineOptions,
+        folder: Path | None,
+        families: Mapping[str, Family | str],
+        pooling: Pooling | None,
     ) -> ModelInfo:
         """With no folder, the rank finds the model on its own host."""
         FAMILIES.update(families)
@@ -79,19 +86,28 @@ class Worker(Rank):
         folder = folder or locate_model(options)
         config, family = read_config(folder, options)
         checkpoint, sharding = open_checkpoint(folder, options), Sharding()
+        self._pooling = pooling
         self._splits_towers = options.mm_encoder_tp_mode == "weights"
         if self.group:
             sharding = Sharding(self.group.rank, self.group.size, self._splits_towers)
         self._adaptable = AdaptableLayers(ops) if options.enable_lora else None
         model = load_model(
-            family, config, checkpoint, ops, self._budget, options, sharding, self._adaptable
+            family,
+            config,
+            checkpoint,
+            ops,
+            self._budget,
+            options,
+            sharding,
+            self._adaptable,
+            bool(pooling),
         )
         self._model, d, width = model, model.decoder, model.embedding_width
         self._cache_specs = getattr(d, "cache_specs", None) or _full_attention(d, sharding)
         self._embeddings = Embeddings(place, width, None if self._splits_towers else self.group)
         if model.encode:
             self.tower = Tower(ops, model.encode)
-        sizes = width, d.vocab_size, d.context_length, d.default_length, d.flops_per_token
+        sizes = width, d.width, d.vocab_size, d.context_length, d.default_length, d.flops_per_token
         self._weight_bytes = sharding.held_bytes
         self._threads = thread_count(options)
         shapes = self._adaptable.shapes(checkpoint.skipped) if self._adaptable else None
@@ -193,7 +209,8 @@ class Worker(Rank):
 
     def _new_runner(self, config: RunnerConfig) -> Runner:
         assert self._ops
-        return Runner(self._ops, self._model, self._layout, config, self._embeddings)
+        parts = self._ops, self._model, self._layout, config, self._embeddings
+        return PoolingRunner(*parts, self._pooling) if self._pooling else Runner(*parts)
 
 
 def _full_attention(decoder: Any, sharding: Sharding) -> list[CacheSpec]:

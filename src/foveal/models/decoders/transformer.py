@@ -50,7 +50,9 @@ class Transformer:
         self.position_axes = int(c.rope.axes.max()) + 1
 
         body.skip("*rotary_emb.inv_freq")
-        is_tied = c.tied and body.tie("embed_tokens", head, "lm_head")
+        if head.is_headless:
+            head.skip("lm_head.*")
+        is_tied = head.is_headless or (c.tied and body.tie("embed_tokens", head, "lm_head"))
         self.embeddings = body.vocabulary("embed_tokens", c.vocab_size, c.width)
         self.embedding_scale = c.embedding_scale
         if body.ops.precision == "bfloat16":  # Training rounded it too: Gemma 2 9b's is 59.75.
@@ -108,6 +110,9 @@ class Transformer:
             hidden = block(ops, hidden, step)
         return hidden
 
+    def last_hidden_state(self, ops: Ops, hidden: Tensor) -> Tensor:
+        return self.norm(ops, hidden)
+
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
         logits = ops.linear(self.norm(ops, hidden), self.head)
         return ops.soft_cap(logits, self.config.logit_cap) if self.config.logit_cap else logits
@@ -115,7 +120,8 @@ class Transformer:
 
 def build_text_model(architecture: type[Architecture], config: Settings, weights: Weights) -> Model:
     weights.skip(DRAFT_HEAD)
-    body = weights.first_of("model.language_model", "model")
+    is_bare = weights.checkpoint.has_prefix("embed_tokens.")
+    body = weights if is_bare else weights.first_of("model.language_model", "model")
     return Model(Transformer(config, body, weights, architecture))
 
 

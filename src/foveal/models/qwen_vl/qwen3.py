@@ -107,7 +107,7 @@ def build(
     architecture: type[Architecture], usual_taps: list[int], config: Settings, weights: Weights
 ) -> Model:
     weights.skip(DRAFT_HEAD)
-    body = weights.first_of("model.language_model", "model")
+    body = weights.first_of("model.language_model", "model", "language_model")
     decoder = Transformer(read_text(config), body, weights, architecture)
     tapped = config.section("vision_config").sizes("deepstack_visual_indexes", usual_taps)
     if decoder.position_axes != 3 or len(tapped) >= len(decoder.blocks):

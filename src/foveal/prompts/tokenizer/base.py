@@ -84,6 +84,10 @@ class Tokenizer(ABC):
         )
         return self.encode(text, add_special_tokens=False) if tokenize else text
 
+    def frame(self, texts: int) -> list[tuple[int | None, int]]:
+        """The special tokens around one text or a pair, with their types. None is a text."""
+        return [*((id_, 0) for id_ in self.encode("")), *[(None, 0)] * texts]
+
     def guard(self, *placeholders: str) -> Guard:
         return Guard([*self.all_special_tokens, *self.named_tokens.values(), *placeholders])
 

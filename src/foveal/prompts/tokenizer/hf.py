@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 
 import tokenizers
 from tokenizers import normalizers
@@ -53,6 +55,15 @@ class HFTokenizer(Tokenizer):
         if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return (piece if token_id in self._special else piece.replace("▁", " ")).encode()
+
+    def frame(self, texts: int) -> list[tuple[int | None, int]]:
+        probe = self._backend.encode("a", "a" if texts == 2 else None)
+        tokens = zip(probe.ids, probe.type_ids, probe.sequence_ids, strict=True)
+        frame: list[tuple[int | None, int]] = []
+        for text, run in groupby(tokens, key=itemgetter(2)):
+            found = [(id_, type_) for id_, type_, _ in run]
+            frame += found if text is None else [(None, found[0][1])]
+        return frame
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         backend = self._unmarking_backend if MARK in text else self._backend

@@ -39,6 +39,9 @@ HISTOGRAMS = {
     "request_inference_time_seconds": "From the first step to the last token.",
     "request_prompt_tokens": "A prompt's tokens.",
     "request_generation_tokens": "A choice's tokens.",
+    "request_max_num_generation_tokens": "The tokens of a request's longest choice.",
+    "request_params_n": "A request's choices.",
+    "request_params_max_tokens": "A request's max_tokens, if it has one.",
     "iteration_tokens_total": "A step's tokens.",
 }
 
@@ -91,7 +94,7 @@ class _Events(Observer):
         self, reason: FinishReason, metrics: RequestMetrics, prompt_tokens: int, tokens: int
     ) -> None:
         self._ends[reason].inc()
-        if reason == "abort" or not tokens:
+        if reason == "abort" or not metrics.first_token_ts:
             return
         decode = metrics.last_token_ts - metrics.first_token_ts
         values = {
@@ -107,6 +110,12 @@ class _Events(Observer):
             values["request_time_per_output_token_seconds"] = decode / (tokens - 1)
         for name, value in values.items():
             self._series[name].observe(value)
+
+    def request(self, choices: int, max_tokens: int | None, longest: int) -> None:
+        self._series["request_params_n"].observe(choices)
+        self._series["request_max_num_generation_tokens"].observe(longest)
+        if max_tokens:
+            self._series["request_params_max_tokens"].observe(max_tokens)
 
 
 class _Readings(Collector):

@@ -1,0 +1,145 @@
+"""Whether a checkpoint embeds or scores, and how. sentence-transformers' files tell."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from foveal.errors import InputError, ModelError
+from foveal.hub.layout import MODULES
+from foveal.hub.settings import Settings
+from foveal.models import HEADLESS
+from foveal.models.base import Family
+from foveal.options import EngineOptions
+from foveal.utils import checks
+
+Method: TypeAlias = Literal["cls", "mean", "max", "last"]
+
+# By their names in sentence-transformers' newer files, and by the switches of its older ones.
+METHODS: dict[str, Method] = {
+    **dict.fromkeys(("cls", "pooling_mode_cls_token"), "cls"),
+    **dict.fromkeys(("mean", "pooling_mode_mean_tokens"), "mean"),
+    **dict.fromkeys(("max", "pooling_mode_max_tokens"), "max"),
+    **dict.fromkeys(("lasttoken", "pooling_mode_lasttoken"), "last"),
+}
+CONFIG_KEYS = ("pooling_type", "seq_pooling_type", "use_activation", "normalize", "dimensions")
+UNBOUNDED = 1 << 30  # A tokenizer's config has a larger number where it means no limit.
+
+
+@dataclass(frozen=True)
+class Pooling:
+    method: Method
+    is_cross_encoder: bool = False  # Such a model scores a pair of texts, and embeds nothing.
+    use_activation: bool = True  # An embedding is normalized, and a score goes through a sigmoid.
+    dimensions: int | None = None
+    max_length: int = UNBOUNDED
+    lowers_case: bool = False
+    prompt: str = ""  # It precedes every text.
+    # Whether a text goes through the chat template, and then whether the answer's turn is opened.
+    is_chat: bool = False
+    adds_generation_prompt: bool = False
+
+
+def read_pooling(
+    folder: Path, config: Settings, family: Family, options: EngineOptions
+) -> Pooling | None:
+    """Returns None for a model that is to generate."""
+    is_decoder = family.task == "generate"
+    if options.runner == "generate" and not is_decoder:
+        raise ModelError("runner='generate' cannot be used: this model is an encoder")
+    modules = {} if options.runner == "generate" else _read_modules(folder)
+    is_headless = not HEADLESS.keys().isdisjoint(map(str, config.get("architectures", [""])))
+    is_implied = options.runner == "auto" and (modules or is_headless or not is_decoder)
+    if not (options.runner == "pooling" or is_implied):
+        if options.pooler_config:
+            raise InputError("pooler_config needs a model that embeds: add runner='pooling'")
+        return None
+
+    if unknown := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
+        raise ModelError(f"{MODULES}: the module {min(unknown)} is not supported")
+    pooling = Pooling("last" if is_decoder else "cls", max_length=_max_length(folder))
+    if family.task == "score":
+        pooling = replace(pooling, is_cross_encoder=True, use_activation=_squashes(folder, config))
+    elif "Pooling" in modules:
+        method = _read_method(Settings.read(modules["Pooling"] / "config.json"))
+        pooling = replace(pooling, method=method, use_activation="Normalize" in modules)
+    pooling = _overridden(_with_text_settings(pooling, folder), options.pooler_config)
+    if is_decoder and pooling.method != "last":
+        raise ModelError(f"a decoder can pool its last token, but not by {pooling.method}")
+    return pooling
+
+
+def _read_modules(folder: Path) -> dict[str, Path]:
+    """The folder of each of sentence-transformers' modules, by its class."""
+    if not (path := folder / MODULES).is_file():
+        return {}
+    try:
+        listed = json.loads(path.read_bytes())
+        return {each["type"].rpartition(".")[2]: folder / each["path"] for each in listed}
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ModelError(f"{path} cannot be read: {error!r}") from error
+
+
+def _read_method(config: Settings) -> Method:
+    config.require("include_prompt", True)
+    switches = [key for key, is_on in config.values.items() if is_on and "pooling_mode_" in key]
+    modes = config.values.get("pooling_mode") or switches
+    names = [*map(str, modes)] if isinstance(modes, list) else [str(modes)]
+    if len(names) != 1 or names[0] not in METHODS:
+        raise ModelError(f"pooling by {' and '.join(names) or 'nothing'} is not supported")
+    return METHODS[names[0]]
+
+
+def _max_length(folder: Path) -> int:
+    tokenizer = Settings.read(folder / "tokenizer_config.json", required=False)
+    longest = min(tokenizer.positive("model_max_length", UNBOUNDED), UNBOUNDED)
+    return _transformer_settings(folder).size("max_seq_length", int(longest))
+
+
+def _squashes(folder: Path, config: Settings) -> bool:
+    """Each version of sentence-transformers has stored a score's activation in a new place."""
+    name = (
+        _model_settings(folder).get("activation_fn", "")
+        or config.section("sentence_transformers").get("activation_fn", "")
+        or config.get("sbert_ce_default_activation_function", "Sigmoid")
+    )
+    if (kind := name.rpartition(".")[2]) not in ("Sigmoid", "Identity"):
+        raise ModelError(f"the score's activation {name} is not supported")
+    return kind == "Sigmoid"
+
+
+def _with_text_settings(pooling: Pooling, folder: Path) -> Pooling:
+    model, transformer = _model_settings(folder), _transformer_settings(folder)
+    template = transformer.section("processing_kwargs").section("chat_template")
+    template.require_only(["add_generation_prompt"])
+    return replace(
+        pooling,
+        dimensions=model.get("truncate_dim", 0) or None,
+        lowers_case=transformer.get("do_lower_case", False),
+        prompt=model.section("prompts").get(model.get("default_prompt_name", ""), ""),
+        is_chat="message" in transformer.section("modality_config").values,
+        adds_generation_prompt=template.get("add_generation_prompt", False),
+    )
+
+
+def _overridden(pooling: Pooling, config: object) -> Pooling:
+    changes: dict[str, Any] = {}
+    for key, value in checks.mapping("pooler_config", config, CONFIG_KEYS).items():
+        if value is None:
+            continue
+        if key == "dimensions":
+            changes[key] = checks.integer(key, value, low=1)
+        elif key.endswith("pooling_type"):
+            checks.one_of(key, value, ["CLS"] + ["MEAN", "LAST"] * (not pooling.is_cross_encoder))
+            changes["method"] = value.lower()
+        else:
+            changes["use_activation"] = checks.boolean(key, value)
+    return replace(pooling, **changes)
+
+
+def _model_settings(folder: Path) -> Settings:
+    return Settings.read(folder / "config_sentence_transformers.json", required=False)
+
+
+def _transformer_settings(folder: Path) -> Settings:
+    return Settings.read(folder / "sentence_bert_config.json", required=False)

@@ -1,0 +1,130 @@
+"""What chat and completions share: wrapping choices in a reply, or in chunks."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+from foveal.errors import InputError
+from foveal.outputs import CompletionOutput, RequestOutput
+from foveal.protocols.bodies import Generation, StreamOptions
+from foveal.protocols.endpoint import Endpoint, place_of
+from foveal.protocols.errors import APIError
+from foveal.protocols.logprobs import LogprobWriter
+from foveal.protocols.served import ServedModel
+from foveal.sampling_params import SamplingParams
+
+Choice: TypeAlias = dict[str, Any]
+
+# vLLM's non-streaming replies always have these fields.
+NULL_FIELDS = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params"))
+
+
+class Choices(Endpoint):
+    """A whole reply is built like a stream's chunk, from one large delta."""
+
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+    body: Generation
+    params: SamplingParams
+    constraint_field: str | None = None
+
+    def __init__(self, served: ServedModel, body: Generation, request_id: str | None) -> None:
+        served.client.builder.require_generation()
+        if body.stream_options and not body.stream:
+            raise APIError("stream_options needs stream", "stream_options")
+        super().__init__(served, body, request_id)
+        self.is_streamed = body.stream
+        self._stream_options = body.stream_options or StreamOptions()
+        if served.options.enable_force_include_usage:
+            self._stream_options = StreamOptions(include_usage=True, continuous_usage_stats=True)
+        self._seen: dict[int, RequestOutput] = {}  # The latest output of each prompt.
+        self._completion_tokens = 0  # This covers the choices that have been written so far.
+        self.tokenizer = served.client.prompts.tokenizer
+        as_ids, usually = body.return_tokens_as_token_ids, served.options.return_tokens_as_token_ids
+        self.logprobs = LogprobWriter(self.tokenizer, usually if as_ids is None else as_ids)
+
+    @abstractmethod
+    def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
+        """Builds the entry of `choices` for a delta. In a stream, each gets its own chunk."""
+
+    def opening(self, index: int) -> Choice | None:
+        """Returns what a stream must send before this choice's next delta, if anything."""
+        return None
+
+    def about_prompt(self, output: RequestOutput) -> dict[str, Any]:
+        """Returns the fields about the prompt that go in a reply, or in the first chunk."""
+        return {}
+
+    def completion_tokens(self, delta: CompletionOutput) -> int:
+        return len(delta.token_ids)
+
+    def blamed(self, error: Exception) -> Exception:
+        """Rewords a constraint's error to name the field that the client sent."""
+        if isinstance(error, InputError) and error.param == "structured_outputs":
+            return APIError(f"{self.constraint_field}: {error}", self.constraint_field)
+        return error
+
+    def last_chunks(self) -> Iterable[dict[str, Any]]:
+        has_usage = self._stream_options.include_usage
+        return [self._frame(self.CHUNK_OBJECT, [], with_usage=True)] if has_usage else []
+
+    def reply(self, outputs: Sequence[RequestOutput]) -> dict[str, Any]:
+        choices = [choice for output in outputs for choice in self._choices(output)]
+        choices.sort(key=lambda choice: choice["index"])
+        frame = self._frame(self.OBJECT, choices, with_usage=True)
+        return frame | NULL_FIELDS | self.about_prompt(outputs[0])
+
+    def chunks(self, output: RequestOutput) -> Iterator[dict[str, Any]]:
+        asked = self._stream_options
+        counts_always = bool(asked.include_usage and asked.continuous_usage_stats)
+        about_prompt = {} if self._seen else self.about_prompt(output)
+        for choice in self._choices(output):
+            chunk = self._frame(self.CHUNK_OBJECT, [choice], counts_always)
+            if asked.include_usage:  # OpenAI's chunks have the key, with null until the last.
+                chunk.setdefault("usage", None)
+            yield chunk | about_prompt
+            about_prompt = {}
+
+    def _choices(self, output: RequestOutput) -> Iterator[Choice]:
+        """Yields an output's choices, and adds each one's tokens to the usage as it goes."""
+        place = place_of(output)
+        self._seen[place] = output
+        if any(delta.finish_reason == "error" for delta in output.outputs):
+            raise self._no_token()
+        for delta in output.outputs:
+            index = place * self.params.n + delta.index
+            if self.body.stream and (opening := self.opening(index)):
+                yield opening
+            self._completion_tokens += self.completion_tokens(delta)
+            yield self.choice(index, output, delta)
+
+    def _no_token(self) -> APIError:
+        rules = ("allowed_token_ids", "bad_words")
+        field = self.constraint_field or next((r for r in rules if getattr(self.params, r)), None)
+        if field:
+            return APIError(
+                f"{field} left no token to choose, or grew too complex to follow", field
+            )
+        return APIError("the model's logits are not finite", status=500)
+
+    def _frame(self, kind: str, choices: list[Any], with_usage: bool) -> dict[str, Any]:
+        frame = {
+            "id": self.id,
+            "object": kind,
+            "created": self.created,
+            "model": self.model,
+            "choices": choices,
+        }
+        return frame | {"usage": self.usage()} if with_usage else frame
+
+    def usage(self) -> dict[str, Any]:
+        outputs = self._seen.values()
+        prompt = sum(len(output.prompt_token_ids) for output in outputs)
+        completion = self._completion_tokens
+        cached = {"cached_tokens": sum(output.num_cached_tokens for output in outputs)}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": cached if self._served.shows_cache else None,
+        }

@@ -1,0 +1,115 @@
+"""/v1/messages and /v1/messages/count_tokens"""
+
+import uuid
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import from_json
+
+from foveal.protocols.blocks import Block, Blocks, Events
+from foveal.protocols.conversations import prepare_chat
+from foveal.protocols.errors import APIError
+from foveal.protocols.messages.body import CountBody
+from foveal.protocols.served import ServedModel
+
+# The type of a block's deltas, and the key of their text.
+DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class Messages(Blocks):
+    def __init__(self, served: ServedModel, asked: CountBody, request_id: str | None) -> None:
+        thinks = served.client.builder.rules.grammars.thinking is not None
+        super().__init__(served, asked.for_chat(thinks))
+        self.id = f"msg_{request_id or uuid.uuid4().hex}"
+
+    def count(self) -> dict[str, Any]:
+        """The prompt may exceed the context, as callers ask to find that out."""
+        prompt = prepare_chat(self._served, self.body, self._served.client.prompts.for_counting())
+        return {"input_tokens": len(prompt.token_ids)}
+
+    def started(self) -> Events:
+        yield {"type": "message_start", "message": self._outline()}
+
+    def opened(self, block: Block) -> Events:
+        content = self._content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
+        yield {"type": "content_block_start", "index": block.index, "content_block": content}
+
+    def grew(self, block: Block, text: str, logprobs: list[Any]) -> Events:
+        kind, key = DELTAS[block.kind]
+        yield _delta(block, {"type": kind, key: text})
+
+    def closed(self, block: Block) -> Events:
+        if block.kind == "reasoning":
+            yield _delta(block, {"type": "signature_delta", "signature": self.id})
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def ended(self) -> Events:
+        yield {"type": "message_delta", "delta": self._reasons(), "usage": self._counts()}
+        yield {"type": "message_stop"}
+
+    def failure(self, error: APIError) -> dict[str, Any]:
+        return error.anthropic_body
+
+    def whole(self) -> dict[str, Any]:
+        return self._outline() | {"content": [*map(self._content, self.blocks)], **self._reasons()}
+
+    def _outline(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self.model,
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._counts(),
+        }
+
+    def _content(self, block: Block) -> dict[str, Any]:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":  # Clients drop a thought with no signature. None is checked.
+            return {"type": "thinking", "thinking": block.text, "signature": self.id}
+        return {
+            "type": "tool_use",
+            "id": block.call_id,
+            "name": block.name,
+            "input": _input(block.text),
+        }
+
+    def _reasons(self) -> dict[str, Any]:
+        stop = self.end["stop_reason"]
+        if isinstance(stop, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": stop}
+        reason = "tool_use" if any(block.kind == "call" for block in self.blocks) else "end_turn"
+        is_cut = self.end["finish_reason"] in ("length", "repetition")
+        return {"stop_reason": "max_tokens" if is_cut else reason, "stop_sequence": None}
+
+    def _counts(self) -> dict[str, int]:
+        """In this protocol, the input's count leaves out what was cached."""
+        usage = self.usage()
+        cached = (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+        return {
+            "input_tokens": usage["prompt_tokens"] - cached,
+            "cache_read_input_tokens": cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage["completion_tokens"],
+        }
+
+
+def _delta(block: Block, delta: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}
+
+
+def _input(arguments: str) -> dict[str, Any]:
+    """Of arguments that were cut off, the whole values remain, as they do in a client's stream."""
+    with suppress(ValueError):
+        if isinstance(
+            value := from_json(arguments or "{}", allow_partial=True, allow_inf_nan=False), dict
+        ):
+            return value
+    return {"arguments": arguments}

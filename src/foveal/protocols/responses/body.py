@@ -1,0 +1,189 @@
+"""The body of /v1/responses, and the chat that it stands for."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import Discriminator, Field, Tag
+
+from foveal.media.urls import read_data_url
+from foveal.protocols.blocks import as_chat, function_tool, tool_call
+from foveal.protocols.bodies import ChatBody, Envelope, Items, Part, Text
+from foveal.protocols.errors import APIError
+
+# These need a service beside the model.
+HOSTED_FIELDS = ("background", "conversation", "prompt", "context_management")
+LOGPROBS = "message.output_text.logprobs"
+
+
+class Message(Part):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | Items[dict[str, Any]]
+
+
+class FunctionCall(Part):
+    call_id: str
+    name: str
+    arguments: str
+
+
+class FunctionOutput(Part):
+    call_id: str
+    output: str | Items[dict[str, Any]]
+
+
+class Words(Part):
+    text: str
+
+
+class Thought(Part):
+    summary: Items[Words] | None = None
+    content: Items[Words] | None = None
+
+
+class Reference(Part):
+    id: Text
+
+
+def _type_of(item: Any) -> object:
+    if not isinstance(item, dict):
+        return "message"
+    return item.get("type") or ("item_reference" if item.keys() <= {"id", "type"} else "message")
+
+
+Item = Annotated[
+    Annotated[Message, Tag("message")]
+    | Annotated[FunctionCall, Tag("function_call")]
+    | Annotated[FunctionOutput, Tag("function_call_output")]
+    | Annotated[Thought, Tag("reasoning")]
+    | Annotated[Reference, Tag("item_reference")],
+    Discriminator(_type_of),
+]
+
+
+class Tool(Part):
+    type: Text
+    name: str = ""
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+    def for_chat(self, field: str) -> Any:
+        if self.type != "function":
+            raise APIError(f"the tool {self.type!r} is not supported; only functions are", field)
+        return function_tool(self.name, self.description, self.parameters, self.strict)
+
+
+class ToolChoice(Tool):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[Tool] = []
+
+    def for_chat(self, field: str) -> Any:
+        if self.type != "allowed_tools":
+            return super().for_chat(field)
+        allowed = {"mode": self.mode, "tools": [tool.for_chat(field) for tool in self.tools]}
+        return {"type": self.type, self.type: allowed}
+
+
+class TextOptions(Part):
+    format: dict[str, Any] | None = None
+    verbosity: str | None = None
+
+
+class ReasoningOptions(Part):
+    effort: str | None = None
+    summary: str | None = None
+
+
+class ResponsesBody(Envelope):
+    input: str | Items[Item] = []
+    instructions: str | None = None
+    previous_response_id: Text | None = None
+    store: bool = True
+    stream: bool = False
+    max_output_tokens: Annotated[int, Field(ge=1)] | None = None
+    tools: Items[Tool] = []
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions.model_construct()
+    reasoning: ReasoningOptions = ReasoningOptions.model_construct()
+    include: Items[str] = []
+    top_logprobs: int | None = None
+    metadata: dict[str, Any] = {}
+    # A prompt that is too long is an error with either value. No built-in tool is ever called.
+    truncation: Literal["auto", "disabled"] = "disabled"
+    max_tool_calls: int | None = None
+    stream_options: dict[str, Any] | None = None
+
+    @classmethod
+    def in_our_terms(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        for name in HOSTED_FIELDS:
+            if fields.pop(name, None):
+                raise APIError(f"{name} is not supported; use input or previous_response_id", name)
+        if isinstance(text := fields.get("input"), str):
+            fields["input"] = [{"role": "user", "content": text}]
+        return fields
+
+    def for_chat(self, items: Iterable[object]) -> ChatBody:
+        """`items` are the whole conversation, with no references."""
+        opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        choice, format_ = self.tool_choice, self.text.format
+        if format_ and format_.get("type") == "json_schema":
+            format_ = {"type": "json_schema", "json_schema": format_}
+        fields = {
+            "messages": opening + _messages(items),
+            "stream": self.stream,
+            "max_completion_tokens": self.max_output_tokens,
+            "tools": [tool.for_chat("tools") for tool in self.tools] or None,
+            "tool_choice": choice if isinstance(choice, str) else choice.for_chat("tool_choice"),
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "response_format": format_,
+            "verbosity": self.text.verbosity,
+            "reasoning_effort": self.reasoning.effort,
+            "logprobs": LOGPROBS in self.include or bool(self.top_logprobs) or None,
+            "top_logprobs": self.top_logprobs,
+        }
+        return as_chat(self, fields)
+
+
+def _messages(items: Iterable[object]) -> list[dict[str, Any]]:
+    """A thought, a text and calls that follow each other are one turn of the assistant's."""
+    messages: list[dict[str, Any]] = []
+
+    def turn(is_new: bool = False) -> dict[str, Any]:
+        if is_new or not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": None})
+        return messages[-1]
+
+    for item in items:
+        match item:
+            case Thought() if words := item.content or item.summary:
+                turn(is_new=True)["reasoning"] = "\n\n".join(each.text for each in words)
+            case FunctionCall():
+                turn().setdefault("tool_calls", []).append(
+                    tool_call(item.call_id, item.name, item.arguments)
+                )
+            case FunctionOutput():
+                messages.append(
+                    {"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)}
+                )
+            case Message(role="assistant"):
+                turn()["content"] = (turn()["content"] or []) + _parts(item.content)
+            case Message():
+                messages.append({"role": item.role, "content": _parts(item.content)})
+    return messages
+
+
+def _parts(content: str | list[dict[str, Any]]) -> list[Any]:
+    """A chat takes these parts as they are, but for a file of text, and a text's logprobs."""
+
+    def converted(part: dict[str, Any]) -> object:
+        if part.get("file_id"):
+            raise APIError("file_id is not supported; send the content as a data URL", "input")
+        if isinstance(url := part.get("file_data"), str) and url.startswith("data:text/"):
+            try:
+                return read_data_url(url).decode("utf-8-sig")
+            except UnicodeDecodeError:
+                raise APIError("a file of text must be in UTF-8", "input") from None
+        return {key: value for key, value in part.items() if key != "logprobs"}
+
+    return [content] if isinstance(content, str) else [*map(converted, content)]

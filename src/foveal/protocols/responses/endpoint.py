@@ -1,0 +1,206 @@
+"""/v1/responses"""
+
+import itertools
+import uuid
+from typing import Any
+
+from pydantic_core import to_json
+
+from foveal.errors import InputError
+from foveal.protocols.blocks import Block, Blocks, Events
+from foveal.protocols.errors import APIError
+from foveal.protocols.responses.body import Reference, ResponsesBody
+from foveal.protocols.responses.store import Stored, Turn
+from foveal.protocols.served import ServedModel
+
+ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+# A chat's fields, by the names that they have here.
+FIELDS = {
+    "messages": "input",
+    "response_format": "text.format",
+    "verbosity": "text.verbosity",
+    "reasoning_effort": "reasoning.effort",
+    "max_tokens": "max_output_tokens",
+}
+
+
+class Responses(Blocks):
+    def __init__(self, served: ServedModel, asked: ResponsesBody, request_id: str | None) -> None:
+        self._served, self._asked, previous = served, asked, asked.previous_response_id
+        self._earlier: tuple[Turn, ...] = (
+            served.responses.get(previous, "previous_response_id").turns if previous else ()
+        )
+        self._input = [self._referred(i) if isinstance(i, Reference) else i for i in asked.input]
+        items = [*itertools.chain(*(turn.items for turn in self._earlier)), *self._input]
+        try:
+            super().__init__(served, asked.for_chat(items))
+        except (APIError, InputError) as error:
+            raise _renamed(error) from None
+        # Whoever knows the id can read the conversation, so no client chooses it.
+        self._key = uuid.uuid4().hex
+        self.id, self._sequence = f"resp_{self._key}", itertools.count()
+
+    def blamed(self, error: Exception) -> Exception:
+        return _renamed(super().blamed(error))
+
+    def started(self) -> Events:
+        yield self._event("created", response=self._response("in_progress"))
+        yield self._event("in_progress", response=self._response("in_progress"))
+
+    def opened(self, block: Block) -> Events:
+        item = self._item(block, "in_progress") | (
+            {} if block.kind == "call" else {self._field(block): []}
+        )
+        yield self._event("output_item.added", output_index=block.index, item=item)
+        if block.kind != "call":
+            yield self._about(block, f"{self._names(block)[0]}.added", part=self._part(block))
+
+    def grew(self, block: Block, text: str, logprobs: list[Any]) -> Events:
+        scores = {"logprobs": logprobs} if block.kind == "text" else {}
+        yield self._about(block, f"{self._names(block)[1]}.delta", delta=text, **scores)
+
+    def closed(self, block: Block) -> Events:
+        part, text = self._names(block)
+        if block.kind == "call":
+            yield self._about(block, f"{text}.done", name=block.name, arguments=block.text)
+        else:
+            scores = {"logprobs": block.logprobs} if block.kind == "text" else {}
+            yield self._about(block, f"{text}.done", text=block.text, **scores)
+            yield self._about(block, f"{part}.done", part=self._part(block))
+        yield self._event("output_item.done", output_index=block.index, item=self._item(block))
+
+    def ended(self) -> Events:
+        response = self.whole()
+        yield self._event(response["status"], response=response)
+
+    def failure(self, error: APIError) -> dict[str, Any]:
+        """OpenAI's client raises for an event with `error`, and others read the outer fields."""
+        fields: dict[str, Any] = error.body["error"] | {
+            "type": "error",
+            "code": error.body["error"]["type"],
+        }
+        return fields | error.body | {"sequence_number": next(self._sequence)}
+
+    def whole(self) -> dict[str, Any]:
+        response = self._response("incomplete" if self._is_cut else "completed")
+        response |= {"output": [*map(self._item, self.blocks)], "usage": self._counts()}
+        if self._is_cut:
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if response["store"]:
+            items = [*self._input, *ResponsesBody.of({"input": response["output"]}).input]
+            turn = Turn(items, len(to_json([items, response])))
+            response["store"] = self._served.responses.add(Stored(response, (*self._earlier, turn)))
+        return response
+
+    @property
+    def _is_cut(self) -> bool:
+        return self.end["finish_reason"] in ("length", "repetition")
+
+    def _response(self, status: str) -> dict[str, Any]:
+        echoed = (
+            *(
+                "instructions",
+                "previous_response_id",
+                "max_output_tokens",
+                "metadata",
+                "truncation",
+            ),
+            *("parallel_tool_calls", "store", "reasoning", "top_logprobs"),
+        )
+        asked, choice = self._asked, self._asked.tool_choice
+        return {
+            "id": self.id,
+            "object": "response",
+            "created_at": self.created,
+            "model": self.model,
+            "status": status,
+            "output": [],
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
+            **asked.model_dump(include=set(echoed)),
+            "tools": [tool.model_dump() for tool in asked.tools],
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else choice.model_dump(exclude_unset=True),
+            "text": {"format": asked.text.format or {"type": "text"}},
+            "temperature": self.params.temperature,
+            "top_p": self.params.top_p,
+        }
+
+    def _counts(self) -> dict[str, Any]:
+        usage = self.usage()
+        thought = "".join(block.text for block in self.blocks if block.kind == "reasoning")
+        thinking = min(len(self.tokenizer.encode(thought, False)), usage["completion_tokens"])
+        cached = usage["prompt_tokens_details"] or {"cached_tokens": 0}
+        return {
+            "input_tokens": usage["prompt_tokens"],
+            "input_tokens_details": cached | {"cache_write_tokens": 0},
+            "output_tokens": usage["completion_tokens"],
+            "output_tokens_details": {"reasoning_tokens": thinking},
+            "total_tokens": usage["total_tokens"],
+        }
+
+    def _item(self, block: Block, status: str | None = None) -> dict[str, Any]:
+        is_cut = self._is_cut and block is self.blocks[-1]
+        item = {
+            "id": self._item_id(block),
+            "status": status or ("incomplete" if is_cut else "completed"),
+        }
+        if block.kind == "call":
+            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
+            return {"type": "function_call", **item, **call}
+        kind = (
+            {"type": "message", "role": "assistant"}
+            if block.kind == "text"
+            else {"type": "reasoning", "summary": []}
+        )
+        return {**kind, **item, self._field(block): [self._part(block)]}
+
+    def _item_id(self, block: Block) -> str:
+        return f"{ITEM_PREFIXES[block.kind]}_{self._key}_{block.index}"
+
+    def _referred(self, reference: Reference) -> Any:
+        """An item's id has its response's in it."""
+        key = reference.id.partition("_")[2].partition("_")[0]
+        turn: Turn = self._served.responses.get(f"resp_{key}", "input").turns[-1]
+        if found := [item for item in turn.items if getattr(item, "id", None) == reference.id]:
+            return found[-1]
+        raise APIError(f"there is no item {reference.id[:200]!r}", "input", 404)
+
+    def _field(self, block: Block) -> str:
+        """A client that asks for a summary shows nothing else, so it gets the thought there."""
+        return (
+            "summary" if block.kind == "reasoning" and self._asked.reasoning.summary else "content"
+        )
+
+    def _names(self, block: Block) -> tuple[str, str]:
+        """The names of the events about a block's part, and about its text."""
+        if self._field(block) == "summary":
+            return "reasoning_summary_part", "reasoning_summary_text"
+        texts = {
+            "reasoning": "reasoning_text",
+            "text": "output_text",
+            "call": "function_call_arguments",
+        }
+        return "content_part", texts[block.kind]
+
+    def _part(self, block: Block) -> dict[str, Any]:
+        kind = "summary_text" if self._field(block) == "summary" else self._names(block)[1]
+        more = {"annotations": [], "logprobs": [*block.logprobs]} if block.kind == "text" else {}
+        return {"type": kind, "text": block.text, **more}
+
+    def _about(self, block: Block, name: str, /, **fields: Any) -> dict[str, Any]:
+        place = {} if block.kind == "call" else {f"{self._field(block)}_index": 0}
+        return self._event(
+            name, item_id=self._item_id(block), output_index=block.index, **place, **fields
+        )
+
+    def _event(self, name: str, /, **fields: Any) -> dict[str, Any]:
+        return {"type": f"response.{name}", "sequence_number": next(self._sequence), **fields}
+
+
+def _renamed(error: Exception) -> Exception:
+    if not (isinstance(error, APIError | InputError) and error.param in FIELDS):
+        return error
+    name, message = FIELDS[error.param], str(error)
+    is_leading = message.startswith(error.param)
+    return APIError(name + message.removeprefix(error.param) if is_leading else message, name)

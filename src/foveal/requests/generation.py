@@ -1,0 +1,163 @@
+"""A request for text: makes its choices' draws, and gathers their tokens."""
+
+import time
+
+from foveal.lora.request import LoRARequest
+from foveal.outputs import FinishReason, Logprob, Logprobs, RequestOutput
+from foveal.prompts.processor import Prompt
+from foveal.requests.choice import Choice
+from foveal.requests.proposer import NgramProposer
+from foveal.requests.request import Arrival, Request
+from foveal.requests.rules import Rules
+from foveal.requests.sampler import Sampler
+from foveal.sampling_params import RequestOutputKind, SamplingParams
+from foveal.scheduler.sequence import Sequence
+from foveal.weights.adapter import Adapter
+from foveal.worker.chunk import Chunk, ChunkResult, TokenScore
+
+
+class GenerationRequest(Request):
+    def __init__(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        rules: Rules,
+        arrival: Arrival,
+        lora: LoRARequest | None = None,
+        adapter: Adapter | None = None,
+    ) -> None:
+        super().__init__(request_id, prompt, arrival, params.n, lora, adapter)
+        self._params = params
+        self._tokenizer = rules.tokenizer
+        self._changed: dict[int, Choice] = {}
+        self._prompt_logprobs: list[Logprobs | None] | None = None
+        self._prompt_reported = False
+
+        length = len(prompt.token_ids)
+        eos_ids = frozenset[int]() if params.ignore_eos else rules.eos_ids
+        stop_ids = eos_ids.union(params.stop_token_ids or ())
+        self._sampler = Sampler(
+            params,
+            arrival.seed,
+            prompt.token_ids,
+            stop_ids,
+            rules.bad_word_ids(params),
+            rules.thinking_budget(params, prompt),
+        )
+        max_tokens = min(params.max_tokens or rules.max_length, rules.max_length - length)
+        start = rules.matcher(params, prompt)
+        self._choices: dict[Sequence, Choice] = {}
+        for i, sequence in enumerate(self.sequences):
+            matcher = start.copy() if start else None
+            proposer = NgramProposer(rules.speculation) if rules.speculation else None
+            self._choices[sequence] = Choice(
+                i, sequence, params, rules.tokenizer, eos_ids, max_tokens, matcher, proposer
+            )
+        if params.prompt_logprobs is not None:
+            # The cache holds no logits, so the first choice computes the whole prompt.
+            self._prompt_logprobs = [None]
+            self.sequences[0].reads_cache = False
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether somebody has had a token, and is waiting for the next."""
+        streams = self._params.output_kind is not RequestOutputKind.FINAL_ONLY
+        return streams and self._metrics.num_generation_tokens > 0
+
+    def has_ended(self, sequence: Sequence) -> bool:
+        return self._choices[sequence].finish_reason is not None
+
+    def drafts(self, sequence: Sequence, most: int) -> list[int]:
+        return self._choices[sequence].drafts(most)
+
+    def chunk(self, sequence: Sequence, count: int, drafts: list[int]) -> Chunk:
+        chunk, choice = super().chunk(sequence, count, drafts), self._choices[sequence]
+        start, end = chunk.start, chunk.start + count
+        if end == len(sequence.token_ids):
+            chunk.draws = self._sampler.draws(choice.index, sequence.token_ids, drafts)
+            chunk.scored_ids = self._params.logprob_token_ids or []
+            chunk.top_logprobs = 0 if chunk.scored_ids else self._params.logprobs
+            chunk.allowed = choice.matcher.allowed() if choice.matcher else None
+        if not sequence.reads_cache:
+            chunk.following_ids = self.prompt.token_ids[start + 1 : end + 1]
+            chunk.top_prompt_logprobs = self._params.prompt_logprobs or 0
+        return chunk
+
+    def accept(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> int:
+        """Takes tokens up to the first that differs from its draft."""
+        if result.prompt_scores and self._prompt_logprobs:
+            # After a preemption, this writes the same values over those that were there.
+            self._prompt_logprobs[chunk.start + 1 :] = map(self._logprobs, result.prompt_scores)
+        if not result.tokens:
+            return 0
+        choice, sequence.reads_cache = self._choices[sequence], True
+        if choice.index == 0 and not choice.num_tokens:
+            self._num_cached_tokens = sequence.num_cached
+        self._changed[choice.index] = choice
+        drafts = chunk.token_ids[len(chunk.token_ids) - len(chunk.draws) + 1 :]
+        for accepted, token in enumerate(result.tokens):
+            if token < 0:
+                choice.finish("error")
+            else:
+                score = result.scores.get(accepted)
+                choice.append(token, self._logprobs(score) if score else None)
+                self._count_token(choice)
+            if choice.finish_reason or drafts[accepted : accepted + 1] != [token]:
+                break
+        if drafts:
+            self.observer.draft(len(drafts), accepted)
+        self._count_end(choice)
+        return accepted
+
+    def abort(self, sequence: Sequence, reason: FinishReason) -> None:
+        choice = self._choices[sequence]
+        choice.finish(reason)
+        self._changed[choice.index] = choice
+        self._count_end(choice)
+
+    def take_output(self) -> RequestOutput | None:
+        """It is in the form that `output_kind` asks."""
+        kind, finished = self._params.output_kind, self.finished
+        if not self._changed or (kind is RequestOutputKind.FINAL_ONLY and not finished):
+            return None
+        delta = kind is RequestOutputKind.DELTA
+        choices = (
+            [self._changed[i] for i in sorted(self._changed)] if delta else self._choices.values()
+        )
+        self._changed.clear()
+        prompt_logprobs = None
+        if self.sequences[0].reads_cache and not (delta and self._prompt_reported):
+            prompt_logprobs, self._prompt_reported = self._prompt_logprobs, True
+        outputs = [choice.output(delta) for choice in choices]
+        return RequestOutput(prompt_logprobs=prompt_logprobs, outputs=outputs, **self._report())
+
+    def _count_token(self, choice: Choice) -> None:
+        metrics, now = self._metrics, time.monotonic()
+        metrics.last_token_ts = now
+        metrics.num_generation_tokens += 1
+        if metrics.num_generation_tokens == 1:
+            self._count_prompt(choice.sequence)
+        self.observer.token(choice.last_token_ts and now - choice.last_token_ts)
+        choice.last_token_ts = now
+
+    def _count_end(self, choice: Choice) -> None:
+        if reason := choice.finish_reason:
+            length = len(self.prompt.token_ids)
+            self.observer.finish(reason, self._metrics, length, choice.num_tokens)
+            if self.finished and reason != "abort":
+                longest = max(each.num_tokens for each in self._choices.values())
+                self.observer.request(self._params.n, self._params.max_tokens, longest)
+
+    def _logprobs(self, score: TokenScore) -> Logprobs:
+        def entry(token: int, logprob: float, rank: int) -> Logprob:
+            text = self._tokenizer.decode(token) if self._params.detokenize else None
+            return Logprob(logprob, rank, text)
+
+        logprobs = {score.token: entry(score.token, score.logprob, score.rank)}
+        for rank, (token, logprob) in enumerate(score.top, start=1):
+            if token != score.token:
+                logprobs[token] = entry(token, logprob, rank)
+        for other in score.others:
+            logprobs[other.token] = entry(other.token, other.logprob, other.rank)
+        return logprobs

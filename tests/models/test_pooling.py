@@ -1,0 +1,250 @@
+"""Embeddings and scores, against sentence-transformers."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+from foveal import LLM, InputError, ModelError, PoolingParams
+from support import checkpoints, encoders
+from support.helpers import picture
+from support.random_checkpoint import write_json
+
+TEXTS = ["the cat", "", "a dog barks at the cat, twice.", "why?", "the cat " * 40, "  the\ncat é "]
+LONG = "the cat sat on a mat. " * 30
+FLOAT32 = {"device": "cpu", "model_kwargs": {"dtype": torch.float32}}
+
+
+def embed(llm, prompts, **keywords):
+    return np.array(
+        [out.outputs.embedding for out in llm.embed(prompts, use_tqdm=False, **keywords)]
+    )
+
+
+def score(llm, *texts, **keywords):
+    return np.array([out.outputs.score for out in llm.score(*texts, use_tqdm=False, **keywords)])
+
+
+def close(ours, theirs):
+    np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def bert(embedder_folder):
+    return embedder_folder
+
+
+@pytest.fixture
+def cross_encoder(reranker_folder):
+    return reranker_folder
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize(
+    ("architecture", "method", "normalizes"),
+    [
+        ("BertModel", "mean", True),
+        ("BertForMaskedLM", "max", False),
+        ("XLMRobertaModel", "cls", True),
+        ("XLMRobertaModel", "mean", False),
+    ],
+)
+def test_an_encoder_embeds(tmp_path, architecture, method, normalizes, backend):
+    folder = encoders.add_modules(encoders.save_encoder(tmp_path, architecture), method, normalizes)
+    llm, texts = LLM(folder, dtype="float32", backend=backend), [*TEXTS, "a <pad> [PAD] b", LONG]
+    theirs = SentenceTransformer(str(folder), **FLOAT32).encode(texts)
+    close(embed(llm, texts, truncate_prompt_tokens=-1), theirs)
+
+
+def test_the_files_of_today_s_version_are_read(bert, tmp_path):
+    model = SentenceTransformer(
+        str(bert), prompts={"q": "ask. "}, default_prompt_name="q", **FLOAT32
+    )
+    model.max_seq_length = 20
+    model.save(str(tmp_path))
+    ours = embed(LLM(tmp_path, dtype="float32"), TEXTS, truncate_prompt_tokens=-1)
+    close(ours, SentenceTransformer(str(tmp_path), **FLOAT32).encode(TEXTS))
+
+
+@pytest.mark.parametrize("name", ["Bert", "XLMRoberta"])
+def test_a_cross_encoder_scores(tmp_path, name):
+    folder = encoders.save_encoder(tmp_path, f"{name}ForSequenceClassification")
+    llm, model = LLM(folder, dtype="float32"), CrossEncoder(str(folder), **FLOAT32)
+    documents = [text for text in [*TEXTS, LONG] if text]
+    for query in ("the cat?", LONG, LONG + "why not?"):
+        pairs = [(query, document) for document in documents]
+        close(score(llm, query, documents, truncate_prompt_tokens=-1), model.predict(pairs))
+    pairs = [("why?", "the cat"), ("the cat", "a dog")]
+    raw = score(llm, *zip(*pairs, strict=True), pooling_params=PoolingParams(use_activation=False))
+    close(raw, model.predict(pairs, activation_fn=torch.nn.Identity()))
+
+
+def test_a_special_token_in_a_pair_stays_text(cross_encoder):
+    [output] = LLM(cross_encoder).score("the [SEP]", "[CLS] cat [SEP]", use_tqdm=False)
+    assert [id_ for id_ in output.prompt_token_ids if id_ in (2, 3)] == [2, 3, 3]
+
+
+def test_an_embedding_model_scores_by_cosine(bert):
+    llm = LLM(bert)
+    vectors = embed(llm, TEXTS)
+    close(score(llm, TEXTS[0], TEXTS), vectors @ vectors[0])
+    close(score(llm, TEXTS[:2], TEXTS[2:4]), (vectors[:2] * vectors[2:4]).sum(1))
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_a_decoder_embeds_its_last_token(family, tmp_path, is_tied):
+    folder = checkpoints.copy_with(
+        family("qwen3").folder, tmp_path, config={"tie_word_embeddings": is_tied}
+    )
+    texts = [*TEXTS, "the cat " * 41]
+    theirs = SentenceTransformer(str(encoders.as_embedder(folder)), **FLOAT32).encode(
+        texts, batch_size=1
+    )
+    llm = LLM(folder, dtype="float32", max_num_batched_tokens=50)
+    close(ours := embed(llm, texts), theirs)
+    assert llm.embed(texts[4], use_tqdm=False)[0].num_cached_tokens > 0
+    assert np.array_equal(embed(llm, texts), ours)
+
+
+def test_a_vision_model_embeds_images_and_texts_through_its_template(family, tmp_path):
+    """sentence-transformers would need torchvision, so transformers is the reference here."""
+    source, reference = family("qwen3-vl")
+    template = {
+        "modality_config": {"message": {}},
+        "processing_kwargs": {"chat_template": {"add_generation_prompt": True}},
+    }
+    prompts = {"prompts": {"default": "Represent it."}, "default_prompt_name": "default"}
+    checkpoints.copy_with(
+        source, tmp_path, sentence_bert_config=template, config_sentence_transformers=prompts
+    )
+    llm = LLM(encoders.as_embedder(tmp_path, is_bare=False), dtype="float32")
+    end = llm.get_tokenizer().convert_tokens_to_ids("<|endoftext|>")
+
+    def theirs(part):
+        system = {"role": "system", "content": [{"type": "text", "text": "Represent it."}]}
+        ids, _, tensors = reference.prepare([system, {"role": "user", "content": [part]}])
+        tensors["mm_token_type_ids"] = torch.nn.functional.pad(tensors["mm_token_type_ids"], (0, 1))
+        last = (
+            reference.model().model(torch.tensor([[*ids, end]]), **tensors).last_hidden_state[0, -1]
+        )
+        return (last / last.norm()).detach().numpy()
+
+    text, image = theirs({"type": "text", "text": "the cat"}), {"type": "image", "image": picture()}
+    close(embed(llm, "the cat"), [text])
+    close(score(llm, "the cat", {"content": [image]}), [text @ theirs(image)])
+    templated = llm.get_tokenizer().decode(
+        llm.embed("the cat", use_tqdm=False)[0].prompt_token_ids[:-1]
+    )
+    close(embed(llm, templated), [text])
+
+
+def test_any_decoder_embeds_if_it_is_asked_to(text_folder):
+    with pytest.raises(InputError, match="runner='pooling'"):
+        LLM(text_folder).embed("a")
+    theirs = SentenceTransformer(str(text_folder), **FLOAT32)[0].auto_model
+    for options in ({"runner": "pooling"}, {"task": "embed"}, {"convert": "embed"}):
+        llm = LLM(text_folder, dtype="float32", **options)
+        [output] = llm.embed("the cat", use_tqdm=False)
+        last = theirs(torch.tensor([output.prompt_token_ids])).last_hidden_state[0, -1].detach()
+        close(output.outputs.embedding, last / last.norm())
+    with pytest.raises(InputError, match="embeds, and generates no text"):
+        llm.generate("a")
+
+
+def test_the_bits_do_not_depend_on_the_batch(bert, cross_encoder, isa):
+    texts = [LONG[:length] for length in np.random.default_rng(0).integers(0, 150, 40)]
+    for folder, run in ((bert, embed), (cross_encoder, lambda llm, t: score(llm, "the cat", t))):
+        alone = np.concatenate([run(llm, [text]) for llm in [LLM(folder)] for text in texts])
+        for options in ({}, {"max_num_batched_tokens": 7}, {"kv_cache_memory_bytes": 100_000}):
+            assert np.array_equal(run(LLM(folder, **options), texts), alone)
+
+
+@pytest.mark.parametrize("options", [{"tensor_parallel_size": 2}, {"data_parallel_size": 2}])
+def test_ranks_give_the_same_scores(cross_encoder, options):
+    alone = score(LLM(cross_encoder, dtype="float32"), "the cat", TEXTS)
+    close(score(LLM(cross_encoder, dtype="float32", **options), "the cat", TEXTS), alone)
+
+
+def test_dimensions_and_the_pooler_s_config_are_honoured(bert):
+    raw = embed(LLM(bert, override_pooler_config={"normalize": False}), TEXTS)[:, :8]
+    expected = raw / np.linalg.norm(raw, axis=1, keepdims=True)
+    close(embed(LLM(bert), TEXTS, pooling_params=PoolingParams(dimensions=8)), expected)
+    close(embed(LLM(bert, pooler_config={"dimensions": 8}), TEXTS), expected)
+    assert not np.allclose(np.linalg.norm(raw, axis=1), 1)
+
+
+def test_an_encoder_with_no_modules_pools_as_vllm_does(bert, tmp_path):
+    bare = embed(LLM(encoders.save_encoder(tmp_path)), TEXTS)
+    assert np.array_equal(bare, embed(LLM(bert, pooler_config={"pooling_type": "CLS"}), TEXTS))
+
+
+def test_bad_input_names_its_cause(bert, cross_encoder):
+    llm, scorer = LLM(bert), LLM(cross_encoder)
+    assert len(llm.embed("a " * 126, use_tqdm=False)[0].prompt_token_ids) == 128
+    for call, words in (
+        (lambda: llm.embed(["a", "a " * 127]), "prompt 1: .* 129 tokens.*truncate_prompt_tokens"),
+        (lambda: llm.embed("a b", truncate_prompt_tokens=2), "at least 3"),
+        (lambda: llm.embed("a", pooling_params=PoolingParams(dimensions=61)), "at most 60"),
+        (lambda: llm.score(["a", "b"], ["a", "b", "c"]), "2 queries for 3 documents"),
+        (lambda: llm.chat([{"role": "user", "content": "a"}]), "generates no text"),
+        (lambda: scorer.embed("a"), "cross-encoder"),
+        (lambda: scorer.score("a", LONG), "maximum context length is 128"),
+        (lambda: scorer.score("a", [{"content": []}]), "must be a string"),
+    ):
+        with pytest.raises(InputError, match=words):
+            call()
+
+
+def test_what_would_change_the_vectors_is_refused(bert, text_folder, tmp_path):
+    def refused(words, folder=tmp_path, **options):
+        with pytest.raises((ModelError, InputError), match=words):
+            LLM(folder, **options)
+
+    refused("is an encoder", bert, runner="generate")
+    refused("needs a model that embeds", text_folder, pooler_config={"dimensions": 4})
+    refused("last token", text_folder, runner="pooling", pooler_config={"pooling_type": "MEAN"})
+    refused("is_causal", text_folder, runner="pooling", hf_overrides={"is_causal": False})
+    refused("relative_key", bert, hf_overrides={"position_embedding_type": "relative_key"})
+    shutil.copytree(bert, tmp_path, dirs_exist_ok=True)
+    write_json(tmp_path / "1_Pooling" / "config.json", {"pooling_mode": ["cls", "mean"]})
+    refused("cls and mean")
+    (tmp_path / "modules.json").write_text(
+        json.dumps([{"path": "2_Dense", "type": "models.Dense"}])
+    )
+    refused("Dense")
+    (tmp_path / "modules.json").write_text("[1]")
+    refused("modules.json cannot be read")
+    folder = encoders.save_encoder(
+        tmp_path / "labels", "BertForSequenceClassification", num_labels=3
+    )
+    refused("one label, not 3", folder)
+
+
+REAL_TEXTS = [
+    "A cat sleeps on the windowsill.",
+    "",
+    "Der Käse kostet 3,50 € im Café. 東京は日本の首都です。 🙂",
+    "  Tabs\tand\nnew lines, ＦＵＬＬ width, and a [SEP] or a </s>.  ",
+    "The committee met to discuss the budget, and postponed the vote. " * 60,
+]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
+def test_real_embeddings(name):
+    theirs = SentenceTransformer(name, **FLOAT32).encode(REAL_TEXTS)
+    close(embed(LLM(name, dtype="float32"), REAL_TEXTS, truncate_prompt_tokens=-1), theirs)
+    usual = embed(LLM(name), REAL_TEXTS, truncate_prompt_tokens=-1)
+    assert (usual * theirs).sum(1).min() >= 0.9995
+
+
+@pytest.mark.real
+def test_real_scores():
+    name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "Where does the cat sleep?"
+    documents = [text.replace("[SEP]", "") for text in REAL_TEXTS if text]
+    theirs = CrossEncoder(name, **FLOAT32).predict([(query, text) for text in documents])
+    close(score(LLM(name, dtype="float32"), query, documents, truncate_prompt_tokens=-1), theirs)
+    assert score(LLM(name), query, documents, truncate_prompt_tokens=-1).argmax() == 0

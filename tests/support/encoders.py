@@ -1,0 +1,79 @@
+"""Small seeded models that embed or score, as sentence-transformers saves them."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, processors
+
+from support.random_checkpoint import write_json
+
+LETTERS = "abcdefghijklmnopqrstuvwxyz.,?"
+SIZES = {
+    "hidden_size": 60,
+    "intermediate_size": 107,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 3,
+    "max_position_embeddings": 130,
+    "initializer_range": 0.15,
+}
+POOLING_SWITCHES = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens"}
+
+
+def save_encoder(folder, architecture="BertModel", **changes):
+    if architecture.startswith("Bert"):
+        pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", *LETTERS]
+        pieces += [f"##{letter}" for letter in LETTERS]
+        tokenizer = transformers.BertTokenizer({piece: i for i, piece in enumerate(pieces)})
+    else:
+        pieces = ["<s>", "<pad>", "</s>", "<unk>", "▁", "▁the", "▁cat", *LETTERS, "<mask>"]
+        tokenizer = transformers.XLMRobertaTokenizer([(piece, -1.0) for piece in pieces])
+        changes = {"type_vocab_size": 1} | changes
+    kind = getattr(transformers, architecture)
+    torch.manual_seed(0)
+    model = kind(kind.config_class(vocab_size=len(pieces), **{"num_labels": 1} | SIZES | changes))
+    for values in model.parameters():  # Biases start as zeros, and norms as ones.
+        values.data += 0.1 * torch.randn_like(values) * (values.ndim == 1)
+    model.save_pretrained(folder)
+    tokenizer.model_max_length = 128
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def add_modules(folder, method, normalizes=True, **transformer):
+    """Writes the files that most published models have, which are those of version 2."""
+    names = ["Transformer", "Pooling", *["Normalize"] * normalizes]
+    modules = [
+        {
+            "idx": i,
+            "name": str(i),
+            "path": f"{i}_{name}" * bool(i),
+            "type": f"sentence_transformers.models.{name}",
+        }
+        for i, name in enumerate(names)
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    switches = {f"pooling_mode_{name}": False for name in POOLING_SWITCHES.values()}
+    switches[f"pooling_mode_{POOLING_SWITCHES.get(method, method)}"] = True
+    write_json(folder / "1_Pooling" / "config.json", {"word_embedding_dimension": 60, **switches})
+    if transformer:
+        write_json(folder / "sentence_bert_config.json", transformer)
+    return folder
+
+
+def as_embedder(folder, is_bare=True):
+    """Turns a Qwen into Qwen3-Embedding: no head, a closing token, and last-token pooling."""
+    tensors = load_file(folder / "model.safetensors")
+    kept = {
+        k.removeprefix("model." * is_bare): v.clone()
+        for k, v in tensors.items()
+        if "lm_head" not in k
+    }
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+    tokenizer, end = Tokenizer.from_file(str(folder / "tokenizer.json")), "<|endoftext|>"
+    ids = [(end, tokenizer.token_to_id(end))]
+    tokenizer.post_processor = processors.TemplateProcessing(f"$A {end}", f"$A $B {end}", ids)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return add_modules(folder, "lasttoken")
