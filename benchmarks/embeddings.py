@@ -170,9 +170,8 @@ def main() -> None:
     for name in names:
         rates = flags.texts / np.array(seconds[name])
         cosine = (vectors[name].astype(float) * vectors[names[0]]).sum(1).min()
-        print(
-            f"| {name} | {np.median(rates):.0f} ({min(rates):.0f} to {max(rates):.0f}) | {cosine:.5f} |"
-        )
+        spread = f"{min(rates):.0f} to {max(rates):.0f}"
+        print(f"| {name} | {np.median(rates):.0f} ({spread}) | {cosine:.5f} |")
     return None
 
 

@@ -6,6 +6,7 @@
 #include <span>
 #include <variant>
 
+#include "formats/int16_matrix.h"
 #include "formats/matrix.h"
 #include "formats/packed_bf16_matrix.h"
 #include "formats/quantized_matrix.h"
@@ -272,6 +273,14 @@ struct Score {
   Rows<float> top_logprobs;
 };
 
+using Int16Linear = void (*)(ThreadPool&, const Linear&, const Int16Matrix&, Range rows);
+
+// A target with VNNI has these of its own, and shares the other kernels.
+struct IntegerKernels {
+  QuantizedProduct integer_product;
+  Int16Linear int16_linear;
+};
+
 struct Kernels {
   void (*linear)(ThreadPool&, const Linear&, const Matrix&, Range rows);
   void (*quantized_linear)(ThreadPool&, const Linear&, const QuantizedMatrix&, Range rows);
@@ -282,6 +291,8 @@ struct Kernels {
   void (*pack_bf16)(ThreadPool&, const Matrix&,
                     PackedBf16Matrix&);  // May be null, as then is the next.
   void (*packed_bf16_linear)(ThreadPool&, const Linear&, const PackedBf16Matrix&, Range rows);
+  void (*round_to_int16)(ThreadPool&, const Int16Matrix&);  // May be null, as then is the next.
+  Int16Linear int16_linear;
   void (*make_screen)(ThreadPool&, const Matrix&, const Screen&);
   // The outputs that cannot be their row's largest may get an upper bound in place of their value.
   void (*screened_linear)(ThreadPool&, const Linear&, const Matrix&, const Screen&, Range rows);

@@ -57,6 +57,11 @@ constexpr Index panel_index(Index k, Index output) {
   return (k - k % step) * kPanel + output * step + k % step;
 }
 
+// The size that cuts a depth into the fewest nearly equal blocks of at most `most` steps.
+constexpr Index even_block(Index depth, Index most) {
+  return round_up(ceil_div(depth, ceil_div(depth, most)), kPanel);
+}
+
 // Part `index` of `range` cut into `parts` nearly equal parts, at multiples of `unit`.
 inline Range share(Range range, Index index, Index parts, Index unit) {
   const Index units = ceil_div(range.size(), unit);

@@ -9,17 +9,16 @@ import shlex
 import shutil
 import subprocess
 import sys
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import foveal
-from foveal import cli
+from foveal import cli, vllm_flags
 from foveal.cli import commands as commands_menu
 from foveal.cli.flags import engine_options
-from foveal.options import FIXED, NO_EFFECT, SYNONYMS, EngineOptions
+from foveal.options import EngineOptions
 from foveal.protocols.dialects import REFUSED
 from support import checkpoints
 from support.helpers import EXAMPLES, picture
@@ -78,7 +77,7 @@ COMMANDS = {
 
 
 @pytest.fixture(scope="module")
-def files(tmp_path_factory, text_folder, vision_folder):
+def files(tmp_path_factory, text_folder, vision_folder, embedder_folder, reranker_folder):
     """What the examples read. A folder under a hub model's name takes that model's place."""
     folder = tmp_path_factory.mktemp("reader")
     longer = {"text_config": checkpoints.TEXT_CONFIG | {"max_position_embeddings": 2048}}
@@ -91,6 +90,8 @@ def files(tmp_path_factory, text_folder, vision_folder):
         (folder / name).parent.mkdir(exist_ok=True)
         if "AWQ" in name:  # Any quantized model will do.
             assert cli.main(["quantize", str(text_folder), str(folder / name)]) == 0
+        elif "MiniLM" in name:
+            (folder / name).symlink_to(reranker_folder if "cross" in name else embedder_folder)
         else:
             (folder / name).symlink_to(text_folder if re.search("LM2|gemma", name) else vision)
     shutil.copytree(EXAMPLES, folder / "examples")
@@ -134,7 +135,7 @@ def test_python_examples_run(page, reader, request):
 
 
 def check_engine_keywords(code):
-    known = {option.name for option in fields(EngineOptions)}.union(NO_EFFECT, FIXED, SYNONYMS)
+    known = set(EngineOptions.keywords())
     for node in ast.walk(ast.parse(code)):
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("LLM"):
             assert {keyword.arg for keyword in node.keywords} <= known
@@ -247,5 +248,23 @@ def defines(path, name):
 
 
 def test_every_option_and_field_that_differs_from_vllm_s_is_listed():
-    names = [*NO_EFFECT, *FIXED, *SYNONYMS, *REFUSED]
-    assert [name for name in names if f"`{name}`" not in PAGES["docs/from-vllm.md"]] == []
+    assert [name for name in REFUSED if f"`{name}`" not in PAGES["docs/from-vllm.md"]] == []
+
+
+def test_the_page_of_vllm_s_flags_has_each_in_its_class_and_with_its_reason():
+    _, honoured, *tables = PAGES["docs/vllm-flags.md"].split("\n## ")
+    assert set(re.findall(r"`--([\w-]+)`", honoured)) == set(
+        vllm_flags.HONOURED.replace("_", "-").split()
+    )
+    for text, flags in zip(
+        tables, (vllm_flags.ACCEPTED_FLAGS, vllm_flags.REFUSED_FLAGS), strict=True
+    ):
+        rows = re.findall(r"^\| (.*) \| (`--.*) \|$", text.replace("\\", ""), re.M)
+        found = {
+            name: reason.lower().replace("`", "")
+            for reason, cell in rows
+            for name in re.findall(r"`--([\w-]+)", cell)
+        }
+        assert found == {
+            name.replace("_", "-"): each.reason.lower() for name, each in flags.items()
+        }

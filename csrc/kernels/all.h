@@ -3,6 +3,7 @@
 
 #include "kernels/attention.h"
 #include "kernels/experts.h"
+#include "kernels/int16_linear.h"
 #include "kernels/integer_linear.h"
 #include "kernels/limits.h"
 #include "kernels/linear.h"
@@ -22,6 +23,8 @@ constexpr Kernels kKernels = {
     .decode_row = decode_row,
     .pack_bf16 = pack_bf16,
     .packed_bf16_linear = packed_bf16_linear,
+    .round_to_int16 = round_to_int16,
+    .int16_linear = int16_linear,
     .make_screen = make_screen,
     .screened_linear = screened_linear,
     .experts = experts,

@@ -72,7 +72,7 @@ template <class W, class Source>
 void multiply_panels(const Linear& op, const Source& w, const Task& task) {
   const auto [rows, panels, sums, scratch] = task;
   const bool is_few = rows.size() <= kFewRows;
-  const Index block = round_up(ceil_div(w.depth, ceil_div(w.depth, w.most_steps)), kPanel);
+  const Index block = even_block(w.depth, w.most_steps);
   // Panels as shallow as an adapter's lie so close that several are still one stream.
   const Tiling tiling(rows.size(), kTileRows,
                       w.depth <= 64 ? kMaxTilePanels : widest_strip(rows.size()));
@@ -95,15 +95,25 @@ void multiply_panels(const Linear& op, const Source& w, const Task& task) {
         steps{k, std::min(k + block, w.depth)};
     Operand<W>* a = inputs + (is_few ? k / block * block_inputs : 0);
     for (Index r = 0; first == panels.begin && r < rows.size(); ++r) {
-      copy_operands(op.x[rows.begin + r] + k, steps.size(), a + r * kOperandStride);
+      const float* x = op.x[rows.begin + r] + k;
+      if constexpr (kIsInt16<W>) {
+        w.round_inputs(x, steps.size(), r, k / block, a + r * kOperandStride);
+      } else {
+        copy_operands(x, steps.size(), a + r * kOperandStride);
+      }
     }
     const Index padded = round_up(steps.size(), kDepthStep<W>);
     const bool fetches = tiling.count > 1 && turn + 1 < blocks * strips;
     Panels<W> strip{w.strip(own, steps), offsets, own.size(), padded, padded};
     strip.prefetches = prefetches;
-    multiply_strip<W>(a, tiling, strip, 0,
-                      {sums.data + (first - panels.begin) * kPanel, sums.stride}, k > 0,
-                      fetches ? w.next(next_first, next_k) : NextStrip<W>{});
+    const Rows<float> own_sums{sums.data + (first - panels.begin) * kPanel, sums.stride};
+    const NextStrip<W> next = fetches ? w.next(next_first, next_k) : NextStrip<W>{};
+    if constexpr (kIsInt16<W>) {
+      multiply_strip<W>(a, tiling, strip, 0, w.integers(), false, next);
+      w.add_scaled(own, k / block, rows.size(), own_sums);
+    } else {
+      multiply_strip<W>(a, tiling, strip, 0, own_sums, k > 0, next);
+    }
   }
 }
 

@@ -70,11 +70,16 @@ FOVEAL_INLINE void prefetch_near([[maybe_unused]] const void* line) {
 #endif
 }
 
-// sum + a * b, where a lane holds one float or a pair of bf16.
+template <class W>
+constexpr bool kIsInt16 = std::is_same_v<W, std::int16_t>;
+
+// sum + a * b, where a lane holds one float, or a pair of bf16 or of integers.
 template <class A>
 FOVEAL_INLINE F32 accumulate_operands(F32 sum, F32 a, F32 b) {
 #if defined(FOVEAL_BF16_DOT)
   if constexpr (std::is_same_v<A, bf16>) return accumulate_pairs(sum, a, b);
+#elif defined(FOVEAL_INT16_DOT)
+  if constexpr (kIsInt16<A>) return accumulate_shorts(sum, a, b);
 #endif
   return accumulate(sum, a, b);
 }
@@ -111,11 +116,13 @@ FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, In
     FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
 #if defined(FOVEAL_BROADCAST_FMA)
       // Broadcasting from memory saves instructions but adds loads. One row in three is best.
-      if (R > 4 && r % 3 == 0) {
-        FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
-          sums[r][v] = accumulate_from(sums[r][v], a[r * kOperandStride + part], b[v]);
+      if constexpr (!kIsInt16<W>) {
+        if (R > 4 && r % 3 == 0) {
+          FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
+            sums[r][v] = accumulate_from(sums[r][v], a[r * kOperandStride + part], b[v]);
+          }
+          continue;
         }
-        continue;
       }
 #endif
       const F32 x = splat_word(a + r * kOperandStride + part * kDepthStep<Operand<W>>);

@@ -74,6 +74,20 @@ std::tuple<PackedBf16, Index> pack_bf16(const Device& device, Packed panels, Ind
   return {packed, patches};
 }
 
+// Overwrites the panels.
+Int16 round_to_int16(const Device& device, Packed panels, Index depth, Array1<float> scales) {
+  const Matrix plain = matrix_of(panels, depth);
+  const Int16Matrix matrix{static_cast<std::int16_t*>(plain.data), scales.data(), plain.panels,
+                           depth};
+  require(device.kernels().round_to_int16 && plain.is_bf16 && depth > 0 &&
+              extent(scales) == plain.panels * matrix.blocks() * kPanel,
+          "these weights cannot be held in int16 with those scales");
+  const Int16 rounded{matrix, {panels, scales}};
+  const nb::gil_scoped_release unlocked;
+  device.kernels().round_to_int16(device.pool(), matrix);
+  return rounded;
+}
+
 LogitEdits edits_of(const EditArguments& arguments, Index vocabulary) {
   const auto& [allowed, biased, bias, repeated, repetition_penalty, penalized, penalty] = arguments;
   require(bias.size() == biased.size() && penalty.size() == penalized.size(),
@@ -161,6 +175,11 @@ NB_MODULE(_kernels, module) {
 
   nb::class_<PackedBf16>(module, "PackedBf16");
 
+  nb::class_<Int16>(module, "Int16").def_static("blocks", [](Index depth) {
+    require(depth > 0, "a matrix needs inputs");
+    return Int16Matrix{.depth = depth}.blocks();
+  });
+
   nb::class_<Screened>(module, "Screened")
       .def(nb::init<Packed, Index, Array1<std::uint8_t>, Array1<float>, Array1<float>>(),
            exact("panels"), "depth"_a, exact("codes"), exact("scales"), exact("bounds"))
@@ -194,6 +213,8 @@ NB_MODULE(_kernels, module) {
       .def("pack_bf16", pack_bf16, exact("panels"), "depth"_a, exact("units"))
       .def_prop_ro("has_packed_bf16",
                    [](const Device& d) { return d.kernels().pack_bf16 != nullptr; })
+      .def("round_to_int16", round_to_int16, exact("panels"), "depth"_a, exact("scales"))
+      .def_prop_ro("has_int16", [](const Device& d) { return d.kernels().int16_linear != nullptr; })
       .def("quantize", quantize, exact("values"), "block"_a, exact("table"), exact("codes"),
            exact("scales"))
       .def("quantize_groups", quantize_groups, exact("values"), exact("codes"), exact("scales"),

@@ -29,7 +29,7 @@ Device::Device(const std::string& isa, int threads) {
   pool_ = std::make_shared<ThreadPool>(threads);
 }
 
-Op Device::embed(std::variant<Quantized, Packed> table, Index first, Index last, Index all,
+Op Device::embed(std::variant<Quantized, Int16, Packed> table, Index first, Index last, Index all,
                  Indices ids, float scale, Out out) const {
   require(extent(ids) == extent(out), "one row per id is needed");
   std::function<void(Index, float*, Scratch&)> read;
@@ -39,6 +39,10 @@ Op Device::embed(std::variant<Quantized, Packed> table, Index first, Index last,
     require(w.depth == extent(out, 1) && !w.order, "the table does not match the output");
     read = std::bind_front(kernels().decode_row, w);
     panels = w.panels;
+  } else if (const Int16* rounded = std::get_if<Int16>(&table)) {
+    require(rounded->matrix.depth == extent(out, 1), "the table does not match the output");
+    read = [w = rounded->matrix](Index output, float* row, Scratch&) { w.decode(output, row); };
+    panels = rounded->matrix.panels;
   } else {
     const Matrix w = matrix_of(std::get<Packed>(table), extent(out, 1));
     read = [w](Index output, float* row, Scratch&) { unpack_row(w, output, row); };
@@ -63,7 +67,7 @@ Op Device::embed(std::variant<Quantized, Packed> table, Index first, Index last,
           extent(out)};
 }
 
-Op Device::linear(In x, std::variant<Quantized, PackedBf16, Packed> weight,
+Op Device::linear(In x, std::variant<Quantized, PackedBf16, Int16, Packed> weight,
                   std::optional<Vector> bias, Activation activation, bool gated,
                   std::optional<In> addend, std::optional<In> factor, std::optional<In> residual,
                   Out out) const {
@@ -97,6 +101,10 @@ Op Device::linear(In x, std::variant<Quantized, PackedBf16, Packed> weight,
   if (const PackedBf16* packed = std::get_if<PackedBf16>(&weight)) {
     require(kernels().packed_bf16_linear != nullptr, "this instruction set has no 12-bit weights");
     return bind(kernels().packed_bf16_linear, packed->matrix, packed->matrix->depth);
+  }
+  if (const Int16* rounded = std::get_if<Int16>(&weight)) {
+    require(kernels().int16_linear != nullptr, "this instruction set has no int16 weights");
+    return bind(kernels().int16_linear, std::optional(rounded->matrix), rounded->matrix.depth);
   }
   const Matrix plain = matrix_of(std::get<Packed>(weight), extent(x, 1));
   return bind(kernels().linear, std::optional(plain), plain.depth);

@@ -68,6 +68,12 @@ struct PackedBf16 {
   Array1<std::uint8_t> held;
 };
 
+// An Int16Matrix that keeps its arrays alive.
+struct Int16 {
+  Int16Matrix matrix;
+  std::tuple<Packed, Array1<float>> held;
+};
+
 // A matrix with its Screen, which keeps their arrays alive.
 struct Screened {
   Screened(Packed panels, Index depth, Array1<std::uint8_t> codes, Array1<float> scales,

@@ -14,7 +14,7 @@ namespace foveal {
 
 extern const Kernels kAvx512Bf16, kBf16Emulated, kAvx512, kAvx2;
 extern const Kernels kNeonBf16, kNeonDot, kNeon, kPortable;
-extern const QuantizedProduct kAvx512VnniProduct, kAvxVnniProduct;
+extern const IntegerKernels kAvx512Vnni, kAvxVnni;
 
 #if defined(__x86_64__)
 namespace {
@@ -25,8 +25,9 @@ bool has_avx_vnni() {
   return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 4 & 1);
 }
 
-Kernels with_product(Kernels kernels, QuantizedProduct integer_product) {
-  kernels.integer_product = integer_product;
+Kernels with_integers(Kernels kernels, IntegerKernels integers) {
+  kernels.integer_product = integers.integer_product;
+  kernels.int16_linear = integers.int16_linear;
   return kernels;
 }
 
@@ -66,9 +67,9 @@ std::vector<Isa> supported_isas() {
                       __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   if (vnni && __builtin_cpu_supports("avx512bf16")) isas.push_back({"avx512_bf16", kAvx512Bf16});
-  if (vnni) isas.push_back({"avx512_vnni", with_product(kAvx512, kAvx512VnniProduct)});
+  if (vnni) isas.push_back({"avx512_vnni", with_integers(kAvx512, kAvx512Vnni)});
   if (avx512) isas.push_back({"avx512", kAvx512});
-  if (avx2 && has_avx_vnni()) isas.push_back({"avx_vnni", with_product(kAvx2, kAvxVnniProduct)});
+  if (avx2 && has_avx_vnni()) isas.push_back({"avx_vnni", with_integers(kAvx2, kAvxVnni)});
   if (avx2) isas.push_back({"avx2", kAvx2});
 #elif defined(__aarch64__)
   const auto [dot, bf16] = arm_features();

@@ -1,4 +1,4 @@
-// The integer product for AVX-512 with VNNI but no BF16: Cascade Lake and Ice Lake.
+// The integer products for AVX-512 with VNNI but no BF16: Cascade Lake and Ice Lake.
 #include "targets/target.h"
 
 FOVEAL_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
@@ -9,11 +9,19 @@ namespace foveal::avx512_vnni {
 
 constexpr int kTileRows = 8;  // As in avx512.cpp, whose kernels cut the tasks.
 
+#define FOVEAL_INT16_DOT
+
+FOVEAL_INLINE F32 accumulate_shorts(F32 sum, F32 a, F32 b) {
+  asm("vpdpwssd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
+#include "kernels/int16_linear.h"
 #include "kernels/integer_linear.h"
 
 }  // namespace foveal::avx512_vnni
 FOVEAL_END_TARGET
 
 namespace foveal {
-extern const QuantizedProduct kAvx512VnniProduct = avx512_vnni::multiply_integers;
+extern const IntegerKernels kAvx512Vnni{avx512_vnni::multiply_integers, avx512_vnni::int16_linear};
 }

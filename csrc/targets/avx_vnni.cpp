@@ -1,4 +1,4 @@
-// The integer product for AVX2 with VNNI: Intel's desktops and laptops from Alder Lake on.
+// The integer products for AVX2 with VNNI: Intel's desktops and laptops from Alder Lake on.
 #include "targets/target.h"
 
 FOVEAL_BEGIN_TARGET("avx2,fma,f16c,avxvnni")
@@ -14,11 +14,19 @@ FOVEAL_INLINE F32 accumulate_bytes(F32 sum, F32 a, F32 b) {
   return sum;
 }
 
+#define FOVEAL_INT16_DOT
+
+FOVEAL_INLINE F32 accumulate_shorts(F32 sum, F32 a, F32 b) {
+  asm("%{vex%} vpdpwssd %1, %2, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+
+#include "kernels/int16_linear.h"
 #include "kernels/integer_linear.h"
 
 }  // namespace foveal::avx_vnni
 FOVEAL_END_TARGET
 
 namespace foveal {
-extern const QuantizedProduct kAvxVnniProduct = avx_vnni::multiply_integers;
+extern const IntegerKernels kAvxVnni{avx_vnni::multiply_integers, avx_vnni::int16_linear};
 }

@@ -22,6 +22,8 @@ FOVEAL_INLINE F32 multiply_shorts(F32 a, F32 b) {
   return products;
 }
 
+#define FOVEAL_INT16_DOT
+
 FOVEAL_INLINE F32 accumulate_shorts(F32 sum, F32 a, F32 b) {
   F32 products;
   asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));

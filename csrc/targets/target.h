@@ -10,13 +10,15 @@
 //   FOVEAL_BROADCAST_FMA          if accumulate_from(sum, a, b) broadcasts `a` from memory
 //   FOVEAL_BF16_DOT               if it has accumulate_pairs and narrow_to_bf16, for bf16 pairs
 //   FOVEAL_ROUNDS_TO_ODD          if accumulate_pairs does, and not to nearest
+//   FOVEAL_INT16_DOT              if accumulate_shorts, for int16 pairs, is its fastest in 16 bits
 //   FOVEAL_BYTE_DOT               if it has accumulate_bytes, for signed `a` and unsigned `b`, and
 //                                 otherwise what byte_pairs.h defines
 //   FOVEAL_SIGNED_BYTE_DOT        if that takes `b` as signed too
 //   FOVEAL_WIDENING_LOADS         if it has its own load_integers and load_fp16
 //   FOVEAL_NO_NEAR_PREFETCH       if the processor's own prefetching feeds a tile better
 //   FOVEAL_FEW_REGISTERS          if it has its own odd_bf16_frugally and keep_in_registers
-// and includes kernels/all.h, or kernels/integer_linear.h if only that differs from another target.
+// and includes kernels/all.h, or just the integer kernels if only they differ from another
+// target's.
 //
 // The instruction set is switched on by pragma, after the headers below. With a compiler flag, the
 // linker could keep an AVX-512 copy of some standard library function for every target to call.

@@ -140,7 +140,7 @@ def test_the_tokenizer_may_be_of_another_revision(text_folder, tmp_path):
     [
         ("idefics3", {}),
         ("qwen3.5-moe", {"quantization": "w8a16"}),
-        ("gemma4", {"tensor_parallel_size": 2}),
+        ("gemma4-small", {"tensor_parallel_size": 2}),
     ],
 )
 def test_dummy_weights_need_no_file(family, tmp_path, name, more):

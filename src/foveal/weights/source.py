@@ -72,6 +72,7 @@ class Weights:
     prefix: str = ""
     rounds_inputs: bool | None = False  # Of quantized layers. None leaves it to each one's format.
     adaptable: AdaptableLayers | None = None
+    may_round: bool = True  # Experts, embedding tables and the head stay in bf16.
     is_headless: bool = False  # Whether the model will only be pooled, and needs no output head.
 
     def __truediv__(self, name: str | int) -> "Weights":
@@ -108,7 +109,8 @@ class Weights:
         """An embedding table or an output head."""
         rank, size = self.sharding.rank, self.sharding.size
         shares = [feature_share(tokens, each, size) for each in range(size)]
-        own = self._load(*self._parts([Outputs(name, tokens, [shares[rank]])], width, bias=False))
+        parts = self._parts([Outputs(name, tokens, [shares[rank]])], width, bias=False)
+        own = replace(self, may_round=False)._load(*parts)
         return SplitByVocabulary(own, shares) if size > 1 else own
 
     def feed_forward(
@@ -136,7 +138,7 @@ class Weights:
         own, ups, downs = self.own_features(inner), [], []
         layers = [Outputs(name, inner, [own]) for name in ("gate_proj", "up_proj")]
         for number in range(len(scales)):
-            scope = replace(self / number, packs_decoder=False, adaptable=None)
+            scope = replace(self / number, packs_decoder=False, adaptable=None, may_round=False)
             parts, biases = scope._parts(layers, width, bias)
             if len({p.scheme if isinstance(p, QuantizedMatrix) else None for p in parts}) > 1:
                 raise ModelError(f"{scope.prefix}gate_proj and up_proj are in different formats")
@@ -286,7 +288,9 @@ class Weights:
     ) -> Matrix:
         parts = [self._for_product(part) for part in parts]
         self.sharding.held_bytes += sum(loaded_bytes(part, self.ops.precision) for part in parts)
-        return self.ops.load_matrix(parts, bias, gated, self.packs_decoder and self.is_decoder)
+        return self.ops.load_matrix(
+            parts, bias, gated, self.packs_decoder and self.is_decoder, self.may_round
+        )
 
     def _for_product(self, part: Part) -> Part:
         if not isinstance(part, QuantizedMatrix):

@@ -92,6 +92,7 @@ class CudaOps(TorchOps):
         bias: Floats | None = None,
         gated: bool = False,
         slim: bool = False,
+        may_round: bool = False,
     ) -> Matrix:
         loaded = matrices.load_parts(self.gpu, parts, self._dtype)
         return Matrix(loaded, None if bias is None else self.tensor(bias), gated)

@@ -61,12 +61,16 @@ class Adapters:
 class ExpertList:
     def __init__(
         self,
-        entries: Sequence[tuple[Array | Quantized | PackedBf16, Floats | None]],
+        entries: Sequence[tuple[Array | Quantized | PackedBf16 | Int16, Floats | None]],
         depth: int,
         panels: int,
     ) -> None: ...
 
 class PackedBf16: ...
+
+class Int16:
+    @staticmethod
+    def blocks(depth: int, /) -> int: ...
 
 class Screened:
     GRAIN: int
@@ -128,7 +132,7 @@ class Device:
     def linear(
         self,
         x: Floats,
-        weight: Array | Quantized | PackedBf16,
+        weight: Array | Quantized | PackedBf16 | Int16,
         bias: Floats | None,
         activation: Activation,
         gated: bool,
@@ -140,6 +144,9 @@ class Device:
     def pack_bf16(self, panels: Array, depth: int, units: Array) -> tuple[PackedBf16, int]: ...
     @property
     def has_packed_bf16(self) -> bool: ...
+    def round_to_int16(self, panels: Array, depth: int, scales: Floats) -> Int16: ...
+    @property
+    def has_int16(self) -> bool: ...
     def make_screen(self, weight: Screened, /) -> None: ...
     def screened_linear(self, x: Floats, weight: Screened, out: Floats) -> Op: ...
     def timed(self, op: Op, profile: OpProfile, /) -> Op: ...

@@ -18,7 +18,7 @@ from foveal.utils.arrays import Array, Floats
 PANEL = _kernels.PANEL
 MAX_PATCHED_SHARE = 0.002  # Beyond that, a fifth of the units would take the slow way.
 
-Packed: TypeAlias = Array | _kernels.Quantized | _kernels.PackedBf16
+Packed: TypeAlias = Array | _kernels.Quantized | _kernels.PackedBf16 | _kernels.Int16
 
 # A stack of parts fills every panel. A gate and its up part each fill every other one.
 Stacks = Sequence[Sequence[Part]]
@@ -65,7 +65,9 @@ class Packer:
     def __init__(self, device: _kernels.Device, dtype: type[np.generic]) -> None:
         self._device, self._dtype, self._slabs = device, dtype, memory.Slabs()
 
-    def pack(self, parts: Sequence[Part], bias: Floats | None, gated: bool, slim: bool) -> Matrix:
+    def pack(
+        self, parts: Sequence[Part], bias: Floats | None, gated: bool, slim: bool, may_round: bool
+    ) -> Matrix:
         inputs, segments, start = math.prod(parts[0].shape[1:]), [], 0
         for scheme, run in groupby(
             parts, lambda p: p.scheme if isinstance(p, QuantizedMatrix) else None
@@ -80,7 +82,12 @@ class Packer:
                 weights = self._packed_bf16(stacks, panels, inputs)
             else:
                 shape = panels, (inputs + inputs % 2) * PANEL
-                weights = self._plain(stacks, self._slabs.take(shape, self._dtype))
+                weights = plain = self._plain(stacks, self._slabs.take(shape, self._dtype))
+                if may_round and self._dtype is np.uint16 and self._device.has_int16:
+                    scales = self._slabs.take(
+                        (panels * _kernels.Int16.blocks(inputs) * PANEL,), np.float32
+                    )
+                    weights = self._device.round_to_int16(plain, inputs, scales)
             end = start + outputs * len(stacks)
             own_bias = None if bias is None else _in_panels(bias[start:end].reshape(-1, outputs))
             segments.append(Segment(weights, own_bias, outputs, gated=len(stacks) == 2))

@@ -59,8 +59,9 @@ class NativeOps:
         bias: Floats | None = None,
         gated: bool = False,
         slim: bool = False,
+        may_round: bool = False,
     ) -> Matrix:
-        return self._packer.pack(parts, bias, gated, slim)
+        return self._packer.pack(parts, bias, gated, slim, may_round)
 
     def load_experts(
         self, ups: Sequence[Matrix], downs: Sequence[Matrix], scales: Floats

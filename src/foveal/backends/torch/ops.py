@@ -85,6 +85,7 @@ class TorchOps:
         bias: Floats | None = None,
         gated: bool = False,
         slim: bool = False,
+        may_round: bool = False,
     ) -> Matrix:
         loaded = [self._load_part(part) for part in parts]
         return Matrix(loaded, None if bias is None else self.tensor(bias), gated)

@@ -31,7 +31,10 @@ class Responses(Blocks):
             served.responses.get(previous, "previous_response_id").turns if previous else ()
         )
         self._input = [self._referred(i) if isinstance(i, Reference) else i for i in asked.input]
-        items = [*itertools.chain(*(turn.items for turn in self._earlier)), *self._input]
+        items: list[object] = [
+            *itertools.chain(*(turn.items for turn in self._earlier)),
+            *self._input,
+        ]
         try:
             super().__init__(served, asked.for_chat(items))
         except (APIError, InputError) as error:
@@ -48,7 +51,7 @@ class Responses(Blocks):
         yield self._event("in_progress", response=self._response("in_progress"))
 
     def opened(self, block: Block) -> Events:
-        item = self._item(block, "in_progress") | (
+        item: dict[str, Any] = self._item(block, "in_progress") | (
             {} if block.kind == "call" else {self._field(block): []}
         )
         yield self._event("output_item.added", output_index=block.index, item=item)

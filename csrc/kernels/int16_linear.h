@@ -1,0 +1,116 @@
+// Linear layers in 16-bit integers, which x86 multiplies two at a time even without BF16.
+//
+// A block's sum is an exact integer, and blocks are scaled and added in order, so a row's bits
+// depend on nothing but that row.
+#pragma once
+
+#include "kernels/linear.h"
+
+#if defined(FOVEAL_INT16_DOT)
+
+using I16 = std::int16_t __attribute__((vector_size(sizeof(F32) / 2)));
+
+// This keeps a length from being too short where squares underflow, and from being zero.
+constexpr float kLeastSquares = 1e-30f;
+
+// A source of panels for multiply_panels, which also rounds the inputs and scales the sums.
+class Int16Panels : public PlainPanels<std::int16_t> {
+ public:
+  static constexpr Index most_steps = Int16Matrix::kMostSteps;
+
+  Int16Panels(const Int16Matrix& w, const Task& task)
+      : PlainPanels{w.data, w.depth, w.panel_size()},
+        w_(w),
+        blocks_(w.blocks()),
+        row_scales_(task.scratch.take<float>(task.rows.size() * blocks_)),
+        integers_{task.scratch.take<float>(task.rows.size() * kStride), kStride} {}
+
+  // A value that is not finite makes the scale so too, and with it all of the row's outputs.
+  void round_inputs(const float* x, Index count, Index row, Index block, std::int16_t* to) const {
+    F32 squares{}, older{};  // Two sums take turns, so that neither waits for its last step.
+    for (Index i = 0; i < count; i += kLanes) {
+      const F32 values = load_up_to(x + i, count - i);
+      const F32 newest = fmadd(values, values, older);
+      older = squares;
+      squares = newest;
+    }
+    const float length = std::sqrt(sum_lanes(squares + older) + kLeastSquares);
+    const F32 inverse = splat(Int16Matrix::kInputLength / length);
+    row_scales_[row * blocks_ + block] = length / Int16Matrix::kInputLength;
+    for (Index i = 0; i < count; i += kLanes) {
+      const F32 rounded = fmadd(load_up_to(x + i, count - i), inverse, splat(kRounder));
+      const I16 narrow = __builtin_convertvector((I32)rounded, I16);
+      std::memcpy(to + i, &narrow, sizeof narrow);
+    }
+  }
+
+  // Where a strip's tiles leave their sums.
+  Rows<float> integers() const { return integers_; }
+
+  void add_scaled(Range panels, Index block, Index rows, Rows<float> sums) const {
+    for (Index p = 0; p < panels.size(); ++p) {
+      const float* scales = w_.scales + ((panels.begin + p) * blocks_ + block) * kPanel;
+      for (Index row = 0; row < rows; ++row) {
+        const F32 own = splat(row_scales_[row * blocks_ + block]);
+        FOVEAL_UNROLL for (Index lane = 0; lane < kPanel; lane += kLanes) {
+          float* sum = sums[row] + p * kPanel + lane;
+          const F32 product = to_floats((I32)load(integers_[row] + p * kPanel + lane));
+          store(sum, fmadd(product, own * load(scales + lane), block ? load(sum) : F32{}));
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr Index kStride = kMaxTilePanels * kPanel;
+
+  const Int16Matrix& w_;
+  Index blocks_;
+  float* row_scales_;  // [row][block]
+  Rows<float> integers_;
+};
+
+inline void int16_linear(ThreadPool& pool, const Linear& op, const Int16Matrix& w, Range rows) {
+  for_each_task(pool, op, w.panels, rows, plain_shape(pool, rows), [&](const Task& task) {
+    multiply_panels<std::int16_t>(op, Int16Panels(w, task), task);
+  });
+}
+
+// Rounds kLanes outputs' part of a block, in which each line has a pair of bf16 for each.
+inline F32 round_weights(std::int16_t* first, Index lines) {
+  const auto line = [&](Index i) { return first + i * 2 * kPanel; };
+  F32 squares = splat(kLeastSquares), peak{};
+  for (Index i = 0; i < lines; ++i) {
+    const F32 even = even_bf16(load(line(i))), odd = odd_bf16(load(line(i)));
+    squares += fmadd(even, even, odd * odd);
+    peak = max(max(max(even, -even), max(odd, -odd)), peak);
+  }
+  F32 length;
+  for (Index lane = 0; lane < kLanes; ++lane) length[lane] = std::sqrt(squares[lane]);
+  const F32 scale = max(peak / 32767, length / Int16Matrix::kWeightLength), inverse = 1 / scale;
+  for (Index i = 0; i < lines; ++i) {
+    const U32 even = (U32)fmadd(even_bf16(load(line(i))), inverse, splat(kRounder));
+    const U32 odd = (U32)fmadd(odd_bf16(load(line(i))), inverse, splat(kRounder));
+    store(line(i), (F32)((even & 0xffff) | odd << 16));
+  }
+  return scale;
+}
+
+// The matrix holds bf16 weights before this, and is overwritten.
+inline void round_to_int16(ThreadPool& pool, const Int16Matrix& w) {
+  pool.for_each_range({0, w.panels}, ceil_div(w.panels, pool.size()), [&](Range panels, Scratch&) {
+    for (Index panel = panels.begin; panel < panels.end; ++panel) {
+      for (Index block = 0, k = 0, steps = w.block(); k < w.depth; ++block, k += steps) {
+        std::int16_t* first = w.data + panel * w.panel_size() + k * kPanel;
+        const Index lines = ceil_div(std::min(steps, w.depth - k), 2);
+        for (Index lane = 0; lane < kPanel; lane += kLanes) {
+          store(w.scales_of(panel, block) + lane, round_weights(first + 2 * lane, lines));
+        }
+      }
+    }
+  });
+}
+
+#else
+constexpr std::nullptr_t int16_linear{}, round_to_int16{};
+#endif
