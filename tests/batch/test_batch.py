@@ -151,7 +151,7 @@ def test_openai_lines_get_the_servers_replies(vision_folder, tmp_path):
         (chats, {"messages": user({"type": "image_url", "image_url": "/a/local/path.png"})}),
         (completions, {}),
     ]
-    refused = [("/v1/embeddings", {"input": "x"}), (chats, seeing | {"stream": True})]
+    refused = [("/v1/images/generations", {"input": "x"}), (chats, seeing | {"stream": True})]
     lines = [
         json.dumps({"custom_id": f"r{number}", "method": "POST", "url": url, "body": body})
         for number, (url, body) in enumerate(requests + refused)

@@ -134,7 +134,7 @@ def test_another_server_s_field_that_asks_for_nothing_passes(server):
         (CHAT, {"options": {"typical_p": 0.5}}, "typical_p"),
         (CHAT, {"system": "Be brief."}, "system"),
         (CHAT, {"n_predict": 3}, "max_tokens"),
-        (CHAT, {"think": True}, "reasoning_effort"),
+        (CHAT, {"think": True, "reasoning_effort": "low"}, "reasoning_effort"),
         (CHAT, {"thinking": {"type": "enabled", "budget_tokens": 9}}, "thinking"),
         (CHAT, {"response_format": {"type": "json_object", "regex": "a"}}, "response_format"),
         (CHAT, {"response_format": {"type": "text", "schema": SCHEMA}}, "response_format"),

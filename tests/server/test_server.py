@@ -302,7 +302,6 @@ BAD_CHATS = [
     ({"repetition_detection": {"size": 1}}, "repetition_detection", "size"),
     ({"stream_options": {"include_usage": True}}, "stream_options", "needs stream"),
     ({"use_beam_search": True}, "use_beam_search", "not supported"),
-    ({"reasoning_effort": "high"}, "reasoning_effort", "no place"),
     ({"chat_template": "{{ 1 }}"}, "chat_template", "--trust-request-chat-template"),
     ({"chat_template_kwargs": {"messages": []}}, "messages", "chat_template_kwargs"),
     ({"mm_processor_kwargs": {"crop": 1}}, "mm_processor_kwargs", "crop"),

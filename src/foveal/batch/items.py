@@ -118,7 +118,8 @@ def _read_fields(item: BatchItem, fields: Mapping[str, Any], folder: Path) -> No
         # Beside a prompt or an image, a column of this name is metadata.
         name = next(filter(is_text_column, item.metadata), "")
         if _is_blank(fields.get(name) if name else None):
-            raise InputError("it has no prompt, text, image, file, video or messages")
+            # An error row's digest is of these very words.
+            raise InputError("it has no prompt, image, file, video or messages")
         item.prompt = checks.string(name, item.metadata.pop(name))
 
 
