@@ -6,7 +6,6 @@ Each engine runs in a process of its own, and is timed from texts to vectors, on
 import argparse
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+
+from server_process import llama_server
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
@@ -86,38 +87,22 @@ def llama_cpp(form: str, source: Path | None) -> Iterator[Embed]:
     from huggingface_hub import snapshot_download
 
     assert source
-    with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0)) as free:
-        file, port = f"{folder}/model.gguf", free.getsockname()[1]
-        free.close()
+    with tempfile.TemporaryDirectory() as folder:
+        file = f"{folder}/model.gguf"
         model = snapshot_download(
             MODEL, allow_patterns=["*.json", "vocab.txt", "model.safetensors"]
         )
         convert = [sys.executable, source / "convert_hf_to_gguf.py", model, "--outtype", form]
         subprocess.run([*convert, "--outfile", file], check=True, capture_output=True)
-        flags = (
-            f"--embeddings --host 127.0.0.1 --port {port} -t {THREADS} -np 8 -c 4096 --cache-ram 0"
-        )
-        command = [source / "build/bin/llama-server", "-m", file, *flags.split()]
+        flags = f"--embeddings -t {THREADS} -np 8 -c 4096 --cache-ram 0".split()
 
         def embed(texts: list[str]) -> object:
             body = json.dumps({"input": texts}).encode()
-            request = urllib.request.Request(f"http://127.0.0.1:{port}/v1/embeddings", body)
-            with urllib.request.urlopen(request) as reply:
+            with urllib.request.urlopen(f"{url}/v1/embeddings", body) as reply:
                 return [row["embedding"] for row in json.load(reply)["data"]]
 
-        with subprocess.Popen(command, stderr=subprocess.DEVNULL) as server:
-            try:
-                while True:
-                    try:
-                        embed(["ready?"])
-                        break
-                    except OSError:
-                        if server.poll() is not None:
-                            raise
-                        time.sleep(0.1)
-                yield embed
-            finally:
-                server.kill()
+        with llama_server(source, "-m", file, *flags) as url:
+            yield embed
 
 
 ENGINES = {

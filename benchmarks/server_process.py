@@ -121,3 +121,20 @@ def _fill_disk_cache(command: list[str]) -> None:
             with file.open("rb") as contents:
                 while contents.read(1 << 24):
                     pass
+
+
+@contextmanager
+def llama_server(source: Path, *flags: object) -> Iterator[str]:
+    """The URL of the server that was built in llama.cpp's source tree. It is never frozen."""
+    with socket.create_server((HOST, 0)) as spare:
+        port = spare.getsockname()[1]
+    command = [source / "build/bin/llama-server", "--host", HOST, "--port", port, *flags]
+    process = subprocess.Popen(
+        [*map(str, command)], stderr=subprocess.DEVNULL, start_new_session=True
+    )
+    server = ServerProcess(process, port)
+    try:
+        server.wait_until_ready(60)
+        yield server.url
+    finally:
+        server.stop()

@@ -148,6 +148,9 @@ class EngineOptions(Options):
     chat_template: str | None = option(None, str, "a Jinja template, or the path of one")
     generation_config: str = option("auto", str, "auto, a folder with the file, or vllm for none")
     override_generation_config: dict[str, Any] | None = option(None, dict, "sampling defaults")
+    skip_special_tokens: bool | None = option(
+        None, bool, "leave them out of answers (default: on, but for DocTags)"
+    )
     reasoning_parser: str | None = option(
         None,
         str,

@@ -13,6 +13,7 @@ from foveal.models.base import Family, Model, TokenInput
 from foveal.models.decoders.architecture import Architecture
 from foveal.models.decoders.transformer import Transformer
 from foveal.models.files import ModelFiles
+from foveal.models.ocr_recipe import OcrRecipe
 from foveal.models.processor import Item, Placeholder, Processor
 from foveal.models.towers.clip import Clip, Siglip
 from foveal.models.towers.pixtral import Pixtral
@@ -34,6 +35,7 @@ __all__ = [
     "Model",
     "ModelFiles",
     "Normalization",
+    "OcrRecipe",
     "Ops",
     "Patches",
     "Pixtral",

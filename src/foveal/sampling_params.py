@@ -82,6 +82,7 @@ class SamplingParams:
     logits_processors: Any = None
     thinking_token_budget: int | None = None
     extra_args: dict[str, Any] | None = None
+    no_repeat_ngram_size: int = 0  # As in transformers, which counts the prompt too. 0 is off.
     truncate_prompt_tokens: int | None = None  # vLLM has moved this to tokenization_kwargs.
 
     def __post_init__(self) -> None:
@@ -124,6 +125,9 @@ class SamplingParams:
         for name in ("presence_penalty", "frequency_penalty"):
             setattr(self, name, checks.number(name, getattr(self, name), -2, 2))
         self.repetition_penalty = checks.positive("repetition_penalty", self.repetition_penalty)
+        self.no_repeat_ngram_size = checks.integer(
+            "no_repeat_ngram_size", self.no_repeat_ngram_size, low=0
+        )
         self.bad_words = _texts("bad_words", self.bad_words)
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)

@@ -57,7 +57,7 @@ def test_every_kind_of_file_gives_the_answer_of_its_clean_picture(vision_folder,
         "moving.gif": (saved(grey, "GIF", save_all=True, append_images=[clean]), grey),
         "dot.png": (saved(picture(1, 1)), picture(1, 1)),
     }
-    broken = {"empty.png": b"", "cut.jpg": saved(clean, "JPEG")[:900], "notes.txt": b"hello"}
+    broken = {"empty.png": b"", "cut.jpg": saved(clean, "JPEG")[:900], "notes.doc": b"hello"}
     for name, content in ({name: file for name, (file, _) in files.items()} | broken).items():
         (tmp_path / name).write_bytes(content)
     os.mkfifo(tmp_path / "pipe")
@@ -244,7 +244,7 @@ def test_an_engine_that_stops_fails_no_item(text_folder, tmp_path, monkeypatch):
 
 
 def test_a_fault_of_ours_costs_one_item(text_folder, monkeypatch):
-    monkeypatch.setattr(answers, "media_part", lambda *_: 1 / 0)
+    monkeypatch.setattr(answers, "media_parts", lambda *_: 1 / 0)
     rows = by_id(run_batch(text_folder, [picture(), {"prompt": "x"}], prompt="y", **QUICK))
     assert (rows["item-1"]["error"]["code"], "text" in rows["item-2"]) == (500, True)
 
@@ -275,6 +275,5 @@ def test_the_command_reports_and_keeps_names_from_the_terminal(vision_folder, tm
         assert text in err
     assert main([*words, str(tmp_path / "*.jpg")]) == 1
     assert "has no items" in capsys.readouterr().err
-    with pytest.raises(SystemExit):
-        main([*words, "a.png", "b.png"])
-    assert "put a glob in quotes" in capsys.readouterr().err
+    assert main([*words, str(tmp_path / "good.png"), "b.png"]) == 1
+    assert "b.png is not a file" in capsys.readouterr().err

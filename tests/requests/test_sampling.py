@@ -136,6 +136,20 @@ def test_bad_words_are_banned_with_and_without_a_space(llm):
     assert tokens(llm, greedy(4, bad_words=["cat", "zz"], **wanted)) == [z, x, z, x]
 
 
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_no_repeat_ngram_size_bans_what_transformers_bans(llm, size):
+    import torch
+    from transformers import NoRepeatNGramLogitsProcessor
+
+    ids, bias = [60, 61, 60, 62], {token: 100 - 6 * (token - 60) for token in range(60, 76)}
+    params = greedy(12, logit_bias=bias, no_repeat_ngram_size=size)
+    [choice] = generate(llm, {"prompt_token_ids": [*ids]}, params).outputs
+    for _ in range(12):
+        scores = NoRepeatNGramLogitsProcessor(size)(torch.tensor([ids]), torch.zeros(1, 80))
+        ids.append(next(token for token in bias if scores[0, token] == 0))
+    assert choice.token_ids == ids[4:]
+
+
 def test_a_request_with_no_token_left_fails_alone(llm):
     impossible = greedy(allowed_token_ids=[EOS], min_tokens=2, ignore_eos=False)
     failed, fine = llm.generate([PROMPT] * 2, [impossible, greedy()], use_tqdm=False)

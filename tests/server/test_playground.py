@@ -2,15 +2,20 @@
 
 import base64
 import http.client
+import io
 import json
 import re
 import shutil
 import socket
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
+from support import media_files
+from support.documents import PAGE, save_reader
 from support.helpers import picture, saved
+from support.random_qwen import save_qwen3_vl
 from support.servers import running_server
 
 KEY = "open-sesame"
@@ -56,6 +61,8 @@ def page(tab):
     }
     for name, listener in listeners.items():
         page.on(name, listener)
+    page.goto("/health")
+    page.evaluate("sessionStorage.clear()")
     page.goto("/")
     expect(page.locator("#model")).not_to_be_empty()
     yield page
@@ -64,7 +71,7 @@ def page(tab):
     page.unroute_all()
     assert not [url for url in urls if not url.startswith(f"{server.url}/")]
     # The browser itself logs each refusal that a test provokes.
-    assert not [line for line in logged if "/completions Failed to load resource" not in line]
+    assert not [line for line in logged if "Failed to load resource" not in line]
 
 
 @pytest.fixture
@@ -140,7 +147,7 @@ def image_part(file, detail="auto"):
 
 def pick(page, *files):
     with page.expect_file_chooser() as chooser:
-        button(page, "Add images").press("Enter")
+        button(page, "Add files").press("Enter")
     chooser.value.set_files(files)
 
 
@@ -232,7 +239,7 @@ def test_images_are_picked_dropped_pasted_and_removed(page):
     files = [png(f"{seed}.png", seed) for seed in range(5)]
     pick(page, *files[:2])
     drop(page, *files[2:4], {"name": "notes.txt", "mimeType": "text/plain", "buffer": b"text"})
-    expect(page.get_by_role("alert")).to_have_text("Not an image: notes.txt")
+    expect(page.get_by_role("alert")).to_contain_text("notes.txt: ")
     paste(page, files[4])
     button(page, "Remove 1.png").click()
     del files[1]
@@ -260,7 +267,10 @@ def test_stop_hangs_up_and_keeps_what_came(page, stream):
 
 def test_starting_over_hangs_up_and_forgets(page, stream):
     reply = stream("Count")
-    button(page, "Start over").click()
+    for answer, turns in (("dismiss", 1), ("accept", 0)):
+        page.once("dialog", lambda dialog, answer=answer: getattr(dialog, answer)())
+        button(page, "Start over").click()
+        expect(page.locator("article")).to_have_count(turns)
     assert reply.recv(1) == b""
     expect(page.locator("#welcome")).to_be_visible()
     expect(draft(page)).to_have_value("")
@@ -274,8 +284,9 @@ def test_a_failed_turn_gives_back_its_text_and_images(page):
     for status, body, shown in [
         (400, json.dumps({"error": {"message": MARKUP}}), MARKUP),
         (502, "Bad gateway", "status 502"),
-        (200, chunk(content="A") + event({"error": {"message": "It broke."}}), "It broke."),
-        (200, chunk(content="A"), "closed before the answer was complete"),
+        (401, json.dumps({"error": "Unauthorized"}), "give the key as the password"),
+        (200, event({"error": {"message": "It broke."}}), "It broke."),
+        (200, chunk(0, role="assistant"), "closed before the answer was complete"),
     ]:
         script(page, body, status)
         [message] = ask(page, "Look")["messages"]
@@ -315,10 +326,193 @@ def test_a_text_model_has_no_image_controls(page):
     page.route("**/v1/models", lambda route: route.fulfill(json={"data": [model]}))
     page.reload()
     expect(page.locator("#model")).to_have_text(MARKUP)
-    expect(button(page, "Add images")).to_be_hidden()
+    expect(button(page, "Add files")).to_be_hidden()
     drop(page, png("photo.png"))
     expect(page.get_by_role("alert")).to_have_text("This model reads no images.")
     expect(page.locator("img")).to_have_count(0)
+
+
+def file(name, data):
+    return {"name": name, "mimeType": "application/octet-stream", "buffer": data}
+
+
+def thumbnails(page, count):
+    images = page.locator("#attachments img[src]")
+    expect(images).to_have_count(count)
+    urls = (image.get_attribute("src") for image in images.all())
+    return [Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls]
+
+
+def test_the_server_decides_what_a_file_is_and_draws_it(page):
+    red = Image.new("RGB", (64, 48), "red")
+    pick(
+        page,
+        file("IMG_0001.HEIC", media_files.encoded(red, "HEIC")),
+        file("no extension", saved(red, "JPEG")),
+        file("scan.tif", saved(red, "TIFF")),
+        file("scan.pdf", saved(red, "PDF", save_all=True, append_images=[red])),
+        file("clear.png", saved(Image.new("RGBA", (64, 48)))),
+    )
+    colours = [tuple(round(c / 255) for c in i.getpixel((9, 9))) for i in thumbnails(page, 5)]
+    assert colours == [(1, 0, 0)] * 4 + [(1, 1, 1)]
+    button(page, "Settings").press("Enter")
+    page.get_by_label("Max tokens").fill("1")
+    page.get_by_label("Low").check()
+    [message] = ask(page, "")["messages"]
+    kinds = ["image_url", "image_url", "file", "file", "image_url"]
+    assert [part["type"] for part in message["content"]] == kinds
+    expect(page.locator(".written")).to_have_text("1")
+
+
+def test_a_video_is_taken_only_by_a_model_for_videos(page, browser, tmp_path):
+    clip = file("clip", media_files.encoded_video([picture(64, 64, seed) for seed in range(4)]))
+    pick(page, clip)
+    expect(page.get_by_role("alert")).to_contain_text("clip: this model takes no videos")
+    with running_server(save_qwen3_vl(tmp_path)) as server, browser.new_context() as context:
+        (page := context.new_page()).goto(server.url)
+        pick(page, clip)
+        assert thumbnails(page, 1)[0].size == (64, 64)
+        button(page, "Settings").press("Enter")
+        page.get_by_label("Max tokens").fill("1")
+        assert ask(page, "")["messages"][0]["content"][0]["type"] == "video_url"
+        expect(page.locator(".written")).to_have_text("1")
+
+
+def test_reload_and_back_keep_the_chat_the_draft_and_the_settings(page, stream):
+    button(page, "Settings").press("Enter")
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Low").check()
+    pick(page, first := png("first.png"))
+    stream("Count").sendall(chunk(content="One"))
+    expect(page.locator(".answer")).to_have_text("One")
+    pick(page, second := png("second.png", 1))
+    thumbnails(page, 1)
+    draft(page).fill("And")
+    page.reload()
+    page.goto("/health")
+    page.go_back()
+    expect(page.locator(".question, .answer, .ending")).to_have_text(["Count", "One", "Stopped."])
+    expect(draft(page)).to_have_value("And")
+    script(page)
+    assert [message["content"] for message in ask(page, "So")["messages"]] == [
+        "Be brief.",
+        [image_part(first, "low"), {"type": "text", "text": "Count"}],
+        "One",
+        [image_part(second, "low"), {"type": "text", "text": "So"}],
+    ]
+
+
+def test_leaving_warns_if_the_chat_is_too_large_to_keep(page):
+    pick(page, file("large.png", saved(picture()) + bytes(6 << 20)))
+    thumbnails(page, 1)
+    with page.expect_event("dialog") as asked:
+        page.evaluate("setTimeout(() => location.reload())")
+    assert asked.value.type == "beforeunload"
+    asked.value.dismiss()
+    button(page, "Remove large.png").click()
+
+
+def test_a_lost_connection_keeps_what_came(page, stream):
+    (reply := stream("Count")).sendall(chunk(content="One"))
+    reply.close()
+    expect(page.get_by_role("alert")).to_contain_text("closed before the answer was complete")
+    expect(page.locator(".answer, .ending")).to_have_text(["One", "The answer broke off here."])
+
+
+def test_a_suggestion_adds_to_the_draft(page):
+    draft(page).fill("In French.")
+    button(page, "Describe this image.").click()
+    expect(draft(page)).to_have_value("In French.\nDescribe this image.")
+
+
+def test_an_error_names_its_file_and_goes_with_it(page):
+    pages = saved(picture(), "PDF", save_all=True, append_images=[picture()])
+    drop(page, file("two.pdf", pages))
+    script(page)
+    ask(page, "Look")
+    page.unroute_all()
+    # The server takes this one's preview, and then gets it damaged.
+    whole = base64.b64encode((photo := png("$& bad.png"))["buffer"]).decode()
+    page.route(
+        CHAT, lambda r: r.continue_(post_data=r.request.post_data.replace(whole, whole[:200]))
+    )
+    drop(page, photo)
+    ask(page, "And this")
+    expect(page.get_by_role("alert")).to_contain_text(re.compile(r"^\$& bad.png: "))
+    button(page, "Remove $& bad.png").click()
+    expect(page.get_by_role("alert")).to_be_empty()
+
+
+def test_a_full_context_names_what_the_page_offers(page):
+    ask(page, "word " * 9000)
+    expect(page.get_by_role("alert")).to_contain_text("tokens: shorten the message, or start over.")
+
+
+def test_a_wrong_key_gets_guidance(browser, tab):
+    credentials = {"username": "anyone", "password": "wrong"}
+    with browser.new_context(http_credentials=credentials) as context:
+        (page := context.new_page()).goto(tab[1].url)
+        expect(page.locator("body")).to_contain_text("give the key as the password")
+
+
+def test_the_page_follows_the_server_to_another_model(page):
+    model = {"id": "another", "max_model_len": 64, "input_modalities": ["text"]}
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": [model]}))
+    script(page)
+    assert ask(page, "Hello")["model"] == "another"
+    expect(page.locator("#model")).to_have_text("another")
+
+
+def test_a_double_click_sends_and_escape_stops_from_anywhere(page):
+    page.route(CHAT, lambda route: None)
+    draft(page).fill("Count")
+    with page.expect_request(CHAT):
+        button(page, "Send").dblclick()
+    page.locator(".question").click()
+    expect(button(page, "Stop")).to_be_visible()
+    page.keyboard.press("Escape")
+    expect(draft(page)).to_have_value("Count")
+
+
+def test_temperature_ends_at_2(page):
+    button(page, "Settings").press("Enter")
+    page.get_by_label("Temperature").fill("2.5")
+    say(page, "a")
+    expect(page.get_by_label("Temperature")).to_be_focused()
+    expect(page.locator("article")).to_have_count(0)
+
+
+def test_a_finger_can_remove_a_file(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    drop(page, png("a.png"))
+    box = button(page, "Remove a.png").bounding_box()
+    page.set_viewport_size({"width": 1280, "height": 720})
+    assert (box["width"], box["height"]) == (44, 44)
+
+
+def test_a_document_model_s_answer_stands_beside_the_original(browser, vision_folder, tmp_path):
+    pages = saved(picture(200, 300), "PDF", save_all=True, append_images=[picture()])
+    with (
+        running_server(save_reader(vision_folder, tmp_path / "reader")) as server,
+        browser.new_context() as context,
+    ):
+        (page := context.new_page()).goto(server.url)
+        for _ in range(2):
+            drop(page, file("two.pdf", pages))
+            [message] = ask(page, "")["messages"]
+            assert message["content"][1]["text"] == "Convert this page to docling."
+        page.reload()
+        turn = page.locator("article").last
+        expect(turn.locator(".rendered :is(th, td)")).to_have_text(
+            ["Region", "Units", "North", "120"]
+        )
+        expect(turn.locator(".rendered p")).to_have_text("1 < 2 & so on")
+        expect(turn.locator(".rendered img")).to_have_attribute("src", re.compile("^data:image/"))
+        expect(turn.locator(".ending")).to_contain_text("Only page 1 of the 2 in two.pdf")
+        original, rendered = (side.bounding_box() for side in turn.locator(".pair > *").all())
+        assert original["y"] == rendered["y"] and original["x"] < rendered["x"]
+        turn.get_by_text("Source").click()
+        expect(turn.locator(".answer")).to_have_text(PAGE)
 
 
 def test_the_api_s_page_needs_no_other_host(page):

@@ -2,18 +2,15 @@
 
 import ast
 import re
-from itertools import pairwise
 
-from tokenizers import Tokenizer
-
-from support import checkpoints
+from support.scripted import save_scripted
 from support.servers import running_server
 
 THOUGHT, ANSWER, ARGUMENTS = "I will look it up.", "It is sunny.", {"city": "Paris"}
 SCRIPTS = [
     [
         *("<CALL>", "<think>", "I will", " look it up.", "</think>", "<tool_call>"),
-        *('\n{"name": "weather", "arguments": {"ci', 'ty": "Paris"}}\n', "</tool_call>"),
+        *('\n{"name": "weather", "arguments": {"ci', 'ty":"Paris"}}\n', "</tool_call>"),
     ],
     ["<SAY>", "It is", " sunny."],
 ]
@@ -30,23 +27,7 @@ NAME = "agent"
 
 
 def save_agent(source, folder):
-    longer = {"text_config": checkpoints.TEXT_CONFIG | {"max_position_embeddings": 4096}}
-    checkpoints.copy_with(source, folder, config=longer, chat_template={"chat_template": TEMPLATE})
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens([token for script in SCRIPTS for token in script])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    steps = [pair for s in SCRIPTS for pair in pairwise([*map(tokenizer.token_to_id, s), 2])]
-
-    def recite(tensors):
-        for name, values in tensors.items():
-            values.fill_("norm" in name)
-        for feature, (token, following) in enumerate(steps):
-            tensors["model.text_model.embed_tokens.weight"][token, feature] = 1
-            tensors["lm_head.weight"][following, feature] = 10
-        # Where a schema rules out the script's answer, the model must still not start a thought.
-        tensors["lm_head.weight"][tokenizer.token_to_id("<think>"), len(SCRIPTS[0])] = -10
-
-    return checkpoints.copy_with(folder, folder, recite)
+    return save_scripted(source, folder, TEMPLATE, SCRIPTS, shunned=["<think>"])
 
 
 def running_agent(folder, *flags):

@@ -3,15 +3,16 @@
 import json
 import logging
 import queue
-from collections.abc import Generator, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from foveal.batch.digests import digest
 from foveal.batch.items import BatchItem
 from foveal.batch.options import BatchOptions
 from foveal.batch.output import Row
-from foveal.batch.parts import media_part, text_in
+from foveal.batch.parts import media_parts, text_in
+from foveal.batch.prompts import Template
 from foveal.errors import EngineError, InputError, OverloadedError
 from foveal.media.urls import Reach
 from foveal.options import EngineOptions
@@ -40,8 +41,20 @@ MAX_HELD_BYTES = 256 << 20  # Documents, and lines that carry their images, wait
 HEALTH_SECONDS = 1
 
 
+@dataclass(frozen=True)
+class Plan:
+    """What `foveal ocr` asks of a job beyond its options."""
+
+    # A chat's further fields, for each try. An answer that loops or is cut off gets the next try.
+    tries: Sequence[Mapping[str, Any]] = ({},)
+    dpi: int | None = None
+    starts_slowly: bool = False  # Whether the first rows should come soon, at a little cost.
+    skips_blank: bool = False  # A model that is shown an empty page makes one up.
+
+
 class _Running(NamedTuple):
     item: BatchItem
+    tried: int
     endpoint: Endpoint
     events: list[Event]  # The last event of each of its prompts that has ended.
 
@@ -53,7 +66,10 @@ class Answerer:
         asked: BatchOptions,
         engine: EngineOptions,
         protocol: ProtocolOptions,
+        template: Template,
+        plan: Plan,
     ) -> None:
+        self._template, self._plan, self._finished = template, plan, 0
         builder = client.builder
         self._served = ServedModel(client, protocol)
         self._asked = asked
@@ -72,20 +88,24 @@ class Answerer:
 
     def rows(self, items: Iterable[BatchItem]) -> Generator[Row, None, None]:
         """Yields each row as it finishes. Raises only if the engine has stopped."""
-        # The window is twice what the engine can run, so that the next images are ready in time.
-        window = 2 * self._served.client.max_running
         with self._served.client.stream() as stream:
             for item in items:
                 yield from self._start(item, stream)
                 # Only one event is taken, or a slow reader would empty the window before a refill.
                 if not stream.events.empty():
                     yield from self._take(stream)
-                while len(self._running) >= window or self._held > MAX_HELD_BYTES:
+                while len(self._running) >= self._window or self._held > MAX_HELD_BYTES:
                     yield from self._take(stream)
             while self._running:
                 yield from self._take(stream)
 
-    def _start(self, item: BatchItem, stream: Stream) -> Iterator[Row]:
+    @property
+    def _window(self) -> int:
+        """It is twice what the engine can run, so that the next images are ready in time."""
+        widest = 2 * self._served.client.max_running
+        return min(widest, 1 + 2 * self._finished) if self._plan.starts_slowly else widest
+
+    def _start(self, item: BatchItem, stream: Stream, tried: int = 0) -> Iterator[Row]:
         """Yields a row only if the item is bad."""
         item.digest  # noqa: B018  (cached now, so that a later change to a file is noticed)
         try:
@@ -95,13 +115,15 @@ class Answerer:
                 endpoint = self._request(item)
             else:
                 endpoint = (
-                    self._embed(item) if self._served.client.builder.pooling else self._ask(item)
+                    self._embed(item)
+                    if self._served.client.builder.pooling
+                    else self._ask(item, tried)
                 )
             stream.add(submissions := endpoint.submissions())
         except Exception as error:
             yield self._error_row(item, error)
         else:
-            running = _Running(item, endpoint, [])
+            running = _Running(item, tried, endpoint, [])
             self._running |= {submission.id: running for submission in submissions}
             self._held += item.size
 
@@ -112,7 +134,7 @@ class Answerer:
         except queue.Empty:
             self._served.client.check_health()  # A stalled engine finishes nothing.
             return
-        item, endpoint, events = self._running.pop(event.request_id)
+        item, tried, endpoint, events = self._running.pop(event.request_id)
         events.append(event)
         if len(events) < len(endpoint.prepares):
             return
@@ -120,11 +142,17 @@ class Answerer:
         try:
             row = _row(item, 200, endpoint.reply([*map(output_of, events)]), None)
         except OverloadedError:  # The job's own grammars are the load, and they will finish.
-            yield from self._start(item, stream)
+            yield from self._start(item, stream, tried)
             return
         except Exception as error:
-            row = self._error_row(item, endpoint.blamed(error))
-        yield row
+            row = (
+                _blank_row(item) if item.is_blank else self._error_row(item, endpoint.blamed(error))
+            )
+        if row.get("finish_reason") in ("length", "repetition") and self._plan.tries[tried + 1 :]:
+            yield from self._start(item, stream, tried + 1)
+            return
+        self._finished += 1
+        yield row | {"tries": tried + 1} if tried else row
 
     def _error_row(self, item: BatchItem, error: Exception) -> Row:
         api_error = APIError.of(error)
@@ -159,17 +187,19 @@ class Answerer:
             raise APIError("a batch cannot stream", "stream")
         return endpoint
 
-    def _ask(self, item: BatchItem) -> Endpoint:
-        body = ChatBody.of(self._greedy | self._with_defaults(item, {"messages": []}))
-        text = "\n\n".join(filter(None, (self._asked.prompt, item.prompt)))
-        if item.messages is None and not text:
+    def _ask(self, item: BatchItem, tried: int) -> Endpoint:
+        body = ChatBody.of(
+            self._greedy | self._with_defaults(item, {"messages": [], **self._plan.tries[tried]})
+        )
+        text = "\n\n".join(filter(None, (self._template.filled(item.columns), item.prompt)))
+        if item.messages is None and not text and self._asked.prompt != "":
             raise InputError("it has no prompt, and neither has the job")
         body.messages = self._messages(item, text)
         return self._with_media(Chat(self._served, body, item.id), item, body.messages)
 
     def _embed(self, item: BatchItem) -> Endpoint:
         """The job's prompt is a prefix here, such as E5's "passage: "."""
-        text = (self._asked.prompt or "") + (item.prompt or "")
+        text = self._template.filled(item.columns) + (item.prompt or "")
         if len(item.media) == 1 and (read := text_in(item.media[0][1])) is not None:
             item, text = replace(item, media=[]), text + read
         body = EmbeddingBody.of(self._asked.embedding)
@@ -183,10 +213,8 @@ class Answerer:
         if item.messages is not None:
             self._refuse_prompts("messages")
             return checks.items("messages", item.messages)  # They may not be JSON.
-        system, content = (
-            self._asked.system_prompt,
-            [{"type": "text", "text": text}] if text else [],
-        )
+        system = self._asked.system_prompt
+        content = [{"type": "text", "text": text}] if text else []
         opening = [{"role": "system", "content": system}] if system else []
         return [*opening, {"role": "user", "content": content}]
 
@@ -195,7 +223,7 @@ class Answerer:
         [prepare] = endpoint.prepares
 
         def read_and_prepare() -> Prompt:
-            messages[-1]["content"][:0] = [media_part(*each, self._reach) for each in item.media]
+            messages[-1]["content"][:0] = media_parts(item, self._reach, self._plan.skips_blank)
             return prepare()
 
         if item.media:
@@ -219,8 +247,14 @@ class Answerer:
         return int(digest([self._seed, item.id]), 16) >> 1
 
 
+def _blank_row(item: BatchItem) -> Row:
+    choice = {"message": {"content": "", "reasoning": None}, "finish_reason": "blank"}
+    usage = {"prompt_tokens": 0, "completion_tokens": 0}
+    return _row(item, 200, {"choices": [choice], "usage": usage}, None)
+
+
 def _row(item: BatchItem, status: int, body: dict[str, Any], error: dict[str, Any] | None) -> Row:
-    row: Row = {"id": item.id}
+    row: Row = {"id": item.id, **({"page": item.page} if item.page else {})}
     if item.request is not None:
         body = json.loads(json.dumps(body))  # Tuples become lists, as in the stored row.
         response = {"status_code": status, "request_id": item.id, "body": body}
@@ -239,4 +273,6 @@ def _row(item: BatchItem, status: int, body: dict[str, Any], error: dict[str, An
         row["usage"] = {name: usage[name] for name in ("prompt_tokens", "completion_tokens")}
     if item.metadata:
         row["metadata"] = item.metadata
+    if item.pixel_digest and not error:
+        row["pixel_digest"] = item.pixel_digest
     return row | {"digest": item.digest}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from foveal.media.documents import PageInFile
 from foveal.media.images import is_array, to_array
 
 SAMPLE_BYTES = 4096
@@ -35,6 +36,8 @@ def file_digest(path: Path, samples: int = 2) -> str | None:
 def _stand_in(value: object) -> object:
     if isinstance(value, os.PathLike):
         return file_digest(Path(value))
+    if isinstance(value, PageInFile):
+        return [value.file, value.index]
     if isinstance(value, bytes | bytearray):
         return _hash(value)
     if isinstance(value, Image.Image):

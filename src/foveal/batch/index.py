@@ -9,25 +9,32 @@ from foveal.errors import FovealError
 class Entry(NamedTuple):
     digest: str = ""
     is_error: bool = False
+    offset: int = 0  # Of its row in the output.
 
 
 class Index:
     def __init__(self) -> None:
         # With no name, SQLite spills into a file that no crash can leave behind.
         self._database = sqlite3.connect("", check_same_thread=False)
-        self._run("CREATE TABLE ids (id PRIMARY KEY, digest, is_error) WITHOUT ROWID")
+        self._run("CREATE TABLE ids (id PRIMARY KEY, digest, is_error, offset) WITHOUT ROWID")
 
     def add(self, id_: str, entry: Entry = Entry()) -> bool:  # noqa: B008
         """Returns False if the id was there already."""
-        statement = "INSERT OR IGNORE INTO ids VALUES (?, ?, ?)"
-        return self._run(statement, _blob(id_), _blob(entry.digest), entry.is_error).rowcount == 1
+        statement = "INSERT OR IGNORE INTO ids VALUES (?, ?, ?, ?)"
+        return self._run(statement, _blob(id_), _blob(entry.digest), *entry[1:]).rowcount == 1
 
     def get(self, id_: str) -> Entry | None:
-        found = self._run("SELECT digest, is_error FROM ids WHERE id = ?", _blob(id_)).fetchone()
-        return Entry(found[0].decode(errors="surrogatepass"), bool(found[1])) if found else None
+        found = self._run(
+            "SELECT digest, is_error, offset FROM ids WHERE id = ?", _blob(id_)
+        ).fetchone()
+        return (
+            Entry(found[0].decode(errors="surrogatepass"), bool(found[1]), found[2])
+            if found
+            else None
+        )
 
-    def remove(self, id_: str) -> None:
-        self._run("DELETE FROM ids WHERE id = ?", _blob(id_))
+    def clear(self) -> None:
+        self._run("DELETE FROM ids")
 
     def close(self) -> None:
         self._database.close()

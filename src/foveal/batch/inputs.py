@@ -1,98 +1,120 @@
-"""A job's input, as items with distinct ids."""
+"""A job's inputs, as items with distinct ids."""
 
-import glob
 import logging
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from foveal.batch.files import Finder, is_glob, root_of
 from foveal.batch.index import Index
 from foveal.batch.items import BatchItem, Record, read_item
 from foveal.batch.list_file import ListFile
 from foveal.batch.lists import read_csv, read_jsonl
+from foveal.batch.options import InputOptions
+from foveal.batch.pages import by_page
 from foveal.errors import InputError
 
 logger = logging.getLogger("foveal")
 
-READERS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), read_jsonl),
-    **dict.fromkeys((".csv", ".tsv"), read_csv),
-}
+JSONL_SUFFIXES, CSV_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
 MAX_WARNINGS = 20
 
 
-class Inputs:
-    """`excluded` are the job's own files, which may lie in the folder."""
+class Several(tuple[str, ...]):
+    """The inputs of a command. Any other iterable is one of items."""
 
-    def __init__(self, source: object, excluded: Collection[Path] = ()) -> None:
-        self._excluded = excluded
+
+class Inputs:
+    """`own` are the job's files, which may lie in the folder."""
+
+    def __init__(
+        self, source: object, own: Collection[Path] = (), options: InputOptions | None = None
+    ) -> None:
+        self._options = options = options or InputOptions()
+        self.finder = Finder(options.include or (), options.exclude or (), own)
+        self.columns: Collection[str] = ()  # The names in braces in the job's prompt.
+        self.dpi: int | None = None
         self._warned: set[str] = set()
-        self._list: ListFile | None = None
         self._objects: Iterable[Any] = ()
-        self.path: Path | None = None  # Only items that come from a path can be read twice.
-        if isinstance(source, str | os.PathLike):
-            if not os.fspath(source):
-                raise InputError("the input is an empty name")
-            self.path = Path(os.path.expanduser(source))
-            if not (os.path.isfile(self.path) or os.path.isdir(self.path) or _is_glob(self.path)):
-                raise InputError(f"{self.path} is not a file, a folder or a glob")
+        self.paths: list[Path] = []  # Only items that come from paths can be read twice.
+        if isinstance(source, str | os.PathLike | Several):
+            self.paths = [
+                *dict.fromkeys(map(_path, source if isinstance(source, Several) else [source]))
+            ]
         elif isinstance(source, Iterable) and not isinstance(source, Mapping | bytes):
             self._objects = source
         else:
             raise InputError(f"inputs must be a path or an iterable, not {type(source).__name__}")
-        if self.path and os.path.isfile(self.path) and self.path.suffix.lower() in READERS:
-            self._list = ListFile(self.path)
+        self._lists = [ListFile(path) for path in self.paths if _is_list(path)]
+        if 0 < len(self._lists) < len(self.paths):
+            raise InputError(
+                f"{self._lists[0].path} is a list, which cannot go with folders or files"
+            )
+        if (options.include or options.exclude) and not self.are_files:
+            raise InputError("include and exclude choose among the files of a folder or a glob")
+        roots = [os.path.abspath(root_of(path)) for path in self.paths]
+        self._root = os.path.commonpath(roots) if roots else ""
 
     @property
     def are_files(self) -> bool:
-        return self.path is not None and self._list is None
+        return bool(self.paths) and not self._lists
 
     def __iter__(self) -> Iterator[BatchItem]:
-        folder = self.path.parent if self.path and self._list else Path()
+        self.finder.passed_over.clear()
         with closing(Index()) as seen:
-            for number, record in enumerate(self._records(), 1):
-                item = read_item(record, number, folder)
-                while not seen.add(item.id):
-                    problem = f"an earlier item has the id {item.id[:200]!r}"
-                    item = BatchItem(
-                        f"{item.id}#{number}", item.place, 0, problem, request=item.request
-                    )
-                self._warn_of_metadata(item)
-                yield item
+            for number, whole in self._items():
+                self._warn_of_metadata(whole)
+                pages = by_page(whole, self._options.pages, self.dpi)
+                for item in pages if self._options.per_page else [whole]:
+                    while not (is_new := seen.add(item.id)) and not self.are_files:
+                        problem = f"an earlier item has the id {item.id[:200]!r}"
+                        item = BatchItem(
+                            f"{item.id}#{number}", item.place, 0, problem, request=item.request
+                        )
+                    if is_new:  # Inputs may overlap.
+                        yield item
 
-    def _records(self) -> Iterator[Record]:
-        if self.path is None:
-            return (_from_object(each, n) for n, each in enumerate(self._objects, 1))
-        return (
-            READERS[self.path.suffix.lower()](self._list) if self._list else self._files(self.path)
-        )
+    def _items(self) -> Iterator[tuple[int, BatchItem]]:
+        """An id is the path from the inputs' common folder, wherever that lies."""
+        for number, value in enumerate(self._objects, 1):
+            record = _from_object(value, number)
+            yield number, read_item(record, f"item-{number}", Path(), self.columns)
+        for file in self._lists:
+            prefix = f"{self._name(file.path)}: " if self._lists[1:] else ""
+            is_csv = file.path.suffix.lower() in CSV_SUFFIXES
+            records = read_csv(file, self.columns) if is_csv else read_jsonl(file)
+            for number, record in enumerate(records, 1):
+                placed, id_ = record._replace(place=prefix + record.place), f"{prefix}item-{number}"
+                yield number, read_item(placed, id_, file.path.parent, self.columns)
+        for path in self.paths if self.are_files else ():
+            for number, found in enumerate(self.finder.files(path), 1):
+                name = self._name(found)
+                yield number, read_item(Record(name, {"id": name, "file": found}), name, Path(), ())
 
-    def _files(self, path: Path) -> Iterator[Record]:
-        """An id is the path from the folder, or from the glob's start, wherever those lie."""
-        found: Iterable[Path]
-        if os.path.isdir(path):
-            root, found = path, _walk(path)
-        elif os.path.isfile(path):
-            root, found = path.parent, [path]
-        else:
-            root = Path(*takewhile(lambda part: not _is_glob(part), path.parts))
-            matches = sorted(glob.iglob(str(path), recursive=True))
-            found = (Path(match) for match in matches if not os.path.isdir(match))
-        names = {each.name for each in self._excluded}
-        for file in found:
-            if not (file.name in names and Path(os.path.realpath(file)) in self._excluded):
-                name = str(file.relative_to(root))
-                yield Record(name, {"id": name, "file": file})
+    def _name(self, file: Path) -> str:
+        return os.path.relpath(file, self._root)
 
     def _warn_of_metadata(self, item: BatchItem) -> None:
         """Without this warning, a misspelled column would silently give wrong answers."""
-        for name in item.metadata:
+        for name in (name for name in item.metadata if name not in item.columns):
             if name[:80] not in self._warned and len(self._warned) < MAX_WARNINGS:
                 self._warned.add(name[:80])
                 logger.warning("the model does not see %a, which is copied as metadata", name[:80])
+
+
+def _path(source: str | os.PathLike[str]) -> Path:
+    if not os.fspath(source):
+        raise InputError("the input is an empty name")
+    path = Path(os.path.expanduser(source))
+    if not (os.path.isfile(path) or os.path.isdir(path) or is_glob(path)):
+        raise InputError(f"{path} is not a file, a folder or a glob")
+    return path
+
+
+def _is_list(path: Path) -> bool:
+    return os.path.isfile(path) and path.suffix.lower() in JSONL_SUFFIXES + CSV_SUFFIXES
 
 
 def _from_object(value: object, number: int) -> Record:
@@ -100,21 +122,3 @@ def _from_object(value: object, number: int) -> Record:
         is_named = isinstance(value, str | os.PathLike) and not str(value).startswith("data:")
         value = {"id": str(value) if is_named else None, "file": value}
     return Record(f"item {number}", value, is_from_python=True)
-
-
-def _is_glob(path: object) -> bool:
-    return any(character in str(path) for character in "*?[")
-
-
-def _walk(folder: Path, above: tuple[str, ...] = ()) -> Iterator[Path]:
-    """Leaves out what is hidden. A folder that cannot be listed is an item, and gets its error."""
-    if (real := os.path.realpath(folder)) in above:  # A link to a folder that holds it.
-        return
-    try:
-        names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    except OSError:
-        yield folder
-        return
-    for name in names:
-        path = folder / name
-        yield from _walk(path, (*above, real)) if os.path.isdir(path) else [path]

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from numbers import Integral
@@ -46,6 +46,10 @@ class BatchItem:
     messages: Any = None
     request: dict[str, Any] | None = None  # A line of OpenAI's format.
     metadata: dict[str, Any] = field(default_factory=dict)
+    columns: dict[str, Any] = field(default_factory=dict)  # The metadata that the prompt uses.
+    page: int | None = None  # From 1, if it is one page of a document.
+    pixel_digest: str | None = None  # This is set when its one file has been decoded.
+    is_blank: bool = False  # So is this, if the job asks.
 
     @cached_property
     def digest(self) -> str:
@@ -53,7 +57,10 @@ class BatchItem:
             return digest(self.problem)
         if self.request is not None:
             return digest([self.request.get("url"), self.request.get("body")])
-        return digest([self.prompt, [source for _, source in self.media], self.messages])
+        return self.digest_with([source for _, source in self.media])
+
+    def digest_with(self, media: list[Any]) -> str:
+        return digest([self.prompt, media, self.messages, *filter(None, [self.columns])])
 
 
 @lru_cache(256)
@@ -66,9 +73,12 @@ def is_text_column(name: str) -> bool:
     return name.strip().lower() in ("text", "input")
 
 
-def read_item(record: Record, number: int, folder: Path) -> BatchItem:
-    """Never raises: a bad record gives an item with a problem. Paths start from `folder`."""
-    item = BatchItem(f"item-{number}", record.place, record.size, record.problem)
+def read_item(record: Record, id_: str, folder: Path, columns: Collection[str]) -> BatchItem:
+    """Never raises: a bad record gives an item with a problem. Paths start from `folder`.
+
+    `id_` is for a record that has none. `columns` are the names that the job's prompt asks for.
+    """
+    item = BatchItem(id_, record.place, record.size, record.problem)
     if record.problem:
         item.request = {} if '"custom_id"' in str(record.value) else None
         return item
@@ -78,7 +88,7 @@ def read_item(record: Record, number: int, folder: Path) -> BatchItem:
         if "body" in record.value and record.value.keys() & {"custom_id", "method"}:
             _read_request(item, record.value)
         else:
-            _read_fields(item, record.value, folder)
+            _read_fields(item, record.value, folder, columns)
         if record.is_from_python:  # A Python value may be circular, or have keys that JSON cannot.
             item.digest  # noqa: B018
     except (ValueError, TypeError, RecursionError) as error:
@@ -92,7 +102,9 @@ def _read_request(item: BatchItem, fields: Mapping[str, Any]) -> None:
     item.metadata = _as_json({k: v for k, v in fields.items() if k not in OPENAI_FIELDS})
 
 
-def _read_fields(item: BatchItem, fields: Mapping[str, Any], folder: Path) -> None:
+def _read_fields(
+    item: BatchItem, fields: Mapping[str, Any], folder: Path, columns: Collection[str]
+) -> None:
     roles = {name: role_of(name) for name in fields}
     given = {name: role for name, role in roles.items() if role and not _is_blank(fields[name])}
 
@@ -104,6 +116,7 @@ def _read_fields(item: BatchItem, fields: Mapping[str, Any], folder: Path) -> No
 
     item.id = _id(only("id")) or item.id
     item.metadata = _as_json({name: fields[name] for name in fields if not roles[name]})
+    item.columns = {name: value for name, value in item.metadata.items() if name in columns}
     if (prompt := only("prompt")) is not None:
         item.prompt = checks.string("prompt", prompt)
     item.messages = only("messages")
@@ -114,7 +127,7 @@ def _read_fields(item: BatchItem, fields: Mapping[str, Any], folder: Path) -> No
     item.size += sum(_document_size(source) for _, source in item.media)
     if item.messages is not None and (item.prompt or item.media):
         raise InputError("it has messages, so its prompt and media must be within them")
-    if item.messages is None and not (item.prompt or item.media):
+    if item.messages is None and not (item.prompt or item.media or item.columns):
         # Beside a prompt or an image, a column of this name is metadata.
         name = next(filter(is_text_column, item.metadata), "")
         if _is_blank(fields.get(name) if name else None):

@@ -1,19 +1,25 @@
 """A job: which items are left, and their rows as they finish."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
-from foveal.batch.answers import Answerer
+from foveal.batch.answers import Answerer, Plan
 from foveal.batch.index import Entry, Index
 from foveal.batch.inputs import Inputs
 from foveal.batch.items import BatchItem
-from foveal.batch.options import SERVER_OPTIONS, BatchOptions
+from foveal.batch.options import BatchOptions, InputOptions
 from foveal.batch.output import Output, Paths, Row
+from foveal.batch.pages import page_ranges
+from foveal.batch.parts import TEXT_SUFFIXES, pixel_digest_of
+from foveal.batch.prompts import Template
 from foveal.batch.settings import job_settings
+from foveal.batch.tables import Table
 from foveal.errors import InputError
 from foveal.models.pooling import read_pooling
 from foveal.options import EngineOptions
@@ -37,11 +43,13 @@ def run_batch(
 
     With `output`, each row is stored before it is yielded, and items that have one are passed over.
     """
-    own = [entry.name for entry in fields(BatchOptions)]
-    asked = BatchOptions(**{name: options.pop(name) for name in own if name in options})
-    protocol = ProtocolOptions(**{k: options.pop(k) for k in SERVER_OPTIONS if k in options})
+
+    def taken(kind: Any) -> Any:
+        return kind(**{f.name: options.pop(f.name) for f in fields(kind) if f.name in options})
+
+    asked, chosen, protocol = taken(BatchOptions), taken(InputOptions), taken(ProtocolOptions)
     engine = EngineOptions.from_keywords(model, **options)
-    return Job(inputs, output, retry_errors, asked, engine, protocol).rows()
+    return Job(inputs, output, retry_errors, asked, engine, protocol, chosen).rows()
 
 
 @dataclass
@@ -51,33 +59,49 @@ class Survey:
     items: int = 0
     answers: int = 0  # The answers and the errors are those of earlier runs.
     errors: int = 0
+    changed: int = 0  # These had answers, and are to be answered again.
+    touched: int = 0  # These files have changed, but not their pixels.
+    passed_over: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass
 class Job:
-    inputs: object
+    source: object
     output: str | os.PathLike[str] | None
     retry_errors: bool
     asked: BatchOptions
     engine: EngineOptions
     protocol: ProtocolOptions
+    chosen: InputOptions = field(default_factory=InputOptions)
+    plan: Plan = field(default_factory=Plan)
 
     def __post_init__(self) -> None:
         if checks.boolean("retry_errors", self.retry_errors) and self.output is None:
             raise InputError("retry_errors needs an output")
-        self._paths = None if self.output is None else Paths.of(self.output)
-        self._inputs = Inputs(self.inputs, self._paths or ())
+        page_ranges(self.chosen.pages or "1")
+        path = None if self.output is None else Path(os.path.expanduser(self.output))
+        self._table = Table(path, self.asked.json_schema) if path and Table.suits(path) else None
+        self._paths = path and Paths.of(self._table.journal if self._table else path)
+        own = [*(self._paths or ()), *([self._table.path.resolve()] if self._table else ())]
+        self.inputs = Inputs(self.source, own, self.chosen)
+        self.inputs.dpi = self.plan.dpi
+        if self.chosen.redo_changed and not (self._paths and self.inputs.paths):
+            raise InputError(
+                "redo_changed needs an output, and inputs that are given by their paths"
+            )
+        self.journal: Output | None = None  # It is open while `rows` runs.
 
     def rows(
         self, on_start: Callable[[Survey], object] = lambda _: None
     ) -> Generator[Row, None, None]:
         """`on_start` is called once the model has loaded, or has turned out not to be needed."""
         with ExitStack() as stack:
-            output = stack.enter_context(Output(self._paths)) if self._paths else None
-            if self._inputs.are_files and self.asked.prompt is None and not self._embeds():
-                self.asked.prompt = DEFAULT_PROMPT
-            survey = self._resume(output) if output else self._survey(None, None)
-            left = (item for item in self._inputs if not (output and self._earlier(item, output)))
+            output = self.journal = (
+                stack.enter_context(Output(self._paths)) if self._paths else None
+            )
+            self._choose_rules(is_older=bool(output and output.has_older_rules))
+            survey = self._resume(output) if output else self._survey(None, None, None)
+            left = (item for item in self.inputs if not (output and self._has_row(item, output)))
             stack.callback(left.close)
             first = next(left, None)
             rows = self._start(stack, chain([first], left)) if first else ()
@@ -88,51 +112,100 @@ class Job:
                 yield row
             if output:
                 output.sync()
+                if self._table:
+                    self._table.write(lambda: self._current_rows(output), output)
+
+    def _choose_rules(self, is_older: bool) -> None:
+        finder = self.inputs.finder
+        finder.skips_sidecars = not is_older
+        if self.inputs.are_files and self._embeds():
+            finder.wanted_suffixes = TEXT_SUFFIXES
+        elif self.inputs.are_files and self.asked.prompt is None:
+            self.asked.prompt = DEFAULT_PROMPT
+        self._template = Template(self.asked.prompt, not (is_older or self.inputs.are_files))
+        self.inputs.columns = self._template.names
+        self._running_engine = self.engine
+        if is_older and self.engine.skip_special_tokens is None:
+            self._running_engine = replace(self.engine, skip_special_tokens=True)
 
     def _embeds(self) -> bool:
         options, folder, _ = locate_base(self.engine)
         return read_pooling(folder, *read_config(folder, options), options) is not None
 
     def _start(self, stack: ExitStack, items: Iterable[BatchItem]) -> Iterator[Row]:
-        client = EngineClient(self.engine)
+        client = EngineClient(self._running_engine)
         stack.callback(client.stop)
-        answerer = Answerer(client, self.asked, self.engine, self.protocol)
+        answerer = Answerer(
+            client, self.asked, self.engine, self.protocol, self._template, self.plan
+        )
         return stack.enter_context(closing(answerer.rows(items)))
 
     def _resume(self, output: Output) -> Survey:
         settings = job_settings(self.asked, self.engine, self.protocol)
+        settings |= {"dpi": self.plan.dpi} if self.plan.dpi else {}
         keeps_errors = output.accepts(settings) and not self.retry_errors
-        with closing(Index()) as standing:
-            survey = self._survey(output, standing if keeps_errors else None)
+        with closing(Index()) as standing, closing(Index()) as changed:
+            survey = self._survey(output, standing if keeps_errors else None, changed)
             output.begin(
                 self.engine.model,
                 settings,
-                lambda id_: keeps_errors and not (self._inputs.path and not standing.get(id_)),
+                lambda id_: keeps_errors and not (self.inputs.paths and not standing.get(id_)),
+                changed if survey.changed or survey.touched else None,
             )
         return survey
 
-    def _survey(self, output: Output | None, standing: Index | None) -> Survey:
+    def _survey(
+        self, output: Output | None, standing: Index | None, changed: Index | None
+    ) -> Survey:
         """Puts into `standing` the errors whose items are still there, unchanged."""
         survey = Survey()
-        if self._inputs.path is None:
+        if not self.inputs.paths:
             return survey
-        for item in self._inputs:
+        for item in self.inputs:
             survey.items += 1
-            entry = self._earlier(item, output) if output else None
-            if entry and not entry.is_error:
+            self._template.note(item.columns)
+            if not (output and changed and (entry := output.get(item.id))):
+                continue
+            if entry.is_error:
+                survey.errors += bool(
+                    standing and entry.digest == item.digest and standing.add(item.id)
+                )
+            elif entry.digest == item.digest:
                 survey.answers += 1
-            elif entry and standing and entry.digest == item.digest:
-                standing.add(item.id)
-                survey.errors += 1
+            elif self._looks_the_same(item, output):
+                survey.answers += 1
+                survey.touched += changed.add(item.id, Entry(item.digest))
+            else:
+                survey.changed += changed.add(item.id)
+        survey.passed_over = self.inputs.finder.passed_over.copy()
         if not survey.items:
-            raise InputError(f"{self._inputs.path} has no items")
+            others = " and ".join(f"{count} {what}" for what, count in survey.passed_over.items())
+            but = f", since {others} are passed over" if others else ""
+            raise InputError(f"{', '.join(map(str, self.inputs.paths))} has no items{but}")
+        if self._table:
+            self._table.require_room(survey.items)
         return survey
 
-    def _earlier(self, item: BatchItem, output: Output) -> Entry | None:
+    def _has_row(self, item: BatchItem, output: Output) -> bool:
         entry = output.get(item.id)
         if entry and not entry.is_error and entry.digest != item.digest:
-            raise InputError(
-                f"the item {item.id[:200]!r} has changed since it was answered. "
-                "Delete its row from the output, or choose another output"
-            )
-        return entry
+            self._looks_the_same(item, output)
+        return entry is not None
+
+    def _looks_the_same(self, item: BatchItem, output: Output) -> bool:
+        """Is asked of an item that has changed since its answer. It raises unless that may be."""
+        before = (output.row(item.id) or {}).get("pixel_digest")
+        is_same = bool(before) and before == pixel_digest_of(item)
+        if is_same or self.chosen.redo_changed:
+            return is_same
+        raise InputError(
+            f"the item {item.id[:200]!r} has changed since it was answered. "
+            "--redo-changed answers such items again"
+        )
+
+    def _current_rows(self, output: Output) -> Iterator[Row]:
+        """The rows of the items that are there now, in their order and with today's metadata."""
+        if not self.inputs.paths:
+            return output.rows()
+        found = ((output.row(item.id), item) for item in self.inputs)
+        return (row | {"metadata": item.metadata} for row, item in found if row)

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from pydantic_core import from_json
@@ -46,11 +46,11 @@ def _parsed(text: str) -> object:
         return from_json(without_half_pairs(text.encode()), cache_strings=False)
 
 
-def read_csv(file: ListFile) -> Iterator[Record]:
+def read_csv(file: ListFile, columns: Collection[str] = ()) -> Iterator[Record]:
     # A cell may hold a data URL. The module has one limit for all its readers.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     lines = iter(file)
-    delimiter, names = _header(file.path, lines)
+    delimiter, names = _header(file.path, lines, columns)
     for taken, cells in _rows(lines, delimiter, len(names)):
         place, size = f"line {taken[0].number}", sum(len(line.text) for line in taken)
         problem = next((line.problem for line in taken if line.problem), None)
@@ -66,8 +66,16 @@ def read_csv(file: ListFile) -> Iterator[Record]:
         yield Record(place, "", size, problem)
 
 
-def _header(path: Path, lines: Iterator[Line]) -> tuple[str, list[str]]:
+def _header(path: Path, lines: Iterator[Line], columns: Collection[str]) -> tuple[str, list[str]]:
     """Returns the delimiter that finds the most known names, and the columns' names."""
+
+    def is_content(name: str) -> bool:
+        return (
+            role_of(name) in ("prompt", "image", "file", "video")
+            or is_text_column(name)
+            or name in columns
+        )
+
     delimiters = DELIMITERS
     for line in lines:
         if hint := re.fullmatch(r"sep=([^\s\"]|\t)\n", line.text):  # Excel writes this.
@@ -80,14 +88,10 @@ def _header(path: Path, lines: Iterator[Line]) -> tuple[str, list[str]]:
             raise InputError(f"{where}: {line.problem}")
         splits = {d: _trimmed(_cells(iter([line.text]), d, strict=False)) for d in delimiters}
         delimiter = max(
-            splits,
-            key=lambda d: sum(bool(role_of(name)) or is_text_column(name) for name in splits[d]),
+            splits, key=lambda d: sum(bool(role_of(n)) or is_content(n) for n in splits[d])
         )
         names = splits[delimiter]
-        if not (
-            set(map(role_of, names)) & {"prompt", "image", "file", "video"}
-            or any(map(is_text_column, names))
-        ):
+        if not any(map(is_content, names)):
             raise InputError(
                 f"{where}: the first row must be a header with a column named prompt, text, image, "
                 f"file or video, but is {line.text.strip()[:200]!r}"

@@ -2,17 +2,15 @@
 
 import json
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from foveal.errors import InputError
-from foveal.protocols.options import AnswerOptions, ProtocolOptions
+from foveal.protocols.options import AnswerOptions
 from foveal.structured_outputs import StructuredOutputsParams
 from foveal.utils import checks
-from foveal.utils.options import option
-
-SERVER_OPTIONS = tuple(entry.name for entry in fields(ProtocolOptions))
+from foveal.utils.options import Options, option
 
 
 @dataclass
@@ -33,6 +31,26 @@ class BatchOptions(AnswerOptions):
         super().__post_init__()
         if self.json_schema is not None:
             self.json_schema = _read_schema(self.json_schema)
+
+
+@dataclass
+class InputOptions(Options):
+    """Which items a job has. None of these bears on an item's answer."""
+
+    per_page: bool = option(False, bool, "make an item of each page of a PDF or a TIFF")
+    pages: str | None = option(None, str, "only these pages of each, such as 3-7 or 1,4,10-")
+    include: list[str] | None = option(
+        None, list, "only files that match, such as '*.{jpg,heic}'", repeats=True
+    )
+    exclude: list[str] | None = option(None, list, "no files or folders that match", repeats=True)
+    redo_changed: bool = option(False, bool, "answer again an item that has changed")
+
+    def __post_init__(self) -> None:
+        self.include, self.exclude = (
+            [p] if isinstance(p, str) else p for p in (self.include, self.exclude)
+        )
+        super().__post_init__()
+        self.per_page |= self.pages is not None
 
 
 def _read_schema(given: object) -> dict[str, Any]:

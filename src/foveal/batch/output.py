@@ -18,6 +18,8 @@ Row: TypeAlias = dict[str, Any]
 
 FORMAT_VERSION = 1
 NEWER_SETTINGS = {"token_files_digest"}  # A job file from before these were stored is taken as is.
+# Jobs of the first release have no `rules`. They keep its ways, which docs/batch.md lists.
+RULES = 2
 SYNC_SECONDS = 1  # About the most work that a power cut loses.
 
 
@@ -54,11 +56,33 @@ class Output:
             self._file = self._open.enter_context(_locked(paths.rows))
             self._job = self._read_job() if os.fstat(self._file.fileno()).st_size else {}
             self._read_rows()
+            self._was_begun = bool(self._answers)
             self._open = self._open.pop_all()
 
+    @property
+    def has_older_rules(self) -> bool:
+        return self._was_begun and "rules" not in self._job
+
     def get(self, id_: str) -> Entry | None:
-        """The entry of a row that an earlier run wrote."""
         return self._index.get(id_)
+
+    def row(self, id_: str) -> Row | None:
+        if not (entry := self._index.get(id_)):
+            return None
+        with self._reporting(), open(os.dup(self._file.fileno()), "rb") as file:
+            file.seek(entry.offset)
+            return _parsed(file.readline())
+
+    def rows(self) -> Iterator[Row]:
+        return (row for _, row in self._rows())
+
+    def note(self, key: str) -> Any:
+        """What was put in the job file beside the settings."""
+        return self._job.get(key)
+
+    def set_note(self, key: str, value: object) -> None:
+        with self._reporting():
+            self._write_job(self._job | {key: value})
 
     def accepts(self, settings: Mapping[str, Any]) -> bool:
         """Whether the rows were made with these settings. If not, any answer makes this raise."""
@@ -80,25 +104,38 @@ class Output:
             )
         return not changed
 
-    def begin(self, model: str, settings: Mapping[str, Any], keeps: Callable[[str], bool]) -> None:
-        """Removes a half-written line, and each error row whose id `keeps` rejects."""
+    def begin(
+        self,
+        model: str,
+        settings: Mapping[str, Any],
+        keeps: Callable[[str], bool],
+        changed: Index | None = None,
+    ) -> None:
+        """Removes a half-written line, and each error row whose id `keeps` rejects.
+
+        An answer whose id is in `changed` gets the digest there, or is removed if that is empty.
+        """
         with self._reporting():
-            if self._errors and any(_is_error(r) and not keeps(r["id"]) for _, r in self._rows()):
-                self._rewrite(keeps)
+            if changed or (
+                self._errors and any(_is_error(r) and not keeps(r["id"]) for r in self.rows())
+            ):
+                self._rewrite(keeps, changed)
             else:
                 self._file.truncate(self._end)
                 if self._end and os.pread(self._file.fileno(), 1, self._end - 1) != b"\n":
                     self._write(b"\n")
-            if self._job.get("settings") != settings or not self._answers:
+            if self._job.get("settings") != settings or not self._was_begun:
                 job = {"format": FORMAT_VERSION, "foveal": __version__, "model": model}
-                with self._replacing(self._paths.job) as draft:
-                    draft.write(json.dumps(job | {"settings": settings}, indent=2).encode() + b"\n")
+                rules = {} if self.has_older_rules else {"rules": RULES}
+                self._write_job(self._job | job | rules | {"settings": settings})
 
     def append(self, row: Row) -> None:
         with self._reporting():
             self._require_unchanged()
             # Rows are ASCII, so that no answer can break a line or drive a terminal.
-            self._write(json.dumps(row, allow_nan=False).encode() + b"\n")
+            entry = Entry(row["digest"], _is_error(row), self._end)
+            self._write(_line(row))
+            self._index.add(row["id"], entry)
             if time.monotonic() - self._synced > SYNC_SECONDS:
                 self.sync()
 
@@ -159,9 +196,18 @@ class Output:
             raise InputError(f"{path} is damaged, so the job cannot resume. Choose another output")
         return job
 
+    def _write_job(self, job: dict[str, Any]) -> None:
+        with self._replacing(self._paths.job) as draft:
+            draft.write(json.dumps(job, indent=2).encode() + b"\n")
+        self._job = job
+
     def _read_rows(self) -> None:
+        self._index.clear()
+        self._answers = self._errors = self._end = 0
         for line, row in self._rows():
-            if not self._index.add(row["id"], Entry(row["digest"], _is_error(row))):
+            if not self._index.add(
+                row["id"], Entry(row["digest"], _is_error(row), line.end - len(line.text))
+            ):
                 raise InputError(
                     f"{self._paths.rows}, line {line.number}: an earlier row has the id "
                     f"{row['id'][:200]!r}. Delete one of them"
@@ -185,16 +231,17 @@ class Output:
                         "Delete the line, and its item will run again"
                     )
 
-    def _rewrite(self, keeps: Callable[[str], bool]) -> None:
+    def _rewrite(self, keeps: Callable[[str], bool], changed: Index | None) -> None:
         with self._replacing(self._paths.rows, stays_open=True) as draft:
             os.fchmod(draft.fileno(), os.fstat(self._file.fileno()).st_mode)
             for line, row in self._rows():
-                if _is_error(row) and not keeps(row["id"]):
-                    self._index.remove(row["id"])
-                else:
+                if changed and (change := changed.get(row["id"])):
+                    draft.write(_line(row | {"digest": change.digest}) if change.digest else b"")
+                elif not _is_error(row) or keeps(row["id"]):
                     draft.write(line.text.rstrip() + b"\n")
         self._file.close()
-        self._file, self._end = draft, os.fstat(draft.fileno()).st_size
+        self._file = draft
+        self._read_rows()
 
     @contextmanager
     def _replacing(self, path: Path, stays_open: bool = False) -> Iterator[BinaryIO]:
@@ -262,6 +309,10 @@ def _parsed(text: bytes) -> dict[str, Any]:
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def _line(row: Row) -> bytes:
+    return json.dumps(row, allow_nan=False).encode() + b"\n"
 
 
 def _is_error(row: Row) -> bool:

@@ -1,53 +1,124 @@
 """Turns an item's media into the parts of a chat message. This runs on a pool's thread."""
 
 import stat
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
+from foveal.batch.items import BatchItem
 from foveal.errors import InputError
-from foveal.media.kinds import HEAD_BYTES, has_pages, is_video
+from foveal.media.documents import Page, PageInFile, header_size, load_first_frame, split_pages
+from foveal.media.images import load_image, pixel_digest
+from foveal.media.kinds import HEAD_BYTES, has_pages, is_pdf, is_video
 from foveal.media.limits import FILE_BYTES
 from foveal.media.urls import Reach, read_url
+from foveal.prompts.multimodal.items import FIRST_FRAME_ONLY
+from foveal.utils.notices import warn_once
 from foveal.utils.text_file import read_lines
 
 TEXT_SUFFIXES = (".txt", ".md", ".rst")
+BLANK_CONTRAST = 16  # Of 255. It is over a scanner's grain, and under the faintest pencil.
 
 
-def media_part(role: str, source: Any, reach: Reach) -> dict[str, Any]:
-    """An image or a video stays a path or a URL, for the engine to read when it has room."""
-    if role == "file" and isinstance(source, str):
-        source = read_url(source, reach)
-    name, head = "document", source[:HEAD_BYTES] if isinstance(source, bytes) else b""
+def media_parts(item: BatchItem, reach: Reach, skips_blank: bool) -> list[dict[str, Any]]:
+    """An item with one picture gets its `pixel_digest` too, as the engine decodes that."""
+    parts = [_part(role, source, reach) for role, source in item.media]
+    if not isinstance(source := _only_file(item), Path | PageInFile) or parts[0]["type"] == "video":
+        return parts
+    if parts[0]["type"] == "file":
+        item.pixel_digest = pixel_digest_of(item)
+        return parts
+
+    def load() -> Image.Image:
+        image, omitted = (
+            (source.load(), 0) if isinstance(source, PageInFile) else load_first_frame(source)
+        )
+        if omitted:
+            warn_once(FIRST_FRAME_ONLY, "omitted_frames")
+        item.pixel_digest = item.digest_with([pixel_digest(image)])
+        if skips_blank and _is_blank(image):
+            item.is_blank = True
+            raise InputError("it is blank")
+        return image
+
+    size = None
+    with suppress(InputError):  # Loading will say what is wrong.
+        size = header_size(source)
+    return [{"type": "image", "image": Page(load, size)}]
+
+
+def pixel_digest_of(item: BatchItem) -> str | None:
+    """Decodes an item's one picture, or each page of its TIFF. No rating or tag changes it."""
+    source = _only_file(item)
+    with suppress(InputError):
+        if isinstance(source, PageInFile):
+            return item.digest_with([pixel_digest(source.load())])
+        if isinstance(source, Path) and not (is_pdf(head := head_of(source)) or is_video(head)):
+            loads = (
+                [page.load for page in split_pages(source, head)]
+                if has_pages(head)
+                else [partial(load_image, source)]
+            )
+            return item.digest_with([pixel_digest(load()) for load in loads])
+    return None
+
+
+def head_of(source: object) -> bytes:
     if isinstance(source, Path):
-        name, (head, source) = source.name, _opened(source)
-    if role == "video" or is_video(head):
-        return {"type": "video", "video": source}
-    if has_pages(head):
-        return {"type": "file", "file": {"file_data": source, "filename": name}}
-    return {"type": "image", "image": source}
+        return _read(source, whole=False)
+    return bytes(source[:HEAD_BYTES]) if isinstance(source, bytes | bytearray) else b""
 
 
 def text_in(source: object) -> str | None:
     """The content of a file that is named as text, for a model that embeds."""
     if not (isinstance(source, Path) and source.suffix.lower() in TEXT_SUFFIXES):
         return None
-    _opened(source)
+    head_of(source)
     FILE_BYTES.require(size := source.stat().st_size, f"it has {size} bytes")
     return "".join(line.text for line in read_lines(source)).strip()
 
 
-def _opened(path: Path) -> tuple[bytes, Path | bytes]:
-    """Returns the file's first bytes, and its path or, for a document, all its bytes."""
+def _is_blank(image: Image.Image) -> bool:
+    return all(
+        int(np.ptp(band)) <= BLANK_CONTRAST for band in map(np.asarray, image.reduce(2).split())
+    )
+
+
+def _only_file(item: BatchItem) -> object:
+    return item.media[0][1] if len(item.media) == 1 else None
+
+
+def _part(role: str, source: Any, reach: Reach) -> dict[str, Any]:
+    """An image or a video stays a path or a URL, for the engine to read when it has room."""
+    if role == "file" and isinstance(source, str):
+        source = read_url(source, reach)
+    head = head_of(source)
+    if role == "video" or is_video(head):
+        return {"type": "video", "video": source}
+    if has_pages(head):
+        name, data = (
+            (source.name, _read(source, whole=True))
+            if isinstance(source, Path)
+            else ("document", source)
+        )
+        return {"type": "file", "file": {"file_data": data, "filename": name}}
+    return {"type": "image", "image": source}
+
+
+def _read(path: Path, whole: bool) -> bytes:
     shown = repr(str(path)[-300:])
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for ever.
             raise InputError(f"{shown} is not a regular file, or is a folder that cannot be listed")
-        with path.open("rb") as file:
-            if not has_pages(head := file.read(HEAD_BYTES)):
-                return head, path
+        if whole:
             FILE_BYTES.require(status.st_size, f"{shown} has {status.st_size} bytes")
-            return head, head + file.read()
+        with path.open("rb") as file:
+            return file.read(None if whole else HEAD_BYTES)
     except InputError:
         raise
     except (OSError, ValueError) as error:

@@ -60,7 +60,10 @@ def parse(words: list[str]) -> argparse.Namespace:
         if arguments.question is not None:
             flags.error("with --url there is no MODEL; --model-name chooses among the server's")
         arguments.question, arguments.model = arguments.model, None
-        if given := vars(arguments).keys() & set(EngineOptions.keywords()) - {"model"}:
+        if given := vars(arguments).keys() & set(EngineOptions.keywords()) - {
+            "model",
+            "skip_special_tokens",
+        }:
             flags.error(
                 f"{flag(min(given))} has no use with --url, since the server has the engine"
             )
@@ -83,7 +86,10 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.url:
         from foveal.cli.chat_server import RemoteModel
 
-        answer = RemoteModel(arguments.url, arguments.model_name, arguments.api_key, asked.sampling)
+        own = {k: v for k, v in vars(arguments).items() if k == "skip_special_tokens"}
+        answer = RemoteModel(
+            arguments.url, arguments.model_name, arguments.api_key, asked.sampling | own
+        )
     else:
         from foveal.cli.chat_engine import LocalModel
 

@@ -17,6 +17,7 @@ from foveal.utils.argparse_utils import respelled
 COMMANDS = {
     "serve": "run an OpenAI-compatible server",
     "chat": "ask a model one question, or talk with it",
+    "ocr": "turn PDFs, scans and photos into Markdown",
     "batch": "answer a folder or a list of items, resumably",
     "run-batch": "answer a file in OpenAI's batch format, as vLLM does",
     "bench": "measure a server, the engine or this machine",

@@ -92,7 +92,9 @@ def _add(parser: argparse.ArgumentParser, group: Any, name: str, declared: Decla
         Path: {"metavar": "PATH"},
     }
     how = by_kind.get(declared.kind, {"metavar": "TEXT", "choices": declared.choices or None})
-    if declared.separator:
+    if declared.repeats:
+        how = {"action": "append", "metavar": "TEXT"}
+    elif declared.separator:
         how = {"action": "extend", "nargs": "+", "metavar": f"KEY{declared.separator}VALUE"}
     elif declared.kind is object and name in REFUSED_FLAGS:
         how = {"type": json_or_text}

@@ -6,6 +6,7 @@ from typing import Any
 from foveal.errors import InputError, ModelError
 from foveal.hub.settings import Settings
 from foveal.models.base import Family
+from foveal.models.ocr_recipe import OcrRecipe
 from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
@@ -33,6 +34,12 @@ def read_eos_ids(folder: Path, config: Settings, tokenizer: Tokenizer, family: F
         value = settings.values.get("eos_token_id")
         ids.update(value if isinstance(value, list) else [value])
     return {id_ for id_ in ids if isinstance(id_, int)}
+
+
+def own_recipe(family: Family, tokenizer: Tokenizer) -> OcrRecipe | None:
+    """The family's recipe for documents, if this checkpoint is one that it is for."""
+    token = family.ocr and family.ocr.needs_token
+    return None if token and tokenizer.added_token_id(token) is None else family.ocr
 
 
 def max_tokens_cap(options: EngineOptions, defaults: dict[str, Any]) -> int | None:

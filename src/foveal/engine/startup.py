@@ -10,7 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from foveal.constraints.grammars import Grammars
-from foveal.engine.generation_config import max_tokens_cap, read_eos_ids, read_sampling_defaults
+from foveal.engine.generation_config import (
+    max_tokens_cap,
+    own_recipe,
+    read_eos_ids,
+    read_sampling_defaults,
+)
 from foveal.engine.view_dispatcher import ViewDispatcher
 from foveal.errors import InputError
 from foveal.hub import download as hub
@@ -43,6 +48,7 @@ T = TypeVar("T")
 STEP_TOKENS = {"cpu": 512, "cuda": 4096}
 SEQUENCES = {"cpu": 64, "cuda": 256}
 EMBEDDING_CACHE_BYTES = 128 << 20
+WORKING_ITEMS = 4  # With the other caches off, no image is expected again, and this many suffice.
 SLICE_FLOPS_PER_THREAD = 2e9  # 5 to 40 ms.
 DRAFT_ROWS = 16  # A larger step is bound by its products, and a rejected draft is no longer free.
 
@@ -67,6 +73,10 @@ def start(options: EngineOptions) -> list[Parts]:
     if pooling and options.speculation:
         raise InputError("speculative_config is for a model that generates")
     sampling_defaults = read_sampling_defaults(folder, options)
+    recipe = own_recipe(family, tokenizer)
+    keeps = recipe and recipe.keeps_special_tokens and options.skip_special_tokens is None
+    if keeps or options.skip_special_tokens is False:
+        sampling_defaults["skip_special_tokens"] = False
     for name in ("mm_processor_kwargs", "media_io_kwargs", "max_image_tokens"):
         if processor is None and getattr(options, name):
             raise InputError(f"{name} was given, but this model takes no images")
@@ -78,7 +88,7 @@ def start(options: EngineOptions) -> list[Parts]:
         media, needs, embeddings = None, None, 0
         if processor and model.has_tower:
             media = PromptMedia(processor, tokenizer, model.width, options)
-            needs, embeddings = _media_needs(media, model)
+            needs, embeddings = _media_needs(media, model, options)
 
         tokens = options.max_num_batched_tokens or STEP_TOKENS[options.device]
         sequences = min(options.max_num_seqs or SEQUENCES[options.device], tokens)
@@ -126,6 +136,7 @@ def start(options: EngineOptions) -> list[Parts]:
         pooling_rules,
         options.scheduling_policy == "priority",
     )
+    builder.ocr_recipe = recipe
     caches, windows = options.enable_prefix_caching and not is_encoder, fitting.windows
     sizes = tokens, fitting.sequences, blocks, embeddings
     capacity = Capacity(*sizes, caches, draft_rows, windows, fitting.states, model.two_way_tokens)
@@ -171,13 +182,17 @@ def _on_every_rank(
     return [result for call in calls for result in call.result()]
 
 
-def _media_needs(media: PromptMedia, model: ModelInfo) -> tuple[MediaNeeds | None, int]:
+def _media_needs(
+    media: PromptMedia, model: ModelInfo, options: EngineOptions
+) -> tuple[MediaNeeds | None, int]:
     """The memory to set aside, and how many embeddings to cache."""
     if not (items := media.costliest()):
         return None, 0
     embedding_bytes = 4 * model.width
     costliest = math.ceil(max(slots for _, slots in items) / (1 - SMALL_SHARE))
     embeddings = max(EMBEDDING_CACHE_BYTES // embedding_bytes, costliest)
+    if not (options.enable_prefix_caching or options.mm_processor_cache_gb):
+        embeddings = min(embeddings, WORKING_ITEMS * costliest)
     largest = [
         (Outline.of(max(item.views, key=lambda view: view.pixels.size)), item.nbytes)
         for item, _ in items

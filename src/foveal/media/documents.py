@@ -1,17 +1,18 @@
 """Splits a PDF or a TIFF into pages, which are decoded on demand. Any other image is one page."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from PIL import ExifTags, Image
 
 from foveal.errors import InputError
-from foveal.media.decoding.image_file import FILE_TYPES, open_image
+from foveal.media.decoding.image_file import FILE_TYPES, decoding, open_image
 from foveal.media.images import as_shown, load_image, square_size
 from foveal.media.kinds import is_pdf
-from foveal.media.limits import PAGES
+from foveal.media.limits import PAGES, SEPARATE_PAGES, Ceiling
 from foveal.media.resizing import Size
 
 THUMBNAIL_OR_MASK = 0b101  # Bits of a TIFF's NewSubfileType.
@@ -32,6 +33,37 @@ def pages_of(data: bytes) -> list[Page]:
         if image.format != "TIFF":
             return [Page(partial(load_image, data), square_size(image))]
         return [Page(partial(_tiff_page, data, n), size) for n, size in _tiff_pages(image).items()]
+
+
+@dataclass(frozen=True)
+class PageInFile:
+    """One page, to be read by itself. It holds nothing of a file that it knows by its path."""
+
+    file: Path | bytes
+    index: int  # Among a PDF's pages, or among all of a TIFF's frames.
+    is_pdf: bool
+    dpi: int | None = None
+
+    def load(self) -> Image.Image:
+        if not self.is_pdf:
+            return _tiff_page(self.file, self.index)
+        from foveal.media.decoding.pdf import draw_page
+
+        return draw_page(self.file, self.index, self.dpi)
+
+
+def split_pages(file: Path | bytes, head: bytes, dpi: int | None = None) -> Iterator[PageInFile]:
+    """The pages of a PDF or a TIFF that begins with `head`. It may be longer than a prompt's."""
+    if is_pdf(head):
+        from foveal.media.decoding.pdf import count_pages
+
+        with decoding():
+            indices: Iterable[int] = range(count := count_pages(file))
+        SEPARATE_PAGES.require(count, f"it has {count} pages")
+    else:
+        with open_image(file) as image:
+            indices = _tiff_pages(image, SEPARATE_PAGES)
+    return (PageInFile(file, index, is_pdf(head), dpi) for index in indices)
 
 
 def header_size(source: object) -> Size | None:
@@ -70,7 +102,7 @@ def _count_frames(image: Image.Image) -> int:
         return 2
 
 
-def _tiff_pages(image: Image.Image) -> dict[int, Size | None]:
+def _tiff_pages(image: Image.Image, limit: Ceiling = PAGES) -> dict[int, Size | None]:
     """Maps the number of each TIFF frame that is a page, not a thumbnail or mask, to its size."""
     pages: dict[int, Size | None] = {}
     for number in itertools.count():
@@ -80,13 +112,13 @@ def _tiff_pages(image: Image.Image) -> dict[int, Size | None]:
             break
         except (TypeError, SyntaxError, ValueError) as error:
             raise InputError(f"it is cut off or damaged at page {number + 1}: {error}") from error
-        PAGES.require(number + 1, f"it has over {number} pages")
+        limit.require(number + 1, f"it has over {number} pages")
         if not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & THUMBNAIL_OR_MASK:
             pages[number] = square_size(image)
     return pages or {0: None}
 
 
-def _tiff_page(data: bytes, number: int) -> Image.Image:
+def _tiff_page(data: Path | bytes, number: int) -> Image.Image:
     with open_image(data) as image:
         image.seek(number)
         return as_shown(image, is_ours=True)

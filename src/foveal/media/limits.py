@@ -27,6 +27,7 @@ PIXELS = Ceiling("FOVEAL_MAX_PIXELS", 200_000_000)
 # Resizing also takes memory per row and column, so a thin strip costs far more than its pixels.
 SIDE = Ceiling("FOVEAL_MAX_SIDE", 1_000_000)
 PAGES = Ceiling("FOVEAL_MAX_PAGES", 999)
+SEPARATE_PAGES = Ceiling("FOVEAL_MAX_SEPARATE_PAGES", 100_000)
 DECODE_SECONDS = Ceiling("FOVEAL_MAX_DECODE_SECONDS", 30)
 VIDEO_DECODE_SECONDS = Ceiling("FOVEAL_MAX_VIDEO_DECODE_SECONDS", 120)
 PDF_DPI = Ceiling("FOVEAL_PDF_DPI", 144)

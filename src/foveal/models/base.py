@@ -14,6 +14,7 @@ from foveal.hub.settings import Settings
 from foveal.layers.block import LayerCache
 from foveal.media.views import View
 from foveal.models.files import ModelFiles
+from foveal.models.ocr_recipe import OcrRecipe
 from foveal.models.processor import Processor
 from foveal.utils.arrays import Array, Indices
 from foveal.weights.source import Weights
@@ -144,3 +145,4 @@ class Family:
     not_held: tuple[str, ...] = ()  # Globs of large tensors that take no memory, such as audio's.
     splits_reasoning: bool = False  # Whether a chat's reply has the thought apart, with no flag.
     task: Literal["generate", "embed", "score"] = "generate"  # The last two are for encoders.
+    ocr: OcrRecipe | None = None  # For a model that was made to read documents.

@@ -12,6 +12,7 @@ from foveal.models.base import Family, Model
 from foveal.models.decoders.glm import GlmOcr
 from foveal.models.decoders.transformer import Transformer, read_text
 from foveal.models.files import ModelFiles
+from foveal.models.ocr_recipe import OcrRecipe
 from foveal.models.processor import Placeholder
 from foveal.models.qwen_vl.processor import DynamicProcessor
 from foveal.models.towers.dynamic import DynamicConfig, DynamicTower
@@ -85,4 +86,10 @@ def build(config: Settings, weights: Weights) -> Model:
     return Model(decoder, Tower(vision, weights / "model.visual", decoder.width))
 
 
-FAMILY = Family(build, Processor, stop_tokens=("<|endoftext|>", "<|user|>"), splits_reasoning=True)
+FAMILY = Family(
+    build,
+    Processor,
+    stop_tokens=("<|endoftext|>", "<|user|>"),
+    splits_reasoning=True,
+    ocr=OcrRecipe("Text Recognition:", dpi=200),
+)

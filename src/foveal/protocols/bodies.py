@@ -147,6 +147,7 @@ class Sampling(Part):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
+    no_repeat_ngram_size: int | None = None
     logit_bias: dict[str, float] | None = None
     allowed_token_ids: Items[int] | None = None
     bad_words: Texts | None = None

@@ -32,7 +32,7 @@ REFUSED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(
         (
             *("use_beam_search", "mirostat", "dry_multiplier", "xtc_probability", "top_a"),
-            *("dynatemp_range", "no_repeat_ngram_size", "n_probs", "watermarking", "raw"),
+            *("dynatemp_range", "n_probs", "watermarking", "raw"),
             *("return_prompt_text", "return_token_offsets"),
         ),
         (0,),

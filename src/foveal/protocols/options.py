@@ -41,6 +41,7 @@ class AnswerOptions(Options):
     temperature: float | None = option(None, float, "0 to 2 (default: the model's, else greedy)")
     top_p: float | None = option(None, float, "the mass to draw within (default: the model's)")
     top_k: int | None = option(None, int, "the tokens to draw among (default: the model's)")
+    no_repeat_ngram_size: int | None = option(None, int, "let no run of so many tokens repeat")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,5 +49,5 @@ class AnswerOptions(Options):
 
     @property
     def sampling(self) -> dict[str, Any]:
-        names = "max_tokens", "temperature", "top_p", "top_k"
+        names = "max_tokens", "temperature", "top_p", "top_k", "no_repeat_ngram_size"
         return {name: value for name in names if (value := getattr(self, name)) is not None}

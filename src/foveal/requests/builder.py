@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from foveal.errors import InputError
 from foveal.lora.request import LoRARequest
+from foveal.models.ocr_recipe import OcrRecipe
 from foveal.pooling_params import PoolingParams
 from foveal.prompts.processor import Prompt, PromptProcessor
 from foveal.requests.adapters import Adapters
@@ -35,6 +36,7 @@ class RequestBuilder:
         has_priorities: bool = True,
     ) -> None:
         self.pooling = pooling
+        self.ocr_recipe: OcrRecipe | None = None
         self._has_priorities = has_priorities
         self.adapters = adapters
         self.prompts = prompts

@@ -136,4 +136,5 @@ class Choice:
         return any(
             ids[-size * rule.min_count :] == ids[-size:] * rule.min_count
             for size in range(max(1, rule.min_pattern_size), longest + 1)
+            if ids[-1] == ids[-1 - size]
         )

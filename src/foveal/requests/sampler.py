@@ -24,6 +24,18 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest) >> 11) / 2**53
 
 
+def _repeats(token_ids: list[int], size: int) -> list[int]:
+    """The tokens that would complete a run of `size` which these tokens have already."""
+    ids = np.array(token_ids, np.int32)
+    starts = np.arange(max(0, len(ids) - size + 1))
+    for offset in reversed(range(size - 1)):
+        if not len(starts):
+            break
+        starts = starts[ids[starts + offset] == ids[offset - size + 1]]
+    repeats: list[int] = ids[starts + size - 1].tolist() if len(starts) else []
+    return repeats
+
+
 class _History:
     """The distinct tokens of one choice, kept up to date so that a step need not read them all."""
 
@@ -109,9 +121,12 @@ class Sampler:
         if self._thinking and (forced := self._thinking.forced(token_ids)) is not None:
             return NO_EDITS._replace(allowed=np.array([forced], np.int32))
         too_short = answered < p.min_tokens
-        if self._allowed is None and not (self._bad_words or too_short or self._bias or history):
+        banned = _repeats(token_ids, p.no_repeat_ngram_size) if p.no_repeat_ngram_size else []
+        if self._allowed is None and not (
+            banned or self._bad_words or too_short or self._bias or history
+        ):
             return None
-        banned = [
+        banned += [
             word[-1]
             for word in self._bad_words
             if len(word) == 1

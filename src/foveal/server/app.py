@@ -2,7 +2,6 @@
 
 import time
 from functools import cache
-from importlib.resources import files
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -22,18 +21,10 @@ from foveal.server.adapters import add_adapter_routes
 from foveal.server.auth import RequireKey
 from foveal.server.model_routes import ModelRoutes
 from foveal.server.options import ServerOptions
+from foveal.server.playground_routes import add_playground
 from foveal.server.request_ids import HEADER, RequestIds
 from foveal.server.transport import Json, error_response
 from foveal.serving.metrics import observe
-
-PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
-PAGE_HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
-    "img-src 'self' data: blob:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
-    "frame-ancestors 'none'",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
 
 
 def make_app(served: ServedModel, flags: ServerOptions) -> ASGIApp:
@@ -51,7 +42,7 @@ def make_app(served: ServedModel, flags: ServerOptions) -> ASGIApp:
     _add_response_routes(app, served)
     _add_status_routes(app, served)
     add_adapter_routes(app, served)
-    _add_playground(app)
+    add_playground(app, served, flags)
     for kind in (APIError, FovealError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     if flags.api_key:
@@ -91,6 +82,7 @@ def _add_status_routes(app: FastAPI, served: ServedModel) -> None:
         "permission": [],
         "max_model_len": client.builder.rules.max_length,
         "input_modalities": ["text", *(media.modalities if media else ())],
+        "ocr_prompt": client.builder.ocr_recipe and client.builder.ocr_recipe.prompt,
     }
 
     def cards() -> dict[str, dict[str, Any]]:
@@ -139,21 +131,6 @@ def _add_status_routes(app: FastAPI, served: ServedModel) -> None:
     @app.get("/metrics")
     async def scrape() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-
-def _add_playground(app: FastAPI) -> None:
-    pages = {file.name: file for file in (files(__package__) / "playground").iterdir()}
-
-    @app.get("/playground/{name}", include_in_schema=False)
-    async def page(name: str) -> Response:
-        if name not in pages:
-            raise HTTPException(404)
-        media_type = PAGE_TYPES.get(name.rpartition(".")[2], "image/svg+xml")
-        return Response(pages[name].read_bytes(), headers=PAGE_HEADERS, media_type=media_type)
-
-    @app.get("/", include_in_schema=False)
-    async def playground() -> Response:
-        return await page("index.html")
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -5,10 +5,16 @@ import hashlib
 import hmac
 from collections.abc import Sequence
 
+from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from foveal.protocols.errors import APIError
 from foveal.server.transport import Json, is_anthropic, own_path
+
+GUIDANCE = (
+    "This server needs its API key. Reload the page, and give the key as the password. "
+    "Any user name will do."
+)
 
 
 class RequireKey:
@@ -27,7 +33,11 @@ class RequireKey:
         challenge = {"WWW-Authenticate": 'Basic realm="Foveal"' if is_page else "Bearer"}
         error = APIError("the API key is missing or wrong", status=401)
         body = error.anthropic_body if is_anthropic(scope) else {"error": "Unauthorized"}
-        await Json(body, 401, challenge)(scope, receive, send)
+        is_read = is_page and b"text/html" in headers.get(b"accept", b"")
+        refusal = (
+            PlainTextResponse(GUIDANCE, 401, challenge) if is_read else Json(body, 401, challenge)
+        )
+        await refusal(scope, receive, send)
 
     def _accepts(self, header: bytes) -> bool:
         scheme, _, key = header.partition(b" ")

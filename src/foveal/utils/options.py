@@ -18,6 +18,7 @@ class Declaration(NamedTuple):
     high: float = float("inf")
     also: Collection[object] = ()  # Values that are taken as they are, such as "auto" for a number.
     aliases: Collection[str] = ()  # Other spellings of the flag.
+    repeats: bool = False  # Whether a list's flag takes one word, and is given once for each.
     separator: str = ""  # With one, a dict is given as words such as KEY=VALUE.
 
     def checked(self, name: str, value: Any) -> object:

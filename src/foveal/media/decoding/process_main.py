@@ -11,6 +11,7 @@ import math
 import resource
 import signal
 import sys
+from pathlib import Path
 from typing import IO, Any
 
 MAX_MEMORY = 4 << 30
@@ -34,8 +35,11 @@ def receive(pipe: IO[bytes]) -> Reply:
     raise EOFError
 
 
-def _pdf(data: bytes, dpi: int, number: int | None = None) -> Reply:
-    """Draws page `number`. Without a number, it returns the count and the sizes of the pages."""
+def _pdf(data: bytes, dpi: int, number: int | None = None, path: str | None = None) -> Reply:
+    """Draws page `number`. Without a number, it returns the count and the sizes of the pages.
+
+    Of a file that is given by its path, only what is needed is read, and no size.
+    """
     import pypdfium2  # type: ignore[import-untyped]
 
     class Document(pypdfium2.PdfDocument):  # type: ignore[misc]
@@ -43,11 +47,13 @@ def _pdf(data: bytes, dpi: int, number: int | None = None) -> Reply:
             """Always reports a form, since merging tools drop the form but keep its fields."""
             return super().get_formtype() or pypdfium2.raw.FORMTYPE_ACRO_FORM
 
-    with Document(data) as document:
+    with Document(Path(path) if path else data) as document:
         if number is None:
             count, sizes = len(document), []
             with contextlib.suppress(pypdfium2.PdfiumError):  # Drawing the page reports this error.
-                for points in map(document.get_page_size, range(min(count, MAX_SIZES))):
+                for points in map(
+                    document.get_page_size, range(0 if path else min(count, MAX_SIZES))
+                ):
                     sizes.append([math.ceil(side * _scale(points, dpi)) for side in points])
             return {"pages": count, "sizes": sizes}, b""
         document.init_forms()  # Without this, filled-in form fields would be blank.

@@ -5,16 +5,22 @@ export async function servedModel() {
   return data[0];
 }
 
+/** What the server makes of a file: {kind, pages, picture}. It throws if the model cannot take it. */
+export async function preview(url) {
+  return (await post("playground/preview", { url })).json();
+}
+
+/** A document model's answer about a picture, as HTML in which nothing runs or loads. */
+export async function render(text, url) {
+  return (await (await post("playground/render", { text, url })).json()).html;
+}
+
 /** Yields each piece of an answer, with the figures so far. Times are in milliseconds. */
 export async function* streamChat(request, signal) {
-  const body = JSON.stringify({
-    ...request,
-    stream: true,
-    stream_options: { include_usage: true, continuous_usage_stats: true },
-  });
-  const headers = { "Content-Type": "application/json" };
+  const stream_options = { include_usage: true, continuous_usage_stats: true };
+  const body = { ...request, stream: true, stream_options };
   const start = performance.now();
-  const response = await call("v1/chat/completions", { method: "POST", headers, body, signal });
+  const response = await post("v1/chat/completions", body, signal);
   let first, last;
   for await (const { data, time } of events(response.body)) {
     if (data === "[DONE]") return;
@@ -37,6 +43,11 @@ export async function* streamChat(request, signal) {
   throw new Error("The connection closed before the answer was complete.");
 }
 
+function post(path, body, signal) {
+  const headers = { "Content-Type": "application/json" };
+  return call(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+}
+
 async function call(path, options) {
   // fetch refuses a relative address if the page's own holds a user name and key.
   const url = new URL(path, location.origin + location.pathname);
@@ -44,6 +55,9 @@ async function call(path, options) {
     throw new Error("The server cannot be reached.");
   });
   if (response.ok) return response;
+  if (response.status === 401) {
+    throw new Error("The API key is wrong. Reload the page, and give the key as the password.");
+  }
   const reply = await response.json().catch(() => null);
   throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}.`);
 }

@@ -1,69 +1,61 @@
-// The page: a draft, the conversation, and the controls. Strings only ever enter it as text.
+// The page: a draft, the conversation, and the controls.
 
 import { servedModel, streamChat } from "./api.js";
+import { contentPart, picture, readFile, withFileName } from "./files.js";
+import { $, fromTemplate, showEnding, showPage, showPiece, showQuestion } from "./view.js";
 
-const $ = (selector, root = document) => root.querySelector(selector);
-const fromTemplate = (selector) => $(selector).content.firstElementChild.cloneNode(true);
 const message = $("#message");
 const settings = $("#settings");
 
-const ENDINGS = {
-  abort: "Stopped.",
-  length: "Cut off: the answer reached max tokens or the end of the context.",
-};
-
 let model = null;
-let attached = []; // {name, url}, where url promises a data URL, so sending need not wait for it
-let turns = []; // {text, images, answer}
+let attached = [];
+let turns = []; // {text, files, answer, finishReason, isPage}, and the figures of its last piece
 let running = null; // the AbortController of the answer under way
 let following = true; // whether the conversation scrolls as it grows
 
 // The draft
 
-function attach(files) {
+async function attach(blobs) {
   if (document.body.matches(".no-vision")) return showError("This model reads no images.");
-  const isImage = (file) => file.type.startsWith("image/");
-  const others = files.filter((file) => !isImage(file)).map((file) => file.name);
-  showError(others.length ? `Not an image: ${others.join(", ")}` : "");
-  setAttached([...attached, ...files.filter(isImage).map(readImage)]);
+  const files = blobs.map(readFile);
+  showError("");
+  setAttached([...attached, ...files]);
+  await Promise.all(files.map((file) => file.ready));
+  const refused = attached.filter((file) => file.problem);
+  if (!refused.length) return;
+  setAttached(attached);
+  showError(refused.map((file) => file.problem).join("\n"));
 }
 
-function readImage(file) {
-  const url = new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read.`));
-    reader.readAsDataURL(file);
-  });
-  return { name: file.name, url };
-}
-
-function picture({ name, url }) {
-  const image = Object.assign(new Image(), { alt: name, title: name });
-  url.then((src) => (image.src = src)).catch((error) => showError(error.message));
-  return image;
-}
-
-function setAttached(images) {
-  attached = images;
-  $("#attachments").replaceChildren(...images.map(removable));
+function setAttached(files) {
+  attached = files.filter((file) => !file.problem);
+  $("#attachments").replaceChildren(...attached.map(removable));
   updateControls();
   message.focus();
 }
 
-function removable(image) {
+function removable(file) {
   const item = fromTemplate("#attachment");
-  item.prepend(picture(image));
-  $("button", item).title = `Remove ${image.name}`;
-  $("button", item).onclick = () => setAttached(attached.filter((other) => other !== image));
+  item.prepend(picture(file));
+  $("button", item).title = `Remove ${file.name}`;
+  $("button", item).onclick = () => {
+    setAttached(attached.filter((other) => other !== file));
+    showError("");
+  };
   return item;
 }
 
+function write(...texts) {
+  message.value = texts.filter(Boolean).join("\n");
+  updateControls();
+  message.focus();
+}
+
 /** Puts a turn back in the draft, ahead of whatever was written meanwhile. */
-function takeBack({ text, images }) {
+function takeBack({ text, files }) {
   turns.pop();
-  message.value = [text, message.value].filter(Boolean).join("\n");
-  setAttached([...images, ...attached]);
+  write(text, message.value);
+  setAttached([...files, ...attached]);
 }
 
 // The conversation
@@ -74,55 +66,79 @@ async function send() {
     settings.togglePopover(true);
     return settings.reportValidity();
   }
-  const turn = { text: message.value, images: attached, answer: null };
+  const turn = { text: message.value, files: attached, answer: null };
   const view = showQuestion(turn);
   const { signal } = (running = new AbortController());
   turns.push(turn);
   message.value = "";
   setAttached([]);
   showError("");
+  $("#announcement").textContent = "Waiting for the answer.";
+  following = true;
 
-  let finishReason;
   try {
-    if (!model) await loadModel();
-    for await (const piece of streamChat(await request(), signal)) {
+    // The server may have restarted with another model.
+    await Promise.all([loadModel(), ...turn.files.map((file) => file.ready)]);
+    turn.isPage = Boolean(model.ocr_prompt) && turn.files.length === 1;
+    for await (const piece of streamChat(request(), signal)) {
       turn.answer = (turn.answer ?? "") + (piece.content ?? "");
-      finishReason ??= piece.finishReason;
+      turn.reasoning = (turn.reasoning ?? "") + (piece.reasoning ?? "");
+      turn.finishReason ??= piece.finishReason;
+      turn.figures = piece;
       showPiece(view, piece);
     }
   } catch (error) {
-    finishReason = "abort";
-    if (!signal.aborted) {
-      showError(error.message);
-      turn.answer = null;
-    }
+    turn.finishReason = signal.aborted ? "abort" : "error";
+    if (!signal.aborted) showError(explained(error.message));
+    if (!turn.answer && !turn.reasoning) turn.answer = null;
   }
   running = null;
   updateControls();
   if (!turns.includes(turn)) return; // The user started over.
-  if (turn.answer !== null) return showEnding(view, finishReason);
-  view.remove();
-  takeBack(turn);
+  if (turn.answer === null) {
+    view.remove();
+    return takeBack(turn);
+  }
+  $("#announcement").textContent = showEnding(view, turn);
+  if (turn.isPage) showPage(view, turn);
+}
+
+/** A document model takes each page afresh. */
+function context() {
+  return turns.slice(Math.max(0, turns.findLastIndex((turn) => turn.isPage)));
 }
 
 /** The settings apply to earlier turns too, so low detail can shorten a whole conversation. */
-async function request() {
+function request() {
   const { system, temperature, maxTokens, detail } = Object.fromEntries(new FormData(settings));
   const messages = system.trim() ? [{ role: "system", content: system }] : [];
-  for (const { text, images, answer } of turns) {
-    const urls = await Promise.all(images.map((image) => image.url));
-    const parts = urls.map((url) => ({ type: "image_url", image_url: { url, detail } }));
-    if (text) parts.push({ type: "text", text });
-    messages.push({ role: "user", content: images.length ? parts : text });
+  for (const { text, files, answer, isPage } of context()) {
+    const parts = files.map((file) => contentPart(file, detail));
+    if (text || isPage) parts.push({ type: "text", text: text || model.ocr_prompt || "" });
+    messages.push({ role: "user", content: files.length ? parts : text });
     if (answer !== null) messages.push({ role: "assistant", content: answer });
   }
   const number = (value) => (value ? Number(value) : undefined);
   return {
     model: model.id,
     messages,
-    temperature: number(temperature),
+    temperature: number(temperature) ?? (turns.at(-1).isPage ? 0 : undefined),
     max_tokens: number(maxTokens),
   };
+}
+
+/** The server's own words are about the API's fields, which this page does not show. */
+function explained(error) {
+  const files = context().flatMap((turn) => turn.files);
+  if (!error.includes("maximum context length")) return withFileName(error, files);
+  const remedies = [
+    "shorten the message",
+    files.length && "remove a file, set Image detail to Low",
+    settings.maxTokens.value && "lower Max tokens",
+  ];
+  const tokens = model.max_model_len;
+  const list = remedies.filter(Boolean).join(", ");
+  return `This is too much for the model's ${tokens} tokens: ${list}, or start over.`;
 }
 
 async function loadModel() {
@@ -130,54 +146,44 @@ async function loadModel() {
   $("#model").textContent = model.id;
   $("#model").title = `${model.id}, with a context of ${model.max_model_len} tokens`;
   document.body.classList.toggle("no-vision", !model.input_modalities.includes("image"));
+  document.body.classList.toggle("documents", Boolean(model.ocr_prompt));
+  $("#ocr-prompt").textContent = model.ocr_prompt ?? "";
 }
 
-// What is shown
+// Reload and Back. The tab keeps the chat, so it is gone when the tab is closed.
 
-function showQuestion({ text, images }) {
-  const view = fromTemplate("#turn");
-  $(".images", view).append(...images.map(picture));
-  $(".question", view).textContent = text;
-  $("#turns").append(view);
-  $("#announcement").textContent = "Waiting for the answer.";
-  following = true;
-  return view;
-}
-
-function showPiece(view, { content, reasoning, usage, timeToFirstToken, tokensPerSecond }) {
-  extend($(".reasoning", view), reasoning);
-  extend($(".answer", view), content);
-  $("details", view).hidden = !$(".reasoning", view).hasChildNodes();
-  const figures = {
-    ".wait": duration(timeToFirstToken),
-    ".rate": tokensPerSecond?.toFixed(1),
-    ".read": usage.prompt_tokens,
-    ".written": usage.completion_tokens,
-  };
-  for (const [selector, figure] of Object.entries(figures)) {
-    $(selector, view).textContent = figure;
-    $(selector, view).parentElement.hidden = figure === undefined;
+/** Returns whether everything was kept. Large files are over the browser's quota. */
+function save() {
+  const plain = (state) => JSON.stringify(state, (key, v) => (key === "ready" ? undefined : v));
+  const files = [...attached, ...turns.flatMap((turn) => turn.files)];
+  try {
+    sessionStorage.removeItem("foveal.chat");
+    sessionStorage["foveal.form"] = plain([message.value, [...new FormData(settings)]]);
+    if (!files.every((file) => file.picture)) return false;
+    sessionStorage["foveal.chat"] = plain([turns, attached]);
+    return true;
+  } catch {
+    return !turns.length && !attached.length;
   }
 }
 
-function showEnding(view, finishReason) {
-  const answer = $(".answer", view).textContent;
-  const ending = ENDINGS[finishReason] ?? (answer ? "" : "The answer is empty.");
-  $(".ending", view).textContent = ending;
-  view.removeAttribute("aria-busy");
-  // Screen readers get the answer once and whole, and not token by token.
-  $("#announcement").textContent = `${answer} ${ending}`;
+function restore() {
+  const [text, values] = JSON.parse(sessionStorage["foveal.form"] ?? '["", []]');
+  for (const [name, value] of values) settings[name].value = value;
+  message.value = text;
+  [turns, attached] = JSON.parse(sessionStorage["foveal.chat"] ?? "[[], []]");
+  setAttached(attached);
+  if (turns.at(-1)?.answer === null) takeBack(turns.at(-1));
+  for (const turn of turns) {
+    const view = showQuestion(turn);
+    showPiece(view, { ...turn.figures, content: turn.answer, reasoning: turn.reasoning });
+    turn.finishReason ??= "abort";
+    showEnding(view, turn);
+    if (turn.isPage) showPage(view, turn);
+  }
 }
 
-/** Appends without rewriting, so that a selection survives. */
-function extend(element, text) {
-  const shown = element.hasChildNodes() ? text : text?.trimStart();
-  if (shown) element.append(shown);
-}
-
-function duration(ms) {
-  return ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(2)} s`;
-}
+// The controls
 
 /** Keeps the end in view as text and images arrive, unless the reader has scrolled back. */
 function followTheEnd(scroller) {
@@ -209,24 +215,27 @@ function updateControls() {
   $("#stop").hidden = !running;
 }
 
-// The controls
-
 message.oninput = updateControls;
 message.onkeydown = (event) => {
   // Safari ends a composition before its last key arrives, and marks that key only by this code.
   if (event.isComposing || event.keyCode === 229) return;
-  if (event.key === "Escape" && !settings.matches(":popover-open")) running?.abort();
   if (event.key === "Enter" && !event.shiftKey) {
     event.preventDefault();
     send();
   }
 };
+document.onkeydown = ({ key, isComposing }) => {
+  if (key === "Escape" && !isComposing && !settings.matches(":popover-open")) running?.abort();
+};
 $("#composer").onsubmit = (event) => {
   event.preventDefault();
   send();
 };
-$("#stop").onclick = () => running?.abort();
+$("#stop").onclick = ({ detail }) => {
+  if (detail < 2) running?.abort(); // It takes Send's place, and so a double click's second half.
+};
 $("#restart").onclick = () => {
+  if (turns.length && !confirm("Start over? This conversation will be lost.")) return;
   running?.abort();
   turns = [];
   $("#turns").replaceChildren();
@@ -235,11 +244,7 @@ $("#restart").onclick = () => {
   message.focus();
 };
 for (const suggestion of $("#suggestions").children) {
-  suggestion.onclick = () => {
-    message.value = suggestion.textContent;
-    message.focus();
-    updateControls();
-  };
+  suggestion.onclick = () => write(message.value, suggestion.textContent);
 }
 
 $("#pick").onclick = () => $("#picker").click();
@@ -269,6 +274,12 @@ document.ondrop = (event) => {
   attach([...event.dataTransfer.files]);
 };
 
-updateControls();
+document.onvisibilitychange = save; // A phone may drop a hidden tab with no further event.
+onbeforeunload = (event) => {
+  if (!save()) event.preventDefault();
+};
+onfocus = () => loadModel().catch(() => {});
+
 followTheEnd($("#scroller"));
 loadModel().catch((error) => showError(error.message));
+restore();

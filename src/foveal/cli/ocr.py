@@ -1,0 +1,98 @@
+"""`foveal ocr`: PDFs, scans and photos to one Markdown file each."""
+
+import argparse
+import os
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from foveal.batch.options import BatchOptions, InputOptions
+from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from
+from foveal.cli.parsing import Parser
+from foveal.cli.report import Report
+from foveal.utils import checks
+
+SHOWN_PROBLEMS = 20
+
+
+def parser() -> Parser:
+    parser = Parser(
+        "ocr",
+        "MODEL INPUT... --output DIR [flags]",
+        "Writes each document as Markdown. Run it again, and it goes on where it stopped.",
+    )
+    # No page comes twice, so caches would only grow.
+    parser.set_defaults(enable_prefix_caching=False, mm_processor_cache_gb=0)
+    parser.add_model()
+    parser.add_argument(
+        "input", metavar="INPUT", nargs="+", help="a PDF, an image, a folder or a glob"
+    )
+    parser.add_argument(
+        "--output", "-o", required=True, metavar="DIR", help="the folder for the results"
+    )
+    parser.add_argument(
+        "--format",
+        choices=("markdown", "html", "json"),
+        default="markdown",
+        help="json has boxes, if the model gives them",
+    )
+    parser.add_argument(
+        "--dpi", type=int, metavar="N", help="of a PDF's pages (default: the model's)"
+    )
+    parser.add_argument("--retry-errors", action="store_true", help="run the failed pages again")
+    add_flags(parser, "pages", InputOptions, ("pages", "include", "exclude", "redo_changed"))
+    add_flags(
+        parser,
+        "request",
+        BatchOptions,
+        ("prompt", "max_tokens", "temperature", "no_repeat_ngram_size"),
+    )
+    add_engine_flags(parser)
+    return parser
+
+
+def run(arguments: argparse.Namespace) -> None:
+    asked, chosen = options_from(arguments, BatchOptions), options_from(arguments, InputOptions)
+    engine, folder = engine_options(arguments), Path(os.path.expanduser(arguments.output))
+    from foveal.batch.inputs import Several
+    from foveal.batch.job import Survey
+    from foveal.ocr.documents import Documents
+    from foveal.ocr.formats import FORMATS
+    from foveal.ocr.job import find_recipe, make_job
+    from foveal.ocr.page import require_libraries
+
+    recipe = find_recipe(engine)
+    if arguments.dpi is not None:
+        recipe = replace(recipe, dpi=checks.integer("--dpi", arguments.dpi, 10, 1200))
+    require_libraries(recipe, needs_html=arguments.format == "html")
+    job = make_job(
+        Several(arguments.input), folder, recipe, arguments.retry_errors, asked, engine, chosen
+    )
+    documents = Documents(folder, recipe, FORMATS[arguments.format])
+
+    def written() -> Generator[None, None, None]:
+        assert job.journal
+        yield from documents.write(job.inputs, job.journal)
+
+    def start(survey: Survey) -> None:
+        report.start(survey)
+        next(writing, None)
+
+    with (
+        closing(Report(arguments.output, "page")) as report,
+        closing(written()) as writing,
+        closing(job.rows(start)) as rows,
+    ):
+        blank = 0
+        try:
+            for row in rows:
+                report.count(row)
+                blank += row.get("finish_reason") == "blank"
+                next(writing, None)
+        finally:
+            report.remarks = [f"{documents.count} document(s) are written."]
+            report.remarks += [f"{blank} of the new pages are blank."] * bool(blank)
+            if problems := documents.problems:
+                report.remarks += [f"{len(problems)} page(s) are incomplete, and marked so:"]
+                report.remarks += [f"  {problem}" for problem in problems[:SHOWN_PROBLEMS]]

@@ -1,0 +1,1 @@
+"""Documents to Markdown, HTML or JSON."""

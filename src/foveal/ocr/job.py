@@ -1,0 +1,63 @@
+"""The batch job under `foveal ocr`, in which a page is an item."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from foveal.batch.answers import Plan
+from foveal.batch.inputs import Several
+from foveal.batch.job import Job
+from foveal.batch.options import BatchOptions, InputOptions
+from foveal.engine.generation_config import own_recipe
+from foveal.errors import InputError
+from foveal.models.ocr_recipe import TRANSCRIPTION, OcrRecipe
+from foveal.ocr.documents import STATE
+from foveal.options import EngineOptions
+from foveal.protocols.options import ProtocolOptions
+from foveal.worker.devices import choose_device
+from foveal.worker.loading import locate_base, read_small_files
+
+MAX_TOKENS = 8192
+CPU_PAGES = 8  # More at once would take memory, and a CPU would decode them little faster.
+# A loop is 192 tokens or more that only repeat. A row of dots or of empty cells is shorter.
+LOOP = {"repetition_detection": {"min_pattern_size": 16, "max_pattern_size": 128, "min_count": 12}}
+OTHER_SAMPLING = {"temperature": 0.5, "top_p": 0.95, "repetition_penalty": 1.05}
+
+
+def find_recipe(engine: EngineOptions) -> OcrRecipe:
+    options, folder, _ = locate_base(engine)
+    _, family, tokenizer, processor = read_small_files(folder, options)
+    if processor is None:
+        raise InputError("this model takes no images, so it cannot read a page")
+    return own_recipe(family, tokenizer) or TRANSCRIPTION
+
+
+def make_job(
+    inputs: Several,
+    folder: Path,
+    recipe: OcrRecipe,
+    retry_errors: bool,
+    asked: BatchOptions,
+    engine: EngineOptions,
+    chosen: InputOptions,
+) -> Job:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"the output must be a folder, and {folder} is not")
+    if recipe.keeps_special_tokens and engine.skip_special_tokens:
+        raise InputError("this model's pages are made of special tokens, so they cannot be skipped")
+    asked = replace(
+        asked,
+        prompt=recipe.prompt if asked.prompt is None else asked.prompt,
+        max_tokens=asked.max_tokens or MAX_TOKENS,
+        temperature=asked.temperature or 0,
+    )
+    if engine.max_num_seqs is None and choose_device(engine) == "cpu":
+        engine = replace(engine, max_num_seqs=CPU_PAGES)
+    first = LOOP | {"bad_words": [*recipe.bad_words]}
+    plan = Plan((first, first | OTHER_SAMPLING), recipe.dpi, starts_slowly=True, skips_blank=True)
+    journal, chosen = folder / STATE / "pages.jsonl", replace(chosen, per_page=True)
+    job = Job(inputs, journal, retry_errors, asked, engine, ProtocolOptions(), chosen, plan)
+    if not job.inputs.are_files:
+        raise InputError(
+            "the inputs must be documents, images or folders; `foveal batch` takes a list"
+        )
+    return job
