@@ -36,7 +36,7 @@ def foveal(pdf: Path, *flags: str) -> Result:
     return seconds, re.split(r"<!-- page \d+ -->", text)[1:]
 
 
-def docling(pdf: Path, count: int, url: str | None = None) -> Result:
+def docling(pdf: Path, count: int, dtype: str | None, url: str | None = None) -> Result:
     from docling.datamodel import vlm_model_specs as presets
     from docling.datamodel.accelerator_options import AcceleratorOptions
     from docling.datamodel.base_models import InputFormat
@@ -44,7 +44,7 @@ def docling(pdf: Path, count: int, url: str | None = None) -> Result:
     from docling.document_converter import DocumentConverter, PdfFormatOption
     from docling.pipeline.vlm_pipeline import VlmPipeline
 
-    preset: Any = presets.GRANITEDOCLING_TRANSFORMERS
+    preset: Any = presets.GRANITEDOCLING_TRANSFORMERS.model_copy(update={"torch_dtype": dtype})
     if url:
         change = {"url": f"{url}/v1/chat/completions", "timeout": 3600}
         preset = presets.GRANITEDOCLING_VLLM_API.model_copy(update=change)
@@ -70,7 +70,7 @@ def docling_over_llama_cpp(pdf: Path, count: int, source: Path) -> Result:
         subprocess.run([*convert, *own], check=True, capture_output=True)
     flags = f"-t {THREADS} -np 4 -c 32768 --cache-ram 0 --special --jinja".split()
     with llama_server(source, "-m", text, "--mmproj", tower, *flags) as url:
-        return in_new_process(docling, pdf, count, url)
+        return in_new_process(docling, pdf, count, None, url)
 
 
 def scores(pages: list[str], truths: list[Truth]) -> tuple[float, float]:
@@ -92,6 +92,9 @@ def main() -> None:
     parser.add_argument("--pages", type=int, default=30, help="6 or more have every kind")
     parser.add_argument("--llama-cpp", type=Path, help="its source, with build/bin/llama-server")
     parser.add_argument("--skip", nargs="*", default=[], help="engines with these in their names")
+    parser.add_argument(
+        "--dtype", default="float32", help="bfloat16 crawls without its instructions"
+    )
     parser.add_argument("--save", type=Path, help="a JSON file for every page's Markdown")
     flags, results = parser.parse_args(), {}
     skipped = flags.skip + ["llama.cpp"] * (not flags.llama_cpp)
@@ -101,16 +104,22 @@ def main() -> None:
             "Foveal, w8a8": lambda: foveal(pdf, "--quantization", "w8a8"),
             "Foveal, default": lambda: foveal(pdf),
             "docling, llama.cpp F16": lambda: docling_over_llama_cpp(pdf, count, flags.llama_cpp),
-            "docling, transformers": lambda: in_new_process(docling, pdf, count),
+            f"docling, transformers in {flags.dtype}": lambda: in_new_process(
+                docling, pdf, count, flags.dtype
+            ),
         }
-        print("| Engine | Pages a minute | Edits a character | Table cells right |")
-        print("|---|---|---|---|")
+        print(
+            "| Engine | Pages a minute | Edits a character | Without the blank page | Cells right |"
+        )
+        print("|---|---|---|---|---|")
         for name, read in engines.items():
             if not any(word in name for word in skipped):
                 seconds, pages = results[name] = read()
                 edits, cells = scores(pages, truths)
+                written = [p * (t.kind != "blank") for p, t in zip(pages, truths, strict=True)]
+                both = f"{edits:.3f} | {scores(written, truths)[0]:.3f}"
                 rate = 60 * count / seconds
-                print(f"| {name} | {rate:.2f} | {edits:.4f} | {cells:.1%} |", flush=True)
+                print(f"| {name} | {rate:.2f} | {both} | {cells:.0%} |", flush=True)
                 if flags.save:
                     flags.save.write_text(json.dumps(results))
 

@@ -34,6 +34,7 @@ FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 NEEDS_MORE_HARDWARE = re.compile(r"\b(cuda|ray)\b|^docs/gpu\.md")
 SMALLER = {
+    ("ocr", "ibm-granite/granite-docling-258M"): ["--max-tokens", "4"],
     ("bench", "serve"): ["--num-prompts", "2"],
     ("bench", "latency"): ["--num-iters", "1", "--num-iters-warmup", "0"],
     ("bench", "throughput"): ["--num-prompts", "2"],
@@ -164,8 +165,9 @@ def test_commands_run(page, variables, words, reader, request, monkeypatch, caps
         if words[:2] == ["bench", "serve"]:
             words += ["--base-url", request.getfixturevalue("server").url]
         assert status_of(words) == 0
-        if words[0] == "batch":  # A bad item does not change the status.
-            rows = Path(words[words.index("--output") + 1]).read_text()
+        if words[0] in ("batch", "ocr"):  # A bad item does not change the status.
+            [job] = Path().glob("**/*.job.json")
+            rows = Path(str(job).removesuffix(".job.json")).read_text()
             assert '"text"' in rows and '"error"' not in rows
 
 

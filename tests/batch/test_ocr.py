@@ -102,6 +102,13 @@ def test_a_page_that_fails_twice_is_marked(ocr, tmp_path, flags, reason):
     assert json.loads((tmp_path / "out/.foveal/pages.jsonl").read_text())["tries"] == 2
 
 
+def test_a_table_with_no_cells_is_tried_again_and_marked(ocr, tmp_path):
+    assert "page 1: a table's cells were not read" in ocr(
+        "a.pdf", "--pages", "1", "--prompt", "Skip"
+    )
+    assert json.loads((tmp_path / "out/.foveal/pages.jsonl").read_text())["tries"] == 2
+
+
 def test_a_bad_file_is_marked_and_harms_no_other(ocr, tmp_path):
     (tmp_path / "b.pdf").write_bytes(pdf_of(1)[:99])
     assert "4 answered and 1 failed" in ocr("b.pdf", "a.pdf")

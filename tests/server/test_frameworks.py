@@ -166,6 +166,10 @@ def test_anthropic(server):
 def test_pydantic_ai(server, provider):
     from pydantic_ai import Agent, BinaryContent
 
+    def weather(city: Literal["Paris"]) -> str:
+        """Its tools are strict, and their grammar has no place for the script's tokens."""
+        return f"21 degrees in {city}"
+
     model = f"{provider}:{NAME}"
     stream = Agent(model).run_stream_sync(
         [BinaryContent(PNG, media_type="image/png"), "What is it?"]

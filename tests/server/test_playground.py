@@ -71,7 +71,8 @@ def page(tab):
     page.unroute_all()
     assert not [url for url in urls if not url.startswith(f"{server.url}/")]
     # The browser itself logs each refusal that a test provokes.
-    assert not [line for line in logged if "Failed to load resource" not in line]
+    provoked = "(completions|preview|favicon.ico) Failed to load resource"
+    assert not [line for line in logged if not re.search(provoked, line)]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ THOUGHT, ANSWER, ARGUMENTS = "I will look it up.", "It is sunny.", {"city": "Par
 SCRIPTS = [
     [
         *("<CALL>", "<think>", "I will", " look it up.", "</think>", "<tool_call>"),
-        *('\n{"name": "weather", "arguments": {"ci', 'ty":"Paris"}}\n', "</tool_call>"),
+        *('\n{"name": "weather", "arguments": {"ci', 'ty": "Paris"}}\n', "</tool_call>"),
     ],
     ["<SAY>", "It is", " sunny."],
 ]

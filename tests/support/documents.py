@@ -1,4 +1,4 @@
-"""A model that reads every page as the same DocTags, unless its prompt tells it to loop."""
+"""A model that reads every page as the same DocTags, unless its prompt says otherwise."""
 
 from support.helpers import picture, saved
 from support.scripted import save_scripted
@@ -15,12 +15,14 @@ SCRIPT = [
 PAGE = "".join(SCRIPT)
 TEMPLATE = (
     "{% for part in messages[-1].content %}{{ '<image>' if part.type == 'image' else part.text }}"
-    "{% endfor %}{{ '<LOOP>' if messages[-1].content[-1].text == 'Loop' else '<READ>' }}"
+    "{% endfor %}"
+    "{{ {'Loop': '<LOOP>', 'Skip': '<SKIP>'}.get(messages[-1].content[-1].text, '<READ>') }}"
 )
 
 
 def save_reader(source, folder):
     scripts = [["<READ>", *SCRIPT], ["<LOOP>", "again ", "and again ", "again "]]
+    scripts += [["<SKIP>", f" <otsl>{BOX}</otsl>"]]
     return save_scripted(source, folder, TEMPLATE, scripts, special=["<doctag>", "</doctag>"])
 
 

@@ -3,8 +3,8 @@
 import json
 import logging
 import queue
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from foveal.batch.digests import digest
@@ -45,8 +45,9 @@ HEALTH_SECONDS = 1
 class Plan:
     """What `foveal ocr` asks of a job beyond its options."""
 
-    # A chat's further fields, for each try. An answer that loops or is cut off gets the next try.
-    tries: Sequence[Mapping[str, Any]] = ({},)
+    fields: Mapping[str, Any] = field(default_factory=dict)  # A chat's further fields.
+    # From a first try's row, the fields for a second try, if it needs one.
+    retry: Callable[[Row], Mapping[str, Any] | None] = lambda _: None
     dpi: int | None = None
     starts_slowly: bool = False  # Whether the first rows should come soon, at a little cost.
     skips_blank: bool = False  # A model that is shown an empty page makes one up.
@@ -54,7 +55,7 @@ class Plan:
 
 class _Running(NamedTuple):
     item: BatchItem
-    tried: int
+    again: Mapping[str, Any] | None  # The fields of a second try.
     endpoint: Endpoint
     events: list[Event]  # The last event of each of its prompts that has ended.
 
@@ -105,7 +106,9 @@ class Answerer:
         widest = 2 * self._served.client.max_running
         return min(widest, 1 + 2 * self._finished) if self._plan.starts_slowly else widest
 
-    def _start(self, item: BatchItem, stream: Stream, tried: int = 0) -> Iterator[Row]:
+    def _start(
+        self, item: BatchItem, stream: Stream, again: Mapping[str, Any] | None = None
+    ) -> Iterator[Row]:
         """Yields a row only if the item is bad."""
         item.digest  # noqa: B018  (cached now, so that a later change to a file is noticed)
         try:
@@ -117,13 +120,13 @@ class Answerer:
                 endpoint = (
                     self._embed(item)
                     if self._served.client.builder.pooling
-                    else self._ask(item, tried)
+                    else self._ask(item, again or self._plan.fields)
                 )
             stream.add(submissions := endpoint.submissions())
         except Exception as error:
             yield self._error_row(item, error)
         else:
-            running = _Running(item, tried, endpoint, [])
+            running = _Running(item, again, endpoint, [])
             self._running |= {submission.id: running for submission in submissions}
             self._held += item.size
 
@@ -134,7 +137,7 @@ class Answerer:
         except queue.Empty:
             self._served.client.check_health()  # A stalled engine finishes nothing.
             return
-        item, tried, endpoint, events = self._running.pop(event.request_id)
+        item, again, endpoint, events = self._running.pop(event.request_id)
         events.append(event)
         if len(events) < len(endpoint.prepares):
             return
@@ -142,17 +145,17 @@ class Answerer:
         try:
             row = _row(item, 200, endpoint.reply([*map(output_of, events)]), None)
         except OverloadedError:  # The job's own grammars are the load, and they will finish.
-            yield from self._start(item, stream, tried)
+            yield from self._start(item, stream, again)
             return
         except Exception as error:
             row = (
                 _blank_row(item) if item.is_blank else self._error_row(item, endpoint.blamed(error))
             )
-        if row.get("finish_reason") in ("length", "repetition") and self._plan.tries[tried + 1 :]:
-            yield from self._start(item, stream, tried + 1)
+        if not again and (fields := self._plan.retry(row)):
+            yield from self._start(item, stream, fields)
             return
         self._finished += 1
-        yield row | {"tries": tried + 1} if tried else row
+        yield row | {"tries": 2} if again else row
 
     def _error_row(self, item: BatchItem, error: Exception) -> Row:
         api_error = APIError.of(error)
@@ -187,10 +190,8 @@ class Answerer:
             raise APIError("a batch cannot stream", "stream")
         return endpoint
 
-    def _ask(self, item: BatchItem, tried: int) -> Endpoint:
-        body = ChatBody.of(
-            self._greedy | self._with_defaults(item, {"messages": [], **self._plan.tries[tried]})
-        )
+    def _ask(self, item: BatchItem, fields: Mapping[str, Any]) -> Endpoint:
+        body = ChatBody.of(self._greedy | self._with_defaults(item, {"messages": [], **fields}))
         text = "\n\n".join(filter(None, (self._template.filled(item.columns), item.prompt)))
         if item.messages is None and not text and self._asked.prompt != "":
             raise InputError("it has no prompt, and neither has the job")

@@ -12,14 +12,10 @@ class OcrRecipe:
     keeps_special_tokens: bool = False  # Whether its answers are made of them.
     # A family may have general models too. The recipe is then for those that have this token.
     needs_token: str | None = None
-    bad_words: tuple[str, ...] = ()  # As in SamplingParams.
 
 
 TRANSCRIPTION = OcrRecipe(
     "Transcribe this page as Markdown, in reading order, with its headings, lists and tables. "
     "Write nothing but the page's own text."
 )
-# granite-docling may close a table right after its box. Where it may not, it reads the cells.
-DOCTAGS = OcrRecipe(
-    "Convert this page to docling.", "doctags", 200, True, "<doctag>", ("></otsl>",)
-)
+DOCTAGS = OcrRecipe("Convert this page to docling.", "doctags", 200, True, "<doctag>")

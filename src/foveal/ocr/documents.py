@@ -18,7 +18,7 @@ from foveal.media.documents import PageInFile
 from foveal.media.images import load_image
 from foveal.models.ocr_recipe import OcrRecipe
 from foveal.ocr.formats import Format
-from foveal.ocr.page import Page, read_page
+from foveal.ocr.page import EMPTY_TABLE, Page, read_page
 
 STATE = ".foveal"  # The folder, among the results, of the journal and of a stamp for each document.
 PROBLEMS = {
@@ -112,7 +112,10 @@ def _source_of(item: BatchItem) -> str:
 def _problem(row: Row) -> str | None:
     if error := row.get("error"):
         return " ".join(error["message"].partition(": ")[2].split())
-    return PROBLEMS.get(row["finish_reason"])
+    has_no_cells = EMPTY_TABLE.search(row["text"])
+    return PROBLEMS.get(
+        row["finish_reason"], "a table's cells were not read" if has_no_cells else None
+    )
 
 
 def _rows_digest(pages: list[BatchItem], journal: Output) -> str:

@@ -1,16 +1,20 @@
 """The batch job under `foveal ocr`, in which a page is an item."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from foveal.batch.answers import Plan
 from foveal.batch.inputs import Several
 from foveal.batch.job import Job
 from foveal.batch.options import BatchOptions, InputOptions
+from foveal.batch.output import Row
 from foveal.engine.generation_config import own_recipe
 from foveal.errors import InputError
 from foveal.models.ocr_recipe import TRANSCRIPTION, OcrRecipe
-from foveal.ocr.documents import STATE
+from foveal.ocr.documents import PROBLEMS, STATE
+from foveal.ocr.page import EMPTY_TABLE
 from foveal.options import EngineOptions
 from foveal.protocols.options import ProtocolOptions
 from foveal.worker.devices import choose_device
@@ -21,6 +25,10 @@ CPU_PAGES = 8  # More at once would take memory, and a CPU would decode them lit
 # A loop is 192 tokens or more that only repeat. A row of dots or of empty cells is shorter.
 LOOP = {"repetition_detection": {"min_pattern_size": 16, "max_pattern_size": 128, "min_count": 12}}
 OTHER_SAMPLING = {"temperature": 0.5, "top_p": 0.95, "repetition_penalty": 1.05}
+# granite-docling may close a table right after its box, or give it nothing but a caption. Where it
+# cannot, it reads the cells. A figure's caption follows its box too, so only a retry forbids that.
+NO_EMPTY_TABLE = {"bad_words": ["></otsl>"]}
+CELLS_FIRST = {"bad_words": ["></otsl>", "><caption>"]}
 
 
 def find_recipe(engine: EngineOptions) -> OcrRecipe:
@@ -52,8 +60,8 @@ def make_job(
     )
     if engine.max_num_seqs is None and choose_device(engine) == "cpu":
         engine = replace(engine, max_num_seqs=CPU_PAGES)
-    first = LOOP | {"bad_words": [*recipe.bad_words]}
-    plan = Plan((first, first | OTHER_SAMPLING), recipe.dpi, starts_slowly=True, skips_blank=True)
+    fields = LOOP | (NO_EMPTY_TABLE if recipe.output == "doctags" else {})
+    plan = Plan(fields, partial(_retry, fields), recipe.dpi, starts_slowly=True, skips_blank=True)
     journal, chosen = folder / STATE / "pages.jsonl", replace(chosen, per_page=True)
     job = Job(inputs, journal, retry_errors, asked, engine, ProtocolOptions(), chosen, plan)
     if not job.inputs.are_files:
@@ -61,3 +69,9 @@ def make_job(
             "the inputs must be documents, images or folders; `foveal batch` takes a list"
         )
     return job
+
+
+def _retry(fields: dict[str, Any], row: Row) -> dict[str, Any] | None:
+    if row.get("finish_reason") in PROBLEMS:
+        return fields | OTHER_SAMPLING
+    return fields | CELLS_FIRST if EMPTY_TABLE.search(row.get("text", "")) else None
