@@ -86,7 +86,8 @@ def _draw(canvas: Canvas, kind: str, number: int) -> Truth:
     for column in range(columns):
         frame = Frame(MARGIN + column * width, MARGIN, width, height, rightPadding=18)
         frame.addFromList(story, canvas)
-    assert not story, "the page has overflowed"
+    assert not (story and truth.cells), "the table does not fit"
+    del truth.lines[len(truth.lines) - len(story) :]  # These paragraphs did not fit.
     canvas.showPage()
     return truth
 

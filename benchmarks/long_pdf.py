@@ -30,7 +30,18 @@ def peak_resident(pid: int) -> int:
 
 def measure(model: Path, pdf: Path) -> str:
     result = pdf.with_suffix("") / f"{pdf.stem}.md"
-    command = [sys.executable, "-m", "foveal", "ocr", model, pdf, "-o", result.parent]
+    command = [
+        sys.executable,
+        "-m",
+        "foveal",
+        "ocr",
+        model,
+        pdf,
+        "-o",
+        result.parent,
+        "--dpi",
+        "72",
+    ]
     start, first, peak = time.monotonic(), 0.0, 0
     with subprocess.Popen(command) as process:
         while process.poll() is None:

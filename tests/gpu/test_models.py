@@ -13,13 +13,23 @@ from support.helpers import all_logprobs, chat, every_logprob, generate, greedy,
 pytestmark = pytest.mark.usefixtures("stand_in")
 
 REPEATS = 30 if ON_GPU else 1
-SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 24, "max_model_len": 1024}
+SMALL_CACHE = {"kv_cache_memory_bytes": 1 << 24, "max_model_len": 600}
+REHEARSED = {"device": "cpu", "backend": "torch"}
 
 
-def conversation(name, seed=0):
+def cases(*few):
+    """A GPU gets every family. Without one the CPU does, so that no case is new to a GPU."""
+    on_cuda = [(name, "cuda") for name in (families.ALL if ON_GPU else few)]
+    return on_cuda + [slow(name, "cpu") for name in families.ALL if not ON_GPU]
+
+
+def conversation(name, device):
+    repeats = REPEATS if device == "cuda" else 30
     if name in families.TEXT:
-        return [{"role": "user", "content": "The cat" * REPEATS}]
-    return user(picture(56 + 9 * REPEATS, 30, seed), "The cat" * REPEATS)
+        return [{"role": "user", "content": "The cat" * repeats}]
+    # MiniCPM-V's reference knows only the sizes in its table.
+    size = (100, 50) if name.startswith("minicpmv-") else (56 + 9 * repeats, 30)
+    return user(picture(*size), "The cat" * repeats)
 
 
 def load(folder, **options):
@@ -27,9 +37,10 @@ def load(folder, **options):
     return LLM(folder, **usual | SMALL_CACHE | options)
 
 
-def errors(saved, name, **options):
-    output = chat(load(saved.folder, **options), conversation(name), every_logprob(3))
-    inputs = saved.reference.prepare(conversation(name))
+def errors(saved, name, device="cuda", **options):
+    llm = load(saved.folder, **options | (REHEARSED if device == "cpu" else {}))
+    output = chat(llm, conversation(name, device), every_logprob(3))
+    inputs = saved.reference.prepare(conversation(name, device))
     assert output.prompt_token_ids == inputs.ids
 
     def theirs(*dtype):
@@ -39,10 +50,10 @@ def errors(saved, name, **options):
     return np.abs(all_logprobs(output) - exact), lambda dtype: np.abs(theirs(dtype) - exact)
 
 
-@pytest.mark.parametrize("name", families.ALL if ON_GPU else ["gemma2", "qwen2.5-vl"])
-def test_float32_matches_the_reference(family, name, stand_in):
-    assert errors(family(name), name, dtype="float32")[0].max() < 1e-4
-    assert not stand_in or stand_in.replays >= 2
+@pytest.mark.parametrize(("name", "device"), cases("gemma2", "qwen2.5-vl"))
+def test_float32_matches_the_reference(family, name, device, stand_in):
+    assert errors(family(name), name, device, dtype="float32")[0].max() < 1e-4
+    assert not stand_in or device == "cpu" or stand_in.replays >= 2
 
 
 @pytest.mark.parametrize(
@@ -57,25 +68,26 @@ def test_layers_that_have_no_kernel_run_as_the_reference_s(family, name):
     assert errors(family(name), name, dtype="float32")[0].max() < 1e-4
 
 
-@pytest.mark.parametrize("dtype", ["float16", *["bfloat16"] * ON_GPU])
-@pytest.mark.parametrize("name", families.ALL if ON_GPU else ["qwen3", "llava-two-layers"])
-def test_16_bits_are_no_further_off_than_the_reference_s_own(family, name, dtype):
-    ours, theirs = errors(family(name), name, dtype=dtype)
-    assert ours.mean() <= theirs(getattr(torch, dtype)).mean()
+@pytest.mark.parametrize(("name", "device"), cases("qwen3", "llava-two-layers"))
+def test_16_bits_are_no_further_off_than_the_reference_s_own(family, name, device):
+    """The interpreter has no bf16, and the CPU no float16."""
+    for dtype in ["float16"] * (device == "cuda") + ["bfloat16"] * (ON_GPU or device == "cpu"):
+        ours, theirs = errors(family(name), name, device, dtype=dtype)
+        assert ours.mean() <= theirs(getattr(torch, dtype)).mean(), dtype
 
 
-@pytest.mark.parametrize("name", families.ALL if ON_GPU else ["qwen2"])
-def test_nf4_matches_the_cpu(family, name):
+@pytest.mark.parametrize(("name", "device"), cases("qwen2"))
+def test_nf4_matches_the_cpu(family, name, device):
     options = {"dtype": "float32", "quantization": "bitsandbytes"}
-    on_cpu, on_gpu = (
+    native, tested = (
         chat(
-            load(family(name).folder, device=device, **options),
-            conversation(name),
+            load(family(name).folder, **options | place),
+            conversation(name, device),
             every_logprob(2),
         )
-        for device in ("cpu", "cuda")
+        for place in ({"device": "cpu"}, REHEARSED if device == "cpu" else {})
     )
-    np.testing.assert_allclose(all_logprobs(on_gpu), all_logprobs(on_cpu), 0, 1e-4)
+    np.testing.assert_allclose(all_logprobs(tested), all_logprobs(native), 0, 1e-4)
 
 
 @pytest.mark.parametrize("method", ["w4a16", "w8a16", "fp8"])

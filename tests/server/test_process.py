@@ -10,6 +10,7 @@ import ssl
 import subprocess
 import sys
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
@@ -141,6 +142,38 @@ def test_a_signal_lets_requests_finish_and_takes_no_new_ones(vision_folder, tmp_
         gate.unlink()
         assert json.load(sent.getresponse())["usage"]["completion_tokens"] == 9
         assert server.process.wait(60) == 0
+
+
+# A stand-in for a GPU, which has a fault once the file of the first argument is there.
+FAULTY = """
+import os, sys, torch
+sys.path.append(sys.argv.pop(1))
+from foveal.cli import main
+from foveal.worker.runner import Runner
+from gpu.stand_in import StandIn
+
+def fail_if(condition):
+    if condition:
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+with StandIn().installed():
+    torch.cuda.synchronize = lambda _: fail_if(os.path.exists(sys.argv[1]))
+    Runner.run = lambda *_, run=Runner.run: fail_if(_[1][0].token_ids[-1] == 77) or run(*_)
+    sys.exit(main(["serve", *sys.argv[2:]]))
+"""
+
+
+def test_a_gpu_s_fault_ends_the_server_and_another_error_does_not(text_folder, tmp_path):
+    pytest.importorskip("triton")
+    program = "-c", FAULTY, str(Path(__file__).parents[1]), str(fault := tmp_path / "fault")
+    flags = ["--device", "cuda", "--enforce-eager", "--dtype", "float32", "--max-model-len", 64]
+    with running_server(text_folder, *flags, program=program) as server:
+        for health in (200, 503):
+            assert server.request("/v1/completions", {"prompt": [77]})[0] >= 500
+            assert server.request("/health")[0] == health
+            fault.touch()
+        assert server.process.wait(60) == 1
+        assert "stand-in has failed: CUDA error: an illegal memory access" in server.log
 
 
 def test_draining_ends_at_the_timeout(text_folder, tmp_path):

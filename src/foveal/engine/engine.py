@@ -105,6 +105,10 @@ class Engine:
             raise
         return self._take_outputs()
 
+    def fault(self) -> str | None:
+        """Tells, after a step has failed, why no other can succeed, if that is so."""
+        return next(filter(None, self.executor.call_all(Worker.fault)), None)
+
     def embeddings(self, placeholder: PlaceholderRange) -> Floats:
         """Reads an encoded item's embeddings, for as long as the cache keeps them."""
         return self.executor.call(Worker.read_embeddings, {0: (placeholder.key,)})[0]

@@ -2,20 +2,29 @@
 
 import asyncio
 import socket
-from collections.abc import Callable
+import time
 from types import FrameType
 
 import uvicorn
 
+from foveal.serving.client import EngineClient
+
 TICK_SECONDS = 0.1
 # Once no request is being worked on, clients have this long to read replies or to finish bodies.
 GRACE_SECONDS = 10
+LINGER_SECONDS = 5  # A dead engine's server answers 503 for this long, and then exits.
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, is_working: Callable[[], bool]) -> None:
+    def __init__(self, config: uvicorn.Config, client: EngineClient) -> None:
         super().__init__(config)
-        self._is_working = is_working
+        self._client, self._last_alive = client, time.monotonic()
+
+    async def on_tick(self, counter: int) -> bool:
+        if not self._client.replicas.death:
+            self._last_alive = time.monotonic()
+        has_lingered = time.monotonic() - self._last_alive > LINGER_SECONDS
+        return await super().on_tick(counter) or has_lingered
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first signal drains the server, and a second one of either kind ends it."""
@@ -25,7 +34,7 @@ class HttpServer(uvicorn.Server):
         draining, idle = asyncio.create_task(super().shutdown(sockets)), 0.0
         while not (draining.done() or self.force_exit or idle >= GRACE_SECONDS):
             await asyncio.wait([draining], timeout=TICK_SECONDS)
-            idle = 0 if self._is_working() else idle + TICK_SECONDS
+            idle = 0 if self._client.is_working else idle + TICK_SECONDS
         draining.cancel()
         # Each request that is left answers 503, which reaches those clients that are reading.
         for task in self.server_state.tasks:

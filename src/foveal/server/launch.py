@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from foveal.errors import InputError
+from foveal.errors import EngineError, InputError
 from foveal.options import EngineOptions
 from foveal.server.options import ServerOptions
 from foveal.serving.client import EngineClient
@@ -88,7 +88,7 @@ def _listen(listener: socket.socket, client: EngineClient, flags: ServerOptions)
         timeout_graceful_shutdown=flags.shutdown_timeout,  # type: ignore[arg-type]
         **_tls(flags),
     )
-    server = HttpServer(config, lambda: client.is_working)
+    server = HttpServer(config, client)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)  # uvicorn does the same, but only once it runs.
     allow_many_files()
@@ -105,6 +105,8 @@ def _listen(listener: socket.socket, client: EngineClient, flags: ServerOptions)
         address = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
     logger.info("serving %s at %s", served.names[0], address)
     server.run([listener])
+    if death := client.replicas.death:  # Its supervisor should start another.
+        raise EngineError(death)
 
 
 def _is_logged(flags: ServerOptions, record: logging.LogRecord) -> bool:

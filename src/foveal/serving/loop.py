@@ -104,6 +104,8 @@ class EngineLoop:
             if self.engine.executor.failure:
                 return self.stop(self.engine.executor.failure)
             logger.exception("a step failed")
+            if fault := self.engine.fault():
+                return self.stop(fault)
             self._deliver(self._abort_failed(error))
         else:
             self._deliver(outputs)

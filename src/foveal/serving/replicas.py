@@ -19,6 +19,11 @@ class Replicas:
         self.loops = [EngineLoop(engine) for engine in engines]
         self._turn = 0
 
+    @property
+    def death(self) -> str | None:
+        """The reason why none will ever work again, if there is one."""
+        return self.loops[0].death if all(loop.death for loop in self.loops) else None
+
     def check_health(self) -> None:
         if all(loop.trouble for loop in self.loops):
             raise EngineError(self.loops[0].trouble)

@@ -1,6 +1,6 @@
 """One rank's part of the model: its weights, its KV cache and its tower."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -68,9 +68,14 @@ class Worker(Rank):
     """Start-up calls `load`, `plan` and `open`, in that order."""
 
     _ops: Ops | None = None
+    _find_fault: Callable[[], str | None] | None = None
 
     def progress(self) -> int:
         return self._ops.progress() if self._ops else 0
+
+    def fault(self) -> str | None:
+        """The reason why its device will never work again, if there is one."""
+        return self._find_fault() if self._find_fault else None
 
     def load(
         self,
@@ -205,6 +210,7 @@ class Worker(Rank):
         if options.device != "cuda":
             return open_ops(options), Host(), MemoryBudget(options, self.placement)
         ops = open_gpu_ops(options, (self.placement.hardware.gpu if self.placement else None) or 0)
+        self._find_fault = ops.gpu.fault
         return cast(Ops, ops), ops.gpu, GpuBudget(options, ops.gpu)
 
     def _new_runner(self, config: RunnerConfig) -> Runner:

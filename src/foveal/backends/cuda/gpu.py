@@ -39,6 +39,14 @@ class Gpu:
     def zeros(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, width, dtype=torch.float32, device=self.device)
 
+    def fault(self) -> str | None:
+        """After a fault, such as an illegal address, every call fails until the process ends."""
+        try:
+            torch.cuda.synchronize(self.device)
+        except RuntimeError as error:
+            return f"{self.name} has failed: {str(error).partition(chr(10))[0]}"
+        return None
+
     def free_bytes(self) -> int:
         """Measures the GPU's free memory, after releasing what PyTorch has cached."""
         gc.collect()
