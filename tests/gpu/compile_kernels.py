@@ -45,7 +45,8 @@ def product(dtype, rows, inputs, block, straddles=False):
     splits = empty(4096, dtype=torch.int32) if straddles else None
     table = empty(16) if block and dtype == torch.float32 else None
     lookup = lookup_ptx(TABLE.tolist(), dtype) if block and table is None else None
-    weight = quantized.Packed(codes, scales, splits, table, lookup, block or inputs)
+    values = empty(16 if block else 256)
+    weight = quantized.Packed(codes, scales, splits, table, lookup, block or inputs, values, inputs)
     quantized.quantized_product(empty(rows, inputs, dtype=dtype), weight, PROGRAMS)
 
 
