@@ -27,8 +27,8 @@ def conversation(name, device):
     repeats = REPEATS if device == "cuda" else 30
     if name in families.TEXT:
         return [{"role": "user", "content": "The cat" * repeats}]
-    # MiniCPM-V's reference knows only the sizes in its table.
-    size = (100, 50) if name.startswith("minicpmv-") else (56 + 9 * repeats, 30)
+    # MiniCPM-V's reference knows only its table's sizes, and transformers 5.17 fails on slices.
+    size = (100, 50) if name.startswith("minicpmv") else (56 + 9 * repeats, 30)
     return user(picture(*size), "The cat" * repeats)
 
 
