@@ -18,8 +18,9 @@ from docling_core.types.doc.document import DocTagsDocument
 from PIL import Image
 from pydantic import AnyUrl
 
+from foveal.ocr.page import FIGURE
+
 TAG = re.compile(r"</?\w+>")
-FIGURE = re.compile("<picture>|<chart>")
 
 
 class DocTagsPage:

@@ -15,6 +15,7 @@ from foveal.utils.extras import needs_extra
 SaveFigure = Callable[[Image.Image], str]
 FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.S)
 EMPTY_TABLE = re.compile(r"<otsl>(?:<loc_\d+>)*(?:<caption>|</otsl>)")  # In DocTags.
+FIGURE = re.compile("<picture>|<chart>")  # Likewise.
 TAGS = """p br hr h1 h2 h3 h4 h5 h6 ul ol li blockquote pre code em strong b i u s sub sup table
     caption thead tbody tr th td figure figcaption img math mrow mi mn mo mtext mspace msub msup
     msubsup mfrac msqrt mroot mover munder munderover mtable mtr mtd"""

@@ -17,7 +17,7 @@ from foveal.media.images import load_image
 from foveal.media.kinds import HEAD_BYTES, has_pages, is_video
 from foveal.media.urls import read_data_url
 from foveal.media.videos import load_video
-from foveal.ocr.page import read_page, require_libraries, sanitized
+from foveal.ocr.page import FIGURE, read_page, require_libraries, sanitized
 from foveal.prompts.multimodal.sources import require_modality
 from foveal.protocols.bodies import Envelope
 from foveal.protocols.served import ServedModel
@@ -93,7 +93,7 @@ def _preview(served: ServedModel, body: PageBody) -> dict[str, Any]:
 def _render(served: ServedModel, body: PageBody) -> dict[str, Any]:
     if not (recipe := served.client.builder.ocr_recipe):
         raise InputError("this model is not one for documents")
-    figures = sum(map(body.text.count, ("<picture>", "<chart>")))
+    figures = len(FIGURE.findall(body.text))
     if len(body.text) > MAX_PAGE_CHARACTERS or figures > MAX_FIGURES:
         raise InputError(f"it has over {MAX_PAGE_CHARACTERS} characters or {MAX_FIGURES} figures")
     require_libraries(recipe, needs_html=True)
