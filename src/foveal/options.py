@@ -97,10 +97,11 @@ class EngineOptions(Options):
     dtype: Any = option("auto", str, "auto is bfloat16, and float16 needs a GPU", choices=DTYPES)
     quantization: str | None = option(None, str, "quantize while loading", choices=QUANTIZATIONS)
     quantize_activations: bool | None = option(
-        None, bool, "multiply quantized layers in integers (default: by format)"
+        None, bool, "round the inputs of quantized layers to 8 bits (default: by format)"
     )
     device: str = option("auto", str, "where the model runs", choices=("auto", "cpu", "cuda"))
     enforce_eager: bool = option(False, bool, "on a GPU, capture no CUDA graphs")
+    async_scheduling: bool = option(True, bool, "on a GPU, prepare a step while the last one runs")
     backend: str = option("auto", str, "whose kernels run", choices=("auto", "native", "torch"))
     num_threads: int | None = option(None, int, "per rank (default: OMP_NUM_THREADS or all)", low=1)
     tensor_parallel_size: int = option(1, int, "ranks that split the model", low=1, high=MAX_RANKS)
@@ -224,10 +225,8 @@ class EngineOptions(Options):
             "backend='native'": self.backend == "native",
             "num_threads": self.num_threads,
             "quantization='w8a8'": self.quantization == "w8a8",
-            "quantize_activations": self.quantize_activations,
             "slim_weights": self.slim_weights,
             "kv_cache_dtype": self.kv_cache_dtype != "auto",
-            "enable_lora": self.enable_lora,
             "cpu_offload_gb": self.cpu_offload_gb,
         }
         return next((f"{name} is not supported on a GPU" for name in asked if asked[name]), None)

@@ -17,7 +17,7 @@ HONOURED = """
     generation_config override_generation_config enforce_eager skip_mm_profiling cpu_offload_gb
     tensor_parallel_size data_parallel_size distributed_executor_backend data_parallel_backend
     gpu_memory_utilization kv_cache_memory_bytes kv_cache_dtype enable_prefix_caching
-    max_num_seqs max_num_batched_tokens max_num_queued_reqs scheduling_policy
+    max_num_seqs max_num_batched_tokens max_num_queued_reqs scheduling_policy async_scheduling
     speculative_config spec_method spec_model spec_tokens structured_outputs_config
     enable_lora max_cpu_loras lora_modules language_model_only limit_mm_per_prompt
     mm_processor_kwargs media_io_kwargs mm_processor_cache_gb disable_mm_preprocessor_cache
@@ -49,7 +49,7 @@ ACCEPTED = {
         guided_decoding_backend= allow_deprecated_quantization engram_config=
     """,
     "Foveal cuts and paces its own steps": """
-        async_scheduling async_scheduling_depth= enable_chunked_prefill disable_chunked_mm_input
+        async_scheduling_depth= enable_chunked_prefill disable_chunked_mm_input
         max_num_scheduled_tokens= long_prefill_token_threshold= max_num_partial_prefills=
         long_prefill_token_threshold_adaptive max_long_partial_prefills= num_scheduler_steps=
         scheduler_reserve_full_isl prefill_schedule_interval= enable_prefill_hold

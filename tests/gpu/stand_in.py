@@ -6,9 +6,11 @@ launches that were captured, with the very tensors that they had. New memory is 
 """
 
 import contextlib
+import gc
 import inspect
 import os
 import warnings
+import weakref
 from collections import Counter
 from dataclasses import replace
 from functools import partial
@@ -17,13 +19,14 @@ from unittest import mock
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from torch import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from foveal.backends.cuda import gpu
+from foveal.backends.cuda import adapters, gpu
 from foveal.parallel import nccl
 from foveal.worker import devices
 from foveal.worker.worker import Worker
@@ -34,13 +37,23 @@ aten = torch.ops.aten
 
 
 class StandIn:
-    def __init__(self, device="cpu", total=1 << 30, free=(512 + 280) * MIB, multiprocessors=2):
+    def __init__(
+        self, device="cpu", total=1 << 30, free=(512 + 280) * MIB, multiprocessors=2, slots=4
+    ):
+        """The interpreter runs a program for each of the adapters' `slots`, so there are few."""
+        self._slots = slots
         self.device, self.free, self.peak = torch.device(device), free, MIB
         self.properties = SimpleNamespace(
-            name="stand-in", total_memory=total, multi_processor_count=multiprocessors
+            name="stand-in",
+            total_memory=total,
+            multi_processor_count=multiprocessors,
+            major=9,
+            minor=0,
         )
         self.launches = Counter()  # By kernel.
+        self.variants = set()  # Triton would compile a kernel for each of these.
         self.replays = 0
+        self._in_tables = []  # Weak references to the tensors that a kernel finds by their address.
         self.capturing = None
         self._is_trial = False  # Its results are thrown away, so no kernel has to be interpreted.
 
@@ -67,10 +80,14 @@ class StandIn:
             for name, fake in cuda.items():
                 patch(torch.cuda, name, _called_as(getattr(torch.cuda, name), fake))
             patch(torch.cuda, "Stream", lambda: SimpleNamespace(wait_stream=lambda _: None))
+            patch(torch.cuda, "Event", lambda: SimpleNamespace(record=bool, synchronize=bool))
             patch(torch.cuda, "CUDAGraph", partial(Graph, self))
             patch(gpu.Gpu, "peak_bytes", self._trial()(gpu.Gpu.peak_bytes))
             patch(torch.Tensor, "pin_memory", _pinned)
-            patch(gpu, "gc", SimpleNamespace(collect=bool))  # It is slow in a process this large.
+            # Collecting is slow in a process this large.
+            patch(gpu, "gc", SimpleNamespace(**vars(gc) | {"collect": bool}))
+            patch(adapters, "SLOTS", self._slots)
+            patch(adapters, "table_entry", partial(self._table_entry, adapters.table_entry))
             for module in (gpu, nccl):
                 patch(module, "use_device", lambda _: self.device)
             patch(devices, "_obstacle", lambda: None)
@@ -78,7 +95,8 @@ class StandIn:
             patch(distributed, "init_process_group", partial(_gloo, distributed.init_process_group))
             for name in ("all_reduce", "all_gather"):
                 patch(distributed, name, partial(self._queue, getattr(distributed, name)))
-            self._patch_interpreter(patch)
+            if triton.knobs.runtime.interpret:  # Otherwise the kernels are only compiled.
+                self._patch_interpreter(patch)
 
             library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
             with warnings.catch_warnings(action="ignore"):  # It replaces a stub that raises.
@@ -88,16 +106,22 @@ class StandIn:
             yield self
 
     def launch(self, kernel, arguments, options):
-        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+        tensors = [x for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
         assert all(x.device == self.device for x in tensors)
         assert all(x.stride(-1) == 1 or x.shape[-1] == 1 for x in tensors)
         assert min(options["grid"]) > 0
         self.launches[kernel.__name__] += 1
+        self.variants.add(_variant(kernel, arguments, options))
         if self.device.type == "cpu" and not self._is_trial:
+            tensors += [x for reference in self._in_tables if (x := reference()) is not None]
             self._bounds = np.array([_extent(x) for x in tensors], np.uint64).T
             self._set_up = {kernel.fn.__module__}
             with np.errstate(all="ignore"):
                 self._interpret(kernel, *arguments, **options)
+
+    def _table_entry(self, entry, *tensors):
+        self._in_tables += map(weakref.ref, tensors)
+        return entry(*tensors)
 
     def _patch_interpreter(self, patch):
         kind, builder = interpreter.InterpretedFunction, interpreter.InterpreterBuilder
@@ -115,6 +139,7 @@ class StandIn:
             return call(function, *arguments, **keywords)
 
         patch(kind, "__call__", inner_call)
+        patch(interpreter, "_convert_float", _converted)
         patch(tl, "inline_asm_elementwise", ptx.run_elementwise)
         for name in ("create_masked_load", "create_masked_store"):
             patch(builder, name, self._bounded(getattr(builder, name)))
@@ -147,6 +172,7 @@ class StandIn:
 
     @contextlib.contextmanager
     def _capture(self, graph, *_, **__):
+        assert not gc.isenabled(), "the collector could free a graph during a capture"
         self.capturing = graph.steps
         try:
             with Recording(graph.steps):
@@ -226,6 +252,29 @@ def _called_as(real, fake):
         return fake(*arguments, **keywords)
 
     return call
+
+
+def _variant(kernel, arguments, options):
+    """Triton specializes on types, on constants, and on whether a number is 1 or divides by 16."""
+
+    def kind(x, is_special):
+        if isinstance(x, torch.Tensor):
+            return x.dtype, is_special and x.storage_offset() * x.itemsize % 16 == 0
+        return (x == 1, x % 16 == 0) if isinstance(x, int) and is_special else type(x)
+
+    plain = kernel.kwargs["do_not_specialize"] or ()
+    named = zip(kernel.arg_names, arguments, strict=False)
+    kinds = [kind(x, name not in plain) for name, each in named for x in tree_leaves(each)]
+    return kernel.__name__, *kinds, *((k, v) for k, v in options.items() if k != "grid")
+
+
+def _converted(values, source, target, _):
+    """The interpreter's own conversions round wrongly."""
+    types = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+    types["fp8e4nv"] = torch.float8_e4m3fn
+    raw = torch.from_numpy(np.ascontiguousarray(values).view(np.uint8).copy())
+    converted = raw.view(types[source.name]).to(types[target.name])
+    return converted.view(torch.uint8).numpy().view(f"u{converted.itemsize}")
 
 
 def _pinned(tensor):

@@ -1,9 +1,12 @@
 """The engine on the meta device, where a tensor has no value to read and no CPU op accepts it."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from foveal import LLM, ModelError, SamplingParams
+from foveal.backends.cuda import graphs
 from foveal.backends.cuda.ops import CudaOps
 from foveal.engine.engine import Engine
 from foveal.worker.memory import GPU_HEADROOM
@@ -12,7 +15,7 @@ from foveal.worker.tower import Tower
 from gpu.stand_in import MIB, StandIn, Traffic
 from support import families
 from support.environment import ON_GPU
-from support.helpers import chat, greedy, picture, user
+from support.helpers import chat, greedy, picture, slow, token_ids, user
 
 pytestmark = [
     pytest.mark.skipif(ON_GPU, reason="it needs the stand-in"),
@@ -65,6 +68,26 @@ def test_neither_does_a_graph_nor_any_way_of_sampling(text_folder, stand_in, tra
     traffic.reads, stand_in.replays = [], 0
     llm.generate([[60], [61], [62]], params, use_tqdm=False)
     assert (traffic.reads, stand_in.replays) == ([(3,)] * 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen2.5-vl", {"quantization": "bitsandbytes", "enable_lora": True}),
+        ("qwen3.5-moe", {"enforce_eager": True}),
+        slow("gemma4-sparse", {"quantization": "w8a16"}),
+    ],
+)
+def test_no_kernel_is_left_to_compile_during_a_request(family, stand_in, name, options):
+    sizes = {"max_num_batched_tokens": 300, "max_num_seqs": 40, "limit_mm_per_prompt": {"video": 0}}
+    with mock.patch.object(graphs, "BUCKETS", (1, 8, 64)):
+        llm = load(family(name).folder, **sizes, **options)
+    compiled = set(stand_in.variants)
+    params = SamplingParams(max_tokens=2, top_k=3, logit_bias={5: 1})
+    for count, length in ((1, 1), (1, 19), (3, 33), (35, 2), (1, 290)):
+        llm.generate([token_ids(length, i) for i in range(count)], params, use_tqdm=False)
+    chat(llm, user(picture(), "x"), greedy(2))
+    assert not stand_in.variants - compiled
 
 
 @pytest.mark.parametrize(

@@ -6,20 +6,14 @@ import torch
 import triton.language as tl
 
 from foveal.backends.cuda.kernels import paging
+from foveal.backends.cuda.ops import CudaOps
 from foveal.backends.ops import KVShape, Paging, Scoring
-from foveal.backends.torch import TorchOps
-from foveal.weights.quant.bitsandbytes.nf4 import TABLE
+from foveal.media.views import Normalization, Patching, View
+from gpu.precision import rounding
 from support.helpers import InMemory
 from support.ops import assert_matches, indices, normal, run
-from support.quantized_matrices import FORMATS, Nibbles, every_format, quantized
 
-ACTIVATIONS = ["none", "silu", "gelu", "gelu_tanh", "quick_gelu"]
-SUMS = 2e-5
-
-
-def rounding(ops, times=1):
-    """For a result that is rounded to the working precision so many times."""
-    return SUMS + times * torch.finfo(getattr(torch, ops.precision)).eps / 2
+ACTIVATIONS = ["none", "silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid", "clamped_swiglu"]
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -46,6 +40,17 @@ def test_activations_over_their_whole_range(cuda, activation):
         return ops.linear(x, one, activation, zeros)
 
     assert_matches(cuda, layer, x, 0 * x, tolerance=1e-6)
+
+
+@pytest.mark.parametrize(("activation", "factor_width"), [("none", 1), ("sigmoid", 37)])
+def test_elementwise(cuda, activation, factor_width):
+    def compute(ops, x, factor, residual):
+        total = ops.elementwise(x, residual=residual)
+        return ops.elementwise(total, activation, factor, 0.7, residual, bounds=(-1.5, 2))
+
+    x = normal(19, 37, scale=3)
+    x[3, 4] = np.nan
+    assert_matches(cuda, compute, x, normal(19, factor_width, seed=1), normal(19, 37, seed=2))
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 2), (40, 70), (3, 2305)])
@@ -113,15 +118,23 @@ def test_rotary(cuda, head_dim, heads, axes):
     assert_matches(cuda, rotate, normal(4, 5 + heads * head_dim), tolerance=rounding(cuda))
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "axes"), [(6, 2, 1), (10, 10, 3)])
-def test_keys_are_turned_on_their_way_into_the_cache(cuda, stand_in, heads, kv_heads, axes):
+@pytest.mark.parametrize(("head_dim", "distance"), [(52, 0), (20, 1), (28, 1), (20, 5)])
+def test_rotary_on_part_of_a_head_or_in_other_pairs(cuda, head_dim, distance):
+    def turn(ops, x, angles):
+        return ops.rotary(x, angles, head_dim, distance)
+
+    assert_matches(cuda, turn, normal(3, 3 * head_dim), normal(3, 20), tolerance=rounding(cuda))
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "axes", "turned"), [(6, 2, 1, 8), (10, 10, 3, 20)])
+def test_keys_are_turned_on_their_way_into_the_cache(cuda, stand_in, heads, kv_heads, axes, turned):
     def attend(ops, qkv):
         cache = ops.new_kv_cache(KVShape(1, kv_heads, 20), 3)
         cache.zero_()
         table, blocks = indices([(0, 4, 18, 0), (4, 1, 1, 2)]), indices([2, 0, 1])
-        turns = angles(ops, 20, axes, [14, 15, 16, 17, 900])
+        turns = angles(ops, turned, axes, [14, 15, 16, 17, 900])
         q, k, v = ops.split(qkv, [heads * 20, kv_heads * 20, kv_heads * 20])
-        q, k = ops.rotary(q, turns), ops.rotary(k, turns)
+        q, k = ops.rotary(q, turns, 20), ops.rotary(k, turns, 20)
         pages = Paging(cache, ops.tensor(table), ops.tensor(blocks))
         out = ops.paged_attention(q, k, v, pages, 0, Scoring(0.2))
         return torch.cat([out.flatten(), cache.flatten()])
@@ -160,6 +173,7 @@ def test_cross_attention(cuda):
         ((7, 1, 96), {"window": 62}),
         ((4, 1, 128), {"cap": 0.7}),
         ((2, 1, 256), {}),
+        ((2, 1, 512), {}),
         ((20, 1, 8), {}),
     ],
 )
@@ -202,49 +216,48 @@ def assert_attends(cuda, shape, sequences, **scoring):
     assert_matches(cuda, attend, normal(sum(rows), sum(widths)), tolerance=rounding(cuda, 2))
 
 
-def assert_as_decoded(cuda, parts, rows, gated=False):
-    def layer(parts):
-        return lambda ops, x: ops.linear(x, ops.load_matrix(parts, gated=gated))
+@pytest.mark.parametrize("programs", [1, 16])
+@pytest.mark.parametrize("window", [0, 30])
+def test_attention_with_lookahead_sinks_and_a_shared_cache(cuda, programs, window):
+    lookahead, cuda.gpu.programs = np.zeros((71, 1), np.int32), programs
+    lookahead[20:68, 0] = np.arange(48)[::-1]  # The run crosses tiles of queries and of keys.
 
-    x = normal(rows, parts[0].shape[1])
-    decoded = [InMemory(getattr(part, "weights", getattr(part, "values", None))) for part in parts]
-    expected = run(TorchOps(cuda.precision), layer(decoded), x)
-    np.testing.assert_allclose(run(cuda, layer(parts), x), expected, SUMS, SUMS)
+    def attend(ops, q, k, v, ahead, sinks):
+        wide = ops.new_kv_cache(KVShape(1, 2, 48), 6)
+        sequences = ops.tensor(indices([[0, 70, 70, 0], [70, 1, 1, 5]]))
+        cache, scoring = ops.reshape_kv_cache(wide, KVShape(3, 2, 16)), Scoring(0.3, 0, window)
+        pages = Paging(cache, sequences, ops.tensor(indices(range(6))))
+        first = ops.paged_attention(q, k, v, pages, 2, scoring, ahead)
+        ops.paged_attention(q, v, k, pages, 1, scoring)
+        return ops.join([first, ops.paged_attention(q, None, None, pages, 2, scoring, None, sinks)])
 
-
-@every_format
-@pytest.mark.parametrize(("rows", "outputs"), [(1, 70), (33, 5)])
-def test_a_coded_product_is_that_of_the_decoded_weights(cuda, format_, rows, outputs):
-    assert_as_decoded(cuda, [quantized(format_, outputs)], rows)
-
-
-@pytest.mark.parametrize(("block", "roundings"), [(64, 1), (32, 2)])
-def test_every_code_has_its_value_in_the_table(cuda, block, roundings):
-    matrix = Nibbles((9, 128), block, exact=False)
-    identity = np.eye(128, dtype=np.float32)
-    weights = run(cuda, lambda ops, x: ops.linear(x, ops.load_matrix([matrix])), identity).T
-    np.testing.assert_allclose(weights, matrix.weights, rounding(cuda, roundings), 1e-7)
+    inputs = normal(71, 64), normal(71, 32), normal(71, 32, seed=1), lookahead, normal(4, scale=3)
+    assert_matches(cuda, attend, *inputs, tolerance=rounding(cuda, 2))
 
 
-def test_a_coded_product_of_many_rows_is_not_split(cuda):
-    cuda.gpu.programs = 1
-    assert_as_decoded(cuda, [Nibbles((3, 320), 64)], 65)
+def test_a_prompt_gets_large_tiles_however_its_step_is_padded(gpu, stand_in):
+    if not stand_in:
+        pytest.skip("only the stand-in tells what was launched")
+    ops, table = CudaOps(gpu, "float16"), np.zeros((40, 4), np.int32)
+    table[0] = 0, 40, 40, 0
+    tables = ops.tensor(table), ops.tensor(indices(range(3)))
+    pages, x = Paging(ops.new_kv_cache(KVShape(1, 1, 16), 3), *tables), ops.tensor(normal(40, 16))
+    assert ops.paged_attention(x, x, x, pages, 0, Scoring(1)).isfinite().all()
+    assert any({("IS_SHORT", False), ("QUERIES", 64)} <= {*each} for each in stand_in.variants)
 
 
-@pytest.mark.parametrize("kinds", ["ccc", "cpc", "ppo", "oc"])
-def test_stacked_and_gated_parts_may_be_in_any_mix_of_formats(cuda, kinds):
-    inputs = FORMATS["straddling bytes too"][1]
-    make = {
-        "c": lambda seed: quantized("straddling bytes too", 21, seed),
-        "p": lambda seed: InMemory(normal(21, inputs, seed=seed, scale=0.1)),
-        "o": lambda seed: Nibbles((21, inputs), 16, seed),
-    }
-    assert_as_decoded(cuda, [make[k](i) for i, k in enumerate(kinds)], 2, gated=len(kinds) == 2)
-
-
-def test_quantizing_gives_the_reference_s_codes(cuda):
-    values = normal(1000)
-    for ours, theirs in zip(
-        *(ops.quantize(values, TABLE, 64) for ops in (cuda, TorchOps("float32"))), strict=True
-    ):
-        np.testing.assert_array_equal(ours, theirs)
+@pytest.mark.parametrize(
+    ("frames", "patching"),
+    [
+        (None, Patching(4, blank_rows=1)),
+        (None, Patching(5, 2)),
+        (4, Patching(4, 2)),
+        (None, Patching(3, is_channels_last=True)),
+    ],
+)
+def test_patches(gpu, frames, patching):
+    pixels = np.random.default_rng(0).integers(
+        0, 256, (*[frames] * bool(frames), 9, 14, 3), np.uint8
+    )
+    view = View(pixels, Normalization(1 / 255, (0.4, 0.5, 0.6), (0.2, 0.3, 0.25)))
+    assert_matches(CudaOps(gpu, "float32"), lambda ops: ops.patches(view, patching))

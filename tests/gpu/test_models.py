@@ -9,6 +9,9 @@ from foveal.engine import startup
 from support import checkpoints, families
 from support.environment import ON_GPU
 from support.helpers import all_logprobs, chat, every_logprob, generate, greedy, picture, slow, user
+from weights.test_gguf import SIZES as GGUF_SIZES
+from weights.test_gguf import write_llama
+from weights.test_lora import make_adapter
 
 pytestmark = pytest.mark.usefixtures("stand_in")
 
@@ -64,8 +67,9 @@ def test_float32_matches_the_reference(family, name, device, stand_in):
         *map(slow, ["gemma4-small", "gemma4-sparse", "glm-ocr", "qwen3-vl"]),
     ],
 )
-def test_layers_that_have_no_kernel_run_as_the_reference_s(family, name):
+def test_sparse_hybrid_and_two_way_layers_run_in_graphs(family, name, stand_in):
     assert errors(family(name), name, dtype="float32")[0].max() < 1e-4
+    assert not stand_in or stand_in.replays >= 2
 
 
 @pytest.mark.parametrize(("name", "device"), cases("qwen3", "llava-two-layers"))
@@ -101,6 +105,38 @@ def test_other_formats_match_the_cpu(tmp_path, method):
         for device in ("cpu", "cuda")
     )
     np.testing.assert_allclose(all_logprobs(on_gpu), all_logprobs(on_cpu), 0, 1e-4)
+
+
+def test_a_gguf_file_of_every_type_matches_the_cpu(tmp_path):
+    write_llama(checkpoints.save_llama(tmp_path, **GGUF_SIZES), path := tmp_path / "tiny.gguf")
+    on_cpu, on_gpu = (
+        generate(load(path, device=device, dtype="float32"), [60, 61, 62], every_logprob(2))
+        for device in ("cpu", "cuda")
+    )
+    np.testing.assert_allclose(all_logprobs(on_gpu), all_logprobs(on_cpu), 0, 1e-4)
+
+
+def test_adapters_that_load_after_the_capture_match_the_cpu(text_folder, tmp_path):
+    """The prompts' kept rows are not their rows, though a graph pads both alike."""
+    loras = [make_adapter(text_folder, tmp_path / str(seed), seed)[0] for seed in range(2)]
+
+    def logprobs(device):
+        llm = load(text_folder, device=device, dtype="float32", enable_lora=True)
+        prompts, params = [[60, 61, 62], [70], [80, 81]], greedy(2, logprobs=-1)
+        outputs = llm.generate(prompts, params, lora_request=[loras[0], None, loras[1]])
+        rows = [row for output in outputs for row in output.outputs[0].logprobs]
+        return [[row[token].logprob for token in sorted(row)] for row in rows]
+
+    np.testing.assert_allclose(logprobs("cuda"), logprobs("cpu"), 0, 1e-4)
+
+
+def test_an_encoder_embeds_as_on_the_cpu(embedder_folder):
+    options = {"dtype": "float32", "max_num_batched_tokens": 24, "kv_cache_memory_bytes": 1 << 24}
+    on_cpu, on_gpu = (
+        [o.outputs.embedding for o in LLM(embedder_folder, device=d, **options).embed(["a b", "c"])]
+        for d in ("cpu", "cuda")
+    )
+    np.testing.assert_allclose(on_gpu, on_cpu, 0, 1e-5)
 
 
 @pytest.mark.parametrize("eager", [False, *[True] * ON_GPU])

@@ -5,7 +5,7 @@ import pytest
 
 from backends.test_sampling_ops import *  # noqa: F403
 from backends.test_sampling_ops import EDITS
-from foveal.backends.cuda import sampling
+from foveal.backends.cuda.kernels import drawing
 from foveal.backends.cuda.ops import CudaOps
 from foveal.backends.ops import Draw
 from foveal.backends.torch import TorchOps
@@ -17,7 +17,7 @@ def ops(gpu):
 
 
 def test_each_row_has_its_own_settings_and_padding_is_left_out(ops, monkeypatch):
-    monkeypatch.setattr(sampling, "SLICE_LOGITS", 4 * 37)
+    monkeypatch.setattr(drawing, "LOGITS_AT_ONCE", 16)
     none = EDITS.biased[:0]
     only_bias = EDITS._replace(allowed=None, repeated=none, penalized=none, penalty=EDITS.bias[:0])
     kinds = [

@@ -4,7 +4,7 @@ import threading
 from dataclasses import replace
 
 from foveal.backends.ops import BLOCK_TOKENS
-from foveal.engine.engine import open_engines
+from foveal.engine.replicas import open_engines
 from foveal.options import EngineOptions
 from foveal.scheduler.scheduler import Scheduler
 

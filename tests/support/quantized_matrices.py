@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
-from foveal.backends.bit_packing import SIGNED_BYTES
+from foveal.backends.bit_packing import SIGNED_BYTES, BitPacking
 from foveal.backends.native import NativeOps, open_device
-from foveal.backends.quantized import Factor, QuantizedMatrix, QuantizedRows, QuantScheme
+from foveal.backends.quantized import NUMBERS, Factor, QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.backends.torch import TorchOps
+from foveal.weights.gguf.blocks import TYPES
 from foveal.weights.quant.bitsandbytes.blocks import FourBit
 from foveal.weights.quant.bitsandbytes.nf4 import TABLE
+from foveal.weights.quant.fp4 import FP4
 from foveal.weights.quant.rounding import with_rounded_inputs
 from support.ops import normal, run
 
@@ -59,6 +61,56 @@ class Bytes(QuantizedMatrix):
 
     def quantized_pieces(self):
         yield QuantizedRows(self.codes.view(np.uint8), (self.scales,), SIGNED_BYTES)
+
+
+def _with_zero_points(bits, span, kind):
+    return QuantScheme(bits, (Factor("F16", span),), (Factor(kind, span),), has_zero_points=True)
+
+
+WHOLE_ROW = 1 << 20
+SCHEMES = {name: each.scheme for name, each in TYPES.items()} | {
+    "awq": _with_zero_points(4, 128, "U4"),
+    "gptq in 2 bits": _with_zero_points(2, 64, "U4"),
+    "gptq in 3 bits": _with_zero_points(3, 32, "U4"),
+    "gptq in 8 bits": _with_zero_points(8, 48, "I8"),
+    "activation order": QuantScheme(4, (Factor("BF16", 32),)),
+    "nvfp4": QuantScheme(4, (Factor("F8_E4M3", 16), Factor("F32", WHOLE_ROW)), table=FP4),
+    "fp8 in blocks": QuantScheme(8, (Factor("F32", 128),), is_fp8=True),
+    "fp8 by row": QuantScheme(8, (Factor("BF16", WHOLE_ROW),), is_fp8=True),
+}
+
+
+class RandomCodes(QuantizedMatrix):
+    """One of SCHEMES. Its factors are powers of two and small integers, so weights are exact."""
+
+    def __init__(self, name, outputs, inputs, seed=0):
+        generator, scheme = np.random.default_rng(seed), SCHEMES[name]
+        if name == "activation order":
+            order = generator.permutation(np.arange(-32, inputs).clip(-1))
+            scheme = scheme._replace(order=order.astype(np.int32).tobytes())
+        self.name, self.shape, self.scheme = name, (outputs, inputs), scheme
+        packing = TYPES[name].packing if name in TYPES else BitPacking.dense(scheme.bits)
+        blocks = -(-self.depth // (TYPES[name].weights if name in TYPES else 8))
+        codes = generator.integers(0, 256, (outputs, blocks * packing.block_bytes), np.uint8)
+        codes[scheme.is_fp8 & (codes | 128 == 255)] = 0  # That would be NaN.
+
+        def numbers(factor):
+            shape = outputs, scheme.numbers(factor, inputs)
+            small = exact_scales(generator, *shape) / 2 ** (scheme.bits - 2)
+            return {
+                "F32": small,
+                "F16": small,
+                "BF16": small.view(np.uint32) >> 16,
+                "F8_E8M0": small.view(np.uint32) >> 23,
+                "F8_E4M3": generator.integers(0, 64, shape),
+                "I8": generator.integers(-4, 4, shape),
+            }.get(factor.type, generator.integers(0, 4, shape))
+
+        factors = tuple(numbers(each).astype(NUMBERS[each.type]) for each in scheme.factors)
+        self._rows = QuantizedRows(codes, factors, packing)
+
+    def quantized_pieces(self):
+        yield from (self._rows.picked(rows) for rows in (slice(3), slice(3, None)))
 
 
 def quantized(format_, outputs, seed=0, **options):

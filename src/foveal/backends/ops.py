@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar,
 import numpy as np
 
 from foveal.backends.quantized import QuantizedMatrix
+from foveal.media.views import Patching, View
 from foveal.utils.arrays import Array, Floats, Indices
 
 
@@ -164,12 +165,14 @@ class Input(NamedTuple):
     """The type and largest shape of an input of a recording. Its first axis may vary.
 
     A back end may pad a replay's first input with rows of zeros. Each other input is then padded
-    to `per_row` rows for each of the first one's. A replay in which one has more is not padded.
+    to `per_row` rows for each of the first one's, and `spare` more. A replay in which one has more
+    is not padded.
     """
 
     shape: tuple[int, ...]
     dtype: type[np.generic] = np.int32
     per_row: int = 1
+    spare: int = 0
 
 
 class Rows(NamedTuple):
@@ -219,6 +222,7 @@ class Deferred(Protocol):
 
 class Backend(Protocol[T, M]):
     precision: Precision
+    reduces_in_working_precision: bool  # Otherwise `all_reduce` sums in float32.
 
     def progress(self) -> int:
         """A number that keeps changing while kernels work. Any thread may ask."""
@@ -229,6 +233,9 @@ class Backend(Protocol[T, M]):
 
     def to_numpy(self, x: T) -> Array:
         """The result may share memory with `x`."""
+
+    def patches(self, view: View, patching: Patching) -> T:
+        """The same as `View.patches`, which a GPU does itself."""
 
     def load_matrix(
         self,
@@ -269,6 +276,7 @@ class Backend(Protocol[T, M]):
         """Gives the adapter of all rows from here on, where 0 is none.
 
         In a recording, each input that rows come from is paired with the adapter of each row.
+        Those inputs have different lengths, unless their rows are the same.
         """
 
     def kv_block_bytes(self, shape: KVShape) -> int: ...
@@ -429,6 +437,18 @@ class Backend(Protocol[T, M]):
 
 class Ops(Backend[Tensor, Matrix], Protocol):
     """A back end as models see it, with its tensors and matrices opaque."""
+
+
+class OverlappingOps(Ops, Protocol):
+    """A back end on which a step can start before the host has seen the last one's tokens."""
+
+    def sample_later(
+        self, logits: Tensor, draws: Sequence[Draw], drawn: Tensor
+    ) -> Callable[[], Indices]:
+        """Starts `sample`, into the first rows of `drawn`. The function waits for the tokens."""
+
+    def with_drawn(self, ids: Tensor, drawn: Tensor) -> Tensor:
+        """Replaces each id -1 - i by `drawn[i]`, or by 0 if that draw failed."""
 
 
 def opaque(backend: Backend[T, M]) -> Ops:

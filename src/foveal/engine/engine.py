@@ -3,16 +3,15 @@
 import math
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import cast
 
 from foveal.engine.loaded_adapters import LoadedAdapters
 from foveal.engine.prefault import Prefaulter
-from foveal.engine.startup import Parts, start
+from foveal.engine.startup import Parts
 from foveal.engine.step_budget import StepBudget
 from foveal.engine.view_dispatcher import ItemFailure, Pending
 from foveal.errors import InputError, ModelError, StepError
-from foveal.options import EngineOptions
 from foveal.outputs import FinishReason, RequestOutput
 from foveal.prompts.multimodal.placeholders import PlaceholderRange
 from foveal.requests.observer import Observer
@@ -24,11 +23,6 @@ from foveal.worker.chunk import Chunk, ChunkResult
 from foveal.worker.worker import Worker
 
 UNPACED_SLICES = 4  # Longer slices read a large view's keys fewer times.
-
-
-def open_engines(options: EngineOptions) -> list["Engine"]:
-    """Returns an engine for each replica."""
-    return [Engine(parts) for parts in start(options)]
 
 
 class Engine:
@@ -99,9 +93,7 @@ class Engine:
         except StepError:
             raise
         except BaseException:
-            self.scheduler.restart(self._owners)
-            if self._views:
-                self._views.clear()
+            self._restart()
             raise
         return self._take_outputs()
 
@@ -129,6 +121,20 @@ class Engine:
         self._drop_embeddings()
 
     def _step(self, has_news: Callable[[], object]) -> None:
+        batch, chunks = self._prepare(has_news)
+        if not batch:
+            return
+        sequences, start = [sequence for sequence, _ in batch], time.monotonic()
+        try:
+            results = self._run(chunks, sequences)
+        except StepError:
+            self.scheduler.roll_back()
+            raise
+        self._record(chunks, time.monotonic() - start)
+        self.scheduler.complete(batch)
+        self._blame(self._accept(zip(sequences, chunks, results, strict=True)))
+
+    def _prepare(self, has_news: Callable[[], object]) -> tuple[Batch, list[Chunk]]:
         running, budget = self.scheduler.running, self._step_budget
         is_paced = any(self._owners[sequence].is_streaming for sequence in running)
         batch = self.scheduler.schedule(budget.prefill_tokens(len(running)) if is_paced else None)
@@ -138,16 +144,20 @@ class Engine:
             if self.builder.adapters.is_enabled:
                 self._load_adapters()
             self._encode_images(flops, until=lambda: has_news() or time.monotonic() > deadline)
-            chunks, start = self._chunks(batch), time.monotonic()
-            results = self._run(chunks, [sequence for sequence, _ in batch]) if batch else []
+            return batch, self._chunks(batch)
         except StepError:
             self.scheduler.roll_back()
             raise
-        if batch:
-            tokens = sum(len(chunk.token_ids) for chunk in chunks)
-            budget.record(tokens, time.monotonic() - start)
-            self.observer.step(tokens)
-            self._accept(batch, chunks, results)
+
+    def _record(self, chunks: list[Chunk], seconds: float) -> None:
+        tokens = sum([len(chunk.token_ids) for chunk in chunks])
+        self._step_budget.record(tokens, seconds)
+        self.observer.step(tokens)
+
+    def _restart(self) -> None:
+        self.scheduler.restart(self._owners)
+        if self._views:
+            self._views.clear()
 
     def _load_adapters(self) -> None:
         requests = [self._owners[sequence] for sequence in self.scheduler.running]
@@ -175,19 +185,23 @@ class Engine:
                 raise StepError([request.id]) from error
         return chunks
 
-    def _accept(self, batch: Batch, chunks: list[Chunk], results: list[ChunkResult]) -> None:
-        self.scheduler.complete(batch)
+    def _accept(self, done: Iterable[tuple[Sequence, Chunk, ChunkResult]]) -> dict[str, Exception]:
+        """Returns the errors by request, since the other sequences must still get their tokens."""
         errors = {}
-        for (sequence, _), chunk, result in zip(batch, chunks, results, strict=True):
+        for sequence, chunk, result in done:
             request = self._owners[sequence]
             self._changed[request.id] = request
             try:
                 if accepted := request.accept(sequence, chunk, result):
                     self.scheduler.confirm(sequence, accepted)
-            except Exception as error:  # The other sequences must still get their tokens.
+            except Exception as error:
                 errors[request.id] = error
             if request.has_ended(sequence):
                 self._retire(sequence)
+        return errors
+
+    @staticmethod
+    def _blame(errors: dict[str, Exception]) -> None:
         if errors:
             raise StepError([*errors]) from errors.popitem()[1]
 

@@ -61,6 +61,7 @@ class Parts(NamedTuple):
     encoder_flops: float  # The tower's budget for a step.
     slice_flops: float  # The tower's work between two looks at the clock.
     most_adapters: int
+    overlaps: bool
 
 
 def start(options: EngineOptions) -> list[Parts]:
@@ -145,10 +146,8 @@ def start(options: EngineOptions) -> list[Parts]:
     views = partial(ViewDispatcher, towers=towers, pauses_views=fitting.pauses_views)
     # The tower gets as much of a step as the decoder does.
     budgets = tokens * model.flops_per_token / ranks, SLICE_FLOPS_PER_THREAD * model.threads
-    return [
-        Parts(builder, capacity, e, views(e) if media else None, *budgets, options.max_cpu_loras)
-        for e in executors
-    ]
+    rest = *budgets, options.max_cpu_loras, model.overlaps
+    return [Parts(builder, capacity, e, views(e) if media else None, *rest) for e in executors]
 
 
 def _loading_orders(options: EngineOptions, folder: Path, config: Settings) -> tuple[Any, ...]:

@@ -17,6 +17,15 @@ class Normalization(NamedTuple):
     std: tuple[float, ...]
 
 
+class Patching(NamedTuple):
+    """The arguments of `View.patches`."""
+
+    size: int
+    depth: int = 1
+    is_channels_last: bool = False
+    blank_rows: int = 0  # These come first, and are zeros.
+
+
 @dataclass(frozen=True)
 class View:
     """A tile, a slice, a whole image or a few frames. The tower never attends across two views.
@@ -49,7 +58,9 @@ class View:
         height, width = self.pixels.shape[-3:-1]
         return height // patch_size, width // patch_size
 
-    def patches(self, size: int, depth: int = 1) -> Floats:
+    def patches(
+        self, size: int, depth: int = 1, is_channels_last: bool = False, blank_rows: int = 0
+    ) -> Floats:
         """Returns normalized patches, row by row, each flattened as (channel, time, y, x).
 
         That is a convolution kernel's order. A patch covers `depth` frames; a still image repeats.
@@ -57,16 +68,20 @@ class View:
         rows, columns = self.grid(size)
         cut = self.pixels[..., : rows * size, : columns * size, :]
         grid = cut.reshape(-1, min(depth, self.frames), rows, size, columns, size, 3)
-        values: Floats = np.zeros((len(grid), rows, columns, 3, depth, size, size), np.float32)
+        count = blank_rows + len(grid) * rows * columns
+        patches: Floats = np.zeros((count, 3 * depth * size * size), np.float32)
         if not any(self.pixels.strides):  # The view is blank, so the zeros are left untouched.
-            return values.reshape(-1, 3 * depth * size * size)
+            return patches
+        values = patches[blank_rows:].reshape(len(grid), rows, columns, 3, depth, size, size)
         values[...] = np.ascontiguousarray(grid.transpose(0, 2, 4, 6, 1, 3, 5))
         values = values.reshape(-1, 3, depth * size * size)
         scale, mean, std = self.normalization
         values *= np.float32(scale)
         values -= np.array(mean, np.float32)[:, None]
         values /= np.array(std, np.float32)[:, None]
-        return values.reshape(len(values), -1)
+        if is_channels_last:
+            patches[blank_rows:] = values.swapaxes(1, 2).reshape(len(values), -1)
+        return patches
 
 
 def coordinates(rows: int, columns: int) -> Indices:

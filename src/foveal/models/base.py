@@ -80,6 +80,7 @@ class TokenInput(NamedTuple):
     width: int
     values: Callable[[Sequence[Tokens]], Array]
     dtype: type[np.generic] = np.int32
+    reads_ids: bool = True  # If none does, a GPU can start a step before the host knows its tokens.
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,10 @@ class Model:
     @property
     def step_inputs(self) -> dict[str, TokenInput]:
         axes = self.decoder.position_axes
-        return {"positions": TokenInput(axes, partial(positions, axes)), **self.further_inputs}
+        return {
+            "positions": TokenInput(axes, partial(positions, axes), reads_ids=False),
+            **self.further_inputs,
+        }
 
 
 def positions(axes: int, parts: Sequence[Tokens]) -> Indices:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 from foveal.backends.ops import (
@@ -65,8 +66,7 @@ class _ShardedOps:
     ) -> Tensor:
         ops, group = self._ops, self._group
         if isinstance(weight, SplitByInputs) and activation == "none":
-            own = ops.linear(x, weight.own, residual=None if group.rank else residual)
-            return ops.all_reduce(own, group)
+            return self._summed(partial(ops.linear, x, weight.own, activation), residual)
         if isinstance(weight, SplitByVocabulary) and residual is None:
             widths = [len(rows) for rows in weight.shares]
             return ops.all_gather(ops.linear(x, weight.own, activation), widths, group)
@@ -81,9 +81,8 @@ class _ShardedOps:
         activation: Activation,
         residual: Tensor | None = None,
     ) -> Tensor:
-        added = None if self._group.rank else residual
-        own = self._ops.experts(x, logits, experts.own, routing, activation, added)
-        return self._ops.all_reduce(own, self._group)
+        own = partial(self._ops.experts, x, logits, experts.own, routing, activation)
+        return self._summed(own, residual)
 
     def screening(self) -> Ops:
         return sharded(self._ops.screening(), self._group)
@@ -93,3 +92,10 @@ class _ShardedOps:
 
     def defer(self, function: Callable[[Ops], Tensor]) -> Deferred:
         return self._ops.defer(lambda ops: function(sharded(ops, self._group)))
+
+    def _summed(self, own: Callable[[Tensor | None], Tensor], residual: Tensor | None) -> Tensor:
+        """The first rank adds the residual stream to its part, unless the sum would round it."""
+        ops, group = self._ops, self._group
+        if residual is not None and ops.reduces_in_working_precision:
+            return ops.elementwise(ops.all_reduce(own(None), group), residual=residual)
+        return ops.all_reduce(own(None if group.rank else residual), group)

@@ -51,9 +51,13 @@ class Choice:
     def num_tokens(self) -> int:
         return len(self._token_ids)
 
+    @property
+    def tokens_left(self) -> int:
+        return self._max_tokens - len(self._token_ids)
+
     def drafts(self, most: int) -> list[int]:
         """Tokens that may come next. A grammar knows what it allows for one token only."""
-        most = min(most, self._max_tokens - self.num_tokens - 1)
+        most = min(most, self.tokens_left - 1)
         if self._proposer and self.num_tokens and not self.matcher and most > 0:
             return self._proposer.propose(self.sequence.token_ids, most)
         return []

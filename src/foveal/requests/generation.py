@@ -2,6 +2,7 @@
 
 import time
 
+from foveal.backends.ops import Draw
 from foveal.lora.request import LoRARequest
 from foveal.outputs import FinishReason, Logprob, Logprobs, RequestOutput
 from foveal.prompts.processor import Prompt
@@ -14,6 +15,8 @@ from foveal.sampling_params import RequestOutputKind, SamplingParams
 from foveal.scheduler.sequence import Sequence
 from foveal.weights.adapter import Adapter
 from foveal.worker.chunk import Chunk, ChunkResult, TokenScore
+
+GREEDY = Draw()
 
 
 class GenerationRequest(Request):
@@ -71,18 +74,28 @@ class GenerationRequest(Request):
     def drafts(self, sequence: Sequence, most: int) -> list[int]:
         return self._choices[sequence].drafts(most)
 
+    def goes_on(self, sequence: Sequence) -> bool:
+        """Whether the length allows another token after the one that is being drawn."""
+        return self._choices[sequence].tokens_left > 1
+
     def chunk(self, sequence: Sequence, count: int, drafts: list[int]) -> Chunk:
-        chunk, choice = super().chunk(sequence, count, drafts), self._choices[sequence]
+        chunk = super().chunk(sequence, count, drafts)
         start, end = chunk.start, chunk.start + count
-        if end == len(sequence.token_ids):
-            chunk.draws = self._sampler.draws(choice.index, sequence.token_ids, drafts)
-            chunk.scored_ids = self._params.logprob_token_ids or []
-            chunk.top_logprobs = 0 if chunk.scored_ids else self._params.logprobs
-            chunk.allowed = choice.matcher.allowed() if choice.matcher else None
+        if chunk.token_ids[-1] < 0:  # It is a placeholder, so `set_draws` must come later.
+            chunk.draws = [GREEDY]
+        elif end == len(sequence.token_ids):
+            self.set_draws(sequence, chunk, drafts)
         if not sequence.reads_cache:
             chunk.following_ids = self.prompt.token_ids[start + 1 : end + 1]
             chunk.top_prompt_logprobs = self._params.prompt_logprobs or 0
         return chunk
+
+    def set_draws(self, sequence: Sequence, chunk: Chunk, drafts: list[int]) -> None:
+        choice = self._choices[sequence]
+        chunk.draws = self._sampler.draws(choice.index, sequence.token_ids, drafts)
+        chunk.scored_ids = self._params.logprob_token_ids or []
+        chunk.top_logprobs = 0 if chunk.scored_ids else self._params.logprobs
+        chunk.allowed = choice.matcher.allowed() if choice.matcher else None
 
     def accept(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> int:
         """Takes tokens up to the first that differs from its draft."""

@@ -92,6 +92,13 @@ class Scheduler:
         self._publish(sequence, sequence.num_computed + drafts)
         self.complete([(sequence, drafts)])
 
+    def complete_late(self, batch: Batch) -> None:
+        """Completes a batch that was scheduled with placeholders, now that its tokens are known."""
+        for sequence, count in batch:
+            if (end := sequence.num_computed + count) % BLOCK_TOKENS == 0:
+                self._publish(sequence, end)
+        self.complete(batch)
+
     def complete(self, batch: Batch) -> None:
         for sequence, count in batch:
             sequence.num_computed += count
@@ -191,8 +198,8 @@ class Scheduler:
             self.states.plan(sequence, end)
         batch.append((sequence, end - start))
         # A step stores all its keys and values before it reads any, so other sequences of this same
-        # step can share these blocks.
-        self._publish(sequence, end)
+        # step can share these blocks. A negative id is a placeholder, whose block has no hash yet.
+        self._publish(sequence, end - (sequence.token_ids[end - 1] < 0))
         return end - start
 
     def _split_run(self, sequence: Sequence, end: int) -> range:
@@ -225,7 +232,7 @@ class Scheduler:
     def _adopt_cached_blocks(self, sequence: Sequence) -> None:
         if (
             not (sequence.reads_cache and self.capacity.caches_prefixes)
-            or sequence.num_pending == 1
+            or sequence.num_pending <= 1
         ):
             return
         cached = self.kv.cached_tokens(sequence)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
-from foveal.engine.engine import open_engines
+from foveal.engine.replicas import open_engines
 from foveal.errors import InputError, OverloadedError
 from foveal.lora.request import LoRARequest
 from foveal.options import EngineOptions

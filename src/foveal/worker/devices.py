@@ -61,7 +61,13 @@ def open_gpu_ops(options: EngineOptions, index: int) -> "CudaOps":
     except ModuleNotFoundError as error:  # One of Ray's nodes may lack the extra.
         raise InputError(needs_extra("a GPU", "gpu")) from error
     precision = "bfloat16" if options.dtype == "auto" else options.dtype
-    return CudaOps(Gpu(index), cast(Precision, precision), options.enforce_eager)
+    rounds_inputs = bool(options.quantize_activations)
+    return CudaOps(Gpu(index), cast(Precision, precision), options.enforce_eager, rounds_inputs)
+
+
+def may_overlap(options: EngineOptions) -> bool:
+    """On a CPU the host's work and the model's need the same cores."""
+    return options.device == "cuda" and options.async_scheduling
 
 
 def _precision(dtype: str) -> Precision:

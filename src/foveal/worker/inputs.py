@@ -30,6 +30,9 @@ class StepInputs:
         self._declared, self._config, self._embeddings = declared, config, embeddings
         tokens, blocks = config.step_tokens, -(-config.length // BLOCK_TOKENS)
         self.tables = [f"block_table_{group}" for group in range(len(config.windows))]
+        # Adapters tell the kept rows from all rows by their number, which padding must not hide.
+        spare = int(config.has_adapters)
+        adapters = {"adapters": Input((tokens,)), "kept_adapters": Input((tokens,), spare=spare)}
         self.specs = {
             "token_ids": Input((tokens,)),
             "sequences": Input((config.sequences, 4)),
@@ -37,11 +40,11 @@ class StepInputs:
             # These two are never padded, since padding would overwrite the first token's row.
             "image_rows": Input((tokens,), per_row=0),
             "image_embeddings": Input((tokens, embeddings.width), np.float32, per_row=0),
-            "kept_rows": Input((tokens, 1)),
+            "kept_rows": Input((tokens, 1), spare=spare),
             "kept_sequences": Input((config.sequences, 4)),
             **({"state_slots": Input((tokens, 2))} if has_states else {}),
             "sampled_rows": Input((config.draws, 1)),  # These count among the kept rows.
-            **dict.fromkeys(ADAPTER_IDS if config.has_adapters else (), Input((tokens,))),
+            **(adapters if config.has_adapters else {}),
         }
         if taken := declared.keys() & self.specs.keys():
             raise ModelError(f"a model cannot declare the input {min(taken)}, which it has already")

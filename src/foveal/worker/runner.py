@@ -40,19 +40,26 @@ class Runner:
         return self._ops.commit_kv_block(self._caches[0], block)
 
     def rehearse(self) -> None:
-        """Runs the costliest step, so that its memory can be measured. It spoils block 0."""
-        tokens, sequences, length = self._config[:3]
-        counts = [min(len(share(tokens, i, sequences)), length) for i in range(sequences)]
+        """Runs the costliest step, so that its memory can be measured, and then ever smaller ones,
+        so that no kernel is left to compile during a request. It spoils block 0."""
+        tokens, most, length = self._config[:3]
         draws, groups = [Draw(temperature=1, top_p=0.5)], len(self._layout.windows)
-        chunks = [
-            Chunk([0] * n, 0, [[0] * -(-n // BLOCK_TOKENS)] * groups, draws=draws, top_logprobs=1)
-            for n in counts
-        ]
-        chunks[0].following_ids = chunks[0].token_ids
-        self.run(chunks)
+        for size in (tokens, *(1 << power for power in reversed(range((tokens - 1).bit_length())))):
+            sequences = min(size, most)
+            counts = [min(len(share(size, i, sequences)), length) for i in range(sequences)]
+            chunks = [
+                Chunk(
+                    [0] * n, 0, [[0] * -(-n // BLOCK_TOKENS)] * groups, draws=draws, top_logprobs=1
+                )
+                for n in counts
+            ]
+            chunks[0].following_ids = chunks[0].token_ids
+            self.run(chunks)
 
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        hidden, last = self._replay(chunks)
+        return self._results(chunks, *self._replay(chunks))
+
+    def _results(self, chunks: Sequence[Chunk], hidden: Tensor, last: Tensor) -> list[ChunkResult]:
         results = [ChunkResult() for _ in chunks]
         if drawing := [(c, r) for c, r in zip(chunks, results, strict=True) for _ in c.draws]:
             self._sample(last, drawing)
@@ -95,13 +102,8 @@ class Runner:
             for (_, result), token in zip(drawing, winners, strict=True):
                 result.tokens.append(token)
             return
-        logits, draws = self._decoder.logits(self._ops, hidden), list[Draw]()
-        for row, (chunk, _) in enumerate(drawing):
-            if chunk.allowed is not None:
-                self._ops.keep_only(logits, row, chunk.allowed)
-            if row == len(draws):
-                draws += chunk.draws
-        tokens = self._ops.sample(logits, draws)
+        logits, draws = self._logits(hidden, [chunk for chunk, _ in drawing])
+        tokens = self._draw(logits, draws)
         wanted: dict[int, dict[int, int]] = {}  # From a count of logprobs, to rows, to their draws.
         for row, (chunk, result) in enumerate(drawing):
             if chunk.top_logprobs is not None and tokens[row] >= 0:
@@ -114,6 +116,19 @@ class Runner:
                 if ids := chunk.scored_ids:
                     score = score._replace(others=self._score(logits, [row] * len(ids), ids, 0))
                 result.scores[draw] = score
+
+    def _logits(self, hidden: Tensor, chunks: list[Chunk]) -> tuple[Tensor, list[Draw]]:
+        """Returns what grammars leave of the logits, and their draws. Each row has its chunk."""
+        logits, draws = self._decoder.logits(self._ops, hidden), list[Draw]()
+        for row, chunk in enumerate(chunks):
+            if chunk.allowed is not None:
+                self._ops.keep_only(logits, row, chunk.allowed)
+            if row == len(draws):
+                draws += chunk.draws
+        return logits, draws
+
+    def _draw(self, logits: Tensor, draws: list[Draw]) -> list[int]:
+        return self._ops.sample(logits, draws)
 
     def _screen(self, hidden: Tensor, chunks: list[Chunk]) -> list[int] | None:
         """The greedy tokens, if half the head's bytes leave no doubt about them."""

@@ -21,11 +21,12 @@ from foveal.weights.adaptable import AdaptableLayers
 from foveal.weights.adapter import LayerShape
 from foveal.weights.source import Sharding
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig
-from foveal.worker.devices import open_gpu_ops, open_ops, thread_count
+from foveal.worker.devices import may_overlap, open_gpu_ops, open_ops, thread_count
 from foveal.worker.embeddings import Embeddings, Encoded, Host, Place
 from foveal.worker.kv_layout import KVLayout
 from foveal.worker.loading import load_model, locate_model, open_checkpoint, read_config
 from foveal.worker.memory import GpuBudget, MediaNeeds, MemoryBudget
+from foveal.worker.overlapping_runner import OverlappingRunner
 from foveal.worker.pooling_runner import PoolingRunner
 from foveal.worker.runner import Runner
 from foveal.worker.tower import PASSING_RATIO, Tower, ViewTask
@@ -56,6 +57,7 @@ class ModelInfo(NamedTuple):
     two_way_tokens: int
     threads: int
     adaptable: Mapping[str, LayerShape | None] | None
+    overlaps: bool  # Whether a step can start before the last one's tokens are known.
 
 
 class ViewProgress(NamedTuple):
@@ -116,7 +118,10 @@ class Worker(Rank):
         self._weight_bytes = sharding.held_bytes
         self._threads = thread_count(options)
         shapes = self._adaptable.shapes(checkpoint.skipped) if self._adaptable else None
-        return ModelInfo(*sizes, bool(model.encode), model.two_way_tokens, self._threads, shapes)
+        needs_ids = options.speculation or any(i.reads_ids for i in model.step_inputs.values())
+        self._overlaps = may_overlap(options) and not (pooling or needs_ids)
+        towers = bool(model.encode), model.two_way_tokens
+        return ModelInfo(*sizes, *towers, self._threads, shapes, self._overlaps)
 
     def weight_bytes(self) -> int:
         return self._weight_bytes
@@ -165,6 +170,14 @@ class Worker(Rank):
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         results = self._runner.run(chunks)
         return [] if self.group and self.group.rank else results  # Every rank has the same ones.
+
+    def begin_step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        """Returns the results of the step before."""
+        results = cast(OverlappingRunner, self._runner).begin(chunks)
+        return [] if self.group and self.group.rank else results
+
+    def begin_draws(self, chunks: Sequence[Chunk]) -> None:
+        cast(OverlappingRunner, self._runner).draw(chunks)
 
     def set_adapter(self, adapter: int, values: Mapping[str, tuple[Floats, Floats]]) -> None:
         assert self._adaptable
@@ -216,7 +229,9 @@ class Worker(Rank):
     def _new_runner(self, config: RunnerConfig) -> Runner:
         assert self._ops
         parts = self._ops, self._model, self._layout, config, self._embeddings
-        return PoolingRunner(*parts, self._pooling) if self._pooling else Runner(*parts)
+        if self._pooling:
+            return PoolingRunner(*parts, self._pooling)
+        return OverlappingRunner(*parts) if self._overlaps else Runner(*parts)
 
 
 def _full_attention(decoder: Any, sharding: Sharding) -> list[CacheSpec]:

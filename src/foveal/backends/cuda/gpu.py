@@ -1,7 +1,8 @@
 """One GPU. Every call to the CUDA driver is here, except kernel launches and NCCL's calls."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from foveal.utils.arrays import Array
 T = TypeVar("T")
 
 PROGRAMS_PER_MULTIPROCESSOR = 4  # Some programs compute while the others wait for memory.
+FIRST_WITH_FP8 = (8, 9)
 
 
 class Gpu:
@@ -23,6 +25,7 @@ class Gpu:
         properties = torch.cuda.get_device_properties(index)
         self.name: str = properties.name
         self.total_bytes: int = properties.total_memory
+        self.has_fp8: bool = (properties.major, properties.minor) >= FIRST_WITH_FP8
         self.programs: int = PROGRAMS_PER_MULTIPROCESSOR * properties.multi_processor_count
 
     def staged(self, values: Array) -> Tensor:
@@ -33,8 +36,26 @@ class Gpu:
         """Starts a copy to the GPU, and returns without waiting for it."""
         return self.staged(values).to(self.device, non_blocking=True)
 
+    def upload_floats(self, values: Array) -> Tensor:
+        """NumPy has no bf16, so that comes as uint16."""
+        if values.dtype == np.uint16:
+            return self.upload(values.view(np.int16)).view(torch.bfloat16)
+        return self.upload(values)
+
     def download(self, values: Tensor) -> Array:
         return values.cpu().numpy()
+
+    def download_later(self, values: Tensor) -> Callable[[], Array]:
+        """Starts a copy. The function waits for it, and not for any work that is launched later."""
+        copy = values.to("cpu", non_blocking=True, copy=True)
+        copied = torch.cuda.Event()  # type: ignore[no-untyped-call]
+        copied.record()
+
+        def wait() -> Array:
+            copied.synchronize()
+            return copy.numpy()
+
+        return wait
 
     def zeros(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, width, dtype=torch.float32, device=self.device)
@@ -44,7 +65,8 @@ class Gpu:
         try:
             torch.cuda.synchronize(self.device)
         except RuntimeError as error:
-            return f"{self.name} has failed: {str(error).partition(chr(10))[0]}"
+            cause, _, _ = str(error).partition("\n")
+            return f"{self.name} has failed: {cause}"
         return None
 
     def free_bytes(self) -> int:
@@ -78,9 +100,24 @@ class GraphPool:
             work()
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as NCCL's watchdog, go on calling the driver meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(
+            graph, self._pool, self._stream, capture_error_mode="thread_local"
+        )
+        with _no_collection(), capturing:
             results = work()
         return graph.replay, results
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector might free an older graph, and that call to the driver would end a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def use_device(index: int) -> torch.device:

@@ -24,13 +24,13 @@ class StaticInput:
     """A graph's input buffer, whose address is fixed. Rows past the latest values are zeros."""
 
     def __init__(self, gpu: Gpu, spec: Input) -> None:
-        self._gpu, self._per_row, self._filled = gpu, spec.per_row, 0
-        dtype = getattr(torch, np.dtype(spec.dtype).name)
-        self.rows = torch.zeros(spec.shape, dtype=dtype, device=gpu.device)
+        self._gpu, self._per_row, self._spare, self._filled = gpu, spec.per_row, spec.spare, 0
+        dtype, (rows, *rest) = getattr(torch, np.dtype(spec.dtype).name), spec.shape
+        self.rows = torch.zeros(rows + spec.spare, *rest, dtype=dtype, device=gpu.device)
 
     def padded(self, size: int) -> Tensor:
         """Returns the part of the buffer that the graph of this size reads."""
-        return self.rows[: size * self._per_row]
+        return self.rows[: size * self._per_row + self._spare]
 
     def holds(self, values: Array | Tensor, size: int) -> bool:
         return len(values) <= size * self._per_row

@@ -3,13 +3,12 @@
 Sums, logits and the residual stream are float32. What only a product will read, such as a norm's
 output, is in the working precision. An addition or a rotation waits to see whether the next kernel
 can do it on the way.
-
-Experts, recurrent layers and some kinds of attention have no kernel, and run as the reference's.
 """
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 from weakref import WeakSet
@@ -18,10 +17,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.backends.cuda import matrices, sampling
+from foveal.backends.cuda import matrices, patches, sampling
+from foveal.backends.cuda.adapters import AdapterSlots, LayerAdapters
+from foveal.backends.cuda.experts import CudaExperts
 from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.cuda.graphs import GraphReplay
-from foveal.backends.cuda.kernels import attention, rotary, rowwise
+from foveal.backends.cuda.kernels import attention, recurrent, rotary, rowwise
+from foveal.backends.cuda.kernels.grouping import Groups
 from foveal.backends.ops import (
     UNBOUNDED,
     Activation,
@@ -31,45 +33,56 @@ from foveal.backends.ops import (
     Paging,
     Part,
     Precision,
+    Routing,
     Scoring,
 )
-from foveal.backends.torch.ops import Matrix, TorchOps, activated
+from foveal.backends.torch.ops import Matrix, TorchOps
+from foveal.errors import InputError
+from foveal.media.views import Patching, View
 from foveal.utils.arrays import Array, Floats
-from foveal.utils.notices import warn_once
-
-NO_KERNEL = "%a has no GPU kernel yet, so this model runs slowly, and without CUDA graphs"
 
 
 @dataclass(eq=False)
 class Waiting:
-    """`x` plus `addend`, or `x` turned by `angles`. With neither, the work is done."""
+    """`x` plus `addend`, or `x` turned by `rotation`. With neither, the work is done."""
 
     x: Tensor
     addend: Tensor | None = None
-    angles: Tensor | None = None
+    rotation: rotary.Rotation | None = None
 
     def reads(self, other: Tensor) -> bool:
         inputs = (each for each in (self.x, self.addend) if each is not None)
         return any(each.untyped_storage() is other.untyped_storage() for each in inputs)
 
+    def turns_like(self, other: "Waiting") -> bool:
+        return bool(self.rotation and other.rotation and self.rotation.matches(other.rotation))
+
     def become(self, value: Tensor) -> None:
-        self.x, self.addend, self.angles = value, None, None
+        self.x, self.addend, self.rotation = value, None, None
 
 
 Value: TypeAlias = Tensor | Waiting
-
-
-class NotCapturable(Exception):
-    """An op reads its indices on the host, which a CUDA graph cannot do."""
+ONLY_ADDS = "none", 1.0, UNBOUNDED  # The activation, scale and bounds of such an `elementwise`.
 
 
 class CudaOps(TorchOps):
-    def __init__(self, gpu: Gpu, precision: Precision, is_eager: bool = False) -> None:
+    reduces_in_working_precision = True
+
+    def __init__(
+        self, gpu: Gpu, precision: Precision, is_eager: bool = False, rounds_inputs: bool = False
+    ) -> None:
+        """`rounds_inputs` asks for FP8 weights to be multiplied by FP8 inputs."""
+        if rounds_inputs and not gpu.has_fp8:
+            raise InputError(
+                f"quantize_activations needs FP8 tensor cores, which the {gpu.name} lacks"
+            )
         super().__init__(precision, gpu.device)
-        self.gpu, self._is_eager = gpu, is_eager
+        self.gpu, self._is_eager, self._rounds_inputs = gpu, is_eager, rounds_inputs
         self.flops = 0.0  # This counts all the work that has been launched.
-        self._is_capturing = False
+        self.least_rows = 0  # Products choose their kernels as if they had at least these.
         self._waiting: WeakSet[Waiting] = WeakSet()
+        self._adapter = 0  # The adapter of all rows, if there is one.
+        self._adapter_groups: dict[int, Groups] = {}  # By the number of rows.
 
     def tensor(self, values: Array) -> Tensor:
         return self.gpu.upload(values)
@@ -77,13 +90,16 @@ class CudaOps(TorchOps):
     def to_numpy(self, x: Value) -> Array:
         return self.gpu.download(self.finished(x).float())
 
+    def patches(self, view: View, patching: Patching) -> Tensor:
+        return patches.cut(self.gpu, view, patching)
+
     def finished(self, x: Value) -> Tensor:
         if isinstance(x, Tensor):
             return x
         if x.addend is not None:
-            x.become(x.x + x.addend)
-        elif x.angles is not None:
-            x.become(rotary.rotary(x.x, x.angles, self._dtype))
+            x.become(x.x.float() + x.addend)
+        elif x.rotation:
+            x.become(rotary.rotary(x.x, x.rotation, self._dtype))
         return x.x
 
     def load_matrix(
@@ -94,8 +110,21 @@ class CudaOps(TorchOps):
         slim: bool = False,
         may_round: bool = False,
     ) -> Matrix:
-        loaded = matrices.load_parts(self.gpu, parts, self._dtype)
+        loaded = matrices.load_parts(self.gpu, parts, self._dtype, self._rounds_inputs)
         return Matrix(loaded, None if bias is None else self.tensor(bias), gated)
+
+    def load_experts(  # type: ignore[override]
+        self, ups: Sequence[Matrix], downs: Sequence[Matrix], scales: Floats
+    ) -> CudaExperts:
+        return CudaExperts(ups, downs, self.tensor(scales))
+
+    def with_adapters(self, matrix: Matrix) -> Matrix:
+        outputs = sum(map(len, matrix.parts))
+        return matrix._replace(adapters=LayerAdapters(self.gpu, self._slots, outputs, self._dtype))
+
+    def use_adapters(self, ids: Sequence[tuple[Tensor, Tensor]] | int) -> None:
+        self._adapter, sets = (ids, []) if isinstance(ids, int) else (0, ids)
+        self._adapter_groups = {len(each): self._slots.group(each) for _, each in sets}
 
     def linear(  # type: ignore[override]
         self,
@@ -104,18 +133,17 @@ class CudaOps(TorchOps):
         activation: Activation = "none",
         residual: Value | None = None,
     ) -> Value:
-        x, added = self._rounded(x), None if residual is None else self.finished(residual)
-        y = matrices.product(self.gpu, x, weight.parts)
+        x, added = self._rounded(x), self._optional(residual)
+        y = matrices.product(self.gpu, x, weight.parts, max(len(x), self.least_rows))
         self.flops += 2 * y.numel() * x.shape[1]
+        if weight.adapters and (groups := self._groups_of(len(x))):
+            weight.adapters.add_to(y, x, groups)
         if weight.bias is None and activation == "none" and not weight.gated:
             return y if added is None else self._wait(Waiting(y, addend=added))
-        if activation in ("sigmoid", "clamped_swiglu"):
-            y = activated(y if weight.bias is None else y + weight.bias, activation, weight.gated)
-            return self.elementwise(y, residual=added)
         dtype = self._dtype if activation != "none" and added is None else torch.float32
         return rowwise.epilogue(y, weight.bias, activation, weight.gated, added, dtype)
 
-    def elementwise(
+    def elementwise(  # type: ignore[override]
         self,
         x: Value,
         activation: Activation = "none",
@@ -123,18 +151,43 @@ class CudaOps(TorchOps):
         scale: float = 1.0,
         residual: Value | None = None,
         bounds: tuple[float, float] = UNBOUNDED,
+    ) -> Value:
+        x, factor, added = self.finished(x), self._optional(factor), self._optional(residual)
+        if added is not None and factor is None and (activation, scale, bounds) == ONLY_ADDS:
+            return self._wait(Waiting(x, addend=added))
+        return rowwise.epilogue(
+            x, None, activation, False, added, torch.float32, factor, scale, bounds
+        )
+
+    def experts(
+        self,
+        x: Value,
+        logits: Value,
+        experts: CudaExperts,  # type: ignore[override]
+        routing: Routing,
+        activation: Activation,
+        residual: Value | None = None,
     ) -> Tensor:
-        x, factor, residual = map(self._widened, (x, factor, residual))
-        return super().elementwise(x, activation, factor, scale, residual, bounds)
+        x, logits = self._rounded(x), self.finished(logits)
+        return experts(x, logits, routing, activation, self._optional(residual))
 
-    def experts(self, *arguments: Any, **keywords: Any) -> Tensor:
-        return self._as_reference(super().experts, *arguments, **keywords)
+    def causal_conv(self, x: Value, weight: Tensor, paging: Paging, layer: int) -> Tensor:
+        return recurrent.causal_conv(self.finished(x), weight, *paging.of_layer(layer))
 
-    def causal_conv(self, *arguments: Any) -> Tensor:
-        return self._as_reference(super().causal_conv, *arguments)
-
-    def delta_rule(self, *arguments: Any) -> Tensor:
-        return self._as_reference(super().delta_rule, *arguments)
+    def delta_rule(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        a: Value,
+        b: Value,
+        rates: Tensor,
+        dt_bias: Tensor,
+        paging: Paging,
+        layer: int,
+    ) -> Tensor:
+        q, k, v, a, b = map(self.finished, (q, k, v, a, b))
+        return recurrent.delta_rule(q, k, v, a, b, rates, dt_bias, *paging.of_layer(layer))
 
     def rms_norm(
         self, x: Value, weight: Tensor, epsilon: float, residual: Value | None = None
@@ -152,9 +205,9 @@ class CudaOps(TorchOps):
     def rotary(  # type: ignore[override]
         self, x: Value, angles: Tensor, head_dim: int = 0, distance: int = 0
     ) -> Value:
-        if head_dim not in (0, angles.shape[1]) or 2 * distance not in (0, angles.shape[1]):
-            return super().rotary(self._widened(x), angles, head_dim, distance)
-        return self._wait(Waiting(self.finished(x), angles=angles))
+        turned = angles.shape[1]
+        rotation = rotary.Rotation(angles, head_dim or turned, distance or turned // 2)
+        return self._wait(Waiting(self.finished(x), rotation=rotation))
 
     def paged_attention(
         self,
@@ -167,17 +220,17 @@ class CudaOps(TorchOps):
         lookahead: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        (paging, layer), angles = paging.of_layer(layer), None
-        is_plain = lookahead is None and sinks is None and isinstance(paging.cache, Tensor)
-        if k is None or v is None or not is_plain:
-            arguments = q, k, v, paging, layer, scoring, lookahead, sinks
-            return self._as_reference(super().paged_attention, *arguments)
-        if isinstance(q, Waiting) and isinstance(k, Waiting) and q.angles is k.angles is not None:
-            angles = q.angles
-            q, k = q.x, k.x
-        q, k, v = map(self.finished, (q, k, v))
-        turned = rotary.rotate_and_store(q, k, v, angles, paging, layer)
-        return attention.paged_attention(turned, paging, layer, scoring, self.gpu.programs)
+        paging, layer = paging.of_layer(layer)
+        if k is None or v is None:
+            q = self._rounded(q).contiguous()
+        else:
+            rotation = None
+            if isinstance(q, Waiting) and isinstance(k, Waiting) and q.turns_like(k):
+                rotation, q, k = q.rotation, q.x, k.x
+            q, k, v = map(self.finished, (q, k, v))
+            q = rotary.rotate_and_store(q, k, v, rotation, paging, layer)
+        programs = self.gpu.programs
+        return attention.paged_attention(q, paging, layer, scoring, lookahead, sinks, programs)
 
     def ragged_attention(
         self, q: Value, k: Value, v: Value, lengths: Sequence[int], head_dim: int, scale: float
@@ -204,7 +257,7 @@ class CudaOps(TorchOps):
             super().scatter_rows(x, rows, self.finished(values).to(x.dtype), adds)
 
     def all_reduce(self, x: Value, group: Group) -> Tensor:
-        group.all_reduce(x := self._overwritable(x).float().contiguous())
+        group.all_reduce(x := self._overwritable(x).to(self._dtype).contiguous())
         return x
 
     def all_gather(self, x: Value, widths: Sequence[int], group: Group) -> Tensor:
@@ -216,35 +269,36 @@ class CudaOps(TorchOps):
         """No head is screened, so there is nothing to gain."""
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return sampling.sample(self.gpu, logits, draws)
+        drawn: list[int] = self.gpu.download(sampling.sample(self.gpu, logits, draws)).tolist()
+        return drawn
+
+    def sample_later(
+        self, logits: Tensor, draws: Sequence[Draw], drawn: Tensor
+    ) -> Callable[[], Array]:
+        tokens = drawn[: len(draws)].copy_(sampling.sample(self.gpu, logits, draws))
+        return self.gpu.download_later(tokens)
 
     def record(self, function: Callable[..., Sequence[Value]], *inputs: Input) -> GraphReplay:
         def step(*tensors: Tensor) -> list[Tensor]:
             return [*map(self.finished, function(self, *tensors))]
 
-        self._is_capturing = True
-        try:
-            return GraphReplay(self.gpu, step, inputs, self._is_eager)
-        except NotCapturable:  # The warm-up run raises it, before any capture has begun.
-            return GraphReplay(self.gpu, step, inputs, is_eager=True)
-        finally:
-            self._is_capturing = False
+        return GraphReplay(self.gpu, step, inputs, self._is_eager)
 
     def defer(self, function: Callable[[Any], Value]) -> "CudaDeferred":
-        return CudaDeferred(self, partial(function, self))
+        return CudaDeferred(self, function)
 
-    def _as_reference(self, op: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor:
-        warn_once(NO_KERNEL, op.__name__)
-        if self._is_capturing:
-            raise NotCapturable
-        return op(
-            *map(self._widened, arguments), **{k: self._widened(v) for k, v in keywords.items()}
-        )
+    @cached_property
+    def _slots(self) -> AdapterSlots:
+        return AdapterSlots(self.gpu)
 
-    def _widened(self, x: Any) -> Any:
-        """Finishes an activation, in float32. Anything else stays as it is."""
-        is_value = isinstance(x, Waiting) or (isinstance(x, Tensor) and x.is_floating_point())
-        return self.finished(x).float() if is_value else x
+    def _groups_of(self, rows: int) -> Groups | None:
+        if self._adapter and rows not in self._adapter_groups:
+            ids = torch.full([rows], self._adapter, dtype=torch.int32, device=self._device)
+            self._adapter_groups[rows] = self._slots.group(ids)
+        return self._adapter_groups[rows] if self._adapter_groups else None
+
+    def _optional(self, x: Value | None) -> Tensor | None:
+        return None if x is None else self.finished(x)
 
     def _wait(self, value: Waiting) -> Waiting:
         self._waiting.add(value)
@@ -264,7 +318,7 @@ class CudaOps(TorchOps):
     def _norm(
         self, x: Value, weight: Tensor, bias: Tensor | None, epsilon: float, residual: Value | None
     ) -> Tensor:
-        added = None if residual is None else self.finished(residual)
+        added = self._optional(residual)
         dtype = self._dtype if added is None else torch.float32
         if isinstance(x, Tensor) or x.addend is None:
             return rowwise.norm(self.finished(x), None, weight, bias, epsilon, added, dtype)[1]
@@ -298,14 +352,15 @@ class CudaDeferred:
 
     memory_bytes = 0  # A trial run measures the real figure.
 
-    def __init__(self, ops: CudaOps, work: Callable[[], Value]) -> None:
-        self._ops, self._work = ops, work
+    def __init__(self, ops: CudaOps, function: Callable[[CudaOps], Value]) -> None:
+        self._ops, self._function = copy.copy(ops), function
+        # Views of every size take the same kernels, which the trial run has compiled.
+        self._ops.flops, self._ops.least_rows = 0, matrices.FEW_ROWS + 1
         self.finished = False
 
     def advance(self, flops: float) -> float:
-        before = self._ops.flops
-        self._output, self.finished = self._ops.finished(self._work()).float(), True
-        return max(self._ops.flops - before, 1)
+        self._output, self.finished = self._ops.finished(self._function(self._ops)).float(), True
+        return max(self._ops.flops, 1)
 
     def result(self) -> Tensor:
         return self._output

@@ -29,10 +29,13 @@ from foveal.backends.ops import (
     StateShape,
     Update,
 )
+from foveal.media.views import Patching, View
 from foveal.utils.arrays import Array, Floats, Indices, clear_winners, unpack_bits
 
 
 class NativeOps:
+    reduces_in_working_precision = False
+
     def __init__(
         self, device: _kernels.Device, precision: Precision, parent: memory.BufferPool | None = None
     ) -> None:
@@ -52,6 +55,9 @@ class NativeOps:
 
     def to_numpy(self, x: Tensor) -> Array:
         return x.array if x.lease is None else x.array.copy()
+
+    def patches(self, view: View, patching: Patching) -> Tensor:
+        return self.tensor(view.patches(*patching))
 
     def load_matrix(
         self,

@@ -35,6 +35,7 @@ from foveal.backends.ops import (
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.backends.torch import quantized as quantized
 from foveal.backends.torch import recurrent, sampling
+from foveal.media.views import Patching, View
 from foveal.utils.arrays import Array, Floats, Indices, clear_winners, to_float32, unpack_bits
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -52,7 +53,7 @@ class Matrix(NamedTuple):
     parts: Sequence[Any]  # Each [outputs, inputs]: a tensor, or quantized.
     bias: Tensor | None
     gated: bool
-    adapters: dict[int, Sequence[Update]] | None = None
+    adapters: Any = None  # From an adapter's id to its updates.
 
 
 class Experts(NamedTuple):
@@ -62,6 +63,8 @@ class Experts(NamedTuple):
 
 
 class TorchOps:
+    reduces_in_working_precision = False
+
     def __init__(self, precision: Precision, device: torch.device | None = None) -> None:
         self.precision, self._device = precision, device
         self._adapter_ids: Sequence[tuple[Tensor, Tensor]] | int = 0
@@ -78,6 +81,9 @@ class TorchOps:
 
     def to_numpy(self, x: Tensor) -> Array:
         return x.numpy()
+
+    def patches(self, view: View, patching: Patching) -> Tensor:
+        return self.tensor(view.patches(*patching))
 
     def load_matrix(
         self,
@@ -167,7 +173,7 @@ class TorchOps:
             for a, b, first in updates:
                 y[rows, first : first + len(b)] += x[rows] @ self.tensor(a).T @ self.tensor(b).T
         y = _plus(y, weight.bias)
-        return _plus(activated(y, activation, weight.gated), residual)
+        return _plus(_activated(y, activation, weight.gated), residual)
 
     def experts(
         self,
@@ -330,6 +336,15 @@ class TorchOps:
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return [sampling.draw_token(row, draw) for row, draw in zip(logits, draws, strict=True)]
 
+    def sample_later(
+        self, logits: Tensor, draws: Sequence[Draw], drawn: Tensor
+    ) -> Callable[[], Array]:
+        drawn[: len(draws)] = tokens = torch.tensor(self.sample(logits, draws))
+        return tokens.numpy
+
+    def with_drawn(self, ids: Tensor, drawn: Tensor) -> Tensor:
+        return torch.where(ids < 0, drawn[(-1 - ids).clamp(min=0)].clamp(min=0), ids)
+
     def score(self, logits: Tensor, rows: Indices, tokens: Indices, top: int) -> Scores:
         return sampling.score(logits[self.tensor(rows)], self.tensor(tokens).long(), top)
 
@@ -376,7 +391,7 @@ class TorchOps:
         return torch.einsum("hgqk,khd->qhgd", weights, v.float()).flatten(1)
 
 
-def activated(y: Tensor, activation: Activation, gated: bool) -> Tensor:
+def _activated(y: Tensor, activation: Activation, gated: bool) -> Tensor:
     if not gated:
         return ACTIVATIONS[activation](y)
     gate, up = y.chunk(2, dim=1)

@@ -9,13 +9,13 @@ from foveal.utils.arrays import Array
 
 
 class QuantizedWeight:
-    def __init__(self, matrix: QuantizedMatrix, device: torch.device | None = None) -> None:
+    def __init__(self, matrix: QuantizedMatrix) -> None:
         self._scheme, self._depth, self._outputs = matrix.scheme, matrix.depth, matrix.shape[0]
         columns = zip(*map(self._held, matrix.quantized_pieces()), strict=True)
-        self._columns = [torch.tensor(np.concatenate(column), device=device) for column in columns]
-        self._values = torch.tensor(matrix.scheme.values, device=device)
+        self._columns = [torch.tensor(np.concatenate(column)) for column in columns]
+        self._values = torch.tensor(matrix.scheme.values)
         order = matrix.scheme.input_order
-        self._order = None if order is None else torch.tensor(order, device=device)
+        self._order = None if order is None else torch.tensor(order)
         self.input_block = matrix.scheme.input_block
 
     def __len__(self) -> int:
@@ -26,7 +26,7 @@ class QuantizedWeight:
         codes, skipped, scales, *minima = (column[rows] for column in self._columns)
         if self._scheme.bits <= 4:
             codes = torch.stack([codes >> 4, codes & 15], dim=2).flatten(1)
-        blocks = (torch.arange(self._depth, device=codes.device) + skipped) // self._scheme.block
+        blocks = (torch.arange(self._depth) + skipped) // self._scheme.block
         weights = self._values[codes[:, : self._depth].int()] * scales.gather(1, blocks)
         return weights - minima[0].gather(1, blocks) if minima else weights
 

@@ -104,7 +104,8 @@ class Architecture:
         return read_rope(self.settings, self.heads.size)
 
     def attend_both_ways(self, *layer_types: str) -> None:
-        self.two_way_types, self.inputs[LOOKAHEAD] = layer_types, TokenInput(1, lookahead)
+        self.two_way_types = layer_types
+        self.inputs[LOOKAHEAD] = TokenInput(1, lookahead, reads_ids=False)
 
     def per_layer_embeddings(self, weights: Weights) -> PerLayerEmbeddings | None:
         return None

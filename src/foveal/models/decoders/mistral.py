@@ -41,7 +41,7 @@ class Ministral3(Mistral):
         self._beta, self._original = rope.get(BETA, 0.0), rope.size(ORIGINAL)
         # transformers saves a copy of the context's length beside the scaling.
         super().__init__(config.overridden({key: {BETA: None, "max_position_embeddings": None}}))
-        self.inputs[QUERY_SCALE] = TokenInput(1, self._query_scales, np.float32)
+        self.inputs[QUERY_SCALE] = TokenInput(1, self._query_scales, np.float32, reads_ids=False)
 
     def attention(self, weights: Weights, layer: int) -> CausalAttention:
         attention = super().attention(weights, layer)

@@ -12,7 +12,7 @@ from foveal.layers.attention import QKV
 from foveal.layers.norm import RMSNorm
 from foveal.layers.rotary import base_frequencies, grid_frequencies, read_tower_theta
 from foveal.layers.tower import TowerConfig, average_pool
-from foveal.media.views import View, coordinates, squares
+from foveal.media.views import Patching, View, coordinates, squares
 from foveal.models.base import Model
 from foveal.models.decoders.gemma4 import Gemma4
 from foveal.models.decoders.transformer import Transformer, read_text
@@ -142,8 +142,7 @@ class VisionEncoder:
         column, row = (
             ops.gather_rows(t, ops.tensor(places[:, [i]])) for i, t in enumerate(self.tables)
         )
-        channels_last = view.patches(size).reshape(len(places), 3, -1).swapaxes(1, 2)
-        patches = ops.tensor(channels_last.reshape(len(places), -1))
+        patches = ops.patches(view, Patching(size, is_channels_last=True))
         x = ops.linear(
             patches, self.patch_embedding, residual=ops.elementwise(column, residual=row)
         )

@@ -12,7 +12,7 @@ from foveal.layers.attention import Patches, TowerAttention
 from foveal.layers.mlp import MLP
 from foveal.layers.norm import LayerNorm
 from foveal.layers.tower import TowerBlock, TowerConfig
-from foveal.media.views import View
+from foveal.media.views import Patching, View
 from foveal.utils.arrays import Indices
 from foveal.weights.source import Weights
 
@@ -83,11 +83,10 @@ class Siglip:
         self.position_table = weights.ops.tensor(table)
 
     def _embed(self, ops: Ops, view: View, positions: Tensor) -> Tensor:
-        patches = view.patches(self.patch_size)
-        if self.has_class_token:  # The class token is a zero patch, plus its row of the table.
-            patches = np.pad(patches, ((1, 0), (0, 0)))
+        # The class token is a zero patch, plus its row of the table.
+        patches = ops.patches(view, Patching(self.patch_size, blank_rows=self.has_class_token))
         placed = ops.gather_rows(self.position_table, positions)
-        return ops.linear(ops.tensor(patches), self.patch_embedding, residual=placed)
+        return ops.linear(patches, self.patch_embedding, residual=placed)
 
 
 class Clip(Siglip):

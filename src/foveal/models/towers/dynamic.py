@@ -8,7 +8,7 @@ from foveal.hub.settings import Settings
 from foveal.layers.attention import Patches
 from foveal.layers.rotary import base_frequencies, grid_frequencies, read_tower_theta
 from foveal.layers.tower import TowerConfig
-from foveal.media.views import View, coordinates, squares
+from foveal.media.views import Patching, View, coordinates, squares
 from foveal.weights.source import Weights
 
 
@@ -48,8 +48,8 @@ class DynamicTower:
         return view.grid(self.config.tower.patch_size)
 
     def embed(self, ops: Ops, view: View, residual: Tensor | None = None) -> Tensor:
-        patches = view.patches(self.config.tower.patch_size, self.config.frames)
-        return ops.linear(ops.tensor(patches), self.patch_embedding, residual=residual)
+        patches = ops.patches(view, Patching(self.config.tower.patch_size, self.config.frames))
+        return ops.linear(patches, self.patch_embedding, residual=residual)
 
     def patches(self, ops: Ops, view: View) -> Patches:
         places = coordinates(*self.grid(view))

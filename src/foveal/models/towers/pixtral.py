@@ -11,7 +11,7 @@ from foveal.layers.mlp import GatedMLP
 from foveal.layers.norm import RMSNorm
 from foveal.layers.rotary import base_frequencies, grid_frequencies, read_tower_theta
 from foveal.layers.tower import TowerBlock, TowerConfig
-from foveal.media.views import View, coordinates
+from foveal.media.views import Patching, View, coordinates
 from foveal.weights.source import Weights
 
 PIXTRAL_DEFAULTS: dict[str, Any] = {
@@ -50,7 +50,7 @@ class Pixtral:
         """Yields the first block's input, then each block's output."""
         places = coordinates(*view.grid(self.patch_size))
         patches = Patches([len(places)], ops.rotary_angles(ops.tensor(places), self.frequencies))
-        x = ops.linear(ops.tensor(view.patches(self.patch_size)), self.patch_conv)
+        x = ops.linear(ops.patches(view, Patching(self.patch_size)), self.patch_conv)
         x = self.first_norm(ops, x)
         yield x
         for block in self.blocks:

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from foveal.backends.cuda.kernels.paging import find_slots, find_tile, tile_count
+from foveal.backends.cuda.kernels import FUSED
+from foveal.backends.cuda.kernels.paging import find_sequence, find_slots, read_entry, tile_count
 from foveal.backends.cuda.kernels.rowwise import strided
 from foveal.backends.ops import Paging, Scoring
 
@@ -16,74 +17,89 @@ MIN_TILE = 16  # Tensor cores need at least this many values along each axis of 
 MAX_PARTITIONS = tl.constexpr(32)
 LOG2_E = tl.constexpr(math.log2(math.e))  # Scores are kept in base 2, for the hardware's exp2.
 NO_WINDOW = 1 << 30
-# With this size, the queries and two pipeline stages fit the smallest GPUs' 99 KiB shared memory.
-KEY_TILE_BYTES = 16 << 10
-DECODE_ROWS = 4  # A step with at most this many rows per sequence counts as decoding.
+# With these sizes, the queries and two buffers of keys and values fit the smallest GPUs' 99 KiB of
+# shared memory.
+KEY_TILE_BYTES, QUERY_TILE_VALUES = 16 << 10, 64 * 128
 
 
 class Tiles(NamedTuple):
     queries: int
     keys: int
     channels: int  # The head size, padded to a power of two.
+    buffers: int  # With two, the next keys and values load while these are in use.
 
     @classmethod
     def of(cls, q: Tensor, head_dim: int) -> "Tiles":
         channels = max(MIN_TILE, triton.next_power_of_2(head_dim))
-        fitting = max(MIN_TILE, KEY_TILE_BYTES // (channels * q.itemsize))
         # float32 does not use tensor cores, and a large tile of it would spill registers.
         largest = 64 if q.itemsize == 2 else MIN_TILE
-        return cls(largest, min(largest, fitting), channels)
+        queries, keys = QUERY_TILE_VALUES // channels, KEY_TILE_BYTES // (channels * q.itemsize)
+        sides = (max(MIN_TILE, min(largest, side)) for side in (queries, keys))
+        return cls(next(sides), next(sides), channels, 2 if keys >= MIN_TILE else 0)
 
-    @property
-    def options(self) -> dict[str, int]:
-        warps = 8 if self.queries * self.channels > 64 * 128 else 4
-        return {"num_warps": warps, "num_stages": 2, "enable_fp_fusion": True}
+    def options(self, lookups: int = 0) -> dict[str, int]:
+        """Triton shares its stages out among a load and the lookups that lead to it."""
+        sizes = {"QUERIES": self.queries, "KEYS": self.keys, "CHANNELS": self.channels}
+        return sizes | {"num_stages": 1 + self.buffers * (1 + lookups)} | FUSED
 
 
 def paged_attention(
-    q: Tensor, paging: Paging, layer: int, scoring: Scoring, programs: int
+    q: Tensor,
+    paging: Paging,
+    layer: int,
+    scoring: Scoring,
+    lookahead: Tensor | None,
+    sinks: Tensor | None,
+    programs: int,
 ) -> Tensor:
     """A tile holds all the query heads that share a KV head, so keys are read once for them.
+
+    A graph cannot know its sequences' lengths. So one launch takes those that fit the smallest
+    tile, as a decode does, and another takes the rest in large tiles.
 
     `programs` fill the GPU. If a step has fewer tiles, its keys are cut into partitions too.
     """
     keys, values = paging.cache[layer]
-    (_, kv_heads, size), sequences = keys.shape, len(paging.sequences)
+    (_, kv_heads, size), sequences = keys.shape, min(len(paging.sequences), len(q))
     group, tiles = q.shape[1] // size // kv_heads, Tiles.of(q, size)
-    queries = MIN_TILE if len(q) <= DECODE_ROWS * sequences else tiles.queries
-    tiles = tiles._replace(queries=max(queries, triton.next_power_of_2(group)))
-    tokens = tiles.queries // group
-    count = tile_count(len(q), sequences, tokens)
-    partitions = min(MAX_PARTITIONS.value, triton.cdiv(programs, count * kv_heads))
+    small = max(MIN_TILE, triton.next_power_of_2(group))
+    large = max(small, tiles.queries)
+    launches = {True: (sequences, small)}
+    if len(q) > small // group:
+        launches[False] = tile_count(len(q), sequences, large // group), large
+    busy = kv_heads * max(sequences, len(q) // (large // group))
+    partitions = min(MAX_PARTITIONS.value, triton.cdiv(programs, busy))
 
-    out = parts = q.new_empty(q.shape)
-    log_totals = None
+    out, vectors = q.new_empty(q.shape), q.numel() // size if partitions > 1 else 1
+    log_totals = q.new_empty(vectors, partitions, dtype=torch.float32)
+    parts = log_totals.new_empty(vectors, partitions, size)
+    for is_short, (count, queries) in launches.items():
+        _paged[count, kv_heads, partitions](
+            q,
+            keys,
+            values,
+            out,
+            parts,
+            log_totals,
+            paging.sequences,
+            sequences,
+            paging.block_ids,
+            lookahead,
+            sinks,
+            float(scoring.scale),
+            float(scoring.cap) or None,
+            scoring.window or NO_WINDOW,
+            IS_SHORT=is_short,
+            SHORT_ROWS=small // group,
+            SLOT_STRIDE=keys.stride(0),
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            SIZE=size,
+            **tiles._replace(queries=queries).options(lookups=1),
+        )
     if partitions > 1:
-        log_totals = q.new_empty(q.numel() // size, partitions, dtype=torch.float32)
-        parts = log_totals.new_empty(*log_totals.shape, size)
-    _paged[count, kv_heads, partitions](
-        q,
-        keys,
-        values,
-        parts,
-        log_totals,
-        paging.sequences,
-        sequences,
-        paging.block_ids,
-        float(scoring.scale),
-        float(scoring.cap) or None,
-        scoring.window or NO_WINDOW,
-        KV_HEADS=kv_heads,
-        GROUP=group,
-        SIZE=size,
-        QUERIES=tiles.queries,
-        KEYS=tiles.keys,
-        CHANNELS=tiles.channels,
-        **tiles.options,
-    )
-    if log_totals is not None:
-        _merge[(len(parts),)](
-            parts, log_totals, out, partitions, SIZE=size, CHANNELS=tiles.channels, **tiles.options
+        _merge[(vectors,)](
+            parts, log_totals, out, partitions, SIZE=size, CHANNELS=tiles.channels, **FUSED
         )
     return out
 
@@ -101,10 +117,7 @@ def full_attention(
         bounds,
         float(scale),
         SIZE=head_dim,
-        QUERIES=tiles.queries,
-        KEYS=tiles.keys,
-        CHANNELS=tiles.channels,
-        **tiles.options,
+        **tiles.options(),
     )
     return out
 
@@ -115,13 +128,19 @@ def _paged(
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
+    parts: tl.tensor,
     log_totals: tl.tensor,
     sequences: tl.tensor,
     count: tl.tensor,
     block_ids: tl.tensor,
+    lookahead: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
     window: tl.tensor,
+    IS_SHORT: tl.constexpr,
+    SHORT_ROWS: tl.constexpr,
+    SLOT_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
@@ -130,37 +149,51 @@ def _paged(
     CHANNELS: tl.constexpr,
 ) -> None:
     kv_head, partition, partitions = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    first_row, rows, first_position, first_block = find_tile(
-        sequences, count, tl.program_id(0), QUERIES // GROUP
-    )
-    if rows <= 0:
+    if IS_SHORT:
+        entry, done = sequences + 4 * tl.program_id(0), 0
+    else:
+        entry, done = find_sequence(sequences, count, tl.program_id(0), QUERIES // GROUP)
+    first_row, rows, first_position, first_block = read_entry(entry, done)
+    if (rows <= 0) | ((done + rows <= SHORT_ROWS) != IS_SHORT):
         return
     token, member = tl.arange(0, QUERIES) // GROUP, tl.arange(0, QUERIES) % GROUP
+    is_own = token < tl.minimum(rows, QUERIES // GROUP)
     vector = ((first_row + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + member
     channel = tl.arange(0, CHANNELS)[None, :]
-    live = (token < rows)[:, None] & (channel < SIZE)
+    live = is_own[:, None] & (channel < SIZE)
     queries = tl.load(q + vector[:, None] * SIZE + channel, live, 0.0)
 
+    peak, total, mixed = _nothing_yet(QUERIES, CHANNELS)
+    if sinks is not None:
+        peak = tl.where(partition == 0, tl.load(sinks + kv_head * GROUP + member) * LOG2_E, peak)
+        total = tl.where(partition == 0, 1.0, total)
+    newest = first_position + token
+    if lookahead is not None:
+        newest += tl.load(lookahead + first_row + token, is_own, 0)
+
     # This program takes one partition of the keys that any of the tile's queries can see.
-    oldest, end = tl.maximum(first_position + 1 - window, 0) // KEYS * KEYS, first_position + rows
+    oldest = tl.maximum(first_position + 1 - window, 0) // KEYS * KEYS
+    end = tl.max(tl.where(is_own, newest, 0), 0) + 1
     share = ((end - oldest - 1) // (partitions * KEYS) + 1) * KEYS
     begin = oldest + partition * share
-    peak, total, mixed = _nothing_yet(QUERIES, CHANNELS)
     for start in range(begin, tl.minimum(begin + share, end), KEYS):
         position = start + tl.arange(0, KEYS)
         slot = find_slots(block_ids + first_block, position, position < end)
-        place = (slot[:, None] * KV_HEADS + kv_head) * SIZE + channel
+        place = slot[:, None] * SLOT_STRIDE + kv_head * SIZE + channel
         stored = (position < end)[:, None] & (channel < SIZE)  # Other slots hold garbage.
         k, v = tl.load(keys + place, stored, 0.0), tl.load(values + place, stored, 0.0)
         age = (first_position + token)[:, None] - position[None, :]
-        seen = (age >= 0) & (age < window)
+        seen = (position[None, :] <= newest[:, None]) & (age < window)
         peak, total, mixed = _absorb(queries, k, v, seen, scale, cap, peak, total, mixed)
 
     total = tl.where(total == 0, 1.0, total)  # A query that saw no key keeps a peak of -inf.
-    if log_totals is not None:
-        vector = vector * partitions + partition
-        tl.store(log_totals + vector, peak + tl.log2(total), token < rows)
-    tl.store(out + vector[:, None] * SIZE + channel, mixed / total[:, None], live)
+    mixed /= total[:, None]
+    if partitions == 1:
+        tl.store(out + vector[:, None] * SIZE + channel, mixed, live)
+    else:
+        part = vector * partitions + partition
+        tl.store(log_totals + part, peak + tl.log2(total), is_own)
+        tl.store(parts + part[:, None] * SIZE + channel, mixed, live)
 
 
 @triton.jit(do_not_specialize=["partitions"])

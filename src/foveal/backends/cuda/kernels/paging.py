@@ -18,13 +18,10 @@ def tile_count(rows: int, sequences: int, tokens: int) -> int:
 
 
 @triton.jit
-def find_tile(
+def find_sequence(
     sequences: tl.tensor, count: tl.tensor, tile: tl.tensor, TOKENS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """Returns a tile's first row, row count and first position, and its sequence's first block.
-
-    The row count of an empty tile is zero or negative.
-    """
+    """Returns the entry of a tile's sequence, and how many of its rows are in earlier tiles."""
     begun = 0
     for start in range(0, count, SEARCHED_AT_ONCE):
         each = start + tl.arange(0, SEARCHED_AT_ONCE)
@@ -33,9 +30,15 @@ def find_tile(
         begun += tl.sum((is_live & (_first_tile(firsts, each, TOKENS) <= tile)).to(tl.int32), 0)
     number = tl.maximum(begun - 1, 0)
     entry = sequences + 4 * number
+    return entry, (tile - _first_tile(tl.load(entry), number, TOKENS)) * TOKENS
+
+
+@triton.jit
+def read_entry(entry: tl.tensor, done: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Returns the first row, the row count and the first position of what follows `done` rows of a
+    sequence, and the sequence's first block. An empty tile's count is zero or negative."""
     first, rows, length = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    done = (tile - _first_tile(first, number, TOKENS)) * TOKENS
-    return first + done, tl.minimum(rows - done, TOKENS), length - rows + done, tl.load(entry + 3)
+    return first + done, rows - done, length - rows + done, tl.load(entry + 3)
 
 
 @triton.jit

@@ -1,158 +1,146 @@
-"""GEMM with 4-bit and 8-bit weights, which are dequantized in registers.
+"""GEMM with packed weights, which are decoded in registers.
 
 As on the CPU, code times input is summed in float32 over a run of inputs, and the sum is then
-scaled. Only where a run has several scales is each weight scaled first.
+scaled. Only where a run has several scales, or a minimum, is each weight scaled first.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from foveal.backends.cuda.kernels.rowwise import strided
-from foveal.backends.quantized import QuantScheme
-from foveal.utils.arrays import Array
+from foveal.backends.cuda.kernels import FUSED
+from foveal.backends.cuda.kernels.packed import (
+    RUN,
+    STEP,
+    Arrays,
+    Packed,
+    centred,
+    read_step,
+    scale_of,
+    weights_of,
+)
 
-# A run is the inputs that one `tl.dot` sums over. A byte holds the 4-bit codes of inputs i and i +
-# RUN, so its nibbles unpack to two runs in order, each within one usual block of 64 weights.
-RUN = tl.constexpr(64)
-OUTPUTS_AT_ONCE = 64
-MIN_STEPS = 2  # A split-K program takes at least this many steps, of two runs each.
-
-
-@dataclass(frozen=True)
-class Packed:
-    codes: Tensor  # [output, byte], as `pack` lays them out.
-    scales: Tensor  # [output, block]
-    splits: Tensor | None  # Set if blocks straddle rows: see `QuantizedRows`.
-    table: Tensor | None  # The values of 4-bit codes, when computing in float32.
-    lookup: str | None  # The same as PTX, for 16-bit types. 8-bit codes have neither.
-    block: int
-    values: Tensor  # The value of each code, as it is packed.
-    inputs: int
-
-    def __len__(self) -> int:
-        return len(self.codes)
-
-    def __getitem__(self, rows: Tensor) -> Tensor:
-        """Decodes rows of an embedding table."""
-        codes = self.codes[rows].int()
-        if len(self.values) == 16:
-            runs = codes.reshape(len(codes), -1, RUN.value)
-            codes = torch.cat([runs & 15, runs >> 4], dim=2).flatten(1)
-        skipped = 0 if self.splits is None else self.block - self.splits[rows, None]
-        blocks = (torch.arange(self.inputs, device=codes.device) + skipped) // self.block
-        scales = self.scales[rows].gather(1, blocks.expand(len(codes), -1))
-        return self.values[codes[:, : self.inputs]] * scales
+MIN_STEPS = 2  # A split-K program takes at least this many steps.
+FP8_LARGEST = tl.constexpr(448.0)
+ROUNDED_AT_ONCE = tl.constexpr(16)
 
 
-def can_pack(scheme: QuantScheme) -> bool:
-    return scheme.bits in (4, 8) and not (scheme.minima or scheme.order or scheme.is_fp8)
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    stages: int
+
+    @classmethod
+    def of(cls, weight: Packed, rows: float) -> "Tile":
+        """Suits a product of about so many rows."""
+        span, is_wide = weight.format.span, weight.dtype == torch.float32
+        # More pipeline stages would route each table or scale load through shared memory.
+        gathers = weight.arrays.splits is not None or bool(span % 16 and span < weight.format.depth)
+        stages = 1 if is_wide or gathers else 3
+        if is_wide or rows <= 32:
+            return cls(16, 64, stages)
+        return cls(128, 128, stages) if weight.format.rounds_inputs else cls(64, 64, stages)
+
+    @property
+    def options(self) -> dict[str, int]:
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "num_warps": self.columns // 16}
+        return sizes | {"num_stages": self.stages} | FUSED
 
 
-def pack(codes: Array, scheme: QuantScheme) -> Array:
-    """Lays out codes, given one per byte, for the kernel. Rows are padded to pairs of runs."""
-    padded = np.pad(codes, ((0, 0), (0, -codes.shape[1] % (2 * RUN.value))))
-    if scheme.bits == 8:
-        return np.asarray(padded ^ 128).view(np.int8)
-    runs = padded.reshape(len(codes), -1, 2, RUN.value)
-    return np.asarray(runs[:, :, 0] | runs[:, :, 1] << 4).reshape(len(codes), -1)
-
-
-def quantized_product(x: Tensor, weight: Packed, programs: int) -> Tensor:
+def quantized_product(x: Tensor, weight: Packed, tile: Tile, programs: int) -> Tensor:
     """`programs` fill the GPU. With fewer tiles than that, the sum is split too (split-K)."""
-    (count, inputs), outputs = x.shape, len(weight.codes)
-    rows = 16 if count <= 32 or x.itemsize == 4 else 64
-    tiles = triton.cdiv(count, rows), triton.cdiv(outputs, OUTPUTS_AT_ONCE)
-    steps = triton.cdiv(inputs, 2 * RUN.value)
+    tiles = triton.cdiv(len(x), tile.rows), triton.cdiv(len(weight), tile.columns)
+    steps = triton.cdiv(weight.format.depth, STEP.value)
     share = max(MIN_STEPS, triton.cdiv(steps, triton.cdiv(programs, tiles[0] * tiles[1])))
-    is_even = weight.splits is None and (weight.block % RUN.value == 0 or weight.block >= inputs)
-    parts = x.new_empty(triton.cdiv(steps, share), count, outputs, dtype=torch.float32)
+    parts = x.new_empty(triton.cdiv(steps, share), len(x), len(weight), dtype=torch.float32)
     _quantized_product[(*tiles, len(parts))](
-        *strided(x),
-        *strided(weight.codes),
-        weight.scales,
-        weight.splits,
+        *prepared(x, weight),
+        weight.arrays,
         weight.table,
         parts,
-        count,
+        len(x),
         share,
-        LOOKUP=weight.lookup,
-        INPUTS=inputs,
-        OUTPUTS=outputs,
-        BLOCK=weight.block,
-        BLOCKS=weight.scales.shape[1],
-        EVEN=is_even,
-        ROWS=rows,
-        COLUMNS=OUTPUTS_AT_ONCE,
-        # More pipeline stages would route each table or scale load through shared memory.
-        num_stages=3 if weight.table is None and is_even else 1,
-        enable_fp_fusion=True,
+        F=weight.format,
+        OUTPUTS=len(weight),
+        **tile.options,
     )
     return parts[0] if len(parts) == 1 else parts.sum(dim=0)
+
+
+def prepared(x: Tensor, weight: Packed) -> tuple[Tensor, Tensor | None]:
+    """Returns the inputs as `multiply` reads them, and if they are FP8, each step's scale."""
+    x = weight.inputs(x)
+    if not weight.format.rounds_inputs:
+        return x, None
+    codes, steps = (
+        torch.empty_like(x, dtype=torch.float8_e4m3fn),
+        triton.cdiv(x.shape[1], STEP.value),
+    )
+    scales = x.new_empty(len(x), steps, dtype=torch.float32)
+    _round_to_fp8[triton.cdiv(len(x), ROUNDED_AT_ONCE.value), steps](
+        x, codes, scales, len(x), WIDTH=x.shape[1], **FUSED
+    )
+    return codes, scales
 
 
 @triton.jit(do_not_specialize=["count", "share"])
 def _quantized_product(
     x: tl.tensor,
-    x_stride: tl.tensor,
-    codes: tl.tensor,
-    codes_stride: tl.tensor,
-    scales: tl.tensor,
-    splits: tl.tensor,
+    x_scales: tl.tensor,
+    w: Arrays,
     table: tl.tensor,
     parts: tl.tensor,
     count: tl.tensor,
     share: tl.tensor,
-    LOOKUP: tl.constexpr,
-    INPUTS: tl.constexpr,
+    F: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    EVEN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The weights are the left operand, the one that tensor cores take from registers."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[None, :]
     output = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[:, None]
     own = tl.minimum(output, OUTPUTS - 1).to(tl.int64)  # Spare lanes reread the last output.
-    lane = tl.arange(0, RUN)
-    codes += own * codes_stride + lane[None, :]
-    scales += own * BLOCKS
-    skipped = 0
-    if splits is not None:
-        skipped = BLOCK - tl.load(splits + own)
-    x += row * x_stride
-
-    sums = tl.full([COLUMNS, ROWS], 0, tl.float32)
-    first = tl.program_id(2) * share
-    for step in range(first, tl.minimum(first + share, (INPUTS - 1) // (2 * RUN) + 1)):
-        if LOOKUP is not None:
-            low, high = tl.inline_asm_elementwise(
-                LOOKUP,
-                "=r,=r,=r,=r,r",
-                [tl.load(codes + step * RUN)],
-                (x.dtype.element_ty, x.dtype.element_ty),
-                True,
-                4,
-            )
-        elif table is not None:
-            pairs = tl.load(codes + step * RUN).to(tl.int32)
-            low, high = tl.load(table + (pairs & 15)), tl.load(table + (pairs >> 4))
-        else:
-            low = tl.load(codes + 2 * step * RUN).to(tl.float32)
-            high = tl.load(codes + (2 * step + 1) * RUN).to(tl.float32)
-        start = 2 * step * RUN
-        sums = _add_run(sums, x, row < count, low, scales, skipped, start, INPUTS, BLOCK, EVEN)
-        sums = _add_run(
-            sums, x, row < count, high, scales, skipped, start + RUN, INPUTS, BLOCK, EVEN
-        )
+    sums = multiply(
+        x, x_scales, row, row < count, w, table, own, tl.program_id(2) * share, share, F
+    )
     place = (tl.program_id(2) * count + row) * OUTPUTS + output
     tl.store(parts + place, sums, (row < count) & (output < OUTPUTS))
+
+
+@triton.jit
+def multiply(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    w: Arrays,
+    table: tl.tensor,
+    own: tl.tensor,
+    first_step: tl.tensor,
+    most_steps: tl.tensor,
+    F: tl.constexpr,
+) -> tl.tensor:
+    """Returns [output, row], since tensor cores take only their left operand from registers."""
+    width: tl.constexpr = (F.depth + 15) // 16 * 16
+    steps: tl.constexpr = (F.depth + STEP - 1) // STEP
+    x += row * width
+    sums = tl.full([own.shape[0], row.shape[1]], 0, tl.float32)
+    for step in range(first_step, tl.minimum(first_step + most_steps, steps)):
+        start = step * STEP
+        if x_scales is not None:
+            index = start + tl.arange(0, STEP)
+            codes = tl.load(w.codes + own * (steps * STEP) + index[None, :])
+            inputs = tl.load(x + index[:, None], live & (index < width)[:, None], 0.0)
+            scale = scale_of(w, own, start, F) * tl.load(x_scales + row * steps + step, live, 0.0)
+            sums += scale * tl.dot(codes.to(inputs.dtype, bitcast=True), inputs)
+        else:
+            first, second = read_step(w, table, own, step, x, F)
+            sums = _add_run(sums, x, live, first, w, own, start, width, F)
+            sums = _add_run(sums, x, live, second, w, own, start + RUN, width, F)
+    return sums
 
 
 @triton.jit
@@ -161,19 +149,33 @@ def _add_run(
     x: tl.tensor,
     live: tl.tensor,
     values: tl.tensor,
-    scales: tl.tensor,
-    skipped: tl.tensor,
+    w: Arrays,
+    own: tl.tensor,
     start: tl.tensor,
-    INPUTS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    EVEN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    F: tl.constexpr,
 ) -> tl.tensor:
-    index = start + tl.arange(0, RUN)
-    inputs = tl.load(x + index[:, None], live & (index < INPUTS)[:, None], 0.0)
-    if EVEN:
-        scale = tl.load(scales + tl.minimum(start, INPUTS - 1) // BLOCK)
-        sums += scale * tl.dot(values.to(inputs.dtype), inputs, input_precision="ieee")
+    index = start + tl.arange(0, RUN)[:, None]
+    inputs = tl.load(x + index, live & (index < WIDTH), 0.0)
+    if w.scales is None:
+        sums = tl.dot(values, inputs, sums, input_precision="ieee")
+    elif F.is_even:
+        values = centred(values, w, own, start, F).to(inputs.dtype)
+        sums += scale_of(w, own, start, F) * tl.dot(values, inputs, input_precision="ieee")
     else:
-        scale = tl.load(scales + (tl.minimum(index, INPUTS - 1)[None, :] + skipped) // BLOCK)
-        sums = tl.dot((values * scale).to(inputs.dtype), inputs, sums, input_precision="ieee")
+        weights = weights_of(values, w, own, start, F).to(inputs.dtype)
+        sums = tl.dot(weights, inputs, sums, input_precision="ieee")
     return sums
+
+
+@triton.jit(do_not_specialize=["count"])
+def _round_to_fp8(
+    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    row = (tl.program_id(0) * ROUNDED_AT_ONCE + tl.arange(0, ROUNDED_AT_ONCE)).to(tl.int64)
+    index = tl.program_id(1) * STEP + tl.arange(0, STEP)[None, :]
+    place, live = row[:, None] * WIDTH + index, (row < count)[:, None] & (index < WIDTH)
+    values = tl.load(x + place, live, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-30) / FP8_LARGEST
+    tl.store(codes + place, (values / scale[:, None]).to(tl.float8e4nv), live)
+    tl.store(scales + row * tl.num_programs(1) + tl.program_id(1), scale, row < count)

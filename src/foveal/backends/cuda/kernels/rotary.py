@@ -3,29 +3,42 @@
 The angles are given per row, so these kernels serve both RoPE and M-RoPE.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from foveal.backends.cuda.kernels.paging import find_slots, find_tile
+from foveal.backends.cuda.kernels import FUSED
+from foveal.backends.cuda.kernels.paging import find_sequence, find_slots, read_entry
 from foveal.backends.cuda.kernels.rowwise import strided
 from foveal.backends.ops import Paging
 
 HEADS_AT_ONCE = tl.constexpr(8)
 
 
-def rotary(x: Tensor, angles: Tensor, dtype: torch.dtype) -> Tensor:
-    out, size = x.new_empty(x.shape, dtype=dtype), angles.shape[1]
-    heads = x.shape[1] // size
+class Rotation(NamedTuple):
+    """The arguments of `Ops.rotary`, with the defaults filled in."""
+
+    angles: Tensor
+    head_dim: int
+    distance: int
+
+    def matches(self, other: "Rotation") -> bool:
+        return self.angles is other.angles and self[1:] == other[1:]
+
+
+def rotary(x: Tensor, rotation: Rotation, dtype: torch.dtype) -> Tensor:
+    out, heads = x.new_empty(x.shape, dtype=dtype), x.shape[1] // rotation.head_dim
     _rotary[len(x), triton.cdiv(heads, HEADS_AT_ONCE.value)](
-        *strided(x), angles, out, HEADS=heads, SIZE=size, PAIRS=_pairs(size), enable_fp_fusion=True
+        *strided(x), rotation.angles, out, HEADS=heads, SIZE=rotation.head_dim, **_pairs(rotation)
     )
     return out
 
 
 def rotate_and_store(
-    q: Tensor, k: Tensor, v: Tensor, angles: Tensor | None, paging: Paging, layer: int
+    q: Tensor, k: Tensor, v: Tensor, rotation: Rotation | None, paging: Paging, layer: int
 ) -> Tensor:
     """Returns the rotated queries, and caches k and v. Padding rows are not cached."""
     keys, values = paging.cache[layer]
@@ -35,24 +48,25 @@ def rotate_and_store(
         *strided(q),
         *strided(k),
         *strided(v),
-        angles,
+        rotation and rotation.angles,
         out,
         keys,
         values,
         paging.sequences,
         len(paging.sequences),
         paging.block_ids,
+        SLOT_STRIDE=keys.stride(0),
         HEADS=heads,
         KV_HEADS=kv_heads,
         SIZE=size,
-        PAIRS=_pairs(size),
-        enable_fp_fusion=True,
+        **_pairs(rotation),
     )
     return out
 
 
-def _pairs(size: int) -> int:
-    return int(triton.next_power_of_2(triton.cdiv(size, 2)))
+def _pairs(rotation: Rotation | None) -> dict[str, int]:
+    pairs, distance = (rotation.angles.shape[1] // 2, rotation.distance) if rotation else (0, 1)
+    return {"PAIRS": pairs, "DISTANCE": distance} | FUSED
 
 
 @triton.jit
@@ -64,9 +78,10 @@ def _rotary(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
+    DISTANCE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    _move(x + row * x_stride, out + row * HEADS * SIZE, angles, HEADS, SIZE, PAIRS)
+    _move(x + row * x_stride, out + row * HEADS * SIZE, angles, HEADS, SIZE, PAIRS, DISTANCE)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -84,19 +99,22 @@ def _rotate_and_store(
     sequences: tl.tensor,
     count: tl.tensor,
     block_ids: tl.tensor,
+    SLOT_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
+    DISTANCE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    _move(q + row * q_stride, out + row * HEADS * SIZE, angles, HEADS, SIZE, PAIRS)
+    _move(q + row * q_stride, out + row * HEADS * SIZE, angles, HEADS, SIZE, PAIRS, DISTANCE)
     if tl.program_id(1) * HEADS_AT_ONCE < KV_HEADS:
-        _, rows, position, first_block = find_tile(sequences, count, tl.program_id(0), 1)
+        entry, done = find_sequence(sequences, count, tl.program_id(0), 1)
+        _, rows, position, first_block = read_entry(entry, done)
         if rows > 0:
-            place = find_slots(block_ids + first_block, position, rows > 0) * KV_HEADS * SIZE
-            _move(k + row * k_stride, keys + place, angles, KV_HEADS, SIZE, PAIRS)
-            _move(v + row * v_stride, values + place, None, KV_HEADS, SIZE, PAIRS)
+            place = find_slots(block_ids + first_block, position, rows > 0) * SLOT_STRIDE
+            _move(k + row * k_stride, keys + place, angles, KV_HEADS, SIZE, PAIRS, DISTANCE)
+            _move(v + row * v_stride, values + place, None, KV_HEADS, SIZE, 0, 1)
 
 
 @triton.jit
@@ -107,17 +125,21 @@ def _move(
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
+    DISTANCE: tl.constexpr,
 ) -> None:
-    """Copies this program's heads of its row, and rotates them if `angles` is given."""
+    """Copies this program's heads of its row, and turns each one's first PAIRS on the way."""
     head = tl.program_id(1) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
-    low = tl.arange(0, PAIRS)[None, :]
-    high = low + (SIZE + 1) // 2
-    has_low, has_high = (head < HEADS) & (low < (SIZE + 1) // 2), (head < HEADS) & (high < SIZE)
-    first = tl.load(source + head * SIZE + low, has_low, 0.0).to(tl.float32)
-    second = tl.load(source + head * SIZE + high, has_high, 0.0).to(tl.float32)
-    if angles is not None:
-        own = angles + tl.program_id(0).to(tl.int64) * SIZE
-        cos, sin = tl.load(own + low, high < SIZE, 0.0), tl.load(own + high, high < SIZE, 0.0)
-        first, second = first * cos - second * sin, second * cos + first * sin
-    tl.store(target + head * SIZE + low, first, has_low)
-    tl.store(target + head * SIZE + high, second, has_high)
+    if PAIRS > 0:
+        pair = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
+        low = head * SIZE + pair // DISTANCE * 2 * DISTANCE + pair % DISTANCE
+        live = (head < HEADS) & (pair < PAIRS)
+        first = tl.load(source + low, live, 0.0).to(tl.float32)
+        second = tl.load(source + low + DISTANCE, live, 0.0).to(tl.float32)
+        own = angles + tl.program_id(0).to(tl.int64) * 2 * PAIRS + pair
+        cos, sin = tl.load(own, pair < PAIRS, 0.0), tl.load(own + PAIRS, pair < PAIRS, 0.0)
+        tl.store(target + low, first * cos - second * sin, live)
+        tl.store(target + low + DISTANCE, second * cos + first * sin, live)
+    if SIZE > 2 * PAIRS:
+        rest = 2 * PAIRS + tl.arange(0, triton.next_power_of_2(SIZE - 2 * PAIRS))[None, :]
+        place, is_own = head * SIZE + rest, (head < HEADS) & (rest < SIZE)
+        tl.store(target + place, tl.load(source + place, is_own), is_own)

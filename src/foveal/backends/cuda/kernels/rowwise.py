@@ -1,13 +1,16 @@
-"""Norms, and what follows a product: bias, activation, gate and residual."""
+"""Norms, and elementwise work such as a product's bias, activation, gate and residual."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from foveal.backends.ops import Activation
+from foveal.backends import ops
+from foveal.backends.cuda.kernels import FUSED
+from foveal.backends.ops import UNBOUNDED, Activation
 
 TILE_VALUES = 2048
+SWIGLU_LIMIT = tl.constexpr(ops.SWIGLU_LIMIT)
 
 
 def norm(
@@ -39,7 +42,7 @@ def norm(
         ROWS=rows,
         COLUMNS=columns,
         num_warps=4 if columns <= TILE_VALUES else 8,
-        enable_fp_fusion=True,
+        **FUSED,
     )
     return total, out
 
@@ -51,23 +54,31 @@ def epilogue(
     gated: bool,
     residual: Tensor | None,
     dtype: torch.dtype,
+    factor: Tensor | None = None,
+    scale: float = 1.0,
+    bounds: tuple[float, float] = UNBOUNDED,
 ) -> Tensor:
+    """Does what `Ops.linear` does after its product, and then what `Ops.elementwise` adds."""
     width = product.shape[1] // (2 if gated else 1)
     out = product.new_empty(len(product), width, dtype=dtype)
     columns = min(TILE_VALUES // 2, triton.next_power_of_2(width))
     rows = TILE_VALUES // 2 // columns
     _epilogue[triton.cdiv(len(out), rows), triton.cdiv(width, columns)](
         *strided(product),
+        *strided(factor),
         *strided(residual),
         bias,
         out,
         len(out),
+        float(scale),
+        *((None, None) if bounds == UNBOUNDED else map(float, bounds)),
+        FACTOR_STEP=int(factor is not None and factor.shape[1] > 1),
         WIDTH=width,
         ACTIVATION=activation,
         GATED=gated,
         ROWS=rows,
         COLUMNS=columns,
-        enable_fp_fusion=True,
+        **FUSED,
     )
     return out
 
@@ -119,11 +130,17 @@ def _norm(
 def _epilogue(
     product: tl.tensor,
     product_stride: tl.tensor,
+    factor: tl.tensor,
+    factor_stride: tl.tensor,
     residual: tl.tensor,
     residual_stride: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
+    scale: tl.tensor,
+    least: tl.tensor,
+    most: tl.tensor,
+    FACTOR_STEP: tl.constexpr,
     WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -134,24 +151,41 @@ def _epilogue(
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = (row < count) & (column < WIDTH)
 
-    y = tl.load(product + row * product_stride + column, live, 0.0)
+    y = tl.load(product + row * product_stride + column, live, 0.0).to(tl.float32)
     if bias is not None:
         y += tl.load(bias + column, column < WIDTH, 0.0)
-    y = _activated(y, ACTIVATION)
+    y = _activated(y, ACTIVATION) * scale
     if GATED:
         up = tl.load(product + row * product_stride + WIDTH + column, live, 0.0)
         if bias is not None:
             up += tl.load(bias + WIDTH + column, column < WIDTH, 0.0)
+        if ACTIVATION == "clamped_swiglu":
+            up = _clamped(up, -SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
         y *= up
+    if factor is not None:
+        y *= tl.load(factor + row * factor_stride + column * FACTOR_STEP, live, 0.0).to(tl.float32)
     if residual is not None:
         y += tl.load(residual + row * residual_stride + column, live, 0.0).to(tl.float32)
+    if least is not None:
+        y = _clamped(y, least, most)
     tl.store(out + row * WIDTH + column, y, live)
+
+
+@triton.jit
+def _clamped(x: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
+    """NaN stays NaN, so that a broken row fails."""
+    return tl.where(x < least, least, tl.where(x > most, most, x))
 
 
 @triton.jit
 def _activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x *= tl.sigmoid(x)
+    elif ACTIVATION == "sigmoid":
+        x = tl.sigmoid(x)
+    elif ACTIVATION == "clamped_swiglu":
+        x = tl.where(x > SWIGLU_LIMIT, SWIGLU_LIMIT, x)
+        x *= tl.sigmoid(1.702 * x)
     elif ACTIVATION == "quick_gelu":
         x *= tl.sigmoid(1.702 * x)
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u).
