@@ -1,5 +1,6 @@
 """Steps that overlap, as on a GPU, give what steps in turn give. The reference back end runs."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -191,3 +192,14 @@ def test_a_fault_ends_its_own_request_alone(
 )
 def test_steps_that_need_their_tokens_on_the_host_take_turns(engines, family, name, options):
     assert not isinstance(engines(family(name).folder, **options)[1], OverlappingEngine)
+
+
+@pytest.mark.parametrize(("before", "after"), [(700, 50_000), (0, 0), (90_000, 90_000)])
+def test_the_collector_is_slowed_but_never_hastened_or_started(engines, text_folder, before, after):
+    usual = gc.get_threshold()
+    gc.set_threshold(before)
+    try:
+        engines(text_folder)
+        assert gc.get_threshold()[0] == after
+    finally:
+        gc.set_threshold(*usual)

@@ -9,7 +9,6 @@ import contextlib
 import gc
 import inspect
 import os
-import warnings
 import weakref
 from collections import Counter
 from dataclasses import replace
@@ -98,9 +97,8 @@ class StandIn:
             if triton.knobs.runtime.interpret:  # Otherwise the kernels are only compiled.
                 self._patch_interpreter(patch)
 
-            library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
-            with warnings.catch_warnings(action="ignore"):  # It replaces a stub that raises.
-                library.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
+            if self.device.type == "cpu":  # PyTorch has no `out_dtype` there.
+                patch(torch, "mm", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype))
             torch._C._set_deterministic_algorithms(True)  # This fills new tensors with NaN.
             stack.callback(torch._C._set_deterministic_algorithms, False)
             yield self

@@ -1,5 +1,7 @@
 """Every op of the CUDA back end against the reference, on ragged shapes."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -9,6 +11,7 @@ from foveal.backends.cuda.kernels import paging
 from foveal.backends.cuda.ops import CudaOps
 from foveal.backends.ops import KVShape, Paging, Scoring
 from foveal.media.views import Normalization, Patching, View
+from foveal.parallel.sharded_ops import SplitByInputs, sharded
 from gpu.precision import rounding
 from support.helpers import InMemory
 from support.ops import assert_matches, indices, normal, run
@@ -89,6 +92,18 @@ def test_a_sum_that_waits_has_the_values_of_its_own_time(cuda):
         return ops.join([total, residual])
 
     assert_matches(cuda, overwrite, normal(2, 8), normal(2, 8, seed=1), indices([1, 0]))
+
+
+def test_ranks_sum_in_the_working_precision_and_leave_the_residual_stream_whole(gpu):
+    sent, ops = [], CudaOps(gpu, "float16")
+    group = SimpleNamespace(rank=1, size=2, all_reduce=lambda x: sent.append(x.mul_(2).dtype))
+    weight = SplitByInputs(ops.load_matrix([InMemory(np.eye(3, dtype=np.float32))]))
+    x, residual = normal(2, 3), np.full((2, 3), 100_001, np.float32)
+    found = run(
+        sharded(ops, group), lambda ops, x, r: ops.linear(x, weight, residual=r), x, residual
+    )
+    assert sent == [torch.float16]
+    np.testing.assert_array_equal(found, 2 * x + residual)
 
 
 def test_row_moves_and_the_soft_cap(cuda):

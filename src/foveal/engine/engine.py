@@ -176,11 +176,13 @@ class Engine:
         for sequence, count in batch:
             request = self._owners[sequence]
             try:
-                drafts = request.drafts(sequence, spare) if count == sequence.num_pending else []
+                may_draft = spare > 0 and count == sequence.num_pending
+                drafts = request.drafts(sequence, spare) if may_draft else []
                 drafts = drafts and drafts[: self.scheduler.reserve(sequence, len(drafts))]
                 spare -= len(drafts)
                 chunks.append(request.chunk(sequence, count, drafts))
-                chunks[-1].adapter = self._adapters.id_of(request.adapter)
+                if request.adapter:
+                    chunks[-1].adapter = self._adapters.id_of(request.adapter)
             except Exception as error:
                 raise StepError([request.id]) from error
         return chunks

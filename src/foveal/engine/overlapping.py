@@ -5,6 +5,7 @@ that the device fills in. Its draws are set only after those tokens have come, s
 penalties see what they always do. A sequence that turns out to have ended costs one wasted row.
 """
 
+import gc
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -22,11 +23,18 @@ from foveal.worker.worker import Worker
 
 logger = logging.getLogger("foveal")
 
+# A step makes thousands of objects that live until the next. By default, the collector would take
+# them for lasting ones, and so walk all of PyTorch for a third of a second, every few dozen steps.
+OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
 
 class OverlappingEngine(Engine):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts)
-        self._in_flight: list[tuple[Sequence, Chunk]] = []
+        if 0 < gc.get_threshold()[0] < OBJECTS_BETWEEN_COLLECTIONS:
+            gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+        self._sequences_in_flight: list[Sequence] = []
+        self._chunks_in_flight: list[Chunk] = []
         # The sequences that ran when a step failed. Until they end, steps do not overlap, so that
         # a second failure can be pinned on one request.
         self._suspects: list[Sequence] = []
@@ -51,9 +59,13 @@ class OverlappingEngine(Engine):
             batch, chunks = self._prepare(has_news)
         start = time.monotonic()
         results = self.executor.call_all(Worker.begin_step, chunks)[0]
-        earlier = zip(self._in_flight, results, strict=bool(self._in_flight))
-        errors = self._accept((s, c, result) for (s, c), result in earlier if s in self._owners)
-        self._in_flight = [(s, chunk) for (s, _), chunk in zip(batch, chunks, strict=True)]
+        # After a restart, the results are those of a step that nobody waits for.
+        earlier = zip(self._sequences_in_flight, self._chunks_in_flight, results, strict=False)
+        errors = self._accept([each for each in earlier if each[0] in self._owners])
+        self._sequences_in_flight, self._chunks_in_flight = (
+            [sequence for sequence, _ in batch],
+            chunks,
+        )
         if batch:
             self.scheduler.complete_late(self._set_draws(batch, chunks, errors))
             self.executor.call_all(Worker.begin_draws, chunks)
@@ -61,22 +73,23 @@ class OverlappingEngine(Engine):
         self._blame(errors)
 
     def _restart(self) -> None:
-        self._in_flight = []
+        self._sequences_in_flight, self._chunks_in_flight = [], []
         super()._restart()
 
     @contextmanager
     def _placeholders(self) -> Iterator[None]:
         """Lends a token to each sequence that is drawing one, unless that will be its last."""
         owners = cast(dict[Sequence, GenerationRequest], self._owners)
-        drawing = (sequence for sequence, chunk in self._in_flight if chunk.draws)
-        rows = [(s, row) for row, s in enumerate(drawing) if s in owners and owners[s].goes_on(s)]
-        for sequence, row in rows:
-            sequence.token_ids.append(-1 - row)
+        in_flight, lent = zip(self._sequences_in_flight, self._chunks_in_flight, strict=True), []
         try:
+            for row, sequence in enumerate([each for each, chunk in in_flight if chunk.draws]):
+                if (request := owners.get(sequence)) and request.goes_on(sequence):
+                    sequence.token_ids.append(-1 - row)
+                    lent.append(sequence.token_ids)
             yield
         finally:
-            for sequence, _ in rows:
-                sequence.token_ids.pop()
+            for token_ids in lent:
+                token_ids.pop()
 
     def _set_draws(self, batch: Batch, chunks: list[Chunk], errors: dict[str, Exception]) -> Batch:
         """Returns the part of the batch that is still wanted. The rest draw greedily, unheard."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -16,7 +15,7 @@ from foveal.media.views import View
 from foveal.models.files import ModelFiles
 from foveal.models.ocr_recipe import OcrRecipe
 from foveal.models.processor import Processor
-from foveal.utils.arrays import Array, Indices
+from foveal.utils.arrays import Array, Indices, runs
 from foveal.weights.source import Weights
 
 
@@ -112,8 +111,9 @@ class Model:
 
 
 def positions(axes: int, parts: Sequence[Tokens]) -> Indices:
-    indices = chain(*(range(part.start, part.start + len(part.token_ids)) for part in parts))
-    values, row = np.fromiter(indices, np.int32)[:, None].repeat(axes, 1), 0
+    starts = np.array([part.start for part in parts], np.int32)
+    counts = np.array([len(part.token_ids) for part in parts], np.int32)
+    values, row = runs(starts, counts)[:, None].repeat(axes, 1), 0
     for part in parts:
         if part.positions is not None:
             values[row : row + len(part.token_ids)] = part.positions

@@ -87,7 +87,7 @@ class Choice:
             self.finish("stop")
         elif len(self._token_ids) >= self._max_tokens:
             self.finish("length")
-        elif self._is_repeating():
+        elif params.repetition_detection and self._is_repeating():
             self.finish("repetition")
 
     def finish(self, reason: FinishReason) -> None:
@@ -101,20 +101,20 @@ class Choice:
         self._reported_tokens = len(self._token_ids)
         scored = self._params.logprobs is not None or self._params.logprob_token_ids
         return CompletionOutput(
-            index=self.index,
-            text=self._text[first_character : self._reported_characters],
-            token_ids=self._token_ids[first_token:],
-            cumulative_logprob=self._cumulative_logprob if scored else None,
-            logprobs=self._logprobs[first_token:] if scored else None,
-            finish_reason=self.finish_reason,
-            stop_reason=self._stop_reason,
+            self.index,
+            self._text[first_character : self._reported_characters],
+            self._token_ids[first_token:],
+            self._cumulative_logprob if scored else None,
+            self._logprobs[first_token:] if scored else None,
+            self.finish_reason,
+            self._stop_reason,
         )
 
     def _add_text(self, text: str) -> None:
         """Ends the choice if the text completes a stop string. The one that ends first wins."""
         old = len(self._text)
         self._text += text
-        if len(self._token_ids) <= self._params.min_tokens:
+        if not self._stop_strings or len(self._token_ids) <= self._params.min_tokens:
             return
         matches = [
             (start + len(stop), start, stop)
@@ -128,9 +128,9 @@ class Choice:
 
     def _held_back(self) -> int:
         """How much of the text's end could still turn out to begin a stop string."""
-        if self.finish_reason or self._params.include_stop_str_in_output:
+        if not self._stop_strings or self.finish_reason or self._params.include_stop_str_in_output:
             return 0
-        return max((overlap(self._text, stop) for stop in self._stop_strings), default=0)
+        return max(overlap(self._text, stop) for stop in self._stop_strings)
 
     def _is_repeating(self) -> bool:
         rule, ids = self._params.repetition_detection, self._token_ids

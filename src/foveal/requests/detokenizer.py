@@ -39,6 +39,11 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The text that this token completes."""
+        if self._tokenizer.is_context_free and not self._held:
+            text = self._tokenizer.text_of(token, self._skip)
+            if text and REPLACEMENT not in text:
+                self._context, self._context_text = [token], text
+                return text
         self._held.append(token)
         text = self._held_text()
         return "" if text.endswith(REPLACEMENT) else self._emit(text)
@@ -65,5 +70,8 @@ class Detokenizer:
         return text
 
     def _set_context(self, ids: list[int]) -> None:
-        self._context = ids
-        self._context_text = self._tokenizer.decode(ids, self._skip)
+        self._context, tokenizer = ids, self._tokenizer
+        if len(ids) == 1:
+            self._context_text = tokenizer.text_of(ids[0], self._skip)
+        else:
+            self._context_text = tokenizer.decode(ids, self._skip)

@@ -16,7 +16,7 @@ from foveal.scheduler.sequence import Sequence
 from foveal.weights.adapter import Adapter
 from foveal.worker.chunk import Chunk, ChunkResult, TokenScore
 
-GREEDY = Draw()
+UNSET_DRAWS = (Draw(),)
 
 
 class GenerationRequest(Request):
@@ -32,8 +32,10 @@ class GenerationRequest(Request):
     ) -> None:
         super().__init__(request_id, prompt, arrival, params.n, lora, adapter)
         self._params = params
+        self._is_delta = params.output_kind is RequestOutputKind.DELTA
+        self._is_final_only = params.output_kind is RequestOutputKind.FINAL_ONLY
         self._tokenizer = rules.tokenizer
-        self._changed: dict[int, Choice] = {}
+        self._changed: set[Choice] = set()
         self._prompt_logprobs: list[Logprobs | None] | None = None
         self._prompt_reported = False
 
@@ -65,8 +67,7 @@ class GenerationRequest(Request):
     @property
     def is_streaming(self) -> bool:
         """Whether somebody has had a token, and is waiting for the next."""
-        streams = self._params.output_kind is not RequestOutputKind.FINAL_ONLY
-        return streams and self._metrics.num_generation_tokens > 0
+        return not self._is_final_only and self._metrics.num_generation_tokens > 0
 
     def has_ended(self, sequence: Sequence) -> bool:
         return self._choices[sequence].finish_reason is not None
@@ -82,7 +83,7 @@ class GenerationRequest(Request):
         chunk = super().chunk(sequence, count, drafts)
         start, end = chunk.start, chunk.start + count
         if chunk.token_ids[-1] < 0:  # It is a placeholder, so `set_draws` must come later.
-            chunk.draws = [GREEDY]
+            chunk.draws = UNSET_DRAWS
         elif end == len(sequence.token_ids):
             self.set_draws(sequence, chunk, drafts)
         if not sequence.reads_cache:
@@ -93,7 +94,7 @@ class GenerationRequest(Request):
     def set_draws(self, sequence: Sequence, chunk: Chunk, drafts: list[int]) -> None:
         choice = self._choices[sequence]
         chunk.draws = self._sampler.draws(choice.index, sequence.token_ids, drafts)
-        chunk.scored_ids = self._params.logprob_token_ids or []
+        chunk.scored_ids = self._params.logprob_token_ids or ()
         chunk.top_logprobs = 0 if chunk.scored_ids else self._params.logprobs
         chunk.allowed = choice.matcher.allowed() if choice.matcher else None
 
@@ -105,10 +106,10 @@ class GenerationRequest(Request):
         if not result.tokens:
             return 0
         choice, sequence.reads_cache = self._choices[sequence], True
-        if choice.index == 0 and not choice.num_tokens:
+        if choice.last_token_ts is None and choice.index == 0:
             self._num_cached_tokens = sequence.num_cached
-        self._changed[choice.index] = choice
-        drafts = chunk.token_ids[len(chunk.token_ids) - len(chunk.draws) + 1 :]
+        self._changed.add(choice)
+        drafts = chunk.token_ids[1 - len(chunk.draws) :] if len(chunk.draws) > 1 else ()
         for accepted, token in enumerate(result.tokens):
             if token < 0:
                 choice.finish("error")
@@ -116,34 +117,32 @@ class GenerationRequest(Request):
                 score = result.scores.get(accepted)
                 choice.append(token, self._logprobs(score) if score else None)
                 self._count_token(choice)
-            if choice.finish_reason or drafts[accepted : accepted + 1] != [token]:
+            if choice.finish_reason or accepted == len(drafts) or drafts[accepted] != token:
                 break
         if drafts:
             self.observer.draft(len(drafts), accepted)
-        self._count_end(choice)
+        if choice.finish_reason:
+            self._count_end(choice)
         return accepted
 
     def abort(self, sequence: Sequence, reason: FinishReason) -> None:
         choice = self._choices[sequence]
         choice.finish(reason)
-        self._changed[choice.index] = choice
+        self._changed.add(choice)
         self._count_end(choice)
 
     def take_output(self) -> RequestOutput | None:
         """It is in the form that `output_kind` asks."""
-        kind, finished = self._params.output_kind, self.finished
-        if not self._changed or (kind is RequestOutputKind.FINAL_ONLY and not finished):
+        delta, finished = self._is_delta, self.finished
+        if not self._changed or (self._is_final_only and not finished):
             return None
-        delta = kind is RequestOutputKind.DELTA
-        choices = (
-            [self._changed[i] for i in sorted(self._changed)] if delta else self._choices.values()
-        )
+        choices = self._choices.values()
+        outputs = [each.output(delta) for each in choices if not delta or each in self._changed]
         self._changed.clear()
         prompt_logprobs = None
         if self.sequences[0].reads_cache and not (delta and self._prompt_reported):
             prompt_logprobs, self._prompt_reported = self._prompt_logprobs, True
-        outputs = [choice.output(delta) for choice in choices]
-        return RequestOutput(prompt_logprobs=prompt_logprobs, outputs=outputs, **self._report())
+        return self._output(RequestOutput, outputs, prompt_logprobs, finished)
 
     def _count_token(self, choice: Choice) -> None:
         metrics, now = self._metrics, time.monotonic()
@@ -155,12 +154,12 @@ class GenerationRequest(Request):
         choice.last_token_ts = now
 
     def _count_end(self, choice: Choice) -> None:
-        if reason := choice.finish_reason:
-            length = len(self.prompt.token_ids)
-            self.observer.finish(reason, self._metrics, length, choice.num_tokens)
-            if self.finished and reason != "abort":
-                longest = max(each.num_tokens for each in self._choices.values())
-                self.observer.request(self._params.n, self._params.max_tokens, longest)
+        assert choice.finish_reason
+        length = len(self.prompt.token_ids)
+        self.observer.finish(choice.finish_reason, self._metrics, length, choice.num_tokens)
+        if self.finished and choice.finish_reason != "abort":
+            longest = max(each.num_tokens for each in self._choices.values())
+            self.observer.request(self._params.n, self._params.max_tokens, longest)
 
     def _logprobs(self, score: TokenScore) -> Logprobs:
         def entry(token: int, logprob: float, rank: int) -> Logprob:

@@ -107,9 +107,9 @@ class PoolingRequest(Request):
         if self._reason is None:
             return None
         end = CompletionOutput(0, "", [], None, None, self._reason)
-        return PooledOutput(
-            prompt_logprobs=None, outputs=[end], vector=self._vector, **self._report()
-        )
+        output = self._output(PooledOutput, [end], None, is_finished=True)
+        output.vector = self._vector
+        return output
 
     def _activated(self, vector: Floats) -> Floats:
         if not self._params.use_activation:

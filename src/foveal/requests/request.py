@@ -3,13 +3,12 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from foveal.lora.request import LoRARequest
-from foveal.outputs import FinishReason, RequestMetrics, RequestOutput
+from foveal.outputs import CompletionOutput, FinishReason, Logprobs, RequestMetrics, RequestOutput
 from foveal.prompts.processor import Prompt
 from foveal.requests.observer import Observer
 from foveal.scheduler.kv_cache import blocks_for
@@ -17,6 +16,8 @@ from foveal.scheduler.sequence import Sequence
 from foveal.weights.adapter import Adapter
 from foveal.worker.chunk import Chunk, ChunkResult
 from foveal.worker.embeddings import Embedded
+
+Output = TypeVar("Output", bound=RequestOutput)
 
 
 class Arrival(NamedTuple):
@@ -56,7 +57,7 @@ class Request(ABC):
 
     @property
     def finished(self) -> bool:
-        return all(map(self.has_ended, self.sequences))
+        return self.has_ended(self.sequences[0]) and all(map(self.has_ended, self.sequences))
 
     @property
     def is_streaming(self) -> bool:
@@ -79,7 +80,7 @@ class Request(ABC):
             start,
             tables,
             sequence.state,
-            dict(sequence.saves),
+            sequence.saves.copy(),
         )
         if self.prompt.positions:
             chunk.positions = self.prompt.positions[start : end + len(drafts)]
@@ -101,18 +102,27 @@ class Request(ABC):
     def take_output(self) -> RequestOutput | None:
         """What there is to report since the last call."""
 
-    def _report(self) -> dict[str, Any]:
-        """The fields of an output that every kind of request fills alike."""
-        return {
-            "request_id": self.id,
-            "prompt": self.prompt.text,
-            "prompt_token_ids": self.prompt.token_ids,
-            "finished": self.finished,
-            "metrics": replace(self._metrics),
-            "num_cached_tokens": self._num_cached_tokens,
-            "lora_request": self._lora,
-            "media": self._media,
-        }
+    def _output(
+        self,
+        kind: type[Output],
+        outputs: list[CompletionOutput],
+        prompt_logprobs: list[Logprobs | None] | None,
+        is_finished: bool,
+    ) -> Output:
+        """A stream makes one for each token, so it is spared `replace` and keywords."""
+        prompt, metrics = self.prompt, RequestMetrics(*vars(self._metrics).values())
+        return kind(
+            self.id,
+            prompt.text,
+            prompt.token_ids,
+            prompt_logprobs,
+            outputs,
+            is_finished,
+            metrics,
+            self._num_cached_tokens,
+            self._lora,
+            self._media,
+        )
 
     def _count_prompt(self, sequence: Sequence) -> None:
         """Is called once, when the prompt has been computed."""

@@ -91,6 +91,9 @@ class Sampler:
         self._bias = {id_: min(max(bias, -MAX_BIAS), MAX_BIAS) for id_, bias in biases}
         self._repeats = p.repetition_penalty != 1
         self._counts = bool(p.frequency_penalty or p.presence_penalty)
+        self._top_k = min(max(p.top_k, 0), 2**31)
+        rules = thinking, bad_words, biases, p.min_tokens, p.no_repeat_ngram_size
+        self._may_edit = any((*rules, allowed is not None, self._repeats, self._counts))
         distinct = frozenset(prompt_ids if self._repeats else ())
         self._histories = defaultdict[int, _History](partial(_History, distinct, len(prompt_ids)))
 
@@ -113,8 +116,8 @@ class Sampler:
     def _draw(self, choice: int, token_ids: list[int], history: _History | None) -> Draw:
         p = self._params
         point = uniform(self._seed, choice, len(token_ids)) if p.temperature else 0.0
-        top_k = min(max(p.top_k, 0), 2**31)
-        return Draw(p.temperature, p.min_p, top_k, p.top_p, point, self._edits(token_ids, history))
+        edits = self._edits(token_ids, history) if self._may_edit else None
+        return Draw(p.temperature, p.min_p, self._top_k, p.top_p, point, edits)
 
     def _edits(self, token_ids: list[int], history: _History | None) -> LogitEdits | None:
         p, answered = self._params, len(token_ids) - self._prompt_length

@@ -75,8 +75,11 @@ class Scheduler:
         spare = self.capacity.step_tokens - len(self.running)
         spare = spare if prefill_tokens is None else min(spare, prefill_tokens)
         for sequence in self.running:
-            self._adopt_cached_blocks(sequence)
-            spare = max(0, spare + 1 - self._take(sequence, 1 + spare, batch))
+            if sequence.is_decoding:  # It has its block by now, and waits for nothing.
+                self._add_chunk(sequence, sequence.num_computed + 1, batch)
+            else:
+                self._adopt_cached_blocks(sequence)
+                spare = max(0, spare + 1 - self._take(sequence, 1 + spare, batch))
         while spare > 0 and not preempted and (admitted := self._admit()):
             spare -= max(1, self._take(admitted, spare, batch))
         return batch
@@ -100,12 +103,15 @@ class Scheduler:
         self.complete(batch)
 
     def complete(self, batch: Batch) -> None:
+        has_windows = any(self.capacity.windows)
         for sequence, count in batch:
             sequence.num_computed += count
-            self.kv.slide(sequence)
+            if has_windows:
+                self.kv.slide(sequence)
             if self.states:
                 self.states.advance(sequence)
-            self._unpin(sequence, up_to=sequence.num_computed)
+            if sequence.pinned:
+                self._unpin(sequence, up_to=sequence.num_computed)
 
     def roll_back(self) -> None:
         """Takes back a batch that was not computed. Only what it would have written is lost."""
@@ -143,6 +149,8 @@ class Scheduler:
         """Gives every running sequence room to go on. Returns whether any yielded."""
         before = self.preemptions
         for sequence in self.running:
+            if sequence.num_computed % BLOCK_TOKENS and sequence.is_decoding:
+                continue
             end = sequence.num_computed + 1
             end = self._split_run(sequence, end).stop or end
             while self.kv.allocate(sequence, end) < end:
@@ -194,13 +202,16 @@ class Scheduler:
         end = self.kv.allocate(sequence, end)
         if (end := run.start if (run := self._split_run(sequence, end)) else end) <= start:
             return 0
+        self._add_chunk(sequence, end, batch)
+        return end - start
+
+    def _add_chunk(self, sequence: Sequence, end: int, batch: Batch) -> None:
         if self.states:
             self.states.plan(sequence, end)
-        batch.append((sequence, end - start))
+        batch.append((sequence, end - sequence.num_computed))
         # A step stores all its keys and values before it reads any, so other sequences of this same
         # step can share these blocks. A negative id is a placeholder, whose block has no hash yet.
         self._publish(sequence, end - (sequence.token_ids[end - 1] < 0))
-        return end - start
 
     def _split_run(self, sequence: Sequence, end: int) -> range:
         """The run of two-way tokens that a chunk with this end would cut in two, if any."""
@@ -210,7 +221,7 @@ class Scheduler:
         return next(filter(None, (each.run_across(end) for each in media)), range(0))
 
     def _publish(self, sequence: Sequence, end: int) -> None:
-        if self.capacity.caches_prefixes:
+        if self.capacity.caches_prefixes and end - end % BLOCK_TOKENS > sequence.num_computed:
             self.kv.publish(sequence, sequence.num_computed, end)
 
     def _first_blocked(self, sequence: Sequence, end: int) -> int:
@@ -246,7 +257,7 @@ class Scheduler:
             self._unpin(sequence, up_to=cached)
 
     def _unpin(self, sequence: Sequence, up_to: int) -> None:
-        for media_range in sequence.media if sequence.pinned else ():
+        for media_range in sequence.media:
             if media_range in sequence.pinned and media_range.end <= up_to:
                 sequence.pinned.remove(media_range)
                 self.images.unpin(media_range)

@@ -50,6 +50,12 @@ class Sequence:
     def num_pending(self) -> int:
         return len(self.token_ids) - self.num_computed
 
+    @property
+    def is_decoding(self) -> bool:
+        """Whether one token is pending, and it is no image's."""
+        done = self.num_computed
+        return len(self.token_ids) == done + 1 and not (self.media and self.media[-1].end > done)
+
     def block_hash(self, index: int) -> bytes:
         """Identifies a full block by all that its keys and values depend on."""
         while len(self._hashes) <= index:

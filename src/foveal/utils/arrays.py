@@ -45,3 +45,9 @@ def clear_winners(rows: Floats, lead: float = 1e-4) -> list[int] | None:
         if np.count_nonzero(row >= top - lead * max(1, abs(top))) != 1:  # NaN and inf end here.
             return None
     return winners
+
+
+def runs(starts: Indices, counts: Indices) -> Indices:
+    """Joins the ranges of these starts and lengths."""
+    shifts = starts - counts.cumsum(dtype=np.int32) + counts
+    return np.asarray(np.arange(counts.sum()) + shifts.repeat(counts), np.int32)

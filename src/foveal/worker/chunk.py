@@ -17,19 +17,17 @@ class Chunk:
     start: int
     tables: Sequence[Sequence[int]]  # For each group of layers, the blocks up to the chunk's end.
     state: int = 0  # The slot of the recurrent layers' state at `start`,
-    saves: Mapping[int, int] = field(
-        default_factory=dict
-    )  # and of those to save, by their lengths.
+    saves: Mapping[int, int] = field(default_factory=dict)  # and those to save, by length.
     positions: Indices | None = None  # [token, axis], if they are not the tokens' indices.
-    embeddings: list[Embedded] = field(default_factory=list)
+    embeddings: Sequence[Embedded] = ()
     # How to draw the token after each of its last few, and how many logprobs to report. There is
     # one draw if the chunk ends its sequence, and one more for each draft token that follows.
-    draws: list[Draw] = field(default_factory=list)
+    draws: Sequence[Draw] = ()
     top_logprobs: int | None = None
-    scored_ids: list[int] = field(default_factory=list)  # These get logprobs, however unlikely.
+    scored_ids: Sequence[int] = ()  # These get logprobs, however unlikely.
     allowed: bytes | None = None  # A grammar's bit for each token. Logprobs are taken after it.
     # For prompt logprobs: the token that follows each of the chunk's first tokens.
-    following_ids: list[int] = field(default_factory=list)
+    following_ids: Sequence[int] = ()
     top_prompt_logprobs: int = 0
     adapter: int = 0
     token_types: Sequence[int] = ()
@@ -61,7 +59,7 @@ class TokenScore(NamedTuple):
 class ChunkResult:
     tokens: list[int] = field(default_factory=list)  # A failed draw gives -1.
     scores: dict[int, TokenScore] = field(default_factory=dict)  # By the number of the draw.
-    prompt_scores: list[TokenScore] = field(default_factory=list)
+    prompt_scores: Sequence[TokenScore] = ()
     pooled: Floats | None = None
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from foveal.backends.ops import BLOCK_TOKENS, NULL_BLOCK, DeviceBuffer, Input
 from foveal.errors import ModelError
 from foveal.models.base import TokenInput
-from foveal.utils.arrays import Array, Indices
+from foveal.utils.arrays import Array, Indices, runs
 from foveal.worker.chunk import Chunk, RunnerConfig
 from foveal.worker.embeddings import Embeddings
 
@@ -51,38 +51,41 @@ class StepInputs:
         self.specs |= {name: Input((tokens, d.width), d.dtype) for name, d in declared.items()}
 
     def values(self, chunks: Sequence[Chunk]) -> dict[str, Array | DeviceBuffer]:
-        sequences: list[tuple[int, int, int, int]] = []
-        kept_sequences: list[tuple[int, int, int, int]] = []
-        image_rows: list[int] = []
-        kept_rows: list[int] = []
-        sampled_rows: list[int] = []
-        rows, block_ids = 0, [array("i") for _ in self.tables]
-        for chunk in chunks:
-            count = len(chunk.token_ids)
-            sequences.append((rows, count, chunk.start + count, len(block_ids[0])))
-            kept_sequences.append((len(kept_rows), len(kept := chunk.kept), *sequences[-1][2:]))
-            for embedded in chunk.embeddings:
-                image_rows += (embedded.rows + rows).tolist()
-            for ids, table in zip(block_ids, chunk.tables, strict=True):
-                ids.extend(table)
-            kept_rows += range(rows + kept.start, rows + kept.stop)
-            rows += count
-            sampled_rows += range(len(kept_rows) - len(chunk.draws), len(kept_rows))
+        counts = _indices([len(chunk.token_ids) for chunk in chunks])
+        firsts, kept = _starts(counts), [chunk.kept for chunk in chunks]
+        kept_counts, draws = _indices([*map(len, kept)]), _indices([len(c.draws) for c in chunks])
+        lengths = counts + _indices([chunk.start for chunk in chunks])
+        first_blocks = _starts(_indices([len(chunk.tables[0]) for chunk in chunks]))
+        block_ids = [array("i") for _ in self.tables]
+        for group, ids in enumerate(block_ids):
+            for chunk in chunks:
+                ids.extend(chunk.tables[group])
         tables = np.array(block_ids, np.int32)
         tables[tables == NULL_BLOCK] = self._config.blocks  # The null block follows the pool's.
+        embedded = [(each, i) for i, chunk in enumerate(chunks) for each in chunk.embeddings]
+        image_rows = [_indices([]), *(each.rows + firsts[i] for each, i in embedded)]
+        kept_firsts = _starts(kept_counts)
         return {
-            "token_ids": np.fromiter(chain(*(chunk.token_ids for chunk in chunks)), np.int32),
-            "sequences": np.array(sequences, np.int32),
+            "token_ids": np.fromiter(chain(*[chunk.token_ids for chunk in chunks]), np.int32),
+            "sequences": np.stack([firsts, counts, lengths, first_blocks], axis=1),
             **dict(zip(self.tables, tables, strict=True)),
-            "image_rows": np.array(image_rows, np.int32),
-            "image_embeddings": self._embeddings.pick(chain(*(c.embeddings for c in chunks))),
-            "kept_rows": np.array(kept_rows, np.int32).reshape(-1, 1),
-            "kept_sequences": np.array(kept_sequences, np.int32),
-            **({"state_slots": _state_slots(chunks, rows)} if "state_slots" in self.specs else {}),
-            "sampled_rows": np.array(sampled_rows, np.int32).reshape(-1, 1),
+            "image_rows": np.concatenate(image_rows, dtype=np.int32),
+            "image_embeddings": self._embeddings.pick(each for each, _ in embedded),
+            "kept_rows": runs(firsts + _indices([k.start for k in kept]), kept_counts)[:, None],
+            "kept_sequences": np.stack([kept_firsts, kept_counts, lengths, first_blocks], axis=1),
+            **({"state_slots": _state_slots(chunks)} if "state_slots" in self.specs else {}),
+            "sampled_rows": runs(kept_firsts + kept_counts - draws, draws)[:, None],
             **(_adapter_ids(chunks) if self._config.has_adapters else {}),
             **{name: declared.values(chunks) for name, declared in self._declared.items()},
         }
+
+
+def _indices(values: list[int]) -> Indices:
+    return np.array(values, np.int32)
+
+
+def _starts(counts: Indices) -> Indices:
+    return np.asarray(counts.cumsum() - counts, np.int32)
 
 
 def _adapter_ids(chunks: Sequence[Chunk]) -> dict[str, Array]:
@@ -91,8 +94,8 @@ def _adapter_ids(chunks: Sequence[Chunk]) -> dict[str, Array]:
     return dict(zip(ADAPTER_IDS, map(ids.repeat, counts), strict=True))
 
 
-def _state_slots(chunks: Sequence[Chunk], rows: int) -> Indices:
-    slots, row = np.zeros((rows, 2), np.int32), 0
+def _state_slots(chunks: Sequence[Chunk]) -> Indices:
+    slots, row = np.zeros((sum(len(chunk.token_ids) for chunk in chunks), 2), np.int32), 0
     for chunk in chunks:
         slots[row, 0] = chunk.state
         for length, slot in chunk.saves.items():

@@ -148,7 +148,7 @@ class Runner:
         return scores
 
     def _score(
-        self, logits: Tensor, rows: Sequence[int], tokens: list[int], top: int
+        self, logits: Tensor, rows: Sequence[int], tokens: Sequence[int], top: int
     ) -> list[TokenScore]:
         scores = self._ops.score(logits, np.array(rows, np.int32), np.array(tokens, np.int32), top)
         columns = zip(tokens, *(column.tolist() for column in scores), strict=True)

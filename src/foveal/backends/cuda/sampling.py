@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ def sample(gpu: Gpu, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
 
 
 def _settings(draws: Sequence[Draw], size: int) -> Array:
-    settings = np.array([draw[:5] for draw in draws], np.float64)
+    settings = np.fromiter(chain(*[draw[:5] for draw in draws]), np.float64).reshape(-1, 5)
     temperature, min_p, top_k, *_ = settings.T
     np.clip(temperature, *TEMPERATURES, out=temperature, where=temperature > 0)
     min_p[:] = temperature * np.log(np.maximum(min_p, LEAST_SHARE))

@@ -99,6 +99,8 @@ class Positions:
     def __getitem__(self, tokens: slice) -> Indices:
         """Returns [token, axis]. After the last item, positions count up, through the answer."""
         known, axes = self._known.shape
+        if tokens.start >= known and tokens.stop == tokens.start + 1:  # As in every decode step.
+            return np.array([[self._next + tokens.start - known] * axes], np.int32)
         later = self._counting(max(tokens.start - known, 0), tokens.stop - known, axes)
         return np.concatenate([self._known[tokens], later])
 

@@ -14,6 +14,7 @@ from foveal.prompts.template_files import DEFAULT
 
 class Tokenizer(ABC):
     image_settings = Settings({}, "the tokenizer")
+    is_context_free = False  # Whether a token of whole characters has the same text everywhere.
 
     def __init__(
         self,
@@ -31,6 +32,7 @@ class Tokenizer(ABC):
         self.eos_token_id = self._id_of(self.eos_token or "")
         self.pad_token_id = self._id_of(self.pad_token or "")
         self._special = special
+        self._texts: dict[int, str] = {}
         self.all_special_ids = sorted(special)
         self.all_special_tokens = [special[id_] for id_ in self.all_special_ids]
         self.templates = templates
@@ -47,6 +49,14 @@ class Tokenizer(ABC):
         if skip_special_tokens:
             ids = [id_ for id_ in ids if id_ not in self._special]
         return self._decode(ids)
+
+    def text_of(self, token_id: int, skip_special_tokens: bool = False) -> str:
+        """The same as `decode`, from a cache."""
+        if skip_special_tokens and token_id in self._special:
+            return ""
+        if (text := self._texts.get(token_id)) is None:
+            text = self._texts[token_id] = self._decode([token_id])
+        return text
 
     def convert_tokens_to_ids(self, tokens: str | Sequence[str]) -> Any:
         return self._id_of(tokens) if isinstance(tokens, str) else [*map(self._id_of, tokens)]

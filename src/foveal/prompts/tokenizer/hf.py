@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import itemgetter
 
 import tokenizers
-from tokenizers import normalizers
+from tokenizers import decoders, normalizers
 
 from foveal.prompts.guard import MARK
 from foveal.prompts.tokenizer.base import Tokenizer
@@ -33,6 +33,7 @@ class HFTokenizer(Tokenizer):
         if resize := getattr(self._backend.model, "_resize_cache", None):
             resize(CACHED_WORDS)
         self._is_byte_level = is_byte_level(self._backend)
+        self.is_context_free = isinstance(backend.decoder, decoders.ByteLevel)
         self._added = self._backend.get_added_tokens_decoder()
         if not any(token.normalized for token in self._added.values()):
             # Usually the tokenizer itself can delete the marks. Copying it would hold the GIL.
