@@ -35,9 +35,8 @@ CHAT = token_request(0, 510).prompt
 # The options before and after, the prompt, and the parameters.
 CASES: dict[str, tuple[dict[str, Any], dict[str, Any], Any, SamplingParams]] = {
     "The screened head, on chat": ({"screened_head": False}, {}, CHAT, GREEDY),
-    "`slim_weights`, on chat": ({}, {"slim_weights": True}, CHAT, GREEDY),
-    "Guesses, renaming a function": ({}, {"speculative_config": NGRAM}, COPY, GREEDY),
-    "Guesses, when nothing matches": ({}, {"speculative_config": NGRAM}, CHAT, ERRATIC),
+    "Draft tokens, renaming a function": ({}, {"speculative_config": NGRAM}, COPY, GREEDY),
+    "Draft tokens, when nothing matches": ({}, {"speculative_config": NGRAM}, CHAT, ERRATIC),
 }
 
 

@@ -8,7 +8,6 @@
 
 #include "formats/int16_matrix.h"
 #include "formats/matrix.h"
-#include "formats/packed_bf16_matrix.h"
 #include "formats/quantized_matrix.h"
 #include "runtime/thread_pool.h"
 #include "types.h"
@@ -288,9 +287,6 @@ struct Kernels {
   QuantizedProduct integer_product;
   // Decodes one output's weights, which makes a quantized matrix an embedding table too.
   void (*decode_row)(const QuantizedMatrix&, Index output, float* row, Scratch&);
-  void (*pack_bf16)(ThreadPool&, const Matrix&,
-                    PackedBf16Matrix&);  // May be null, as then is the next.
-  void (*packed_bf16_linear)(ThreadPool&, const Linear&, const PackedBf16Matrix&, Range rows);
   void (*round_to_int16)(ThreadPool&, const Int16Matrix&);  // May be null, as then is the next.
   Int16Linear int16_linear;
   void (*make_screen)(ThreadPool&, const Matrix&, const Screen&);

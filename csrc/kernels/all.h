@@ -8,7 +8,6 @@
 #include "kernels/limits.h"
 #include "kernels/linear.h"
 #include "kernels/lora.h"
-#include "kernels/packed_bf16_linear.h"
 #include "kernels/quantized_linear.h"
 #include "kernels/quantizer.h"
 #include "kernels/recurrent.h"
@@ -21,8 +20,6 @@ constexpr Kernels kKernels = {
     .quantized_linear = quantized_linear,
     .integer_product = multiply_integers,
     .decode_row = decode_row,
-    .pack_bf16 = pack_bf16,
-    .packed_bf16_linear = packed_bf16_linear,
     .round_to_int16 = round_to_int16,
     .int16_linear = int16_linear,
     .make_screen = make_screen,

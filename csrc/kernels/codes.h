@@ -6,6 +6,8 @@
 #include "kernels/product.h"
 #include "kernels/scales.h"
 
+constexpr Index kUnitSteps = 2 * kQuadSteps;
+
 // Looks up 16-bit values, whose low and high bytes are in two tables. Of each 16 indices, the first
 // eight values go to `first` and the others to `second`.
 FOVEAL_INLINE void look_up(F32 low, F32 high, F32 indices, F32& first, F32& second) {

@@ -57,23 +57,6 @@ void pack(const Device& device, Packed panels, nb::ndarray<nb::ro, nb::ndim<2>, 
   holds_bf16(rows) ? run(rows_as<const bf16>(rows)) : run(rows_as<const float>(rows));
 }
 
-// Returns how many weights needed a patch, too.
-std::tuple<PackedBf16, Index> pack_bf16(const Device& device, Packed panels, Index depth,
-                                        Array1<std::uint8_t> units) {
-  const Matrix plain = matrix_of(panels, depth);
-  const PackedBf16 packed{std::make_shared<PackedBf16Matrix>(
-                              PackedBf16Matrix{plain.panels, depth, units.data(), {}, {}}),
-                          units};
-  require(device.kernels().pack_bf16 && plain.is_bf16 && depth % kUnitSteps == 0 &&
-              extent(units) == plain.panels * packed.matrix->panel_bytes(),
-          "these weights cannot be held in those units");
-  const nb::gil_scoped_release unlocked;
-  device.kernels().pack_bf16(device.pool(), plain, *packed.matrix);
-  Index patches = 0;
-  for (const auto& own : packed.matrix->patches) patches += std::ssize(own) - 1;
-  return {packed, patches};
-}
-
 // Overwrites the panels.
 Int16 round_to_int16(const Device& device, Packed panels, Index depth, Array1<float> scales) {
   const Matrix plain = matrix_of(panels, depth);
@@ -145,7 +128,6 @@ void score(const Device& device, Device::In logits, Device::Indices rows, Device
 NB_MODULE(_kernels, module) {
   nb::set_leak_warnings(false);  // An engine that is alive at exit is no fault of its user's.
   module.attr("PANEL") = kPanel;
-  module.attr("UNIT_STEPS") = kUnitSteps;
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.def("kv_block_size", kv_block_size, "head_dim"_a, "has_scales"_a = false);
   module.def("delta_state_size", delta_state_size);
@@ -172,8 +154,6 @@ NB_MODULE(_kernels, module) {
       .def(nb::init<Index, Index>(), "inputs"_a, "outputs"_a)
       .def_ro("outputs", &Adapters::outputs)
       .def("set", &Adapters::set, "id"_a, exact("entries"));
-
-  nb::class_<PackedBf16>(module, "PackedBf16");
 
   nb::class_<Int16>(module, "Int16").def_static("blocks", [](Index depth) {
     require(depth > 0, "a matrix needs inputs");
@@ -210,9 +190,6 @@ NB_MODULE(_kernels, module) {
   bind_quantized(module, device);
   device.def(nb::init<const std::string&, int>())
       .def("pack", pack, exact("panels"), exact("rows"), "position"_a)
-      .def("pack_bf16", pack_bf16, exact("panels"), "depth"_a, exact("units"))
-      .def_prop_ro("has_packed_bf16",
-                   [](const Device& d) { return d.kernels().pack_bf16 != nullptr; })
       .def("round_to_int16", round_to_int16, exact("panels"), "depth"_a, exact("scales"))
       .def_prop_ro("has_int16", [](const Device& d) { return d.kernels().int16_linear != nullptr; })
       .def("quantize", quantize, exact("values"), "block"_a, exact("table"), exact("codes"),

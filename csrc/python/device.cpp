@@ -67,10 +67,9 @@ Op Device::embed(std::variant<Quantized, Int16, Packed> table, Index first, Inde
           extent(out)};
 }
 
-Op Device::linear(In x, std::variant<Quantized, PackedBf16, Int16, Packed> weight,
-                  std::optional<Vector> bias, Activation activation, bool gated,
-                  std::optional<In> addend, std::optional<In> factor, std::optional<In> residual,
-                  Out out) const {
+Op Device::linear(In x, std::variant<Quantized, Int16, Packed> weight, std::optional<Vector> bias,
+                  Activation activation, bool gated, std::optional<In> addend,
+                  std::optional<In> factor, std::optional<In> residual, Out out) const {
   require(!addend || (extent(*addend) == extent(out) &&
                       extent(*addend, 1) == extent(out, 1) * (1 + gated)),
           "the addend does not match the output");
@@ -83,31 +82,26 @@ Op Device::linear(In x, std::variant<Quantized, PackedBf16, Int16, Packed> weigh
                     .out = rows_of(out),
                     .integer_product = kernels().integer_product,
                     .addend = addend ? rows_of(*addend) : Rows<const float>{}};
-  const auto bind = [&](auto kernel, auto held_matrix, Index inputs) -> Op {
-    const auto& matrix = *held_matrix;
+  const auto bind = [&](auto kernel, auto matrix, Index inputs) -> Op {
     require(extent(x, 1) == inputs, "the weights do not match the input's width");
     require(extent(x) == extent(out) &&
                 ceil_div(extent(out, 1), kPanel) * (gated ? 2 : 1) == matrix.panels,
             "the output does not match the input and the weights");
     require(!bias || extent(*bias) == matrix.panels * kPanel, "the bias must be packed");
     return {[=, device = *this, held = std::tuple(x, weight, bias, addend, factor, residual, out)](
-                Range rows) { kernel(device.pool(), args, *held_matrix, rows); },
+                Range rows) { kernel(device.pool(), args, matrix, rows); },
             extent(out), 2.0 * matrix.depth * matrix.panels * kPanel};
   };
   if (const Quantized* quantized = std::get_if<Quantized>(&weight)) {
     const QuantizedMatrix& w = quantized->matrix;
-    return bind(kernels().quantized_linear, std::optional(w), w.inputs);
-  }
-  if (const PackedBf16* packed = std::get_if<PackedBf16>(&weight)) {
-    require(kernels().packed_bf16_linear != nullptr, "this instruction set has no 12-bit weights");
-    return bind(kernels().packed_bf16_linear, packed->matrix, packed->matrix->depth);
+    return bind(kernels().quantized_linear, w, w.inputs);
   }
   if (const Int16* rounded = std::get_if<Int16>(&weight)) {
     require(kernels().int16_linear != nullptr, "this instruction set has no int16 weights");
-    return bind(kernels().int16_linear, std::optional(rounded->matrix), rounded->matrix.depth);
+    return bind(kernels().int16_linear, rounded->matrix, rounded->matrix.depth);
   }
   const Matrix plain = matrix_of(std::get<Packed>(weight), extent(x, 1));
-  return bind(kernels().linear, std::optional(plain), plain.depth);
+  return bind(kernels().linear, plain, plain.depth);
 }
 
 Op Device::low_rank(In x, Indices ids, std::shared_ptr<Adapters> adapters, Out out) const {

@@ -32,9 +32,9 @@ class Device {
   // The table has the rows of ids `first` to `last`, out of `all`. The other ids give zeros.
   Op embed(std::variant<Quantized, Int16, Packed> table, Index first, Index last, Index all,
            Indices ids, float scale, Out out) const;
-  Op linear(In x, std::variant<Quantized, PackedBf16, Int16, Packed> weight,
-            std::optional<Vector> bias, Activation activation, bool gated, std::optional<In> addend,
-            std::optional<In> factor, std::optional<In> residual, Out out) const;
+  Op linear(In x, std::variant<Quantized, Int16, Packed> weight, std::optional<Vector> bias,
+            Activation activation, bool gated, std::optional<In> addend, std::optional<In> factor,
+            std::optional<In> residual, Out out) const;
   Op low_rank(In x, Indices ids, std::shared_ptr<Adapters> adapters, Out out) const;
   Op screened_linear(In x, const Screened& weight, Out out) const;
   Op experts(In x, In logits, Index per_token, bool renormalizes, Vector scales,

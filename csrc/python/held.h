@@ -62,12 +62,6 @@ struct Adapters {
   std::map<std::int32_t, std::vector<Entry>> held;
 };
 
-// A PackedBf16Matrix that keeps its units alive.
-struct PackedBf16 {
-  std::shared_ptr<PackedBf16Matrix> matrix;
-  Array1<std::uint8_t> held;
-};
-
 // An Int16Matrix that keeps its arrays alive.
 struct Int16 {
   Int16Matrix matrix;

@@ -133,7 +133,7 @@ class EngineOptions(Options):
     cpu_offload_gb: float = option(0, float, "on a GPU, only 0 is supported", low=0)
     enable_prefix_caching: bool = option(True, bool, "reuse the KV of a prompt's known start")
     speculative_config: dict[str, Any] | None = option(None, dict, "draft tokens by n-gram lookup")
-    slim_weights: bool = option(False, bool, "lossless 12-bit weights, for one stream at a time")
+    slim_weights: bool = option(False, bool, "has no effect")
     screened_head: bool = option(True, bool, "find greedy tokens by an 8-bit copy of the head")
     enable_lora: bool = option(False, bool, "let a request ask for a LoRA adapter")
     max_cpu_loras: int = option(16, int, "adapters that stay loaded between requests", low=1)
@@ -203,8 +203,10 @@ class EngineOptions(Options):
             raise InputError("quantize_activations cannot go with float32, whose inputs are exact")
         if self.num_threads is not None and self.backend == "torch":
             raise InputError("num_threads is for the native back end; call torch.set_num_threads")
-        if self.slim_weights and (self.backend == "torch" or self.dtype == "float32"):
-            raise InputError("slim_weights is for bfloat16 on the native back end")
+        if self.slim_weights:
+            warn_once(
+                "%s has no effect: use quantization='w8a16' to read fewer bytes", "slim_weights"
+            )
         if self.kv_cache_dtype != "auto" and self.backend == "torch":
             raise InputError("an 8-bit kv_cache_dtype is for the native back end")
         if self.device == "cuda" and self.needs_cpu:
@@ -225,7 +227,6 @@ class EngineOptions(Options):
             "backend='native'": self.backend == "native",
             "num_threads": self.num_threads,
             "quantization='w8a8'": self.quantization == "w8a8",
-            "slim_weights": self.slim_weights,
             "kv_cache_dtype": self.kv_cache_dtype != "auto",
             "cpu_offload_gb": self.cpu_offload_gb,
         }

@@ -129,7 +129,7 @@ def test_smolvlm_in_nf4_still_sees_the_cat():
 
 def test_less_work_gives_smollm_s_very_answer():
     guessing = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2}
-    fast = LLM(LM, speculative_config=guessing, slim_weights="bf16" in ISAS[0])
+    fast = LLM(LM, speculative_config=guessing)
     plain, fast = (
         generate(llm, STORY * 2, greedy(48)) for llm in (LLM(LM, screened_head=False), fast)
     )

@@ -207,3 +207,9 @@ def test_an_llm_answers_wherever_it_did_without_threads(text_folder, start):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
     first, second = done.stdout.splitlines()
     assert (second, done.stderr) == (first, b"")
+
+
+def test_slim_weights_is_accepted_and_says_that_it_does_nothing(text_folder, llm, caplog):
+    slim = LLM(text_folder, slim_weights=True)
+    assert answer(generate(slim, token_ids(9))) == answer(generate(llm, token_ids(9)))
+    assert "slim_weights has no effect" in caplog.text

@@ -59,7 +59,7 @@ def test_what_is_missing_is_an_error_for_cuda_and_a_notice_for_auto(
 
 @pytest.mark.parametrize(
     "option",
-    [{"num_threads": 2}, {"quantization": "w8a8"}, {"slim_weights": True}, {"cpu_offload_gb": 4}],
+    [{"num_threads": 2}, {"quantization": "w8a8"}, {"cpu_offload_gb": 4}],
 )
 def test_an_option_of_the_cpu_s_is_never_ignored(two_gpus, caplog, option):
     [name] = option

@@ -247,8 +247,8 @@ class Backend(Protocol[T, M]):
     ) -> M:
         """Stacks the outputs of `parts`, in any mix of formats. If gated, they are gate and up.
 
-        `slim` asks for packed bf16, which is quicker to read for a few rows. Such a matrix serves
-        `linear` alone. `may_round` allows another 16-bit form than bf16, if that multiplies faster.
+        `may_round` allows another 16-bit form than bf16, if that multiplies faster. `slim` has no
+        effect.
         """
 
     def load_experts(self, ups: Sequence[M], downs: Sequence[M], scales: Floats) -> Any:

@@ -67,7 +67,6 @@ class Weights:
     ops: Ops
     quantizer: Quantizer | None = None
     sharding: Sharding = field(default_factory=Sharding)
-    packs_decoder: bool = False  # Whether the decoder's blocks are held as packed bf16.
     is_decoder: bool = False
     prefix: str = ""
     rounds_inputs: bool | None = False  # Of quantized layers. None leaves it to each one's format.
@@ -138,7 +137,7 @@ class Weights:
         own, ups, downs = self.own_features(inner), [], []
         layers = [Outputs(name, inner, [own]) for name in ("gate_proj", "up_proj")]
         for number in range(len(scales)):
-            scope = replace(self / number, packs_decoder=False, adaptable=None, may_round=False)
+            scope = replace(self / number, adaptable=None, may_round=False)
             parts, biases = scope._parts(layers, width, bias)
             if len({p.scheme if isinstance(p, QuantizedMatrix) else None for p in parts}) > 1:
                 raise ModelError(f"{scope.prefix}gate_proj and up_proj are in different formats")
@@ -288,9 +287,7 @@ class Weights:
     ) -> Matrix:
         parts = [self._for_product(part) for part in parts]
         self.sharding.held_bytes += sum(loaded_bytes(part, self.ops.precision) for part in parts)
-        return self.ops.load_matrix(
-            parts, bias, gated, self.packs_decoder and self.is_decoder, self.may_round
-        )
+        return self.ops.load_matrix(parts, bias, gated, may_round=self.may_round)
 
     def _for_product(self, part: Part) -> Part:
         if not isinstance(part, QuantizedMatrix):

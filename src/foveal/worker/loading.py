@@ -179,8 +179,6 @@ def load_model(
         _check_quantization(config, quantization, read_method(config) or "bitsandbytes")
     if options.quantize_activations and not (quantization or checkpoint.is_quantized):
         raise ModelError("quantize_activations needs quantized weights: add quantization='w8a16'")
-    if options.slim_weights and (quantization or checkpoint.is_quantized):
-        raise ModelError("slim_weights is for 16-bit weights, and these are quantized")
     # A quantized checkpoint has left its other layers in 16 bits on purpose.
     if quantization in METHODS and not checkpoint.is_quantized:
         quantizer = _quantizer(checkpoint, ops, quantization)
@@ -211,7 +209,6 @@ def load_model(
         ops,
         quantizer,
         sharding,
-        options.slim_weights,
         rounds_inputs=rounds,
         adaptable=adaptable,
         is_headless=is_headless,

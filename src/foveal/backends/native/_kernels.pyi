@@ -5,7 +5,6 @@ from foveal.backends.ops import Draw
 from foveal.utils.arrays import Array, Floats, Indices
 
 PANEL: int
-UNIT_STEPS: int
 RUN_STEPS: int
 BLOCK_TOKENS: int
 
@@ -61,12 +60,10 @@ class Adapters:
 class ExpertList:
     def __init__(
         self,
-        entries: Sequence[tuple[Array | Quantized | PackedBf16 | Int16, Floats | None]],
+        entries: Sequence[tuple[Array | Quantized | Int16, Floats | None]],
         depth: int,
         panels: int,
     ) -> None: ...
-
-class PackedBf16: ...
 
 class Int16:
     @staticmethod
@@ -132,7 +129,7 @@ class Device:
     def linear(
         self,
         x: Floats,
-        weight: Array | Quantized | PackedBf16 | Int16,
+        weight: Array | Quantized | Int16,
         bias: Floats | None,
         activation: Activation,
         gated: bool,
@@ -141,9 +138,6 @@ class Device:
         residual: Floats | None,
         out: Floats,
     ) -> Op: ...
-    def pack_bf16(self, panels: Array, depth: int, units: Array) -> tuple[PackedBf16, int]: ...
-    @property
-    def has_packed_bf16(self) -> bool: ...
     def round_to_int16(self, panels: Array, depth: int, scales: Floats) -> Int16: ...
     @property
     def has_int16(self) -> bool: ...

@@ -12,13 +12,11 @@ from foveal.backends.bit_packing import fields_of
 from foveal.backends.native import _kernels, memory
 from foveal.backends.ops import Part, StoredMatrix
 from foveal.backends.quantized import Factor, QuantizedMatrix, QuantScheme
-from foveal.errors import InputError
 from foveal.utils.arrays import Array, Floats
 
 PANEL = _kernels.PANEL
-MAX_PATCHED_SHARE = 0.002  # Beyond that, a fifth of the units would take the slow way.
 
-Packed: TypeAlias = Array | _kernels.Quantized | _kernels.PackedBf16 | _kernels.Int16
+Packed: TypeAlias = Array | _kernels.Quantized | _kernels.Int16
 
 # A stack of parts fills every panel. A gate and its up part each fill every other one.
 Stacks = Sequence[Sequence[Part]]
@@ -66,7 +64,7 @@ class Packer:
         self._device, self._dtype, self._slabs = device, dtype, memory.Slabs()
 
     def pack(
-        self, parts: Sequence[Part], bias: Floats | None, gated: bool, slim: bool, may_round: bool
+        self, parts: Sequence[Part], bias: Floats | None, gated: bool, may_round: bool
     ) -> Matrix:
         inputs, segments, start = math.prod(parts[0].shape[1:]), [], 0
         for scheme, run in groupby(
@@ -78,8 +76,6 @@ class Packer:
             panels = -(-outputs // PANEL) * len(stacks)
             if scheme:
                 weights: Packed = self._quantized(stacks, panels, inputs, scheme)
-            elif slim and inputs % _kernels.UNIT_STEPS == 0:
-                weights = self._packed_bf16(stacks, panels, inputs)
             else:
                 shape = panels, (inputs + inputs % 2) * PANEL
                 weights = plain = self._plain(stacks, self._slabs.take(shape, self._dtype))
@@ -118,24 +114,6 @@ class Packer:
         screened = _kernels.Screened(panels, depth, codes, scales, bounds)
         self._device.make_screen(screened)
         return screened
-
-    def _packed_bf16(self, stacks: Stacks, panels: int, inputs: int) -> Packed:
-        """A matrix that would need many patches, as a pruned one does, stays plain."""
-        if not self._device.has_packed_bf16:
-            raise InputError(
-                "slim_weights needs the instruction set avx512_bf16 or neon_bf16 (see FOVEAL_ISA)"
-            )
-        shape = panels, inputs * PANEL
-        size = math.prod(shape)
-        plain = memory.view(memory.reserve(2 * size), shape, np.uint16)  # This is temporary.
-        units = self._slabs.take((size * 3 // 2,), np.uint8)
-        slim, patches = self._device.pack_bf16(self._plain(stacks, plain), inputs, units)
-        if patches <= MAX_PATCHED_SHARE * size:
-            return slim
-        self._slabs.undo()
-        kept = self._slabs.take(shape, np.uint16)
-        kept[...] = plain
-        return kept
 
     def _plain(self, stacks: Stacks, packed: Array) -> Array:
         for first_panel, stack in enumerate(stacks):

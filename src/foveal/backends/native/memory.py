@@ -42,19 +42,13 @@ class Slabs:
 
     def __init__(self) -> None:
         self._rest: Array = np.empty(0, np.uint8)
-        self._before = self._rest
 
     def take(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
         size = size_of(shape, dtype)
         if size > len(self._rest):
             self._rest = reserve(max(size, self.SLAB))
-        self._before, self._rest = self._rest, self._rest[-(-size // 64) * 64 :]
-        return view(self._before, shape, dtype)
-
-    def undo(self) -> None:
-        """Takes back what was taken last."""
-        self._before[: len(self._before) - len(self._rest)] = 0
-        self._rest = self._before
+        taken, self._rest = self._rest, self._rest[-(-size // 64) * 64 :]
+        return view(taken, shape, dtype)
 
 
 class BufferPool:

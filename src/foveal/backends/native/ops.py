@@ -67,7 +67,7 @@ class NativeOps:
         slim: bool = False,
         may_round: bool = False,
     ) -> Matrix:
-        return self._packer.pack(parts, bias, gated, slim, may_round)
+        return self._packer.pack(parts, bias, gated, may_round)
 
     def load_experts(
         self, ups: Sequence[Matrix], downs: Sequence[Matrix], scales: Floats
