@@ -11,6 +11,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -98,21 +99,15 @@ def main() -> None:
     torch.set_num_threads(1)
 
     cases = (0, True), (flags.device_ms, False), (flags.device_ms, True)
+    shares: dict[str, list[list[float]]] = {name: [[] for _ in cases] for name in KINDS}
+    for _, (name, kind) in product(range(flags.rounds), KINDS.items()):
+        for (ms, overlaps), found in zip(cases, shares[name], strict=True):
+            found.append(1e3 * step_seconds(flags.sequences, kind, ms / 1e3, overlaps) - ms)
     print("| Outputs | All the host's work (ms) | Its share, in turns | Its share, overlapped |")
     print("|---|---|---|---|")
-    for name, kind in KINDS.items():
-        rounds = [
-            [
-                1e3 * step_seconds(flags.sequences, kind, ms / 1e3, overlaps) - ms
-                for ms, overlaps in cases
-            ]
-            for _ in range(flags.rounds)
-        ]
-        cells = [
-            f"{statistics.median(each):.1f} ({min(each):.1f} to {max(each):.1f})"
-            for each in zip(*rounds, strict=True)
-        ]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    for name, row in shares.items():
+        cells = [f"{statistics.median(x):.1f} ({min(x):z.1f} to {max(x):.1f})" for x in row]
+        print(f"| {name} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,18 @@
 """Steps that overlap, as on a GPU, give what steps in turn give. The reference back end runs."""
 
 import gc
+import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from foveal import SamplingParams
+from foveal.engine import overlapping
 from foveal.engine.overlapping import OverlappingEngine
 from foveal.errors import StepError
 from foveal.requests.generation import GenerationRequest
-from foveal.sampling_params import StructuredOutputsParams
+from foveal.sampling_params import RequestOutputKind, StructuredOutputsParams
 from foveal.scheduler.scheduler import Scheduler
 from foveal.worker import worker
 from foveal.worker.overlapping_runner import OverlappingRunner
@@ -128,6 +130,30 @@ def test_requests_may_come_and_go_between_any_two_steps(engines, text_folder):
     assert len(aborted) > 3 < len(expected)
     assert answers(outputs + drain(engine)) == expected
     assert_idle(engine)
+
+
+def test_many_streams_get_their_first_token_and_their_last_at_once(
+    engines, text_folder, monkeypatch
+):
+    monkeypatch.setattr(overlapping, "FEW_STREAMS", 1)
+    monkeypatch.setattr(overlapping, "REPORT_SECONDS", math.inf)
+
+    def deltas(engine):
+        for name, length in (("a", 5), ("b", 8)):
+            add(engine, name, [60, 61], greedy(length, output_kind=RequestOutputKind.DELTA))
+        return [(output.request_id, output.outputs[0].token_ids) for output in drain(engine)]
+
+    serial, found = map(deltas, engines(text_folder))
+    b = [ids[0] for name, ids in serial if name == "b"]
+    # Once "b" is alone, it gets what it has been waiting for, and then each token.
+    assert found == [
+        ("a", b[:1]),
+        ("b", b[:1]),
+        ("a", b[1:5]),
+        ("b", b[1:6]),
+        ("b", b[6:7]),
+        ("b", b[7:]),
+    ]
 
 
 def fail_when(monkeypatch, owner, method, is_faulty):

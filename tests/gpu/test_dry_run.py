@@ -121,9 +121,9 @@ def cache_bytes(llm):
 def test_the_cache_gets_what_the_weights_and_a_step_leave(
     text_folder, stand_in, monkeypatch, free, options, left
 ):
-    def load_matrix(*arguments, original=CudaOps.load_matrix):
+    def load_matrix(*arguments, original=CudaOps.load_matrix, **keywords):
         stand_in.free = free * GIB - 700 * MIB
-        return original(*arguments)
+        return original(*arguments, **keywords)
 
     monkeypatch.setattr(CudaOps, "load_matrix", load_matrix)
     stand_in.free, stand_in.peak = free * GIB, 90 * MIB
@@ -157,7 +157,7 @@ def test_the_tower_is_tried_on_the_processor_s_largest_view(family, stand_in, mo
 def test_running_out_of_memory_names_what_helps(
     vision_folder, stand_in, monkeypatch, owner, method, remedy
 ):
-    def fail(*_):
+    def fail(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(owner, method, fail)

@@ -15,6 +15,7 @@ from typing import cast
 from foveal.engine.engine import Engine
 from foveal.engine.startup import Parts
 from foveal.errors import StepError
+from foveal.outputs import RequestOutput
 from foveal.requests.generation import GenerationRequest
 from foveal.scheduler.scheduler import Batch
 from foveal.scheduler.sequence import Sequence
@@ -26,6 +27,8 @@ logger = logging.getLogger("foveal")
 # A step makes thousands of objects that live until the next. By default, the collector would take
 # them for lasting ones, and so walk all of PyTorch for a third of a second, every few dozen steps.
 OBJECTS_BETWEEN_COLLECTIONS = 50_000
+# With more streams than this, an output for each token would cost the host more than the step does.
+FEW_STREAMS, REPORT_SECONDS = 64, 0.02
 
 
 class OverlappingEngine(Engine):
@@ -35,6 +38,7 @@ class OverlappingEngine(Engine):
             gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         self._sequences_in_flight: list[Sequence] = []
         self._chunks_in_flight: list[Chunk] = []
+        self._next_report = 0.0
         # The sequences that ran when a step failed. Until they end, steps do not overlap, so that
         # a second failure can be pinned on one request.
         self._suspects: list[Sequence] = []
@@ -71,6 +75,18 @@ class OverlappingEngine(Engine):
             self.executor.call_all(Worker.begin_draws, chunks)
             self._record(chunks, time.monotonic() - start)
         self._blame(errors)
+
+    def _take_outputs(self) -> list[RequestOutput]:
+        """Many streams get a few tokens at a time, but their first and their last at once."""
+        now, changed = time.monotonic(), cast(dict[str, GenerationRequest], self._changed)
+        if len(changed) <= FEW_STREAMS or now >= self._next_report:
+            self._next_report = now + REPORT_SECONDS
+            return super()._take_outputs()
+        due = [id_ for id_, each in changed.items() if each.has_urgent_output]
+        self._changed = {id_: changed.pop(id_) for id_ in due}
+        outputs = super()._take_outputs()
+        self._changed.update(changed)
+        return outputs
 
     def _restart(self) -> None:
         self._sequences_in_flight, self._chunks_in_flight = [], []

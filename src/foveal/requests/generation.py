@@ -69,6 +69,11 @@ class GenerationRequest(Request):
         """Whether somebody has had a token, and is waiting for the next."""
         return not self._is_final_only and self._metrics.num_generation_tokens > 0
 
+    @property
+    def has_urgent_output(self) -> bool:
+        """Whether its next output is its first or its last."""
+        return not (self._prompt_reported or self._is_final_only) or self.finished
+
     def has_ended(self, sequence: Sequence) -> bool:
         return self._choices[sequence].finish_reason is not None
 

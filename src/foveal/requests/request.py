@@ -74,7 +74,7 @@ class Request(ABC):
         self._metrics.scheduled_ts = self._metrics.scheduled_ts or time.monotonic()
         start, end = sequence.num_computed, sequence.num_computed + count
         blocks = blocks_for(end + len(drafts))
-        tables = [table[:blocks] for table in sequence.tables]
+        tables = [table if len(table) == blocks else table[:blocks] for table in sequence.tables]
         chunk = Chunk(
             sequence.token_ids[start:end] + drafts,
             start,

@@ -34,7 +34,7 @@ class NoOps:
     precision = "bfloat16"
 
     def __getattr__(self, name: str) -> Any:
-        return lambda *_: None
+        return lambda *_, **__: None
 
 
 def blank_weights(checkpoint: Checkpoint | None = None) -> Weights:
