@@ -1,17 +1,20 @@
 """Whole models through the kernels. The interpreter is slow, so it gets few and short prompts."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import save_file
 
 from foveal import LLM, SamplingParams, cli
 from foveal.engine import startup
-from support import checkpoints, families
+from foveal.lora.request import LoRARequest
+from support import checkpoints, families, gguf_llama
 from support.environment import ON_GPU
 from support.helpers import all_logprobs, chat, every_logprob, generate, greedy, picture, slow, user
-from weights.test_gguf import SIZES as GGUF_SIZES
-from weights.test_gguf import write_llama
-from weights.test_lora import make_adapter
+from support.ops import normal
+from support.random_checkpoint import hub_shapes
 
 pytestmark = pytest.mark.usefixtures("stand_in")
 
@@ -108,7 +111,8 @@ def test_other_formats_match_the_cpu(tmp_path, method):
 
 
 def test_a_gguf_file_of_every_type_matches_the_cpu(tmp_path):
-    write_llama(checkpoints.save_llama(tmp_path, **GGUF_SIZES), path := tmp_path / "tiny.gguf")
+    source = checkpoints.save_llama(tmp_path, **gguf_llama.SIZES)
+    gguf_llama.write_llama(source, path := tmp_path / "tiny.gguf")
     on_cpu, on_gpu = (
         generate(load(path, device=device, dtype="float32"), [60, 61, 62], every_logprob(2))
         for device in ("cpu", "cuda")
@@ -116,9 +120,24 @@ def test_a_gguf_file_of_every_type_matches_the_cpu(tmp_path):
     np.testing.assert_allclose(all_logprobs(on_gpu), all_logprobs(on_cpu), 0, 1e-4)
 
 
+def save_adapter(base, folder, seed):
+    """Of rank 3, on every layer. A GPU's host has no peft."""
+    tensors = {}
+    for name, shape in hub_shapes(base).items():
+        if name.endswith("_proj.weight"):
+            for part, own in (("A", (3, shape[1])), ("B", (shape[0], 3))):
+                key = f"base_model.model.{name.removesuffix('weight')}lora_{part}.weight"
+                tensors[key] = normal(*own, seed=seed, scale=0.2)
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 3, "lora_alpha": 5}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return LoRARequest(str(seed), seed + 1, folder)
+
+
 def test_adapters_that_load_after_the_capture_match_the_cpu(text_folder, tmp_path):
     """The prompts' kept rows are not their rows, though a graph pads both alike."""
-    loras = [make_adapter(text_folder, tmp_path / str(seed), seed)[0] for seed in range(2)]
+    loras = [save_adapter(text_folder, tmp_path / str(seed), seed) for seed in range(2)]
 
     def logprobs(device):
         llm = load(text_folder, device=device, dtype="float32", enable_lora=True)
