@@ -78,7 +78,7 @@ def plan(arguments: argparse.Namespace) -> Comparison:
     results = Results(
         datetime.date.today().isoformat(),
         _processor(),
-        host.usable_cores(),
+        host.kernel_threads(),
         chosen_isa(),
         workloads,
         [_describe(engine) for engine in engines],

@@ -130,7 +130,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="a time is their median")
     rounds = checks.integer("--rounds", parser.parse_args().rounds, low=1)
     engine = foveal_engine(settings=f"--max-num-seqs {BATCH.at_once}")
-    start = partial(started, engine, threads=host.usable_cores(), timeout=TIMEOUT_SECONDS)
+    start = partial(started, engine, threads=host.kernel_threads(), timeout=TIMEOUT_SECONDS)
     seeds = itertools.count()
 
     print("| Load | Size | Work | Growth | Time | Growth | Time's growth over the work's |")

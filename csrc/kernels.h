@@ -7,6 +7,7 @@
 #include <variant>
 
 #include "formats/int16_matrix.h"
+#include "formats/int8_matrix.h"
 #include "formats/matrix.h"
 #include "formats/quantized_matrix.h"
 #include "runtime/thread_pool.h"
@@ -182,6 +183,8 @@ struct Paging {
   Index kv_heads, head_dim;
   const std::int32_t* block_ids;
   std::span<const Sequence> sequences;  // By rising row.
+  // Whether keys are rotated bytes, in the room of the cache's type. Only whole sequences can be.
+  bool has_int8_keys = false;
 
   Index head_size() const { return kv_block_size(head_dim, type == CacheType::kI8); }
 };
@@ -273,11 +276,15 @@ struct Score {
 };
 
 using Int16Linear = void (*)(ThreadPool&, const Linear&, const Int16Matrix&, Range rows);
+using Attend = void (*)(ThreadPool&, const Attention&, Range rows);
+using Int8Linear = void (*)(ThreadPool&, const Linear&, const Int8Matrix&, Range rows);
 
 // A target with VNNI has these of its own, and shares the other kernels.
 struct IntegerKernels {
   QuantizedProduct integer_product;
   Int16Linear int16_linear;
+  Int8Linear int8_linear;
+  Attend attend_int8;
 };
 
 struct Kernels {
@@ -289,6 +296,8 @@ struct Kernels {
   void (*decode_row)(const QuantizedMatrix&, Index output, float* row, Scratch&);
   void (*round_to_int16)(ThreadPool&, const Int16Matrix&);  // May be null, as then is the next.
   Int16Linear int16_linear;
+  void (*round_to_int8)(ThreadPool&, const Matrix&, const Int8Matrix&);
+  Int8Linear int8_linear;
   void (*make_screen)(ThreadPool&, const Matrix&, const Screen&);
   // The outputs that cannot be their row's largest may get an upper bound in place of their value.
   void (*screened_linear)(ThreadPool&, const Linear&, const Matrix&, const Screen&, Range rows);
@@ -301,7 +310,7 @@ struct Kernels {
   void (*rotary)(ThreadPool&, const Rotary&, Range rows);
   void (*soft_cap)(ThreadPool&, const SoftCap&, Range rows);
   void (*store_kv)(ThreadPool&, const StoreKV&, Range rows);
-  void (*attend)(ThreadPool&, const Attention&, Range rows);
+  Attend attend, attend_int8;
   void (*causal_conv)(ThreadPool&, const CausalConv&);
   void (*delta_rule)(ThreadPool&, const DeltaRule&);
   // A token is -1 if its row has no finite largest logit.

@@ -40,7 +40,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--run", action="append", choices=RUNS, help="default: all")
     add("--documents", type=int, default=200, help="default: %(default)s")
     add("--seed", type=int, default=0, help="default: %(default)s")
-    add("--threads", type=int, default=host.usable_cores(), help="shared by a server's ranks")
+    add("--threads", type=int, default=host.kernel_threads(), help="shared by a server's ranks")
     add("--out", type=Path, default=Path("build/accuracy"), help="default: %(default)s")
     return parser
 

@@ -4,6 +4,7 @@
 #include "kernels/attention.h"
 #include "kernels/experts.h"
 #include "kernels/int16_linear.h"
+#include "kernels/int8_linear.h"
 #include "kernels/integer_linear.h"
 #include "kernels/limits.h"
 #include "kernels/linear.h"
@@ -22,8 +23,10 @@ constexpr Kernels kKernels = {
     .decode_row = decode_row,
     .round_to_int16 = round_to_int16,
     .int16_linear = int16_linear,
+    .round_to_int8 = round_to_int8,
+    .int8_linear = int8_linear,
     .make_screen = make_screen,
-    .screened_linear = screened_linear,
+    .screened_linear = screened_linear<>,
     .experts = experts,
     .low_rank = low_rank,
     .quantize = quantize,
@@ -34,6 +37,7 @@ constexpr Kernels kKernels = {
     .soft_cap = soft_cap,
     .store_kv = store_kv,
     .attend = attend,
+    .attend_int8 = attend_int8,
     .causal_conv = causal_conv,
     .delta_rule = delta_rule,
     .sample = sample,

@@ -5,55 +5,10 @@
 // them, the bits are equal.
 #pragma once
 
+#include "kernels/attention_scores.h"
 #include "kernels/kv_store.h"
-#include "kernels/product.h"
 
-constexpr Index kPartitionKeys = 256;
-constexpr Index kPartitionBlocks = kPartitionKeys / kBlockTokens;
-// Leaves room for four panels, which both a partition and the usual head sizes divide into.
-constexpr Index kAttentionTileRows = std::min(kTileRows, 6);
-constexpr Index kTaskQueries = 48;
 constexpr Index kDecodePartitions = 8;  // For one task, which fetches all but the first ahead.
-static_assert(kMaxHeadDim + kPartitionKeys <= kMaxDepth && kTaskQueries < kPartitionKeys);
-
-// Some tokens of one sequence, with every query head that reads one KV head.
-struct QueryGroup {
-  const Attention* op;
-  const Sequence* sequence;
-  Range rows;
-  Index kv_head;
-
-  Index heads() const { return op->heads / op->kv_heads; }
-  Index queries() const { return rows.size() * heads(); }
-  Index column(Index head) const { return (kv_head * heads() + head) * op->head_dim; }
-  Range visible_keys(Index row) const {
-    const Index later_rows = sequence->first_row + sequence->rows - 1 - row;
-    const Index end = sequence->length - (op->causal ? later_rows : 0);
-    return {op->window ? std::max<Index>(0, end - op->window) : 0,
-            op->lookahead ? end + op->lookahead[row] : end};
-  }
-  Range partitions() const {
-    return {visible_keys(rows.begin).begin / kPartitionKeys,
-            ceil_div(visible_keys(rows.end - 1).end, kPartitionKeys)};
-  }
-};
-
-// The keys and values that a group reads in one partition.
-struct KeyPartition {
-  Index first_key, keys, blocks;
-  Index offsets[kPartitionBlocks];  // Of the head in each block, from the start of the cache.
-
-  KeyPartition(const QueryGroup& group, Index index)
-      : first_key(index * kPartitionKeys),
-        keys(std::min(kPartitionKeys, group.visible_keys(group.rows.end - 1).end - first_key)),
-        blocks(ceil_div(keys, kBlockTokens)) {
-    const Attention& op = *group.op;
-    const std::int32_t* ids = op.block_ids + group.sequence->first_block + index * kPartitionBlocks;
-    for (Index b = 0; b < blocks; ++b) {
-      offsets[b] = ids[b] * op.block_stride + group.kv_head * op.head_size();
-    }
-  }
-};
 
 // From a score to a power of two. A capped score is held as its tanh.
 inline float exponent_scale(const Attention& op) { return (op.cap ? op.cap : op.scale) * kLog2E; }
@@ -110,7 +65,7 @@ FOVEAL_INLINE float weigh_scores(const float* scores, Index keys, float peak, fl
 }
 
 // Attends from one group's queries to any one partition.
-template <class W>
+template <class W, class Scorer>
 class PartitionAttender {
   using A = Operand<W>;
   static constexpr Index kScoreStride = kPartitionKeys + 2 * kPanel;
@@ -121,14 +76,12 @@ class PartitionAttender {
         op_(*group.op),
         tiling_(group.queries(), kAttentionTileRows),
         width_(round_up(op_.head_dim, kPanel)),
-        queries_(scratch.take<A>(group.queries() * kOperandStride)),
+        scorer_(group, scratch),
         scores_{scratch.take<float>(group.queries() * kScoreStride), kScoreStride},
-        weights_(queries_ + width_),
+        weights_(scratch.take<A>(group.queries() * kOperandStride)),
         value_offsets_(scratch.take<Index>(width_ / kPanel)) {
-    A* query = queries_;
     for (Index row = group.rows.begin; row < group.rows.end; ++row) {
-      for (Index head = 0; head < group.heads(); ++head, query += kOperandStride) {
-        copy_operands(op_.q[row] + group.column(head), op_.head_dim, query);
+      for (Index head = 0; head < group.heads(); ++head) {
         for (Index i = 0; i < op_.head_dim; i += kPanel) {
           __builtin_prefetch(op_.out[row] + group.column(head) + i, 1, 2);
         }
@@ -145,7 +98,6 @@ class PartitionAttender {
     const auto& [first_key, keys, blocks, offsets] = partition;
     const Index heads = group_.heads(), to_values = key_block_size(op_.head_dim);
     const W* cache = static_cast<const W*>(op_.cache);
-    Panels<W> key_panels{cache, offsets, blocks, op_.head_dim, op_.head_dim};
     Panels<W> value_panels{.data = cache,
                            .offsets = value_offsets_,
                            .count = width_ / kPanel,
@@ -164,10 +116,9 @@ class PartitionAttender {
         }
         if (next && b < next->blocks) to_next_keys[b] = next->offsets[b] - offsets[b] - to_values;
       }
-      key_panels.aheads = &to_values;
       if (next) value_panels.aheads = to_next_keys;
     }
-    multiply<W>(queries_, tiling_, key_panels, scores_);
+    scorer_.score(partition, tiling_, scores_);
     const Index padded = round_up(keys, kSoftmaxVectors * kLanes);
     const Index queries = group_.rows.size() * heads;
     if constexpr (sizeof(W) == 1) apply_scales(partition, 0, scores_);
@@ -206,9 +157,9 @@ class PartitionAttender {
   const Attention& op_;
   Tiling tiling_;
   Index width_;
-  A* queries_;
+  Scorer scorer_;
   Rows<float> scores_;
-  A* weights_;  // In the same rows as the queries.
+  A* weights_;
   Index* value_offsets_;
 };
 
@@ -235,7 +186,7 @@ inline void write_out(const QueryGroup& group, Partials total) {
     for (Index head = 0; head < heads; ++head, ++q) {
       float weight = total.weight(q);
       if (const float* sinks = group.op->sinks) {
-        const float sink = sinks[group.kv_head * heads + head] * kLog2E;
+        const float sink = sinks[group.query_heads.begin + head] * kLog2E;
         weight += std::exp2(sink - total.peak(q) * exponent_scale(*group.op));
       }
       const float scale = 1 / weight;
@@ -247,14 +198,14 @@ inline void write_out(const QueryGroup& group, Partials total) {
   }
 }
 
-template <class W>
+template <class Attender>
 void attend_by_group(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
   pool.for_each(std::ssize(groups), [&](Index task, Scratch& scratch) {
     // Later tokens see more keys, so they go first.
     const QueryGroup& group = groups[groups.size() - 1 - task];
     const Index width = round_up(group.op->head_dim, kPanel);
     const Index size = group.queries() * Partials::stride(group.op->head_dim);
-    const PartitionAttender<W> attender(group, scratch);
+    const Attender attender(group, scratch);
     const Partials total{scratch.take<float>(size), width}, next{scratch.take<float>(size), width};
     const Range partitions = group.partitions();
     attender.attend({group, partitions.begin}, total);
@@ -272,7 +223,7 @@ struct Visit {
 
 // Attends to some visits at once. Whoever finishes a group's last visit merges the group's. The
 // slot before the first visit's holds the total of a group that an earlier wave began.
-template <class W>
+template <class Attender>
 void attend_wave(ThreadPool& pool, const std::vector<QueryGroup>& groups,
                  const std::vector<Visit>& visits, float* slots, Index slot_size) {
   const Index count = std::ssize(visits), width = round_up(groups[0].op->head_dim, kPanel);
@@ -297,7 +248,7 @@ void attend_wave(ThreadPool& pool, const std::vector<QueryGroup>& groups,
       const bool is_last = i + 1 == own.end;
       const KeyPartition next = keys(is_last ? i : i + 1);
       scratch.reset();
-      PartitionAttender<W>(group, scratch).attend(keys(i), slot(i), is_last ? nullptr : &next);
+      Attender(group, scratch).attend(keys(i), slot(i), is_last ? nullptr : &next);
       const Range all = visits_of_group(i);
       const Index total = std::max<Index>(all.begin, -1), end = std::min(all.end, count);
       if (++finished[visits[i].group] < end - std::max<Index>(total, 0)) continue;
@@ -312,7 +263,7 @@ void attend_wave(ThreadPool& pool, const std::vector<QueryGroup>& groups,
 
 // With too few groups to keep the threads busy, each partition is a task. The partitions go in
 // waves, so that their partial results take the same memory at any length of context.
-template <class W>
+template <class Attender>
 void attend_by_partition(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
   Index slot_size = 0;
   for (const QueryGroup& group : groups) {
@@ -327,30 +278,62 @@ void attend_by_partition(ThreadPool& pool, const std::vector<QueryGroup>& groups
     const Range partitions = groups[group].partitions();
     for (Index partition = partitions.begin; partition < partitions.end; ++partition) {
       if (std::ssize(visits) == per_thread * pool.size()) {
-        attend_wave<W>(pool, groups, visits, slots, slot_size);
+        attend_wave<Attender>(pool, groups, visits, slots, slot_size);
         visits.clear();
       }
       visits.push_back({group, partition});
     }
   }
-  attend_wave<W>(pool, groups, visits, slots, slot_size);
+  attend_wave<Attender>(pool, groups, visits, slots, slot_size);
 }
 
-inline void attend(ThreadPool& pool, const Attention& op, Range rows) {
-  const Index tokens = std::max<Index>(1, kTaskQueries / (op.heads / op.kv_heads));
+// Cuts groups by their query heads, as far as threads would otherwise have no partition at all.
+inline std::vector<QueryGroup> split_by_heads(const std::vector<QueryGroup>& groups,
+                                              Index threads) {
+  Index visits = 0;
+  for (const QueryGroup& group : groups) visits += group.partitions().size();
+  const Index parts = std::clamp<Index>(threads / visits, 1, groups[0].heads());
+  std::vector<QueryGroup> cut;
+  for (const QueryGroup& group : groups) {
+    for (Index part = 0; part < parts; ++part) {
+      cut.emplace_back(group).query_heads = share(group.query_heads, part, parts, 1);
+    }
+  }
+  return cut;
+}
+
+template <class W, class Scorer>
+void attend_with(ThreadPool& pool, const Attention& op, Range rows) {
+  const Index sharing = op.heads / op.kv_heads, tokens = std::max<Index>(1, kTaskQueries / sharing);
   std::vector<QueryGroup> groups;
   for (const Sequence& sequence : op.sequences) {
     const Index begin = std::max<Index>(rows.begin, sequence.first_row);
     const Index end = std::min<Index>(rows.end, sequence.first_row + sequence.rows);
     for (Index kv_head = 0; kv_head < op.kv_heads; ++kv_head) {
       for (Index row = begin; row < end; row += tokens) {
-        groups.push_back({&op, &sequence, {row, std::min(row + tokens, end)}, kv_head});
+        groups.push_back({&op,
+                          &sequence,
+                          {row, std::min(row + tokens, end)},
+                          kv_head,
+                          {kv_head * sharing, (kv_head + 1) * sharing}});
       }
     }
   }
+  if (!groups.empty() && std::ssize(groups) < pool.size())
+    groups = split_by_heads(groups, pool.size());
   if (pool.size() > 1 && !groups.empty() && std::ssize(groups) < 4 * pool.size()) {
-    for_cache_type(op.type, []<class W>() { return &attend_by_partition<W>; })(pool, groups);
+    attend_by_partition<PartitionAttender<W, Scorer>>(pool, groups);
   } else {
-    for_cache_type(op.type, []<class W>() { return &attend_by_group<W>; })(pool, groups);
+    attend_by_group<PartitionAttender<W, Scorer>>(pool, groups);
   }
+}
+
+inline void attend(ThreadPool& pool, const Attention& op, Range rows) {
+  for_cache_type(op.type, []<class W>() { return &attend_with<W, PlainScorer<W>>; })(pool, op,
+                                                                                     rows);
+}
+
+inline void attend_int8(ThreadPool& pool, const Attention& op, Range rows) {
+  if (op.type == CacheType::kBf16) return attend_with<bf16, Int8Scorer<bf16>>(pool, op, rows);
+  attend_with<float, Int8Scorer<float>>(pool, op, rows);
 }

@@ -6,7 +6,6 @@
 
 #include "kernels/linear.h"
 #include "kernels/quantized_linear.h"
-#include "kernels/rowwise.h"
 
 // Picks one row's experts, best first, and their weights. A tie goes to the lower number.
 inline void route(const Experts& op, const float* logits, std::int32_t* chosen, float* weights) {
@@ -43,7 +42,7 @@ struct Routes {
       : rows(all.size() * op.per_token), weights(rows.size()) {
     std::vector<std::int32_t> chosen(rows.size());
     std::vector<float> unsorted(rows.size());
-    pool.for_each_range(all, kRowsPerTask, [&](Range range, Scratch&) {
+    pool.for_each_row_range(all, op.logits.width * op.per_token, [&](Range range, Scratch&) {
       for (Index row = range.begin; row < range.end; ++row) {
         const Index at = (row - all.begin) * op.per_token;
         route(op, op.logits[row], &chosen[at], &unsorted[at]);

@@ -8,22 +8,19 @@
 
 #if defined(FOVEAL_INT16_DOT)
 
-using I16 = std::int16_t __attribute__((vector_size(sizeof(F32) / 2)));
-
 // This keeps a length from being too short where squares underflow, and from being zero.
 constexpr float kLeastSquares = 1e-30f;
 
 // A source of panels for multiply_panels, which also rounds the inputs and scales the sums.
 class Int16Panels : public PlainPanels<std::int16_t> {
  public:
-  static constexpr Index most_steps = Int16Matrix::kMostSteps;
-
   Int16Panels(const Int16Matrix& w, const Task& task)
       : PlainPanels{w.data, w.depth, w.panel_size()},
         w_(w),
         blocks_(w.blocks()),
-        row_scales_(task.scratch.take<float>(task.rows.size() * blocks_)),
-        integers_{task.scratch.take<float>(task.rows.size() * kStride), kStride} {}
+        row_scales_(task.scratch.take<float>(task.rows.size() * blocks_)) {}
+
+  Index block() const { return w_.block(); }
 
   // A value that is not finite makes the scale so too, and with it all of the row's outputs.
   void round_inputs(const float* x, Index count, Index row, Index block, std::int16_t* to) const {
@@ -39,22 +36,19 @@ class Int16Panels : public PlainPanels<std::int16_t> {
     row_scales_[row * blocks_ + block] = length / Int16Matrix::kInputLength;
     for (Index i = 0; i < count; i += kLanes) {
       const F32 rounded = fmadd(load_up_to(x + i, count - i), inverse, splat(kRounder));
-      const I16 narrow = __builtin_convertvector((I32)rounded, I16);
-      std::memcpy(to + i, &narrow, sizeof narrow);
+      store_narrow(to + i, (U32)rounded);
     }
   }
 
-  // Where a strip's tiles leave their sums.
-  Rows<float> integers() const { return integers_; }
-
-  void add_scaled(Range panels, Index block, Index rows, Rows<float> sums) const {
+  void add_scaled(Rows<float> integers, Range panels, Index block, Range rows,
+                  Rows<float> sums) const {
     for (Index p = 0; p < panels.size(); ++p) {
       const float* scales = w_.scales + ((panels.begin + p) * blocks_ + block) * kPanel;
-      for (Index row = 0; row < rows; ++row) {
+      for (Index row = rows.begin; row < rows.end; ++row) {
         const F32 own = splat(row_scales_[row * blocks_ + block]);
         FOVEAL_UNROLL for (Index lane = 0; lane < kPanel; lane += kLanes) {
           float* sum = sums[row] + p * kPanel + lane;
-          const F32 product = to_floats((I32)load(integers_[row] + p * kPanel + lane));
+          const F32 product = to_floats((I32)load(integers[row - rows.begin] + p * kPanel + lane));
           store(sum, fmadd(product, own * load(scales + lane), block ? load(sum) : F32{}));
         }
       }
@@ -62,12 +56,9 @@ class Int16Panels : public PlainPanels<std::int16_t> {
   }
 
  private:
-  static constexpr Index kStride = kMaxTilePanels * kPanel;
-
   const Int16Matrix& w_;
   Index blocks_;
   float* row_scales_;  // [row][block]
-  Rows<float> integers_;
 };
 
 inline void int16_linear(ThreadPool& pool, const Linear& op, const Int16Matrix& w, Range rows) {

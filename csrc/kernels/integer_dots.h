@@ -7,6 +7,22 @@
 
 #include "kernels/byte_codes.h"
 
+#if !defined(FOVEAL_NARROWING_STORES)
+// Stores the low bytes of each lane, as many as an input has. GCC would move them one by one.
+template <class Input>
+FOVEAL_INLINE void store_narrow(Input* to, U32 lanes) {
+  constexpr Index kBytes = 4 * sizeof(Input);  // Of a quartet of lanes.
+  U32 picks;
+  FOVEAL_UNROLL for (int i = 0; i < kLanes; ++i) {
+    picks[i] = sizeof(Input) == 1 ? 0x0c080400 : 0x05040100 + i % 2 * 0x08080808;
+  }
+  const F32 gathered = shuffle_bytes((F32)lanes, (F32)picks);
+  FOVEAL_UNROLL for (Index i = 0; i < kLanes / 4; ++i) {
+    std::memcpy(to + 4 * i, reinterpret_cast<const char*>(&gathered) + 16 * i, kBytes);
+  }
+}
+#endif
+
 #if defined(FOVEAL_BYTE_DOT)
 
 // Four products to a lane, in one instruction.

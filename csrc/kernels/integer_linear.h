@@ -31,20 +31,6 @@ struct RoundedRows {
   InputGroup* groups;
 };
 
-// Stores the low bytes of each lane, as many as an input has. GCC would move them one by one.
-template <class Input>
-FOVEAL_INLINE void store_narrow(Input* to, U32 lanes) {
-  constexpr Index kBytes = 4 * sizeof(Input);  // Of a quartet of lanes.
-  U32 picks;
-  FOVEAL_UNROLL for (int i = 0; i < kLanes; ++i) {
-    picks[i] = sizeof(Input) == 1 ? 0x0c080400 : 0x05040100 + i % 2 * 0x08080808;
-  }
-  const F32 gathered = shuffle_bytes((F32)lanes, (F32)picks);
-  FOVEAL_UNROLL for (Index i = 0; i < kLanes / 4; ++i) {
-    std::memcpy(to + 4 * i, reinterpret_cast<const char*>(&gathered) + 16 * i, kBytes);
-  }
-}
-
 // The largest magnitude of a block. As an integer, NaN is larger than any number.
 FOVEAL_INLINE float peak_of(const float* block, Index count) {
   I32 peaks{};

@@ -1,7 +1,7 @@
 // Writes keys and values into their blocks, in panel order.
 #pragma once
 
-#include "kernels/vector.h"
+#include "kernels/rotation.h"
 
 // Returns `pick<W>()` for the type of a cache's values.
 template <class Pick>
@@ -66,21 +66,55 @@ void store_token(const float* key, const float* value, Index head_dim, W* keys, 
       values[d / kPanel * kPanel * kBlockTokens + panel_index<W>(slot, d % kPanel)] = code;
     });
   } else {
-    store_key(key, head_dim, keys, slot);
+    if (key) store_key(key, head_dim, keys, slot);
     store_value(value, head_dim, values, slot);
   }
 }
 
+// Stores one block's keys for Int8Scorer: a panel of bytes, and then each key's scale. A softmax
+// ignores what all keys share, so they first lose the mean of a sample of them.
 template <class W>
-void store_tokens(const StoreKV& op, const Sequence& sequence, Range positions) {
-  const Index head_dim = op.head_dim;
-  for (Index position = positions.begin; position < positions.end; ++position) {
-    const Index row = sequence.first_row + position - (sequence.length - sequence.rows);
-    const Index block = op.block_ids[sequence.first_block + position / kBlockTokens];
-    for (Index head = 0; head < op.kv_heads; ++head) {
-      W* keys = static_cast<W*>(op.cache) + block * op.block_stride + head * op.head_size();
-      store_token(op.k[row] + head * head_dim, op.v[row] + head * head_dim, head_dim, keys,
-                  position % kBlockTokens);
+void store_int8_keys(const StoreKV& op, const Sequence& sequence, Range positions, Range heads,
+                     W* block) {
+  constexpr Index kSample = 16;
+  const Index head_dim = op.head_dim, depth = round_up(head_dim, kPanel);
+  alignas(kLineBytes) float factors[kMaxHeadDim], mean[kMaxHeadDim], key[kMaxHeadDim];
+  std::int8_t bytes[kMaxHeadDim];
+  for (Index i = 0; i < depth; ++i) factors[i] = rotation_factor(i, depth);
+  for (Index head = heads.begin; head < heads.end; ++head) {
+    const auto read = [&](Index position, Index d) {
+      return load_up_to(op.k[sequence.first_row + position] + head * head_dim + d, head_dim - d);
+    };
+    for (Index d = 0; d < head_dim; d += kLanes) {
+      F32 sum{};
+      for (Index i = 0; i < kSample; ++i) sum += read(i * sequence.length / kSample, d);
+      store(mean + d, sum / kSample);
+    }
+    auto* panel = reinterpret_cast<std::uint8_t*>(block + head * op.head_size());
+    for (Index position = positions.begin; position < positions.end; ++position) {
+      for (Index d = 0; d < head_dim; d += kLanes)
+        store(key + d, read(position, d) - load(mean + d));
+      const float scale = rotate_and_round(key, head_dim, factors, depth, key, bytes).scale;
+      const Index slot = position % kBlockTokens;
+      store_codes(bytes, depth, panel, slot);
+      std::memcpy(panel + depth * kPanel + slot * sizeof scale, &scale, sizeof scale);
+    }
+  }
+}
+
+// The positions are in one block. It goes head by head, since each head's part is contiguous.
+template <class W>
+void store_tokens(const StoreKV& op, const Sequence& sequence, Range positions, Range heads) {
+  const Index head_dim = op.head_dim, shift = sequence.first_row + sequence.rows - sequence.length;
+  const Index id = op.block_ids[sequence.first_block + positions.begin / kBlockTokens];
+  W* const block = static_cast<W*>(op.cache) + id * op.block_stride;
+  if (op.has_int8_keys) store_int8_keys(op, sequence, positions, heads, block);
+  for (Index head = heads.begin; head < heads.end; ++head) {
+    W* keys = block + head * op.head_size();
+    for (Index position = positions.begin; position < positions.end; ++position) {
+      const Index row = position + shift, column = head * head_dim;
+      store_token(op.has_int8_keys ? nullptr : op.k[row] + column, op.v[row] + column, head_dim,
+                  keys, position % kBlockTokens);
     }
   }
 }
@@ -97,8 +131,13 @@ inline void store_kv(ThreadPool& pool, const StoreKV& op, Range rows) {
       position = end;
     }
   }
-  pool.for_each(std::ssize(tasks), [&](Index task, Scratch&) {
-    const auto [sequence, positions] = tasks[task];
-    for_cache_type(op.type, []<class W>() { return &store_tokens<W>; })(op, *sequence, positions);
+  // With fewer blocks than threads, those share the heads, unless a whole block is little work.
+  const Index count = std::ssize(tasks),
+              worth = ceil_div(rows.size() * op.k.width, count * kLeastTaskValues);
+  const Index parts = std::min({op.kv_heads, ceil_div(pool.size(), count), worth});
+  const auto run = for_cache_type(op.type, []<class W>() { return &store_tokens<W>; });
+  pool.for_each(count * parts, [&](Index task, Scratch&) {
+    const auto [sequence, positions] = tasks[task / parts];
+    run(op, *sequence, positions, share({0, op.kv_heads}, task % parts, parts, 1));
   });
 }

@@ -6,6 +6,7 @@
 // A task is sized so that its inputs, sums and current weights stay in a core's own cache.
 struct TaskShape {
   Index rows, panels;
+  Index tile_rows = kTileRows;
 };
 constexpr TaskShape kTallTask{96, 48};     // Reads or decodes the weights half as often.
 constexpr TaskShape kWideTask{48, 96};     // Copies the inputs half as often.
@@ -57,8 +58,8 @@ template <class W>
 struct PlainPanels {
   const W* data;
   Index depth, stride;
-  static constexpr Index most_steps = kDepthBlock;
 
+  Index block() const { return even_block(depth, kDepthBlock); }
   Index panel_size() const { return stride; }
   const W* strip(Range panels, Range steps) const { return next(panels.begin, steps.begin).data; }
   NextStrip<W> next(Index panel, Index k) const {
@@ -72,13 +73,16 @@ template <class W, class Source>
 void multiply_panels(const Linear& op, const Source& w, const Task& task) {
   const auto [rows, panels, sums, scratch] = task;
   const bool is_few = rows.size() <= kFewRows;
-  const Index block = even_block(w.depth, w.most_steps);
+  const Index block = w.block();
   // Panels as shallow as an adapter's lie so close that several are still one stream.
   const Tiling tiling(rows.size(), kTileRows,
                       w.depth <= 64 ? kMaxTilePanels : widest_strip(rows.size()));
   const Index blocks = ceil_div(w.depth, block), strips = ceil_div(panels.size(), tiling.panels);
   const Index block_inputs = rows.size() * kOperandStride;
   auto* inputs = scratch.take<Operand<W>>(block_inputs * (is_few ? blocks : 1));
+  constexpr Index kWidest = kMaxTilePanels * kPanel;
+  const Rows<float> integers{scratch.take<float>(rows.size() * kWidest * kHasIntegerSums<W>),
+                             kWidest};
   const bool prefetches = rows.size() > kGemvRows || best_reading() != Reading::kStreams;
   Index offsets[kMaxTilePanels];
   for (Index p = 0; p < kMaxTilePanels; ++p) offsets[p] = p * w.panel_size();
@@ -96,7 +100,7 @@ void multiply_panels(const Linear& op, const Source& w, const Task& task) {
     Operand<W>* a = inputs + (is_few ? k / block * block_inputs : 0);
     for (Index r = 0; first == panels.begin && r < rows.size(); ++r) {
       const float* x = op.x[rows.begin + r] + k;
-      if constexpr (kIsInt16<W>) {
+      if constexpr (kHasIntegerSums<W>) {
         w.round_inputs(x, steps.size(), r, k / block, a + r * kOperandStride);
       } else {
         copy_operands(x, steps.size(), a + r * kOperandStride);
@@ -108,9 +112,9 @@ void multiply_panels(const Linear& op, const Source& w, const Task& task) {
     strip.prefetches = prefetches;
     const Rows<float> own_sums{sums.data + (first - panels.begin) * kPanel, sums.stride};
     const NextStrip<W> next = fetches ? w.next(next_first, next_k) : NextStrip<W>{};
-    if constexpr (kIsInt16<W>) {
-      multiply_strip<W>(a, tiling, strip, 0, w.integers(), false, next);
-      w.add_scaled(own, k / block, rows.size(), own_sums);
+    if constexpr (kHasIntegerSums<W>) {
+      multiply_strip<W>(a, tiling, strip, 0, integers, false, next);
+      w.add_scaled(integers, own, k / block, {0, rows.size()}, own_sums);
     } else {
       multiply_strip<W>(a, tiling, strip, 0, own_sums, k > 0, next);
     }
@@ -137,29 +141,43 @@ void run_task(const Linear& op, Range rows, Range panels, Scratch& scratch,
   kFinishRows[static_cast<int>(op.activation)](op, sums, rows, panels);
 }
 
+// The counts of parts, by rows and by panels, with which the last task ends soonest. `unit` is the
+// fewest panels of a part.
+inline std::pair<Index, Index> cut_layer(Index rows, Index panels, Index unit, TaskShape shape,
+                                         Index threads) {
+  const Index fewest = ceil_div(rows, shape.rows), panel_parts = ceil_div(panels, shape.panels);
+  std::pair best(fewest, panel_parts);
+  if (fewest * panel_parts >= 16 * threads) return best;
+  const Index tiles = ceil_div(rows, shape.tile_rows), units = ceil_div(panels, unit);
+  const Index most = rows <= kFewRows ? 1 : std::min(tiles, 2 * fewest + 2);
+  for (Index parts = fewest, least = std::numeric_limits<Index>::max(); parts <= most; ++parts) {
+    const Index waves = ceil_div(parts * panel_parts, threads);
+    const Index across = std::min(units, waves * threads / parts);
+    // Reading the weights costs about as much as 12 more rows, and the inputs as 6 more panels.
+    const Index height = ceil_div(tiles, parts) * shape.tile_rows + 12;
+    const Index time = waves * height * (ceil_div(units, across) * unit + 6);
+    if (time < least) least = time, best = {parts, across};
+  }
+  return best;
+}
+
 // Splits a layer into tasks by rows and panels, and runs them on the pool.
 template <class Multiply>
 void for_each_task(ThreadPool& pool, const Linear& op, Index panels, Range rows, TaskShape shape,
                    const Multiply& multiply) {
   // Few rows are bound by memory, where equal shares matter more than whole tiles.
-  const Index unit = rows.size() <= kTileRows ? 2 : std::lcm(2, tile_panels(kTileRows));
-  Index row_parts = ceil_div(rows.size(), shape.rows), panel_parts = ceil_div(panels, shape.panels);
-  // With few tasks, one left over would keep the other threads waiting.
-  if (row_parts * panel_parts < 8 * pool.size()) {
-    if (row_parts > 4 * pool.size()) row_parts = round_up(row_parts, pool.size());
-    while (row_parts * panel_parts % pool.size() != 0) ++panel_parts;
-    panel_parts = std::min(panel_parts, ceil_div(panels, unit));
-  }
-  pool.for_each(row_parts * panel_parts, [&](Index task, Scratch& scratch) {
-    const Range own_rows = share(rows, task % row_parts, row_parts, kTileRows);
-    const Range own_panels = share({0, panels}, task / row_parts, panel_parts, unit);
+  const Index unit = rows.size() <= kTileRows ? 1 + op.gated : std::lcm(2, tile_panels(kTileRows));
+  const auto parts = cut_layer(rows.size(), panels, unit, shape, pool.size());
+  pool.for_each(parts.first * parts.second, [&](Index task, Scratch& scratch) {
+    const Range own_rows = share(rows, task % parts.first, parts.first, shape.tile_rows);
+    const Range own_panels = share({0, panels}, task / parts.first, parts.second, unit);
     run_task(op, own_rows, own_panels, scratch, multiply);
   });
 }
 
 // Wide tasks are a little faster, until many cores share the memory's bandwidth.
-inline TaskShape plain_shape(const ThreadPool& pool, Range rows) {
-  return rows.size() > kFewRows && pool.size() <= 8 ? kWideTask : kTallTask;
+inline TaskShape plain_shape(const ThreadPool& pool, Range rows, TaskShape wide = kWideTask) {
+  return rows.size() > kFewRows && pool.size() <= 8 ? wide : kTallTask;
 }
 
 inline void linear(ThreadPool& pool, const Linear& op, const Matrix& w, Range rows) {

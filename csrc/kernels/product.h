@@ -4,7 +4,7 @@
 // is why a row's bits do not depend on the rows around it or on how threads share the outputs.
 #pragma once
 
-#include "kernels/vector.h"
+#include "kernels/integer_dots.h"
 
 // The type to which input rows are converted before they multiply panels of W.
 template <class W>
@@ -12,7 +12,9 @@ struct OperandOf : std::type_identity<W> {};
 template <class W>
 using Operand = typename OperandOf<W>::type;
 template <>
-struct OperandOf<std::int8_t> : std::type_identity<float> {};
+struct OperandOf<std::int8_t> : std::type_identity<float> {};  // An 8-bit KV cache.
+template <>
+struct OperandOf<std::uint8_t> : std::type_identity<WideDot::Input> {};  // Int8Matrix's codes.
 
 #if defined(FOVEAL_BF16_DOT)
 FOVEAL_INLINE void store_operand(bf16* to, F32 x) {
@@ -33,9 +35,9 @@ FOVEAL_INLINE void copy_operands(const float* from, Index count, A* to) {
 }
 
 // Rows of operands lie a fixed distance apart, so that a tile reaches them all from one register.
-// The extra 96 puts them in different cache sets.
+// The extra 64 puts them in different cache sets.
 constexpr Index kMaxDepth = 1024;
-constexpr Index kOperandStride = kMaxDepth + 96;
+constexpr Index kOperandStride = kMaxDepth + 64;
 
 constexpr Index kNearLines = 16;  // How far ahead a tile prefetches its own panels.
 constexpr Index kGemvRows = 2;    // Up to this many rows, only the way of reading weights counts.
@@ -72,10 +74,15 @@ FOVEAL_INLINE void prefetch_near([[maybe_unused]] const void* line) {
 
 template <class W>
 constexpr bool kIsInt16 = std::is_same_v<W, std::int16_t>;
+template <class W>
+constexpr bool kIsCode = std::is_same_v<W, std::uint8_t>;
+template <class W>
+constexpr bool kHasIntegerSums = kIsInt16<W> || kIsCode<W>;
 
-// sum + a * b, where a lane holds one float, or a pair of bf16 or of integers.
+// sum + a * b, where a lane holds one float, or a pair of bf16, or two or four integers.
 template <class A>
 FOVEAL_INLINE F32 accumulate_operands(F32 sum, F32 a, F32 b) {
+  if constexpr (std::is_same_v<A, WideDot::Input>) return WideDot::add(sum, a, b);
 #if defined(FOVEAL_BF16_DOT)
   if constexpr (std::is_same_v<A, bf16>) return accumulate_pairs(sum, a, b);
 #elif defined(FOVEAL_INT16_DOT)
@@ -101,12 +108,14 @@ FOVEAL_INLINE void keep_in_registers(auto&) {}
 template <int R, int V, class W>
 FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, Index at,
                                  F32 (&sums)[R][V]) {
-  constexpr bool kWidens = !std::is_same_v<W, Operand<W>>;
+  constexpr bool kWidens = sizeof(W) < sizeof(Operand<W>);
   FOVEAL_UNROLL for (int part = 0; part < kDepthStep<W> / kDepthStep<Operand<W>>; ++part) {
     F32 b[V];
     FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
       b[v] = load(panels[v / kPanelVectors] + at + v % kPanelVectors * kLanes * kDepthStep<W>);
-      if constexpr (sizeof(W) == 1) {
+      if constexpr (kIsCode<W>) {
+        b[v] = WideDot::operand(b[v], part);
+      } else if constexpr (sizeof(W) == 1) {
         b[v] = to_floats((I32)((U32)b[v] << (24 - 8 * part)) >> 24);
       } else if constexpr (kWidens) {
         b[v] = part ? odd_bf16_frugally(b[v]) : even_bf16(b[v]);
@@ -116,7 +125,7 @@ FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, In
     FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
 #if defined(FOVEAL_BROADCAST_FMA)
       // Broadcasting from memory saves instructions but adds loads. One row in three is best.
-      if constexpr (!kIsInt16<W>) {
+      if constexpr (!kHasIntegerSums<W>) {
         if (R > 4 && r % 3 == 0) {
           FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
             sums[r][v] = accumulate_from(sums[r][v], a[r * kOperandStride + part], b[v]);

@@ -3,8 +3,6 @@
 
 #include "kernels/vector.h"
 
-constexpr Index kRowsPerTask = 16;
-
 inline void norm_group(const Norm& op, Index row, Index first) {
   const Index width = op.size;
   const float* x = op.x[row] + first;
@@ -33,7 +31,7 @@ inline void norm_group(const Norm& op, Index row, Index first) {
 }
 
 inline void norm(ThreadPool& pool, const Norm& op, Range rows) {
-  pool.for_each_range(rows, kRowsPerTask, [&](Range range, Scratch&) {
+  pool.for_each_row_range(rows, op.x.width, [&](Range range, Scratch&) {
     for (Index row = range.begin; row < range.end; ++row) {
       for (Index first = 0; first < op.x.width; first += op.size) norm_group(op, row, first);
     }
@@ -67,7 +65,7 @@ void elementwise_row(const Elementwise& op, Index row) {
 inline void elementwise(ThreadPool& pool, const Elementwise& op, Range rows) {
   constexpr auto kRows = activation_table([]<Activation Kind>() { return &elementwise_row<Kind>; });
   const auto run_row = kRows[static_cast<int>(op.activation)];
-  pool.for_each_range(rows, kRowsPerTask, [&](Range range, Scratch&) {
+  pool.for_each_row_range(rows, op.x.width, [&](Range range, Scratch&) {
     for (Index row = range.begin; row < range.end; ++row) run_row(op, row);
   });
 }
@@ -101,7 +99,7 @@ inline void rotary_row(const Rotary& op, Index row) {
 }
 
 inline void rotary(ThreadPool& pool, const Rotary& op, Range rows) {
-  pool.for_each_range(rows, kRowsPerTask, [&](Range range, Scratch&) {
+  pool.for_each_row_range(rows, op.x.width, [&](Range range, Scratch&) {
     for (Index row = range.begin; row < range.end; ++row) rotary_row(op, row);
   });
 }

@@ -77,8 +77,10 @@ inline void find_contenders(const float* x, Index depth, const float* bounds, fl
   }
 }
 
-inline void screened_linear(ThreadPool& pool, const Linear& op, const Matrix& w,
-                            const Screen& screen, Range rows) {
+// `kMultiply` is the product that a plain linear layer has.
+template <auto kMultiply = multiply_task<bf16>>
+void screened_linear(ThreadPool& pool, const Linear& op, const Matrix& w, const Screen& screen,
+                     Range rows) {
   quantized_linear(pool, op, screen.copy, rows);
   std::vector<Index> panels;
   for (Index r = rows.begin; r < rows.end; ++r) {
@@ -88,6 +90,6 @@ inline void screened_linear(ThreadPool& pool, const Linear& op, const Matrix& w,
   panels.erase(std::ranges::unique(panels).begin(), panels.end());
   pool.for_each(std::ssize(panels), [&](Index task, Scratch& scratch) {
     run_task(op, rows, {panels[task], panels[task] + 1}, scratch,
-             [&](const Task& own) { multiply_task<bf16>(op, w, own); });
+             [&](const Task& own) { kMultiply(op, w, own); });
   });
 }

@@ -57,8 +57,8 @@ FOVEAL_INLINE V exchange(V x, std::index_sequence<Lane...>) {
   return V{x[Lane ^ Distance]...};
 }
 
-template <Index Distance = kLanes / 2>
-FOVEAL_INLINE float sum_lanes(F32 x) {
+template <Index Distance = kLanes / 2, class V>
+FOVEAL_INLINE auto sum_lanes(V x) {
   if constexpr (Distance == 0) {
     return x[0];
   } else {

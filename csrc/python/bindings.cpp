@@ -71,6 +71,19 @@ Int16 round_to_int16(const Device& device, Packed panels, Index depth, Array1<fl
   return rounded;
 }
 
+Int8 round_to_int8(const Device& device, Packed panels, Index inputs, Array1<std::uint8_t> codes,
+                   Array1<float> scales, Array1<float> factors) {
+  const Matrix plain = matrix_of(panels, inputs);
+  const Int8Matrix matrix{codes.data(), scales.data(), factors.data(), plain.panels, inputs};
+  require(!plain.is_bf16 && inputs > 0 && extent(codes) == plain.panels * matrix.panel_size() &&
+              extent(scales) == plain.panels * kPanel && extent(factors) == matrix.depth(),
+          "these weights cannot be held in int8 with those arrays");
+  const Int8 rounded{matrix, {codes, scales, factors}};
+  const nb::gil_scoped_release unlocked;
+  device.kernels().round_to_int8(device.pool(), plain, matrix);
+  return rounded;
+}
+
 LogitEdits edits_of(const EditArguments& arguments, Index vocabulary) {
   const auto& [allowed, biased, bias, repeated, repetition_penalty, penalized, penalty] = arguments;
   require(bias.size() == biased.size() && penalty.size() == penalized.size(),
@@ -160,6 +173,8 @@ NB_MODULE(_kernels, module) {
     return Int16Matrix{.depth = depth}.blocks();
   });
 
+  nb::class_<Int8>(module, "Int8").def_ro_static("GRAIN", &Int8Matrix::kGrain);
+
   nb::class_<Screened>(module, "Screened")
       .def(nb::init<Packed, Index, Array1<std::uint8_t>, Array1<float>, Array1<float>>(),
            exact("panels"), "depth"_a, exact("codes"), exact("scales"), exact("bounds"))
@@ -191,6 +206,8 @@ NB_MODULE(_kernels, module) {
   device.def(nb::init<const std::string&, int>())
       .def("pack", pack, exact("panels"), exact("rows"), "position"_a)
       .def("round_to_int16", round_to_int16, exact("panels"), "depth"_a, exact("scales"))
+      .def("round_to_int8", round_to_int8, exact("panels"), "inputs"_a, exact("codes"),
+           exact("scales"), exact("factors"))
       .def_prop_ro("has_int16", [](const Device& d) { return d.kernels().int16_linear != nullptr; })
       .def("quantize", quantize, exact("values"), "block"_a, exact("table"), exact("codes"),
            exact("scales"))
@@ -228,10 +245,10 @@ NB_MODULE(_kernels, module) {
       .def("scatter_rows", &Device::scatter_rows, exact("values"), exact("rows"), "adds"_a,
            exact("out"))
       .def("store_kv", &Device::store_kv, exact("k"), exact("v"), exact("cache"),
-           exact("sequences"), exact("block_ids"), "head_dim"_a)
+           exact("sequences"), exact("block_ids"), "head_dim"_a, "has_int8_keys"_a)
       .def("attend", &Device::attend, exact("q"), exact("cache"), exact("sequences"),
-           exact("block_ids"), "head_dim"_a, "scale"_a, "cap"_a, "causal"_a, "window"_a,
-           exact("lookahead").none(), exact("sinks").none(), exact("out"))
+           exact("block_ids"), "head_dim"_a, "has_int8_keys"_a, "scale"_a, "cap"_a, "causal"_a,
+           "window"_a, exact("lookahead").none(), exact("sinks").none(), exact("out"))
       .def("causal_conv", &Device::causal_conv, exact("x"), exact("weight"), exact("states"),
            exact("sequences"), exact("slots"), exact("out"))
       .def("delta_rule", &Device::delta_rule, exact("q"), exact("k"), exact("v"), exact("a"),
@@ -239,6 +256,13 @@ NB_MODULE(_kernels, module) {
            exact("sequences"), exact("slots"), exact("out"))
       .def("all_reduce", &Device::all_reduce, "group"_a, exact("x"))
       .def("all_gather", &Device::all_gather, "group"_a, exact("x"), "widths"_a, exact("out"))
+      .def("pin",
+           [](const Device& d, const std::vector<std::vector<int>>& sets) { d.pool().pin(sets); })
+      .def("time_tasks",
+           [](const Device& d) {
+             const auto lock = d.pool().lock();
+             return std::exchange(d.pool().task_times, std::vector<std::vector<float>>{});
+           })
       .def_prop_ro("progress", [](const Device& d) { return d.pool().progress(); })
       .def_prop_ro("scratch_bytes", [](const Device& d) { return d.pool().scratch_bytes(); })
       .def_prop_ro("planned_scratch_bytes",

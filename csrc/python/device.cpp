@@ -11,8 +11,6 @@
 namespace foveal {
 namespace {
 
-constexpr Index kCopiesPerTask = 16;
-
 Rows<const float> rows_like(const std::optional<Device::In>& operand, const Device::Out& out) {
   require(!operand || same_shape(*operand, out), "a residual or factor does not match the output");
   return operand ? rows_of(*operand) : Rows<const float>{};
@@ -22,7 +20,9 @@ Rows<const float> rows_like(const std::optional<Device::In>& operand, const Devi
 
 Device::Device(const std::string& isa, int threads) {
   for (const Isa& supported : supported_isas()) {
-    if (supported.name == isa) kernels_ = std::make_shared<Kernels>(supported.kernels);
+    if (supported.name != isa) continue;
+    require(!supported.enable || supported.enable(), "the system refuses this instruction set");
+    kernels_ = std::make_shared<Kernels>(supported.kernels);
   }
   require(kernels_ != nullptr, "this processor lacks the instruction set");
   require(threads > 0, "at least one thread is needed");
@@ -52,7 +52,7 @@ Op Device::embed(std::variant<Quantized, Int16, Packed> table, Index first, Inde
           "the table does not have those rows");
   return {[=, device = *this, to = rows_of(out), held = std::tuple(table, out)](Range rows) {
             require_indices(ids.data(), rows, all);
-            device.pool().for_each_range(rows, kCopiesPerTask, [&](Range range, Scratch& scratch) {
+            device.pool().for_each_row_range(rows, to.width, [&](Range range, Scratch& scratch) {
               for (Index r = range.begin; r < range.end; ++r) {
                 if (ids(r) < first || ids(r) > last) {
                   std::fill_n(to[r], to.width, 0.0f);
@@ -67,9 +67,10 @@ Op Device::embed(std::variant<Quantized, Int16, Packed> table, Index first, Inde
           extent(out)};
 }
 
-Op Device::linear(In x, std::variant<Quantized, Int16, Packed> weight, std::optional<Vector> bias,
-                  Activation activation, bool gated, std::optional<In> addend,
-                  std::optional<In> factor, std::optional<In> residual, Out out) const {
+Op Device::linear(In x, std::variant<Quantized, Int16, Int8, Packed> weight,
+                  std::optional<Vector> bias, Activation activation, bool gated,
+                  std::optional<In> addend, std::optional<In> factor, std::optional<In> residual,
+                  Out out) const {
   require(!addend || (extent(*addend) == extent(out) &&
                       extent(*addend, 1) == extent(out, 1) * (1 + gated)),
           "the addend does not match the output");
@@ -90,7 +91,7 @@ Op Device::linear(In x, std::variant<Quantized, Int16, Packed> weight, std::opti
     require(!bias || extent(*bias) == matrix.panels * kPanel, "the bias must be packed");
     return {[=, device = *this, held = std::tuple(x, weight, bias, addend, factor, residual, out)](
                 Range rows) { kernel(device.pool(), args, matrix, rows); },
-            extent(out), 2.0 * matrix.depth * matrix.panels * kPanel};
+            extent(out), 2.0 * inputs * matrix.panels * kPanel};
   };
   if (const Quantized* quantized = std::get_if<Quantized>(&weight)) {
     const QuantizedMatrix& w = quantized->matrix;
@@ -99,6 +100,9 @@ Op Device::linear(In x, std::variant<Quantized, Int16, Packed> weight, std::opti
   if (const Int16* rounded = std::get_if<Int16>(&weight)) {
     require(kernels().int16_linear != nullptr, "this instruction set has no int16 weights");
     return bind(kernels().int16_linear, rounded->matrix, rounded->matrix.depth);
+  }
+  if (const Int8* rounded = std::get_if<Int8>(&weight)) {
+    return bind(kernels().int8_linear, rounded->matrix, rounded->matrix.inputs);
   }
   const Matrix plain = matrix_of(std::get<Packed>(weight), extent(x, 1));
   return bind(kernels().linear, plain, plain.depth);
@@ -205,7 +209,7 @@ Op Device::rotary_angles(Table positions, In frequencies, Out out) const {
               extent(out, 1) == 2 * half,
           "the output does not match the positions and frequencies");
   return {[=, device = *this](Range rows) {
-            device.pool().for_each_range(rows, kCopiesPerTask, [&](Range range, Scratch&) {
+            device.pool().for_each_row_range(rows, 32 * half, [&](Range range, Scratch&) {
               for (Index r = range.begin; r < range.end; ++r) {
                 for (Index i = 0; i < half; ++i) {
                   float angle = 0;
@@ -239,7 +243,7 @@ Op Device::gather_rows(In x, Table rows, bool interleaves, Out out) const {
             for (Index r = all.begin; r < all.end; ++r) {
               require_indices(picks[r], {0, picks.width}, extent(x));
             }
-            device.pool().for_each_range(all, kCopiesPerTask, [&](Range range, Scratch&) {
+            device.pool().for_each_row_range(all, to.width, [&](Range range, Scratch&) {
               for (Index r = range.begin; r < range.end; ++r) {
                 for (Index i = 0; i < picks.width; ++i) {
                   const float* row = from[picks[r][i]];

@@ -32,7 +32,7 @@ class Device {
   // The table has the rows of ids `first` to `last`, out of `all`. The other ids give zeros.
   Op embed(std::variant<Quantized, Int16, Packed> table, Index first, Index last, Index all,
            Indices ids, float scale, Out out) const;
-  Op linear(In x, std::variant<Quantized, Int16, Packed> weight, std::optional<Vector> bias,
+  Op linear(In x, std::variant<Quantized, Int16, Int8, Packed> weight, std::optional<Vector> bias,
             Activation activation, bool gated, std::optional<In> addend, std::optional<In> factor,
             std::optional<In> residual, Out out) const;
   Op low_rank(In x, Indices ids, std::shared_ptr<Adapters> adapters, Out out) const;
@@ -50,10 +50,11 @@ class Device {
   Op rotary(In x, In angles, Index head_dim, Index distance, Out out) const;
   Op gather_rows(In x, Table rows, bool interleaves, Out out) const;
   Op scatter_rows(In values, Indices rows, bool adds, Out out) const;
-  Op store_kv(In k, In v, Packed cache, Table sequences, Indices block_ids, Index head_dim) const;
-  Op attend(In q, Packed cache, Table sequences, Indices block_ids, Index head_dim, float scale,
-            float cap, bool causal, Index window, std::optional<Table> lookahead,
-            std::optional<Vector> sinks, Out out) const;
+  Op store_kv(In k, In v, Packed cache, Table sequences, Indices block_ids, Index head_dim,
+              bool has_int8_keys) const;
+  Op attend(In q, Packed cache, Table sequences, Indices block_ids, Index head_dim,
+            bool has_int8_keys, float scale, float cap, bool causal, Index window,
+            std::optional<Table> lookahead, std::optional<Vector> sinks, Out out) const;
   Op causal_conv(In x, In weight, Out states, Table sequences, Table slots, Out out) const;
   Op delta_rule(In q, In k, In v, In a, In b, Index key_dim, Vector rates, Vector dt_bias,
                 Out states, Table sequences, Table slots, Out out) const;

@@ -68,6 +68,12 @@ struct Int16 {
   std::tuple<Packed, Array1<float>> held;
 };
 
+// An Int8Matrix that keeps its arrays alive.
+struct Int8 {
+  Int8Matrix matrix;
+  std::tuple<Array1<std::uint8_t>, Array1<float>, Array1<float>> held;
+};
+
 // A matrix with its Screen, which keeps their arrays alive.
 struct Screened {
   Screened(Packed panels, Index depth, Array1<std::uint8_t> codes, Array1<float> scales,

@@ -12,13 +12,15 @@ class PagingArrays {
  public:
   // The ops have `capacity` rows. With `rows_are_keys`, those are among the sequences' tokens.
   PagingArrays(Packed cache, Device::Table sequences, Device::Indices block_ids, Index head_dim,
-               Index capacity, bool rows_are_keys)
+               bool has_int8_keys, Index capacity, bool rows_are_keys)
       : cache_(cache),
         sequences_(sequences),
         block_ids_(block_ids),
         head_dim_(head_dim),
         capacity_(capacity),
-        rows_are_keys_(rows_are_keys) {
+        rows_are_keys_(rows_are_keys),
+        has_int8_keys_(has_int8_keys) {
+    require(!has_int8_keys || (!has_bytes() && head_dim >= kPanel), "int8 keys have no room here");
     require(head_dim > 0 && head_dim % 2 == 0 && head_dim <= kMaxHeadDim,
             "the head size must be even, and at most 512");
     require(!has_bytes() || head_dim % 4 == 0, "an 8-bit cache needs a head size that 4 divides");
@@ -47,6 +49,8 @@ class PagingArrays {
                   covered + sequence.rows <= capacity_ && ids.begin >= 0 &&
                   ids.end <= extent(block_ids_),
               "a sequence does not fit its rows or its blocks");
+      require(!has_int8_keys_ || !rows_are_keys_ || sequence.rows == sequence.length,
+              "int8 keys need whole sequences");
       require_indices(block_ids_.data(), ids, extent(cache_));
     }
     return {cache_.data(),
@@ -57,7 +61,8 @@ class PagingArrays {
             kv_heads(),
             head_dim_,
             block_ids_.data(),
-            {sequences, sequences + count}};
+            {sequences, sequences + count},
+            has_int8_keys_};
   }
 
  private:
@@ -65,7 +70,7 @@ class PagingArrays {
   Device::Table sequences_;
   Device::Indices block_ids_;
   Index head_dim_, capacity_;
-  bool rows_are_keys_;
+  bool rows_are_keys_, has_int8_keys_;
 };
 
 // A row may see no further than its sequence's last row, nor less far than the row before it.
@@ -105,9 +110,9 @@ struct RecurrenceArrays {
 
 }  // namespace
 
-Op Device::store_kv(In k, In v, Packed cache, Table sequences, Indices block_ids,
-                    Index head_dim) const {
-  const PagingArrays arrays(cache, sequences, block_ids, head_dim, extent(k), true);
+Op Device::store_kv(In k, In v, Packed cache, Table sequences, Indices block_ids, Index head_dim,
+                    bool has_int8_keys) const {
+  const PagingArrays arrays(cache, sequences, block_ids, head_dim, has_int8_keys, extent(k), true);
   require(same_shape(k, v) && extent(k, 1) == arrays.kv_heads() * head_dim,
           "the keys and values do not match the cache");
   return {[device = *this, arrays, k, v](Range rows) {
@@ -118,9 +123,10 @@ Op Device::store_kv(In k, In v, Packed cache, Table sequences, Indices block_ids
 }
 
 Op Device::attend(In q, Packed cache, Table sequences, Indices block_ids, Index head_dim,
-                  float scale, float cap, bool causal, Index window, std::optional<Table> lookahead,
-                  std::optional<Vector> sinks, Out out) const {
-  const PagingArrays arrays(cache, sequences, block_ids, head_dim, extent(q), causal);
+                  bool has_int8_keys, float scale, float cap, bool causal, Index window,
+                  std::optional<Table> lookahead, std::optional<Vector> sinks, Out out) const {
+  const PagingArrays arrays(cache, sequences, block_ids, head_dim, has_int8_keys, extent(q),
+                            causal);
   require(scale > 0 && cap >= 0 && window >= 0, "the scale, cap or window is out of range");
   require(
       same_shape(q, out) && extent(q, 1) > 0 && extent(q, 1) % (arrays.kv_heads() * head_dim) == 0,
@@ -146,7 +152,8 @@ Op Device::attend(In q, Packed cache, Table sequences, Indices block_ids, Index 
                                  lookahead ? lookahead->data() : nullptr,
                                  sinks ? sinks->data() : nullptr};
             if (lookahead) require_lookahead(args.lookahead, args.sequences);
-            device.kernels().attend(device.pool(), args, rows);
+            (has_int8_keys ? device.kernels().attend_int8 : device.kernels().attend)(device.pool(),
+                                                                                     args, rows);
           },
           extent(out), 4 * pairs * extent(q, 1) / std::max<Index>(1, extent(out))};
 }

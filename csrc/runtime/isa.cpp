@@ -4,6 +4,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #elif defined(__aarch64__) && defined(__APPLE__)
@@ -12,7 +14,7 @@
 
 namespace foveal {
 
-extern const Kernels kAvx512Bf16, kBf16Emulated, kAvx512, kAvx2;
+extern const Kernels kAmx, kAmxEmulated, kAvx512Bf16, kBf16Emulated, kAvx512, kAvx2;
 extern const Kernels kNeonBf16, kNeonDot, kNeon, kPortable;
 extern const IntegerKernels kAvx512Vnni, kAvxVnni;
 
@@ -25,9 +27,27 @@ bool has_avx_vnni() {
   return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax >> 4 & 1);
 }
 
+// Linux lets a process use AMX's registers only once it has asked for them.
+#if defined(__linux__)
+constexpr int kListFeatures = 0x1021, kRequestFeature = 0x1023, kTileData = 18;
+
+bool has_amx() {
+  constexpr unsigned kBf16TileInt8 = 1 << 22 | 1 << 24 | 1 << 25;
+  unsigned eax, ebx, ecx, edx = 0;
+  std::uint64_t features = 0;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+         (edx & kBf16TileInt8) == kBf16TileInt8 &&
+         syscall(SYS_arch_prctl, kListFeatures, &features) == 0 && (features >> kTileData & 1);
+}
+
+bool enable_amx() { return syscall(SYS_arch_prctl, kRequestFeature, kTileData) == 0; }
+#endif
+
 Kernels with_integers(Kernels kernels, IntegerKernels integers) {
   kernels.integer_product = integers.integer_product;
   kernels.int16_linear = integers.int16_linear;
+  kernels.int8_linear = integers.int8_linear;
+  kernels.attend_int8 = integers.attend_int8;
   return kernels;
 }
 
@@ -67,6 +87,10 @@ std::vector<Isa> supported_isas() {
                       __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   if (vnni && __builtin_cpu_supports("avx512bf16")) isas.push_back({"avx512_bf16", kAvx512Bf16});
+#if defined(__linux__)
+  // It has never run on a processor, so it is not the default.
+  if (!isas.empty() && has_amx()) isas.push_back({"amx", kAmx, enable_amx});
+#endif
   if (vnni) isas.push_back({"avx512_vnni", with_integers(kAvx512, kAvx512Vnni)});
   if (avx512) isas.push_back({"avx512", kAvx512});
   if (avx2 && has_avx_vnni()) isas.push_back({"avx_vnni", with_integers(kAvx2, kAvxVnni)});
@@ -84,6 +108,7 @@ std::vector<Isa> supported_isas() {
   isas.push_back({"portable", kPortable});
 #if defined(FOVEAL_EMULATE_BF16)
   if (avx2) isas.push_back({"bf16_emulated", kBf16Emulated});
+  if (avx2) isas.push_back({"amx_emulated", kAmxEmulated});
 #endif
   return isas;
 }

@@ -11,6 +11,7 @@ namespace foveal {
 struct Isa {
   std::string name;
   Kernels kernels;
+  bool (*enable)() = nullptr;  // Asks the system for leave to use it, if that is needed.
 };
 
 // The instruction sets that this processor runs. The first is the default.

@@ -1,5 +1,6 @@
 #include "runtime/thread_pool.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <chrono>
@@ -15,6 +16,8 @@ namespace {
 // Long enough to bridge the Python between two decode steps.
 constexpr std::chrono::microseconds kSpinTime{2000};
 constexpr int kSpinsPerYield = 256;
+// A worker looks at this many queues, its own included. The caller looks at all of them.
+constexpr Index kHelpedQueues = 8;
 
 // Gives every thread the same floating-point mode, whatever other libraries set in the caller.
 // Denormals are flushed: softmax tails make them, and they cost a hundred cycles each on Intel.
@@ -65,10 +68,9 @@ void* Scratch::take_bytes(Index bytes) {
 }
 
 ThreadPool::ThreadPool(int threads)
-    : scratch_(threads), workers_(std::make_unique<Workers>()), owner_(getpid()) {
+    : queues_(threads), workers_(std::make_unique<Workers>()), owner_(getpid()) {
   try {
-    for (int i = 1; i < threads; ++i)
-      workers_->threads.emplace_back([this, i] { work(scratch_[i]); });
+    for (int i = 1; i < threads; ++i) workers_->threads.emplace_back([this, i] { work(i); });
   } catch (...) {
     stop();  // No destructor will run, and the members cannot be destroyed under live threads.
     throw;
@@ -85,8 +87,26 @@ ThreadPool::~ThreadPool() {
 
 Index ThreadPool::scratch_bytes() const {
   Index bytes = shared_.bytes();
-  for (const Scratch& scratch : scratch_) bytes += scratch.bytes();
+  for (const Queue& queue : queues_) bytes += queue.scratch.bytes();
   return bytes;
+}
+
+Index ThreadPool::progress() const {
+  Index claimed = given_;
+  for (const Queue& queue : queues_) claimed -= std::max<Index>(0, queue.unclaimed);
+  return claimed;
+}
+
+void ThreadPool::pin([[maybe_unused]] const std::vector<std::vector<int>>& processors) {
+#if defined(__linux__)
+  for (std::size_t i = 0; i < workers_->threads.size(); ++i) {
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    for (const int processor : processors.at(i + 1)) CPU_SET(processor, &set);
+    // A worker that cannot be pinned still works.
+    pthread_setaffinity_np(workers_->threads[i].native_handle(), sizeof set, &set);
+  }
+#endif
 }
 
 void ThreadPool::stop() {
@@ -104,19 +124,37 @@ void ThreadPool::run(Index count, const void* task, Invoke invoke) {
   const std::lock_guard lock(caller_);
   [[maybe_unused]] const FloatMode mode;
   given_.store(given_.load(std::memory_order_relaxed) + count, std::memory_order_relaxed);
-  if (count == 1) {
-    scratch_[0].reset();
-    return invoke(task, 0, scratch_[0]);
+  Scratch& scratch = queues_[0].scratch;
+  if (task_times) {
+    std::vector<float>& times = task_times->emplace_back(count);
+    for (Index index = 0; index < count; ++index) {
+      const auto start = std::chrono::steady_clock::now();
+      scratch.reset();
+      invoke(task, index, scratch);
+      times[index] = std::chrono::duration<float>(std::chrono::steady_clock::now() - start).count();
+    }
+    return;
   }
-  count_ = count;
+  if (count == 1) {
+    scratch.reset();
+    return invoke(task, 0, scratch);
+  }
   task_ = task;
   invoke_ = invoke;
-  unfinished_.store(count, std::memory_order_relaxed);
-  unclaimed_ = count;
+  for (Index thread = 0, begin = 0; Queue& queue : queues_) {
+    const Index end = ceil_div(count * ++thread, size());
+    queue.end = end;
+    queue.unfinished.store(end - begin, std::memory_order_relaxed);
+    queue.unclaimed.store(end - begin, std::memory_order_release);
+    begin = end;
+  }
+  std::atomic_thread_fence(std::memory_order_seq_cst);
   if (sleepers_ > 0 && getpid() == owner_) wake_workers();
-  drain(scratch_[0]);
-  for (int spins = 1; unfinished_.load(std::memory_order_acquire) > 0; ++spins) {
-    spins % kSpinsPerYield ? relax() : std::this_thread::yield();
+  for (Queue& queue : queues_) drain(queue, scratch);
+  for (const Queue& queue : queues_) {
+    for (int spins = 1; queue.unfinished.load(std::memory_order_acquire) > 0; ++spins) {
+      spins % kSpinsPerYield ? relax() : std::this_thread::yield();
+    }
   }
   if (failure_) {
     has_failed_ = false;
@@ -124,25 +162,24 @@ void ThreadPool::run(Index count, const void* task, Invoke invoke) {
   }
 }
 
-void ThreadPool::drain(Scratch& scratch) {
+void ThreadPool::drain(Queue& queue, Scratch& scratch) {
   Index finished = 0;
-  for (Index left = unclaimed_.load(std::memory_order_relaxed); left > 0;) {
-    if (!unclaimed_.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) continue;
+  for (; queue.unclaimed.load(std::memory_order_relaxed) > 0; ++finished) {
+    const Index left = queue.unclaimed.fetch_sub(1, std::memory_order_acquire);
+    if (left <= 0) break;
     scratch.reset();
     try {
-      invoke_(task_, count_ - left, scratch);
+      invoke_(task_, queue.end - left, scratch);
     } catch (...) {
       if (!has_failed_.exchange(true)) failure_ = std::current_exception();
     }
-    ++finished;
-    left = unclaimed_.load(std::memory_order_relaxed);
   }
-  if (finished > 0) unfinished_.fetch_sub(finished, std::memory_order_release);
+  if (finished > 0) queue.unfinished.fetch_sub(finished, std::memory_order_release);
 }
 
-bool ThreadPool::spin_for_work() const {
+bool ThreadPool::spin_for_work(const Queue& queue) const {
   const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
-  for (int spins = 1; unclaimed_.load(std::memory_order_relaxed) == 0; ++spins) {
+  for (int spins = 1; queue.unclaimed.load(std::memory_order_relaxed) <= 0; ++spins) {
     relax();
     if (spins % kSpinsPerYield) continue;
     if (stopping_ || std::chrono::steady_clock::now() > deadline) return false;
@@ -151,17 +188,20 @@ bool ThreadPool::spin_for_work() const {
   return true;
 }
 
-void ThreadPool::work(Scratch& scratch) {
+void ThreadPool::work(Index thread) {
   [[maybe_unused]] const FloatMode mode;
+  Queue& own = queues_[thread];
   while (!stopping_) {
-    if (spin_for_work()) {
-      drain(scratch);
+    if (spin_for_work(own)) {
+      for (Index i = 0; i < std::min(size(), kHelpedQueues); ++i) {
+        drain(queues_[(thread + i) % size()], own.scratch);
+      }
       continue;
     }
     // Either `run` sees this sleeper, or this sleeper sees its tasks.
     std::unique_lock lock(workers_->mutex);
     ++sleepers_;
-    if (unclaimed_ == 0 && !stopping_) workers_->wake.wait(lock);
+    if (own.unclaimed <= 0 && !stopping_) workers_->wake.wait(lock);
     --sleepers_;
   }
 }

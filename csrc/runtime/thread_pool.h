@@ -10,12 +10,16 @@
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
 #include "types.h"
 
 namespace foveal {
+
+// Copying or scaling fewer values than this takes less time than handing them to another thread.
+inline constexpr Index kLeastTaskValues = 8192;
 
 // Tells the core that this thread is spinning.
 void relax();
@@ -53,16 +57,17 @@ class ThreadPool {
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
-  Index size() const { return static_cast<Index>(scratch_.size()); }
+  Index size() const { return std::ssize(queues_); }
   Index scratch_bytes() const;
   // Working memory for all the tasks of one op. The op must hold `lock()` while it uses this.
   Scratch& shared() { return shared_; }
   std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(caller_); }
   // Counts the tasks that have been claimed so far. Any thread may ask.
-  Index progress() const { return given_ - unclaimed_; }
+  Index progress() const;
 
-  // Calls `task(index, scratch)` for every index below `count`. If tasks throw, the
-  // others still run, and the caller then gets the first exception.
+  // Calls `task(index, scratch)` for every index below `count`. Each thread starts on a run of
+  // neighbouring indices, and then helps the others. If tasks throw, the others still run, and the
+  // caller then gets the first exception.
   template <class Task>
   void for_each(Index count, const Task& task) {
     run(count, &task, [](const void* erased, Index index, Scratch& scratch) {
@@ -80,8 +85,33 @@ class ThreadPool {
     });
   }
 
+  // The same for an op that passes over rows of `width` values, in tasks of up to 16 rows.
+  template <class Task>
+  void for_each_row_range(Range rows, Index width, const Task& task) {
+    const Index least = ceil_div(kLeastTaskValues, std::max<Index>(1, width));
+    for_each_range(rows, std::min<Index>(16, std::max(least, rows.size() / size())), task);
+  }
+
+  // Keeps each worker on its own set of processors. The caller, who would be first, stays free.
+  void pin(const std::vector<std::vector<int>>& processors);
+
+  // While this is set, the caller runs all tasks alone, and appends each job's seconds by task.
+  // That shows how the work would spread over more cores than there are.
+  std::optional<std::vector<std::vector<float>>> task_times;
+
  private:
   using Invoke = void (*)(const void*, Index, Scratch&);
+
+  // Apple's cache lines are this long, and Intel's are fetched in pairs.
+  static constexpr std::size_t kApart = 128;
+
+  // One thread's tasks. No counter is shared by all threads, which would have to take turns at it.
+  struct Queue {
+    alignas(kApart) std::atomic<Index> unclaimed{0};  // Threads that come too late take it below 0.
+    std::atomic<Index> unfinished{0};
+    Index end = 0;
+    alignas(kApart) Scratch scratch;
+  };
 
   // A forked child must not touch these: their threads exist in the parent alone.
   struct Workers {
@@ -91,31 +121,25 @@ class ThreadPool {
   };
 
   void run(Index count, const void* task, Invoke invoke);
-  void drain(Scratch& scratch);
-  void work(Scratch& scratch);
-  bool spin_for_work() const;
+  void drain(Queue& queue, Scratch& scratch);
+  void work(Index thread);
+  bool spin_for_work(const Queue& queue) const;
   void wake_workers();
   void stop();
 
-  // Apple's cache lines are this long, and Intel's are fetched in pairs.
-  static constexpr std::size_t kApart = 128;
-
   // The job. A thread reads it only while it holds a claim, and so while it cannot change.
-  alignas(kApart) std::atomic<Index> unclaimed_{0};
-  Index count_ = 0;
-  const void* task_ = nullptr;
+  alignas(kApart) const void* task_ = nullptr;
   Invoke invoke_ = nullptr;
 
-  alignas(kApart) std::atomic<Index> unfinished_{0};
+  // These rarely change, so every thread keeps a copy in its cache.
+  alignas(kApart) std::vector<Queue> queues_;
   std::atomic<bool> has_failed_{false};
   std::exception_ptr failure_;
-
-  alignas(kApart) std::atomic<int> sleepers_{0};
+  std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
 
   alignas(kApart) std::recursive_mutex caller_;
   std::atomic<Index> given_{0};
-  std::vector<Scratch> scratch_;
   Scratch shared_;
   std::unique_ptr<Workers> workers_;
   pid_t owner_;

@@ -1,4 +1,5 @@
-// AVX-512 with BF16 and VNNI: AMD from Zen 4 on, and Xeons from Sapphire Rapids on.
+// AVX-512 with BF16 and VNNI: AMD from Zen 4 on, and Xeons from Sapphire Rapids on. Those
+// Xeons have AMX too, whose target differs only in its linear layers.
 #include "targets/target.h"
 
 FOVEAL_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16,avx512vnni")
@@ -24,9 +25,14 @@ FOVEAL_INLINE __m256i narrow_to_bf16(F32 x) { return (__m256i)_mm512_cvtneps_pbh
 
 #include "kernels/all.h"
 
+#include "targets/amx.h"
+
+#include "kernels/tile_linear.h"
+
 }  // namespace foveal::avx512_bf16
 FOVEAL_END_TARGET
 
 namespace foveal {
 extern const Kernels kAvx512Bf16 = avx512_bf16::kKernels;
-}
+extern const Kernels kAmx = avx512_bf16::with_tiles(avx512_bf16::kKernels);
+}  // namespace foveal

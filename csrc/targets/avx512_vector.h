@@ -41,3 +41,14 @@ FOVEAL_INLINE auto load_integers(const std::byte* from) {
 FOVEAL_INLINE F32 load_fp16(const std::byte* from) {
   return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }
+
+#define FOVEAL_NARROWING_STORES
+
+template <class T>
+FOVEAL_INLINE void store_narrow(T* to, auto lanes) {
+  if constexpr (sizeof(T) == 2) {
+    _mm256_storeu_epi16(to, _mm512_maskz_cvtepi32_epi16(0xffff, (__m512i)lanes));
+  } else {
+    _mm_storeu_epi8(to, _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)lanes));
+  }
+}

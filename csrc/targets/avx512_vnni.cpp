@@ -16,12 +16,15 @@ FOVEAL_INLINE F32 accumulate_shorts(F32 sum, F32 a, F32 b) {
   return sum;
 }
 
+#include "kernels/attention.h"
 #include "kernels/int16_linear.h"
+#include "kernels/int8_linear.h"
 #include "kernels/integer_linear.h"
 
 }  // namespace foveal::avx512_vnni
 FOVEAL_END_TARGET
 
 namespace foveal {
-extern const IntegerKernels kAvx512Vnni{avx512_vnni::multiply_integers, avx512_vnni::int16_linear};
+extern const IntegerKernels kAvx512Vnni{avx512_vnni::multiply_integers, avx512_vnni::int16_linear,
+                                        avx512_vnni::int8_linear, avx512_vnni::attend_int8};
 }

@@ -21,12 +21,15 @@ FOVEAL_INLINE F32 accumulate_shorts(F32 sum, F32 a, F32 b) {
   return sum;
 }
 
+#include "kernels/attention.h"
 #include "kernels/int16_linear.h"
+#include "kernels/int8_linear.h"
 #include "kernels/integer_linear.h"
 
 }  // namespace foveal::avx_vnni
 FOVEAL_END_TARGET
 
 namespace foveal {
-extern const IntegerKernels kAvxVnni{avx_vnni::multiply_integers, avx_vnni::int16_linear};
+extern const IntegerKernels kAvxVnni{avx_vnni::multiply_integers, avx_vnni::int16_linear,
+                                     avx_vnni::int8_linear, avx_vnni::attend_int8};
 }

@@ -1,5 +1,5 @@
-// Emulates the three special instructions of avx512_bf16 on AVX2, so that its layouts and rounding
-// are tested on machines that lack them. Only test builds have this target.
+// Emulates the special instructions of avx512_bf16 and of amx on AVX2, so that their layouts and
+// rounding are tested on machines that lack them. Only test builds have these targets.
 #include "targets/target.h"
 
 FOVEAL_BEGIN_TARGET("avx2,fma,f16c")
@@ -33,9 +33,14 @@ FOVEAL_INLINE F32 accumulate_bytes(F32 sum, F32 a, F32 b) {
 
 #include "kernels/all.h"
 
+#include "targets/amx_emulated.h"
+
+#include "kernels/tile_linear.h"
+
 }  // namespace foveal::bf16_emulated
 FOVEAL_END_TARGET
 
 namespace foveal {
 extern const Kernels kBf16Emulated = bf16_emulated::kKernels;
-}
+extern const Kernels kAmxEmulated = bf16_emulated::with_tiles(bf16_emulated::kKernels);
+}  // namespace foveal

@@ -5,6 +5,8 @@ import os
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
+from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from foveal import vllm_flags
@@ -69,13 +71,25 @@ SYNONYMS: dict[str, tuple[type, str, Callable[[Any, Any], Any]]] = {
         lambda new, old: {**(old or {}), "num_speculative_tokens": new},
     ),
 }
+# Each method of speculation, with the keys that only it takes.
+SPECULATION_KEYS = {
+    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+    "mtp": (),
+    "draft_model": ("revision", "quantization"),
+}
+SPECULATION_ALIASES = {"[ngram]": "ngram", "qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp"}
 JSON_SWITCHES = ("disable_any_whitespace", "disable_additional_properties")
 
 
 class Speculation(NamedTuple):
     tokens: int
-    shortest: int  # The n-grams that are looked up have lengths between these two.
-    longest: int
+    shortest: int = 0  # The n-grams that are looked up have lengths between these two.
+    longest: int = 0
+    method: str = "ngram"
+    # These three are a draft model's.
+    model: str = ""
+    revision: str | None = None
+    quantization: str | None = None
 
 
 @dataclass
@@ -98,6 +112,9 @@ class EngineOptions(Options):
     quantization: str | None = option(None, str, "quantize while loading", choices=QUANTIZATIONS)
     quantize_activations: bool | None = option(
         None, bool, "round the inputs of quantized layers to 8 bits (default: by format)"
+    )
+    mm_encoder_quantization: str | None = option(
+        None, str, "run the vision tower in 8 bits, on a CPU", choices=("int8",)
     )
     device: str = option("auto", str, "where the model runs", choices=("auto", "cpu", "cuda"))
     enforce_eager: bool = option(False, bool, "on a GPU, capture no CUDA graphs")
@@ -132,7 +149,9 @@ class EngineOptions(Options):
     skip_mm_profiling: bool = option(False, bool, "on a GPU, set nothing aside for the tower")
     cpu_offload_gb: float = option(0, float, "on a GPU, only 0 is supported", low=0)
     enable_prefix_caching: bool = option(True, bool, "reuse the KV of a prompt's known start")
-    speculative_config: dict[str, Any] | None = option(None, dict, "draft tokens by n-gram lookup")
+    speculative_config: dict[str, Any] | None = option(
+        None, dict, "draft tokens: ngram, mtp or draft_model"
+    )
     slim_weights: bool = option(False, bool, "has no effect")
     screened_head: bool = option(True, bool, "find greedy tokens by an 8-bit copy of the head")
     enable_lora: bool = option(False, bool, "let a request ask for a LoRA adapter")
@@ -227,10 +246,24 @@ class EngineOptions(Options):
             "backend='native'": self.backend == "native",
             "num_threads": self.num_threads,
             "quantization='w8a8'": self.quantization == "w8a8",
+            "mm_encoder_quantization": self.mm_encoder_quantization,
             "kv_cache_dtype": self.kv_cache_dtype != "auto",
             "cpu_offload_gb": self.cpu_offload_gb,
         }
         return next((f"{name} is not supported on a GPU" for name in asked if asked[name]), None)
+
+    @property
+    def has_draft_head(self) -> bool:
+        return bool(self.speculation and self.speculation.method == "mtp")
+
+    def for_draft_model(self) -> "EngineOptions | None":
+        """The options that load the draft model, if there is one."""
+        if not (draft := self.speculation) or not draft.model:
+            return None
+        shared = ("download_dir", "hf_token", "dtype", "device", "backend", "num_threads")
+        options = {name: getattr(self, name) for name in shared}
+        options |= {"revision": draft.revision, "quantization": draft.quantization}
+        return EngineOptions(draft.model, **options)
 
     def for_one_request(self) -> "EngineOptions":
         if self.data_parallel_size > 1:
@@ -257,23 +290,34 @@ class EngineOptions(Options):
 
 
 def _speculation(config: object) -> Speculation | None:
-    keys = ("method", "model", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
-    given = {
-        k: v for k, v in checks.mapping("speculative_config", config, keys).items() if v is not None
-    }
+    name, common = "speculative_config", ("method", "model", "num_speculative_tokens")
+    known = checks.mapping(name, config, [*common, *chain(*SPECULATION_KEYS.values())])
+    given = {key: value for key, value in known.items() if value is not None}
     if not given:
         return None
-    checks.one_of("speculative_config's model", given.get("model"), (None, "ngram", "[ngram]"))
-    method = given.get("method", "ngram" if "model" in given else None)
-    checks.one_of("speculative_config's method", method, ("ngram",))
+    model = given.get("model", "")
+    model = checks.string(f"{name}'s model", str(model) if isinstance(model, Path) else model)
+    model = SPECULATION_ALIASES.get(model, model)
+    implied = model if model in ("", *SPECULATION_KEYS) else "draft_model"
+    method = checks.string(f"{name}'s method", given.get("method", implied))
+    method = SPECULATION_ALIASES.get(method, method)
+    checks.one_of(f"{name}'s method", method, SPECULATION_KEYS)
+    checks.mapping(f"with the method {method}, {name}", given, [*common, *SPECULATION_KEYS[method]])
+    if implied not in ("", method):
+        raise InputError(f"{name}'s model={model!r} does not go with the method {method}")
+    tokens = given.get("num_speculative_tokens", 1 if method == "mtp" else None)
+    tokens = checks.integer("num_speculative_tokens", tokens, 1, 64)
+    if method == "draft_model":
+        if implied != method or model == method:
+            raise InputError(f"{name} needs the name of the draft model, as its model")
+        return Speculation(tokens, 0, 0, method, model, *map(given.get, SPECULATION_KEYS[method]))
+    if method == "mtp":
+        return Speculation(tokens, method=method)
     # As in vLLM, either bound alone is both, and with neither they are 5.
     longest = given.get("prompt_lookup_max", given.get("prompt_lookup_min", 5))
     shortest = checks.integer("prompt_lookup_min", given.get("prompt_lookup_min", longest), low=1)
-    return Speculation(
-        checks.integer("num_speculative_tokens", given.get("num_speculative_tokens"), 1, 64),
-        shortest,
-        checks.integer("prompt_lookup_max", longest, low=shortest, high=256),
-    )
+    longest = checks.integer("prompt_lookup_max", longest, low=shortest, high=256)
+    return Speculation(tokens, shortest, longest)
 
 
 def _runner(name: str, runners: Mapping[str, str], value: str, runner: str | None) -> str | None:

@@ -31,8 +31,8 @@ STORY = (
     "3 wrecks and one whale. Explain in a few sentences why such records matter to science today."
 )
 ANSWER = "In this image we can see a cat with green eyes. The background is blurred."
-# The portable kernels would take minutes on these models. The small checkpoints cover them.
-FAST_ISAS = [isa for isa in ISAS if isa != "portable"] or ["portable"]
+# Those two would take minutes on these models. The small checkpoints cover them.
+FAST_ISAS = [isa for isa in ISAS if isa not in ("portable", "amx_emulated")] or ["portable"]
 RUNS = [(model, isa) for model in (LM, VLM) for isa in FAST_ISAS]
 
 their_processor = functools.cache(transformers.AutoProcessor.from_pretrained)
@@ -93,6 +93,12 @@ def test_the_default_is_no_further_off_than_transformers_in_bf16(model, fast_isa
     monkeypatch.setenv("FOVEAL_ISA", fast_isa)
     ours, theirs = mean_errors(model)
     assert ours <= theirs
+
+
+@pytest.mark.slow
+def test_the_int8_tower_is_about_as_near_as_transformers_in_bf16():
+    ours, theirs = mean_errors(VLM, mm_encoder_quantization="int8")
+    assert ours <= 1.2 * theirs
 
 
 @pytest.mark.parametrize("model", [LM, slow(VLM)])

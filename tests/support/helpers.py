@@ -13,8 +13,9 @@ from foveal.backends.native import _kernels
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ISAS = _kernels.supported_isas()
-if {"avx512_bf16", "bf16_emulated"} <= set(ISAS):
-    ISAS.remove("bf16_emulated")  # It only stands in for the other.
+for real, emulated in (("avx512_bf16", "bf16_emulated"), ("amx", "amx_emulated")):
+    if {real, emulated} <= set(ISAS):
+        ISAS.remove(emulated)  # It only stands in for the other.
 
 
 def slow(*values):

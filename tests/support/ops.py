@@ -27,4 +27,4 @@ def assert_matches(native, function, *arrays, tolerance=2e-5):
 
 
 def multiplies_bf16(native):
-    return native.precision == "bfloat16" and "bf16" in chosen_isa()
+    return native.precision == "bfloat16" and any(kind in chosen_isa() for kind in ("bf16", "amx"))

@@ -1,9 +1,11 @@
-"""Reading cgroup limits."""
+"""Reading cgroup limits and the layout of cores."""
 
 import os
+import sys
 
 import pytest
 
+from foveal.backends.native import open_device
 from foveal.utils import host
 
 MEMINFO = {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 1000 kB\n"}
@@ -51,3 +53,27 @@ def test_cores(tmp_path, monkeypatch, cgroup, files, cores):
 )
 def test_memory(tmp_path, cgroup, files, available):
     assert host.available_memory(machine(tmp_path, cgroup, files)) == available
+
+
+@pytest.mark.parametrize(("cores", "quota", "threads"), [(8, 99, 8), (8, 5, 5), (2, 99, 4)])
+def test_hyperthreads_are_not_counted_as_cores(tmp_path, monkeypatch, cores, quota, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(2 * cores), raising=False)
+    root = machine(tmp_path, "0::/", {"cpu.max": f"{quota} 1"})
+    for cpu in range(2 * cores):
+        (folder := root / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{cpu % cores},{cpu % cores + cores}\n")
+    assert host.physical_cores(root) == [[core, core + cores] for core in range(cores)]
+    assert host.kernel_threads(root) == threads
+
+
+@pytest.mark.skipif(host.usable_cores() < 2 or sys.platform != "linux", reason="needs affinities")
+@pytest.mark.parametrize("binding", ["auto", "nobind"])
+def test_a_worker_keeps_to_its_core_s_hyperthreads(monkeypatch, binding):
+    first, second, *_ = allowed = sorted(os.sched_getaffinity(0))
+    monkeypatch.setattr(host, "physical_cores", lambda: [[first, first], [second, second]])
+    monkeypatch.setenv(host.BINDING, binding)
+    before = set(os.listdir("/proc/self/task"))
+    _device = open_device(2)
+    [worker] = set(os.listdir("/proc/self/task")) - before
+    assert os.sched_getaffinity(int(worker)) == ({second} if binding == "auto" else set(allowed))
+    assert os.sched_getaffinity(0) == set(allowed)

@@ -1,5 +1,7 @@
 """`foveal verify` agrees on sound checkpoints, and names the stage that a fault is in."""
 
+import re
+
 import pytest
 import torch
 
@@ -131,3 +133,13 @@ def test_what_cannot_be_compared_is_refused(family, verify, name, flags, cause):
 def test_without_its_extra_it_says_so(text_folder, verify, monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     assert "the extra `verify`" in verify(text_folder)[2]
+
+
+def test_an_int8_tower_s_error_is_reported(vision_folder, verify):
+    def mean_error(*flags):
+        status, _, printed = verify(vision_folder, *IMAGE, *flags)
+        assert status == 0
+        return float(re.search(r"embeddings, .* mean (\S+)", printed)[1])
+
+    assert mean_error() < 1e-4 < mean_error("--mm-encoder-quantization", "int8") < 0.03
+    assert "add --image" in verify(vision_folder, "--mm-encoder-quantization", "int8")[2]

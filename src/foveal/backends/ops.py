@@ -43,6 +43,7 @@ UNBOUNDED = -math.inf, math.inf
 
 BLOCK_TOKENS = 16
 NULL_BLOCK = -1  # In a block table, this stands for a block that has fallen behind the window.
+LEAST_INT8_HEAD = 16  # Smaller heads keep exact scores.
 BYTES_PER_VALUE: dict[Precision, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
@@ -251,6 +252,12 @@ class Backend(Protocol[T, M]):
         effect.
         """
 
+    def load_int8_matrix(
+        self, parts: Sequence[StoredMatrix], bias: Floats | None = None, gated: bool = False
+    ) -> M:
+        """The same, for `linear` alone, which then rotates weights and inputs and rounds them to
+        bytes, as torch/int8.py defines. A weight that is not finite raises FloatingPointError."""
+
     def load_experts(self, ups: Sequence[M], downs: Sequence[M], scales: Floats) -> Any:
         """Each expert has a gated matrix of one format, a plain one, and a factor on its weight."""
 
@@ -278,6 +285,9 @@ class Backend(Protocol[T, M]):
         In a recording, each input that rows come from is paired with the adapter of each row.
         Those inputs have different lengths, unless their rows are the same.
         """
+
+    def use_int8_scores(self) -> None:
+        """From here on, `ragged_attention` multiplies queries by keys in bytes (torch/int8.py)."""
 
     def kv_block_bytes(self, shape: KVShape) -> int: ...
 

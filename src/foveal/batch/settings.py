@@ -19,7 +19,7 @@ from foveal.worker.loading import locate_base
 ENGINE_SETTINGS = (
     *("tokenizer", "hf_overrides", "quantization", "seed", "reasoning_parser"),
     *("quantize_activations", "kv_cache_dtype", "tokenizer_revision", "runner", "pooler_config"),
-    "skip_special_tokens",
+    *("skip_special_tokens", "mm_encoder_quantization"),
     *("max_image_tokens", "mm_processor_kwargs", "media_io_kwargs", "structured_outputs_config"),
 )
 SERVER_SETTINGS = (

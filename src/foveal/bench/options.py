@@ -14,7 +14,7 @@ from foveal.bench.report import HEADINGS
 from foveal.errors import InputError
 from foveal.options import FORMATS
 from foveal.utils import checks
-from foveal.utils.host import usable_cores
+from foveal.utils.host import kernel_threads
 from foveal.utils.options import Flags, flag, option
 
 BACKENDS = ("openai", "openai-chat", "vllm")
@@ -211,7 +211,7 @@ class Latency(Offline):
 
 @dataclass
 class Hardware(Measurement):
-    num_threads: int = option(usable_cores(), int, "the threads to measure on", low=1)
+    num_threads: int = option(kernel_threads(), int, "the threads to measure on", low=1)
 
 
 def _number(name: str, text: str, high: float = math.inf) -> float:

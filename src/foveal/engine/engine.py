@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import cast
 
 from foveal.engine.loaded_adapters import LoadedAdapters
+from foveal.engine.model_proposer import ModelProposer
 from foveal.engine.prefault import Prefaulter
 from foveal.engine.startup import Parts
 from foveal.engine.step_budget import StepBudget
@@ -14,6 +15,7 @@ from foveal.engine.view_dispatcher import ItemFailure, Pending
 from foveal.errors import InputError, ModelError, StepError
 from foveal.outputs import FinishReason, RequestOutput
 from foveal.prompts.multimodal.placeholders import PlaceholderRange
+from foveal.requests.generation import GenerationRequest
 from foveal.requests.observer import Observer
 from foveal.requests.request import Request
 from foveal.scheduler.scheduler import Batch, Scheduler
@@ -41,9 +43,11 @@ class Engine:
         self._encoder_flops = parts.encoder_flops
         self._slice_flops = parts.slice_flops
         self._step_budget = StepBudget()
+        self.proposer = ModelProposer(parts.draft, parts.executor) if parts.draft else None
         self._prefaulter = Prefaulter(
             lambda block: parts.executor.call_all(Worker.commit_block, block)[0]
         )
+        self._accepted = 0  # The draft tokens that the latest step kept.
         self._requests: dict[str, Request] = {}
         self._owners: dict[Sequence, Request] = {}
         self._changed: dict[str, Request] = {}  # This outlives a step that fails.
@@ -117,6 +121,8 @@ class Engine:
     def reset_prefix_cache(self) -> None:
         """Forgets the cached keys and values, and the cached image embeddings."""
         self.scheduler.forget_prefixes()
+        if self.proposer:
+            self.proposer.kv.pool.forget_contents()
         self.scheduler.images.drop_unpinned()
         self._drop_embeddings()
 
@@ -130,9 +136,13 @@ class Engine:
         except StepError:
             self.scheduler.roll_back()
             raise
-        self._record(chunks, time.monotonic() - start)
+        self._record(chunks, seconds := time.monotonic() - start)
         self.scheduler.complete(batch)
-        self._blame(self._accept(zip(sequences, chunks, results, strict=True)))
+        self._accepted = 0
+        errors = self._accept(zip(sequences, chunks, results, strict=True))
+        if self.proposer:
+            self.proposer.record(chunks, self._accepted, seconds)
+        self._blame(errors)
 
     def _prepare(self, has_news: Callable[[], object]) -> tuple[Batch, list[Chunk]]:
         running, budget = self.scheduler.running, self._step_budget
@@ -156,6 +166,8 @@ class Engine:
 
     def _restart(self) -> None:
         self.scheduler.restart(self._owners)
+        if self.proposer:
+            self.proposer.restart()
         if self._views:
             self._views.clear()
 
@@ -173,14 +185,20 @@ class Engine:
     def _chunks(self, batch: Batch) -> list[Chunk]:
         chunks = []
         spare = self.scheduler.capacity.draft_rows - sum(count for _, count in batch)
+        owners = cast(dict[Sequence, GenerationRequest], self._owners)  # If there is a proposer.
+        proposed = self.proposer.propose(batch, owners, spare) if self.proposer else {}
         for sequence, count in batch:
             request = self._owners[sequence]
             try:
                 may_draft = spare > 0 and count == sequence.num_pending
-                drafts = request.drafts(sequence, spare) if may_draft else []
+                drafts = (
+                    proposed.get(sequence) or request.drafts(sequence, spare) if may_draft else []
+                )
                 drafts = drafts and drafts[: self.scheduler.reserve(sequence, len(drafts))]
                 spare -= len(drafts)
                 chunks.append(request.chunk(sequence, count, drafts))
+                if self.proposer and self.proposer.is_head:
+                    chunks[-1].hidden_rows = count + len(drafts)
                 if request.adapter:
                     chunks[-1].adapter = self._adapters.id_of(request.adapter)
             except Exception as error:
@@ -196,6 +214,10 @@ class Engine:
             try:
                 if accepted := request.accept(sequence, chunk, result):
                     self.scheduler.confirm(sequence, accepted)
+                    self._accepted += accepted
+                if self.proposer and result.hidden is not None:
+                    states = result.hidden[: sequence.num_computed - chunk.start]
+                    self.proposer.keep_states(sequence, chunk.start, states)
             except Exception as error:
                 errors[request.id] = error
             if request.has_ended(sequence):
@@ -263,3 +285,5 @@ class Engine:
     def _retire(self, sequence: Sequence) -> None:
         if self._owners.pop(sequence, None):
             self.scheduler.remove(sequence)
+            if self.proposer:
+                self.proposer.remove(sequence)

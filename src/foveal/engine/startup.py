@@ -16,6 +16,7 @@ from foveal.engine.generation_config import (
     read_eos_ids,
     read_sampling_defaults,
 )
+from foveal.engine.model_proposer import DraftPlan
 from foveal.engine.view_dispatcher import ViewDispatcher
 from foveal.errors import InputError
 from foveal.hub import download as hub
@@ -29,6 +30,7 @@ from foveal.pooling_params import PoolingParams
 from foveal.prompts.multimodal.media import PromptMedia
 from foveal.prompts.pooling import PoolingPrompts
 from foveal.prompts.processor import PromptProcessor
+from foveal.prompts.tokenizer import Tokenizer
 from foveal.requests.adapters import Adapters
 from foveal.requests.builder import RequestBuilder
 from foveal.requests.pooling import PoolingRules
@@ -38,7 +40,7 @@ from foveal.scheduler.scheduler import Capacity
 from foveal.weights.gguf.model import is_gguf, open_gguf
 from foveal.worker.chunk import RunnerConfig
 from foveal.worker.devices import choose_device, requested_threads
-from foveal.worker.loading import locate_base, read_small_files, warn_of_adapter
+from foveal.worker.loading import locate_base, locate_model, read_small_files, warn_of_adapter
 from foveal.worker.memory import MediaNeeds
 from foveal.worker.tower import Outline
 from foveal.worker.worker import ModelInfo, Worker
@@ -51,6 +53,7 @@ EMBEDDING_CACHE_BYTES = 128 << 20
 WORKING_ITEMS = 4  # With the other caches off, no image is expected again, and this many suffice.
 SLICE_FLOPS_PER_THREAD = 2e9  # 5 to 40 ms.
 DRAFT_ROWS = 16  # A larger step is bound by its products, and a rejected draft is no longer free.
+SAMPLE_TEXT = "The cat sat at a café in 1912.\n    return 猫"  # It tells tokenizers apart.
 
 
 class Parts(NamedTuple):
@@ -62,6 +65,7 @@ class Parts(NamedTuple):
     slice_flops: float  # The tower's work between two looks at the clock.
     most_adapters: int
     overlaps: bool
+    draft: DraftPlan | None
 
 
 def start(options: EngineOptions) -> list[Parts]:
@@ -83,6 +87,7 @@ def start(options: EngineOptions) -> list[Parts]:
             raise InputError(f"{name} was given, but this model takes no images")
     why_no_images = open_gguf(folder).why_no_images if is_gguf(folder) else ""
     orders = _loading_orders(options, folder, config)
+    draft_orders = _draft_orders(options, tokenizer)
 
     with launched(Worker, options, requested_threads(options)) as executors:
         model = _on_every_rank(executors, Worker.load, *orders, pooling)[0]
@@ -105,8 +110,17 @@ def start(options: EngineOptions) -> list[Parts]:
             screens_head=options.screened_head and not pooling,
             has_adapters=options.enable_lora,
         )
-        plans = _on_every_rank(executors, Worker.plan, asked, needs)
-        fitting = RunnerConfig(*map(min, zip(*plans, strict=True)))
+        draft = None
+        if speculation and speculation.method != "ngram":
+            size = _on_every_rank(executors, Worker.load_draft, *draft_orders)[0]
+            # A sequence with a draft takes two of a step's rows at least.
+            few = max(1, min(sequences, draft_rows // 2))
+            own = RunnerConfig(tokens, few, length, 1, few, screens_head=asked.screens_head)
+            own = _least(_on_every_rank(executors, Worker.plan_draft, own))
+            parts = own, size, model.vocab_size, options.enable_prefix_caching
+            draft = DraftPlan(speculation.tokens, options.has_draft_head, *parts)
+            _on_every_rank(executors, Worker.open_draft, own)
+        fitting = _least(_on_every_rank(executors, Worker.plan, asked, needs))
         _on_every_rank(executors, Worker.open, fitting)
         blocks, length = fitting.blocks, fitting.length
 
@@ -115,7 +129,8 @@ def start(options: EngineOptions) -> list[Parts]:
             i for i in read_eos_ids(folder, config, tokenizer, family) if 0 <= i < size
         )
         grammars = Grammars(tokenizer, size, eos_ids, options, family.splits_reasoning)
-        rules = Rules(tokenizer, eos_ids, size, length, options.max_logprobs, grammars, speculation)
+        ngrams = None if draft else speculation
+        rules = Rules(tokenizer, eos_ids, size, length, options.max_logprobs, grammars, ngrams)
         prompts, pooling_rules = (
             PromptProcessor(tokenizer, media, size, length, why_no_images),
             None,
@@ -146,7 +161,7 @@ def start(options: EngineOptions) -> list[Parts]:
     views = partial(ViewDispatcher, towers=towers, pauses_views=fitting.pauses_views)
     # The tower gets as much of a step as the decoder does.
     budgets = tokens * model.flops_per_token / ranks, SLICE_FLOPS_PER_THREAD * model.threads
-    rest = *budgets, options.max_cpu_loras, model.overlaps
+    rest = *budgets, options.max_cpu_loras, model.overlaps, draft
     return [Parts(builder, capacity, e, views(e) if media else None, *rest) for e in executors]
 
 
@@ -168,6 +183,28 @@ def _loading_orders(options: EngineOptions, folder: Path, config: Settings) -> t
         return options, folder, families
     is_local = hub.is_local(options.model)
     return replace(options, model=str(folder.absolute())) if is_local else options, None, families
+
+
+def _draft_orders(
+    options: EngineOptions, tokenizer: Tokenizer
+) -> tuple[EngineOptions | None, Path | None]:
+    """The arguments of `Worker.load_draft`."""
+    if not (draft := options.for_draft_model()):
+        return None, None
+    folder = locate_model(draft)
+    _, family, own, _ = read_small_files(folder, draft)
+    if family.task != "generate":
+        raise InputError(f"the draft model {draft.model} cannot generate")
+    if own.encode(SAMPLE_TEXT, False) != tokenizer.encode(SAMPLE_TEXT, False):
+        raise InputError(f"the draft model {draft.model} needs the tokenizer of {options.model}")
+    if options.distributed_executor_backend != "ray":
+        return draft, folder
+    is_local = hub.is_local(draft.model)
+    return replace(draft, model=str(folder.absolute())) if is_local else draft, None
+
+
+def _least(plans: Sequence[RunnerConfig]) -> RunnerConfig:
+    return RunnerConfig(*map(min, zip(*plans, strict=True)))
 
 
 def _on_every_rank(

@@ -1,17 +1,64 @@
 """The steps of resizing that Pillow has no single call for."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from PIL import Image
 
+from foveal.utils import host
 from foveal.utils.arrays import Array, Floats
 
 Size = tuple[int, int]  # Width, height.
 
 MAX_UNCROPPED_PIXELS = 1 << 26
+BAND_PIXELS = 1 << 19  # Fewer are not worth a thread.
 # A pixel's aspect ratio is ignored outside this range: below, it is invisible, and above, wrong.
 MIN_PIXEL_ASPECT, MAX_PIXEL_ASPECT = 1.02, 4.5
+
+
+def resize(image: Image.Image, size: Size, resampling: Image.Resampling) -> Image.Image:
+    """Gives Pillow's very pixels, but shares a large RGB image among threads.
+
+    Pillow resizes along one axis and then the other, so each pass can be cut into bands.
+    """
+    threads = min(host.usable_cores(), max(math.prod(image.size), math.prod(size)) // BAND_PIXELS)
+    is_plain = image.mode == "RGB" and _resizes_rows_first(image.size, size)
+    if threads < 2 or not is_plain or resampling == Image.Resampling.NEAREST:
+        return image.resize(size, resampling)
+    image.load()
+    with ThreadPoolExecutor(threads, "foveal-resize") as pool:
+        for axis in (axis for axis in (0, 1) if size[axis] != image.size[axis]):
+            image = _resize_axis(image, axis, size[axis], resampling, pool, threads)
+    return image
+
+
+def _resizes_rows_first(old: Size, new: Size) -> bool:
+    """By version, Pillow starts on the columns if they are very long, or shrink far more."""
+    return old[1] <= 100 * old[0] and old[1] - new[1] <= max(0, 2 * (old[0] - new[0]))
+
+
+def _resize_axis(
+    image: Image.Image,
+    axis: int,
+    length: int,
+    resampling: Image.Resampling,
+    pool: ThreadPoolExecutor,
+    threads: int,
+) -> Image.Image:
+    def pair(along: int, across: int) -> Size:
+        return (across, along) if axis else (along, across)
+
+    old, breadth = image.size[axis], image.size[1 - axis]
+    result, step = Image.new("RGB", pair(length, breadth), None), -(-breadth // threads)
+
+    def resize_band(start: int) -> None:
+        end = min(start + step, breadth)
+        band = image.crop((*pair(0, start), *pair(old, end)))
+        result.paste(band.resize(pair(length, end - start), resampling), pair(0, start))
+
+    list(pool.map(resize_band, range(0, breadth, step)))
+    return result
 
 
 def with_square_pixels(size: Size, aspect: float) -> Size:
@@ -45,7 +92,7 @@ def resize_and_crop(
     """Resizes the image to `size`, and returns the central square of `side` pixels."""
     left, top = (size[0] - side) // 2, (size[1] - side) // 2
     if math.prod(size) <= MAX_UNCROPPED_PIXELS:
-        return image.resize(size, resampling).crop((left, top, left + side, top + side))
+        return resize(image, size, resampling).crop((left, top, left + side, top + side))
     # A thin strip would grow to gigabytes. Resizing just its middle can round differently.
     x, y = image.width / size[0], image.height / size[1]
     box = (

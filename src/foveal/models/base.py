@@ -15,7 +15,7 @@ from foveal.media.views import View
 from foveal.models.files import ModelFiles
 from foveal.models.ocr_recipe import OcrRecipe
 from foveal.models.processor import Processor
-from foveal.utils.arrays import Array, Indices, runs
+from foveal.utils.arrays import Array, Floats, Indices, runs
 from foveal.weights.source import Weights
 
 
@@ -68,6 +68,7 @@ class Tokens(Protocol):
     start: int  # The index of the first in its sequence.
     positions: Indices | None  # [token, axis], unless they are the tokens' indices.
     token_types: Sequence[int]  # Which text of a pair each belongs to. Empty for one text.
+    target_hidden: Floats | None  # For a draft head, what the model itself made of them.
 
     @property
     def embeddings(self) -> Sequence[Embedded]: ...
@@ -91,6 +92,7 @@ class Model:
     # An embedding is followed by this many more, one to add after each of the first layers.
     deepstack: int = 0
     two_way_tokens: int = 0  # The longest run of embeddings, if those of a run see each other.
+    draft_head: Decoder | None = None  # The loader adds it, if it is asked for.
 
     @property
     def embedding_width(self) -> int:

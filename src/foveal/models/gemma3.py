@@ -11,7 +11,7 @@ from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.layers.norm import RMSNorm
 from foveal.layers.tower import average_pool
-from foveal.media.resizing import Size
+from foveal.media.resizing import Size, resize
 from foveal.media.views import View, squares
 from foveal.models.base import Family, Model
 from foveal.models.decoders.gemma import Gemma3WithImages
@@ -55,7 +55,7 @@ class Gemma3Processor(Processor):
         checks.one_of("do_pan_and_scan", given.get("do_pan_and_scan") or False, [False])
 
     def process(self, image: Image.Image, options: None) -> Item:
-        pixels = np.asarray(image.resize(self._size, self._resampling))
+        pixels = np.asarray(resize(image, self._size, self._resampling))
         return Item(self._layout, (View(pixels, self._normalization),))
 
     def dummy(self, options: None, size: Size | None) -> Item:

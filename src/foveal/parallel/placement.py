@@ -10,8 +10,7 @@ from typing import NamedTuple
 from foveal.errors import InputError
 from foveal.parallel.shares import share
 from foveal.utils import host
-
-BINDING = "VLLM_CPU_OMP_THREADS_BIND"
+from foveal.utils.host import BINDING
 
 
 class HostInfo(NamedTuple):
@@ -53,7 +52,7 @@ def divide_cores(ranks: int, threads: int | None, root: Path = Path("/")) -> lis
     binding = os.environ.get(BINDING, "auto")
     if binding not in ("auto", "all", "nobind"):
         return [Hardware(threads or len(own), own) for own in _bound(binding, ranks)]
-    count = threads or max(1, host.usable_cores(root) // ranks)
+    count = threads or max(1, host.kernel_threads(root) // ranks)
     nodes = numa_nodes(root)
     if ranks % len(nodes):
         nodes = [[core for node in nodes for core in node]]

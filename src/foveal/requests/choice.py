@@ -55,10 +55,14 @@ class Choice:
     def tokens_left(self) -> int:
         return self._max_tokens - len(self._token_ids)
 
+    @property
+    def draft_room(self) -> int:
+        """How many draft tokens it can take. A grammar knows what it allows for one token only."""
+        return self.tokens_left - 1 if self.num_tokens and not self.matcher else 0
+
     def drafts(self, most: int) -> list[int]:
-        """Tokens that may come next. A grammar knows what it allows for one token only."""
-        most = min(most, self.tokens_left - 1)
-        if self._proposer and self.num_tokens and not self.matcher and most > 0:
+        """Tokens that may come next."""
+        if self._proposer and (most := min(most, self.draft_room)) > 0:
             return self._proposer.propose(self.sequence.token_ids, most)
         return []
 

@@ -55,7 +55,7 @@ class GenerationRequest(Request):
         self._choices: dict[Sequence, Choice] = {}
         for i, sequence in enumerate(self.sequences):
             matcher = start.copy() if start else None
-            proposer = NgramProposer(rules.speculation) if rules.speculation else None
+            proposer = NgramProposer(rules.ngrams) if rules.ngrams else None
             self._choices[sequence] = Choice(
                 i, sequence, params, rules.tokenizer, eos_ids, max_tokens, matcher, proposer
             )
@@ -79,6 +79,12 @@ class GenerationRequest(Request):
 
     def drafts(self, sequence: Sequence, most: int) -> list[int]:
         return self._choices[sequence].drafts(most)
+
+    def draft_room(self, sequence: Sequence) -> int:
+        return self._choices[sequence].draft_room
+
+    def draw_after(self, sequence: Sequence, drafts: list[int]) -> Draw:
+        return self._sampler.draws(self._choices[sequence].index, sequence.token_ids, drafts)[-1]
 
     def goes_on(self, sequence: Sequence) -> bool:
         """Whether the length allows another token after the one that is being drawn."""

@@ -13,7 +13,7 @@ class NgramProposer:
 
     def propose(self, token_ids: Sequence[int], most: int) -> list[int]:
         """The longest match wins, and then the latest. `token_ids` may only grow."""
-        tokens, shortest, longest = self._speculation
+        tokens, shortest, longest = self._speculation[:3]
         self._text = text = self._text + "".join(map(chr, token_ids[len(self._text) :]))
         following = ""
         for size in range(shortest, min(longest, len(text) - 1) + 1):

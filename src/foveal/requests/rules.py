@@ -19,7 +19,7 @@ class Rules:
     max_length: int
     max_logprobs: int
     grammars: Grammars
-    speculation: Speculation | None = None
+    ngrams: Speculation | None = None  # If draft tokens are looked up in a sequence itself.
 
     def checked(self, params: SamplingParams) -> SamplingParams:
         """Returns a checked copy, since the caller can change its own fields at any time."""

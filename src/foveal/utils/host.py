@@ -9,6 +9,8 @@ from pathlib import Path
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # From <malloc.h>.
 LARGE_BLOCK = 1 << 20
+FEW_CORES = 2
+BINDING = "VLLM_CPU_OMP_THREADS_BIND"
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -24,6 +26,24 @@ def usable_cores(root: Path = Path("/")) -> int:
         if len(limit) == 2 and limit[0].isdigit():
             cores = min(cores, int(limit[0]) / int(limit[1]))
     return max(1, math.floor(cores))
+
+
+def physical_cores(root: Path = Path("/")) -> list[list[int]]:
+    """The processors in the affinity mask, with the hyperthreads of one core together."""
+    cores: dict[str, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else ():
+        siblings = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or str(cpu), []).append(cpu)
+    return [*cores.values()]
+
+
+def kernel_threads(root: Path = Path("/")) -> int:
+    """One for each core, since two hyperthreads share its multipliers and its cache.
+
+    A core or two cannot use up the memory's bandwidth, so there every hyperthread gets one.
+    """
+    usable, cores = usable_cores(root), len(physical_cores(root))
+    return min(usable, cores) if cores > FEW_CORES else usable
 
 
 def available_memory(root: Path = Path("/")) -> int:

@@ -28,6 +28,8 @@ def verify(
     require_packages("torch", "transformers")
     if options.tokenizer:
         raise InputError("foveal verify takes the tokenizer that comes with the model")
+    if options.mm_encoder_quantization and not image:
+        raise InputError("mm_encoder_quantization changes only images: add --image")
     if options.quantization in IN_FLIGHT and options.quantization != "bitsandbytes":
         raise InputError(
             f"transformers has no quantization={options.quantization!r} to compare with"
@@ -40,9 +42,11 @@ def verify(
     )
     theirs = Reference(locate_model(other) if reference else folder, options)
     options = replace(options, dtype=choose_dtype(folder, options))
-    yield Finding("weights", None, options.dtype + ", quantized" * theirs.is_quantized)
+    tower = ", with Foveal's tower in int8" if options.mm_encoder_quantization else ""
+    yield Finding("weights", None, options.dtype + ", quantized" * theirs.is_quantized + tower)
     # transformers rounds dequantized weights to the type that they had before quantization.
-    precision = "bfloat16" if theirs.is_quantized else options.dtype
+    # An int8 tower is held to the same bound.
+    precision = "bfloat16" if theirs.is_quantized or tower else options.dtype
 
     ours = run_foveal(options, question, image)
     gc.collect()  # The weights must be gone before transformers loads its own.

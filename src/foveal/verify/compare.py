@@ -74,6 +74,7 @@ def _judge(
     stage: str, errors: Array, tolerance: float, count: str, place: Callable[[int], str]
 ) -> Finding:
     detail = f"{count}, largest error {errors.max():.2g} of {tolerance:g} allowed"
+    detail += f", mean {errors.mean():.2g}"
     parted = np.flatnonzero(~(errors <= tolerance))  # NaN counts as a difference too.
     if len(parted):
         return Finding(stage, False, f"first at {place(int(parted[0]))}; {detail}")

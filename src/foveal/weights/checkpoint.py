@@ -98,6 +98,11 @@ class Checkpoint:
             self._unused.setdefault(name, self._unused.pop(twin))
         return True
 
+    def set_aside(self, prefix: str) -> "Checkpoint":
+        """Moves the tensors under a prefix into a checkpoint of their own."""
+        own = {name: self._unused.pop(name) for name in [*self._unused] if name.startswith(prefix)}
+        return Checkpoint(self._folder, own, self.rotates_neighbours)
+
     def skip(self, pattern: str) -> None:
         self.skipped += [name for name in self._unused if fnmatchcase(name, pattern)]
         self._unused = {k: v for k, v in self._unused.items() if not fnmatchcase(k, pattern)}

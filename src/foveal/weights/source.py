@@ -1,5 +1,6 @@
 """How layers get their weights: by checkpoint name, from a source that knows storage and ranks."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, cast
@@ -72,6 +73,7 @@ class Weights:
     rounds_inputs: bool | None = False  # Of quantized layers. None leaves it to each one's format.
     adaptable: AdaptableLayers | None = None
     may_round: bool = True  # Experts, embedding tables and the head stay in bf16.
+    has_int8_towers: bool = False  # For the layers that ranks could split: nearly all of the work.
     is_headless: bool = False  # Whether the model will only be pooled, and needs no output head.
 
     def __truediv__(self, name: str | int) -> "Weights":
@@ -97,7 +99,8 @@ class Weights:
         self, name: str, outputs: int, inputs: int | tuple[int, ...], bias: bool = False
     ) -> Matrix:
         """A linear layer, or a patch convolution's kernel. Every rank has the whole of it."""
-        return self.stacked([Outputs(name, outputs, [range(outputs)])], inputs, bias)
+        whole = [Outputs(name, outputs, [range(outputs)])]
+        return replace(self, has_int8_towers=False).stacked(whole, inputs, bias)
 
     def on_demand(self, name: str, rows: int, width: int) -> RowReader:
         """A table that is too large to hold for the few rows that a step reads."""
@@ -108,8 +111,8 @@ class Weights:
         """An embedding table or an output head."""
         rank, size = self.sharding.rank, self.sharding.size
         shares = [feature_share(tokens, each, size) for each in range(size)]
-        parts = self._parts([Outputs(name, tokens, [shares[rank]])], width, bias=False)
-        own = replace(self, may_round=False)._load(*parts)
+        scope = replace(self, may_round=False)
+        own = scope._load(*scope._parts([Outputs(name, tokens, [shares[rank]])], width, bias=False))
         return SplitByVocabulary(own, shares) if size > 1 else own
 
     def feed_forward(
@@ -163,11 +166,8 @@ class Weights:
         `qkv` names one layer that stacks them, or three, of which the later ones may be "" for
         none. If it `is_gated`, the first has a gate after each head. Gates follow the queries.
         """
-        scope, size, (wide, narrow, _) = (
-            self.of_decoder() if is_cached else self,
-            heads.size,
-            heads.widths,
-        )
+        scope = self.of_decoder() if is_cached else self
+        size, (wide, narrow, _) = heads.size, heads.widths
         own = scope.own_heads(heads.query, heads.kv)
         query, kv = features(own.query, size), features(own.kv, size)
         if len(qkv) == 1:
@@ -180,7 +180,7 @@ class Weights:
                 Outputs(qkv[1], narrow, [kv], rotated_head_dim=size),
                 Outputs(qkv[2], narrow, [kv]),
             ]
-        stacked = self.stacked([layer for layer in layers if layer.name], width, qkv_bias)
+        stacked = scope.stacked([layer for layer in layers if layer.name], width, qkv_bias)
         if is_cached and self.sharding.size > 1:
             self.sharding.kv_heads = len(own.kv)
         back = scope.by_inputs(out, width, wide, query, out_bias, own.is_spare)
@@ -199,7 +199,8 @@ class Weights:
         bias: bool = False,
         gated: bool = False,
     ) -> Matrix:
-        matrix = self._load(*self._parts(layers, inputs, bias), gated)
+        parts, biases = self._parts(layers, inputs, bias)
+        matrix = self._load_layer(layers[0].name, parts, biases, gated)
         if not (self.adaptable and isinstance(inputs, int)):
             return matrix
         places, first = [], 0
@@ -214,12 +215,12 @@ class Weights:
     ) -> Matrix:
         """A layer that takes each rank's `own` features. A spare rank adds zeros to the sum."""
         if self._place()[1] == 1:
-            return self.linear(name, outputs, inputs, bias)
+            return self.stacked([Outputs(name, outputs, [range(outputs)])], inputs, bias)
         part = cut_columns(cast(Stored, self._weight(name, (outputs, inputs))), own)
         if is_spare:
             part = _InMemory(np.zeros(part.shape, np.float32))
         biases = self.array(f"{name}.bias", outputs) if bias else None
-        matrix = self._load([part], None if self.sharding.rank else biases)
+        matrix = self._load_layer(name, [part], None if self.sharding.rank else biases)
         if self.adaptable:
             shape, columns = (
                 LayerShape(outputs, inputs, self.is_decoder),
@@ -261,6 +262,12 @@ class Weights:
         own = self.sharding
         return (own.rank, own.size) if self.is_decoder or own.splits_towers else (0, 1)
 
+    def _is_int8(self, layer: str) -> bool:
+        """Whether the layer is multiplied in rotated bytes, for either option that asks for it."""
+        name, quantizer = f"{self.prefix}{layer}.weight", self.quantizer
+        is_w8a8 = quantizer and self.rounds_inputs is not False and quantizer.wants_int8(name)
+        return self.may_round and bool(is_w8a8 or (self.has_int8_towers and not self.is_decoder))
+
     def _weight(self, layer: str, shape: tuple[int, ...], rotated_head_dim: int = 0) -> Whole:
         name = f"{self.prefix}{layer}.weight"
         tensor = self.checkpoint.take(name, shape)
@@ -268,7 +275,9 @@ class Weights:
             return tensor
         reorders = rotated_head_dim and self.checkpoint.rotates_neighbours
         ordered = HalfSplit(tensor, rotated_head_dim) if reorders else tensor
-        return self.quantizer(name, ordered) if self.quantizer else ordered
+        if self.quantizer and not self._is_int8(layer):
+            return self.quantizer(name, ordered)
+        return ordered
 
     def _parts(
         self, layers: Sequence[Outputs], inputs: int | tuple[int, ...], bias: bool
@@ -281,6 +290,21 @@ class Weights:
             if bias:
                 biases.append(self.array(f"{name}.bias", outputs)[np.concatenate(runs)])
         return parts, np.concatenate(biases) if bias else None
+
+    def _load_layer(
+        self, layer: str, parts: Sequence[Part], bias: Floats | None, gated: bool = False
+    ) -> Matrix:
+        """`layer` names the first of the parts."""
+        if not self._is_int8(layer):
+            return self._load(parts, bias, gated)
+        plain = [_InMemory(values_of(p)) if isinstance(p, QuantizedMatrix) else p for p in parts]
+        self.sharding.held_bytes += sum(math.prod(part.shape) for part in parts)
+        try:
+            return self.ops.load_int8_matrix(plain, bias, gated)
+        except FloatingPointError:
+            others = " or one stacked with it" * (len(parts) > 1)
+            name = f"{self.prefix}{layer}.weight{others}"
+            raise ModelError(f"tensor {name} holds NaN or infinity") from None
 
     def _load(
         self, parts: Sequence[Part], bias: Floats | None = None, gated: bool = False

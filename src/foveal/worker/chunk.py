@@ -32,14 +32,14 @@ class Chunk:
     adapter: int = 0
     token_types: Sequence[int] = ()
     pooled: range | None = None  # The rows that make an embedding or a score.
+    hidden_rows: int = 0  # For a draft head: the last rows whose hidden states are returned,
+    target_hidden: Floats | None = None  # and those that it reads for its own last rows.
 
     @property
     def kept(self) -> range:
         """The rows that the last layer finishes: at least one, so that no op is empty."""
-        count = len(self.token_ids)
-        return self.pooled or range(
-            0 if self.following_ids else count - (len(self.draws) or 1), count
-        )
+        count, wanted = len(self.token_ids), self.hidden_rows or len(self.draws) or 1
+        return self.pooled or range(0 if self.following_ids else count - wanted, count)
 
     @property
     def wants_only_the_largest(self) -> bool:
@@ -61,6 +61,7 @@ class ChunkResult:
     scores: dict[int, TokenScore] = field(default_factory=dict)  # By the number of the draw.
     prompt_scores: Sequence[TokenScore] = ()
     pooled: Floats | None = None
+    hidden: Floats | None = None
 
 
 class RunnerConfig(NamedTuple):

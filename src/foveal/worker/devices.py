@@ -77,7 +77,7 @@ def _precision(dtype: str) -> Precision:
 
 
 def thread_count(options: EngineOptions) -> int:
-    return requested_threads(options) or host.usable_cores()
+    return requested_threads(options) or host.kernel_threads()
 
 
 def requested_threads(options: EngineOptions) -> int | None:

@@ -14,11 +14,13 @@ from foveal.hub.layout import ADAPTER_CONFIG, MISTRAL_CONFIG, Layout
 from foveal.hub.settings import Settings
 from foveal.models import BUILT_IN, ENCODERS, HEADLESS, find_family, registered
 from foveal.models.base import Family, Model
+from foveal.models.decoders.draft_head import DraftHead
 from foveal.models.files import ModelFiles
 from foveal.models.pooling import read_pooling
 from foveal.models.processor import Processor
 from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
+from foveal.utils.notices import warn_once
 from foveal.weights import mistral
 from foveal.weights.adaptable import AdaptableLayers
 from foveal.weights.adapter import MERGE
@@ -204,6 +206,11 @@ def load_model(
     spend(even_share)
     is_exact = ops.precision == "float32" or options.device == "cuda"
     rounds = False if is_exact else options.quantize_activations
+    has_int8_towers = bool(options.mm_encoder_quantization and family.processor)
+    if has_int8_towers:
+        ops.use_int8_scores()
+    elif options.mm_encoder_quantization:
+        warn_once("%s has no effect: this model has no vision tower", "mm_encoder_quantization")
     weights = Weights(
         checkpoint,
         ops,
@@ -211,14 +218,25 @@ def load_model(
         sharding,
         rounds_inputs=rounds,
         adaptable=adaptable,
+        has_int8_towers=has_int8_towers,
         is_headless=is_headless,
     )
     remedy += "" if quantizer or checkpoint.is_quantized else ", or quantization='w4a16'"
     with budget.guard("the weights", remedy), quantizer or nullcontext():
-        model = family.build(config, weights)
+        model = _build(family, config, weights, options.has_draft_head)
     checkpoint.require_all_used()
     spend(max(0, sharding.held_bytes - even_share))
     return model
+
+
+def _build(family: Family, config: Settings, weights: Weights, has_draft_head: bool) -> Model:
+    if not has_draft_head:
+        return family.build(config, weights)
+    own = weights.checkpoint.set_aside("mtp.")  # Otherwise the family would skip them.
+    model = family.build(config, weights)
+    head = DraftHead(model.decoder, replace(weights, checkpoint=own, adaptable=None) / "mtp")
+    own.require_all_used()
+    return replace(model, draft_head=head)
 
 
 def _quantizer(checkpoint: Checkpoint, ops: Ops, method: str) -> Quantizer:

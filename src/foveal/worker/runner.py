@@ -1,11 +1,12 @@
 """One step of the decoder: many sequences' chunks in, their tokens and logprobs out."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
 from foveal.backends.ops import BLOCK_TOKENS, Draw, Ops, Paging, Tensor
-from foveal.models.base import Model
+from foveal.models.base import Model, Pooled
 from foveal.parallel.shares import share
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig, TokenScore
 from foveal.worker.embeddings import Embeddings
@@ -63,11 +64,16 @@ class Runner:
         results = [ChunkResult() for _ in chunks]
         if drawing := [(c, r) for c, r in zip(chunks, results, strict=True) for _ in c.draws]:
             self._sample(last, drawing)
-        first_row = 0
+        first_row, states = 0, None
+        if any(chunk.hidden_rows for chunk in chunks):
+            normed = cast(Pooled, self._decoder).last_hidden_state(self._ops, hidden)
+            states = self._ops.to_numpy(normed)
         for chunk, result in zip(chunks, results, strict=True):
             if chunk.following_ids:
                 result.prompt_scores = self._score_prompt(hidden, first_row, chunk)
             first_row += len(chunk.kept)
+            if states is not None:
+                result.hidden = states[first_row - chunk.hidden_rows : first_row]
         return results
 
     def _replay(self, chunks: Sequence[Chunk]) -> Sequence[Tensor]:

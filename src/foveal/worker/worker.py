@@ -1,6 +1,7 @@
 """One rank's part of the model: its weights, its KV cache and its tower."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -9,7 +10,7 @@ from foveal.backends.ops import Ops
 from foveal.layers.block import CacheSpec
 from foveal.media.views import View
 from foveal.models import FAMILIES
-from foveal.models.base import Family
+from foveal.models.base import Family, Model
 from foveal.models.pooling import Pooling
 from foveal.options import EngineOptions
 from foveal.parallel.rank import Rank, portable
@@ -22,6 +23,7 @@ from foveal.weights.adapter import LayerShape
 from foveal.weights.source import Sharding
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig
 from foveal.worker.devices import may_overlap, open_gpu_ops, open_ops, thread_count
+from foveal.worker.draft import Draft
 from foveal.worker.embeddings import Embeddings, Encoded, Host, Place
 from foveal.worker.kv_layout import KVLayout
 from foveal.worker.loading import load_model, locate_model, open_checkpoint, read_config
@@ -88,7 +90,7 @@ class Worker(Rank):
     ) -> ModelInfo:
         """With no folder, the rank finds the model on its own host."""
         FAMILIES.update(families)
-        own, place, self._budget = self._open_device(options)
+        own, self._memory, self._budget = self._open_device(options)
         self._ops = ops = sharded(own, self.group)
         folder = folder or locate_model(options)
         config, family = read_config(folder, options)
@@ -111,7 +113,9 @@ class Worker(Rank):
         )
         self._model, d, width = model, model.decoder, model.embedding_width
         self._cache_specs = getattr(d, "cache_specs", None) or _full_attention(d, sharding)
-        self._embeddings = Embeddings(place, width, None if self._splits_towers else self.group)
+        self._embeddings = Embeddings(
+            self._memory, width, None if self._splits_towers else self.group
+        )
         if model.encode:
             self.tower = Tower(ops, model.encode)
         sizes = width, d.width, d.vocab_size, d.context_length, d.default_length, d.flops_per_token
@@ -178,6 +182,35 @@ class Worker(Rank):
 
     def begin_draws(self, chunks: Sequence[Chunk]) -> None:
         cast(OverlappingRunner, self._runner).draw(chunks)
+
+    def load_draft(self, options: EngineOptions | None, folder: Path | None) -> int:
+        """Loads a draft model, or without one takes the draft head. Returns its vocabulary."""
+        assert self._ops
+        if options:
+            folder = folder or locate_model(options)
+            config, family = read_config(folder, options)
+            sharding = Sharding(self.group.rank, self.group.size) if self.group else Sharding()
+            checkpoint = open_checkpoint(folder, options)
+            whole = load_model(
+                family, config, checkpoint, self._ops, self._budget, options, sharding
+            )
+            model = replace(whole, encode=None)  # It sees only an image's placeholders.
+        else:
+            assert self._model.draft_head
+            model = Model(self._model.draft_head)
+        self._draft = Draft(self._ops, model, self._memory, shares_head=not options)
+        return model.decoder.vocab_size
+
+    def plan_draft(self, config: RunnerConfig) -> RunnerConfig:
+        return self._draft.plan(config, self._budget)
+
+    def open_draft(self, config: RunnerConfig) -> None:
+        with self._budget.guard(*CACHE):
+            self._draft_runner = self._draft.new_runner(config)
+
+    def run_draft(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        results = self._draft_runner.run(chunks)
+        return [] if self.group and self.group.rank else results
 
     def set_adapter(self, adapter: int, values: Mapping[str, tuple[Floats, Floats]]) -> None:
         assert self._adaptable

@@ -60,7 +60,7 @@ class Adapters:
 class ExpertList:
     def __init__(
         self,
-        entries: Sequence[tuple[Array | Quantized | Int16, Floats | None]],
+        entries: Sequence[tuple[Array | Quantized | Int16 | Int8, Floats | None]],
         depth: int,
         panels: int,
     ) -> None: ...
@@ -68,6 +68,9 @@ class ExpertList:
 class Int16:
     @staticmethod
     def blocks(depth: int, /) -> int: ...
+
+class Int8:
+    GRAIN: int
 
 class Screened:
     GRAIN: int
@@ -129,7 +132,7 @@ class Device:
     def linear(
         self,
         x: Floats,
-        weight: Array | Quantized | Int16,
+        weight: Array | Quantized | Int16 | Int8,
         bias: Floats | None,
         activation: Activation,
         gated: bool,
@@ -139,8 +142,13 @@ class Device:
         out: Floats,
     ) -> Op: ...
     def round_to_int16(self, panels: Array, depth: int, scales: Floats) -> Int16: ...
+    def round_to_int8(
+        self, panels: Array, inputs: int, codes: Array, scales: Floats, factors: Floats
+    ) -> Int8: ...
     @property
     def has_int16(self) -> bool: ...
+    def pin(self, processors: Sequence[Sequence[int]], /) -> None: ...
+    def time_tasks(self) -> list[list[float]] | None: ...
     def make_screen(self, weight: Screened, /) -> None: ...
     def screened_linear(self, x: Floats, weight: Screened, out: Floats) -> Op: ...
     def timed(self, op: Op, profile: OpProfile, /) -> Op: ...
@@ -193,6 +201,7 @@ class Device:
         sequences: Indices,
         block_ids: Indices,
         head_dim: int,
+        has_int8_keys: bool,
     ) -> Op: ...
     def attend(
         self,
@@ -201,6 +210,7 @@ class Device:
         sequences: Indices,
         block_ids: Indices,
         head_dim: int,
+        has_int8_keys: bool,
         scale: float,
         cap: float,
         causal: bool,

@@ -16,7 +16,7 @@ from foveal.utils.arrays import Array, Floats
 
 PANEL = _kernels.PANEL
 
-Packed: TypeAlias = Array | _kernels.Quantized | _kernels.Int16
+Packed: TypeAlias = Array | _kernels.Quantized | _kernels.Int16 | _kernels.Int8
 
 # A stack of parts fills every panel. A gate and its up part each fill every other one.
 Stacks = Sequence[Sequence[Part]]
@@ -89,6 +89,21 @@ class Packer:
             segments.append(Segment(weights, own_bias, outputs, gated=len(stacks) == 2))
             start = end
         return Matrix(tuple(segments), inputs, start // 2 if gated else start, gated)
+
+    def pack_int8(self, parts: Sequence[StoredMatrix], bias: Floats | None, gated: bool) -> Matrix:
+        stacks = [[part] for part in parts] if gated else [list(parts)]
+        inputs, outputs = math.prod(parts[0].shape[1:]), sum(part.shape[0] for part in stacks[0])
+        panels, depth = -(-outputs // PANEL) * len(stacks), inputs + -inputs % _kernels.Int8.GRAIN
+        shape = panels, (inputs + inputs % 2) * PANEL
+        exact = memory.view(memory.reserve(memory.size_of(shape, np.float32)), shape, np.float32)
+        codes = self._slabs.take((panels * PANEL * depth,), np.uint8)
+        scales, factors = (self._slabs.take((n,), np.float32) for n in (panels * PANEL, depth))
+        self._plain(stacks, exact)
+        weights = self._device.round_to_int8(exact, inputs, codes, scales, factors)
+        if not (np.isfinite(scales).all() and np.isfinite(factors).all()):
+            raise FloatingPointError
+        own_bias = None if bias is None else _in_panels(bias.reshape(-1, outputs))
+        return Matrix((Segment(weights, own_bias, outputs, gated),), inputs, outputs, gated)
 
     def pack_alone(self, values: Floats) -> Array:
         """Packs a small matrix outside the slabs, so that it can be freed."""

@@ -13,6 +13,7 @@ from foveal.backends.native.shared_memory import SharedMemoryGroup
 from foveal.backends.native.storage import STORAGE, KVCache, States, Tensor
 from foveal.backends.ops import (
     BLOCK_TOKENS,
+    LEAST_INT8_HEAD,
     UNBOUNDED,
     Activation,
     Draw,
@@ -27,6 +28,7 @@ from foveal.backends.ops import (
     Scores,
     Scoring,
     StateShape,
+    StoredMatrix,
     Update,
 )
 from foveal.media.views import Patching, View
@@ -44,6 +46,8 @@ class NativeOps:
         self.buffers = memory.BufferPool(parent)
         self.group: Group | None = None  # The ranks that its collectives reach, if any.
         self.kv_type = STORAGE[precision]
+        self.has_int8_scores = False
+        self._screening: NativeOps | None = None
         self._packer = Packer(device, STORAGE[precision])
         self._adapter_ids: Sequence[tuple[Tensor, Tensor]] | int = 0
 
@@ -68,6 +72,11 @@ class NativeOps:
         may_round: bool = False,
     ) -> Matrix:
         return self._packer.pack(parts, bias, gated, may_round)
+
+    def load_int8_matrix(
+        self, parts: Sequence[StoredMatrix], bias: Floats | None = None, gated: bool = False
+    ) -> Matrix:
+        return self._packer.pack_int8(parts, bias, gated)
 
     def load_experts(
         self, ups: Sequence[Matrix], downs: Sequence[Matrix], scales: Floats
@@ -98,6 +107,9 @@ class NativeOps:
 
     def use_adapters(self, ids: Sequence[tuple[Tensor, Tensor]] | int) -> None:
         self._adapter_ids = ids
+
+    def use_int8_scores(self) -> None:
+        self.has_int8_scores = True
 
     def kv_block_bytes(self, shape: KVShape) -> int:
         return KVCache.block_bytes(shape, self.kv_type)
@@ -226,7 +238,8 @@ class NativeOps:
     ) -> Tensor:
         paging, layer = paging.of_layer(layer)
         cache, (scale, cap, window) = paging.cache, scoring
-        blocks = cache.layers[layer], paging.sequences.array, paging.block_ids.array, cache.head_dim
+        tables = paging.sequences.array, paging.block_ids.array
+        blocks = cache.layers[layer], *tables, cache.head_dim, False
         if k is not None and v is not None:
             self._launch(self.device.store_kv(k.array, v.array, *blocks), k)
         out, mask = self._rows_like(q), (True, window, _array(lookahead))
@@ -259,7 +272,8 @@ class NativeOps:
     def ragged_attention(
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], head_dim: int, scale: float
     ) -> Tensor:
-        return self._attend_in_runs(q, k, v, lengths, lengths, head_dim, scale)
+        is_int8 = self.has_int8_scores and head_dim >= LEAST_INT8_HEAD
+        return self._attend_in_runs(q, k, v, lengths, lengths, head_dim, scale, is_int8)
 
     def cross_attention(
         self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, scale: float
@@ -305,7 +319,8 @@ class NativeOps:
         np.putmask(values, ~unpack_bits(allowed, len(values)), -np.inf)
 
     def screening(self) -> "NativeOps":
-        return Screening(self)
+        self._screening = self._screening or Screening(self)  # A draft head shares the copy.
+        return self._screening
 
     def clear_winners(self, logits: Tensor) -> list[int] | None:
         return clear_winners(self._values(logits))
@@ -373,6 +388,7 @@ class NativeOps:
         keys: Sequence[int],
         head_dim: int,
         scale: float,
+        is_int8: bool = False,
     ) -> Tensor:
         """Paged attention over a cache that lives for this one op."""
         counts = -(-np.array(keys) // BLOCK_TOKENS)
@@ -382,9 +398,10 @@ class NativeOps:
         cache = self._new((int(counts.sum()), width + padding), dtype)
         block_ids = np.arange(len(cache.array), dtype=np.int32)
 
-        def blocks(rows: Sequence[int]) -> tuple[Array, Indices, Indices, int]:
+        def blocks(rows: Sequence[int]) -> tuple[Array, Indices, Indices, int, bool]:
             columns = [np.cumsum(rows) - rows, rows, keys, counts.cumsum() - counts]
-            return cache.array[:, :width], np.stack(columns, 1, dtype=np.int32), block_ids, head_dim
+            sequences = np.stack(columns, 1, dtype=np.int32)
+            return cache.array[:, :width], sequences, block_ids, head_dim, is_int8
 
         self._launch(self.device.store_kv(k.array, v.array, *blocks(keys)), k)
         out = self._rows_like(q)
@@ -446,7 +463,7 @@ class Recorder(NativeOps):
 
     def __init__(self, ops: NativeOps) -> None:
         super().__init__(ops.device, ops.precision, ops.buffers)
-        self.program = _kernels.Program()
+        self.program, self.has_int8_scores = _kernels.Program(), ops.has_int8_scores
 
     def new_input(self, spec: Input, number: int) -> Tensor:
         return self._new(spec.shape, spec.dtype, extent=number)

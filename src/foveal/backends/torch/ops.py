@@ -13,6 +13,7 @@ from torch.nn import functional
 from foveal.backends.eager import EagerDeferred, EagerReplay
 from foveal.backends.ops import (
     BLOCK_TOKENS,
+    LEAST_INT8_HEAD,
     SWIGLU_LIMIT,
     UNBOUNDED,
     Activation,
@@ -30,11 +31,12 @@ from foveal.backends.ops import (
     Scores,
     Scoring,
     StateShape,
+    StoredMatrix,
     Update,
 )
 from foveal.backends.quantized import QuantizedMatrix
+from foveal.backends.torch import int8, recurrent, sampling
 from foveal.backends.torch import quantized as quantized
-from foveal.backends.torch import recurrent, sampling
 from foveal.media.views import Patching, View
 from foveal.utils.arrays import Array, Floats, Indices, clear_winners, to_float32, unpack_bits
 
@@ -68,6 +70,7 @@ class TorchOps:
     def __init__(self, precision: Precision, device: torch.device | None = None) -> None:
         self.precision, self._device = precision, device
         self._adapter_ids: Sequence[tuple[Tensor, Tensor]] | int = 0
+        self._has_int8_scores = False
         self._dtype: torch.dtype = getattr(torch, precision)
         # If several threads race to a process's first call, one can get MKL's low-accuracy kernel
         # (PyTorch issue 188792).
@@ -96,6 +99,13 @@ class TorchOps:
         loaded = [self._load_part(part) for part in parts]
         return Matrix(loaded, None if bias is None else self.tensor(bias), gated)
 
+    def load_int8_matrix(
+        self, parts: Sequence[StoredMatrix], bias: Floats | None = None, gated: bool = False
+    ) -> Matrix:
+        pieces = [torch.from_numpy(to_float32(p)).clone() for part in parts for p in part.pieces()]
+        weight = int8.Int8Weight(torch.cat(pieces))
+        return Matrix([weight], None if bias is None else self.tensor(bias), gated)
+
     def load_experts(
         self, ups: Sequence[Matrix], downs: Sequence[Matrix], scales: Floats
     ) -> Experts:
@@ -120,6 +130,9 @@ class TorchOps:
 
     def use_adapters(self, ids: Sequence[tuple[Tensor, Tensor]] | int) -> None:
         self._adapter_ids = ids
+
+    def use_int8_scores(self) -> None:
+        self._has_int8_scores = True
 
     def kv_block_bytes(self, shape: KVShape) -> int:
         return 2 * BLOCK_TOKENS * math.prod(shape) * self._dtype.itemsize
@@ -293,7 +306,9 @@ class TorchOps:
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], head_dim: int, scale: float
     ) -> Tensor:
         runs = zip(*(torch.split(x, [*lengths]) for x in (q, k, v)), strict=True)
-        return torch.cat([self.cross_attention(q, k, v, head_dim, scale) for q, k, v in runs])
+        is_int8 = self._has_int8_scores and head_dim >= LEAST_INT8_HEAD
+        attend = self._attend_in_int8 if is_int8 else self.cross_attention
+        return torch.cat([attend(q, k, v, head_dim, scale) for q, k, v in runs])
 
     def cross_attention(
         self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, scale: float
@@ -359,7 +374,20 @@ class TorchOps:
             return quantized.QuantizedWeight(part)
         return torch.cat([torch.from_numpy(to_float32(p)).to(self._dtype) for p in part.pieces()])
 
-    def _product(self, x: Tensor, part: Tensor | quantized.QuantizedWeight) -> Tensor:
+    def _attend_in_int8(
+        self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, scale: float
+    ) -> Tensor:
+        q, k = int8.for_scores(_heads(q, head_dim), _heads(k, head_dim))
+        v = functional.pad(self._matrix_input(_heads(v, head_dim)), (0, q.shape[2] - head_dim))
+        q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+        out = functional.scaled_dot_product_attention(q, k, v, scale=scale)
+        return out[0, ..., :head_dim].transpose(0, 1).flatten(1)
+
+    def _product(
+        self, x: Tensor, part: Tensor | quantized.QuantizedWeight | int8.Int8Weight
+    ) -> Tensor:
+        if isinstance(part, int8.Int8Weight):
+            return part.product(x)
         if isinstance(part, quantized.QuantizedWeight):
             x, is_rounded, part = part.inputs(x), part.input_block, part[:]
             if is_rounded:

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.errors import InputError
-from foveal.media.resizing import Size
+from foveal.media.resizing import Size, resize
 from foveal.media.videos import MAX_FRAMES, SAMPLING_KEYS, FrameSampling, Video, clock, frame_times
 from foveal.media.views import Normalization, View
 from foveal.models.files import ModelFiles
@@ -113,7 +113,7 @@ class Gemma4Processor(Processor):
         return columns * cell, rows * cell
 
     def _view(self, image: Image.Image, size: Size) -> View:
-        return View(np.asarray(image.resize(size, self._resampling)), self._normalization)
+        return View(np.asarray(resize(image, size, self._resampling)), self._normalization)
 
     def _image(self, view: View) -> Item:
         return Item(self._layout("image", math.prod(view.grid(self._cell))), (view,))

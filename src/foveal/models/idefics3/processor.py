@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.errors import InputError, ModelError
-from foveal.media.resizing import Size, cut_tiles
+from foveal.media.resizing import Size, cut_tiles, resize
 from foveal.media.videos import FrameSampling
 from foveal.media.views import View
 from foveal.models.files import CENTRED_NORMALIZATION, ModelFiles
@@ -65,13 +65,13 @@ class Idefics3Processor(Processor):
     def process(self, image: Image.Image, options: Options) -> Item:
         tile = self._tile
         # Resizing once would be sharper and quicker, but the model was trained on these pixels.
-        image = image.resize(first_size(image.size, options), self._filter)
+        image = resize(image, first_size(image.size, options), self._filter)
         rows, columns = self._grid(image.size, options)
         tiles = []
         if rows * columns > 1:
-            image = image.resize((columns * tile, rows * tile), self._filter)
+            image = resize(image, (columns * tile, rows * tile), self._filter)
             tiles = cut_tiles(np.asarray(image), rows, columns)
-        overview = np.asarray(image.resize((tile, tile), self._filter))
+        overview = np.asarray(resize(image, (tile, tile), self._filter))
         views = tuple(View(pixels, self._normalization) for pixels in [*tiles, overview])
         return Item(self._layout(rows, columns), views, size=(columns * tile, rows * tile))
 

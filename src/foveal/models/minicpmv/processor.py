@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from foveal.media.resizing import Size, cut_tiles
+from foveal.media.resizing import Size, cut_tiles, resize
 from foveal.media.videos import SAMPLING_KEYS, FrameSampling, Video
 from foveal.media.views import Normalization, View
 from foveal.models.files import ModelFiles
@@ -134,7 +134,7 @@ class MiniCPMProcessor(Processor):
     ) -> tuple[View, ...]:
         """Cuts frames into views. Each view holds the same region of every frame."""
         sizes = [plan.overview, plan.whole] if plan.rows else [plan.overview]
-        resized = ([f.resize(size, Image.Resampling.BICUBIC) for size in sizes] for f in frames)
+        resized = ([resize(f, size, Image.Resampling.BICUBIC) for size in sizes] for f in frames)
         pixels = [np.stack(images) for images in zip(*resized, strict=True)]
         if plan.rows:
             pixels += cut_tiles(pixels.pop(), plan.rows, plan.columns)

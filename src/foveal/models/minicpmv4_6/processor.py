@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from foveal.media.resizing import Size, cut_tiles, pad_to_aspect, padded_size
+from foveal.media.resizing import Size, cut_tiles, pad_to_aspect, padded_size, resize
 from foveal.media.videos import SAMPLING_KEYS, FrameSampling, Video
 from foveal.media.views import View
 from foveal.models.files import CENTRED_NORMALIZATION, ModelFiles
@@ -116,9 +116,9 @@ class SliceProcessor(Processor):
 
     def _views(self, image: Image.Image, plan: Slicing, options: Options) -> list[View]:
         image = pad_to_aspect(image, MAX_ASPECT)
-        pixels = [np.asarray(image.resize(plan.overview, self._resampling))]
+        pixels = [np.asarray(resize(image, plan.overview, self._resampling))]
         if plan.rows:
-            whole = np.asarray(image.resize(plan.whole, self._resampling))
+            whole = np.asarray(resize(image, plan.whole, self._resampling))
             pixels += cut_tiles(whole, plan.rows, plan.columns)
         return [
             (FineView if options.is_fine else View)(each, self._normalization) for each in pixels

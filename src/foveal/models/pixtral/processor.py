@@ -9,7 +9,13 @@ from PIL import Image
 
 from foveal.errors import InputError, ModelError
 from foveal.hub.settings import Settings
-from foveal.media.resizing import Size, cubic_without_antialiasing, pad_to_aspect, padded_size
+from foveal.media.resizing import (
+    Size,
+    cubic_without_antialiasing,
+    pad_to_aspect,
+    padded_size,
+    resize,
+)
 from foveal.media.views import View
 from foveal.models.files import CLIP_NORMALIZATION, ModelFiles
 from foveal.models.processor import Item, Placeholder, Processor, read_extras, require_count
@@ -70,7 +76,7 @@ class PixtralProcessor(Processor):
         if self._as_mistral:
             pixels = cubic_without_antialiasing(image, size)
         else:
-            pixels = np.asarray(pad_to_aspect(image, options).resize(size, self._resampling))
+            pixels = np.asarray(resize(pad_to_aspect(image, options), size, self._resampling))
         return self._item(View(pixels, self._normalization))
 
     def coarser(self, options: int, level: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.errors import InputError
-from foveal.media.resizing import Size, pad_to_aspect, padded_size
+from foveal.media.resizing import Size, pad_to_aspect, padded_size, resize
 from foveal.media.views import View
 from foveal.models.files import CLIP_NORMALIZATION, ModelFiles
 from foveal.models.processor import Item, Processor, read_extras, require_count
@@ -116,7 +116,7 @@ class DynamicProcessor(Processor):
         return int(size[0] * scale), int(size[1] * scale)
 
     def _resized(self, image: Image.Image, size: Size) -> Array:
-        return np.asarray(pad_to_aspect(image, MAX_ASPECT).resize(size, self._resampling))
+        return np.asarray(resize(pad_to_aspect(image, MAX_ASPECT), size, self._resampling))
 
     def _image(self, view: View) -> Item:
         positions = grid_positions(1, *view.grid(self._cell))

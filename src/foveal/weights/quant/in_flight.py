@@ -64,6 +64,10 @@ class Quantizer:
         needs_bytes = self._kind is W4A16 and (is_delicate or stored.shape[1] % GROUP)
         return (W8A16 if needs_bytes else self._kind)(name, stored, self._ops, self.count)
 
+    def wants_int8(self, name: str) -> bool:
+        """Whether a back end's own rotated form would serve this tensor better than W8A8."""
+        return self._kind is W8A8 and name in self.shapes
+
     def count(self, weights: int) -> None:
         if self._bar is None:
             from tqdm.auto import tqdm
