@@ -11,7 +11,7 @@ from scores import Score, describe_limits, scores
 WIDTH, MARGIN, GUTTER, COLUMNS = 860, 28, 44, 2
 PANEL_WIDTH = (WIDTH - 2 * MARGIN - (COLUMNS - 1) * GUTTER) // COLUMNS
 HEADER_HEIGHT, TITLE_HEIGHT, ROW_HEIGHT, BAR_HEIGHT, PANEL_GAP = 118, 13, 20, 13, 36
-NAME_WIDTH, VALUE_WIDTH = 96, 46
+NAME_WIDTH, VALUE_WIDTH = 104, 46
 
 # It paints its own background, since a page's theme need not be the system's.
 STYLE = """

@@ -27,6 +27,8 @@ SETTINGS = {
     "w8a16": "--quantization w8a16",
     "w4a16": "--quantization w4a16",
     "w8a8": "--quantization w8a8",
+    "int8-tower": "--mm-encoder-quantization int8",
+    "8-bit": "--mm-encoder-quantization int8 --quantization w8a8",
     "nf4": "--quantization bitsandbytes",
     "float32": "--dtype float32",
 }
@@ -98,6 +100,6 @@ def main() -> None:
         runs = {run: harness.read_samples(*(folder / run).glob("*.jsonl")) for run in RUNS}
         if not any(runs.values()):
             raise InputError(f"{folder} has no results. Give --harness to make them")
-        print(table(runs, REFERENCE))
+        print(table(runs, REFERENCE if runs[REFERENCE] else "bf16"))
     except FovealError as error:
         sys.exit(f"error: {error}")

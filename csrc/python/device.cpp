@@ -262,16 +262,19 @@ Op Device::gather_rows(In x, Table rows, bool interleaves, Out out) const {
 Op Device::scatter_rows(In values, Indices rows, bool adds, Out out) const {
   require(extent(rows) == extent(values) && extent(values, 1) == extent(out, 1),
           "the values do not match their rows");
-  return {[from = rows_of(values), to = rows_of(out), values, rows, adds, out](Range range) {
-            require_indices(rows.data(), range, extent(out));
-            for (Index r = range.begin; r < range.end; ++r) {
-              float* row = to[rows(r)];
-              if (adds) {
-                std::transform(row, row + to.width, from[r], row, std::plus{});
-              } else {
-                std::copy_n(from[r], from.width, row);
+  return {[device = *this, from = rows_of(values), to = rows_of(out), values, rows, adds,
+           out](Range all) {
+            require_indices(rows.data(), all, extent(out));
+            device.pool().for_each_row_range(all, to.width, [&](Range range, Scratch&) {
+              for (Index r = range.begin; r < range.end; ++r) {
+                float* row = to[rows(r)];
+                if (adds) {
+                  std::transform(row, row + to.width, from[r], row, std::plus{});
+                } else {
+                  std::copy_n(from[r], from.width, row);
+                }
               }
-            }
+            });
           },
           extent(values)};
 }

@@ -127,11 +127,12 @@ void ThreadPool::run(Index count, const void* task, Invoke invoke) {
   Scratch& scratch = queues_[0].scratch;
   if (task_times) {
     std::vector<float>& times = task_times->emplace_back(count);
+    auto last = std::chrono::steady_clock::now();
     for (Index index = 0; index < count; ++index) {
-      const auto start = std::chrono::steady_clock::now();
       scratch.reset();
       invoke(task, index, scratch);
-      times[index] = std::chrono::duration<float>(std::chrono::steady_clock::now() - start).count();
+      const auto now = std::chrono::steady_clock::now();
+      times[index] = std::chrono::duration<float>(now - std::exchange(last, now)).count();
     }
     return;
   }

@@ -9,6 +9,7 @@ import numpy as np
 
 from foveal.backends.native import _kernels, memory
 from foveal.backends.native.matrices import Experts, Matrix, Packer, Segment
+from foveal.backends.native.recordings import Deferred, Replay
 from foveal.backends.native.shared_memory import SharedMemoryGroup
 from foveal.backends.native.storage import STORAGE, KVCache, States, Tensor
 from foveal.backends.ops import (
@@ -338,10 +339,10 @@ class NativeOps:
         self.device.score(self._values(logits), rows, tokens, *scores)
         return scores
 
-    def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> "Replay":
+    def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> Replay:
         return Replay(Recorder(self), function, inputs)
 
-    def defer(self, function: Callable[[Any], Tensor]) -> "Deferred":
+    def defer(self, function: Callable[[Any], Tensor]) -> Deferred:
         return Deferred(Recorder(self), function)
 
     def _multiply(
@@ -477,52 +478,6 @@ class Recorder(NativeOps):
 
     def _values(self, x: Tensor) -> Array:
         raise RuntimeError("a tensor has no values while ops are being recorded")
-
-
-class Replay:
-    def __init__(
-        self,
-        recorder: Recorder,
-        function: Callable[..., Sequence[Tensor]],
-        inputs: Sequence[Input],
-    ) -> None:
-        self._recorder = recorder
-        self._inputs = [recorder.new_input(spec, number) for number, spec in enumerate(inputs)]
-        self._outputs = function(recorder, *self._inputs)
-        self.memory_bytes = recorder.buffers.total_bytes + recorder.device.planned_scratch_bytes
-
-    def __call__(self, *inputs: Array) -> Sequence[Tensor]:
-        for buffer, values in zip(self._inputs, inputs, strict=True):
-            buffer.array[: len(values)] = values
-        extents = [len(values) for values in inputs]
-        self._recorder.program.replay(extents)
-        return [
-            Tensor(out.array if out.extent is None else out.array[: extents[out.extent]])
-            for out in self._outputs
-        ]
-
-
-class Deferred:
-    def __init__(self, recorder: Recorder, function: Callable[[Any], Tensor]) -> None:
-        self._recorder = recorder
-        self._output = function(recorder)
-        self._partners = recorder.group  # The ranks that must first agree on where to pause.
-        self.memory_bytes = recorder.buffers.total_bytes
-
-    @property
-    def finished(self) -> bool:
-        return self._recorder.program.finished
-
-    def advance(self, flops: float) -> float:
-        program = self._recorder.program
-        if self._partners:  # A rank that paused early would leave the rest in a collective.
-            costs = np.array([program.costs], np.float32)
-            self._partners.all_reduce(costs)
-            program.costs, self._partners = (costs[0] / self._partners.size).tolist(), None
-        return program.advance(flops)
-
-    def result(self) -> Floats:
-        return self._output.array.copy()
 
 
 def _array(x: Tensor | None) -> Array | None:
