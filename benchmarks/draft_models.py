@@ -43,7 +43,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--drafts", type=int, default=3)
     config = {"model": LM, "num_speculative_tokens": parser.parse_args().drafts}
-    models = LLM(TARGET, device="cpu"), LLM(TARGET, device="cpu", speculative_config=config)
+    models = [
+        LLM(TARGET, device="cpu", speculative_config=each, disable_log_stats=False)
+        for each in (None, config)
+    ]
     print("| | Drafts accepted | Without | With | Faster by (range) |\n" + "|---" * 5 + "|")
     for name, fields in CASES.items():
         params = SamplingParams(seed=0, max_tokens=TOKENS, ignore_eos=True, **fields)

@@ -8,7 +8,7 @@ struct TileRegisters {
       std::uint8_t palette = 1, reserved[15] = {};
       std::uint16_t bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
       std::uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
-    } kConfig;
+    } kConfig{};
     static_assert(sizeof kConfig == 64);
     asm volatile("ldtilecfg %0" : : "m"(kConfig));
   }

@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from foveal import LLM, SamplingParams, cli
 from foveal.engine import startup
+from foveal.engine.draft_payoff import DraftPayoff
 from foveal.lora.request import LoRARequest
 from support import checkpoints, families, gguf_llama
 from support.environment import ON_GPU
@@ -118,6 +119,19 @@ def test_a_gguf_file_of_every_type_matches_the_cpu(tmp_path):
         for device in ("cpu", "cuda")
     )
     np.testing.assert_allclose(all_logprobs(on_gpu), all_logprobs(on_cpu), 0, 1e-4)
+
+
+def test_a_draft_model_changes_no_token(text_folder, monkeypatch):
+    monkeypatch.setattr(DraftPayoff, "allows", lambda *_: True)
+    drafts = {"model": text_folder, "num_speculative_tokens": 2}
+    llm = load(text_folder, dtype="float32", speculative_config=drafts, disable_log_stats=False)
+    found, expected = (
+        generate(each, [60, 61, 62], greedy(4)).outputs[0].token_ids
+        for each in (llm, load(text_folder, device="cpu", dtype="float32"))
+    )
+    assert found == expected
+    [accepted] = (m for m in llm.get_metrics() if m.name == "vllm:spec_decode_num_accepted_tokens")
+    assert accepted.value == 2
 
 
 def save_adapter(base, folder, seed):
