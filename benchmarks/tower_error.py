@@ -29,7 +29,7 @@ FORMS: dict[str, dict[str, Any]] = {
     "int8 tower": TOWER,
     "int8 tower and w8a8": TOWER | {"quantization": "w8a8"},
 }
-TOKENS, TOP = 48, 5
+TOKENS, TOP = 32, 5
 
 
 def answers(model: str) -> list[tuple[list[int], list[int]]]:

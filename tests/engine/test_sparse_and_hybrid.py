@@ -53,7 +53,11 @@ def name(request):
     return request.param
 
 
-@pytest.fixture(params=[ISAS[0], *map(slow, ISAS[1:])])
+# In these models AMX and VNNI change only linear layers, which test_same_bits.py covers.
+OTHER_ISAS = [isa for isa in ISAS[1:] if "amx" not in isa and "vnni" not in isa]
+
+
+@pytest.fixture(params=[ISAS[0], *map(slow, OTHER_ISAS)])
 def isa(request, monkeypatch):
     monkeypatch.setenv("FOVEAL_ISA", request.param)
     return request.param

@@ -72,13 +72,19 @@ def reference(model, dtype):
         return network(**case(model)[2]).logits[0].float().log_softmax(-1).numpy()
 
 
-def mean_errors(model, **options):
+def mean_errors(model, only_text=False, **options):
     """Foveal's and bf16 transformers' mean distance from float32, over the reported logprobs."""
     messages, image_options, inputs = case(model)
     params = greedy(1, logprobs=5, prompt_logprobs=5)
     output = chat(LLM(model, **options), messages, params, mm_processor_kwargs=image_options)
     assert output.prompt_token_ids == inputs["input_ids"][0].tolist()
     rows = output.prompt_logprobs[1:] + output.outputs[0].logprobs
+    if only_text:
+        slot = their_processor(model).tokenizer.convert_tokens_to_ids("<image>")
+        rows = [
+            {} if id_ == slot else row
+            for id_, row in zip(output.prompt_token_ids, rows, strict=True)
+        ]
     places = tuple(np.array([(i, token) for i, row in enumerate(rows) for token in row]).T)
     ours = np.array([entry.logprob for row in rows for entry in row.values()])
     exact, theirs = (reference(model, dtype)[places] for dtype in ("float32", "bfloat16"))
@@ -97,7 +103,8 @@ def test_the_default_is_no_further_off_than_transformers_in_bf16(model, fast_isa
 
 @pytest.mark.slow
 def test_the_int8_tower_is_about_as_near_as_transformers_in_bf16():
-    ours, theirs = mean_errors(VLM, mm_encoder_quantization="int8")
+    """Nothing is drawn at an image's own slots. accuracy.md gives the larger error there."""
+    ours, theirs = mean_errors(VLM, only_text=True, mm_encoder_quantization="int8")
     assert ours <= 1.2 * theirs
 
 

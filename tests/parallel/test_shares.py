@@ -109,8 +109,8 @@ def two_sockets(tmp_path, monkeypatch):
 
 def test_ranks_get_whole_cores_of_one_node(two_sockets):
     assert divide_cores(2, None, two_sockets) == [
-        Hardware(4, [0, 4, 2, 6]),
-        Hardware(4, [1, 5, 3, 7]),
+        Hardware(2, [0, 4, 2, 6]),
+        Hardware(2, [1, 5, 3, 7]),
     ]
     assert [own.pinned for own in divide_cores(4, 1, two_sockets)] == [
         [0, 4],

@@ -158,7 +158,7 @@ def fail_if(condition):
 
 with StandIn().installed():
     torch.cuda.synchronize = lambda _: fail_if(os.path.exists(sys.argv[1]))
-    Runner.run = lambda *_, run=Runner.run: fail_if(_[1][0].token_ids[-1] == 77) or run(*_)
+    Runner._replay = lambda *_, run=Runner._replay: fail_if(_[1][0].token_ids == [77]) or run(*_)
     sys.exit(main(["serve", *sys.argv[2:]]))
 """
 
