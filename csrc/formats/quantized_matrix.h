@@ -48,7 +48,8 @@ struct QuantizedMatrix {
   int bits = 8;
   int zero = 128;                // An integer's value is its code less this.
   const float* table = nullptr;  // The values of 4-bit codes that are not integers.
-  // For rounded inputs, each of those values is (its byte here - zero) * table_step.
+  // For rounded inputs, each of those values is (its byte here - zero) * table_step. For exact
+  // ones, the table itself is in units of table_step.
   std::array<std::uint8_t, kTableSize> byte_table{};
   float table_step = 1;
   bool is_fp8 = false;

@@ -337,13 +337,18 @@ auto for_values_of(const QuantizedMatrix& w, Pick pick) {
 inline void multiply_quantized(const Linear& op, const QuantizedMatrix& w, const Task& task) {
   std::fill_n(task.sums.data, task.rows.size() * task.sums.stride, 0);
   if (w.input_block) return op.integer_product(op, w, task);
+  const bool is_whole = !w.is_bf16 || exact_group(w) < kMinGroup;
   const QuantizedProduct multiply = for_values_of(w, [&]<class Codes>() -> QuantizedProduct {
     if (!w.is_bf16) return multiply_whole_weights<float, Codes>;
-    if (exact_group(w) < kMinGroup) return multiply_whole_weights<Input, Codes>;
+    if (is_whole) return multiply_whole_weights<Input, Codes>;
     const bool is_direct = task.rows.size() <= kDirectRows && (w.bits == 4 || w.bits == 8);
     return is_direct ? multiply_directly<Codes> : multiply_scaled_groups<Codes>;
   });
   multiply(op, w, task);
+  if (is_whole || w.table_step == 1) return;
+  for (float& sum : std::span(task.sums.data, task.rows.size() * task.sums.stride)) {
+    sum *= w.table_step;
+  }
 }
 
 inline void quantized_linear(ThreadPool& pool, const Linear& op, const QuantizedMatrix& w,

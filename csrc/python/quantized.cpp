@@ -103,7 +103,7 @@ Quantized::Quantized(Array1<std::uint8_t> codes, int bits, int zero, Table table
           "the codes, their table and their scales do not match");
   w.scales = pair_of(scales, w);
   w.minima = pair_of(minima, w);
-  require(!w.has_minima() || (w.minima[0].span == w.scales[0].span && !splits),
+  require(!w.has_minima() || (w.minima[0].span == w.scales[0].span && !splits && !table),
           "the minima do not match the scales");
   for (Index k = 0; order && k < w.depth; ++k) {
     require(w.order[k] >= -1 && w.order[k] < inputs, "an index is out of range");

@@ -71,6 +71,16 @@ def test_float32_keeps_every_bit_of_the_table_and_bfloat16_rounds_once(native, f
     )
 
 
+@pytest.mark.parametrize("rows", [1, 9])
+def test_the_table_s_rounding_errors_cancel_along_a_row(native, rows):
+    """NF4's values, merely rounded to bf16, are too large by 2e-4 on average."""
+    matrix = quantized("whole blocks", 64, exact=False)
+    ones = np.ones((rows, matrix.shape[1]), np.float32)
+    sums = run(native, lambda ops, x: ops.linear(x, ops.load_matrix([matrix])), ones)
+    bias = (sums - ones @ matrix.weights.T).mean() / matrix.shape[1] / matrix.scales.mean()
+    assert abs(bias) < 2e-5
+
+
 @every_format
 def test_the_same_bits_for_any_rows_and_threads(native, format_):
     parts = [

@@ -9,7 +9,6 @@ import torch
 from PIL import Image, ImageOps
 
 from foveal import LLM, InputError, SamplingParams
-from foveal.backends.native import chosen_isa
 from foveal.prompts.chat import ChatOptions
 from support import families
 from support.engines import force_preemption
@@ -110,7 +109,7 @@ def test_bfloat16_is_no_further_off_than_the_reference_s_own(family, name, backe
     + [slow(name, True) for name in families.ALL],
 )
 def test_quantized_weights_match_the_reference_on_their_decoded_values(
-    family, tmp_path, name, in_flight, request
+    family, tmp_path, name, in_flight
 ):
     folder, reference = family(name)
     nested = four_bit(nested=True)
@@ -128,9 +127,6 @@ def test_quantized_weights_match_the_reference_on_their_decoded_values(
         assert compare(conversation(name), dtype="float32", backend=backend)[0].max() < 1e-4
     errors, inputs, output, exact = compare(for_rounding(name))
     theirs = reference.logprobs(inputs, output.outputs[0].token_ids, torch.bfloat16)
-    if (name, in_flight) == ("qwen3-vl", True) and "bf16" in chosen_isa():
-        reason = "a known miss, by 6%: see Precision in docs/accuracy.md"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     assert errors.mean() <= np.abs(theirs - exact).mean()
 
 

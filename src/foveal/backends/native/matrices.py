@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import groupby
 from typing import TypeAlias, cast
 
@@ -146,12 +147,15 @@ class Packer:
         factors = [self._factors(f, scheme.numbers(f, inputs), panels) for f in scheme.factors]
         scales, minima = scheme.scales_and_minima(factors)
         splits = self._slabs.take((panels * PANEL,), np.int32) if scheme.straddles else None
+        table, step = scheme.values if scheme.table else None, scheme.table_step
+        if scheme.table and self._dtype is np.uint16 and not scheme.input_block:
+            table, step = _table_in_bf16(scheme.table)
         quantized = _kernels.Quantized(
             self._slabs.take((panels * PANEL * padded * scheme.bits // 8,), np.uint8),
             scheme.bits,
             scheme.zero,
-            None if scheme.table is None else np.array(scheme.table, np.float32),
-            scheme.table_step,
+            table,
+            step,
             scheme.is_fp8,
             scales,
             minima,
@@ -180,6 +184,21 @@ class Packer:
     def _factors(self, factor: Factor, count: int, panels: int) -> _kernels.Factors:
         held = self._slabs.take((panels * PANEL * factor.nbytes(count),), np.uint8)
         return _kernels.Factors(held, _kernels.Number[factor.type], factor.span, count, panels)
+
+
+@cache
+def _table_in_bf16(table: tuple[float, ...]) -> tuple[Floats, float]:
+    """Returns the multiple of a table that bf16 holds best, and the step that scales it back.
+
+    Every weight takes its rounding error from these few values, so their mean error does not cancel
+    along a row. It is weighed as in a row of 256.
+    """
+    fractions, exponents = np.frexp(np.outer(1 + np.arange(4096) / 4096, table))
+    held = np.ldexp(np.rint(fractions * 256), exponents - 8)
+    steps = (held * table).sum(axis=1) / (held * held).sum(axis=1)
+    errors = held * steps[:, None] - table
+    best = np.argmin((errors**2).mean(axis=1) + 256 * errors.mean(axis=1) ** 2)
+    return held[best].astype(np.float32), float(steps[best])
 
 
 def _in_panels(bias: Floats) -> Floats:
