@@ -4,28 +4,17 @@ The model is the tests' tiny one that recites a page, so the engine's own memory
 """
 
 import argparse
-import re
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import fixtures  # noqa: F401  It puts `support` on the path.
 from document_pages import write_pages
+from processes import peak_resident_of
 from support.checkpoints import save_idefics3
 from support.documents import save_reader
-
-
-def peak_resident(pid: int) -> int:
-    """Of a process and those under it, such as the one that draws pages."""
-    with suppress(OSError, IndexError):
-        own = int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
-        lists = Path(f"/proc/{pid}/task").glob("*/children")
-        children = [int(child) for path in lists for child in path.read_text().split()]
-        return own * 1024 + sum(map(peak_resident, children))
-    return 0
 
 
 def measure(model: Path, pdf: Path) -> str:
@@ -45,7 +34,7 @@ def measure(model: Path, pdf: Path) -> str:
     start, first, peak = time.monotonic(), 0.0, 0
     with subprocess.Popen(command) as process:
         while process.poll() is None:
-            peak = max(peak, peak_resident(process.pid))
+            peak = max(peak, peak_resident_of(process.pid))
             if not first and result.exists() and "<!-- page 1 -->" in result.read_text():
                 first = time.monotonic() - start
             time.sleep(0.1)

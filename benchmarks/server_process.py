@@ -2,7 +2,6 @@
 
 import http.client
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -12,6 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from engines import Engine
+from processes import peak_resident_of
 
 HOST = "127.0.0.1"
 POLL_SECONDS = 0.02
@@ -52,13 +52,7 @@ class ServerProcess:
             time.sleep(POLL_SECONDS)
 
     def peak_resident(self) -> int | None:
-        """Summed over its processes. Only Linux tells."""
-        total = 0
-        for status in Path("/proc").glob("[0-9]*/status"):
-            with suppress(OSError):
-                if os.getpgid(int(status.parent.name)) == self._process.pid:
-                    total += sum(map(int, re.findall(r"VmHWM:\s*(\d+)", status.read_text())))
-        return total * 1024 or None
+        return peak_resident_of(self._process.pid) or None
 
     def stop(self) -> None:
         if self._process.returncode is None:

@@ -46,11 +46,11 @@ def answers(model: str) -> list[tuple[list[int], list[int]]]:
 @torch.no_grad()
 def theirs(model: str, dtype: str, texts: list[tuple[list[int], list[int]]]) -> np.ndarray:
     """[token, vocabulary]"""
-    processor = transformers.AutoProcessor.from_pretrained(model)
+    processor = transformers.AutoImageProcessor.from_pretrained(model, backend="pil")
     network = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=dtype)
     rows = []
     for (image, _), (prompt, answer) in zip(CASES, texts, strict=True):
-        pixels = processor.image_processor([[image]], return_tensors="pt", **FIVE_VIEWS)
+        pixels = processor([[image]], return_tensors="pt", **FIVE_VIEWS)
         ids = torch.tensor([prompt + answer[:-1]])
         logits = network(input_ids=ids, pixel_values=pixels["pixel_values"]).logits
         rows.append(logits[0, len(prompt) - 1 :].float().log_softmax(-1))

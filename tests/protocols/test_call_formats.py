@@ -21,6 +21,7 @@ from support import checkpoints
 from support.helpers import answer, generate, greedy, slow
 from support.parsing import split
 from support.random_checkpoint import save_tokenizer
+from support.scripted import save_reciter
 from support.servers import both_ways, running_server, said
 
 PUBLISHED = Path(os.environ.get("FOVEAL_PUBLISHED_FILES", "nowhere"))
@@ -412,7 +413,7 @@ def test_a_budget_counts_from_the_model_s_own_opening_and_spares_other_answers(t
         ["@long", "<think>", *(f" w{n}" for n in range(9)), "</think>", "Yes"],
         ["@no", *(f" v{n}" for n in range(9))],
     ]
-    llm = LLM(checkpoints.save_reciter(tmp_path, scripts), reasoning_parser="qwen3")
+    llm = LLM(save_reciter(tmp_path, scripts), reasoning_parser="qwen3")
 
     def text(prompt, budget):
         return (
@@ -477,7 +478,7 @@ def test_a_new_family_splits_its_thought_and_calls_tools_with_no_flag(thinker):
 
 
 def test_a_family_of_the_first_release_keeps_its_thought_in_content(tmp_path):
-    folder = checkpoints.save_reciter(tmp_path, [["@", "<think>Hm", "</think>", "Yes"]])
+    folder = save_reciter(tmp_path, [["@", "<think>Hm", "</think>", "Yes"]])
     with running_server(
         folder, "--chat-template", "{{ messages[-1].content }}{# <think> #}"
     ) as server:

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from foveal.parsers.calls import call_format
 from foveal.parsers.calls.json_calls import HermesFormat, MistralFormat
 from foveal.prompts.tokenizer import load_tokenizer
-from support import checkpoints
 from support.helpers import chat, greedy
 from support.parsing import Whole, split
+from support.scripted import save_reciter
 from support.servers import both_ways, running_server, said
 
 CITY = {
@@ -192,7 +192,7 @@ SCRIPTS = [
 
 @pytest.fixture(scope="module")
 def reciter(tmp_path_factory):
-    folder = checkpoints.save_reciter(tmp_path_factory.mktemp("reciter"), SCRIPTS)
+    folder = save_reciter(tmp_path_factory.mktemp("reciter"), SCRIPTS)
     with running_server(folder, "--reasoning-parser", "qwen3") as server:
         yield server.client
 

@@ -2,11 +2,9 @@
 
 import json
 import shutil
-from itertools import pairwise
 
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer
 
 from foveal.backends.torch import TorchOps
 from support.random_checkpoint import (
@@ -100,25 +98,6 @@ def save_idefics3(folder):
     write_json(folder / "chat_template.json", {"chat_template": VISION_TEMPLATE})
     save_weights(folder, hub_shapes(folder), torch.bfloat16)
     return folder
-
-
-def save_reciter(folder, scripts):
-    """A model that follows each token of a script with the next, and the last with its end."""
-    save_llama(folder, tie_word_embeddings=False)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens([token for script in scripts for token in script])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    steps = [pair for s in scripts for pair in pairwise([*map(tokenizer.token_to_id, s), 2])]
-
-    def recite(tensors):
-        for name, values in tensors.items():
-            values.fill_("norm" in name)
-        for feature, (token, following) in enumerate(steps):
-            tensors["model.embed_tokens.weight"][token, feature] = 1
-            tensors["lm_head.weight"][following, feature] = 1
-
-    template = {"chat_template": "{{ messages[-1].content }}"}
-    return copy_with(folder, folder, recite, tokenizer_config=template)
 
 
 def copy_with(source, folder, tensors=None, **files):

@@ -1,4 +1,4 @@
-"""A vision model that recites: each token of a script is followed by the next, and then it ends."""
+"""Models that recite: each token of a script is followed by the next, and then they end."""
 
 from itertools import pairwise
 
@@ -7,10 +7,22 @@ from tokenizers import Tokenizer
 from support import checkpoints
 
 
+def save_reciter(folder, scripts):
+    """A text model, whose prompt is the last message."""
+    checkpoints.save_llama(folder, tie_word_embeddings=False)
+    template = {"chat_template": "{{ messages[-1].content }}"}
+    checkpoints.copy_with(folder, folder, tokenizer_config=template)
+    return _teach(folder, "model", scripts, 1)
+
+
 def save_scripted(source, folder, template, scripts, shunned=(), special=()):
-    """`shunned` tokens start nothing by chance, where a schema rules out the last script."""
+    """A vision model. `shunned` tokens start nothing where a schema rules out the last script."""
     longer = {"text_config": checkpoints.TEXT_CONFIG | {"max_position_embeddings": 4096}}
     checkpoints.copy_with(source, folder, config=longer, chat_template={"chat_template": template})
+    return _teach(folder, "model.text_model", scripts, 10, shunned, special)
+
+
+def _teach(folder, decoder, scripts, weight, shunned=(), special=()):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens([*special])
     tokenizer.add_tokens([token for script in scripts for token in script if token not in special])
@@ -23,11 +35,11 @@ def save_scripted(source, folder, template, scripts, shunned=(), special=()):
         for name, values in tensors.items():
             values.fill_("norm" in name)
         for feature, (token, following) in enumerate(steps.items()):
-            tensors["model.text_model.embed_tokens.weight"][token, feature] = 1
-            tensors["lm_head.weight"][following, feature] = 10
+            tensors[f"{decoder}.embed_tokens.weight"][token, feature] = 1
+            tensors["lm_head.weight"][following, feature] = weight
         for token in shunned:
             tensors["lm_head.weight"][
                 tokenizer.token_to_id(token), [*steps].index(ids[-1][0])
-            ] = -10
+            ] = -weight
 
     return checkpoints.copy_with(folder, folder, recite)
