@@ -2,7 +2,6 @@
 
 import argparse
 import time
-from statistics import median
 from typing import Any
 
 import numpy as np
@@ -19,10 +18,11 @@ QUESTIONS = [
     "Give me a recipe for bread.",
     f"Add type annotations to this function:\n\n{CODE}",
 ]
+# In this order, the first row pays for finding that drafts fail, and the second for their return.
 CASES: dict[str, dict[str, Any]] = {
+    "Sampled at 2, where drafts fail": {"temperature": 2},
     "Greedy": {"temperature": 0},
     "Sampled at 0.7": {"temperature": 0.7, "top_p": 0.9},
-    "Sampled at 2, where drafts fail": {"temperature": 2},
 }
 
 
@@ -47,20 +47,20 @@ def main() -> None:
         LLM(TARGET, device="cpu", speculative_config=each, disable_log_stats=False)
         for each in (None, config)
     ]
-    print("| | Drafts accepted | Without | With | Faster by (range) |\n" + "|---" * 5 + "|")
+    for llm in models:
+        timed(llm, "Hello", SamplingParams(max_tokens=1))
+    print("| | Drafts accepted | Without (s) | With (s) | Faster by (range) |\n" + "|---" * 5 + "|")
     for name, fields in CASES.items():
         params = SamplingParams(seed=0, max_tokens=TOKENS, ignore_eos=True, **fields)
-        for llm in models:
-            timed(llm, "Tell me a story.", params)
         before = draft_counts(models[1])
         pairs = [[timed(llm, question, params) for llm in models] for question in QUESTIONS]
         if any(old[1] != new[1] for old, new in pairs):
             raise SystemExit(f"{name}: the answer has changed")
-        slow, fast = (median(pair[side][0] for pair in pairs) for side in (0, 1))
+        slow, fast = (sum(pair[side][0] for pair in pairs) for side in (0, 1))
         gains = [old[0] / new[0] for old, new in pairs]
-        gain = f"{median(gains):.2f}x ({min(gains):.2f} to {max(gains):.2f})"
+        gain = f"{slow / fast:.2f}x ({min(gains):.2f} to {max(gains):.2f})"
         counts = "{:.0f} of {:.0f}".format(*draft_counts(models[1]) - before)
-        print(f"| {name} | {counts} | {slow:.2f} s | {fast:.2f} s | {gain} |", flush=True)
+        print(f"| {name} | {counts} | {slow:.1f} | {fast:.1f} | {gain} |", flush=True)
 
 
 if __name__ == "__main__":

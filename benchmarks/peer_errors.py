@@ -83,8 +83,8 @@ class Reference:
 
     def _embed_images(self) -> torch.Tensor:
         inputs = self._processor.image_processor([[Image.open(PHOTO)]], return_tensors="pt")
-        features = self._network.get_image_features(inputs["pixel_values"]).pooler_output
-        return features.flatten(0, 1)
+        views = self._network.get_image_features(inputs["pixel_values"]).pooler_output
+        return torch.cat([view.reshape(-1, view.shape[-1]) for view in views])
 
 
 def mean_error(engine: Engine, model: str, reference: Reference, log: Path) -> str:

@@ -211,6 +211,18 @@ def test_drafts_come_back_once_they_pay_again():
     assert payoff.allows(1)
 
 
+def test_trials_soon_follow_the_end_of_a_long_success():
+    payoff = DraftPayoff()
+    payoff.record_plain(1, 1.0)
+    for _ in range(200):
+        payoff.record_drafted(1, 3, 1.5)
+    while payoff.allows(1):
+        payoff.record_drafted(1, 0, 1.5)
+    for _ in range(60):
+        payoff.record_plain(1, 1.0)
+    assert payoff.allows(1)
+
+
 @pytest.mark.parametrize(
     ("target", "config", "error", "cause"),
     [

@@ -1,6 +1,8 @@
 """Tells from the clock whether draft tokens pay. No answer depends on that."""
 
-TRIAL_SHARE = 0.015  # Drafts that do not pay may still take this share of the time, as trials.
+import math
+
+TRIAL_SHARE = 0.01  # Drafts that do not pay may still take this share of the time, as trials.
 FIRST_CREDIT, MOST_CREDIT = 2, 8  # In plain steps.
 PLAIN_WEIGHT, GAIN_WEIGHT = 1 / 4, 1 / 16  # Of the newest value in each running mean.
 
@@ -29,5 +31,7 @@ class DraftPayoff:
     def record_drafted(self, sequences: int, accepted: int, seconds: float) -> None:
         plain = self._plain.get(sequences, 0.0)
         gain = plain * (1 + accepted / sequences) - seconds
+        # Earlier gains have paid for any loss that is not a trial's, so it leaves no debt.
+        least = min(self._credit, 0) if self._gain > 0 else -math.inf
+        self._credit = min(max(self._credit + gain, least), MOST_CREDIT * plain)
         self._gain += (gain - self._gain) * GAIN_WEIGHT
-        self._credit = min(self._credit + gain, MOST_CREDIT * plain)
