@@ -208,10 +208,13 @@ void attend_by_group(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
     const Attender attender(group, scratch);
     const Partials total{scratch.take<float>(size), width}, next{scratch.take<float>(size), width};
     const Range partitions = group.partitions();
-    attender.attend({group, partitions.begin}, total);
-    for (Index partition = partitions.begin + 1; partition < partitions.end; ++partition) {
-      attender.attend({group, partition}, next);
-      merge(group, total, next);
+    KeyPartition keys(group, partitions.begin);
+    for (Index index = partitions.begin; index < partitions.end; ++index) {
+      const bool is_first = index == partitions.begin, is_last = index + 1 == partitions.end;
+      const KeyPartition following(group, index + !is_last);
+      attender.attend(keys, is_first ? total : next, is_last ? nullptr : &following);
+      if (!is_first) merge(group, total, next);
+      keys = following;
     }
     write_out(group, total);
   });

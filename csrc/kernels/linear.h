@@ -154,8 +154,8 @@ inline std::pair<Index, Index> cut_layer(Index rows, Index panels, Index unit, T
     const Index waves = ceil_div(parts * panel_parts, threads);
     const Index across = std::min(units, waves * threads / parts);
     // Reading the weights costs about as much as 12 more rows, and the inputs as 6 more panels.
-    const Index height = ceil_div(tiles, parts) * shape.tile_rows + 12;
-    const Index time = waves * height * (ceil_div(units, across) * unit + 6);
+    const Index height = ceil_div(waves * tiles, parts) * shape.tile_rows + waves * 12;
+    const Index time = height * (ceil_div(units, across) * unit + 6);
     if (time < least) least = time, best = {parts, across};
   }
   return best;

@@ -66,11 +66,12 @@ struct Panels {
   }
 };
 
-FOVEAL_INLINE void prefetch_near([[maybe_unused]] const void* line) {
-#if !defined(FOVEAL_NO_NEAR_PREFETCH)
-  __builtin_prefetch(line);
+// Whether tiles prefetch panels that lie in one run, which a processor may follow better unaided.
+#if defined(FOVEAL_NO_NEAR_PREFETCH)
+constexpr bool kPrefetchesNear = false;
+#else
+constexpr bool kPrefetchesNear = true;
 #endif
-}
 
 template <class W>
 constexpr bool kIsInt16 = std::is_same_v<W, std::int16_t>;
@@ -151,12 +152,15 @@ struct Fetch {
 };
 
 // Multiplies R rows by P panels, with the sums in registers.
-template <int R, int P, class W, bool kPrefetches = true>
+template <int R, int P, class W, bool kPrefetches = kPrefetchesNear>
 void multiply_tile(const Operand<W>* a, const Panels<W>& b, Index first_panel, Rows<float> c,
                    bool resume, Fetch fetch) {
   if constexpr (kPrefetches && R <= kGemvRows &&
                 kLanes == 8) {  // Only processors with AVX2 alone ask for this.
     if (!b.prefetches) return multiply_tile<R, P, W, false>(a, b, first_panel, c, resume, fetch);
+  }
+  if constexpr (!kPrefetchesNear && !kPrefetches && !kHasIntegerSums<W>) {
+    if (b.aheads) return multiply_tile<R, P, W, true>(a, b, first_panel, c, resume, fetch);
   }
   constexpr int V = P * kPanelVectors;
   F32 sums[R][V];
@@ -171,8 +175,9 @@ void multiply_tile(const Operand<W>* a, const Panels<W>& b, Index first_panel, R
     const Index ahead = b.ahead(piece, piece_end == end);
     for (Index at = b.pieces[piece]; a < piece_end;
          a += kDepthStep<W>, at += kDepthStep<W> * kPanel) {
-      FOVEAL_UNROLL for (int p = 0; p < P * kPrefetches; ++p)
-          prefetch_near(panels[p] + (at + ahead));
+      FOVEAL_UNROLL for (int p = 0; p < P * kPrefetches; ++p) {
+        __builtin_prefetch(panels[p] + (at + ahead));
+      }
       __builtin_prefetch(fetch.from += fetch.step, 0, 2);
       multiply_step<R, V, W>(a, panels, at, sums);
     }
