@@ -191,7 +191,7 @@ def test_drafts_stay_on_only_while_they_pay(accepted, least, most):
     payoff, seconds, tokens = DraftPayoff(), 0.0, 0
     while tokens < 3000:
         if payoff.allows(1):
-            payoff.record_drafted(1, accepted, 1.5)
+            payoff.record_drafted(1, accepted, 0.4, 1.1)
             seconds, tokens = seconds + 1.5, tokens + 1 + accepted
         else:
             payoff.record_plain(1, 1.0)
@@ -203,21 +203,29 @@ def test_drafts_come_back_once_they_pay_again():
     payoff = DraftPayoff()
     payoff.record_plain(1, 1.0)
     while payoff.allows(1):
-        payoff.record_drafted(1, 0, 1.5)
+        payoff.record_drafted(1, 0, 0.4, 1.1)
     for _ in range(60):
-        payoff.record_drafted(1, 2, 1.5) if payoff.allows(1) else payoff.record_plain(1, 1.0)
+        payoff.record_drafted(1, 2, 0.4, 1.1) if payoff.allows(1) else payoff.record_plain(1, 1.0)
     payoff.charge(100)  # The draft has read a long prompt.
     assert not payoff.allows(2)
     assert payoff.allows(1)
+
+
+def test_a_slow_first_step_does_not_make_failing_drafts_look_good():
+    payoff = DraftPayoff()
+    payoff.record_plain(1, 2.0)
+    for _ in range(20):
+        payoff.record_drafted(1, 0, 0.4, 1.1)
+    assert not payoff.allows(1)
 
 
 def test_trials_soon_follow_the_end_of_a_long_success():
     payoff = DraftPayoff()
     payoff.record_plain(1, 1.0)
     for _ in range(200):
-        payoff.record_drafted(1, 3, 1.5)
+        payoff.record_drafted(1, 3, 0.4, 1.1)
     while payoff.allows(1):
-        payoff.record_drafted(1, 0, 1.5)
+        payoff.record_drafted(1, 0, 0.4, 1.1)
     for _ in range(60):
         payoff.record_plain(1, 1.0)
     assert payoff.allows(1)

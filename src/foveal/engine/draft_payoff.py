@@ -28,9 +28,10 @@ class DraftPayoff:
         before = self._plain.get(sequences, seconds)
         self._plain[sequences] = min(seconds, before + (seconds - before) * PLAIN_WEIGHT)
 
-    def record_drafted(self, sequences: int, accepted: int, seconds: float) -> None:
-        plain = self._plain.get(sequences, 0.0)
-        gain = plain * (1 + accepted / sequences) - seconds
+    def record_drafted(self, sequences: int, accepted: int, drafting: float, step: float) -> None:
+        # No plain step is timed while drafts are on, but none takes longer than this one did.
+        plain = self._plain[sequences] = min(self._plain.get(sequences, step), step)
+        gain = plain * (1 + accepted / sequences) - drafting - step
         # Earlier gains have paid for any loss that is not a trial's, so it leaves no debt.
         least = min(self._credit, 0) if self._gain > 0 else -math.inf
         self._credit = min(max(self._credit + gain, least), MOST_CREDIT * plain)

@@ -96,7 +96,7 @@ class ModelProposer:
 
     def record(self, chunks: list[Chunk], accepted: int, seconds: float) -> None:
         if self._seconds:
-            self.payoff.record_drafted(len(chunks), accepted, seconds + self._seconds)
+            self.payoff.record_drafted(len(chunks), accepted, self._seconds, seconds)
         elif all(len(chunk.token_ids) == 1 for chunk in chunks):
             self.payoff.record_plain(len(chunks), seconds)
         else:
