@@ -15,7 +15,6 @@ from playwright.sync_api import expect, sync_playwright
 from support import media_files
 from support.documents import PAGE, save_reader
 from support.helpers import picture, saved
-from support.random_qwen import save_qwen3_vl
 from support.servers import running_server
 
 KEY = "open-sesame"
@@ -365,11 +364,11 @@ def test_the_server_decides_what_a_file_is_and_draws_it(page):
     expect(page.locator(".written")).to_have_text("1")
 
 
-def test_a_video_is_taken_only_by_a_model_for_videos(page, browser, tmp_path):
+def test_a_video_is_taken_only_by_a_model_for_videos(page, browser, family):
     clip = file("clip", media_files.encoded_video([picture(64, 64, seed) for seed in range(4)]))
     pick(page, clip)
     expect(page.get_by_role("alert")).to_contain_text("clip: this model takes no videos")
-    with running_server(save_qwen3_vl(tmp_path)) as server, browser.new_context() as context:
+    with running_server(family("qwen3-vl").folder) as server, browser.new_context() as context:
         (page := context.new_page()).goto(server.url)
         pick(page, clip)
         assert thumbnails(page, 1)[0].size == (64, 64)
