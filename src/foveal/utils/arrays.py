@@ -1,6 +1,5 @@
 """Names for the NumPy arrays that pass between the layers."""
 
-import math
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -32,9 +31,9 @@ def unpack_bits(packed: bytes, count: int) -> NDArray[np.bool_]:
     return np.unpackbits(np.frombuffer(packed, np.uint8), count=count, bitorder="little").view(bool)
 
 
-def round_to_bfloat16(value: float) -> float:
-    fraction, exponent = math.frexp(value)
-    return math.ldexp(round(fraction * 256), exponent - 8)
+def round_to_bfloat16(values: Array | float) -> Array:
+    fractions, exponents = np.frexp(values)
+    return np.asarray(np.ldexp(np.rint(fractions * 256), exponents - 8))
 
 
 def clear_winners(rows: Floats, lead: float = 1e-4) -> list[int] | None:

@@ -13,7 +13,7 @@ from foveal.backends.bit_packing import fields_of
 from foveal.backends.native import _kernels, memory
 from foveal.backends.ops import Part, StoredMatrix
 from foveal.backends.quantized import Factor, QuantizedMatrix, QuantScheme
-from foveal.utils.arrays import Array, Floats
+from foveal.utils.arrays import Array, Floats, round_to_bfloat16
 
 PANEL = _kernels.PANEL
 
@@ -193,8 +193,7 @@ def _table_in_bf16(table: tuple[float, ...]) -> tuple[Floats, float]:
     Every weight takes its rounding error from these few values, so their mean error does not cancel
     along a row. It is weighed as in a row of 256.
     """
-    fractions, exponents = np.frexp(np.outer(1 + np.arange(4096) / 4096, table))
-    held = np.ldexp(np.rint(fractions * 256), exponents - 8)
+    held = round_to_bfloat16(np.outer(1 + np.arange(4096) / 4096, table))
     steps = (held * table).sum(axis=1) / (held * held).sum(axis=1)
     errors = held * steps[:, None] - table
     best = np.argmin((errors**2).mean(axis=1) + 256 * errors.mean(axis=1) ** 2)

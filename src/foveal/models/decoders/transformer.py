@@ -56,7 +56,7 @@ class Transformer:
         self.embeddings = body.vocabulary("embed_tokens", c.vocab_size, c.width)
         self.embedding_scale = c.embedding_scale
         if body.ops.precision == "bfloat16":  # Training rounded it too: Gemma 2 9b's is 59.75.
-            self.embedding_scale = round_to_bfloat16(self.embedding_scale)
+            self.embedding_scale = float(round_to_bfloat16(self.embedding_scale))
         self.blocks = [c.block(body.of_decoder() / "layers" / i, i) for i in range(c.layers)]
         self.cache_specs = [block.mixer.cache_spec for block in self.blocks]
         self.per_layer = c.per_layer_embeddings(body)
