@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(foveal LANGUAGES CXX)
 
-option(FOVEAL_EMULATE_BF16 "Add a test target that runs the BF16 kernels on AVX2" OFF)
+option(FOVEAL_EMULATE_BF16 "Add test targets that run the BF16, AMX and Zen kernels on AVX2" OFF)
 option(FOVEAL_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
@@ -27,9 +27,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     csrc/targets/avx512.cpp
     csrc/targets/avx512_bf16.cpp
     csrc/targets/avx512_vnni.cpp
+    csrc/targets/avx512_zen.cpp
     csrc/targets/avx_vnni.cpp)
   if(FOVEAL_EMULATE_BF16)
-    target_sources(_kernels PRIVATE csrc/targets/bf16_emulated.cpp)
+    target_sources(_kernels PRIVATE csrc/targets/bf16_emulated.cpp csrc/targets/zen_emulated.cpp)
     target_compile_definitions(_kernels PRIVATE FOVEAL_EMULATE_BF16)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

@@ -275,14 +275,20 @@ struct Score {
   Rows<float> top_logprobs;
 };
 
-using Int16Linear = void (*)(ThreadPool&, const Linear&, const Int16Matrix&, Range rows);
 using Attend = void (*)(ThreadPool&, const Attention&, Range rows);
 using Int8Linear = void (*)(ThreadPool&, const Linear&, const Int8Matrix&, Range rows);
+
+// These are null where a target multiplies bf16 weights as they are.
+struct Int16Kernels {
+  void (*round)(ThreadPool&, const Int16Matrix&) = nullptr;
+  void (*linear)(ThreadPool&, const Linear&, const Int16Matrix&, Range rows) = nullptr;
+  bool has_starts = false;  // Whether its matrices do.
+};
 
 // A target with VNNI has these of its own, and shares the other kernels.
 struct IntegerKernels {
   QuantizedProduct integer_product;
-  Int16Linear int16_linear;
+  Int16Kernels int16;
   Int8Linear int8_linear;
   Attend attend_int8;
 };
@@ -294,8 +300,7 @@ struct Kernels {
   QuantizedProduct integer_product;
   // Decodes one output's weights, which makes a quantized matrix an embedding table too.
   void (*decode_row)(const QuantizedMatrix&, Index output, float* row, Scratch&);
-  void (*round_to_int16)(ThreadPool&, const Int16Matrix&);  // May be null, as then is the next.
-  Int16Linear int16_linear;
+  Int16Kernels int16;
   void (*round_to_int8)(ThreadPool&, const Matrix&, const Int8Matrix&);
   Int8Linear int8_linear;
   void (*make_screen)(ThreadPool&, const Matrix&, const Screen&);

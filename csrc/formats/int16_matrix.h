@@ -16,15 +16,18 @@ struct Int16Matrix {
   static_assert((kInputLength + 12.0) * (kWeightLength + 12.0) < 0x1p31 && kMostSteps <= 24 * 24);
 
   std::int16_t* data = nullptr;  // In the layout of bf16 panels.
-  float* scales = nullptr;       // [panel][block][16]
+  float* scales = nullptr;       // [panel][block][16]. The starts, if any, follow each 16.
   Index panels = 0;
   Index depth = 0;
+  bool has_starts = false;  // They are the integers at which Winograd's sums start.
 
   Index panel_size() const { return round_up(depth, 2) * kPanel; }
   Index block() const { return even_block(depth, kMostSteps); }
   Index blocks() const { return ceil_div(depth, block()); }
+  Index block_scales() const { return kPanel * (1 + has_starts); }
+  Index panel_scales() const { return blocks() * block_scales(); }
   float* scales_of(Index panel, Index block) const {
-    return scales + (panel * blocks() + block) * kPanel;
+    return scales + panel * panel_scales() + block * block_scales();
   }
 
   void decode(Index output, float* row) const {

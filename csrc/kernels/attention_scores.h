@@ -109,14 +109,8 @@ class Int8Scorer {
       offsets[b] = keys.offsets[b] * sizeof(W);
       std::memcpy(scales + b * kBlockTokens, cache + offsets[b] + depth_ * kPanel, kLineBytes);
     }
-    multiply<std::uint8_t>(queries_, tiling, {cache, offsets, keys.blocks, depth_, depth_}, scores);
-    for (Index query = 0, count = group_.queries(); query < count; ++query) {
-      const auto [scale, start] = roundings_[query];
-      float* row = scores[query];
-      for (Index i = 0, end = keys.blocks * kBlockTokens; i < end; i += kLanes) {
-        store(row + i, to_floats((I32)((U32)load(row + i) + start)) * (load(scales + i) * scale));
-      }
-    }
+    multiply<std::uint8_t>(queries_, tiling, {cache, offsets, keys.blocks, depth_, depth_}, scores,
+                           {roundings_, scales, kPanel});
   }
 
  private:

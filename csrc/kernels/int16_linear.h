@@ -1,4 +1,5 @@
-// Linear layers in 16-bit integers, which x86 multiplies two at a time even without BF16.
+// Linear layers in 16-bit integers, which x86 multiplies two at a time even without BF16, and Zen
+// faster than bf16.
 //
 // A block's sum is an exact integer, and blocks are scaled and added in order, so a row's bits
 // depend on nothing but that row.
@@ -11,14 +12,18 @@
 // This keeps a length from being too short where squares underflow, and from being zero.
 constexpr float kLeastSquares = 1e-30f;
 
-// A source of panels for multiply_panels, which also rounds the inputs and scales the sums.
+// Winograd's rule adds an input to a weight, so each may have only half of the range.
+constexpr float kLargestWeight = kUsesWinograd ? 16383 : 32767;
+
+// A source of panels for multiply_panels, which also rounds the inputs.
 class Int16Panels : public PlainPanels<std::int16_t> {
  public:
   Int16Panels(const Int16Matrix& w, const Task& task)
       : PlainPanels{w.data, w.depth, w.panel_size()},
         w_(w),
-        blocks_(w.blocks()),
-        row_scales_(task.scratch.take<float>(task.rows.size() * blocks_)) {}
+        rows_(task.rows.size()),
+        panel_scales_(w.panel_scales()),
+        roundings_(task.scratch.take<Rounding>(rows_ * w.blocks())) {}
 
   Index block() const { return w_.block(); }
 
@@ -31,38 +36,33 @@ class Int16Panels : public PlainPanels<std::int16_t> {
       older = squares;
       squares = newest;
     }
-    const float length = std::sqrt(sum_lanes(squares + older) + kLeastSquares);
+    float total = sum_lanes(squares + older) + kLeastSquares;
+    // No value's square exceeds its lane's sum, so this keeps every value within half the length.
+    if constexpr (kUsesWinograd) total = std::max(total, 4 * max_lane(max(squares, older)));
+    const float length = std::sqrt(total);
     const F32 inverse = splat(Int16Matrix::kInputLength / length);
-    row_scales_[row * blocks_ + block] = length / Int16Matrix::kInputLength;
     for (Index i = 0; i < count; i += kLanes) {
       const F32 rounded = fmadd(load_up_to(x + i, count - i), inverse, splat(kRounder));
       store_narrow(to + i, (U32)rounded);
     }
+    roundings_[block * rows_ + row] = {length / Int16Matrix::kInputLength,
+                                       kUsesWinograd ? row_start(to, ceil_div(count, 2)) : 0};
   }
 
-  void add_scaled(Rows<float> integers, Range panels, Index block, Range rows,
-                  Rows<float> sums) const {
-    for (Index p = 0; p < panels.size(); ++p) {
-      const float* scales = w_.scales + ((panels.begin + p) * blocks_ + block) * kPanel;
-      for (Index row = rows.begin; row < rows.end; ++row) {
-        const F32 own = splat(row_scales_[row * blocks_ + block]);
-        FOVEAL_UNROLL for (Index lane = 0; lane < kPanel; lane += kLanes) {
-          float* sum = sums[row] + p * kPanel + lane;
-          const F32 product = to_floats((I32)load(integers[row - rows.begin] + p * kPanel + lane));
-          store(sum, fmadd(product, own * load(scales + lane), block ? load(sum) : F32{}));
-        }
-      }
-    }
+  Scaling scaling(Index panel, Index block) const {
+    return {roundings_ + block * rows_,
+            w_.scales + panel * panel_scales_ + block * w_.block_scales(), panel_scales_};
   }
 
  private:
   const Int16Matrix& w_;
-  Index blocks_;
-  float* row_scales_;  // [row][block]
+  Index rows_, panel_scales_;
+  Rounding* roundings_;  // [block][row]
 };
 
 inline void int16_linear(ThreadPool& pool, const Linear& op, const Int16Matrix& w, Range rows) {
-  for_each_task(pool, op, w.panels, rows, plain_shape(pool, rows), [&](const Task& task) {
+  constexpr TaskShape kWide = kUsesWinograd ? TaskShape{64, 192} : kWideTask;
+  for_each_task(pool, op, w.panels, rows, plain_shape(pool, rows, kWide), [&](const Task& task) {
     multiply_panels<std::int16_t>(op, Int16Panels(w, task), task);
   });
 }
@@ -78,7 +78,8 @@ inline F32 round_weights(std::int16_t* first, Index lines) {
   }
   F32 length;
   for (Index lane = 0; lane < kLanes; ++lane) length[lane] = std::sqrt(squares[lane]);
-  const F32 scale = max(peak / 32767, length / Int16Matrix::kWeightLength), inverse = 1 / scale;
+  const F32 scale = max(peak / kLargestWeight, length / Int16Matrix::kWeightLength),
+            inverse = 1 / scale;
   for (Index i = 0; i < lines; ++i) {
     const U32 even = (U32)fmadd(even_bf16(load(line(i))), inverse, splat(kRounder));
     const U32 odd = (U32)fmadd(odd_bf16(load(line(i))), inverse, splat(kRounder));
@@ -95,13 +96,17 @@ inline void round_to_int16(ThreadPool& pool, const Int16Matrix& w) {
         std::int16_t* first = w.data + panel * w.panel_size() + k * kPanel;
         const Index lines = ceil_div(std::min(steps, w.depth - k), 2);
         for (Index lane = 0; lane < kPanel; lane += kLanes) {
-          store(w.scales_of(panel, block) + lane, round_weights(first + 2 * lane, lines));
+          float* scales = w.scales_of(panel, block) + lane;
+          store(scales, round_weights(first + 2 * lane, lines));
+          if (w.has_starts) store(scales + kPanel, (F32)column_starts(first + 2 * lane, lines));
         }
       }
     }
   });
 }
 
+constexpr Int16Kernels kInt16Kernels{round_to_int16, int16_linear, kUsesWinograd};
+
 #else
-constexpr std::nullptr_t int16_linear{}, round_to_int16{};
+constexpr Int16Kernels kInt16Kernels{};
 #endif

@@ -7,7 +7,7 @@
 #include "kernels/linear.h"
 #include "kernels/rotation.h"
 
-// A source of panels for multiply_panels, which also rounds the inputs and scales the sums.
+// A source of panels for multiply_panels, which also rounds the inputs.
 class Int8Panels : public PlainPanels<std::uint8_t> {
  public:
   Int8Panels(const Int8Matrix& w, const Task& task)
@@ -26,18 +26,8 @@ class Int8Panels : public PlainPanels<std::uint8_t> {
         rotate_and_round(x, w_.inputs - first, w_.factors + first, count, rotated, to);
   }
 
-  void add_scaled(Rows<float> integers, Range panels, Index block, Range rows,
-                  Rows<float> sums) const {
-    const float* scales = w_.scales + panels.begin * kPanel;
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      const auto [scale, start] = roundings_[block * rows_ + row];
-      const float* from = integers[row - rows.begin];
-      float* to = sums[row];
-      for (Index i = 0; i < panels.size() * kPanel; i += kLanes) {
-        const F32 product = to_floats((I32)((U32)load(from + i) + start));
-        store(to + i, fmadd(product, load(scales + i) * scale, block ? load(to + i) : F32{}));
-      }
-    }
+  Scaling scaling(Index panel, Index block) const {
+    return {roundings_ + block * rows_, w_.scales + panel * kPanel, kPanel};
   }
 
  private:

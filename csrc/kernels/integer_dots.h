@@ -7,6 +7,12 @@
 
 #include "kernels/byte_codes.h"
 
+// What is known of some inputs that were rounded to integers with one scale.
+struct Rounding {
+  float scale;         // It is not finite if an input was not.
+  std::int32_t start;  // A sum of their products must start here, to come out right.
+};
+
 #if !defined(FOVEAL_NARROWING_STORES)
 // Stores the low bytes of each lane, as many as an input has. GCC would move them one by one.
 template <class Input>

@@ -11,6 +11,7 @@ struct TaskShape {
 constexpr TaskShape kTallTask{96, 48};     // Reads or decodes the weights half as often.
 constexpr TaskShape kWideTask{48, 96};     // Copies the inputs half as often.
 constexpr Index kFewRows = 3 * kTileRows;  // Up to this many rows, a GEMM is memory-bound.
+constexpr Index kRowsAhead = 3;
 constexpr Index kDepthBlock = 768;
 static_assert(kDepthBlock <= kMaxDepth);
 
@@ -50,6 +51,7 @@ constexpr auto kFinishRows = activation_table([]<Activation Kind>() { return &fi
 // A strip is the panels multiplied together. Few rows get the narrowest that still hides fetching.
 inline Index widest_strip(Index rows) {
   if (rows > kTileRows) return ceil_div(rows, std::min(kTileRows, 6));
+  if (kUsesWinograd) return 1;
   return rows <= kGemvRows && best_reading() == Reading::kOneStream ? 1 : kMaxTilePanels;
 }
 
@@ -80,10 +82,8 @@ void multiply_panels(const Linear& op, const Source& w, const Task& task) {
   const Index blocks = ceil_div(w.depth, block), strips = ceil_div(panels.size(), tiling.panels);
   const Index block_inputs = rows.size() * kOperandStride;
   auto* inputs = scratch.take<Operand<W>>(block_inputs * (is_few ? blocks : 1));
-  constexpr Index kWidest = kMaxTilePanels * kPanel;
-  const Rows<float> integers{scratch.take<float>(rows.size() * kWidest * kHasIntegerSums<W>),
-                             kWidest};
   const bool prefetches = rows.size() > kGemvRows || best_reading() != Reading::kStreams;
+  const bool fetches = kUsesWinograd ? rows.size() > kGemvRows : tiling.count > 1;
   Index offsets[kMaxTilePanels];
   for (Index p = 0; p < kMaxTilePanels; ++p) offsets[p] = p * w.panel_size();
 
@@ -101,23 +101,23 @@ void multiply_panels(const Linear& op, const Source& w, const Task& task) {
     for (Index r = 0; first == panels.begin && r < rows.size(); ++r) {
       const float* x = op.x[rows.begin + r] + k;
       if constexpr (kHasIntegerSums<W>) {
+        // Rounding waits for a whole row, so the processor would not reach the next ones by itself.
+        const float* later = op.x[std::min(rows.begin + r + kRowsAhead, rows.end - 1)] + k;
+        for (Index i = 0; i < steps.size(); i += kPanel) __builtin_prefetch(later + i, 0, 2);
         w.round_inputs(x, steps.size(), r, k / block, a + r * kOperandStride);
       } else {
         copy_operands(x, steps.size(), a + r * kOperandStride);
       }
     }
     const Index padded = round_up(steps.size(), kDepthStep<W>);
-    const bool fetches = tiling.count > 1 && turn + 1 < blocks * strips;
     Panels<W> strip{w.strip(own, steps), offsets, own.size(), padded, padded};
     strip.prefetches = prefetches;
     const Rows<float> own_sums{sums.data + (first - panels.begin) * kPanel, sums.stride};
-    const NextStrip<W> next = fetches ? w.next(next_first, next_k) : NextStrip<W>{};
-    if constexpr (kHasIntegerSums<W>) {
-      multiply_strip<W>(a, tiling, strip, 0, integers, false, next);
-      w.add_scaled(integers, own, k / block, {0, rows.size()}, own_sums);
-    } else {
-      multiply_strip<W>(a, tiling, strip, 0, own_sums, k > 0, next);
-    }
+    const NextStrip<W> next =
+        fetches && turn + 1 < blocks * strips ? w.next(next_first, next_k) : NextStrip<W>{};
+    Scaling scaling;
+    if constexpr (kHasIntegerSums<W>) scaling = w.scaling(first, k / block);
+    multiply_strip<W>(a, tiling, strip, 0, {own_sums, k > 0, scaling}, next);
   }
 }
 

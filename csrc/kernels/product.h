@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/integer_dots.h"
+#include "kernels/winograd.h"
 
 // The type to which input rows are converted before they multiply panels of W.
 template <class W>
@@ -79,6 +80,8 @@ template <class W>
 constexpr bool kIsCode = std::is_same_v<W, std::uint8_t>;
 template <class W>
 constexpr bool kHasIntegerSums = kIsInt16<W> || kIsCode<W>;
+template <class W>
+constexpr bool kGoesByWinograd = kIsInt16<W> && kUsesWinograd;
 
 // sum + a * b, where a lane holds one float, or a pair of bf16, or two or four integers.
 template <class A>
@@ -86,7 +89,8 @@ FOVEAL_INLINE F32 accumulate_operands(F32 sum, F32 a, F32 b) {
   if constexpr (std::is_same_v<A, WideDot::Input>) return WideDot::add(sum, a, b);
 #if defined(FOVEAL_BF16_DOT)
   if constexpr (std::is_same_v<A, bf16>) return accumulate_pairs(sum, a, b);
-#elif defined(FOVEAL_INT16_DOT)
+#endif
+#if defined(FOVEAL_INT16_DOT)
   if constexpr (kIsInt16<A>) return accumulate_shorts(sum, a, b);
 #endif
   return accumulate(sum, a, b);
@@ -145,7 +149,55 @@ FOVEAL_INLINE void multiply_step(const Operand<W>* a, const W* const* panels, In
   }
 }
 
-// Memory that a tile fetches into the second-level cache as it goes, `step` bytes per line it uses.
+// The same for two lines of int16, by Winograd's rule.
+template <int R, int V, class W>
+FOVEAL_INLINE void winograd_step(const W* a, const W* const* panels, Index at, F32 (&sums)[R][V]) {
+  F32 b0[V], b1[V];
+  FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
+    const W* line = panels[v / kPanelVectors] + at + v % kPanelVectors * kLanes * 2;
+    b0[v] = load(line), b1[v] = load(line + 2 * kPanel);
+  }
+  FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
+    const F32 a0 = splat_word(a + r * kOperandStride), a1 = splat_word(a + r * kOperandStride + 2);
+    FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
+      sums[r][v] = accumulate_operands<W>(sums[r][v], add_shorts(a0, b1[v]), add_shorts(a1, b0[v]));
+    }
+  }
+  asm volatile("" ::: "memory");
+}
+
+// Where a tile's integer sums start, and what makes floats of them.
+struct Scaling {
+  const Rounding* rows = nullptr;
+  // Each panel has its outputs' scales, and then their starts if it goes by Winograd's rule.
+  const float* columns = nullptr;
+  Index panel_stride = 0;
+
+  const float* vector(int v) const {
+    return columns + v / kPanelVectors * panel_stride + v % kPanelVectors * kLanes;
+  }
+  // Adds a sum of row `r` to its output.
+  template <class W>
+  FOVEAL_INLINE F32 add(F32 output, F32 sum, int r, int v) const {
+    U32 whole = (U32)sum + rows[r].start;
+    if constexpr (kGoesByWinograd<W>) whole += (U32)load(vector(v) + kPanel);
+    return fmadd(to_floats((I32)whole), load(vector(v)) * rows[r].scale, output);
+  }
+};
+
+// Where a product goes. With `resume`, it is added to what is there.
+struct Sums {
+  Rows<float> rows;
+  bool resume = false;
+  Scaling scaling{};
+
+  void skip(Index count) {
+    rows.data = rows[count];
+    if (scaling.rows) scaling.rows += count;
+  }
+};
+
+// Memory that a tile prefetches as it goes, `step` bytes per line it uses.
 struct Fetch {
   const char* from;
   Index step;
@@ -153,19 +205,26 @@ struct Fetch {
 
 // Multiplies R rows by P panels, with the sums in registers.
 template <int R, int P, class W, bool kPrefetches = kPrefetchesNear>
-void multiply_tile(const Operand<W>* a, const Panels<W>& b, Index first_panel, Rows<float> c,
-                   bool resume, Fetch fetch) {
+void multiply_tile(const Operand<W>* a, const Panels<W>& b, Index first_panel, const Sums& to,
+                   Fetch fetch) {
   if constexpr (kPrefetches && R <= kGemvRows &&
                 kLanes == 8) {  // Only processors with AVX2 alone ask for this.
-    if (!b.prefetches) return multiply_tile<R, P, W, false>(a, b, first_panel, c, resume, fetch);
+    if (!b.prefetches) return multiply_tile<R, P, W, false>(a, b, first_panel, to, fetch);
   }
   if constexpr (!kPrefetchesNear && !kPrefetches && !kHasIntegerSums<W>) {
-    if (b.aheads) return multiply_tile<R, P, W, true>(a, b, first_panel, c, resume, fetch);
+    if (b.aheads) return multiply_tile<R, P, W, true>(a, b, first_panel, to, fetch);
   }
   constexpr int V = P * kPanelVectors;
+  const auto& [c, resume, scaling] = to;
   F32 sums[R][V];
   FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
-    FOVEAL_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = resume ? load(c[r] + v * kLanes) : F32{};
+    FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
+      sums[r][v] = resume && !kHasIntegerSums<W> ? load(c[r] + v * kLanes) : F32{};
+    }
+  }
+  FOVEAL_UNROLL for (int v = 0; v < V * kHasIntegerSums<W>; v += kPanelVectors) {
+    __builtin_prefetch(scaling.vector(v));
+    if constexpr (kGoesByWinograd<W>) __builtin_prefetch(scaling.vector(v) + kPanel);
   }
   const W* panels[P];
   FOVEAL_UNROLL for (int p = 0; p < P; ++p) panels[p] = b.data + b.offsets[first_panel + p];
@@ -173,8 +232,17 @@ void multiply_tile(const Operand<W>* a, const Panels<W>& b, Index first_panel, R
   for (Index piece = 0; a < end; ++piece) {
     const Operand<W>* const piece_end = std::min(end, a + b.piece_depth);
     const Index ahead = b.ahead(piece, piece_end == end);
-    for (Index at = b.pieces[piece]; a < piece_end;
-         a += kDepthStep<W>, at += kDepthStep<W> * kPanel) {
+    Index at = b.pieces[piece];
+    if constexpr (kGoesByWinograd<W>) {
+      for (constexpr Index n = kWinogradLines * 2; piece_end - a >= n; a += n, at += n * kPanel) {
+        FOVEAL_UNROLL for (int line = 0; line < kWinogradLines; ++line) {
+          __builtin_prefetch(fetch.from += fetch.step);  // Zen gains most from the first level.
+        }
+        winograd_step<R, V>(a, panels, at, sums);
+        multiply_step<R, V, W>(a + 4, panels, at + 4 * kPanel, sums);
+      }
+    }
+    for (; a < piece_end; a += kDepthStep<W>, at += kDepthStep<W> * kPanel) {
       FOVEAL_UNROLL for (int p = 0; p < P * kPrefetches; ++p) {
         __builtin_prefetch(panels[p] + (at + ahead));
       }
@@ -182,8 +250,15 @@ void multiply_tile(const Operand<W>* a, const Panels<W>& b, Index first_panel, R
       multiply_step<R, V, W>(a, panels, at, sums);
     }
   }
-  FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
-    FOVEAL_UNROLL for (int v = 0; v < V; ++v) store(c[r] + v * kLanes, sums[r][v]);
+  FOVEAL_UNROLL for (int r = 0; r < R * kHasIntegerSums<W>; ++r) {
+    FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
+      sums[r][v] = scaling.add<W>(resume ? load(c[r] + v * kLanes) : F32{}, sums[r][v], r, v);
+    }
+  }
+  float* row = c.data;
+  const Index stride = c.stride;
+  FOVEAL_UNROLL for (int r = 0; r < R; ++r, row += stride) {
+    FOVEAL_UNROLL for (int v = 0; v < V; ++v) store(row + v * kLanes, sums[r][v]);
   }
 }
 
@@ -228,13 +303,13 @@ struct NextStrip {
   Index panel_stride = 0;
 };
 
-// Computes c = a b for the strip that starts at panel `first`. With `resume`, it adds to `c`.
+// Multiplies the rows by the strip that starts at panel `first`.
 template <class W>
-void multiply_strip(const Operand<W>* a, const Tiling& tiling, const Panels<W>& b, Index first,
-                    Rows<float> c, bool resume = false, NextStrip<W> next = {}) {
+FOVEAL_INLINE void multiply_strip(const Operand<W>* a, const Tiling& tiling, const Panels<W>& b,
+                                  Index first, Sums to, NextStrip<W> next = {}) {
   const Index width = std::min(tiling.panels, b.count - first), lines = b.depth / kDepthStep<W>;
   const Index step = next.data ? ceil_div(kLineBytes, tiling.tiles_per_panel) : 0;
-  for (Index tile = 0, row = 0, panel = 0, part = 0; tile < tiling.count; ++tile) {
+  for (Index tile = 0, panel = 0, part = 0; tile < tiling.count; ++tile) {
     Fetch fetch{reinterpret_cast<const char*>(a), 0};
     if (next.data && panel < tiling.panels) {
       const W* from = next.data + panel * next.panel_stride;
@@ -246,14 +321,17 @@ void multiply_strip(const Operand<W>* a, const Tiling& tiling, const Panels<W>& 
     }
     const Index height = tiling.height_of(tile);
     const auto run_tile = kTiles<W>[tile_index(height, width)];
-    run_tile(a + row * kOperandStride, b, first, {c[row], c.stride}, resume, fetch);
-    row += height;
+    run_tile(a, b, first, to, fetch);
+    a += height * kOperandStride;
+    to.skip(height);
   }
 }
 
 template <class W>
-void multiply(const Operand<W>* a, const Tiling& tiling, const Panels<W>& b, Rows<float> c) {
+void multiply(const Operand<W>* a, const Tiling& tiling, const Panels<W>& b, Rows<float> c,
+              Scaling scaling = {}) {
   for (Index first = 0; first < b.count; first += tiling.panels) {
-    multiply_strip(a, tiling, b, first, {c.data + first * kPanel, c.stride});
+    multiply_strip(a, tiling, b, first, {{c.data + first * kPanel, c.stride}, false, scaling});
+    scaling.columns += tiling.panels * scaling.panel_stride;
   }
 }

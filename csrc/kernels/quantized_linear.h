@@ -321,8 +321,8 @@ void multiply_whole_weights(const Linear& op, const QuantizedMatrix& w, const Ta
       decoder.weights(panels.begin + p, steps, decoded + offsets[p]);
     }
     const Index depth = round_up(steps.size(), kDepthStep<A>);
-    multiply_strip<A>(inputs, tiling, {decoded, offsets, panels.size(), depth, depth}, 0, sums,
-                      true);
+    multiply_strip<A>(inputs, tiling, {decoded, offsets, panels.size(), depth, depth}, 0,
+                      {sums, true});
   });
 }
 

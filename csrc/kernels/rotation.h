@@ -58,11 +58,6 @@ FOVEAL_INLINE I32 rotate(const float* from, const float* factors, Index size, fl
   return peaks;
 }
 
-struct Rounding {
-  float scale;         // It is not finite if a value was not.
-  std::int32_t start;  // A sum of products that starts here cancels the weights' zero.
-};
-
 // Pads `count` values to `size`, rotates them in `rotated`, and rounds them so that the largest
 // becomes 127. The values may be in `rotated` already.
 template <class Integer>

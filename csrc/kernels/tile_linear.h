@@ -45,7 +45,7 @@ void multiply_amx_tiles(const A* a, const TileStrip& b, Rows<float> c) {
   });
 }
 
-// A source of bf16 panels, with what Int8Panels has.
+// A source of bf16 panels, which rounds its inputs as Int8Panels does.
 struct Bf16Panels : PlainPanels<bf16> {
   Index block() const { return round_up(PlainPanels::block(), 2 * kAmxRows); }
 
@@ -54,17 +54,24 @@ struct Bf16Panels : PlainPanels<bf16> {
     copy_operands(x, count, to);
     std::fill(to + count, to + round_up(count, 2 * kAmxRows), bf16{});
   }
+};
 
-  void add_scaled(Rows<float> parts, Range panels, Index block, Range rows,
-                  Rows<float> sums) const {
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      for (Index i = 0; i < panels.size() * kPanel; i += kLanes) {
-        store(sums[row] + i,
-              load(parts[row - rows.begin] + i) + (block ? load(sums[row] + i) : F32{}));
+// Adds one block's part of some rows and panels to their sums.
+template <class W, class Source>
+void add_parts(const Source& w, Rows<float> parts, Range panels, Index block, Range rows,
+               Rows<float> sums) {
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    for (int v = 0; v < panels.size() * kPanelVectors; ++v) {
+      float* to = sums[row] + v * kLanes;
+      const F32 part = load(parts[row - rows.begin] + v * kLanes), sum = block ? load(to) : F32{};
+      if constexpr (kHasIntegerSums<W>) {
+        store(to, w.scaling(panels.begin, block).template add<W>(sum, part, row, v));
+      } else {
+        store(to, part + sum);
       }
     }
   }
-};
+}
 
 // A tile's rows beyond the task's hold anything, and their sums are dropped.
 template <class W, class Source>
@@ -95,7 +102,7 @@ void multiply_by_tiles(const Linear& op, const Source& w, const Task& task) {
         const Range tall{r, std::min(r + 2 * kAmxRows, rows.size())};
         kShapes[2 * (tall.size() > kAmxRows) + own.size() - 1](inputs + r * kOperandStride, strip,
                                                                parts);
-        w.add_scaled(parts, own, block, tall,
+        add_parts<W>(w, parts, own, block, tall,
                      {sums.data + (first - panels.begin) * kPanel, sums.stride});
       }
     }

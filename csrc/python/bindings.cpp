@@ -57,17 +57,24 @@ void pack(const Device& device, Packed panels, nb::ndarray<nb::ro, nb::ndim<2>, 
   holds_bf16(rows) ? run(rows_as<const bf16>(rows)) : run(rows_as<const float>(rows));
 }
 
+// How many floats one panel's scales take.
+Index int16_scales(const Device& device, Index depth) {
+  require(depth > 0, "a matrix needs inputs");
+  return Int16Matrix{.depth = depth, .has_starts = device.kernels().int16.has_starts}
+      .panel_scales();
+}
+
 // Overwrites the panels.
 Int16 round_to_int16(const Device& device, Packed panels, Index depth, Array1<float> scales) {
   const Matrix plain = matrix_of(panels, depth);
   const Int16Matrix matrix{static_cast<std::int16_t*>(plain.data), scales.data(), plain.panels,
-                           depth};
-  require(device.kernels().round_to_int16 && plain.is_bf16 && depth > 0 &&
-              extent(scales) == plain.panels * matrix.blocks() * kPanel,
+                           depth, device.kernels().int16.has_starts};
+  require(device.kernels().int16.round && plain.is_bf16 &&
+              extent(scales) == plain.panels * int16_scales(device, depth),
           "these weights cannot be held in int16 with those scales");
   const Int16 rounded{matrix, {panels, scales}};
   const nb::gil_scoped_release unlocked;
-  device.kernels().round_to_int16(device.pool(), matrix);
+  device.kernels().int16.round(device.pool(), matrix);
   return rounded;
 }
 
@@ -168,10 +175,7 @@ NB_MODULE(_kernels, module) {
       .def_ro("outputs", &Adapters::outputs)
       .def("set", &Adapters::set, "id"_a, exact("entries"));
 
-  nb::class_<Int16>(module, "Int16").def_static("blocks", [](Index depth) {
-    require(depth > 0, "a matrix needs inputs");
-    return Int16Matrix{.depth = depth}.blocks();
-  });
+  nb::class_<Int16>(module, "Int16");
 
   nb::class_<Int8>(module, "Int8").def_ro_static("GRAIN", &Int8Matrix::kGrain);
 
@@ -208,7 +212,8 @@ NB_MODULE(_kernels, module) {
       .def("round_to_int16", round_to_int16, exact("panels"), "depth"_a, exact("scales"))
       .def("round_to_int8", round_to_int8, exact("panels"), "inputs"_a, exact("codes"),
            exact("scales"), exact("factors"))
-      .def_prop_ro("has_int16", [](const Device& d) { return d.kernels().int16_linear != nullptr; })
+      .def_prop_ro("has_int16", [](const Device& d) { return d.kernels().int16.linear != nullptr; })
+      .def("int16_scales", int16_scales, "depth"_a)
       .def("quantize", quantize, exact("values"), "block"_a, exact("table"), exact("codes"),
            exact("scales"))
       .def("quantize_groups", quantize_groups, exact("values"), exact("codes"), exact("scales"),

@@ -98,8 +98,10 @@ Op Device::linear(In x, std::variant<Quantized, Int16, Int8, Packed> weight,
     return bind(kernels().quantized_linear, w, w.inputs);
   }
   if (const Int16* rounded = std::get_if<Int16>(&weight)) {
-    require(kernels().int16_linear != nullptr, "this instruction set has no int16 weights");
-    return bind(kernels().int16_linear, rounded->matrix, rounded->matrix.depth);
+    const Int16Kernels& int16 = kernels().int16;
+    require(int16.linear && int16.has_starts == rounded->matrix.has_starts,
+            "this instruction set has no such int16 weights");
+    return bind(int16.linear, rounded->matrix, rounded->matrix.depth);
   }
   if (const Int8* rounded = std::get_if<Int8>(&weight)) {
     return bind(kernels().int8_linear, rounded->matrix, rounded->matrix.inputs);

@@ -17,6 +17,7 @@ namespace foveal {
 extern const Kernels kAmx, kAmxEmulated, kAvx512Bf16, kBf16Emulated, kAvx512, kAvx2;
 extern const Kernels kNeonBf16, kNeonDot, kNeon, kPortable;
 extern const IntegerKernels kAvx512Vnni, kAvxVnni;
+extern const Int16Kernels kAvx512Zen, kZenEmulated;
 
 #if defined(__x86_64__)
 namespace {
@@ -45,9 +46,14 @@ bool enable_amx() { return syscall(SYS_arch_prctl, kRequestFeature, kTileData) =
 
 Kernels with_integers(Kernels kernels, IntegerKernels integers) {
   kernels.integer_product = integers.integer_product;
-  kernels.int16_linear = integers.int16_linear;
+  kernels.int16 = integers.int16;
   kernels.int8_linear = integers.int8_linear;
   kernels.attend_int8 = integers.attend_int8;
+  return kernels;
+}
+
+Kernels with_int16(Kernels kernels, Int16Kernels int16) {
+  kernels.int16 = int16;
   return kernels;
 }
 
@@ -86,7 +92,11 @@ std::vector<Isa> supported_isas() {
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  if (vnni && __builtin_cpu_supports("avx512bf16")) isas.push_back({"avx512_bf16", kAvx512Bf16});
+  if (vnni && __builtin_cpu_supports("avx512bf16")) {
+    isas = {{"avx512_bf16", kAvx512Bf16}, {"avx512_zen", with_int16(kAvx512Bf16, kAvx512Zen)}};
+    // Intel's two vector ports both add and multiply, so Winograd's rule would lose there.
+    if (__builtin_cpu_is("amd")) std::swap(isas[0], isas[1]);
+  }
 #if defined(__linux__)
   // It has never run on a processor, so it is not the default.
   if (!isas.empty() && has_amx()) isas.push_back({"amx", kAmx, enable_amx});
@@ -109,6 +119,7 @@ std::vector<Isa> supported_isas() {
 #if defined(FOVEAL_EMULATE_BF16)
   if (avx2) isas.push_back({"bf16_emulated", kBf16Emulated});
   if (avx2) isas.push_back({"amx_emulated", kAmxEmulated});
+  if (avx2) isas.push_back({"zen_emulated", with_int16(kBf16Emulated, kZenEmulated)});
 #endif
   return isas;
 }

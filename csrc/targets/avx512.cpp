@@ -7,7 +7,7 @@ namespace foveal::avx512 {
 #include "targets/avx512_vector.h"
 
 // Widening a weight competes with the FMAs, so a tall tile spreads that cost over more rows.
-constexpr int kTileRows = 8;
+constexpr int kTileRows = 8, kTileVectors = 24;
 
 #define FOVEAL_BROADCAST_FMA
 

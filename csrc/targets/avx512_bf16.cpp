@@ -7,7 +7,7 @@ namespace foveal::avx512_bf16 {
 
 #include "targets/avx512_vector.h"
 
-constexpr int kTileRows = 6;
+constexpr int kTileRows = 6, kTileVectors = 24;
 
 #define FOVEAL_NO_NEAR_PREFETCH  // That prefetch costs Zen 4 a tenth of its decode bandwidth.
 

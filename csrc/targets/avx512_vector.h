@@ -3,7 +3,7 @@
 
 using F32 = float __attribute__((vector_size(64)));
 constexpr Index kLanes = 16;
-constexpr int kTileVectors = 24, kMaxTilePanels = 4;
+constexpr int kMaxTilePanels = 4;
 
 FOVEAL_INLINE F32 max(F32 a, F32 b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 FOVEAL_INLINE F32 min(F32 a, F32 b) { return _mm512_maskz_min_ps(0xffff, a, b); }

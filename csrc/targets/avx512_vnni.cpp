@@ -7,14 +7,10 @@ namespace foveal::avx512_vnni {
 #include "targets/avx512_vector.h"
 #include "targets/vnni.h"
 
-constexpr int kTileRows = 8;  // As in avx512.cpp, whose kernels cut the tasks.
+// These are as in avx512.cpp, whose kernels cut the tasks.
+constexpr int kTileRows = 8, kTileVectors = 24;
 
 #define FOVEAL_INT16_DOT
-
-FOVEAL_INLINE F32 accumulate_shorts(F32 sum, F32 a, F32 b) {
-  asm("vpdpwssd %1, %2, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-}
 
 #include "kernels/attention.h"
 #include "kernels/int16_linear.h"
@@ -25,6 +21,6 @@ FOVEAL_INLINE F32 accumulate_shorts(F32 sum, F32 a, F32 b) {
 FOVEAL_END_TARGET
 
 namespace foveal {
-extern const IntegerKernels kAvx512Vnni{avx512_vnni::multiply_integers, avx512_vnni::int16_linear,
+extern const IntegerKernels kAvx512Vnni{avx512_vnni::multiply_integers, avx512_vnni::kInt16Kernels,
                                         avx512_vnni::int8_linear, avx512_vnni::attend_int8};
 }

@@ -30,6 +30,6 @@ FOVEAL_INLINE F32 accumulate_shorts(F32 sum, F32 a, F32 b) {
 FOVEAL_END_TARGET
 
 namespace foveal {
-extern const IntegerKernels kAvxVnni{avx_vnni::multiply_integers, avx_vnni::int16_linear,
+extern const IntegerKernels kAvxVnni{avx_vnni::multiply_integers, avx_vnni::kInt16Kernels,
                                      avx_vnni::int8_linear, avx_vnni::attend_int8};
 }

@@ -1,4 +1,4 @@
-"""Linear layers in 16-bit integers, which are the default on x86 without BF16."""
+"""Linear layers in 16-bit integers, which are the default on Zen, and on x86 without BF16."""
 
 import numpy as np
 import pytest
@@ -55,6 +55,25 @@ def test_parallel_vectors_do_not_overflow(ops, inputs):
     for sign in (1, -1):
         found = product(ops, sign * weights, load(ops, weights)).diagonal()
         np.testing.assert_allclose(found, sign * np.square(weights).sum(1), rtol=1e-3)
+
+
+@pytest.mark.parametrize("first", range(6))
+@pytest.mark.parametrize("signs", [(1, 1), (-1, -1), (1, -1)])
+def test_an_input_plus_a_weight_does_not_overflow(ops, first, signs):
+    """Winograd's rule adds each input to a neighbour's weight."""
+    x, weights = np.zeros((2, 6, 12))
+    x[:, first], x[:, 11] = signs[0], 0.01
+    weights[:, :6], weights[:, 11] = signs[1] * np.eye(6), 1 / 64
+    np.testing.assert_allclose(
+        product(ops, x, load(ops, in_bf16(weights))), x @ weights.T, atol=2e-4
+    )
+
+
+def test_every_depth_is_summed_whole(ops):
+    for inputs in [*range(1, 200), *range(505, 530), 1021]:
+        weights, x = in_bf16(normal(17, inputs)), normal(3, inputs) + 1
+        found = product(ops, x, load(ops, weights))
+        np.testing.assert_allclose(found, x @ weights.T, atol=2e-3 * inputs**0.5)
 
 
 def test_a_row_has_the_same_bits_in_any_batch(ops):

@@ -32,7 +32,9 @@ STORY = (
 )
 ANSWER = "In this image we can see a cat with green eyes. The background is blurred."
 # Those two would take minutes on these models. The small checkpoints cover them.
-FAST_ISAS = [isa for isa in ISAS if isa not in ("portable", "amx_emulated")] or ["portable"]
+FAST_ISAS = [isa for isa in ISAS if isa not in ("portable", "amx_emulated", "zen_emulated")] or [
+    "portable"
+]
 RUNS = [(model, isa) for model in (LM, VLM) for isa in FAST_ISAS]
 
 their_processor = functools.cache(transformers.AutoProcessor.from_pretrained)

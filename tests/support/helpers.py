@@ -13,7 +13,8 @@ from foveal.backends.native import _kernels
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ISAS = _kernels.supported_isas()
-for real, emulated in (("avx512_bf16", "bf16_emulated"), ("amx", "amx_emulated")):
+STAND_INS = {"avx512_bf16": "bf16_emulated", "avx512_zen": "zen_emulated", "amx": "amx_emulated"}
+for real, emulated in STAND_INS.items():
     if {real, emulated} <= set(ISAS):
         ISAS.remove(emulated)  # It only stands in for the other.
 

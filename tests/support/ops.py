@@ -27,4 +27,5 @@ def assert_matches(native, function, *arrays, tolerance=2e-5):
 
 
 def multiplies_bf16(native):
-    return native.precision == "bfloat16" and any(kind in chosen_isa() for kind in ("bf16", "amx"))
+    has_pairs = any(kind in chosen_isa() for kind in ("bf16", "amx", "zen"))
+    return native.precision == "bfloat16" and has_pairs

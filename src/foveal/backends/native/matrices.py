@@ -81,9 +81,8 @@ class Packer:
                 shape = panels, (inputs + inputs % 2) * PANEL
                 weights = plain = self._plain(stacks, self._slabs.take(shape, self._dtype))
                 if may_round and self._dtype is np.uint16 and self._device.has_int16:
-                    scales = self._slabs.take(
-                        (panels * _kernels.Int16.blocks(inputs) * PANEL,), np.float32
-                    )
+                    count = panels * self._device.int16_scales(inputs)
+                    scales = self._slabs.take((count,), np.float32)
                     weights = self._device.round_to_int16(plain, inputs, scales)
             end = start + outputs * len(stacks)
             own_bias = None if bias is None else _in_panels(bias[start:end].reshape(-1, outputs))
