@@ -2,7 +2,7 @@
 //
 // Each block of a row's inputs has a scale. A group is some steps with one such scale and one scale
 // of the weights. Its sum is an exact integer, and groups are added in order, so a row's bits do
-// not depend on its batch. One row unpacks its codes in registers. More share an unpacked strip.
+// not depend on its batch. Few rows unpack their codes in registers. More share an unpacked strip.
 #pragma once
 
 #include "kernels/integer_dots.h"
@@ -12,7 +12,11 @@
 constexpr int kIntegerPanels = tile_panels(kTileRows);
 constexpr Index kIntegerStrip = kIntegerPanels > 1 ? kStripDepth / 2 : kStripDepth;
 constexpr Index kRoundedBytes = 192 << 10;  // A task's inputs stay in the second-level cache.
-constexpr Index kAheadBytes = 4096;         // How far ahead a single row prefetches its codes.
+constexpr Index kAheadBytes = 4096;         // How far ahead few rows prefetch their codes.
+// The tallest tile that unpacks in registers, a third of which it needs for that.
+constexpr int kUnpackingRows = std::min(8, 2 * kTileVectors / 3 / kPanelVectors);
+// Two such tiles still beat a strip if they are tall, though each unpacks for itself.
+constexpr Index kMostUnpackingRows = kUnpackingRows < 8 ? kUnpackingRows : 2 * kUnpackingRows;
 
 constexpr Index kMaxInputBlock = 256;
 
@@ -79,53 +83,87 @@ void round_inputs(const QuantizedMatrix& w, Index group, const float* from, Inde
   }
 }
 
-// Adds a group's integer sum to an output.
-template <class Dot>
-FOVEAL_INLINE F32 add_group(F32 output, F32 sum, const InputGroup& inputs, const float* scales,
-                            bool has_minima) {
-  output = fmadd(to_floats(Dot::total(sum)) * load(scales), splat(inputs.scale), output);
-  if (!has_minima) return output;
-  return fmadd(load(scales + StripScales::kMinima), splat(inputs.sum), output);
+// Changes every sum before the next change begins, so that no step waits for the one before it.
+template <int R, int V, class Change>
+FOVEAL_INLINE void in_lockstep(F32 (&sums)[R][V], Change change) {
+  FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
+    FOVEAL_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = change(sums[r][v], r, v);
+  }
+  keep_in_registers(sums);
 }
 
-// Multiplies one row by some steps of one panel.
-template <class Dot, class Codes, bool kMinima>
-void multiply_row(const QuantizedMatrix& w, Index panel, Range steps, RoundedRows<Dot> row,
-                  const StripScales& strip, float* c) {
+// Adds a group's integer sums to the outputs.
+template <class Dot, bool kMinima, int R, int V>
+FOVEAL_INLINE void add_group(F32 (&sums)[R][V], const InputGroup* inputs, const float* scales,
+                             float* const (&c)[R]) {
+  const auto scale = [&](int v, Index first) {
+    return load(scales + first + StripScales::offset(v));
+  };
+  in_lockstep(sums, [&](F32 sum, int, int) { return (F32)Dot::total(sum); });
+  in_lockstep(sums, [&](F32 sum, int, int) { return to_floats((I32)sum); });
+  in_lockstep(sums, [&](F32 sum, int, int v) { return sum * scale(v, 0); });
+  in_lockstep(sums, [&](F32 sum, int r, int v) {
+    return fmadd(sum, splat(inputs[r].scale), load(c[r] + v * kLanes));
+  });
+  if constexpr (kMinima) {
+    in_lockstep(sums, [&](F32 sum, int r, int v) {
+      return fmadd(scale(v, StripScales::kMinima), splat(inputs[r].sum), sum);
+    });
+  }
+  FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
+    FOVEAL_UNROLL for (int v = 0; v < V; ++v) store(c[r] + v * kLanes, sums[r][v]);
+  }
+}
+
+// Multiplies R rows by some steps of one panel, whose codes it unpacks in registers.
+template <class Dot, class Codes, bool kMinima, int R>
+void unpacking_tile(const QuantizedMatrix& w, Index panel, Range steps, RoundedRows<Dot> rows,
+                    const StripScales& strip, const Rows<float>& tile) {
   const Codes codes(w);
   const std::uint8_t* run = w.at(panel, steps.begin);
   const float* scales = strip.data;
   const Index group = strip.group;
-  F32 outputs[kPanelVectors], sums[kPanelVectors];
+  float* c[R];
+  FOVEAL_UNROLL for (int r = 0; r < R; ++r) c[r] = tile[r];
+  F32 sums[R][kPanelVectors] = {};
   const auto begin_group = [&] {
-    FOVEAL_UNROLL for (F32& sum : sums) sum = kMinima ? F32{} : splat_word(&row.groups->start);
+    in_lockstep(
+        sums, [&](F32, int r, int) { return kMinima ? F32{} : splat_word(&rows.groups[r].start); });
   };
-  FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) outputs[v] = load(c + v * kLanes);
   begin_group();
   for (Index done = 0, count = steps.size(); done < count; run += Codes::kRunBytes) {
     FOVEAL_UNROLL for (Index line = 0; line < Codes::kRunBytes; line += kLineBytes) {
       __builtin_prefetch(run + kAheadBytes + line);
     }
-    FOVEAL_UNROLL for (int quad = 0; quad < kRunQuads; ++quad, row.inputs += kQuadSteps) {
+    FOVEAL_UNROLL for (int quad = 0; quad < kRunQuads; ++quad) {
       FOVEAL_UNROLL for (int line = 0; line < Dot::kLines; ++line) {
-        const F32 x = splat_word(row.inputs + line * kQuadSteps / Dot::kLines);
+        F32 b[kPanelVectors];
         FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          sums[v] = Dot::add(sums[v], x, Dot::operand(codes(run + v * sizeof(F32), quad), line));
+          b[v] = Dot::operand(codes(run + v * sizeof(F32), quad), line);
         }
+        const auto* x =
+            rows.inputs + quad * kQuadSteps % kMinGroup + line * kQuadSteps / Dot::kLines;
+        in_lockstep(sums, [&](F32 sum, int r, int v) {
+          return Dot::add(sum, splat_word(x + r * kMinGroup), b[v]);
+        });
       }
       if ((quad + 1) * kQuadSteps % kMinGroup) continue;
+      rows.inputs += R * kMinGroup;
       if ((done += kMinGroup) & (group - 1) && done < count) continue;
-      FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        outputs[v] = add_group<Dot>(outputs[v], sums[v], *row.groups, scales + v * kLanes, kMinima);
-      }
-      if (done >= count) break;
+      add_group<Dot, kMinima>(sums, rows.groups, scales, c);
+      if (done >= count) return;
       scales += kPanel;
-      ++row.groups;
+      rows.groups += R;
       begin_group();
     }
   }
-  FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) store(c + v * kLanes, outputs[v]);
 }
+
+// Indexed by a tile's rows less one.
+template <class Dot, class Codes, bool kMinima>
+constexpr auto kUnpackingTiles = []<int... R>(std::integer_sequence<int, R...>) {
+  return std::array{&unpacking_tile<Dot, Codes, kMinima, R + 1>...};
+}(std::make_integer_sequence<int, kUnpackingRows>{});
 
 template <class Dot>
 constexpr Index kUnpackedPanel = kIntegerStrip / kQuadSteps * Dot::kLines * kLineBytes;
@@ -154,15 +192,6 @@ FOVEAL_INLINE void multiply_sixteen(const typename Dot::Input*& x, const std::ui
   x += R * kMinGroup;
 }
 
-// Changes every sum before the next change begins, so that no step waits for the one before it.
-template <int R, int V, class Change>
-FOVEAL_INLINE void in_lockstep(F32 (&sums)[R][V], Change change) {
-  FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
-    FOVEAL_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = change(sums[r][v], r, v);
-  }
-  keep_in_registers(sums);
-}
-
 // Multiplies R rows by P panels of an unpacked strip, and adds to `c`. If the last group goes past
 // the codes, its inputs there are zeros. A group has kGroup steps, unless that is 0.
 template <class Dot, bool kMinima, int R, int P, Index kGroup>
@@ -185,23 +214,7 @@ void integer_tile(RoundedRows<Dot> rows, const std::uint8_t* codes, const StripS
     for (Index k = kMinGroup; k < group; k += kMinGroup) {
       multiply_sixteen<Dot, false>(x, codes, sums, fetch);
     }
-    const auto scale = [&](int v, Index first) {
-      return load(scales + first + StripScales::offset(v));
-    };
-    in_lockstep(sums, [&](F32 sum, int, int) { return (F32)Dot::total(sum); });
-    in_lockstep(sums, [&](F32 sum, int, int) { return to_floats((I32)sum); });
-    in_lockstep(sums, [&](F32 sum, int, int v) { return sum * scale(v, 0); });
-    in_lockstep(sums, [&](F32 sum, int r, int v) {
-      return fmadd(sum, splat(inputs[r].scale), load(c[r] + v * kLanes));
-    });
-    if constexpr (kMinima) {
-      in_lockstep(sums, [&](F32 sum, int r, int v) {
-        return fmadd(scale(v, StripScales::kMinima), splat(inputs[r].sum), sum);
-      });
-    }
-    FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
-      FOVEAL_UNROLL for (int v = 0; v < V; ++v) store(c[r] + v * kLanes, sums[r][v]);
-    }
+    add_group<Dot, kMinima>(sums, inputs, scales, c);
   }
 }
 
@@ -220,7 +233,8 @@ class IntegerProduct {
       : op_(op),
         w_(w),
         task_(task),
-        tiling_(task.rows.size(), kTileRows),
+        is_few_(task.rows.size() <= kMostUnpackingRows),
+        tiling_(task.rows.size(), is_few_ ? kUnpackingRows : kTileRows),
         chunk_(round_up(
             ceil_div(w.depth, ceil_div(task.rows.size() * w.depth * Dot::kLines, kRoundedBytes)),
             kStripDepth)),
@@ -236,7 +250,7 @@ class IntegerProduct {
       for (Index tile = 0, row = 0; tile < tiling_.count; row += tiling_.height_of(tile++)) {
         round_tile(row, tiling_.height_of(tile));
       }
-      task_.rows.size() == 1 ? multiply_directly() : multiply_strips();
+      is_few_ ? multiply_directly() : multiply_strips();
     }
   }
 
@@ -262,13 +276,17 @@ class IntegerProduct {
   }
 
   void multiply_directly() const {
-    const auto multiply =
-        for_codes_of(w_, []<class Codes>() { return &multiply_row<Dot, Codes, kMinima>; });
+    const auto* tiles =
+        for_codes_of(w_, []<class Codes>() { return kUnpackingTiles<Dot, Codes, kMinima>.data(); });
     for (Index panel = task_.panels.begin; panel < task_.panels.end; ++panel) {
       for (Index k = steps_.begin; k < steps_.end; k += kStripDepth) {
         const Range steps{k, std::min(k + kStripDepth, steps_.end)};
         scales_.decode({panel, panel + 1}, steps);
-        multiply(w_, panel, steps, rounded(0, 1, k), scales_, sums(0, panel));
+        for (Index tile = 0, row = 0; tile < tiling_.count; row += tiling_.height_of(tile++)) {
+          const Index height = tiling_.height_of(tile);
+          tiles[height - 1](w_, panel, steps, rounded(row, height, k), scales_,
+                            {sums(row, panel), task_.sums.stride});
+        }
       }
     }
   }
@@ -313,6 +331,7 @@ class IntegerProduct {
   const Linear& op_;
   const QuantizedMatrix& w_;
   const Task& task_;
+  const bool is_few_;
   const Tiling tiling_;
   const Index chunk_;
   const StripScales scales_;

@@ -14,10 +14,13 @@
 
 constexpr Index kMaxGroup = 64;
 constexpr Index kStripPanel = kStripDepth * kPanel;
-constexpr int kDirectRows = std::min(kTileRows, 4);
 static_assert(kStripDepth % kMaxGroup == 0 && kStripDepth <= kMaxDepth);
 
 using Input = Operand<bf16>;
+
+// The tallest tile that decodes in registers, and the most rows for which that beats a strip.
+constexpr int kDirectRows = kPanelVectors == 1 ? 8 : std::min(kTileRows, 4);
+constexpr Index kMostDirectRows = kDirectRows == 8 && sizeof(Input) == 2 ? 16 : kDirectRows;
 constexpr int kQuadWords = kQuadSteps / kDepthStep<Input>;
 
 inline Index exact_group(const QuantizedMatrix& w) { return std::gcd(w.group(kMaxGroup), w.depth); }
@@ -60,9 +63,10 @@ struct Groups {
   }
 };
 
-// Four vectors hide a sum's latency, and a row's worth of registers is left for decoding.
+// Four vectors hide a sum's latency, and a row's worth of registers is left for decoding. Tall
+// tiles all take two panels, so that two of different heights can share them.
 constexpr int direct_panels(Index rows) {
-  return std::min(tile_panels(rows + 1), 4 / kPanelVectors);
+  return rows > 3 && kDirectRows > 4 ? 2 : std::min(tile_panels(rows + 1), 4 / kPanelVectors);
 }
 
 // Multiplies R rows by some steps of P panels, and decodes in registers.
@@ -100,33 +104,42 @@ void direct_tile(Rows<const Input> a, const QuantizedMatrix& w, const Codes& sha
   }
 }
 
-template <class Codes, int R = 1>
+// Indexed by a tile's rows less one, and by whether it has several panels.
+template <class Codes>
+constexpr auto kDirectShapes = []<int... R>(std::integer_sequence<int, R...>) {
+  return std::array{std::array{&direct_tile<R + 1, 1, Codes>,
+                               &direct_tile<R + 1, direct_panels(R + 1), Codes>}...};
+}(std::make_integer_sequence<int, kDirectRows>{});
+
+template <class Codes>
 void multiply_directly(const Linear& op, const QuantizedMatrix& w, const Task& task) {
-  if constexpr (R < kDirectRows) {
-    if (task.rows.size() > R) return multiply_directly<Codes, R + 1>(op, w, task);
-  }
   const auto [rows, panels, sums, scratch] = task;
-  const Index group = exact_group(w);
+  const Index group = exact_group(w), count = rows.size();
+  const Index stride = w.depth + kLineBytes / sizeof(Input);  // Rows get different cache sets.
   const StripScales scales(w, group, scratch);
-  Input* inputs = scratch.take<Input>(R * w.depth);
+  Input* inputs = scratch.take<Input>(count * stride);
   float* gathered = scratch.take<float>(w.order ? w.depth : 0);
-  float* input_sums = w.has_minima() ? scratch.take<float>(R * w.depth / group) : nullptr;
-  for (Index r = 0; r < R; ++r) {
+  float* input_sums = w.has_minima() ? scratch.take<float>(count * w.depth / group) : nullptr;
+  for (Index r = 0; r < count; ++r) {
     const float* x = inputs_of(w, op.x[rows.begin + r], {0, w.depth}, gathered);
-    copy_operands(x, w.depth, inputs + r * w.depth);
-    if (input_sums) sum_groups(x, w.depth, group, input_sums + r, R);
+    copy_operands(x, w.depth, inputs + r * stride);
+    if (input_sums) sum_groups(x, w.depth, group, input_sums + r, count);
   }
   const Codes codes(w);
-  constexpr int P = direct_panels(R);
+  const Tiling tiling(count, kDirectRows);
+  const Index widest = direct_panels(tiling.height_of(0));
   for (Index first = panels.begin; first < panels.end;) {
-    const Range own{first, first + (first + P <= panels.end ? P : 1)};
-    const auto tile = own.size() == P ? direct_tile<R, P, Codes> : direct_tile<R, 1, Codes>;
+    const Range own{first, first + (first + widest <= panels.end ? widest : 1)};
     for (Index k = 0; k < w.depth; k += kStripDepth) {
       const Range steps{k, std::min(k + kStripDepth, w.depth)};
       scales.decode(own, steps);
-      tile({inputs, w.depth}, w, codes, first, steps,
-           {group, scales.data, input_sums ? input_sums + k / group * R : nullptr, R},
-           {sums.data + (first - panels.begin) * kPanel, sums.stride});
+      for (Index tile = 0, row = 0; tile < tiling.count; row += tiling.height_of(tile++)) {
+        const float* own_sums = input_sums ? input_sums + k / group * count + row : nullptr;
+        kDirectShapes<Codes>[tiling.height_of(tile) - 1][own.size() > 1](
+            {inputs + row * stride, stride}, w, codes, first, steps,
+            {group, scales.data, own_sums, count},
+            {sums[row] + (first - panels.begin) * kPanel, sums.stride});
+      }
     }
     first = own.end;
   }
@@ -341,7 +354,7 @@ inline void multiply_quantized(const Linear& op, const QuantizedMatrix& w, const
   const QuantizedProduct multiply = for_values_of(w, [&]<class Codes>() -> QuantizedProduct {
     if (!w.is_bf16) return multiply_whole_weights<float, Codes>;
     if (is_whole) return multiply_whole_weights<Input, Codes>;
-    const bool is_direct = task.rows.size() <= kDirectRows && (w.bits == 4 || w.bits == 8);
+    const bool is_direct = task.rows.size() <= kMostDirectRows && (w.bits == 4 || w.bits == 8);
     return is_direct ? multiply_directly<Codes> : multiply_scaled_groups<Codes>;
   });
   multiply(op, w, task);

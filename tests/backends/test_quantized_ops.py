@@ -90,7 +90,7 @@ def test_the_same_bits_for_any_rows_and_threads(native, format_):
     x = np.random.default_rng(0).standard_normal((110, parts[0].shape[1]), np.float32)
     weight = native.load_matrix(parts, normal(262), gated=True)
     whole = native.to_numpy(native.linear(native.tensor(x), weight, "silu"))
-    for threads, rows in itertools.product([1, 2, 5], [1, 2, 3, 4, 5, 7, 31]):
+    for threads, rows in itertools.product([1, 2, 5], [*range(1, 10), 15, 16, 17, 31]):
         ops = NativeOps(open_device(threads), native.precision)
         np.testing.assert_array_equal(
             ops.to_numpy(ops.linear(ops.tensor(x[-rows:]), weight, "silu")), whole[-rows:]
