@@ -26,6 +26,9 @@ class ServerOptions(ProtocolOptions):
     ssl_ca_certs: str | None = option(None, str, "the file of CAs for clients' certificates")
     ssl_cert_reqs: int = option(0, int, "1 asks clients for one, 2 requires it", low=0, high=2)
     ssl_ciphers: str | None = option(None, str, "the ciphers of TLS 1.2, in OpenSSL's format")
+    allowed_hosts: list[str] | None = option(
+        None, list, "a proxy's names for it, in the header Host"
+    )
     allowed_origins: list[str] | None = option(None, list, "the web pages that may call it, or *")
     allowed_methods: list[str] | None = option(None, list, "those pages' methods (default: all)")
     allowed_headers: list[str] | None = option(None, list, "those pages' headers (default: all)")
