@@ -1,7 +1,8 @@
 """Whether a checkpoint embeds or scores, and how. sentence-transformers' files tell."""
 
 import json
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -22,7 +23,10 @@ METHODS: dict[str, Method] = {
     **dict.fromkeys(("max", "pooling_mode_max_tokens"), "max"),
     **dict.fromkeys(("lasttoken", "pooling_mode_lasttoken"), "last"),
 }
-CONFIG_KEYS = ("pooling_type", "seq_pooling_type", "use_activation", "normalize", "dimensions")
+CONFIG_KEYS = (
+    *("pooling_type", "seq_pooling_type", "use_activation", "normalize"),
+    *("dimensions", "prompts"),
+)
 UNBOUNDED = 1 << 30  # A tokenizer's config has a larger number where it means no limit.
 
 
@@ -35,6 +39,7 @@ class Pooling:
     max_length: int = UNBOUNDED
     lowers_case: bool = False
     prompt: str = ""  # It precedes every text.
+    prompts: Mapping[str, str] = field(default_factory=dict)  # Those that a request can name.
     # Whether a text goes through the chat template, and then whether the answer's turn is opened.
     is_chat: bool = False
     adds_generation_prompt: bool = False
@@ -112,11 +117,13 @@ def _with_text_settings(pooling: Pooling, folder: Path) -> Pooling:
     model, transformer = _model_settings(folder), _transformer_settings(folder)
     template = transformer.section("processing_kwargs").section("chat_template")
     template.require_only(["add_generation_prompt"])
+    prompts = model.section("prompts")
     return replace(
         pooling,
         dimensions=model.get("truncate_dim", 0) or None,
         lowers_case=transformer.get("do_lower_case", False),
-        prompt=model.section("prompts").get(model.get("default_prompt_name", ""), ""),
+        prompt=prompts.get(model.get("default_prompt_name", ""), ""),
+        prompts={name: prompts.get(name, "") for name in prompts.values},
         is_chat="message" in transformer.section("modality_config").values,
         adds_generation_prompt=template.get("add_generation_prompt", False),
     )
@@ -129,6 +136,10 @@ def _overridden(pooling: Pooling, config: object) -> Pooling:
             continue
         if key == "dimensions":
             changes[key] = checks.integer(key, value, low=1)
+        elif key == "prompts":
+            given = checks.mapping(key, value).items()
+            named = {name: checks.string(f"the prompt {name!r}", text) for name, text in given}
+            changes[key] = {**pooling.prompts, **named}
         elif key.endswith("pooling_type"):
             checks.one_of(key, value, ["CLS"] + ["MEAN", "LAST"] * (not pooling.is_cross_encoder))
             changes["method"] = value.lower()

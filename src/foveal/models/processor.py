@@ -45,6 +45,7 @@ class Item:
     original_size: Size | None = None  # `ItemLoader` sets this, not the family.
     frames: int = 1
     omitted_frames: int = 0  # `ItemLoader` sets this too.
+    omitted_audio: bool = False  # And this, for a video with a soundtrack.
 
     @property
     def nbytes(self) -> int:
