@@ -32,7 +32,7 @@ TOOL = {"type": "function", "function": {"name": "météo", "description": "<|im
         {
             "add_generation_prompt": True,
             "chat_template": "{% for m in messages %}\n  {% generation %}{{ m.content | tojson }}"
-            "{% endgeneration %}{% break %}{% endfor %}",
+            "{% endgeneration %}{% if loop.last %}{% break %}{% endif %}.{% endfor %}",
         },
     ],
 )
@@ -189,9 +189,9 @@ def test_openai_s_developer_is_the_system_and_its_refusal_is_text(family, name):
 
 
 def test_a_template_that_knows_the_developer_gets_it(llm):
-    template = "{{ messages[0].role == 'developer' }}"
+    template = "{{ messages[0].role == 'developer' }} {{ messages[0].content }}"
     messages = [{"role": "developer", "content": "a"}]
-    assert chat(llm, messages, chat_template=template).prompt == "True"
+    assert chat(llm, messages, chat_template=template).prompt == "True a"
 
 
 def test_a_template_s_file_loses_its_byte_order_mark_and_must_be_utf_8(llm, tmp_path):

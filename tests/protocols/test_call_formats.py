@@ -451,7 +451,8 @@ def thinker(request, family, folder, tmp_path_factory):
     (own / "tokenizer.json").write_bytes((folder / "tokenizer.json").read_bytes())
     opening = OPENINGS["openai_gptoss" if request.param == "gpt-oss" else "qwen3"]
     call = "to=functions.probe" if request.param == "gpt-oss" else "<function=probe>"
-    template = "{{ tools and '' }}{% if not add_generation_prompt %}" + call + "{% endif %}"
+    template = "{{ tools[0].function.name if tools }}"
+    template += "{% if not add_generation_prompt %}" + call + "{% endif %}"
     template += "{{ messages[-1].content }}" + opening
     with running_server(own, "--chat-template", template) as server:
         yield server.client

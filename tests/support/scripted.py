@@ -8,9 +8,9 @@ from support import checkpoints
 
 
 def save_reciter(folder, scripts):
-    """A text model, whose prompt is the last message."""
+    """A text model, whose prompt is the messages' texts."""
     checkpoints.save_llama(folder, tie_word_embeddings=False)
-    template = {"chat_template": "{{ messages[-1].content }}"}
+    template = {"chat_template": "{% for m in messages %}{{ m.content }}{% endfor %}"}
     checkpoints.copy_with(folder, folder, tokenizer_config=template)
     return _teach(folder, "model", scripts, 1)
 

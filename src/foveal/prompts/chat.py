@@ -1,20 +1,32 @@
 """Renders chat messages into a prompt, and collects the sources of their media."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, cast
 
 from foveal.errors import InputError
 from foveal.inputs import Message
 from foveal.models.processor import Placeholder
+from foveal.prompts.contents import Contents
+from foveal.prompts.fitting import INSTRUCTIONS, Fitter, Tools, require_carried
 from foveal.prompts.length import require_bounded
-from foveal.prompts.messages import PARTS, read_message, with_every_reasoning_key
+from foveal.prompts.messages import (
+    PARTS,
+    Part,
+    own_keys,
+    read_message,
+    text_part,
+    with_every_reasoning_key,
+)
 from foveal.prompts.multimodal.sources import Sources, chat_source, file_sources, require_modality
 from foveal.prompts.template import ChatTemplate
 from foveal.prompts.tokenizer import TekkenTokenizer, Tokenizer
-from foveal.prompts.tools import one_call_a_turn, with_tools_as_text
+from foveal.prompts.tools import with_tools_as_text
 from foveal.utils import checks
+from foveal.utils.notices import warn_once
 
 STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool")
 # Some models have a control token for each of these, though their templates do not name them.
@@ -30,6 +42,7 @@ class ChatOptions:
     continue_final_message: bool = False
     tools: Sequence[Mapping[str, Any]] | None = None
     template_kwargs: Mapping[str, Any] | None = None
+    instruction: str = ""  # It follows the system messages that open the chat.
 
 
 class ChatRenderer:
@@ -47,6 +60,7 @@ class ChatRenderer:
         self._variables = variables
         self._max_images = max_images
         self._guard = tokenizer.guard(*(t for p in placeholders.values() for t in (p.text, p.slot)))
+        self._learn = lru_cache(maxsize=8)(self._probed)
 
     def render(
         self, messages: Sequence[Message], options: ChatOptions
@@ -71,16 +85,36 @@ class ChatRenderer:
         for key in ("prefix", "partial"):  # Other servers' ways to continue the last message.
             if conversation[-1].get(key) and options.add_generation_prompt:
                 raise InputError(f"{key} is not supported; use continue_final_message")
+        if options.instruction:
+            ends = (at for at, m in enumerate(conversation) if m["role"] not in INSTRUCTIONS)
+            added = {"role": "system", "content": [text_part(options.instruction)]}
+            conversation.insert(next(ends, len(conversation)), added)
         has_template = options.chat_template or tokenizer.chat_template
         if has_template or not isinstance(tokenizer, TekkenTokenizer):
             return self._through_template(conversation, options), sources
         if options.template_kwargs or options.content_format == "string":
             raise InputError("Tekken has no chat template to take keywords or a content format")
-        turns = _without_developer(conversation)
+        turns = self._tekken_fitter.fit(_without_developer(_with_keys_read(conversation, "")))
         return tokenizer.encode_chat(turns, options.tools, options.continue_final_message), sources
+
+    @cached_property
+    def _tekken_fitter(self) -> Fitter:
+        tekken = cast(TekkenTokenizer, self._tokenizer)
+        return Fitter(lambda turns, _: tekken.decode(tekken.encode_chat(turns)), has_tools=False)
+
+    def _probed(self, source: str, content_format: str, has_tools: bool) -> tuple[Contents, Fitter]:
+        template = ChatTemplate(source, self._tokenizer.named_tokens)
+        contents = Contents(template, content_format, self._placeholders)
+
+        def render(turns: Sequence[Message], tools: Tools) -> str:
+            return template.render(contents(turns), True, tools=tools, **self._variables)
+
+        return contents, Fitter(render, has_tools)
 
     def _through_template(self, conversation: Sequence[Message], options: ChatOptions) -> str:
         template = self._tokenizer.template(options.chat_template, options.tools)
+        has_tools = bool(options.tools) and template.uses("tools")
+        contents, fitter = self._learn(template.source, options.content_format, has_tools)
         if not template.uses("developer"):
             conversation = _without_developer(conversation)
         roles = {message["role"] for message in conversation}.difference(STANDARD_ROLES)
@@ -90,40 +124,17 @@ class ChatRenderer:
             self._require_place(role, template)
         calls = [call for message in conversation for call in message.get("tool_calls", ())]
         has_bare_arguments = any(isinstance(call["function"]["arguments"], str) for call in calls)
-        has_results = any(message["role"] == "tool" for message in conversation)
-        if not template.uses("tools") and (
-            options.tools or calls or (has_results and not template.with_role("tool"))
-        ):
+        if not template.uses("tools") and (options.tools or calls):
             conversation = with_tools_as_text(conversation, options.tools)
         elif has_bare_arguments and not template.takes_arguments_as_text():
             conversation = [*map(_with_arguments_as_objects, conversation)]
-        conversation = [*map(with_every_reasoning_key, conversation)]
-        if calls and template.uses("<|call|>"):
-            conversation = one_call_a_turn(conversation)
-        takes_parts = options.content_format == "openai"
-        takes_strings = not takes_parts
-        if options.content_format == "auto":
-            takes_strings, takes_parts = template.takes_strings(), template.takes_parts()
+        conversation = _with_keys_read(conversation, template.source)
+        conversation = fitter.fit([*map(with_every_reasoning_key, conversation)])
 
-        def content(parts: list[dict[str, str]]) -> str | list[dict[str, str]]:
-            # Pixtral's template takes parts from the user, but only a string from other roles.
-            is_plain = len(parts) <= 1 and all("text" in part for part in parts)
-            if not takes_parts or (is_plain and takes_strings):
-                return "\n".join(map(self._as_text, parts))
-            # SmolVLM2's template has no place for a video.
-            shown = ("text", "image", *["video"] * template.uses("video"))
-            parts = [
-                p if p["type"] in shown else {"type": "text", "text": self._as_text(p)}
-                for p in parts
-            ]
-            # Some revisions of Pixtral's template read a part's text from `content`.
-            return [part | {"content": part["text"]} if "text" in part else part for part in parts]
-
-        guarded = self._guard.protect(conversation)
-        variables = {
+        variables: dict[str, Any] = {
             "add_generation_prompt": options.add_generation_prompt,
             "continue_final_message": options.continue_final_message,
-            "tools": self._guard.protect(options.tools),
+            "tools": self._guard.protect(fitter.fit_tools(options.tools)),
             **self._variables,
         }
         for name, value in checks.mapping("chat_template_kwargs", options.template_kwargs).items():
@@ -131,12 +142,13 @@ class ChatRenderer:
                 raise InputError("chat_template_kwargs cannot hold messages")
             is_token = name in self._tokenizer.named_tokens
             variables[name] = value if is_token else self._guard.protect(value)
-        return template.render(
-            [m | {"content": content(m["content"])} for m in guarded], **variables
+        text = template.render(contents(self._guard.protect(conversation)), **variables)
+        require_carried(
+            conversation,
+            lambda turns, tools: template.render(contents(turns), **variables | {"tools": tools}),
+            has_tools,
         )
-
-    def _as_text(self, part: Mapping[str, str]) -> str:
-        return part["text"] if "text" in part else self._placeholders[part["type"]].wrapped
+        return text
 
     def _require_place(self, role: str, template: ChatTemplate) -> None:
         """Refuses a role that the template would drop, or would turn into a control token."""
@@ -153,17 +165,19 @@ class ChatRenderer:
         parts = [new for part in fields["content"] for new in self._parts(part, sources)]
         return fields | {"content": parts}
 
-    def _parts(self, part: Mapping[str, Any], sources: Sources) -> list[dict[str, str]]:
+    def _parts(self, part: Mapping[str, Any], sources: Sources) -> list[Part]:
         if (modality := PARTS[kind := part["type"]]) == "text":
             key = "refusal" if kind == "refusal" else "text"
-            return [{"type": "text", "text": checks.string(f"a {key} part's {key}", part.get(key))}]
-        if modality == "pages":
-            return self._pages(part, sources)
-        require_modality(modality, self._placeholders, self._why_no_images)
-        sources[modality].append(chat_source(kind, part))
-        return [{"type": modality}]
+            parts = [text_part(checks.string(f"a {key} part's {key}", part.get(key)))]
+        elif modality == "pages":
+            parts = self._pages(part, sources)
+        else:
+            require_modality(modality, self._placeholders, self._why_no_images)
+            sources[modality].append(chat_source(kind, part))
+            parts = [{"type": modality}]
+        return [new | own_keys(part) for new in parts]
 
-    def _pages(self, part: Mapping[str, Any], sources: Sources) -> list[dict[str, str]]:
+    def _pages(self, part: Mapping[str, Any], sources: Sources) -> list[Part]:
         require_modality("image", self._placeholders, self._why_no_images)
         sources["image"] += (pages := file_sources(part))
         # The limit is checked after each file, since every further one could add as many pages.
@@ -173,6 +187,20 @@ class ChatRenderer:
                 f"but limit_mm_per_prompt allows {self._max_images}"
             )
         return [{"type": "image"} for _ in pages]
+
+
+def _with_keys_read(conversation: Sequence[Message], template: str) -> list[Message]:
+    """Keeps those of a part's own keys that the template's source names."""
+
+    def read(part: Part) -> Part:
+        kept = dict(part)
+        for key in own_keys(part):
+            if key == "content" or not re.search(rf"\b{re.escape(str(key))}\b", template):
+                warn_once("a message's part has the unknown field %a, which is ignored", str(key))
+                del kept[key]
+        return kept
+
+    return [{**message, "content": [*map(read, message["content"])]} for message in conversation]
 
 
 def _without_developer(conversation: Sequence[Message]) -> list[Message]:

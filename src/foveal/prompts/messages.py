@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 from foveal.errors import InputError
 from foveal.prompts.length import require_bounded
 from foveal.utils import checks
 from foveal.utils.json_text import without_half_pairs
-from foveal.utils.notices import warn_once
 
 # Each type of content part, with what it holds.
 PARTS = {
@@ -43,6 +42,7 @@ KNOWN_IN_PARTS = {
     *("type", "url", "uuid", "detail", "file_data", "file_id", "file_url", "filename"),
     *("id", "cache_control", "annotations", "format", "mime_type", "media_type"),
 }
+Part: TypeAlias = dict[str, Any]
 ROLE = re.compile(r"\w[\w .-]{0,63}")
 
 
@@ -78,6 +78,31 @@ def with_every_reasoning_key(message: Mapping[str, Any]) -> dict[str, Any]:
     return {**message, **{key: message.get(key) or thought for key in REASONING_KEYS}}
 
 
+def own_keys(part: Mapping[str, Any]) -> dict[str, Any]:
+    """What a part has beside its content, and only a template could read."""
+    kind, others = part["type"], dict(part)
+    value = others.pop(CONTENT_KEYS.get(kind, kind), None)
+    if isinstance(value, Mapping) and kind != "image_embeds":
+        others |= value
+    return {
+        name: other
+        for name, other in others.items()
+        if not (name in KNOWN_IN_PARTS or other is None or (isinstance(other, str) and not other))
+    }
+
+
+def text_part(text: str) -> Part:
+    return {"type": "text", "text": text}
+
+
+def joined_parts(first: Sequence[Part], second: Sequence[Part], gap: str = "\n\n") -> list[Part]:
+    """Two texts that meet become one, since templates put nothing between parts."""
+    if first and second and "text" in first[-1] and "text" in second[0]:
+        text = gap.join(filter(None, (first[-1]["text"], second[0]["text"])))
+        return [*first[:-1], first[-1] | second[0] | {"text": text}, *second[1:]]
+    return [*first, *second]
+
+
 def _from_ollama(image: object) -> dict[str, Any]:
     """Makes a part from an entry of Ollama's `images`, which are in bare base64."""
     is_bare = isinstance(image, str) and ":" not in image
@@ -91,19 +116,12 @@ def _checked_part(part: object) -> dict[str, Any]:
     if (kind := part_type(fields)) in AUDIO_PARTS:
         raise InputError(f"audio input is not supported, and this part is of type {kind}")
     checks.one_of("a content part's type", kind, PARTS)
-    others = dict(fields)
-    value = others.pop(CONTENT_KEYS.get(str(kind), kind), None)
-    if isinstance(value, Mapping) and kind != "image_embeds":
-        others |= value
-    for name, other in others.items():
-        if name in KNOWN_IN_PARTS or other is None or (isinstance(other, str) and not other):
-            continue
+    for name in own_keys(fields := fields | {"type": kind}):
         if name in PARTS:
             raise InputError(f"a part of type {kind} also has {name}; give each its own part")
         if name in MEDIA_OPTIONS:
             raise InputError(f"a part does not support {name!r}; see mm_processor_kwargs")
-        warn_once("a message's part has the unknown field %a, which is ignored", str(name))
-    return fields | {"type": kind}
+    return fields
 
 
 def _with_parsed_arguments(call: object) -> dict[str, Any]:

@@ -36,25 +36,27 @@ class ChatTemplate:
     def __init__(self, source: str | None, named_tokens: Mapping[str, str]) -> None:
         if not source:
             raise InputError("this model has no chat template: pass chat_template, or use generate")
-        self._source = template_text(source)
+        self.source = template_text(source)
         self._named_tokens = named_tokens
 
-    def takes_parts(self) -> bool:
-        """Whether a message's content may be a list of parts."""
-        return self._shows([{"type": "text", "text": PROBE, "content": PROBE}])
+    def takes_parts(self, role: str = "user") -> bool:
+        """Whether the content of such a message may be a list of several parts."""
+        return self._with_content(role, [_part(PROBE), _part(PROBE)]).count(PROBE) > 1
 
-    def takes_strings(self) -> bool:
-        return self._shows(PROBE)
+    def takes_strings(self, role: str = "user") -> bool:
+        return PROBE_WORD in self._with_content(role, PROBE_WORD)
+
+    def takes_media(self, role: str, modality: str) -> bool:
+        """Whether the template writes anything for such a part."""
+        without = self._with_content(role, [_part(PROBE)])
+        return self._with_content(role, [_part(PROBE), {"type": modality}]) not in ("", without)
 
     def takes_arguments_as_text(self) -> bool:
         return PROBE_WORD in self.with_call(PROBE_WORD)
 
     def with_call(self, arguments: object) -> str:
         """Renders a short chat in which the model has called a function named probe."""
-        function = {"name": "probe", "arguments": arguments}
-        call = {"id": "probe1234", "type": "function", "function": function}
-        turns = [self._turn("user", "Hi"), self._turn("assistant", "") | {"tool_calls": [call]}]
-        return self._tried(turns)
+        return self._tried([self._turn("user", "Hi"), self._call(arguments)])
 
     def with_role(self, role: str) -> str | None:
         """Renders a short chat that has this role. Returns None if the template drops it."""
@@ -64,11 +66,15 @@ class ChatTemplate:
         return next((text for text in shown if PROBE_WORD in text), None)
 
     def _turn(self, role: str, text: str) -> dict[str, Any]:
-        parts = [{"type": "text", "text": text, "content": text}]
-        return {"role": role, "content": text if self.takes_strings() else parts}
+        return {"role": role, "content": text if self.takes_strings() else [_part(text)]}
+
+    def _call(self, arguments: object) -> dict[str, Any]:
+        function = {"name": "probe", "arguments": arguments}
+        call = {"id": "probe1234", "type": "function", "function": function}
+        return self._turn("assistant", "") | {"tool_calls": [call]}
 
     def uses(self, variable: str) -> bool:
-        return variable in self._source
+        return variable in self.source
 
     def render(
         self,
@@ -84,7 +90,7 @@ class ChatTemplate:
             messages = [*messages[:-1], _with_cut(messages[-1])]
         context = {"tools": None, "documents": None, **self._named_tokens, **variables}
         try:
-            text = _compile(self._source).render(
+            text = _compile(self.source).render(
                 context, messages=messages, add_generation_prompt=add_generation_prompt
             )
         except Exception as error:  # A template can raise whatever its expressions do.
@@ -97,14 +103,25 @@ class ChatTemplate:
         template_trims = not rest.startswith(" ")
         return kept.rstrip() if template_trims else kept
 
-    def _shows(self, content: object) -> bool:
-        return PROBE in self._tried([{"role": "user", "content": content}])
+    def _with_content(self, role: str, content: object) -> str:
+        """Renders such a message in the shortest chat that may have one."""
+        own = {"role": role, "content": content}
+        if role == "user":
+            return self._tried([own])
+        user = self._turn("user", "Hi")
+        if role == "tool":
+            return self._tried([user, self._call({}), own | {"tool_call_id": "probe1234"}])
+        return self._tried([own, user] if role in ("system", "developer") else [user, own])
 
     def _tried(self, messages: Sequence[Message]) -> str:
         try:
             return self.render(messages, False)
         except InputError:
             return ""
+
+
+def _part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text, "content": text}
 
 
 def _with_cut(message: Message) -> Message:
