@@ -59,6 +59,7 @@ class MediaReport:
     num_tokens: int  # The number of prompt tokens that hold its embeddings.
     offset: int  # The index of the first of those tokens in the prompt.
     omitted_frames: int = 0  # The further pages or frames of a file that was sent as one image.
+    omitted_audio: bool = False  # Whether a video has a soundtrack, which no model hears.
 
 
 @dataclass
