@@ -2,6 +2,9 @@
 
 import json
 import re
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
 import pydantic
@@ -9,8 +12,10 @@ import pytest
 
 from foveal import LLM, GuidedDecodingParams, InputError, SamplingParams, StructuredOutputsParams
 from foveal.constraints import grammars
+from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import load_tokenizer
 from support.helpers import answer, generate, greedy, token_ids
+from support.servers import wait_until
 
 
 class Pet(pydantic.BaseModel, extra="forbid"):
@@ -166,3 +171,41 @@ def test_a_slow_compilation_is_stopped(llm, monkeypatch):
     monkeypatch.setattr(grammars, "MAX_SECONDS", 0.001)
     with pytest.raises(InputError, match="s to compile"):
         texts(llm, regex="never seen before")
+
+
+@pytest.fixture
+def compilers(monkeypatch):
+    """The texts that compilers have been started for."""
+    started, translated = [], grammars._translated
+    monkeypatch.setattr(grammars, "_translated", lambda t: started.append(t) or translated(t))
+    return started
+
+
+@pytest.mark.parametrize(("regex", "outcome"), [("at once", grammars.Matcher), ("(", InputError)])
+def test_requests_that_bring_one_new_constraint_share_a_compiler(
+    llm, compilers, monkeypatch, regex, outcome
+):
+    rules, counted = llm._client.builder.rules, grammars._translated
+    params, asked, free = greedy(structured_outputs={"regex": regex}), [], threading.Event()
+    monkeypatch.setattr(grammars, "_translated", lambda text: free.wait(60) and counted(text))
+
+    def ask(number):
+        asked.append(threading.get_ident())
+        return rules.matcher(params, Prompt(None, [], cache_salt=str(number % 2)))
+
+    def all_wait():
+        return [sys._current_frames()[each].f_code.co_name for each in asked] == ["wait"] * 64
+
+    with ThreadPoolExecutor(64) as pool:
+        futures = [pool.submit(ask, number) for number in range(64)]
+        wait_until(all_wait)
+        free.set()
+    assert len(compilers) == 1
+    assert {type(each.exception() or each.result()) for each in futures} == {outcome}
+
+
+def test_a_cached_constraint_does_not_show_under_another_salt(llm, compilers):
+    for salt, expected in (("a", 1), ("a", 1), ("b", 2), ("a", 2)):
+        prompt = {"prompt": "a", "cache_salt": salt}
+        generate(llm, prompt, greedy(1, structured_outputs={"regex": "salted"}))
+        assert len(compilers) == expected

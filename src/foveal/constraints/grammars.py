@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 from dataclasses import fields
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -75,7 +76,9 @@ class Grammars:
         self._vocabulary: llguidance.LLTokenizer | None = None
         self._lock = threading.Lock()
         self._translators = threading.Semaphore(max(2, host.usable_cores() // 4))
-        self._compiled = lru_cache(CACHED_GRAMMARS)(self._compile)
+        self._compiling: dict[str, Future[Matcher]] = {}
+        # A hit is quick enough to be noticed, so one salt's entries are not another's.
+        self._compiled = lru_cache(CACHED_GRAMMARS)(lambda text, salt: self._compile_once(text))
 
     @cached_property
     def thinking(self) -> Reasoning | None:
@@ -99,7 +102,11 @@ class Grammars:
         return ThinkingBudget(self._model[0], self.thinking.markers, prompt_ids, tokens)
 
     def matcher(
-        self, params: StructuredOutputsParams, prompt_ids: Sequence[int], may_think: bool = False
+        self,
+        params: StructuredOutputsParams,
+        prompt_ids: Sequence[int],
+        may_think: bool = False,
+        cache_salt: str = "",
     ) -> Matcher:
         """Returns a matcher at the start of an answer. It is shared, so copy it before use."""
         given = {f.name: getattr(params, f.name) for f in fields(StructuredOutputsParams)}
@@ -113,7 +120,18 @@ class Grammars:
                 raise InputError(f"the constraint is not JSON: {error}") from error
             if len(text) > MAX_BYTES:
                 raise InputError(f"the constraint has {len(text)} bytes; the limit is {MAX_BYTES}")
-            return self._compiled(text)
+            return self._compiled(text, cache_salt)
+
+    def _compile_once(self, text: str) -> Matcher:
+        """Whoever asks while a text is being compiled waits for that result, or that error."""
+        own = Future[Matcher]()
+        if (shared := self._compiling.setdefault(text, own)) is own:
+            try:
+                own.set_result(self._compile(text))
+            except BaseException as error:
+                own.set_exception(error)
+            del self._compiling[text]
+        return shared.result()
 
     def _compile(self, text: str) -> Matcher:
         import llguidance

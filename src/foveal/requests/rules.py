@@ -52,7 +52,7 @@ class Rules:
         if not (constraint := params.structured_outputs):
             return None
         may_think = prompt.is_split or params.thinking_token_budget is not None
-        return self.grammars.matcher(constraint, prompt.token_ids, may_think)
+        return self.grammars.matcher(constraint, prompt.token_ids, may_think, prompt.cache_salt)
 
     def thinking_budget(self, params: SamplingParams, prompt: Prompt) -> ThinkingBudget | None:
         tokens = params.thinking_token_budget
