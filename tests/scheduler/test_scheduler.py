@@ -132,7 +132,8 @@ def requests(draw):
             media.append(MediaRange(kind, len(ids), len(ids) + size))
             ids += [9] * size
     salt, priority = draw(st.sampled_from(["", "", "salt"])), draw(st.integers(0, 1))
-    return ids, media, salt, priority, draw(st.booleans()), draw(st.integers(1, 36))
+    client = draw(st.sampled_from([0, 0, 0, 1, 2]))
+    return ids, media, salt, priority, client, draw(st.booleans()), draw(st.integers(1, 36))
 
 
 def capacity_of(windows, tokens, sequences, spare_blocks, spare_states, two_way, *rest):
@@ -168,8 +169,9 @@ def test_every_request_ends_reads_its_own_history_and_leaks_nothing(capacity, sc
     scheduler = simulation.scheduler
     for arrival, action in enumerate(script):
         if isinstance(action, tuple):
-            ids, media, salt, priority, reads_cache, new_tokens = action
-            simulation.add(Sequence(ids, media, salt, (priority, arrival), reads_cache), new_tokens)
+            ids, media, salt, priority, client, reads_cache, new_tokens = action
+            sequence = Sequence(ids, media, salt, (priority, arrival), reads_cache, client=client)
+            simulation.add(sequence, new_tokens)
         elif isinstance(action, int):
             for _ in range(action):
                 simulation.step()
@@ -293,3 +295,37 @@ def test_a_small_image_is_pinned_while_large_ones_wait_for_room():
         simulation.add(Sequence([9] * size, [MediaRange(str(number), 0, size)], order=(number,)), 1)
     simulation.scheduler.schedule()
     assert [*simulation.scheduler.images.pending] == ["0", "2"]
+
+
+def add_all(simulation, client, count, new_tokens=1, priority=0):
+    """Clients arrive in order of their numbers."""
+    for place in range(count):
+        simulation.add(Sequence([1], order=(priority, client, place), client=client), new_tokens)
+
+
+def clients(simulation):
+    return sorted(sequence.client for sequence, _ in simulation.step())
+
+
+def test_a_list_gets_its_turns_among_requests_that_never_stop_coming():
+    simulation, served = Simulation(Capacity(9, sequences=1, blocks=9, embeddings=0)), []
+    add_all(simulation, 0, 4)
+    for client in range(1, 9):
+        add_all(simulation, client, 1)
+        served += clients(simulation)
+    assert served == [0, 1, 0, 2, 3, 0, 4, 5]
+
+
+def test_clients_with_long_answers_come_to_equal_shares_and_keep_them():
+    simulation = Simulation(Capacity(99, sequences=7, blocks=99, embeddings=0))
+    for client, shares in enumerate([[0] * 7, [0] * 4 + [1] * 3, [0] * 3 + [1] * 2 + [2] * 2]):
+        add_all(simulation, client, 20, new_tokens=99)
+        assert [clients(simulation) for _ in range(20)][-10:] == [shares] * 10
+    assert simulation.scheduler.preemptions == 3 + 2
+
+
+def test_a_more_urgent_list_gives_way_to_nobody():
+    simulation = Simulation(Capacity(99, sequences=3, blocks=99, embeddings=0))
+    add_all(simulation, 0, 6, new_tokens=2, priority=-1)
+    add_all(simulation, 1, 1)
+    assert [clients(simulation) for _ in range(5)] == [[0, 0, 0]] * 4 + [[1]]

@@ -21,7 +21,7 @@ PROMPTS = [with_images("A <image>", picture(seed=seed)) for seed in range(6)]
 @pytest.fixture
 def one_ahead(monkeypatch):
     monkeypatch.setattr(decode_queue, "READ_AHEAD_BYTES", 1)
-    monkeypatch.setattr("foveal.utils.host.usable_cores", lambda: 2)
+    monkeypatch.setattr("foveal.utils.host.usable_cores", lambda *_: 2)
 
 
 @pytest.fixture

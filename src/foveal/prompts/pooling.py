@@ -103,6 +103,12 @@ class PoolingPrompts(PromptProcessor):
     def chat_options(self) -> ChatOptions:
         return ChatOptions(add_generation_prompt=self.pooling.adds_generation_prompt)
 
+    def require_cut(self, keep: int) -> None:
+        """Raises unless a prompt that is cut to `keep` fits, and has room for some text."""
+        if keep != -1:
+            frame = self._pair if self.pooling.is_cross_encoder else self._single
+            checks.integer("truncate_prompt_tokens", keep, len(frame), self._max_length)
+
     def lacks_special_tokens(self, ids: Sequence[int]) -> bool:
         """Whether these cannot be the ids that the model's tokenizer gives for a text."""
         ends = [*ids[: len(self._opening)], *ids[len(ids) - len(self._closing) :]]

@@ -68,14 +68,15 @@ class RequestBuilder:
         self.require_generation()
         return cast(P, self.rules.checked(params))
 
-    def arrival(self, params: Params, priority: int = 0) -> Arrival:
+    def arrival(self, params: Params, priority: int = 0, client: int = 0) -> Arrival:
         """Called as a request comes in, so that no seed depends on how long preparing takes."""
         order = checks.integer("priority", priority), next(self._arrivals)
         if priority and not self._has_priorities:
             with checks.about("priority"):
                 raise InputError("a priority other than 0 needs scheduling_policy='priority'")
         seed = params.seed if isinstance(params, SamplingParams) else 0
-        return Arrival(order, self._seeds.getrandbits(64) if seed is None else seed, time.time())
+        seed = self._seeds.getrandbits(64) if seed is None else seed
+        return Arrival(order, seed, time.time(), client)
 
     def request(
         self,

@@ -24,6 +24,7 @@ class Arrival(NamedTuple):
     order: tuple[int, int]  # The request's priority, and then its number.
     seed: int
     time: float
+    client: int
 
 
 class Request(ABC):
@@ -48,6 +49,7 @@ class Request(ABC):
                 prompt.cache_salt,
                 (*arrival.order, i),
                 adapter=adapter.key if adapter else "",
+                client=arrival.client,
             )
             for i in range(sequences)
         ]

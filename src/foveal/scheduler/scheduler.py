@@ -2,6 +2,7 @@
 
 import bisect
 from array import array
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -12,8 +13,9 @@ from foveal.scheduler.encoder_cache import EncoderCache
 from foveal.scheduler.kv_cache import KVCacheManager, peak_blocks
 from foveal.scheduler.sequence import Sequence
 from foveal.scheduler.states import StateManager
+from foveal.scheduler.waiting import WaitingQueue
 
-BY_ORDER = attrgetter("order")
+BY_PRIORITY, CLIENT = attrgetter("priority"), attrgetter("client")
 
 Batch = list[tuple[Sequence, int]]  # Each sequence with its number of tokens in the step.
 
@@ -57,7 +59,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.tables = [array("i") for _ in self.capacity.windows]
-        bisect.insort(self.waiting, sequence, key=BY_ORDER)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         (self.running if sequence in self.running else self.waiting).remove(sequence)
@@ -68,7 +70,7 @@ class Scheduler:
         self.kv.unwritten.clear()
         if self.states:
             self.states.begin_step()
-        preempted, self._may_overrun = self._grow_running(), True
+        preempted, self._may_overrun = self._grow_running() or self._make_way(), True
         self._full_shares: set[bool] = set()  # The encoder cache's shares, by `is_small`.
         batch: Batch = []
         # Every running sequence is owed one token, so a long prefill cannot starve a decode.
@@ -137,8 +139,8 @@ class Scheduler:
             StateManager(c.states, c.sequences, c.caches_prefixes) if c.states > 1 else None
         )
         self.pool, self.images = self.kv.pool, EncoderCache(c.embeddings)
-        self.running: list[Sequence] = []
-        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []  # By priority, and then in order of admission.
+        self.waiting = WaitingQueue()
         self._refusal: _Refusal | None = None
         for sequence in sequences:
             sequence.num_computed, sequence.num_cached, sequence.pinned = 0, 0, set()
@@ -154,26 +156,55 @@ class Scheduler:
             end = sequence.num_computed + 1
             end = self._split_run(sequence, end).stop or end
             while self.kv.allocate(sequence, end) < end:
-                victim = self.running.pop()
-                self._release(victim)
-                self.add(victim)
-                self.preemptions += 1
+                self._preempt(victim := self.running[-1])
                 if victim is sequence:
                     return True
         return self.preemptions > before
 
-    def _admit(self) -> Sequence | None:
-        if not self.waiting or len(self.running) >= self.capacity.sequences:
-            return None
-        sequence, free, windows = self.waiting[0], self.pool.free, self.capacity.windows
-        # Spare blocks for each running sequence keep a newcomer from being preempted at once.
-        room = free - len(windows) * len(self.running)
+    def _make_way(self) -> bool:
+        """If the next in line has no room, clients that run two more sequences than its own give
+        some up. Otherwise it would wait for a long answer to end. Returns whether any yielded."""
+        before = self.preemptions
+        if self.waiting:
+            counts = self._running_by_client()
+            sequence = self.waiting.first(counts)
+            while self._is_shut_out(sequence):
+                peers = (each for each in self.running[::-1] if each.priority >= sequence.priority)
+                victim = max(peers, key=lambda each: counts[each.client], default=sequence)
+                if counts[victim.client] < counts[sequence.client] + 2:
+                    break
+                self._preempt(victim)
+                counts[victim.client] -= 1
+        return self.preemptions > before
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.add(sequence)
+        self.preemptions += 1
+
+    def _running_by_client(self) -> Counter[int]:
+        return Counter(map(CLIENT, self.running))
+
+    @property
+    def _room(self) -> int:
+        """Spare blocks for each running sequence keep a newcomer from being preempted at once."""
+        return self.pool.free - len(self.capacity.windows) * len(self.running)
+
+    def _is_shut_out(self, sequence: Sequence) -> bool:
+        """Whether every place is taken, or the blocks that it was refused for are still missing."""
+        if len(self.running) >= self.capacity.sequences:
+            return True
         refused, blocks, uncached = self._refusal or (None, 0, None)
-        has_grown = (
-            refused is sequence and uncached is not None and self.kv.holds(sequence, uncached)
-        )
-        if refused is sequence and room < blocks and not has_grown:
+        if refused is not sequence or self._room >= blocks:
+            return False
+        return uncached is None or not self.kv.holds(sequence, uncached)
+
+    def _admit(self) -> Sequence | None:
+        if not self.waiting:
             return None
+        if self._is_shut_out(sequence := self.waiting.first(self._running_by_client())):
+            return None
+        free, room = self.pool.free, self._room
         self._adopt_cached_blocks(sequence)
         length, index = len(sequence.token_ids), sequence.num_computed // BLOCK_TOKENS
         further = self.capacity.peak_blocks(length) - self.kv.held(sequence)
@@ -185,7 +216,8 @@ class Scheduler:
         self.kv.allocate(sequence, sequence.num_computed + 1)
         if self.states:
             self.states.choose_snapshots(sequence, self.kv.cached_tokens(sequence))
-        bisect.insort(self.running, self.waiting.pop(0), key=BY_ORDER)
+        self.waiting.take(sequence)
+        bisect.insort(self.running, sequence, key=BY_PRIORITY)
         self._refusal = None
         return sequence
 

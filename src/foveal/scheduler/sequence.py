@@ -30,10 +30,11 @@ class Sequence:
     token_ids: list[int]  # The prompt, then the output.
     media: Items[MediaRange] = ()
     salt: str = ""
-    order: tuple[int, ...] = ()  # Lower goes first, and is preempted last.
+    order: tuple[int, ...] = (0,)  # Its priority, and then its arrival. Lower goes first.
     reads_cache: bool = True
     adapter: str = ""
     is_whole: bool = False  # An encoder's tokens all see each other, so they go into one step.
+    client: int = 0  # Who waits for it. Clients of one priority take turns.
 
     num_computed: int = 0  # Tokens whose keys and values are in its blocks.
     num_cached: int = 0  # Those of them that came from the prefix cache.
@@ -45,6 +46,10 @@ class Sequence:
     snapshots: set[int] = field(default_factory=set)  # The lengths whose states are worth caching.
     latest_snapshot: bytes = b""  # The hash of the one other state that it has left in the cache.
     _hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def priority(self) -> int:
+        return self.order[0]
 
     @property
     def num_pending(self) -> int:

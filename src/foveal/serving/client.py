@@ -23,7 +23,7 @@ from foveal.requests.builder import Params
 from foveal.requests.request import Arrival
 from foveal.sampling_params import SamplingParams
 from foveal.serving.inbox import Event, Failure, Inbox, deliver, output_of
-from foveal.serving.pools import Pool, Pools
+from foveal.serving.pools import LONG_LIST, Pool, Pools
 from foveal.serving.replicas import Replicas
 from foveal.utils import checks
 
@@ -73,6 +73,15 @@ class EngineClient:
             raise InputError("this model is a cross-encoder, which scores pairs and embeds nothing")
         return cast(PoolingPrompts, self.prompts)
 
+    def require_cut(self, keep: int) -> None:
+        """Raises unless every text can be cut to this many tokens, or with -1 to the context."""
+        if not self.builder.pooling:
+            raise InputError(
+                "--truncate-prompt-tokens is for a model that embeds or scores, and this one "
+                "generates text"
+            )
+        self.pooling_prompts(embeds=False).require_cut(keep)
+
     def limit_queue(self, sequences: int) -> None:
         """Beyond so many that wait, a request gets an OverloadedError."""
         self._capacity = self.max_running + sequences
@@ -99,18 +108,19 @@ class EngineClient:
         self.replicas.reset_prefix_cache()
 
     def submit(self, submissions: Sequence[Submission], inbox: Inbox) -> Future[None]:
-        """Admits a group and prepares it. Its requests start together, or fail together."""
+        """Admits a group and prepares it. Its requests start together, or fail together.
+
+        Each inbox is a client of its own, which takes turns with the others.
+        """
         self.check_health()
-        arrivals = [self.builder.arrival(each.params, each.priority) for each in submissions]
+        arrivals = [self.builder.arrival(s.params, s.priority, id(inbox)) for s in submissions]
         claim = Claim(self.decode_queue, arrivals[0].order)
         with self._lock:
             self._require_room(submissions)
             self._live |= {each.id: (each, claim) for each in submissions}
             self.sequences += sum(each.sequences for each in submissions)
-        first = submissions[0]
-        pool = "constraints" if first.pool == "text" and first.is_constrained else first.pool
         work = partial(self._prepare, submissions, arrivals, claim, inbox)
-        return self.pools.submit(pool, work, first.priority)
+        return self.pools.submit(_pool_of(submissions), work, submissions[0].priority)
 
     def release(self, request_ids: Iterable[str], has_ended: bool = False) -> None:
         """Forgets requests, and stops any work on them."""
@@ -170,6 +180,14 @@ class EngineClient:
             claim.close()
             deliver((inbox, Failure(each.id, error)) for each in submissions)
             raise
+
+
+def _pool_of(group: Sequence[Submission]) -> Pool:
+    if group[0].pool != "text":
+        return group[0].pool
+    if group[0].is_constrained:
+        return "constraints"
+    return "lists" if len(group) > LONG_LIST else "text"
 
 
 class Stream:

@@ -12,11 +12,12 @@ from foveal.prompts.messages import PARTS, part_type
 from foveal.utils import host
 
 T = TypeVar("T")
-Pool: TypeAlias = Literal["text", "long-text", "constraints", "images", "videos", "urls"]
+Pool: TypeAlias = Literal["text", "lists", "long-text", "constraints", "images", "videos", "urls"]
 
 # A thread starts when it is first needed. Tokenizing takes over 100 bytes for each character.
 POOL_THREADS: dict[Pool, int] = {
     "text": 4,
+    "lists": 4,
     "long-text": 2,
     "constraints": 32,
     "images": 32,
@@ -25,6 +26,7 @@ POOL_THREADS: dict[Pool, int] = {
 }
 MEDIA_POOLS: tuple[Pool, ...] = ("urls", "videos", "images")  # The slowest first.
 LONG_TEXT = 1 << 18  # Characters or tokens.
+LONG_LIST = 64  # Prompts.
 
 
 class Pools:
@@ -40,7 +42,7 @@ class Pools:
 
     def submit(self, pool: Pool, work: Callable[[], T], priority: int = 0) -> Future[T]:
         if (key := (pool, min(max(priority, -1), 1))) not in self._executors:
-            if pool not in ("text", "constraints"):
+            if pool not in ("text", "lists", "constraints"):
                 host.return_large_blocks()
             self._executors[key] = ThreadPoolExecutor(POOL_THREADS[pool], f"foveal-{pool}")
         try:
