@@ -30,6 +30,12 @@ class ProtocolOptions(Options):
     tool_call_parser: str | None = option(
         None, str, "the format of calls (default: the model's)", choices=tuple(FORMATS)
     )
+    truncate_prompt_tokens: int | None = option(
+        None, int, "cut a longer text to embed or score; -1 is to the context", low=-1
+    )
+    openai_token_ids: bool = option(
+        False, bool, "read all token ids to embed as OpenAI's, which LangChain sends"
+    )
 
 
 @dataclass
