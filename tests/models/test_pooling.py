@@ -140,6 +140,13 @@ def test_a_vision_model_embeds_images_and_texts_through_its_template(family, tmp
     )
     close(embed(llm, templated), [text])
 
+    # As in sentence-transformers, a text that is cut keeps the template's end, which is pooled.
+    [short] = llm.embed("the cat", use_tqdm=False)
+    close(
+        embed(llm, "the cat" + " why" * 9, truncate_prompt_tokens=len(short.prompt_token_ids)),
+        [text],
+    )
+
 
 def test_any_decoder_embeds_if_it_is_asked_to(text_folder):
     with pytest.raises(InputError, match="runner='pooling'"):

@@ -117,7 +117,7 @@ def test_scores_and_ranks(reranker, reranker_folder):
         (
             "reranker",
             "/rerank",
-            {"query": "a", "documents": ["a"], "max_tokens_per_doc": 9},
+            {"query": "a", "documents": ["a"], "max_tokens_per_doc": -1},
             "max_tokens_per_doc",
         ),
         ("reranker", "/score", {"text_1": TEXTS[:2], "text_2": TEXTS}, "2 queries for 3"),

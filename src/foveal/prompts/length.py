@@ -1,6 +1,7 @@
 """Bounds a prompt's text before it is copied or tokenized, which takes many times its memory."""
 
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from foveal.errors import InputError
 from foveal.media.limits import CHARACTERS
@@ -9,6 +10,11 @@ MAX_DEPTH = 200  # A request's JSON body has the same limit.
 PIECE_CHARACTERS = 1 << 16
 TOKENS_PER_CUT = 256  # Cutting a text in two adds fewer tokens than this, even inside a long token.
 USUAL_CHARACTERS_PER_TOKEN = 8  # Ordinary text has fewer, so a longer prompt may well not fit.
+
+
+class Start(NamedTuple):
+    characters: int
+    tokens: int  # It has at least this many.
 
 
 def overflow(max_length: int, problem: str) -> InputError:
@@ -24,14 +30,23 @@ def require_may_fit(
     max_length: int,
     too_long: Callable[[str], InputError],
 ) -> None:
-    """Refuses a huge text early: it is tokenized piece by piece, until it surely cannot fit."""
+    """Refuses a huge text early, if it surely cannot fit."""
+    if start := overflowing_start(text, encode, max_length):
+        raise too_long(f"over {start.tokens}")
+
+
+def overflowing_start(
+    text: str, encode: Callable[[str], list[int]], max_length: int
+) -> Start | None:
+    """Tokenizes a huge text piece by piece, until that much of it surely fills the context."""
     if len(text) <= max(PIECE_CHARACTERS, USUAL_CHARACTERS_PER_TOKEN * max_length):
-        return
+        return None
     least = 0
     for start in range(0, len(text), PIECE_CHARACTERS):
         least += len(encode(text[start : start + PIECE_CHARACTERS])) - TOKENS_PER_CUT
         if least >= max_length:
-            raise too_long(f"over {least}")
+            return Start(start + PIECE_CHARACTERS, least)
+    return None
 
 
 def require_bounded(value: object) -> None:

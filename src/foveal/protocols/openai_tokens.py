@@ -4,12 +4,31 @@ from functools import cache
 from typing import Any
 
 from foveal.errors import InputError
+from foveal.prompts.pooling import PoolingPrompts
 from foveal.utils.extras import needs_extra
 
-PROBLEM = (
-    "these token ids lack the model's special tokens. If they are the model's all the same, set "
-    "add_special_tokens to false. LangChain sends OpenAI's, unless check_embedding_ctx_length=False"
-)
+SEND_TEXT = "LangChain sends text instead if it is given check_embedding_ctx_length=False"
+
+
+def are_openai_ids(given: Any, prompts: PoolingPrompts) -> bool:
+    """`given` is a list of ids, or of such lists. Raises unless it is certain whose they are.
+
+    Special tokens show that they are the model's, and an id that it lacks shows that they are not.
+    A request has one tokenizer, so one such id tells for all its inputs.
+    """
+    is_flat = isinstance(given[0], int)
+    if prompts.adds_special_tokens:
+        inputs = [given] if is_flat else given
+        doubtful = [ids for ids in inputs if not prompts.has_special_tokens(ids)]
+    else:
+        doubtful = [] if is_flat else given  # LangChain always sends a list of lists.
+    if doubtful and not any(map(prompts.has_foreign_id, doubtful)):
+        raise InputError(
+            "these token ids have no special tokens around them, so they could be the model's or "
+            f"OpenAI's. If they are the model's, set add_special_tokens to false. {SEND_TEXT}. Or "
+            "start the server with --openai-token-ids, to read all ids as OpenAI's"
+        )
+    return bool(doubtful)
 
 
 def text_of(ids: list[int]) -> str:
@@ -18,9 +37,9 @@ def text_of(ids: list[int]) -> str:
     try:
         text: str = encoding.decode(ids, errors="strict")
     except (KeyError, ValueError, OverflowError):
-        raise InputError(PROBLEM) from None
+        text = ""
     if encoding.encode_ordinary(text) != ids:
-        raise InputError(PROBLEM)
+        raise _unreadable("no text has these ids in cl100k_base")
     return text
 
 
@@ -31,6 +50,13 @@ def _encoding() -> Any:
 
         return tiktoken.get_encoding("cl100k_base")
     except ImportError:
-        raise InputError(f"{PROBLEM}. {needs_extra('Reading those', 'langchain')}") from None
+        raise _unreadable(needs_extra("that", "langchain")) from None
     except (OSError, ValueError) as error:
-        raise InputError(f"{PROBLEM}. tiktoken could not download their vocabulary") from error
+        raise _unreadable("tiktoken could not download their vocabulary") from error
+
+
+def _unreadable(cause: str) -> InputError:
+    return InputError(
+        f"these token ids are not the model's, and cannot be read as OpenAI's: {cause}. "
+        f"{SEND_TEXT}. The model's own ids are taken as they are if add_special_tokens is false"
+    )

@@ -1,8 +1,8 @@
 """/v1/embeddings, /score and /rerank"""
 
 import base64
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -12,11 +12,12 @@ from foveal.errors import InputError
 from foveal.outputs import RequestOutput
 from foveal.pooling_params import PoolingParams
 from foveal.prompts.processor import Prompt
-from foveal.protocols.bodies import Conversation, Items, Queued
+from foveal.protocols import pooling_dialects
+from foveal.protocols.bodies import Conversation, Items, Prompting, Queued
 from foveal.protocols.conversations import prepare_chat
 from foveal.protocols.endpoint import Endpoint, place_of
 from foveal.protocols.errors import APIError
-from foveal.protocols.openai_tokens import text_of
+from foveal.protocols.openai_tokens import are_openai_ids, text_of
 from foveal.protocols.served import ServedModel
 from foveal.requests.pooling import vector_of
 from foveal.serving.pools import pool_of_chat, pool_of_text
@@ -24,15 +25,23 @@ from foveal.serving.scoring import Pairs
 from foveal.utils import checks
 
 Scored = str | dict[str, Any]
+Count = Annotated[int, Field(ge=0)]  # 0 is no limit.
+
+COHERE_TOKENS_PER_DOC = 4096
+CHAT_FIELDS = Conversation.model_fields.keys() - Prompting.model_fields.keys()
 
 
 class PoolingBody(Queued):
-    use_activation: bool | None = Field(
-        None, validation_alias=AliasChoices("use_activation", "normalize", "activation")
-    )
+    dimensions: int | None = None
+    use_activation: bool | None = None
+    truncate: bool | None = None  # None leaves it to truncate_prompt_tokens, and to that flag.
     # These are vLLM's. Foveal has just the behaviour that these values ask for.
     truncation_side: Literal["right"] = "right"
     padding: Literal["do_not_pad"] = "do_not_pad"
+
+    @classmethod
+    def in_our_terms(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return pooling_dialects.translated(super().in_our_terms(fields), cls.model_fields)
 
 
 class EmbeddingBody(PoolingBody, Conversation):
@@ -40,16 +49,15 @@ class EmbeddingBody(PoolingBody, Conversation):
         None, union_mode="smart"
     )
     messages: Items[dict[str, Any]] = []
-    dimensions: int | None = None
+    prompt_name: str = ""
     encoding_format: Literal["float", "base64"] = "float"
     embed_dtype: Literal["float32", "float16"] = "float32"
     endianness: Literal["native", "little", "big"] = "little"
 
 
 class PairsBody(PoolingBody):
-    max_tokens_per_query: Literal[0] = 0
-    max_tokens_per_doc: Literal[0] = 0
-    instruction: Literal[""] = ""
+    max_tokens_per_query: Count = 0
+    max_tokens_per_doc: Count = 0
 
 
 class ScoreBody(PairsBody):
@@ -64,8 +72,20 @@ class ScoreBody(PairsBody):
 class RerankBody(PairsBody):
     query: Scored
     documents: Items[Scored]
-    top_n: Annotated[int, Field(ge=0)] = 0
+    top_n: Count = 0
     return_documents: bool = True
+
+
+class CohereRerankBody(RerankBody):
+    use_activation: Literal[True] = True
+    truncate: bool = True
+
+    @classmethod
+    def in_our_terms(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        ours = super().in_our_terms(fields)
+        if ours.get("truncate") is not False:
+            ours.setdefault("max_tokens_per_doc", COHERE_TOKENS_PER_DOC)
+        return ours
 
 
 class Pooled(Endpoint):
@@ -80,10 +100,23 @@ class Pooled(Endpoint):
             "usage": usage,
         }
 
-    def _use(self, body: PoolingBody, dimensions: int | None = None) -> None:
+    def _use(self, body: PoolingBody) -> None:
         with checks.about("dimensions"):
-            params = PoolingParams(dimensions=dimensions, use_activation=body.use_activation)
+            params = PoolingParams(dimensions=body.dimensions, use_activation=body.use_activation)
         self.params = self._served.client.builder.checked(params)
+        if body.truncate is False and body.truncate_prompt_tokens is not None:
+            raise APIError("truncate is off, but truncate_prompt_tokens is given", "truncate")
+        if body.truncate is not False and body.truncate_prompt_tokens is None:
+            flag = self._served.options.truncate_prompt_tokens
+            body.truncate_prompt_tokens = flag or (-1 if body.truncate else None)
+
+    def _named(self, name: str, param: str | None, prepare: Callable[[], Prompt]) -> Prompt:
+        """An error tells which of several texts is at fault."""
+        try:
+            return prepare()
+        except InputError as error:
+            message = f"{name}: {error}" if len(self.prepares) > 1 else str(error)
+            raise APIError(message, param or error.param) from None
 
 
 class Embeddings(Pooled):
@@ -93,7 +126,10 @@ class Embeddings(Pooled):
     def __init__(self, served: ServedModel, body: EmbeddingBody, request_id: str | None) -> None:
         super().__init__(served, body, request_id)
         self._prompts = served.client.pooling_prompts(embeds=True)
-        self._use(body, body.dimensions)
+        self._use(body)
+        if body.prompt_name:
+            with checks.about("prompt_name"):
+                self._prompts = self._prompts.with_prompt(body.prompt_name)
         if (body.input in (None, [])) == (not body.messages):
             raise APIError("give either input or messages", "input")
         if body.messages:
@@ -103,9 +139,16 @@ class Embeddings(Pooled):
             self.prepares = [partial(prepare_chat, served, body, self._prompts)]
             self.pool = pool_of_chat(body.messages)
             return
+        for name, value in body.model_dump(include=CHAT_FIELDS, exclude_defaults=True).items():
+            if value:
+                raise APIError(f"{name} applies only to messages, and not to input", name)
         given: Any = body.input
         self._inputs = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-        self.prepares = [partial(self._prepare, place) for place in range(len(self._inputs))]
+        is_openai = cache(self._has_openai_ids)  # It runs once, on the thread that prepares.
+        self.prepares = [
+            partial(self._named, f"input {place}", "input", partial(self._prepare, each, is_openai))
+            for place, each in enumerate(self._inputs)
+        ]
         self.pool = pool_of_text(sum(map(len, self._inputs)))
 
     def reply(self, outputs: Sequence[RequestOutput]) -> dict[str, Any]:
@@ -122,30 +165,30 @@ class Embeddings(Pooled):
         dtype = np.dtype(body.embed_dtype).newbyteorder(body.endianness)
         return base64.b64encode(vector.astype(dtype).tobytes()).decode()
 
-    def _prepare(self, place: int) -> Prompt:
-        body, given = self.body, self._inputs[place]
-        try:
-            if (
-                isinstance(given, list)
-                and body.add_special_tokens is not False
-                and self._prompts.lacks_special_tokens(given)
-            ):
-                given = text_of(given)
-            key = "prompt" if isinstance(given, str) else "prompt_token_ids"
-            fields = {key: given, "cache_salt": body.cache_salt}
-            return self._prompts.from_prompt(fields, None, body.tokenization)
-        except InputError as error:
-            raise APIError(
-                f"input {place}: {error}" if self._inputs[1:] else str(error), "input"
-            ) from None
+    def _has_openai_ids(self) -> bool:
+        body = self.body
+        if isinstance(self._inputs[0], str) or body.add_special_tokens is False:
+            return False
+        return self._served.options.openai_token_ids or are_openai_ids(body.input, self._prompts)
+
+    def _prepare(self, given: Any, is_openai: Callable[[], bool]) -> Prompt:
+        given = text_of(given) if is_openai() else given
+        key = "prompt" if isinstance(given, str) else "prompt_token_ids"
+        fields = {key: given, "cache_salt": self.body.cache_salt}
+        return self._prompts.from_prompt(fields, None, self.body.tokenization)
 
 
 class Scoring(Pooled):
     def _pair(self, body: PairsBody, queries: object, documents: object) -> None:
         prompts = self._served.client.pooling_prompts(embeds=False)
         self._use(body)
-        self._pairs = Pairs(prompts, queries, documents, body.tokenization, body.cache_salt)
-        self.prepares, self.pool = self._pairs.prepares, self._pairs.pool
+        limits = body.max_tokens_per_query, body.max_tokens_per_doc
+        pairs = Pairs(prompts, queries, documents, body.tokenization, body.cache_salt, *limits)
+        self._pairs, self.pool = pairs, pairs.pool
+        self.prepares = [
+            partial(self._named, name, None, prepare)
+            for name, prepare in zip(pairs.names, pairs.prepares, strict=True)
+        ]
 
     def _scores(self, outputs: Sequence[RequestOutput]) -> list[float]:
         return [each.outputs.score for each in self._pairs.scores(sorted(outputs, key=place_of))]
@@ -192,3 +235,13 @@ class Rerank(Scoring):
             else {"multi_modal": document["content"]}
         )
         return {"document": shown} if self.body.return_documents else {}
+
+
+class CohereRerank(Rerank):
+    """Its scores lie from 0 to 1. A cross-encoder's have been through a sigmoid."""
+
+    def _scores(self, outputs: Sequence[RequestOutput]) -> list[float]:
+        scores = super()._scores(outputs)
+        if self._served.client.builder.require_pooling().pooling.is_cross_encoder:
+            return scores
+        return [min(max((1 + cosine) / 2, 0.0), 1.0) for cosine in scores]

@@ -9,7 +9,16 @@ from foveal.protocols.completions import Completions
 from foveal.protocols.endpoint import Endpoint
 from foveal.protocols.messages.body import MessagesBody
 from foveal.protocols.messages.endpoint import Messages
-from foveal.protocols.pooling import EmbeddingBody, Embeddings, Rerank, RerankBody, Score, ScoreBody
+from foveal.protocols.pooling import (
+    CohereRerank,
+    CohereRerankBody,
+    EmbeddingBody,
+    Embeddings,
+    Rerank,
+    RerankBody,
+    Score,
+    ScoreBody,
+)
 from foveal.protocols.responses.body import ResponsesBody
 from foveal.protocols.responses.endpoint import Responses
 from foveal.protocols.served import ServedModel
@@ -33,7 +42,8 @@ ROUTES = {
     "/v1/messages": Route(MessagesBody, Messages, "Answer in Anthropic's Messages API"),
     "/v1/embeddings": EMBEDDINGS,
     **dict.fromkeys(("/score", "/v1/score"), SCORE),
-    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), RERANK),
+    **dict.fromkeys(("/rerank", "/v1/rerank"), RERANK),
+    "/v2/rerank": Route(CohereRerankBody, CohereRerank, "Rank documents in Cohere's API"),
 }
 
 

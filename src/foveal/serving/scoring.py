@@ -1,7 +1,7 @@
 """Scores pairs of texts: with a cross-encoder, or by the cosine of their embeddings."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import cycle
 from typing import Any
 
@@ -24,6 +24,8 @@ class Pairs:
         documents: object,
         tokenization: Mapping[str, Any] | None,
         cache_salt: str = "",
+        max_tokens_per_query: int = 0,
+        max_tokens_per_doc: int = 0,
     ) -> None:
         self._prompts, self._tokenization, self._salt = prompts, tokenization, cache_salt
         firsts, seconds = _listed("the queries", queries), _listed("the documents", documents)
@@ -32,11 +34,19 @@ class Pairs:
         self._queries = len(firsts)
         self.pool: Pool = pool_of_chat([_message(each) for each in firsts + seconds])
         self.prepares: list[Callable[[], Prompt]]
+        self.names = [f"document {place}" for place in range(len(seconds))]  # For their errors.
         if prompts.pooling.is_cross_encoder:
-            pairs = zip(firsts * (len(seconds) // len(firsts)), seconds, strict=True)
-            self.prepares = [partial(prompts.from_pair, *pair, tokenization) for pair in pairs]
+            prompt = prompts.pooling.prompt
+            halves = [cache(partial(self._half, prompt, q, max_tokens_per_query)) for q in firsts]
+            self.prepares = [
+                partial(self._pair, query, partial(self._half, "", document, max_tokens_per_doc))
+                for query, document in zip(cycle(halves), seconds)
+            ]
+            self.names = [f"the query with {name}" for name in self.names]
         else:
-            self.prepares = [partial(self._prepare, each) for each in firsts + seconds]
+            self.prepares = [partial(self._alone, each, max_tokens_per_query) for each in firsts]
+            self.prepares += [partial(self._alone, each, max_tokens_per_doc) for each in seconds]
+            self.names[:0] = [f"query {place}" for place in range(len(firsts))]
 
     def scores(self, outputs: Sequence[RequestOutput]) -> list[ScoringRequestOutput]:
         """`outputs` are those of `prepares`, in order. A score is returned for each document."""
@@ -54,15 +64,18 @@ class Pairs:
         pairs = zip(cycle(outputs[: self._queries]), outputs[self._queries :])
         return [scored(d, cosine(vector_of(q), vector_of(d)), q.prompt_token_ids) for q, d in pairs]
 
-    def _prepare(self, given: object) -> Prompt:
-        prompts = self._prompts
+    def _half(self, prompt: str, given: object, most: int) -> list[int]:
+        text = prompt + checks.string("a query or a document", given)
+        return self._prompts.half_of_pair(text, most, self._tokenization)
+
+    def _pair(self, query: Callable[[], list[int]], document: Callable[[], list[int]]) -> Prompt:
+        return self._prompts.from_pair(query(), document(), self._tokenization, self._salt)
+
+    def _alone(self, given: object, most: int) -> Prompt:
+        prompts, kwargs = self._prompts, self._prompts.limited(self._tokenization, most)
         if isinstance(given, str):
-            return prompts.from_prompt(
-                {"prompt": given, "cache_salt": self._salt}, None, self._tokenization
-            )
-        return prompts.from_chat(
-            [_message(given)], prompts.chat_options, None, self._tokenization, self._salt
-        )
+            return prompts.from_prompt({"prompt": given, "cache_salt": self._salt}, None, kwargs)
+        return prompts.from_chat([_message(given)], prompts.chat_options, None, kwargs, self._salt)
 
 
 def _listed(name: str, given: object) -> list[Any]:
