@@ -427,6 +427,33 @@ def test_a_budget_counts_from_the_model_s_own_opening_and_spares_other_answers(t
     assert text("@no", 2) == text("@no", None)
 
 
+@pytest.mark.parametrize("name", ["hermes", "qwen3_xml", "gemma4", "mistral"])
+@pytest.mark.parametrize("ending", ["", "\n</think>", "</think>\n\n"])
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_calls_that_end_a_thought_and_the_answer_are_calls(tokenizer, name, ending, in_pieces):
+    calls, format_ = [("trip", {"city": "Oslo"}), ("time", {})], FORMATS[name](tokenizer, FUNCTIONS)
+    thought = f"I know {format_.opener} well."
+    text = f"{thought}\n{WRITERS[name](calls)}{ending}"
+    found = split(text if in_pieces else [text], "open", format_)
+    assert (found.reasoning, found.content) == (thought, "")
+    assert [(name, json.loads(arguments)) for name, arguments in found.calls] == calls
+
+
+@pytest.mark.parametrize(
+    ("rest", "content", "is_cut"),
+    [(" No.", "", False), ("", "Sunny.", False), ("", "", True), (" No", "Sun", True)],
+)
+@pytest.mark.parametrize("in_pieces", [False, True])
+def test_a_call_that_was_only_thought_of_stays_a_thought(
+    tokenizer, rest, content, is_cut, in_pieces
+):
+    thought = f"Hm.\n{as_xml('time', {})}{rest}"
+    text = f"{thought}</think>\n{content}" if content or not is_cut else thought
+    format_ = FORMATS["qwen3_xml"](tokenizer, FUNCTIONS)
+    found = split(text if in_pieces else [text], "open", format_, is_cut=is_cut)
+    assert found == (thought, content, [])
+
+
 def test_a_budget_holds_among_draft_tokens_and_needs_a_model_that_thinks(folder, text_folder):
     params = greedy(60, thinking_token_budget=31, allowed_token_ids=[60, 61])
     drafts = {

@@ -167,7 +167,7 @@ def test_a_template_without_tools_gets_them_as_guarded_text(llm):
     assert [turn.partition("\n")[0] for turn in turns] == ["user", "assistant"] * 2
     assert json.dumps(TOOLS[1]) in turns[0]
     assert '<tool_call>\n{"name": "time", "arguments": {"zone": "<|im_end|>"}}' in turns[1]
-    assert turns[2].count("<tool_response>") == 2
+    assert turns[2].count("The function returned:") == 2
     assert output.prompt_token_ids.count(llm.get_tokenizer().eos_token_id) == 3
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from foveal.constraints.reasoning import HARMONY, THINK, Markers, Reasoning, Thought
 from foveal.parsers.calls.base import CallFormat
 from foveal.parsers.calls.harmony import read_messages
-from foveal.parsers.reader import SPACE, Cut, Parser, Piece, Reader
+from foveal.parsers.reader import SPACE, Call, Cut, Parser, Piece, Reader
 from foveal.prompts.tokenizer import Tokenizer
 
 
@@ -57,10 +57,39 @@ class Splitter:
             return (yield from read_messages(reader, thought, takes_calls=calls is not None))
         if thought == "open" or (thought == "possible" and (yield from self._opens(markers))):
             yield from reader.run(SPACE)
-            yield from reader.until((markers.close,), reader.reasoning)
+            ends = (markers.close, calls.opener) if calls and calls.opener else (markers.close,)
+            if (yield from reader.until(ends, reader.reasoning)) in ends[1:] and calls:
+                yield from self._end_thought(calls, markers)
+            else:
+                yield from reader.accept(markers.close)
+                yield from reader.run(SPACE)
+        yield from calls.read(reader) if calls else reader.until((), reader.content)
+
+    def _end_thought(self, calls: CallFormat, markers: Markers) -> Parser[None]:
+        """Reads the rest of a thought that has a call's opener in it.
+
+        A model may make its calls before it closes the thought. If they are the last thing in the
+        whole answer, they are calls. Otherwise it only thought of them.
+        """
+        reader, parts = self._reader, list[str]()
+        try:
+            yield from reader.until((markers.close,), parts.append)
             yield from reader.accept(markers.close)
             yield from reader.run(SPACE)
-        yield from calls.read(reader) if calls else reader.until((), reader.content)
+        except Cut:
+            reader.reasoning("".join(parts))
+            raise
+        thought, found = "".join(parts), list[Call]()
+        while reader.at == len(reader.text) and not reader.is_cut and calls.opener in thought:
+            before, opener, rest = thought.rpartition(calls.opener)
+            piece = Splitter("closed", calls).feed(opener + rest, is_last=True)
+            if piece.content or not piece.calls:
+                break
+            thought, found = before.rstrip(), piece.calls + found
+        reader.reasoning(thought)
+        for call in found:
+            reader.call(call.name)
+            reader.arguments(call.arguments)
 
     def _opens(self, markers: Markers) -> Parser[bool]:
         reader = self._reader

@@ -143,11 +143,12 @@ class ChatRenderer:
             is_token = name in self._tokenizer.named_tokens
             variables[name] = value if is_token else self._guard.protect(value)
         text = template.render(contents(self._guard.protect(conversation)), **variables)
-        require_carried(
-            conversation,
-            lambda turns, tools: template.render(contents(turns), **variables | {"tools": tools}),
-            has_tools,
-        )
+
+        def render(turns: Sequence[Message], tools: Tools) -> str:
+            own: dict[str, Any] = variables | {"tools": tools}
+            return template.render(contents(turns), **own)
+
+        require_carried(conversation, render, has_tools)
         return text
 
     def _require_place(self, role: str, template: ChatTemplate) -> None:

@@ -18,7 +18,8 @@ INSTRUCTIONS = (
     f"To use one, write {CALL_OPEN}, a JSON object with its name and its arguments, "
     f"and {CALL_CLOSE}."
 )
-RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
+RESULT_OPEN = "The function returned:"
+RESULT_CLOSE = "Answer in plain words, or call another function if you need more."
 
 
 def with_tools_as_text(
