@@ -81,7 +81,7 @@ def step_seconds(sequences: int, kind: RequestOutputKind, seconds: float, overla
         for number in range(sequences):
             add(engine, str(number), generator.integers(0, 64, PROMPT).tolist(), params)
         while any(
-            s.num_computed <= PROMPT for s in engine.scheduler.running + engine.scheduler.waiting
+            s.num_computed <= PROMPT for s in [*engine.scheduler.running, *engine.scheduler.waiting]
         ):
             engine.step()
         start = time.perf_counter()

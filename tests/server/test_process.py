@@ -214,6 +214,33 @@ def test_a_stream_that_waits_gets_comments(vision_folder, tmp_path, monkeypatch)
         assert "Traceback" not in server.log
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "waiting", "last"),
+    [
+        ("/v1/responses", {"input": "a", "max_output_tokens": 1}, "in_progress", "incomplete"),
+        ("/v1/messages", {"messages": user("a"), "max_tokens": 1}, "ping", "message_stop"),
+    ],
+)
+def test_an_agent_s_stream_that_waits_gets_events(
+    vision_folder, tmp_path, monkeypatch, path, body, waiting, last
+):
+    monkeypatch.setenv("SILENT_SECONDS", "0.05")
+    (gate := tmp_path / "closed").touch()
+    with (
+        gated_server(vision_folder, gate) as server,
+        send(server, body | {"stream": True}, path) as queued,
+    ):
+        reply = queued.getresponse()
+        lines = [reply.readline() for _ in range(12)]
+        gate.unlink()
+        lines += reply.read().splitlines()
+    events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
+    kinds = [event["type"].removeprefix("response.") for event in events]
+    assert kinds[1:4] == [waiting] * 3 and kinds[-1] == last
+    assert kinds.count("created") + kinds.count("message_start") == 1
+    assert [e.get("sequence_number", at) for at, e in enumerate(events)] == [*range(len(events))]
+
+
 @pytest.mark.parametrize("signals", [slow(1), 2])
 def test_no_client_keeps_a_server_that_was_told_to_stop(
     vision_folder, tmp_path, monkeypatch, signals
@@ -229,7 +256,9 @@ def test_no_client_keeps_a_server_that_was_told_to_stop(
         wait_until(lambda: server.metric("request_success_total") == 24)
         assert load(server) > 0  # These outputs are still waiting to be written.
         unfinished = stack.enter_context(socket.create_connection(("127.0.0.1", port(server))))
-        unfinished.sendall(b"POST /tokenize HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{")
+        unfinished.sendall(
+            b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{"
+        )
         if signals == 2:
             silent = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             part = {"image_url": f"http://127.0.0.1:{silent.getsockname()[1]}/a.png"}

@@ -8,8 +8,6 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from foveal.protocols.errors import APIError
-from foveal.protocols.responses.store import ResponseStore, Stored, Turn
 from support import checkpoints
 from support.agent import ANSWER, ARGUMENTS, TEMPLATE, THOUGHT, last_prompt, running_agent
 from support.helpers import picture, saved
@@ -18,6 +16,7 @@ from support.servers import running_server, said
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOL = {"type": "function", "name": "weather", "parameters": SCHEMA}
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 ASK = {RESPONSES: {"input": "a"}, MESSAGES: {"messages": said("a"), "max_tokens": 50}}
 PNG, PDF = (base64.b64encode(saved(picture(), format_)).decode() for format_ in ("PNG", "PDF"))
 
@@ -42,6 +41,10 @@ def events(server, path, **fields):
         parsed.append(json.loads(data.removeprefix("data: ")))
         assert name == f"event: {parsed[-1]['type']}"
     return parsed
+
+
+def namespace(name, *tools, description=""):
+    return {"type": "namespace", "name": name, "description": description, "tools": tools}
 
 
 def test_one_conversation_gives_the_same_tokens_in_all_three(vision_folder, tmp_path):
@@ -214,16 +217,133 @@ def test_a_conversation_goes_on_from_a_stored_response(server):
         assert (status, found["error"]["param"]) == (404, "previous_response_id")
 
 
-def test_the_store_counts_a_shared_turn_once_and_forgets_the_least_used():
-    store, shared = ResponseStore(100), Turn([], 70)
-    for id_ in "abc":
-        assert store.add(Stored({"id": id_}, (shared, Turn([], 10))))
-    store.get("a")
-    assert not store.add(Stored({"id": "huge"}, (Turn([], 101),)))
-    assert store.add(Stored({"id": "d"}, (Turn([], 10),)))
-    assert [store.get(id_).response["id"] for id_ in "acd"] == [*"acd"]
-    with pytest.raises(APIError, match="forgotten"):
-        store.get("b")
+def test_an_item_that_was_forgotten_names_the_way_out(server):
+    status, _, found = server.request(RESPONSES, {"input": [{"id": "msg_0_0"}]})
+    assert status == 404 and "store: false" in found["error"]["message"]
+
+
+def test_a_hosted_tool_is_left_out_of_the_prompt_and_the_reply(server):
+    found = reply(server, RESPONSES, tools=[TOOL, {"type": "web_search_preview"}])
+    assert [tool["name"] for tool in found["tools"]] == ["weather"] == [found["output"][1]["name"]]
+    assert "web_search" not in last_prompt(server)
+    assert reply(server, MESSAGES, tools=[SEARCH])["content"][0]["text"] == ANSWER
+    assert "web_search" not in last_prompt(server)
+
+
+def test_a_call_goes_out_of_its_namespace_and_comes_back_into_it(server):
+    tools = [TOOL, namespace("sky", {"type": "function", "name": "weather"}, description="Above.")]
+    choice = {"type": "function", "name": "weather", "namespace": "sky"}
+    found = reply(server, RESPONSES, tools=tools, tool_choice=choice)
+    call = Response.model_validate(found).output[-1]
+    assert (call.namespace, call.name, call.arguments) == ("sky", "weather", "{}")
+    assert '"sky__weather", "description": "About the sky tools: Above.' in last_prompt(server)
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sun"}
+    reply(server, RESPONSES, tools=tools, input=[result], previous_response_id=found["id"])
+    assert "<tool_call>sky__weather{}" in last_prompt(server)
+
+
+def test_a_custom_tool_takes_plain_text(server):
+    grammar = {"type": "grammar", "syntax": "lark", "definition": "start: CITY"}
+    custom = {"type": "custom", "name": "weather", "format": grammar}
+    asked = [{"type": "additional_tools", "tools": [namespace("functions", custom)]}, *said("a")]
+    stream = events(server, RESPONSES, input=asked)
+    assert "start: CITY" in last_prompt(server)
+    *_, delta, done, item, _ = TypeAdapter(list[ResponseStreamEvent]).validate_python(stream)
+    assert (item.item.type, item.item.name) == ("custom_tool_call", "weather")
+    assert delta.delta == done.input == item.item.input == "Paris"
+    assert not any("function_call" in event["type"] for event in stream)
+    result = {"type": "custom_tool_call_output", "call_id": item.item.call_id, "output": "Sun"}
+    reply(server, RESPONSES, input=[*asked, stream[-2]["item"], result])
+    assert 'weather{"input": "Paris"}' in last_prompt(server) and "tool:Sun" in last_prompt(server)
+
+
+def test_a_custom_tool_s_regex_is_enforced(server):
+    format_ = {"type": "grammar", "syntax": "regex", "definition": "Oslo|Bern"}
+    tool = {"type": "custom", "name": "weather"}
+    found = reply(server, RESPONSES, tools=[tool | {"format": format_}], tool_choice=tool)
+    assert found["output"][-1]["input"] in ("Oslo", "Bern")
+
+
+@pytest.mark.parametrize(("level", "words"), [("low", "short"), ("high", "detailed")])
+def test_verbosity_is_told_to_the_model(server, level, words):
+    found = reply(server, RESPONSES, instructions="Be kind.", text={"verbosity": level})
+    prompt = last_prompt(server)
+    assert found["text"]["verbosity"] == level
+    assert prompt.index("Be kind.") < prompt.index(words) < prompt.index("user:a")
+    reply(
+        server,
+        CHAT,
+        messages=[{"role": "system", "content": "Be kind."}, *said("a")],
+        verbosity=level,
+    )
+    assert last_prompt(server) == prompt
+
+
+def test_input_tokens_are_those_of_the_response(server):
+    fields = {"tools": [TOOL], "instructions": "Be brief."}
+    counted = reply(server, f"{RESPONSES}/input_tokens", **ASK[RESPONSES], **fields)
+    used = reply(server, RESPONSES, **fields)["usage"]["input_tokens"]
+    assert counted == {"object": "response.input_tokens", "input_tokens": used}
+
+
+def test_a_deferred_tool_is_offered_from_its_reference_to_its_removal(server):
+    tools = [{"name": "find"}, {"name": "weather", "description": "Tells.", "defer_loading": True}]
+    use = {"type": "tool_use", "id": "1", "name": "find", "input": {}}
+    found = [{"type": "tool_reference", "tool_name": "weather"}]
+    searched = [
+        *said("a"),
+        {"role": "assistant", "content": [use]},
+        *said([{"type": "tool_result", "tool_use_id": "1", "content": found}]),
+    ]
+    named = {"type": "tool_reference", "name": "weather"}
+    added, removed = (
+        {"role": "system", "content": [{"type": kind, "tool": named}]}
+        for kind in ("tool_addition", "tool_removal")
+    )
+    for messages, is_offered in (
+        (said("a"), False),
+        (searched, True),
+        ([*said("a"), added], True),
+        ([*searched, removed], False),
+    ):
+        reply(server, MESSAGES, tools=tools, messages=messages)
+        assert ("Tells." in last_prompt(server)) == is_offered
+
+
+def test_a_search_result_reaches_the_model_whole(server):
+    text = [{"type": "text", "text": "Rain."}, {"type": "text", "text": "Wind."}]
+    block = {"type": "search_result", "source": "b.txt", "title": "Oslo", "content": text}
+    reply(server, MESSAGES, messages=said([block]))
+    assert "Oslo\nSource: b.txt\nRain.\nWind." in last_prompt(server)
+
+
+def test_a_system_message_is_cleared_when_it_says_so(server):
+    note = {"role": "system", "content": "Note", "clear_at": "next_user_message"}
+    for later, is_shown in ([], True), ([{"role": "assistant", "content": "b"}, *said("c")], False):
+        reply(server, MESSAGES, messages=[*said("a"), note, *later])
+        assert ("Note" in last_prompt(server)) == is_shown
+
+
+def test_no_tokens_at_all_only_fills_the_cache(server):
+    messages = said("Warm this up. " * 9)
+    found = reply(server, MESSAGES, messages=messages, max_tokens=0)
+    assert (found["content"], found["stop_reason"]) == ([], "max_tokens")
+    assert found["usage"]["output_tokens"] == 0
+    kinds = [event["type"] for event in events(server, MESSAGES, max_tokens=0)]
+    assert kinds == ["message_start", "message_delta", "message_stop"]
+    assert reply(server, MESSAGES, messages=messages)["usage"]["cache_read_input_tokens"] >= 16
+
+
+@pytest.mark.parametrize(
+    ("most", "reason"), [(2, "max_tokens"), (9, "model_context_window_exceeded")]
+)
+def test_a_full_context_is_told_from_max_tokens(server, most, reason):
+    def count(text):
+        return reply(server, f"{MESSAGES}/count_tokens", messages=said(text))["input_tokens"]
+
+    messages = said("!" * (4096 - 2 - count("!") + 1))
+    found = reply(server, MESSAGES, messages=messages, max_tokens=most)
+    assert (found["usage"]["output_tokens"], found["stop_reason"]) == (2, reason)
 
 
 def test_a_message_s_events_are_anthropic_s(server):
@@ -322,7 +442,13 @@ def test_fields_that_mean_nothing_to_the_model_are_accepted(text_folder):
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [
-        ({"tools": [{"type": "web_search"}]}, "tools", "'web_search' is not supported"),
+        ({"tools": [{"type": "local_shell"}]}, "tools", "'local_shell' is not supported"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice", "hosted"),
+        (
+            {"tools": [TOOL | {"name": "a__b"}, namespace("a", TOOL | {"name": "b"})]},
+            "tools",
+            "two",
+        ),
         ({"tools": [TOOL], "tool_choice": {"type": "file_search"}}, "tool_choice", "file_search"),
         ({"input": [{"type": "computer_call"}]}, "input", "computer_call"),
         ({"input": said([{"type": "input_image", "file_id": "a"}])}, "input", "file_id"),
@@ -340,7 +466,7 @@ def test_fields_that_mean_nothing_to_the_model_are_accepted(text_folder):
             "text.format",
             "text.format",
         ),
-        ({"text": {"verbosity": "low"}}, "text.verbosity", "not supported"),
+        ({"text": {"verbosity": "curt"}}, "text.verbosity", "'low', 'medium' or 'high'"),
         ({"messages": said("a")}, None, "no field messages"),
         ({"n": 2}, "n", "must be 1"),
         ({"temperature": 3}, "temperature", "at most 2"),
@@ -375,6 +501,7 @@ def test_a_bad_response_request_names_its_field(server, fields, param, words, st
             "invalid_request",
             "maximum context",
         ),
+        ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, 400, "invalid_request", "hosted"),
         ({"mcp_servers": [{}]}, 400, "invalid_request", "mcp_servers"),
         ({"context_management": {"edits": [{"type": "a"}]}}, 400, "invalid_request", "keep all"),
         ({"model": "claude"}, 404, "not_found", "this server has 'agent'"),

@@ -71,8 +71,8 @@ class Server:
 
 
 @contextmanager
-def running_server(model, *flags, program=("-m", "foveal", "serve")):
-    command = [sys.executable, *program, str(model), "--port", "0", *map(str, flags)]
+def running_server(model, *flags, program=("-m", "foveal", "serve"), prefix=()):
+    command = [*prefix, sys.executable, *program, str(model), "--port", "0", *map(str, flags)]
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stdout=log, stderr=log) as process,

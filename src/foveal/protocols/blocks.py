@@ -10,6 +10,7 @@ from foveal.outputs import RequestOutput
 from foveal.protocols.bodies import ChatBody, Envelope
 from foveal.protocols.chat import Chat
 from foveal.protocols.choices import Choice
+from foveal.protocols.conversations import prepare_chat
 from foveal.protocols.errors import APIError
 from foveal.protocols.served import ServedModel
 
@@ -63,6 +64,7 @@ class Blocks(Chat):
         super().__init__(served, body, None)
         self.blocks: list[Block] = []
         self.end: Choice = {}  # The chat's latest choice, which at last has the reasons.
+        self.media: dict[str, Any] = {}  # The chat's field of that name, if it has any.
         self._logprobs: list[Any] = []  # These wait for the next text.
 
     @abstractmethod
@@ -82,6 +84,16 @@ class Blocks(Chat):
 
     @abstractmethod
     def whole(self) -> dict[str, Any]: ...
+
+    def count(self) -> dict[str, Any]:
+        """The prompt may exceed the context, as callers ask to find that out."""
+        prompt = prepare_chat(self._served, self.body, self._served.client.prompts.for_counting())
+        return {"input_tokens": len(prompt.token_ids)}
+
+    def about_prompt(self, output: RequestOutput) -> dict[str, Any]:
+        fields = super().about_prompt(output)
+        self.media = {"media": fields["media"]} if output.media else {}
+        return fields
 
     def chunks(self, output: RequestOutput) -> Events:
         for chunk in super().chunks(output):

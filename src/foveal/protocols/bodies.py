@@ -184,6 +184,7 @@ class Conversation(Prompting):
     chat_template_kwargs: dict[str, Any] = {}
     documents: Items[dict[str, str]] | None = None
     reasoning_effort: str | None = None
+    verbosity: Literal["low", "medium", "high"] = "medium"
     mm_processor_kwargs: dict[str, Any] = {}
     media_io_kwargs: dict[str, Any] | None = None
     max_image_tokens: Annotated[int, Field(ge=1)] | None = None

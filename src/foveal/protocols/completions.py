@@ -29,7 +29,7 @@ class Completions(Choices):
         is_one = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
         prompts: list[Any] = [body.prompt] if is_one else list(body.prompt)
         self.prepares = [partial(self._prepare, prompt) for prompt in prompts]
-        self.pool = pool_of_text(max(map(len, prompts)))
+        self.pool = pool_of_text(sum(map(len, prompts)))
 
         settled: dict[str, Any] = {"logprobs": body.logprobs}
         if asked := constraint(body):

@@ -13,6 +13,12 @@ from foveal.protocols.served import ServedModel
 from foveal.utils import checks
 
 BUDGETS = {"none": 0, "minimal": 256, "low": 1024}  # In tokens. A higher effort has no limit.
+# No open model has a setting for this, so it is told in words.
+VERBOSITIES = {
+    "low": "Keep your answers short.",
+    "medium": "",
+    "high": "Give thorough and detailed answers.",
+}
 
 
 def prepare_chat(served: ServedModel, body: Conversation, prompts: PromptProcessor) -> Prompt:
@@ -31,6 +37,7 @@ def prepare_chat(served: ServedModel, body: Conversation, prompts: PromptProcess
             body.continue_final_message,
             body.tools and [_without_hints(tool) for tool in body.tools],
             _template_variables(served, body),
+            VERBOSITIES[body.verbosity],
         )
         prompt = prompts.from_chat(
             body.messages, options, media, body.tokenization, body.cache_salt

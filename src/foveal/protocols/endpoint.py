@@ -31,7 +31,7 @@ class Endpoint(ABC):
 
     def __init__(self, served: ServedModel, body: Queued, request_id: str | None) -> None:
         self._served = served
-        self.body = body
+        self.body, body.cache_salt = body, served.own_salt(body.cache_salt)
         self._lora = served.adapters.get(body.model or "")
         self.model = body.model or served.names[0]
         self.id = f"{self.ID_PREFIX}-{request_id or body.request_id or uuid.uuid4().hex}"
@@ -54,6 +54,10 @@ class Endpoint(ABC):
         return ()
 
     def last_chunks(self) -> Iterable[dict[str, Any]]:
+        return ()
+
+    def keep_alive(self) -> Iterable[dict[str, Any]]:
+        """The events that tell a client to go on waiting, if the protocol has any."""
         return ()
 
     def failure(self, error: APIError) -> dict[str, Any]:

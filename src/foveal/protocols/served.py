@@ -1,5 +1,8 @@
 """The served model, as the endpoints see it."""
 
+from copy import copy
+from typing import Self
+
 from foveal.errors import InputError
 from foveal.lora.request import LoRARequest
 from foveal.parsers.calls import call_format
@@ -10,6 +13,8 @@ from foveal.serving.client import EngineClient
 
 
 class ServedModel:
+    owner = ""  # Which API key asks. Each has its own caches and stored responses.
+
     def __init__(
         self,
         client: EngineClient,
@@ -24,6 +29,17 @@ class ServedModel:
         self.names = options.served_model_name or [client.model]
         self.adapters: dict[str, LoRARequest] = {}
         self.calls = call_format(client.prompts.tokenizer, options.tool_call_parser)
+        if options.truncate_prompt_tokens is not None:
+            client.require_cut(options.truncate_prompt_tokens)
+
+    def for_owner(self, owner: str) -> Self:
+        own = copy(self)
+        own.owner = owner
+        return own
+
+    def own_salt(self, cache_salt: str) -> str:
+        """An owner's name has no colon, so no salt can pass for another owner's."""
+        return f"{self.owner}:{cache_salt}" if self.owner else cache_salt
 
     def offer(self, lora: LoRARequest, may_replace: bool = False) -> None:
         """Lets requests name an adapter, which the caller has checked, as their model."""

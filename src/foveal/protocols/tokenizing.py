@@ -17,6 +17,7 @@ def tokenize(served: ServedModel, body: TokenizeBody) -> dict[str, Any]:
         raise APIError("give either prompt or messages", "prompt")
     prompts = builder.prompts.for_counting()
     if body.prompt is None:
+        body.cache_salt = served.own_salt(body.cache_salt)
         prompt = prepare_chat(served, body, prompts)
     else:
         with checks.about("prompt"):

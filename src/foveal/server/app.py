@@ -19,15 +19,16 @@ from foveal.protocols.served import ServedModel
 from foveal.protocols.tokenizing import tokenizer_info
 from foveal.server.adapters import add_adapter_routes
 from foveal.server.auth import RequireKey
+from foveal.server.hosts import RequireHost
 from foveal.server.model_routes import ModelRoutes
 from foveal.server.options import ServerOptions
 from foveal.server.playground_routes import add_playground
 from foveal.server.request_ids import HEADER, RequestIds
-from foveal.server.transport import Json, error_response
+from foveal.server.transport import Json, error_response, owner_of
 from foveal.serving.metrics import observe
 
 
-def make_app(served: ServedModel, flags: ServerOptions) -> ASGIApp:
+def make_app(served: ServedModel, flags: ServerOptions, is_on_loopback: bool) -> ASGIApp:
     about: dict[str, Any] = {
         "title": "Foveal",
         "version": __version__,
@@ -56,17 +57,20 @@ def make_app(served: ServedModel, flags: ServerOptions) -> ASGIApp:
             allow_credentials=flags.allow_credentials,
             expose_headers=["Retry-After", HEADER],
         )
+    if flags.allowed_hosts or (is_on_loopback and not flags.api_key):
+        app.add_middleware(RequireHost, names=[flags.host, *(flags.allowed_hosts or ())])
     return RequestIds(app) if flags.enable_request_id_headers else app
 
 
 def _add_response_routes(app: FastAPI, served: ServedModel) -> None:
     @app.get("/v1/responses/{response_id}")
-    async def stored_response(response_id: str) -> Response:
-        return Json(served.responses.get(response_id).response)
+    async def stored_response(response_id: str, request: Request) -> Response:
+        stored = served.responses.get(owner_of(request.scope), response_id)
+        return Response(stored.response, media_type=Json.media_type)
 
     @app.delete("/v1/responses/{response_id}")
-    async def delete_response(response_id: str) -> Response:
-        served.responses.delete(response_id)
+    async def delete_response(response_id: str, request: Request) -> Response:
+        served.responses.delete(owner_of(request.scope), response_id)
         return Json({"id": response_id, "object": "response", "deleted": True})
 
 

@@ -25,8 +25,9 @@ class RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         keys = headers.get(b"authorization", b""), b"bearer " + headers.get(b"x-api-key", b"")
-        if (path := own_path(scope)) == "/health" or any(map(self._accepts, keys)):
-            await self._app(scope, receive, send)
+        owner = next(filter(None, map(self._owner, keys)), "")
+        if (path := own_path(scope)) == "/health" or owner:
+            await self._app({**scope, "user": owner}, receive, send)
             return
         # This makes a browser ask for the key, as a password, before it shows a page.
         is_page = scope["method"] != "POST" and not path.startswith("/v1/")
@@ -39,18 +40,20 @@ class RequireKey:
         )
         await refusal(scope, receive, send)
 
-    def _accepts(self, header: bytes) -> bool:
+    def _owner(self, header: bytes) -> str:
+        """Returns the number of the header's key, or nothing if it has none of ours."""
         scheme, _, key = header.partition(b" ")
         if scheme.lower() == b"basic":
             try:
                 key = base64.b64decode(key).partition(b":")[2]
             except ValueError:
-                return False
+                return ""
         elif scheme.lower() != b"bearer":
-            return False
+            return ""
         # Digests are all of one length, and every one is compared, so the time shows nothing.
         given = _digest(key.strip())
-        return sum(hmac.compare_digest(given, digest) for digest in self._digests) > 0
+        matches = [hmac.compare_digest(given, digest) for digest in self._digests]
+        return str(matches.index(True)) if any(matches) else ""
 
 
 def _digest(key: bytes) -> bytes:

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -75,8 +76,9 @@ def _listen(listener: socket.socket, client: EngineClient, flags: ServerOptions)
     for lora in flags.adapters:
         client.builder.adapters.find(lora)
         served.offer(lora)
+    is_on_loopback = not flags.uds and ip_address(listener.getsockname()[0]).is_loopback
     config = uvicorn.Config(
-        make_app(served, flags),
+        make_app(served, flags, is_on_loopback),
         lifespan="off",
         # httptools loses the body of a request that offers an upgrade, as Java's client does.
         http="h11",

@@ -10,22 +10,36 @@ from pydantic.json_schema import models_json_schema
 from starlette.responses import Response
 
 from foveal.prompts.processor import Prompt
+from foveal.protocols.blocks import Blocks
 from foveal.protocols.bodies import DetokenizeBody, Envelope, TokenizeBody
 from foveal.protocols.messages.body import CountBody
 from foveal.protocols.messages.endpoint import Messages
+from foveal.protocols.responses.body import ResponsesBody
+from foveal.protocols.responses.endpoint import Responses
 from foveal.protocols.routes import ROUTES, Route, route_by_fields
 from foveal.protocols.served import ServedModel
 from foveal.protocols.tokenizing import detokenize, tokenize
 from foveal.server.options import ServerOptions
 from foveal.server.replies import respond
 from foveal.server.request_ids import HEADER
-from foveal.server.transport import ResponseWriter, WhileConnected, read_body, to_json_in_pieces
+from foveal.server.transport import (
+    ResponseWriter,
+    WhileConnected,
+    owner_of,
+    read_body,
+    to_json_in_pieces,
+)
 from foveal.serving import coroutines
 from foveal.serving.pools import Pool, pool_of_chat, pool_of_text
 
 logger = logging.getLogger("foveal")
 
-Handler = Callable[[Any, str | None], Response]  # It gets the body, and the request's id.
+COUNTERS = (
+    ("/v1/messages/count_tokens", CountBody, Messages),
+    ("/v1/responses/input_tokens", ResponsesBody, Responses),
+)
+# It gets the model as the request's key sees it, the body, and the request's id.
+Handler = Callable[[ServedModel, Any, str | None], Response]
 
 
 class ModelRoutes:
@@ -35,7 +49,8 @@ class ModelRoutes:
         for path, route in ROUTES.items():
             self._add(path, route.body, partial(self._run, route), route.summary)
         self._add("/invocations", Envelope, self._invoke, "Take any of those bodies, for SageMaker")
-        self._add("/v1/messages/count_tokens", CountBody, self._count, "Count a prompt's tokens")
+        for path, body, kind in COUNTERS:
+            self._add(path, body, partial(self._count, kind), "Count a prompt's tokens")
         self._add("/tokenize", TokenizeBody, self._tokenize, "Tokenize a prompt or a chat")
         self._add("/detokenize", DetokenizeBody, self._detokenize, "Turn token ids into text")
 
@@ -55,13 +70,16 @@ class ModelRoutes:
         async def handle(request: Request) -> Response:
             body = await read_body(request, kind, self._flags.max_body_bytes)
             self._served.require_model(body.model)
-            return handler(body, request.headers.get(HEADER))
+            served = self._served.for_owner(owner_of(request.scope))
+            return handler(served, body, request.headers.get(HEADER))
 
         self._bodies[path] = kind
         self._app.post(path, summary=summary)(handle)
 
-    def _run(self, route: Route, body: Envelope, request_id: str | None) -> Response:
-        endpoint = route.endpoint(self._served, body, request_id)
+    def _run(
+        self, route: Route, served: ServedModel, body: Envelope, request_id: str | None
+    ) -> Response:
+        endpoint = route.endpoint(served, body, request_id)
         if self._flags.enable_log_requests:
             logger.info("request %a: %a", endpoint.id, endpoint.params)
             if self._flags.max_log_len:
@@ -77,22 +95,28 @@ class ModelRoutes:
         )
         return prompt
 
-    def _invoke(self, body: Envelope, request_id: str | None) -> Response:
-        route = route_by_fields(self._served, fields := dict(body))
-        return self._run(route, route.body.of(fields), request_id)
+    def _invoke(self, served: ServedModel, body: Envelope, request_id: str | None) -> Response:
+        route = route_by_fields(served, fields := dict(body))
+        return self._run(route, served, route.body.of(fields), request_id)
 
-    def _count(self, body: CountBody, request_id: str | None) -> Response:
-        endpoint = Messages(self._served, body, request_id)
+    def _count(
+        self,
+        kind: Callable[..., Blocks],
+        served: ServedModel,
+        body: Envelope,
+        request_id: str | None,
+    ) -> Response:
+        endpoint = kind(served, body, request_id)
         return self._aside(endpoint.pool, endpoint.count)
 
-    def _tokenize(self, body: TokenizeBody, _: str | None) -> Response:
+    def _tokenize(self, served: ServedModel, body: TokenizeBody, _: str | None) -> Response:
         pool = (
             pool_of_chat(body.messages) if body.prompt is None else pool_of_text(len(body.prompt))
         )
-        return self._aside(pool, partial(tokenize, self._served, body))
+        return self._aside(pool, partial(tokenize, served, body))
 
-    def _detokenize(self, body: DetokenizeBody, _: str | None) -> Response:
-        return self._aside(pool_of_text(len(body.tokens)), partial(detokenize, self._served, body))
+    def _detokenize(self, served: ServedModel, body: DetokenizeBody, _: str | None) -> Response:
+        return self._aside(pool_of_text(len(body.tokens)), partial(detokenize, served, body))
 
     def _aside(self, pool: Pool, work: Callable[[], object]) -> Response:
         async def reply(writer: ResponseWriter) -> None:

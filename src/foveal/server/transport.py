@@ -60,6 +60,11 @@ def own_path(scope: Scope) -> str:
     return str(scope["path"].removeprefix(scope.get("root_path", "")) or "/")
 
 
+def owner_of(scope: Scope) -> str:
+    """Which API key the request has, if the server asks for one."""
+    return str(scope.get("user", ""))
+
+
 def is_anthropic(scope: Scope) -> bool:
     return own_path(scope).startswith("/v1/messages")
 
@@ -111,12 +116,12 @@ class ResponseWriter:
     async def streaming(self, endpoint: Endpoint) -> AsyncIterator[None]:
         """Wraps a stream's work. An error gets its own status unless the stream has started."""
         self._endpoint = endpoint
-        comments = asyncio.create_task(self._keep_alive())
+        reminders = asyncio.create_task(self._keep_alive())
         try:
             try:
                 yield
             finally:
-                comments.cancel()
+                reminders.cancel()
         except Exception as error:
             if not self._is_streaming:
                 raise
@@ -134,8 +139,7 @@ class ResponseWriter:
             )
 
     def event(self, data: str, kind: str | None) -> Awaitable[None]:
-        name = f"event: {kind}\n" if self._endpoint.NAMES_EVENTS else ""
-        return self._write(f"{name}data: {data}\n\n")
+        return self._write(self._text(data, kind))
 
     async def fail(self, error: APIError) -> None:
         if self._is_streaming:
@@ -148,12 +152,17 @@ class ResponseWriter:
         return self._write("" if self._endpoint.NAMES_EVENTS else "data: [DONE]\n\n", is_last=True)
 
     async def _keep_alive(self) -> None:
-        """A proxy takes a silent stream for a dead one. Clients ignore these comments."""
+        """A proxy takes a silent stream for a dead one, and so do agents that see no events."""
         while True:
             await asyncio.sleep(self._written + SILENT_SECONDS - time.monotonic())
             if time.monotonic() - self._written >= SILENT_SECONDS:
                 await self.start()
-                await self._write(": keep-alive\n\n")
+                events = [self._text(to_json(e), e["type"]) for e in self._endpoint.keep_alive()]
+                await self._write("".join(events) or ": keep-alive\n\n")
+
+    def _text(self, data: str, kind: str | None) -> str:
+        name = f"event: {kind}\n" if self._endpoint.NAMES_EVENTS else ""
+        return f"{name}data: {data}\n\n"
 
     def _write(self, text: str, is_last: bool = False) -> Awaitable[None]:
         self._written, body = time.monotonic(), text.encode()

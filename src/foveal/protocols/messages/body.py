@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import Field
 
-from foveal.protocols.blocks import as_chat, function_tool, tool_call
-from foveal.protocols.bodies import ChatBody, Envelope, Items, Part, Text, Texts
+from foveal.protocols.blocks import as_chat, tool_call
+from foveal.protocols.bodies import ChatBody, Envelope, Items, Part, Texts
 from foveal.protocols.errors import APIError
+from foveal.protocols.messages.tools import Tool, ToolChange, ToolChoice, ToolReference, offered
 
 HOSTED_FIELDS = ("mcp_servers", "container")  # These need a service beside the model.
 HINTS = ("inference_geo", "speed")
@@ -73,7 +74,20 @@ class DocumentBlock(Part):
         return notes + _parts(source.data if isinstance(source, TextSource) else source.content)
 
 
-Shown: TypeAlias = TextBlock | ImageBlock | DocumentBlock
+class SearchResult(Part):
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: Items[TextBlock]
+    citations: dict[str, Any] | None = None
+
+    def parts(self) -> list[Any]:
+        if self.citations and self.citations.get("enabled"):
+            raise APIError("a search result's citations are not supported", "messages")
+        return ["\n".join([self.title, f"Source: {self.source}", *_parts(self.content), ""])]
+
+
+Shown: TypeAlias = TextBlock | ImageBlock | DocumentBlock | SearchResult | ToolReference
 
 
 class ToolUse(Part):
@@ -105,40 +119,18 @@ class Message(Part):
     content: (
         str
         | Items[
-            Annotated[Shown | ToolUse | ToolResult | ThinkingBlock, Field(discriminator="type")]
+            Annotated[
+                Shown | ToolUse | ToolResult | ToolChange | ThinkingBlock,
+                Field(discriminator="type"),
+            ]
         ]
     )
+    clear_at: Literal["next_user_message", "never"] | None = None
 
     @property
     def blocks(self) -> list[Any]:
         content = self.content
         return [TextBlock(type="text", text=content)] if isinstance(content, str) else content
-
-
-class Tool(Part):
-    type: Text | None = None
-    name: str = ""
-    description: str | None = None
-    input_schema: dict[str, Any] | None = None
-    strict: bool | None = None
-
-    def for_chat(self) -> Any:
-        if self.type not in (None, "custom"):
-            raise APIError(
-                f"the tool {self.type!r} is not supported; only custom tools are", "tools"
-            )
-        return function_tool(self.name, self.description, self.input_schema, self.strict)
-
-
-class ToolChoice(Part):
-    type: Literal["auto", "any", "tool", "none"]
-    name: str = ""
-    disable_parallel_tool_use: bool | None = None
-
-    def for_chat(self) -> Any:
-        if self.type == "tool":
-            return function_tool(self.name, None, None, None)
-        return "required" if self.type == "any" else self.type
 
 
 class Thinking(Part):
@@ -170,7 +162,7 @@ class CountBody(Envelope):
     output_config: OutputConfig = OutputConfig.model_construct()
     output_format: OutputFormat | None = None  # This is the older place of the format.
     context_management: Edits | None = None
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
     stop_sequences: Texts | None = None
     stream: bool = False
 
@@ -191,7 +183,7 @@ class CountBody(Envelope):
             text for text in _parts(self.system) if text and not text.startswith(BILLING_HEADER)
         ]
         messages = [{"role": "system", "content": system}] if system else []
-        for role, run in groupby(self.messages, lambda message: message.role):
+        for role, run in groupby(self._uncleared(), lambda message: message.role):
             messages += _turns(role, [block for message in run for block in message.blocks])
         goes_on = bool(messages) and messages[-1]["role"] == "assistant"
         choice, thinking = self.tool_choice, self.thinking
@@ -201,9 +193,9 @@ class CountBody(Envelope):
             "continue_final_message": goes_on or None,
             "add_generation_prompt": False if goes_on else None,
             "stream": self.stream,
-            "max_completion_tokens": self.max_tokens,
+            "max_completion_tokens": 1 if self.max_tokens == 0 else self.max_tokens,
             "stop": self.stop_sequences,
-            "tools": [tool.for_chat() for tool in self.tools] or None,
+            "tools": offered(self.tools, self._tool_changes(), choice) or None,
             "tool_choice": choice and choice.for_chat(),
             "parallel_tool_calls": choice and not choice.disable_parallel_tool_use,
             "response_format": format_ and {"type": "json_schema", "schema": format_.schema_},
@@ -213,6 +205,19 @@ class CountBody(Envelope):
         }
         return as_chat(self, fields)
 
+    def _uncleared(self) -> Iterator[Message]:
+        users = [at for at, message in enumerate(self.messages) if message.role == "user"]
+        for at, message in enumerate(self.messages):
+            if not (message.clear_at == "next_user_message" and users and at < users[-1]):
+                yield message
+
+    def _tool_changes(self) -> Iterator[ToolChange | ToolReference]:
+        for block in (block for message in self.messages for block in message.blocks):
+            inside = block.content if isinstance(block, ToolResult) else None
+            for each in inside if isinstance(inside, list) else [block]:
+                if isinstance(each, ToolChange | ToolReference):
+                    yield each
+
     def _effort(self) -> str | None:
         if self.thinking and self.thinking.type == "disabled":
             return "none"
@@ -221,10 +226,10 @@ class CountBody(Envelope):
 
 
 class MessagesBody(CountBody):
-    max_tokens: Annotated[int, Field(ge=1)]
+    max_tokens: Annotated[int, Field(ge=0)]
 
 
-def _parts(content: str | Iterable[Shown]) -> list[Any]:
+def _parts(content: str | Iterable[Shown | ToolChange]) -> list[Any]:
     return (
         [content] if isinstance(content, str) else [p for block in content for p in block.parts()]
     )
@@ -232,14 +237,14 @@ def _parts(content: str | Iterable[Shown]) -> list[Any]:
 
 def _turns(role: str, blocks: list[Any]) -> Iterator[dict[str, Any]]:
     """The results of tools are turns of their own, which come before the rest of the user's."""
-    own = (ToolUse, ThinkingBlock) if role == "assistant" else (ToolResult,)
+    own = {"assistant": (ToolUse, ThinkingBlock), "user": (ToolResult,), "system": (ToolChange,)}
     for block in blocks:
-        if not isinstance(block, (TextBlock, ImageBlock, DocumentBlock, *own)):
+        if not isinstance(block, (Shown, *own[role])):
             raise APIError(
                 f"a message of the {role}'s cannot have a {block.type} block", "messages"
             )
     results = [block.message() for block in blocks if isinstance(block, ToolResult)]
-    parts = _parts(block for block in blocks if isinstance(block, Shown))
+    parts = _parts(block for block in blocks if isinstance(block, Shown | ToolChange))
     thought = "".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
     calls = [tool_call(b.id, b.name, b.input) for b in blocks if isinstance(b, ToolUse)]
     yield from results

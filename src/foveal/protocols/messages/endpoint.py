@@ -2,12 +2,14 @@
 
 import uuid
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from pydantic_core import from_json
 
+from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.protocols.blocks import Block, Blocks, Events
-from foveal.protocols.conversations import prepare_chat
+from foveal.protocols.choices import Choice
 from foveal.protocols.errors import APIError
 from foveal.protocols.messages.body import CountBody
 from foveal.protocols.served import ServedModel
@@ -25,11 +27,18 @@ class Messages(Blocks):
         thinks = served.client.builder.rules.grammars.thinking is not None
         super().__init__(served, asked.for_chat(thinks))
         self.id = f"msg_{request_id or uuid.uuid4().hex}"
+        self._only_reads = asked.max_tokens == 0  # That fills the prefix cache.
 
-    def count(self) -> dict[str, Any]:
-        """The prompt may exceed the context, as callers ask to find that out."""
-        prompt = prepare_chat(self._served, self.body, self._served.client.prompts.for_counting())
-        return {"input_tokens": len(prompt.token_ids)}
+    def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
+        if self._only_reads:  # The engine has drawn one token all the same.
+            delta = replace(delta, text="", finish_reason="length", stop_reason=None)
+        return super().choice(index, output, delta)
+
+    def completion_tokens(self, delta: CompletionOutput) -> int:
+        return 0 if self._only_reads else super().completion_tokens(delta)
+
+    def keep_alive(self) -> Events:
+        yield {"type": "ping"}
 
     def started(self) -> Events:
         yield {"type": "message_start", "message": self._outline()}
@@ -67,6 +76,7 @@ class Messages(Blocks):
             "stop_reason": None,
             "stop_sequence": None,
             "usage": self._counts(),
+            **self.media,
         }
 
     def _content(self, block: Block) -> dict[str, Any]:
@@ -86,8 +96,12 @@ class Messages(Blocks):
         if isinstance(stop, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": stop}
         reason = "tool_use" if any(block.kind == "call" for block in self.blocks) else "end_turn"
-        is_cut = self.end["finish_reason"] in ("length", "repetition")
-        return {"stop_reason": "max_tokens" if is_cut else reason, "stop_sequence": None}
+        if self.end["finish_reason"] in ("length", "repetition"):
+            usage, context = self.usage(), self._served.client.builder.rules.max_length
+            was_asked = usage["completion_tokens"] == self.params.max_tokens
+            is_full = usage["total_tokens"] >= context and not was_asked
+            reason = "model_context_window_exceeded" if is_full else "max_tokens"
+        return {"stop_reason": reason, "stop_sequence": None}
 
     def _counts(self) -> dict[str, int]:
         """In this protocol, the input's count leaves out what was cached."""

@@ -6,9 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Discriminator, Field, Tag
 
 from foveal.media.urls import read_data_url
-from foveal.protocols.blocks import as_chat, function_tool, tool_call
+from foveal.protocols.blocks import as_chat, tool_call
 from foveal.protocols.bodies import ChatBody, Envelope, Items, Part, Text
 from foveal.protocols.errors import APIError
+from foveal.protocols.responses.tools import INPUT, Tool, Toolbox, ToolChoice, flat_name
 
 # These need a service beside the model.
 HOSTED_FIELDS = ("background", "conversation", "prompt", "context_management")
@@ -23,7 +24,15 @@ class Message(Part):
 class FunctionCall(Part):
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
+
+
+class CustomCall(Part):
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
 
 
 class FunctionOutput(Part):
@@ -44,6 +53,10 @@ class Reference(Part):
     id: Text
 
 
+class MoreTools(Part):
+    tools: Items[Tool]
+
+
 def _type_of(item: Any) -> object:
     if not isinstance(item, dict):
         return "message"
@@ -54,34 +67,13 @@ Item = Annotated[
     Annotated[Message, Tag("message")]
     | Annotated[FunctionCall, Tag("function_call")]
     | Annotated[FunctionOutput, Tag("function_call_output")]
+    | Annotated[CustomCall, Tag("custom_tool_call")]
+    | Annotated[FunctionOutput, Tag("custom_tool_call_output")]
+    | Annotated[MoreTools, Tag("additional_tools")]
     | Annotated[Thought, Tag("reasoning")]
     | Annotated[Reference, Tag("item_reference")],
     Discriminator(_type_of),
 ]
-
-
-class Tool(Part):
-    type: Text
-    name: str = ""
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-    def for_chat(self, field: str) -> Any:
-        if self.type != "function":
-            raise APIError(f"the tool {self.type!r} is not supported; only functions are", field)
-        return function_tool(self.name, self.description, self.parameters, self.strict)
-
-
-class ToolChoice(Tool):
-    mode: Literal["auto", "required"] = "auto"
-    tools: Items[Tool] = []
-
-    def for_chat(self, field: str) -> Any:
-        if self.type != "allowed_tools":
-            return super().for_chat(field)
-        allowed = {"mode": self.mode, "tools": [tool.for_chat(field) for tool in self.tools]}
-        return {"type": self.type, self.type: allowed}
 
 
 class TextOptions(Part):
@@ -109,7 +101,7 @@ class ResponsesBody(Envelope):
     include: Items[str] = []
     top_logprobs: int | None = None
     metadata: dict[str, Any] = {}
-    # A prompt that is too long is an error with either value. No built-in tool is ever called.
+    # A prompt that is too long is an error with either value. No hosted tool is ever called.
     truncation: Literal["auto", "disabled"] = "disabled"
     max_tool_calls: int | None = None
     stream_options: dict[str, Any] | None = None
@@ -123,18 +115,24 @@ class ResponsesBody(Envelope):
             fields["input"] = [{"role": "user", "content": text}]
         return fields
 
-    def for_chat(self, items: Iterable[object]) -> ChatBody:
+    def toolbox(self, items: Iterable[object]) -> Toolbox:
+        added = (tool for item in items if isinstance(item, MoreTools) for tool in item.tools)
+        return Toolbox([*self.tools, *added])
+
+    def for_chat(self, items: Iterable[object], toolbox: Toolbox) -> ChatBody:
         """`items` are the whole conversation, with no references."""
         opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        choice, format_ = self.tool_choice, self.text.format
+        format_ = self.text.format
+        if self.tool_choice == "required" and self.tools and not toolbox.offered:
+            raise APIError("tool_choice needs a tool that is not hosted", "tool_choice")
         if format_ and format_.get("type") == "json_schema":
             format_ = {"type": "json_schema", "json_schema": format_}
         fields = {
             "messages": opening + _messages(items),
             "stream": self.stream,
             "max_completion_tokens": self.max_output_tokens,
-            "tools": [tool.for_chat("tools") for tool in self.tools] or None,
-            "tool_choice": choice if isinstance(choice, str) else choice.for_chat("tool_choice"),
+            "tools": [*toolbox.functions()] or None,
+            "tool_choice": toolbox.choice(self.tool_choice),
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": format_,
             "verbosity": self.text.verbosity,
@@ -158,10 +156,10 @@ def _messages(items: Iterable[object]) -> list[dict[str, Any]]:
         match item:
             case Thought() if words := item.content or item.summary:
                 turn(is_new=True)["reasoning"] = "\n\n".join(each.text for each in words)
-            case FunctionCall():
-                turn().setdefault("tool_calls", []).append(
-                    tool_call(item.call_id, item.name, item.arguments)
-                )
+            case FunctionCall() | CustomCall():
+                given = item.arguments if isinstance(item, FunctionCall) else {INPUT: item.input}
+                call = tool_call(item.call_id, flat_name(item.namespace, item.name), given)
+                turn().setdefault("tool_calls", []).append(call)
             case FunctionOutput():
                 messages.append(
                     {"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)}

@@ -1,16 +1,17 @@
-"""/v1/responses"""
+"""/v1/responses and /v1/responses/input_tokens"""
 
 import itertools
 import uuid
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from foveal.errors import InputError
 from foveal.protocols.blocks import Block, Blocks, Events
 from foveal.protocols.errors import APIError
 from foveal.protocols.responses.body import Reference, ResponsesBody
 from foveal.protocols.responses.store import Stored, Turn
+from foveal.protocols.responses.tools import custom_input
 from foveal.protocols.served import ServedModel
 
 ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
@@ -27,27 +28,33 @@ FIELDS = {
 class Responses(Blocks):
     def __init__(self, served: ServedModel, asked: ResponsesBody, request_id: str | None) -> None:
         self._served, self._asked, previous = served, asked, asked.previous_response_id
-        self._earlier: tuple[Turn, ...] = (
-            served.responses.get(previous, "previous_response_id").turns if previous else ()
-        )
+        self._previous = self._stored(previous, "previous_response_id") if previous else None
+        earlier = self._previous.conversation() if self._previous else []
         self._input = [self._referred(i) if isinstance(i, Reference) else i for i in asked.input]
-        items: list[object] = [
-            *itertools.chain(*(turn.items for turn in self._earlier)),
-            *self._input,
-        ]
+        items = [*(item for turn in earlier for item in _items_of(turn)), *self._input]
+        self._toolbox = asked.toolbox(items)
         try:
-            super().__init__(served, asked.for_chat(items))
+            super().__init__(served, asked.for_chat(items, self._toolbox))
         except (APIError, InputError) as error:
             raise _renamed(error) from None
         # Whoever knows the id can read the conversation, so no client chooses it.
         self._key = uuid.uuid4().hex
         self.id, self._sequence = f"resp_{self._key}", itertools.count()
+        self._has_begun = False
 
     def blamed(self, error: Exception) -> Exception:
         return _renamed(super().blamed(error))
 
+    def count(self) -> dict[str, Any]:
+        return {"object": "response.input_tokens"} | super().count()
+
     def started(self) -> Events:
-        yield self._event("created", response=self._response("in_progress"))
+        return iter(()) if self._has_begun else self.keep_alive()
+
+    def keep_alive(self) -> Events:
+        if not self._has_begun:
+            self._has_begun = True
+            yield self._event("created", response=self._response("in_progress"))
         yield self._event("in_progress", response=self._response("in_progress"))
 
     def opened(self, block: Block) -> Events:
@@ -60,12 +67,17 @@ class Responses(Blocks):
 
     def grew(self, block: Block, text: str, logprobs: list[Any]) -> Events:
         scores = {"logprobs": logprobs} if block.kind == "text" else {}
-        yield self._about(block, f"{self._names(block)[1]}.delta", delta=text, **scores)
+        if not self._is_custom(block):  # Its input is sent whole, once it is out of its JSON.
+            yield self._about(block, f"{self._names(block)[1]}.delta", delta=text, **scores)
 
     def closed(self, block: Block) -> Events:
         part, text = self._names(block)
-        if block.kind == "call":
-            yield self._about(block, f"{text}.done", name=block.name, arguments=block.text)
+        if self._is_custom(block):
+            yield self._about(block, "custom_tool_call_input.delta", delta=custom_input(block.text))
+            yield self._about(block, "custom_tool_call_input.done", input=custom_input(block.text))
+        elif block.kind == "call":
+            name = self._call(block)["name"]
+            yield self._about(block, f"{text}.done", name=name, arguments=block.text)
         else:
             scores = {"logprobs": block.logprobs} if block.kind == "text" else {}
             yield self._about(block, f"{text}.done", text=block.text, **scores)
@@ -87,12 +99,13 @@ class Responses(Blocks):
     def whole(self) -> dict[str, Any]:
         response = self._response("incomplete" if self._is_cut else "completed")
         response |= {"output": [*map(self._item, self.blocks)], "usage": self._counts()}
+        response |= self.media
         if self._is_cut:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         if response["store"]:
-            items = [*self._input, *ResponsesBody.of({"input": response["output"]}).input]
-            turn = Turn(items, len(to_json([items, response])))
-            response["store"] = self._served.responses.add(Stored(response, (*self._earlier, turn)))
+            turn = Turn(to_json([*self._input, *response["output"]]), self._previous)
+            stored, served = Stored(to_json(response), turn), self._served
+            response["store"] = served.responses.add(served.owner, self.id, stored)
         return response
 
     @property
@@ -120,11 +133,11 @@ class Responses(Blocks):
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage")),
             **asked.model_dump(include=set(echoed)),
-            "tools": [tool.model_dump() for tool in asked.tools],
+            "tools": [tool.echoed() for tool in asked.tools if not tool.is_hosted],
             "tool_choice": choice
             if isinstance(choice, str)
             else choice.model_dump(exclude_unset=True),
-            "text": {"format": asked.text.format or {"type": "text"}},
+            "text": {"format": {"type": "text"}} | asked.text.model_dump(exclude_none=True),
             "temperature": self.params.temperature,
             "top_p": self.params.top_p,
         }
@@ -149,8 +162,7 @@ class Responses(Blocks):
             "status": status or ("incomplete" if is_cut else "completed"),
         }
         if block.kind == "call":
-            call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-            return {"type": "function_call", **item, **call}
+            return item | self._call(block)
         kind = (
             {"type": "message", "role": "assistant"}
             if block.kind == "text"
@@ -158,14 +170,30 @@ class Responses(Blocks):
         )
         return {**kind, **item, self._field(block): [self._part(block)]}
 
+    def _is_custom(self, block: Block) -> bool:
+        offered = self._toolbox.offered.get(block.name)
+        return offered is not None and offered.tool.type == "custom"
+
+    def _call(self, block: Block) -> dict[str, Any]:
+        """A name that the model has made up stays as it is, for the client to answer."""
+        call = {"type": "function_call", "call_id": block.call_id, "name": block.name}
+        if (offered := self._toolbox.offered.get(block.name)) and offered.namespace:
+            call |= {"name": offered.tool.name, "namespace": offered.namespace.name}
+        if self._is_custom(block):
+            return call | {"type": "custom_tool_call", "input": custom_input(block.text)}
+        return call | {"arguments": block.text}
+
+    def _stored(self, id_: str, param: str) -> Turn:
+        return self._served.responses.get(self._served.owner, id_, param).turn
+
     def _item_id(self, block: Block) -> str:
         return f"{ITEM_PREFIXES[block.kind]}_{self._key}_{block.index}"
 
     def _referred(self, reference: Reference) -> Any:
         """An item's id has its response's in it."""
         key = reference.id.partition("_")[2].partition("_")[0]
-        turn: Turn = self._served.responses.get(f"resp_{key}", "input").turns[-1]
-        if found := [item for item in turn.items if getattr(item, "id", None) == reference.id]:
+        items = _items_of(self._stored(f"resp_{key}", "input"))
+        if found := [item for item in items if getattr(item, "id", None) == reference.id]:
             return found[-1]
         raise APIError(f"there is no item {reference.id[:200]!r}", "input", 404)
 
@@ -199,6 +227,10 @@ class Responses(Blocks):
 
     def _event(self, name: str, /, **fields: Any) -> dict[str, Any]:
         return {"type": f"response.{name}", "sequence_number": next(self._sequence), **fields}
+
+
+def _items_of(turn: Turn) -> list[Any]:
+    return [*ResponsesBody.of({"input": from_json(turn.items)}).input]
 
 
 def _renamed(error: Exception) -> Exception:
