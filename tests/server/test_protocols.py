@@ -502,6 +502,7 @@ def test_a_bad_response_request_names_its_field(server, fields, param, words, st
             "maximum context",
         ),
         ({"tools": [SEARCH], "tool_choice": {"type": "any"}}, 400, "invalid_request", "hosted"),
+        ({"messages": said("!" * 5000)}, 400, "invalid_request", " tokens > 4096 maximum"),
         ({"mcp_servers": [{}]}, 400, "invalid_request", "mcp_servers"),
         ({"context_management": {"edits": [{"type": "a"}]}}, 400, "invalid_request", "keep all"),
         ({"model": "claude"}, 404, "not_found", "this server has 'agent'"),

@@ -1,5 +1,6 @@
 """/v1/messages and /v1/messages/count_tokens"""
 
+import re
 import uuid
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +15,7 @@ from foveal.protocols.errors import APIError
 from foveal.protocols.messages.body import CountBody
 from foveal.protocols.served import ServedModel
 
+OVERFLOW = re.compile(r"maximum context length is (\d+) tokens\. \D*(\d+) tokens")
 # The type of a block's deltas, and the key of their text.
 DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -36,6 +38,12 @@ class Messages(Blocks):
 
     def completion_tokens(self, delta: CompletionOutput) -> int:
         return 0 if self._only_reads else super().completion_tokens(delta)
+
+    def blamed(self, error: Exception) -> Exception:
+        """Claude Code shortens its conversation when it reads Anthropic's words for an overflow."""
+        if found := OVERFLOW.search(str(error)):
+            return APIError(f"prompt is too long: {found[2]} tokens > {found[1]} maximum. {error}")
+        return super().blamed(error)
 
     def keep_alive(self) -> Events:
         yield {"type": "ping"}
