@@ -54,7 +54,7 @@ def test_a_guess_is_what_followed_before(tokens, guesses):
 @pytest.mark.parametrize(
     "params",
     [
-        greedy(90),
+        greedy(400),  # It takes that long to repeat itself on every instruction set.
         greedy(90, logprobs=2, prompt_logprobs=1, allowed_token_ids=FEW),
         greedy(90, frequency_penalty=0.3, repetition_penalty=1.1, allowed_token_ids=FEW),
         SamplingParams(seed=1, n=3, max_tokens=90, logprobs=1, allowed_token_ids=FEW),
