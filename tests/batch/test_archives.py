@@ -1,19 +1,27 @@
 """From a folder as a NAS keeps it, or from a list, to a table."""
 
 import csv
+import errno
 import json
+import os
+import tempfile
 from pathlib import Path
 
 import openpyxl
 import pyarrow.parquet
 import pytest
+import xlsxwriter
 from PIL import Image
 
 from foveal import run_batch
+from foveal.batch import changes
+from foveal.batch.output import Output, Paths
+from foveal.batch.tables import Table
 from foveal.cli import main
 from support import media_files
 from support.documents import pdf_of
 from support.helpers import chat, picture, saved, user
+from support.sound import recording
 
 RATING = 0x4746
 FORMULAS = ["=1+1", "+1", "-A1", "@SUM(1)", " =1", "<r>x</r>"]
@@ -159,3 +167,142 @@ def test_a_prompt_uses_a_row_s_columns(llm, text_folder):
     assert rows["a"]["text"] == expected.outputs[0].text
     assert rows["a"]["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)
     assert "it has no 'shop'" in rows["b"]["error"]["message"]
+
+
+def edit_in_place(name):
+    """Changes the last pixel, and neither the size nor the time of modification."""
+    before = os.stat(name)
+    with open(name, "r+b") as file:
+        file.seek(-8, os.SEEK_END)
+        file.write(b"edit")
+    os.utime(name, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("how", ["file", "pair", "page", "url", "messages"])
+def test_any_change_to_a_file_is_noticed(batch, tmp_path, how):
+    write("a.bmp", saved(picture(64, 64), "BMP"))
+    write("b.tif", saved(picture(64, 64), "TIFF"))
+    url = (tmp_path / "a.bmp").as_uri()
+    item = {
+        "file": {"image": "a.bmp", "prompt": "x"},
+        "pair": {"image": ["b.tif", "a.bmp"], "prompt": "x"},
+        "page": {"file": "b.tif", "prompt": "x"},
+        "url": {"image": url, "prompt": "x"},
+        "messages": {"messages": user(media_files.url_part(url), "x")},
+    }[how]
+    write("in.jsonl", json.dumps(item).encode())
+    words = ["in.jsonl", "--allowed-local-media-path", ".", *["--per-page"] * (how == "page")]
+    assert "1 answered" in batch(*words, output="out.jsonl")
+    edit_in_place("b.tif" if how == "page" else "a.bmp")
+    assert "has changed since it was answered" in batch(*words, output="out.jsonl", status=1)
+    assert "added 1 in" in batch(*words, "--redo-changed", output="out.jsonl")
+
+
+def test_a_file_that_is_mended_in_place_is_tried_again(batch):
+    whole = saved(picture(96, 96))
+    write("a.png", whole[:-2000] + bytes(2000))  # A download that has its size, but not its end.
+    batch("a.png", output="out.jsonl", status=1)
+    write("a.png", whole)
+    assert "1 answered and 0 failed" in batch("a.png", output="out.jsonl")
+
+
+@pytest.mark.parametrize("is_iterable", [False, True])
+def test_a_file_is_read_whole_only_when_its_stat_is_new(
+    batch, vision_folder, monkeypatch, is_iterable
+):
+    write("in/a.pdf", pdf_of(3))
+    write("in/b.jpg", jpeg(0))
+    hashed, hash_ = [], changes.whole_digest
+    monkeypatch.setattr(changes, "whole_digest", lambda p: hashed.append(p.name) or hash_(p))
+
+    def run():
+        hashed.clear()
+        changes._content_digest.cache_clear()
+        inputs = ["in/a.pdf", "in/b.jpg"] if is_iterable else "in"
+        options = {"output": "out.jsonl", "per_page": True, "prompt": "x", "max_tokens": 1}
+        return len([*run_batch(vision_folder, inputs, **options)]), [*hashed]
+
+    assert [run(), run()] == [(4, ["a.pdf", "b.jpg"]), (0, [])]
+    monkeypatch.setattr(changes, "pixel_digest_of", lambda _: pytest.fail("a file was decoded"))
+    os.utime("in/a.pdf", (0, 0))  # A copy to another disk does as much.
+    assert [run(), run()] == [(0, ["a.pdf"]), (0, [])]
+
+
+def test_further_pages_add_to_a_table(batch):
+    write("a.pdf", pdf_of(4))
+    for pages in ("1-2", "4"):
+        batch("a.pdf", "--pages", pages, output="out.xlsx")
+    assert [row["page"] for row in sheet("out.xlsx")] == [1, 2, 4]
+
+
+def test_a_job_with_no_answer_fails(batch, vision_folder, capsys):
+    write("in/bad.png", b"\0")
+    for output in ("-", "out.csv", "out.csv"):
+        assert "no item could be answered" in batch("in", output=output, status=1)
+    assert "bad.png" in Path("out.csv").read_text()
+    write("in.jsonl", b'{"custom_id": "a", "url": "/v1/completions", "body": {}}')
+    assert main(["run-batch", "-i", "in.jsonl", "-o", "out", "--model", str(vision_folder)]) == 1
+    assert json.loads(Path("out").read_text())["response"]["status_code"] == 400
+
+
+def test_a_text_file_is_text_and_audio_is_named(batch, vlm):
+    write("notes.txt", "Café\r\nau lait\r\n".encode("utf-16"))
+    write("note.wav", recording("wav"))
+    rows = batch("notes.txt", "note.wav", "--prompt", "Sum up")
+    expected = chat(vlm, user("Café\nau lait\n\n", "Sum up"))
+    assert rows["notes.txt"]["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)
+    assert "it is audio" in rows["note.wav"]["error"]["message"]
+
+
+@pytest.fixture
+def tabulate(tmp_path):
+    """Writes rows as a table with a schema's columns, and returns its path."""
+
+    def tabulate(name, *rows):
+        table = Table(tmp_path / name, {"properties": {"a": {}}})
+        with Output(Paths.of(table.journal)) as output:
+            table.write(lambda: [{"id": str(n), **row} for n, row in enumerate(rows)], output)
+        return table.path
+
+    return tabulate
+
+
+@pytest.mark.parametrize("depth", [300, 5000])
+def test_an_answer_that_is_nested_too_deeply_stays_text(tabulate, depth):
+    deep = '{"a": ' + "[" * depth + "]" * depth + "}"
+    rows = {"text": deep}, {"text": '{"a": "flat"}'}
+    expected = [(deep, None), (None, "flat")]
+    assert [(row["text"], row["a"]) for row in sheet(tabulate("t.xlsx", *rows))] == expected
+    read = pyarrow.parquet.read_table(tabulate("t.parquet", *rows)).to_pylist()
+    assert [(row["text"], row["a"]) for row in read] == expected
+    assert deep.replace('"', '""') in tabulate("t.csv", *rows).read_text()
+
+
+@pytest.mark.parametrize("name", ["<r>&</r>", "<r><t>x</t></r>", " a<b> "])
+def test_any_name_can_head_a_workbook_s_column(tabulate, name):
+    [row] = sheet(tabulate("t.xlsx", {"metadata": {name: name}}))
+    assert row[name] == name
+
+
+def test_a_workbook_loses_no_column_and_overfills_no_cell(tabulate):
+    answer = {f"k{n}": n for n in range(16_390)} | {"a": "\U0001f408" * 20_000}
+    [row] = sheet(tabulate("t.xlsx", {"text": json.dumps(answer)}))
+    row |= json.loads(row.pop("further columns"))
+    assert 32_760 < len(row["a"].encode("utf-16-le")) // 2 <= 32_767 and "cut off" in row["a"]
+    assert row == {"id": "0", "error": None, **answer, "a": row["a"]}
+
+
+def test_a_workbook_needs_no_tmpdir_and_names_a_full_disk(batch, monkeypatch, tmp_path):
+    write("a.jpg", jpeg(0))
+    monkeypatch.setattr(tempfile, "tempdir", "/dev/full")
+    batch("a.jpg", output="out.xlsx")
+    before = sorted(os.listdir())
+
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(xlsxwriter.packager.Packager, "_create_package", fail)
+    assert "No space left on device. The answers are safe" in batch(
+        "a.jpg", output="out.xlsx", status=1
+    )
+    assert sorted(os.listdir()) == before and len(sheet("out.xlsx")) == 1

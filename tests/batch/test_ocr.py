@@ -1,16 +1,21 @@
 """`foveal ocr`, with a model that recites a page, and with granite-docling."""
 
 import json
+import shutil
 import subprocess
 import sys
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFont
 
+from foveal.batch import job
 from foveal.cli import main
+from foveal.media.decoding import pdf
 from foveal.models.ocr_recipe import DOCTAGS, TRANSCRIPTION
 from foveal.ocr.page import read_page, sanitized
+from foveal.serving.client import EngineClient
 from support.documents import PAGE, pdf_of, save_reader
 from support.helpers import picture, saved
 from support.servers import image_part, running_server, said, wait_until
@@ -194,3 +199,89 @@ def test_granite_docling_reads_a_table(tmp_path):
     assert main([*map(str, words)]) == 0
     [read] = json.loads((tmp_path / "sales.json").read_text())["pages"]
     assert [e.get("cells", e.get("text")) for e in read["elements"]] == ["Sales by region", rows]
+
+
+def test_a_result_keeps_its_name_from_run_to_run(ocr, tmp_path):
+    ocr("a.pdf", "--pages", "1-2")
+    figure = (tmp_path / "out/a.figures/page-1-1.png").read_bytes()
+    for name in ("a.png", "A.jpg", "a.png.tif"):
+        picture().save(name)
+    ocr("a.png", "--format", "html")
+    for inputs in (["a.png"], ["A.jpg", "a.png.tif"], [".", "--pages", "1"]):
+        ocr(*inputs)
+        assert (tmp_path / "out/a.md").read_text() == markdown("a", 1, 2)
+    found = {path.stem: path.read_text() for path in tmp_path.glob("out/*.*.md")}
+    assert found == {name: markdown(name, 1) for name in ("a.png", "A.jpg", "a.png.tif")}
+    assert (tmp_path / "out/a.figures/page-1-1.png").read_bytes() == figure
+
+
+def test_no_later_run_takes_pages_from_a_document(ocr, tmp_path):
+    result = tmp_path / "out/a.md"
+    for pages in ("1-2", "4", "9-"):
+        ocr("a.pdf", "--pages", pages)
+    assert result.read_text() == markdown("a", 1, 2, 4)
+    (tmp_path / "a.pdf").write_bytes(pdf_of(4)[:500])
+    assert "cut off" in ocr("a.pdf", status=1)
+    assert result.read_text() == markdown("a", 1, 2, 4)
+    picture(seed=9).save("a.pdf", save_all=True, append_images=[picture()] * 2)
+    assert "added 3 in" in ocr("a.pdf", "--pages", "3", "--redo-changed")
+    assert result.read_text() == markdown("a", 1, 2, 3)
+
+
+@pytest.mark.parametrize("late", ["in/0.png", "in/z/0.png"])
+def test_a_file_that_arrives_during_a_run_harms_no_document(ocr, tmp_path, monkeypatch, late):
+    (tmp_path / "in/z").mkdir(parents=True)
+    for name in ("in/a.png", "in/b.png"):
+        picture().save(name)
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "EngineClient", lambda o: picture().save(late) or EngineClient(o))
+        summary = ocr("in")
+    written = [*tmp_path.glob("out/**/*.md")]
+    assert [path.read_text() for path in written] == [markdown(path.stem, 1) for path in written]
+    assert {"a", "b"} <= {path.stem for path in written}
+    assert f"{len(written)} answered and 0 failed, of {len(written)}" in summary
+    assert "3 document(s) are written" in ocr("in")
+
+
+def test_the_longest_names_have_results_of_their_own(ocr, tmp_path):
+    names = ["é" * 125 + f"{n}.png" for n in range(2)]
+    for name in names:
+        picture().save(name)
+    assert "3 document(s) are written" in ocr(*names, "a.pdf", "--pages", "1", "--format", "json")
+    for result in (long := [*tmp_path.glob("out/é*.json")]):
+        figure = json.loads(result.read_text())["pages"][0]["elements"][-1]["figure"]
+        assert (result.parent / unquote(figure)).is_file()
+    assert len(long) == len([*tmp_path.glob("out/é*.figures")]) == 2
+    long[0].write_text("Mine")
+    for name in names:
+        picture(seed=1).save(name)
+    shutil.rmtree("out/.foveal/written")
+    ocr(*names, "--redo-changed", "--format", "json")
+    assert "Mine" in [path.read_text() for path in tmp_path.glob("out/*.edited-1.json")]
+
+
+def test_a_result_that_cannot_be_written_stops_no_other(ocr, tmp_path):
+    picture().save("b.png")
+    (tmp_path / "out/a.md").mkdir(parents=True)
+    assert "1 document(s) cannot be written:\n  a.pdf: " in ocr("a.pdf", "b.png", status=1)
+    assert (tmp_path / "out/b.md").read_text() == markdown("b", 1)
+    (tmp_path / "out/a.md").rmdir()
+    assert "added 0 in" in ocr("a.pdf", "b.png")
+    assert (tmp_path / "out/a.md").read_text() == markdown("a", 1, 2, 3, 4)
+
+
+def test_a_slow_document_holds_up_no_other(ocr, tmp_path, monkeypatch):
+    (tmp_path / "a.pdf").write_bytes(pdf_of(20))  # More pages than there are places in flight.
+    (tmp_path / "b.pdf").write_bytes(pdf_of(1))
+    picture().save("c.png")
+    draw = pdf.draw_page
+
+    def slowly(document, *rest, **keywords):
+        if getattr(document, "file", document).name == "a.pdf":
+            wait_until(lambda: len([*tmp_path.glob("out/[bc].md")]) == 2)
+        return draw(document, *rest, **keywords)
+
+    monkeypatch.setattr(pdf, "draw_page", slowly)
+    monkeypatch.setattr("foveal.batch.answers.HEALTH_SECONDS", 0.05)
+    assert "22 answered and 0 failed" in ocr("a.pdf", "b.pdf", "c.png")
+    assert (tmp_path / "out/a.md").read_text() == markdown("a", *range(1, 21))

@@ -4,15 +4,20 @@ import ctypes
 import io
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, TiffImagePlugin
 
 from foveal import LLM, InputError
-from foveal.media.decoding import pdf, video_file
+from foveal.media.decoding import pdf, process, process_main, video_file
+from foveal.media.documents import pages_of, split_pages
 from foveal.media.videos import load_video
+from foveal.prompts.chat import ChatOptions
+from foveal.prompts.multimodal.decode_queue import Claim
 from support import media_files as files
 from support.helpers import chat, picture, saved, user
 from support.media_files import file_part, url_part
@@ -101,6 +106,81 @@ def test_pages_that_cannot_fit_are_refused_before_any_is_decoded(vlm, monkeypatc
     monkeypatch.setattr(Image.Image, "resize", lambda *_: pytest.fail("an image was decoded"))
     with pytest.raises(InputError, match=r"image 16\b.*maximum context length is 1024 tokens"):
         chat(vlm, too_many)
+
+
+COLOURS = [(1, 0, 0), (0, 1, 0), (0, 0, 1)] * 3
+PAGES, LOOKS = zip(*map(files.marked_page, COLOURS), strict=True)
+
+
+def test_a_pdf_is_sent_and_opened_once_for_all_its_pages(monkeypatch, tmp_path):
+    sent, data, send = [], files.pdf(*PAGES), process.send
+    monkeypatch.setattr(process, "send", lambda *given: sent.append(given[2]) or send(*given))
+    (path := tmp_path / "a.pdf").write_bytes(files.pdf(*PAGES[::-1]))
+    ours, theirs = pages_of(data), [*split_pages(path, data)]
+    path.unlink()  # Only a file that has stayed open can still be drawn.
+    for first, second, look in zip(ours, theirs[::-1], LOOKS, strict=True):
+        assert first.load().tobytes() == second.load().tobytes() == look.tobytes()
+    assert b"".join(sent) == data
+
+
+def test_a_large_pdf_is_reopened_before_it_fills_the_memory(monkeypatch):
+    monkeypatch.setattr(process_main, "KEPT_BYTES", len(data := files.pdf(*PAGES)) // 2)
+    decode, documents = process_main._Pdf(), []
+    decode(data, 144, True, None)
+    for number, look in enumerate(LOOKS):
+        assert decode(b"", 144, False, None, number)[1] == look.tobytes()
+        documents.append(decode._document)
+    assert [number for number, each in enumerate(documents) if each is None] == [3, 7]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"compression": "tiff_lzw"}, {"big_tiff": True}, {"mode": "I;16B"}]
+)
+def test_a_tiff_s_page_is_found_without_parsing_those_before_it(monkeypatch, tmp_path, options):
+    grey = [picture(seed=seed).convert("L") for seed in range(9)]
+    first, *rest = grey
+    if "mode" in options:  # Pillow writes this mode big-endian.
+        doubled = (np.asarray(page).repeat(2).tobytes() for page in grey)
+        first, *rest = (Image.frombytes("I;16B", first.size, pixels) for pixels in doubled)
+    first.save(path := tmp_path / "a.tif", save_all=True, append_images=rest, **options)
+    data, load = path.read_bytes(), TiffImagePlugin.ImageFileDirectory_v2.load
+    for pages in (pages_of(data), [*split_pages(path, data)]):
+        assert [page.load().tobytes() for page in pages] == [
+            page.convert("RGB").tobytes() for page in grey
+        ]
+        places = set()
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                TiffImagePlugin.ImageFileDirectory_v2,
+                "load",
+                lambda self, file, places=places: places.add(file.tell()) or load(self, file),
+            )
+            pages[-1].load()
+        assert len(places) == 1
+
+
+def test_a_slow_pdf_holds_up_no_other_pdf_or_image(vision_folder, monkeypatch):
+    monkeypatch.setattr("foveal.utils.host.usable_cores", lambda *_: 2)
+    llm, send = LLM(vision_folder), process.send
+    is_drawing, is_free = threading.Event(), threading.Event()
+
+    def slowly(pipe, fields, data):
+        if fields["arguments"].get("number") == 1:
+            is_drawing.set()
+            assert is_free.wait(20)
+        send(pipe, fields, data)
+
+    def prepare(*parts):
+        return Claim(queue).run(lambda: llm._client.prompts.from_chat(user(*parts), ChatOptions()))
+
+    monkeypatch.setattr(process, "send", slowly)
+    queue = llm._client.decode_queue
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(prepare, file_part(files.pdf(*PAGES[:2])))
+        assert is_drawing.wait(20)
+        assert len(prepare(file_part(files.pdf(PAGES[0])), picture()).media) == 2
+        is_free.set()
+        assert len(slow.result().media) == 2
 
 
 MAPPED = """

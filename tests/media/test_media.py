@@ -332,7 +332,7 @@ def test_a_video_that_takes_too_long_is_stopped_at_the_next_frame(doors, monkeyp
 
 
 def test_no_image_waits_behind_a_video(family, monkeypatch):
-    monkeypatch.setattr(host, "usable_cores", lambda: 1)
+    monkeypatch.setattr(host, "usable_cores", lambda *_: 1)
     prompts = LLM(family("qwen2.5-vl").folder, max_model_len=512)._client.prompts
     has_begun, may_end = threading.Event(), threading.Event()
 

@@ -3,19 +3,21 @@
 import json
 import logging
 import queue
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from foveal.batch.digests import digest
 from foveal.batch.items import BatchItem
 from foveal.batch.options import BatchOptions
+from foveal.batch.order import in_order
 from foveal.batch.output import Row
 from foveal.batch.parts import media_parts, text_in
 from foveal.batch.prompts import Template
 from foveal.errors import EngineError, InputError, OverloadedError
 from foveal.media.urls import Reach
 from foveal.options import EngineOptions
+from foveal.outputs import MediaReport
 from foveal.pooling_params import PoolingParams
 from foveal.prompts.processor import Prompt
 from foveal.protocols.bodies import ChatBody
@@ -24,7 +26,7 @@ from foveal.protocols.endpoint import Endpoint
 from foveal.protocols.errors import APIError
 from foveal.protocols.options import ProtocolOptions
 from foveal.protocols.pooling import EmbeddingBody, Embeddings
-from foveal.protocols.routes import CHAT, COMPLETIONS, ROUTES
+from foveal.protocols.routes import CHAT, COMPLETIONS, EMBEDDINGS, ROUTES
 from foveal.protocols.served import ServedModel
 from foveal.serving.client import EngineClient, Stream
 from foveal.serving.inbox import Event, output_of
@@ -70,7 +72,8 @@ class Answerer:
         template: Template,
         plan: Plan,
     ) -> None:
-        self._template, self._plan, self._finished = template, plan, 0
+        self._template, self._plan = template, plan
+        self._first_window = 1  # The window of a job that starts slowly, which widens as it goes.
         builder = client.builder
         self._served = ServedModel(client, protocol)
         self._asked = asked
@@ -87,13 +90,14 @@ class Answerer:
         if asked.json_schema is not None:  # A bad schema fails the job once, and not each item.
             builder.rules.grammars.matcher(StructuredOutputsParams(json=asked.json_schema), [])
 
-    def rows(self, items: Iterable[BatchItem]) -> Generator[Row, None, None]:
+    def rows(self, groups: Iterable[list[BatchItem]]) -> Generator[Row, None, None]:
         """Yields each row as it finishes. Raises only if the engine has stopped."""
         with self._served.client.stream() as stream:
-            for item in items:
-                yield from self._start(item, stream)
+            for item in in_order(groups):
+                if item:
+                    yield from self._start(item, stream)
                 # Only one event is taken, or a slow reader would empty the window before a refill.
-                if not stream.events.empty():
+                for _ in range(min(1, stream.events.qsize()) if item else stream.events.qsize()):
                     yield from self._take(stream)
                 while len(self._running) >= self._window or self._held > MAX_HELD_BYTES:
                     yield from self._take(stream)
@@ -104,7 +108,7 @@ class Answerer:
     def _window(self) -> int:
         """It is twice what the engine can run, so that the next images are ready in time."""
         widest = 2 * self._served.client.max_running
-        return min(widest, 1 + 2 * self._finished) if self._plan.starts_slowly else widest
+        return min(widest, self._first_window) if self._plan.starts_slowly else widest
 
     def _start(
         self, item: BatchItem, stream: Stream, again: Mapping[str, Any] | None = None
@@ -122,7 +126,7 @@ class Answerer:
                     if self._served.client.builder.pooling
                     else self._ask(item, again or self._plan.fields)
                 )
-            stream.add(submissions := endpoint.submissions())
+            item.preparation = stream.add(submissions := endpoint.submissions())
         except Exception as error:
             yield self._error_row(item, error)
         else:
@@ -136,6 +140,9 @@ class Answerer:
             event = stream.take(HEALTH_SECONDS)
         except queue.Empty:
             self._served.client.check_health()  # A stalled engine finishes nothing.
+            preparations = (each.item.preparation for each in self._running.values())
+            if not any(each and each.done() for each in preparations):
+                self._first_window += 1  # The model has nothing to do while those are drawn.
             return
         item, again, endpoint, events = self._running.pop(event.request_id)
         events.append(event)
@@ -143,7 +150,8 @@ class Answerer:
             return
         self._held -= item.size
         try:
-            row = _row(item, 200, endpoint.reply([*map(output_of, events)]), None)
+            outputs = [*map(output_of, events)]
+            row = _row(item, 200, endpoint.reply(outputs), None, outputs[0].media)
         except OverloadedError:  # The job's own grammars are the load, and they will finish.
             yield from self._start(item, stream, again)
             return
@@ -154,7 +162,7 @@ class Answerer:
         if not again and (fields := self._plan.retry(row)):
             yield from self._start(item, stream, fields)
             return
-        self._finished += 1
+        self._first_window += 2
         yield row | {"tries": 2} if again else row
 
     def _error_row(self, item: BatchItem, error: Exception) -> Row:
@@ -180,6 +188,9 @@ class Answerer:
             raise InputError("the job's sampling flags apply to chats and completions alone")
         elif not self._served.client.builder.pooling:
             fields.setdefault("seed", self._seed_of(item))
+        if self._asked.embedding and route is not EMBEDDINGS:
+            raise InputError("the job's --dimensions applies to embeddings alone")
+        fields = self._asked.embedding | fields
         try:
             text = json.dumps(fields).encode()
         except TypeError as error:
@@ -192,7 +203,8 @@ class Answerer:
 
     def _ask(self, item: BatchItem, fields: Mapping[str, Any]) -> Endpoint:
         body = ChatBody.of(self._greedy | self._with_defaults(item, {"messages": [], **fields}))
-        text = "\n\n".join(filter(None, (self._template.filled(item.columns), item.prompt)))
+        asked = self._template.filled(self._asked.prompt, item.columns)
+        text = "\n\n".join(filter(None, (asked, item.prompt)))
         if item.messages is None and not text and self._asked.prompt != "":
             raise InputError("it has no prompt, and neither has the job")
         body.messages = self._messages(item, text)
@@ -200,7 +212,7 @@ class Answerer:
 
     def _embed(self, item: BatchItem) -> Endpoint:
         """The job's prompt is a prefix here, such as E5's "passage: "."""
-        text = self._template.filled(item.columns) + (item.prompt or "")
+        text = self._template.filled(self._asked.prompt, item.columns) + (item.prompt or "")
         if len(item.media) == 1 and (read := text_in(item.media[0][1])) is not None:
             item, text = replace(item, media=[]), text + read
         body = EmbeddingBody.of(self._asked.embedding)
@@ -215,6 +227,8 @@ class Answerer:
             self._refuse_prompts("messages")
             return checks.items("messages", item.messages)  # They may not be JSON.
         system = self._asked.system_prompt
+        if not self._template.is_exact:
+            system = self._template.filled(system, item.columns)
         content = [{"type": "text", "text": text}] if text else []
         opening = [{"role": "system", "content": system}] if system else []
         return [*opening, {"role": "user", "content": content}]
@@ -254,7 +268,13 @@ def _blank_row(item: BatchItem) -> Row:
     return _row(item, 200, {"choices": [choice], "usage": usage}, None)
 
 
-def _row(item: BatchItem, status: int, body: dict[str, Any], error: dict[str, Any] | None) -> Row:
+def _row(
+    item: BatchItem,
+    status: int,
+    body: dict[str, Any],
+    error: dict[str, Any] | None,
+    media: Sequence[MediaReport] = (),
+) -> Row:
     row: Row = {"id": item.id, **({"page": item.page} if item.page else {})}
     if item.request is not None:
         body = json.loads(json.dumps(body))  # Tuples become lists, as in the stored row.
@@ -272,8 +292,12 @@ def _row(item: BatchItem, status: int, body: dict[str, Any], error: dict[str, An
             row["reasoning"] = reasoning
         row["finish_reason"] = choice["finish_reason"]
         row["usage"] = {name: usage[name] for name in ("prompt_tokens", "completion_tokens")}
+    if frames := sum(report.omitted_frames for report in media):
+        row["omitted_frames"] = frames
+    if any(report.omitted_audio for report in media):
+        row["omitted_audio"] = True
     if item.metadata:
         row["metadata"] = item.metadata
     if item.pixel_digest and not error:
         row["pixel_digest"] = item.pixel_digest
-    return row | {"digest": item.digest}
+    return row | item.file_fields | {"digest": item.digest}

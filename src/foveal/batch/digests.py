@@ -8,7 +8,6 @@ from pathlib import Path
 
 from PIL import Image
 
-from foveal.media.documents import PageInFile
 from foveal.media.images import is_array, to_array
 
 SAMPLE_BYTES = 4096
@@ -16,11 +15,11 @@ SAMPLE_BYTES = 4096
 
 def digest(value: object) -> str:
     """The digest of JSON that may also hold paths, bytes, images and arrays."""
-    return _hash(json.dumps(value, default=_stand_in).encode())
+    return _hash(json.dumps(value, default=stand_in).encode())
 
 
 def file_digest(path: Path, samples: int = 2) -> str | None:
-    """Hashes a file's size and evenly spaced samples, so that resuming need not read it all."""
+    """Hashes a file's size and evenly spaced samples, which can miss an edit."""
     try:
         if not path.is_file():
             return None
@@ -33,11 +32,18 @@ def file_digest(path: Path, samples: int = 2) -> str | None:
     return _hash(b"%d:" % size + b"".join(pieces))
 
 
-def _stand_in(value: object) -> object:
+def whole_digest(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except FileNotFoundError:
+        return None
+
+
+def stand_in(value: object) -> object:
+    """What a digest covers in the place of a value that is no JSON."""
     if isinstance(value, os.PathLike):
         return file_digest(Path(value))
-    if isinstance(value, PageInFile):
-        return [value.file, value.index]
     if isinstance(value, bytes | bytearray):
         return _hash(value)
     if isinstance(value, Image.Image):

@@ -1,40 +1,38 @@
 """Ids in a temporary database, so that memory does not grow with their number."""
 
+import json
 import sqlite3
-from typing import Any, NamedTuple
+from typing import Any
 
 from foveal.errors import FovealError
 
 
-class Entry(NamedTuple):
-    digest: str = ""
-    is_error: bool = False
-    offset: int = 0  # Of its row in the output.
-
-
 class Index:
+    """Maps ids to JSON values."""
+
     def __init__(self) -> None:
+        self.count = 0
         # With no name, SQLite spills into a file that no crash can leave behind.
         self._database = sqlite3.connect("", check_same_thread=False)
-        self._run("CREATE TABLE ids (id PRIMARY KEY, digest, is_error, offset) WITHOUT ROWID")
+        self._run("CREATE TABLE ids (id PRIMARY KEY, value) WITHOUT ROWID")
 
-    def add(self, id_: str, entry: Entry = Entry()) -> bool:  # noqa: B008
+    def add(self, id_: str, value: object = True) -> bool:
         """Returns False if the id was there already."""
-        statement = "INSERT OR IGNORE INTO ids VALUES (?, ?, ?, ?)"
-        return self._run(statement, _blob(id_), _blob(entry.digest), *entry[1:]).rowcount == 1
+        statement = "INSERT OR IGNORE INTO ids VALUES (?, ?)"
+        is_new = self._run(statement, _blob(id_), json.dumps(value)).rowcount == 1
+        self.count += is_new
+        return is_new
 
-    def get(self, id_: str) -> Entry | None:
-        found = self._run(
-            "SELECT digest, is_error, offset FROM ids WHERE id = ?", _blob(id_)
-        ).fetchone()
-        return (
-            Entry(found[0].decode(errors="surrogatepass"), bool(found[1]), found[2])
-            if found
-            else None
-        )
+    def get(self, id_: str, default: object = None) -> Any:
+        found = self._run("SELECT value FROM ids WHERE id = ?", _blob(id_)).fetchone()
+        return json.loads(found[0]) if found else default
+
+    def __contains__(self, id_: Any) -> bool:
+        return self.get(id_, self) is not self
 
     def clear(self) -> None:
         self._run("DELETE FROM ids")
+        self.count = 0
 
     def close(self) -> None:
         self._database.close()

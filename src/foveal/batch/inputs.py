@@ -2,8 +2,9 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from foveal.batch.list_file import ListFile
 from foveal.batch.lists import read_csv, read_jsonl
 from foveal.batch.options import InputOptions
 from foveal.batch.pages import by_page
+from foveal.batch.prompts import Template
 from foveal.errors import InputError
 
 logger = logging.getLogger("foveal")
@@ -34,7 +36,8 @@ class Inputs:
     ) -> None:
         self._options = options = options or InputOptions()
         self.finder = Finder(options.include or (), options.exclude or (), own)
-        self.columns: Collection[str] = ()  # The names in braces in the job's prompt.
+        self.template = Template()
+        self.earlier: Container[str] = ()  # The ids that had rows when the run began.
         self.dpi: int | None = None
         self._warned: set[str] = set()
         self._objects: Iterable[Any] = ()
@@ -62,11 +65,15 @@ class Inputs:
         return bool(self.paths) and not self._lists
 
     def __iter__(self) -> Iterator[BatchItem]:
+        return chain.from_iterable(self.groups())
+
+    def groups(self) -> Iterator[list[BatchItem]]:
+        """The items of each file or line. Only a document that goes page by page has several."""
         self.finder.passed_over.clear()
         with closing(Index()) as seen:
             for number, whole in self._items():
                 self._warn_of_metadata(whole)
-                pages = by_page(whole, self._options.pages, self.dpi)
+                pages, group = by_page(whole, self._options.pages, self.dpi, self.earlier), []
                 for item in pages if self._options.per_page else [whole]:
                     while not (is_new := seen.add(item.id)) and not self.are_files:
                         problem = f"an earlier item has the id {item.id[:200]!r}"
@@ -74,31 +81,34 @@ class Inputs:
                             f"{item.id}#{number}", item.place, 0, problem, request=item.request
                         )
                     if is_new:  # Inputs may overlap.
-                        yield item
+                        group.append(item)
+                if group:
+                    yield group
 
     def _items(self) -> Iterator[tuple[int, BatchItem]]:
         """An id is the path from the inputs' common folder, wherever that lies."""
         for number, value in enumerate(self._objects, 1):
             record = _from_object(value, number)
-            yield number, read_item(record, f"item-{number}", Path(), self.columns)
+            yield number, read_item(record, f"item-{number}", Path(), self.template)
         for file in self._lists:
             prefix = f"{self._name(file.path)}: " if self._lists[1:] else ""
             is_csv = file.path.suffix.lower() in CSV_SUFFIXES
-            records = read_csv(file, self.columns) if is_csv else read_jsonl(file)
+            records = read_csv(file, self.template) if is_csv else read_jsonl(file)
             for number, record in enumerate(records, 1):
                 placed, id_ = record._replace(place=prefix + record.place), f"{prefix}item-{number}"
-                yield number, read_item(placed, id_, file.path.parent, self.columns)
+                yield number, read_item(placed, id_, file.path.parent, self.template)
         for path in self.paths if self.are_files else ():
             for number, found in enumerate(self.finder.files(path), 1):
                 name = self._name(found)
-                yield number, read_item(Record(name, {"id": name, "file": found}), name, Path(), ())
+                record = Record(name, {"id": name, "file": found})
+                yield number, read_item(record, name, Path(), self.template)
 
     def _name(self, file: Path) -> str:
         return os.path.relpath(file, self._root)
 
     def _warn_of_metadata(self, item: BatchItem) -> None:
         """Without this warning, a misspelled column would silently give wrong answers."""
-        for name in (name for name in item.metadata if name not in item.columns):
+        for name in (name for name in item.metadata if not self.template.uses(name)):
             if name[:80] not in self._warned and len(self._warned) < MAX_WARNINGS:
                 self._warned.add(name[:80])
                 logger.warning("the model does not see %a, which is copied as metadata", name[:80])

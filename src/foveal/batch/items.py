@@ -4,7 +4,8 @@ import json
 import os
 import re
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from numbers import Integral
@@ -12,15 +13,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from foveal.batch.digests import digest
+from foveal.batch.prompts import Template, plain_name
 from foveal.errors import InputError
 from foveal.media.urls import is_url
 from foveal.utils import checks
 
+MEDIA_ROLES = ("image", "file", "video")
 ROLES = {
     "id": r"(custom_)?id",
     "prompt": r"prompt|question",
     "messages": r"messages",
-    **{kind: rf"{kind}s?_?(path|url|name|\d+)?" for kind in ("image", "file", "video")},
+    **{kind: rf"{kind}s?_?(path|url|name|\d+)?" for kind in MEDIA_ROLES},
 }
 OPENAI_FIELDS = ("custom_id", "method", "url", "body")
 
@@ -46,8 +49,10 @@ class BatchItem:
     messages: Any = None
     request: dict[str, Any] | None = None  # A line of OpenAI's format.
     metadata: dict[str, Any] = field(default_factory=dict)
-    columns: dict[str, Any] = field(default_factory=dict)  # The metadata that the prompt uses.
+    columns: dict[str, Any] = field(default_factory=dict)  # What fills each place of the prompt.
     page: int | None = None  # From 1, if it is one page of a document.
+    file_fields: dict[str, Any] = field(default_factory=dict)  # For its row, if that is stored.
+    preparation: Future[None] | None = None  # This is set when it starts.
     pixel_digest: str | None = None  # This is set when its one file has been decoded.
     is_blank: bool = False  # So is this, if the job asks.
 
@@ -65,7 +70,7 @@ class BatchItem:
 
 @lru_cache(256)
 def role_of(name: object) -> str | None:
-    plain = re.sub(r"[\s-]+", "_", str(name).strip().lower())
+    plain = plain_name(name)
     return next((role for role, pattern in ROLES.items() if re.fullmatch(pattern, plain)), None)
 
 
@@ -73,10 +78,10 @@ def is_text_column(name: str) -> bool:
     return name.strip().lower() in ("text", "input")
 
 
-def read_item(record: Record, id_: str, folder: Path, columns: Collection[str]) -> BatchItem:
+def read_item(record: Record, id_: str, folder: Path, template: Template) -> BatchItem:
     """Never raises: a bad record gives an item with a problem. Paths start from `folder`.
 
-    `id_` is for a record that has none. `columns` are the names that the job's prompt asks for.
+    `id_` is for a record that has none.
     """
     item = BatchItem(id_, record.place, record.size, record.problem)
     if record.problem:
@@ -88,7 +93,7 @@ def read_item(record: Record, id_: str, folder: Path, columns: Collection[str]) 
         if "body" in record.value and record.value.keys() & {"custom_id", "method"}:
             _read_request(item, record.value)
         else:
-            _read_fields(item, record.value, folder, columns)
+            _read_fields(item, record.value, folder, template)
         if record.is_from_python:  # A Python value may be circular, or have keys that JSON cannot.
             item.digest  # noqa: B018
     except (ValueError, TypeError, RecursionError) as error:
@@ -103,7 +108,7 @@ def _read_request(item: BatchItem, fields: Mapping[str, Any]) -> None:
 
 
 def _read_fields(
-    item: BatchItem, fields: Mapping[str, Any], folder: Path, columns: Collection[str]
+    item: BatchItem, fields: Mapping[str, Any], folder: Path, template: Template
 ) -> None:
     roles = {name: role_of(name) for name in fields}
     given = {name: role for name, role in roles.items() if role and not _is_blank(fields[name])}
@@ -116,24 +121,40 @@ def _read_fields(
 
     item.id = _id(only("id")) or item.id
     item.metadata = _as_json({name: fields[name] for name in fields if not roles[name]})
-    item.columns = {name: value for name, value in item.metadata.items() if name in columns}
-    if (prompt := only("prompt")) is not None:
+    values = item.metadata if template.is_exact else item.metadata | {n: fields[n] for n in given}
+    named = template.columns(values)
+    item.columns = _as_json({place: _wording(name, values[name]) for place, name in named.items()})
+    is_placed = "prompt" in map(given.get, named.values())
+    if (prompt := only("prompt")) is not None and not is_placed:
         item.prompt = checks.string("prompt", prompt)
     item.messages = only("messages")
     for name, role in given.items():
-        if role in ("image", "file", "video"):
-            listed = fields[name] if isinstance(fields[name], list | tuple) else [fields[name]]
-            item.media += [(role, _source(each, folder)) for each in listed]
+        if role in MEDIA_ROLES:
+            item.media += [(role, _source(each, folder)) for each in _listed(fields[name])]
     item.size += sum(_document_size(source) for _, source in item.media)
     if item.messages is not None and (item.prompt or item.media):
         raise InputError("it has messages, so its prompt and media must be within them")
-    if item.messages is None and not (item.prompt or item.media or item.columns):
+    has_own = item.messages is not None or prompt is not None or item.media
+    if not has_own and not (template.is_exact and item.columns):
         # Beside a prompt or an image, a column of this name is metadata.
         name = next(filter(is_text_column, item.metadata), "")
-        if _is_blank(fields.get(name) if name else None):
+        if name and not template.uses(name) and not _is_blank(fields[name]):
+            item.prompt = checks.string(name, item.metadata.pop(name))
+        elif not item.columns:
             # An error row's digest is of these very words.
             raise InputError("it has no prompt, image, file, video or messages")
-        item.prompt = checks.string(name, item.metadata.pop(name))
+
+
+def _wording(name: str, value: object) -> object:
+    """A column of media stands in a prompt as its paths or URLs."""
+    for each in _listed(value) if role_of(name) in MEDIA_ROLES else ():
+        if not isinstance(each, str | os.PathLike) or str(each).startswith("data:"):
+            raise InputError(f"the prompt names {name!r}, which holds a file and not its name")
+    return value
+
+
+def _listed(value: object) -> list[object]:
+    return [*value] if isinstance(value, list | tuple) else [value]
 
 
 def _is_blank(value: object) -> bool:

@@ -1,6 +1,8 @@
 """A job: which items are left, and their rows as they finish."""
 
+import logging
 import os
+import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -10,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from foveal.batch.answers import Answerer, Plan
-from foveal.batch.index import Entry, Index
+from foveal.batch.changes import Amendment, amendment, file_fields
+from foveal.batch.index import Index
 from foveal.batch.inputs import Inputs
 from foveal.batch.items import BatchItem
 from foveal.batch.options import BatchOptions, InputOptions
-from foveal.batch.output import Output, Paths, Row
+from foveal.batch.output import RULES, Entry, Output, Paths, Row
 from foveal.batch.pages import page_ranges
-from foveal.batch.parts import TEXT_SUFFIXES, pixel_digest_of
+from foveal.batch.parts import TEXT_SUFFIXES
 from foveal.batch.prompts import Template
 from foveal.batch.settings import job_settings
 from foveal.batch.tables import Table
@@ -28,7 +31,10 @@ from foveal.serving.client import EngineClient
 from foveal.utils import checks
 from foveal.worker.loading import locate_base, read_config
 
+logger = logging.getLogger("foveal")
+
 DEFAULT_PROMPT = "Describe this image."  # For a folder or a glob.
+QUIET_SECONDS = 30  # A survey that takes longer says how far it is.
 
 
 def run_batch(
@@ -92,17 +98,26 @@ class Job:
         self.journal: Output | None = None  # It is open while `rows` runs.
 
     def rows(
-        self, on_start: Callable[[Survey], object] = lambda _: None
+        self,
+        on_start: Callable[[Survey], object] = lambda _: None,
+        on_group: Callable[[list[BatchItem]], object] = lambda _: None,
     ) -> Generator[Row, None, None]:
-        """`on_start` is called once the model has loaded, or has turned out not to be needed."""
+        """`on_start` is called once the model has loaded, or has turned out not to be needed.
+
+        `on_group` gets the items of each file or line when the job reaches it, done or not.
+        """
         with ExitStack() as stack:
             output = self.journal = (
                 stack.enter_context(Output(self._paths)) if self._paths else None
             )
-            self._choose_rules(is_older=bool(output and output.has_older_rules))
-            survey = self._resume(output) if output else self._survey(None, None, None)
-            left = (item for item in self.inputs if not (output and self._has_row(item, output)))
-            stack.callback(left.close)
+            self._choose_rules(output.rules if output else RULES)
+            self._amendments = stack.enter_context(closing(Index()))
+            if output and self.chosen.pages:
+                self.inputs.earlier = earlier = stack.enter_context(closing(Index()))
+                for row in output.rows():
+                    earlier.add(row["id"])
+            survey = self._resume(output) if output else self._survey(None, None)
+            left = stack.enter_context(closing(self._left(output, on_group)))
             first = next(left, None)
             rows = self._start(stack, chain([first], left)) if first else ()
             on_start(survey)
@@ -112,71 +127,73 @@ class Job:
                 yield row
             if output:
                 output.sync()
+                output.amend(self._amendments)
                 if self._table:
                     self._table.write(lambda: self._current_rows(output), output)
 
-    def _choose_rules(self, is_older: bool) -> None:
-        finder = self.inputs.finder
-        finder.skips_sidecars = not is_older
+    def _choose_rules(self, rules: int) -> None:
+        finder, asked = self.inputs.finder, self.asked
+        finder.skips_sidecars = rules > 1
         if self.inputs.are_files and self._embeds():
             finder.wanted_suffixes = TEXT_SUFFIXES
-        elif self.inputs.are_files and self.asked.prompt is None:
-            self.asked.prompt = DEFAULT_PROMPT
-        self._template = Template(self.asked.prompt, not (is_older or self.inputs.are_files))
-        self.inputs.columns = self._template.names
+        elif self.inputs.are_files and asked.prompt is None:
+            asked.prompt = DEFAULT_PROMPT
+        if rules == 2 and not self.inputs.are_files:
+            self.inputs.template = Template(asked.prompt, is_exact=True)
+        elif rules > 2 and not self.inputs.are_files:
+            self.inputs.template = Template(asked.prompt, asked.system_prompt)
         self._running_engine = self.engine
-        if is_older and self.engine.skip_special_tokens is None:
+        if rules == 1 and self.engine.skip_special_tokens is None:
             self._running_engine = replace(self.engine, skip_special_tokens=True)
 
     def _embeds(self) -> bool:
         options, folder, _ = locate_base(self.engine)
         return read_pooling(folder, *read_config(folder, options), options) is not None
 
-    def _start(self, stack: ExitStack, items: Iterable[BatchItem]) -> Iterator[Row]:
+    def _start(self, stack: ExitStack, groups: Iterable[list[BatchItem]]) -> Iterator[Row]:
         client = EngineClient(self._running_engine)
         stack.callback(client.stop)
         answerer = Answerer(
-            client, self.asked, self.engine, self.protocol, self._template, self.plan
+            client, self.asked, self.engine, self.protocol, self.inputs.template, self.plan
         )
-        return stack.enter_context(closing(answerer.rows(items)))
+        return stack.enter_context(closing(answerer.rows(groups)))
 
     def _resume(self, output: Output) -> Survey:
         settings = job_settings(self.asked, self.engine, self.protocol)
         settings |= {"dpi": self.plan.dpi} if self.plan.dpi else {}
         keeps_errors = output.accepts(settings) and not self.retry_errors
-        with closing(Index()) as standing, closing(Index()) as changed:
-            survey = self._survey(output, standing if keeps_errors else None, changed)
+        with closing(Index()) as standing:
+            survey = self._survey(output, standing if keeps_errors else None)
             output.begin(
                 self.engine.model,
                 settings,
-                lambda id_: keeps_errors and not (self.inputs.paths and not standing.get(id_)),
-                changed if survey.changed or survey.touched else None,
+                lambda id_: keeps_errors and (not self.inputs.paths or id_ in standing),
+                self._amendments,
             )
+        self._amendments.clear()
         return survey
 
-    def _survey(
-        self, output: Output | None, standing: Index | None, changed: Index | None
-    ) -> Survey:
+    def _survey(self, output: Output | None, standing: Index | None) -> Survey:
         """Puts into `standing` the errors whose items are still there, unchanged."""
-        survey = Survey()
+        survey, spoke = Survey(), time.monotonic()
         if not self.inputs.paths:
             return survey
         for item in self.inputs:
             survey.items += 1
-            self._template.note(item.columns)
-            if not (output and changed and (entry := output.get(item.id))):
+            self.inputs.template.note(item.columns)
+            if time.monotonic() > spoke + QUIET_SECONDS:
+                logger.warning("looking through the inputs: %d items so far", survey.items)
+                spoke = time.monotonic()
+            if not (output and (entry := output.get(item.id))):
                 continue
             if entry.is_error:
-                survey.errors += bool(
-                    standing and entry.digest == item.digest and standing.add(item.id)
-                )
-            elif entry.digest == item.digest:
+                if standing and self._compare(item, entry, output):
+                    survey.errors += standing.add(item.id)
+            elif found := self._compare(item, entry, output):
                 survey.answers += 1
-            elif self._looks_the_same(item, output):
-                survey.answers += 1
-                survey.touched += changed.add(item.id, Entry(item.digest))
+                survey.touched += found.is_touched
             else:
-                survey.changed += changed.add(item.id)
+                survey.changed += self._amendments.add(item.id, None)
         survey.passed_over = self.inputs.finder.passed_over.copy()
         if not survey.items:
             others = " and ".join(f"{count} {what}" for what, count in survey.passed_over.items())
@@ -186,18 +203,29 @@ class Job:
             self._table.require_room(survey.items)
         return survey
 
-    def _has_row(self, item: BatchItem, output: Output) -> bool:
-        entry = output.get(item.id)
-        if entry and not entry.is_error and entry.digest != item.digest:
-            self._looks_the_same(item, output)
-        return entry is not None
+    def _left(
+        self, output: Output | None, on_group: Callable[[list[BatchItem]], object]
+    ) -> Generator[list[BatchItem], None, None]:
+        for group in self.inputs.groups():
+            left = [item for item in group if not output or self._needs_row(item, output)]
+            for item in left if output else ():
+                item.file_fields = file_fields(item)
+            on_group(group)
+            if left:
+                yield left
 
-    def _looks_the_same(self, item: BatchItem, output: Output) -> bool:
-        """Is asked of an item that has changed since its answer. It raises unless that may be."""
-        before = (output.row(item.id) or {}).get("pixel_digest")
-        is_same = bool(before) and before == pixel_digest_of(item)
-        if is_same or self.chosen.redo_changed:
-            return is_same
+    def _needs_row(self, item: BatchItem, output: Output) -> bool:
+        if (entry := output.get(item.id)) and not entry.is_error:
+            self._compare(item, entry, output)  # An iterable has had no survey.
+        return entry is None
+
+    def _compare(self, item: BatchItem, entry: Entry, output: Output) -> Amendment | None:
+        """Notes what the row needs. An answer whose item has changed raises, unless that may be."""
+        found = amendment(item, entry, output)
+        if found and found.fields:
+            self._amendments.add(item.id, found.fields)
+        if found or entry.is_error or self.chosen.redo_changed:
+            return found
         raise InputError(
             f"the item {item.id[:200]!r} has changed since it was answered. "
             "--redo-changed answers such items again"

@@ -3,13 +3,14 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic_core import from_json
 
-from foveal.batch.items import Record, is_text_column, role_of
+from foveal.batch.items import MEDIA_ROLES, Record, is_text_column, role_of
 from foveal.batch.list_file import ListFile
+from foveal.batch.prompts import Template
 from foveal.errors import InputError
 from foveal.utils.json_text import without_half_pairs
 from foveal.utils.notices import warn_once
@@ -33,24 +34,25 @@ def read_jsonl(file: ListFile) -> Iterator[Record]:
         is_first = False
         value: object = text
         try:
-            value = text if problem else _parsed(text)
+            value = text if problem else parse_json(text)
         except ValueError as error:
             problem = f"it is not JSON: {str(error).replace(' line 1 ', ' ')}"
         yield Record(f"line {line.number}", value, len(text), problem)
 
 
-def _parsed(text: str) -> object:
+def parse_json(text: str) -> object:
+    """Raises a ValueError for JSON that is nested too deeply to be written again."""
     try:
         return from_json(text, cache_strings=False)
     except ValueError:
         return from_json(without_half_pairs(text.encode()), cache_strings=False)
 
 
-def read_csv(file: ListFile, columns: Collection[str] = ()) -> Iterator[Record]:
+def read_csv(file: ListFile, template: Template) -> Iterator[Record]:
     # A cell may hold a data URL. The module has one limit for all its readers.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
     lines = iter(file)
-    delimiter, names = _header(file.path, lines, columns)
+    delimiter, names = _header(file.path, lines, template)
     for taken, cells in _rows(lines, delimiter, len(names)):
         place, size = f"line {taken[0].number}", sum(len(line.text) for line in taken)
         problem = next((line.problem for line in taken if line.problem), None)
@@ -66,14 +68,12 @@ def read_csv(file: ListFile, columns: Collection[str] = ()) -> Iterator[Record]:
         yield Record(place, "", size, problem)
 
 
-def _header(path: Path, lines: Iterator[Line], columns: Collection[str]) -> tuple[str, list[str]]:
+def _header(path: Path, lines: Iterator[Line], template: Template) -> tuple[str, list[str]]:
     """Returns the delimiter that finds the most known names, and the columns' names."""
 
     def is_content(name: str) -> bool:
         return (
-            role_of(name) in ("prompt", "image", "file", "video")
-            or is_text_column(name)
-            or name in columns
+            role_of(name) in ("prompt", *MEDIA_ROLES) or is_text_column(name) or template.uses(name)
         )
 
     delimiters = DELIMITERS

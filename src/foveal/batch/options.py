@@ -18,14 +18,10 @@ class BatchOptions(AnswerOptions):
     prompt: str | None = option(None, str, "asked of every item, before any prompt of its own")
     json_schema: Any = option(None, object, "a JSON schema for the answers, or a file with one")
     dimensions: int | None = option(None, int, "cut each embedding to this length", low=1)
-    truncate_prompt_tokens: int | None = option(
-        None, int, "cut a text to embed; -1 is to the context", low=-1
-    )
 
     @property
     def embedding(self) -> dict[str, Any]:
-        names = "dimensions", "truncate_prompt_tokens"
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
+        return {} if self.dimensions is None else {"dimensions": self.dimensions}
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -11,20 +11,34 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 from foveal import __version__
-from foveal.batch.index import Entry, Index
+from foveal.batch.index import Index
 from foveal.errors import FovealError, InputError
 
 Row: TypeAlias = dict[str, Any]
 
 FORMAT_VERSION = 1
-NEWER_SETTINGS = {"token_files_digest"}  # A job file from before these were stored is taken as is.
-# Jobs of the first release have no `rules`. They keep its ways, which docs/batch.md lists.
-RULES = 2
+# A job file from before these were stored is taken as it is.
+NEWER_SETTINGS = {"token_files_digest", "side_files_digest"}
+# A job keeps the rules that it began with, which docs/batch.md lists. The first have no number.
+RULES = 3
 SYNC_SECONDS = 1  # About the most work that a power cut loses.
 
 
 class OutputChanged(FovealError):
     """Another program changed the output, so the job's count of rows is no longer true."""
+
+
+class Entry(NamedTuple):
+    """What is known of a row without reading it."""
+
+    digest: str
+    file_stat: str | None
+    is_error: bool
+    offset: int
+
+    @classmethod
+    def of(cls, row: Row, offset: int) -> "Entry":
+        return cls(row["digest"], row.get("file_stat"), _is_error(row), offset)
 
 
 class Paths(NamedTuple):
@@ -57,17 +71,15 @@ class Output:
             self._job = self._read_job() if os.fstat(self._file.fileno()).st_size else {}
             self._read_rows()
             self._was_begun = bool(self._answers)
+            self.rules: int = self._job.get("rules", 1) if self._was_begun else RULES
+            self.job_written_ns = paths.job.stat().st_mtime_ns if self._job else 0
             self._open = self._open.pop_all()
 
-    @property
-    def has_older_rules(self) -> bool:
-        return self._was_begun and "rules" not in self._job
-
     def get(self, id_: str) -> Entry | None:
-        return self._index.get(id_)
+        return Entry(*found) if (found := self._index.get(id_)) else None
 
     def row(self, id_: str) -> Row | None:
-        if not (entry := self._index.get(id_)):
+        if not (entry := self.get(id_)):
             return None
         with self._reporting(), open(os.dup(self._file.fileno()), "rb") as file:
             file.seek(entry.offset)
@@ -109,31 +121,36 @@ class Output:
         model: str,
         settings: Mapping[str, Any],
         keeps: Callable[[str], bool],
-        changed: Index | None = None,
+        amendments: Index | None = None,
     ) -> None:
         """Removes a half-written line, and each error row whose id `keeps` rejects.
 
-        An answer whose id is in `changed` gets the digest there, or is removed if that is empty.
+        A row whose id is in `amendments` gets the fields there, or is removed if those are None.
         """
         with self._reporting():
-            if changed or (
+            if (amendments and amendments.count) or (
                 self._errors and any(_is_error(r) and not keeps(r["id"]) for r in self.rows())
             ):
-                self._rewrite(keeps, changed)
+                self._rewrite(keeps, amendments)
             else:
                 self._file.truncate(self._end)
                 if self._end and os.pread(self._file.fileno(), 1, self._end - 1) != b"\n":
                     self._write(b"\n")
             if self._job.get("settings") != settings or not self._was_begun:
                 job = {"format": FORMAT_VERSION, "foveal": __version__, "model": model}
-                rules = {} if self.has_older_rules else {"rules": RULES}
+                rules = {"rules": self.rules} if self.rules > 1 else {}
                 self._write_job(self._job | job | rules | {"settings": settings})
+
+    def amend(self, amendments: Index) -> None:
+        if amendments.count:
+            with self._reporting():
+                self._rewrite(lambda _: True, amendments)
 
     def append(self, row: Row) -> None:
         with self._reporting():
             self._require_unchanged()
             # Rows are ASCII, so that no answer can break a line or drive a terminal.
-            entry = Entry(row["digest"], _is_error(row), self._end)
+            entry = Entry.of(row, self._end)
             self._write(_line(row))
             self._index.add(row["id"], entry)
             if time.monotonic() - self._synced > SYNC_SECONDS:
@@ -192,7 +209,8 @@ class Output:
             raise InputError(
                 f"{path} has format {job['format']}, and this Foveal reads {FORMAT_VERSION}"
             )
-        if job.get("format") != FORMAT_VERSION or not isinstance(job.get("settings"), dict):
+        is_whole = isinstance(job.get("settings"), dict) and isinstance(job.get("rules", 1), int)
+        if job.get("format") != FORMAT_VERSION or not is_whole:
             raise InputError(f"{path} is damaged, so the job cannot resume. Choose another output")
         return job
 
@@ -205,9 +223,7 @@ class Output:
         self._index.clear()
         self._answers = self._errors = self._end = 0
         for line, row in self._rows():
-            if not self._index.add(
-                row["id"], Entry(row["digest"], _is_error(row), line.end - len(line.text))
-            ):
+            if not self._index.add(row["id"], Entry.of(row, line.end - len(line.text))):
                 raise InputError(
                     f"{self._paths.rows}, line {line.number}: an earlier row has the id "
                     f"{row['id'][:200]!r}. Delete one of them"
@@ -231,14 +247,13 @@ class Output:
                         "Delete the line, and its item will run again"
                     )
 
-    def _rewrite(self, keeps: Callable[[str], bool], changed: Index | None) -> None:
+    def _rewrite(self, keeps: Callable[[str], bool], amendments: Index | None) -> None:
         with self._replacing(self._paths.rows, stays_open=True) as draft:
             os.fchmod(draft.fileno(), os.fstat(self._file.fileno()).st_mode)
             for line, row in self._rows():
-                if changed and (change := changed.get(row["id"])):
-                    draft.write(_line(row | {"digest": change.digest}) if change.digest else b"")
-                elif not _is_error(row) or keeps(row["id"]):
-                    draft.write(line.text.rstrip() + b"\n")
+                fields = amendments.get(row["id"], {}) if amendments else {}
+                if fields is not None and (not _is_error(row) or keeps(row["id"])):
+                    draft.write(_line(row | fields) if fields else line.text.rstrip() + b"\n")
         self._file.close()
         self._file = draft
         self._read_rows()

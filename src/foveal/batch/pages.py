@@ -1,10 +1,11 @@
 """Makes an item of each page of a document."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from foveal.batch.digests import stand_in
 from foveal.batch.items import BatchItem
 from foveal.batch.parts import head_of
 from foveal.errors import InputError
@@ -20,8 +21,13 @@ def page_ranges(text: str) -> list[range]:
     return ranges
 
 
-def by_page(item: BatchItem, chosen: str | None, dpi: int | None) -> Iterator[BatchItem]:
-    """An item with no document stays as it is. One that cannot be split gets a problem."""
+def by_page(
+    item: BatchItem, chosen: str | None, dpi: int | None, earlier: Container[str]
+) -> Iterator[BatchItem]:
+    """An item with no document stays as it is. One that cannot be split gets a problem.
+
+    A page whose id is among the `earlier` ones stays an item, whichever are chosen now.
+    """
     ranges = page_ranges(chosen or "1-")
     try:
         heads = [head_of(source) for _, source in item.media]
@@ -33,12 +39,15 @@ def by_page(item: BatchItem, chosen: str | None, dpi: int | None) -> Iterator[Ba
             raise InputError("to go page by page, an item must have one document, in a local file")
         source, number = item.media[0][1], 0
         file = source if isinstance(source, Path) else bytes(source)
+        file_digest = stand_in(file)
         for number, page in enumerate(split_pages(file, heads[0], dpi), 1):
-            if any(number in each for each in ranges):
-                id_, place = f"{item.id}#page={number}", f"{item.place}, page {number}"
-                yield replace(
+            id_, place = f"{item.id}#page={number}", f"{item.place}, page {number}"
+            if any(number in each for each in ranges) or id_ in earlier:
+                part = replace(
                     item, id=id_, place=place, size=0, media=[("file", page)], page=number
                 )
+                part.digest = item.digest_with([[file_digest, page.index]])
+                yield part
         if number < min(each.start for each in ranges):
             raise InputError(f"it has {number} page(s), and so none of {chosen or 'any'}")
     except InputError as error:

@@ -2,6 +2,7 @@
 
 import stat
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,13 @@ from PIL import Image
 
 from foveal.batch.items import BatchItem
 from foveal.errors import InputError
-from foveal.media.documents import Page, PageInFile, header_size, load_first_frame, split_pages
+from foveal.media.decoding.image_file import open_image
+from foveal.media.documents import Page, PageInFile, first_frame, split_pages
 from foveal.media.images import load_image, pixel_digest
 from foveal.media.kinds import HEAD_BYTES, has_pages, is_pdf, is_video
 from foveal.media.limits import FILE_BYTES
 from foveal.media.urls import Reach, read_url
-from foveal.prompts.multimodal.items import FIRST_FRAME_ONLY
-from foveal.utils.notices import warn_once
-from foveal.utils.text_file import read_lines
+from foveal.utils.text_file import decode_text
 
 TEXT_SUFFIXES = (".txt", ".md", ".rst")
 BLANK_CONTRAST = 16  # Of 255. It is over a scanner's grain, and under the faintest pencil.
@@ -27,28 +27,29 @@ BLANK_CONTRAST = 16  # Of 255. It is over a scanner's grain, and under the faint
 def media_parts(item: BatchItem, reach: Reach, skips_blank: bool) -> list[dict[str, Any]]:
     """An item with one picture gets its `pixel_digest` too, as the engine decodes that."""
     parts = [_part(role, source, reach) for role, source in item.media]
-    if not isinstance(source := _only_file(item), Path | PageInFile) or parts[0]["type"] == "video":
+    source, kind = _only_file(item), parts[0]["type"]
+    if not isinstance(source, Path | PageInFile) or kind in ("video", "text"):
         return parts
-    if parts[0]["type"] == "file":
+    if kind == "file":
         item.pixel_digest = pixel_digest_of(item)
         return parts
+    page = source if isinstance(source, PageInFile) else _picture(source)
 
     def load() -> Image.Image:
-        image, omitted = (
-            (source.load(), 0) if isinstance(source, PageInFile) else load_first_frame(source)
-        )
-        if omitted:
-            warn_once(FIRST_FRAME_ONLY, "omitted_frames")
+        image = page.load()
         item.pixel_digest = item.digest_with([pixel_digest(image)])
         if skips_blank and _is_blank(image):
             item.is_blank = True
             raise InputError("it is blank")
         return image
 
-    size = None
-    with suppress(InputError):  # Loading will say what is wrong.
-        size = header_size(source)
-    return [{"type": "image", "image": Page(load, size)}]
+    return [{"type": "image", "image": replace(page, load=load)}]
+
+
+def _picture(path: Path) -> Page:
+    with suppress(InputError), open_image(path) as image:  # Loading will say what is wrong.
+        return first_frame(image, path)
+    return Page(partial(load_image, path))
 
 
 def pixel_digest_of(item: BatchItem) -> str | None:
@@ -74,12 +75,10 @@ def head_of(source: object) -> bytes:
 
 
 def text_in(source: object) -> str | None:
-    """The content of a file that is named as text, for a model that embeds."""
+    """The content of a file that is named as text."""
     if not (isinstance(source, Path) and source.suffix.lower() in TEXT_SUFFIXES):
         return None
-    head_of(source)
-    FILE_BYTES.require(size := source.stat().st_size, f"it has {size} bytes")
-    return "".join(line.text for line in read_lines(source)).strip()
+    return decode_text(_read(source, whole=True)).strip()
 
 
 def _is_blank(image: Image.Image) -> bool:
@@ -96,6 +95,8 @@ def _part(role: str, source: Any, reach: Reach) -> dict[str, Any]:
     """An image or a video stays a path or a URL, for the engine to read when it has room."""
     if role == "file" and isinstance(source, str):
         source = read_url(source, reach)
+    if role == "file" and (text := text_in(source)):
+        return {"type": "text", "text": f"{text}\n\n"}
     head = head_of(source)
     if role == "video" or is_video(head):
         return {"type": "video", "video": source}

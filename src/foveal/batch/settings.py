@@ -28,6 +28,8 @@ SERVER_SETTINGS = (
     "tool_call_parser",
     "exclude_tools_when_tool_choice_none",
     "return_tokens_as_token_ids",
+    "truncate_prompt_tokens",
+    "openai_token_ids",
 )
 # A model's digest covers these files, beside the config, the tokenizer and the weights.
 MODEL_FILES = ("tokenizer_config.json", "*processor_config.json", "chat_template.*")
@@ -47,7 +49,10 @@ def job_settings(
         **_unusual(engine, EngineOptions(engine.model), ENGINE_SETTINGS),
         **_unusual(protocol, ProtocolOptions(), SERVER_SETTINGS),
     }
+    side_files = [] if is_gguf(folder) else _weights(folder, engine)[1]
     implied = {
+        "side_files_digest": side_files
+        and digest([file_digest(file, MODEL_SAMPLES) for file in side_files]),
         "adapter_digest": adapter
         and digest(
             [
@@ -80,7 +85,18 @@ def _model_digest(folder: Path, options: EngineOptions) -> str:
     """Hashes the files, since a folder can move, and a name can come to mean other weights."""
     if is_gguf(folder):
         return digest([file_digest(file, MODEL_SAMPLES) for file in open_gguf(folder).files])
-    layout = Layout(options.config_format, options.tokenizer_mode, options.load_format)
+    layout = _layout(options)
     files = {layout.config_file(folder), layout.tokenizer_file(folder)}
-    files.update(layout.weight_files(folder), *map(folder.glob, MODEL_FILES))
+    files.update(_weights(folder, options)[0], *map(folder.glob, MODEL_FILES))
     return digest([file_digest(file, MODEL_SAMPLES) for file in sorted(files)])
+
+
+def _weights(folder: Path, options: EngineOptions) -> tuple[list[Path], list[Path]]:
+    """The main files, and those beside `model.safetensors`, which `_model_digest` has never had."""
+    files = [*_layout(options).weight_files(folder)]
+    count = 1 if files and files[0].name == "model.safetensors" else len(files)
+    return files[:count], files[count:]
+
+
+def _layout(options: EngineOptions) -> Layout:
+    return Layout(options.config_format, options.tokenizer_mode, options.load_format)

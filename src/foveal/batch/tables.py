@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
+from foveal.batch.digests import whole_digest
+from foveal.batch.lists import parse_json
 from foveal.batch.output import Output, Row
-from foveal.batch.results import set_aside, whole_digest
+from foveal.batch.results import set_aside
 from foveal.errors import FovealError, InputError
 from foveal.utils.extras import needs_extra
 
@@ -18,10 +21,13 @@ Cells: TypeAlias = dict[str, Any]
 Columns: TypeAlias = dict[str, set[type]]  # With the types of their values.
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
-EXCEL_ROWS, EXCEL_CHARACTERS, EXACT_INTEGERS = 1 << 20, 32_767, 10**15
+EXCEL_ROWS, EXCEL_COLUMNS, EXCEL_CHARACTERS, EXACT_INTEGERS = 1 << 20, 1 << 14, 32_767, 10**15
 CUT = " [cut off: the journal has all of it]"
 PARQUET_ROWS = 4096
-OWN_COLUMNS = ("id", "page", "text", "embedding", "reasoning", "finish_reason", "error")
+OWN_COLUMNS = (
+    *("id", "page", "text", "embedding", "reasoning", "finish_reason"),
+    *("omitted_frames", "omitted_audio", "error"),
+)
 
 
 class Table:
@@ -77,12 +83,12 @@ class Table:
         output.set_note("table_digest", whole_digest(self.path))
 
     def _cells(self, row: Row) -> Cells:
-        """An answer that is no JSON object, as one that was cut off, stays under `text`."""
+        """An answer that is no whole JSON object, or is nested too deeply, stays under `text`."""
         metadata, own = row.get("metadata", {}), {k: row[k] for k in OWN_COLUMNS if k in row}
         fields = dict.fromkeys(self._fields or ())
         with suppress(ValueError):
             if self._fields is not None and isinstance(
-                found := json.loads(own.get("text", "")), dict
+                found := parse_json(own.get("text", "")), dict
             ):
                 fields |= found
                 del own["text"]
@@ -123,32 +129,44 @@ def _csv(path: Path, columns: Columns, rows: Iterator[Cells]) -> None:
 def _xlsx(path: Path, columns: Columns, rows: Iterator[Cells]) -> None:
     import xlsxwriter
 
-    with (
-        path.open("wb") as file,
-        xlsxwriter.Workbook(file, {"constant_memory": True, "use_zip64": True}) as book,
-    ):
-        sheet = book.add_worksheet("Results")
-        sheet.freeze_panes(1, 1)
-        for place, (name, types) in enumerate(columns.items()):
-            sheet.set_column(
-                place, place, 40 if types & {str, list, dict} and name != "finish_reason" else 14
-            )
-            sheet.write_string(0, place, _text(name), book.add_format({"bold": True}))
-        for number, cells in enumerate(rows, 1):
-            for place, value in enumerate(map(cells.get, columns)):
-                if isinstance(value, bool):
-                    sheet.write_boolean(number, place, value)
-                elif isinstance(value, int | float) and abs(value) < EXACT_INTEGERS:
-                    sheet.write_number(number, place, value)
-                elif value is not None:
-                    is_long = len(text := _text(value)) > EXCEL_CHARACTERS
-                    text = text[: EXCEL_CHARACTERS - len(CUT)] + CUT if is_long else text
-                    # xlsxwriter takes a string in this shape for markup of its own.
-                    is_markup = text.startswith("<r>") and text.endswith("</r>")
-                    if is_markup:
-                        sheet.write_rich_string(number, place, text[:1], text[1:2], text[2:])
-                    else:
-                        sheet.write_string(number, place, text)
+    # The sheet is several times the workbook's size, so it waits on that disk and not in TMPDIR.
+    with TemporaryDirectory(prefix=".", dir=path.parent) as scratch:
+        options = {"constant_memory": True, "use_zip64": True, "tmpdir": scratch}
+        book = xlsxwriter.Workbook(path, options)
+        _fill_sheet(book, columns, rows)
+        try:
+            book.close()
+        except xlsxwriter.exceptions.FileCreateError as error:
+            raise error.args[0] from None  # It wraps an OSError.
+
+
+def _fill_sheet(book: Any, columns: Columns, rows: Iterator[Cells]) -> None:
+    """Where there are more columns than a sheet holds, its last has the rest as JSON."""
+    sheet, bold = book.add_worksheet("Results"), book.add_format({"bold": True})
+    sheet.freeze_panes(1, 1)
+    names = [*columns] if len(columns) <= EXCEL_COLUMNS else [*columns][: EXCEL_COLUMNS - 1]
+    further = [*columns][len(names) :]
+    for place, name in enumerate(names):
+        is_wide = columns[name] & {str, list, dict} and name != "finish_reason"
+        sheet.set_column(place, place, 40 if is_wide else 14)
+    for place, name in enumerate(names + ["further columns"] * bool(further)):
+        _write_cell(sheet, 0, place, name, bold)
+    for number, cells in enumerate(rows, 1):
+        rest = {name: cells[name] for name in further if name in cells}
+        for place, value in enumerate([*map(cells.get, names), rest or None]):
+            _write_cell(sheet, number, place, value)
+
+
+def _write_cell(sheet: Any, row: int, column: int, value: object, *style: object) -> None:
+    if isinstance(value, bool):
+        sheet.write_boolean(row, column, value)
+    elif isinstance(value, int | float) and abs(value) < EXACT_INTEGERS:
+        sheet.write_number(row, column, value)
+    elif value is not None:
+        # Excel counts in UTF-16, where an emoji is two characters.
+        if len(units := (text := _text(value)).encode("utf-16-le")) > 2 * EXCEL_CHARACTERS:
+            text = units[: 2 * (EXCEL_CHARACTERS - len(CUT))].decode("utf-16-le", "ignore") + CUT
+        sheet.write_string(row, column, text, *style)
 
 
 def _parquet(path: Path, columns: Columns, rows: Iterator[Cells]) -> None:

@@ -60,3 +60,4 @@ def run(arguments: argparse.Namespace) -> None:
         except OutputChanged:
             report.has_summary = False
             raise
+    report.require_an_answer()

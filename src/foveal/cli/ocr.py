@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from collections.abc import Generator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from foveal.batch.options import BatchOptions, InputOptions
 from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from
 from foveal.cli.parsing import Parser
 from foveal.cli.report import Report
+from foveal.errors import FovealError
 from foveal.utils import checks
 
 SHOWN_PROBLEMS = 20
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
     asked, chosen = options_from(arguments, BatchOptions), options_from(arguments, InputOptions)
     engine, folder = engine_options(arguments), Path(os.path.expanduser(arguments.output))
     from foveal.batch.inputs import Several
-    from foveal.batch.job import Survey
+    from foveal.batch.items import BatchItem
     from foveal.ocr.documents import Documents
     from foveal.ocr.formats import FORMATS
     from foveal.ocr.job import find_recipe, make_job
@@ -71,28 +71,32 @@ def run(arguments: argparse.Namespace) -> None:
     )
     documents = Documents(folder, recipe, FORMATS[arguments.format])
 
-    def written() -> Generator[None, None, None]:
+    def add(pages: list[BatchItem]) -> None:
         assert job.journal
-        yield from documents.write(job.inputs, job.journal)
-
-    def start(survey: Survey) -> None:
-        report.start(survey)
-        next(writing, None)
+        documents.add(pages, job.journal)
 
     with (
         closing(Report(arguments.output, "page")) as report,
-        closing(written()) as writing,
-        closing(job.rows(start)) as rows,
+        closing(documents),
+        closing(job.rows(report.start, add)) as rows,
     ):
         blank = 0
         try:
             for row in rows:
                 report.count(row)
                 blank += row.get("finish_reason") == "blank"
-                next(writing, None)
+                documents.note(row)
         finally:
             report.remarks = [f"{documents.count} document(s) are written."]
             report.remarks += [f"{blank} of the new pages are blank."] * bool(blank)
-            if problems := documents.problems:
-                report.remarks += [f"{len(problems)} page(s) are incomplete, and marked so:"]
-                report.remarks += [f"  {problem}" for problem in problems[:SHOWN_PROBLEMS]]
+            for lines, heading in (
+                (documents.problems, "page(s) are incomplete, and marked so"),
+                (documents.failures, "document(s) cannot be written"),
+            ):
+                report.remarks += [f"{len(lines)} {heading}:"] * bool(lines)
+                report.remarks += [f"  {line}" for line in lines[:SHOWN_PROBLEMS]]
+    if documents.failures:
+        raise FovealError(
+            "not every document is written. The answers are safe, and the same command tries again"
+        )
+    report.require_an_answer()

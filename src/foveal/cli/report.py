@@ -2,13 +2,20 @@
 
 import sys
 import time
+from collections import Counter
 from typing import TYPE_CHECKING, Any
+
+from foveal.errors import FovealError
 
 if TYPE_CHECKING:
     from foveal.batch.job import Survey
 
 SHOWN_ERRORS = 5
 LOG_SECONDS = 30  # The time between updates of a bar that goes to a file.
+OMISSIONS = {
+    "omitted_audio": "had a soundtrack, which the model does not hear",
+    "omitted_frames": "had further frames, and the model saw only the first",
+}
 
 
 class Report:
@@ -20,6 +27,7 @@ class Report:
         self._bar: Any = None
         self.has_summary = True
         self._answers = self._errors = self._cut_off = 0
+        self._omissions = Counter[str]()
 
     def start(self, survey: "Survey") -> None:
         from tqdm import tqdm
@@ -45,7 +53,12 @@ class Report:
             self._answers += 1
             choices = row["response"]["body"].get("choices", ()) if "response" in row else [row]
             self._cut_off += any(choice.get("finish_reason") == "length" for choice in choices)
+            self._omissions.update(key for key in OMISSIONS if key in row)
         self._bar.update()
+
+    def require_an_answer(self) -> None:
+        if not self._survey.answers + self._answers:
+            raise FovealError(f"no {self._unit} could be answered")
 
     def close(self) -> None:
         if self._bar is None:
@@ -56,8 +69,9 @@ class Report:
         survey, new = self._survey, self._answers + self._errors
         answers, errors = survey.answers + self._answers, survey.errors + self._errors
         place = f" in {self._output}" if self._output else ""
+        total = max(survey.items, answers + errors)  # Items may arrive during the run.
         lines = [
-            f"{answers} answered and {errors} failed, of {survey.items}{place}. "
+            f"{answers} answered and {errors} failed, of {total}{place}. "
             f"This run added {new} in {time.monotonic() - self._start:.1f} s."
         ]
         if survey.changed:
@@ -67,6 +81,7 @@ class Report:
                 f"{survey.touched} had changed only in their metadata, and keep their answers."
             )
         lines += [f"Passed over {count} {what}." for what, count in survey.passed_over.items()]
+        lines += [f"{n} of the new ones {OMISSIONS[key]}." for key, n in self._omissions.items()]
         lines += map(_printable, self.remarks)
         if self._cut_off and not self.remarks:
             lines.append(f"{self._cut_off} of those were cut off by --max-tokens or the context.")

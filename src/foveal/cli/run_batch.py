@@ -9,7 +9,7 @@ from pathlib import Path
 from foveal.batch.options import BatchOptions
 from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from
 from foveal.cli.parsing import MODEL_HELP, Parser
-from foveal.errors import InputError
+from foveal.errors import FovealError, InputError
 from foveal.protocols.options import ProtocolOptions
 
 
@@ -45,6 +45,10 @@ def run(arguments: argparse.Namespace) -> None:
     if output.exists() and output.samefile(os.path.expanduser(arguments.input_file)):
         raise InputError("the output would replace the input")
     lines = {item.id: "" for item in Inputs(arguments.input_file)}
+    has_answer = False
     for row in tqdm(job.rows(), total=len(lines), unit="request", disable=not sys.stderr.isatty()):
         lines[row["id"]] = json.dumps({k: v for k, v in row.items() if k != "digest"}) + "\n"
+        has_answer |= not row.get("error")
     output.write_text("".join(lines.values()))
+    if not has_answer:
+        raise FovealError(f"no request could be answered, and {output} says why")

@@ -1,69 +1,65 @@
 """Splits a PDF or a TIFF into pages, which are decoded on demand. Any other image is one page."""
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from PIL import ExifTags, Image
+from PIL import Image
 
-from foveal.errors import InputError
+from foveal.media.decoding import pdf
 from foveal.media.decoding.image_file import FILE_TYPES, decoding, open_image
+from foveal.media.decoding.tiff import load_frame, page_frames
 from foveal.media.images import as_shown, load_image, square_size
 from foveal.media.kinds import is_pdf
-from foveal.media.limits import PAGES, SEPARATE_PAGES, Ceiling
+from foveal.media.limits import SEPARATE_PAGES
 from foveal.media.resizing import Size
-
-THUMBNAIL_OR_MASK = 0b101  # Bits of a TIFF's NewSubfileType.
 
 
 @dataclass(frozen=True)
 class Page:
     load: Callable[[], Image.Image]  # It returns the page upright and in RGB.
     size: Size | None = None  # This is from the header, so its sides may be swapped.
+    drawn_from: pdf.Pdf | None = None
+    omitted_frames: int = 0  # The further frames of an animation.
 
 
-def pages_of(data: bytes) -> list[Page]:
-    if is_pdf(data):
-        from foveal.media.decoding.pdf import draw_page, page_sizes
-
-        return [Page(partial(draw_page, data, n), size) for n, size in enumerate(page_sizes(data))]
-    with open_image(data) as image:
-        if image.format != "TIFF":
-            return [Page(partial(load_image, data), square_size(image))]
-        return [Page(partial(_tiff_page, data, n), size) for n, size in _tiff_pages(image).items()]
-
-
-@dataclass(frozen=True)
-class PageInFile:
+@dataclass(frozen=True, kw_only=True)
+class PageInFile(Page):
     """One page, to be read by itself. It holds nothing of a file that it knows by its path."""
 
     file: Path | bytes
     index: int  # Among a PDF's pages, or among all of a TIFF's frames.
-    is_pdf: bool
-    dpi: int | None = None
-
-    def load(self) -> Image.Image:
-        if not self.is_pdf:
-            return _tiff_page(self.file, self.index)
-        from foveal.media.decoding.pdf import draw_page
-
-        return draw_page(self.file, self.index, self.dpi)
 
 
-def split_pages(file: Path | bytes, head: bytes, dpi: int | None = None) -> Iterator[PageInFile]:
+def pages_of(data: bytes) -> list[Page]:
+    if is_pdf(data):
+        sizes = enumerate(pdf.page_sizes(document := pdf.Pdf(data)))
+        return [Page(partial(pdf.draw_page, document, n), size, document) for n, size in sizes]
+    with open_image(data) as image:
+        if image.format == "TIFF":
+            return [Page(partial(load_frame, data, f.offset), f.size) for f in page_frames(image)]
+        return [first_frame(image, data)]
+
+
+def first_frame(image: Image.Image, file: Path | bytes) -> Page:
+    """The page that an image file shows first. `image` is that file, opened."""
+    size, omitted = square_size(image), _count_frames(image) - 1
+    return Page(partial(load_image, file), size, omitted_frames=omitted)
+
+
+def split_pages(file: Path | bytes, head: bytes, dpi: int | None = None) -> list[PageInFile]:
     """The pages of a PDF or a TIFF that begins with `head`. It may be longer than a prompt's."""
+    page = partial(PageInFile, file=file)
     if is_pdf(head):
-        from foveal.media.decoding.pdf import count_pages
-
         with decoding():
-            indices: Iterable[int] = range(count := count_pages(file))
+            count = pdf.count_pages(document := pdf.Pdf(file))
         SEPARATE_PAGES.require(count, f"it has {count} pages")
-    else:
-        with open_image(file) as image:
-            indices = _tiff_pages(image, SEPARATE_PAGES)
-    return (PageInFile(file, index, is_pdf(head), dpi) for index in indices)
+        draw = partial(pdf.draw_page, document, dpi=dpi)
+        return [page(partial(draw, n), drawn_from=document, index=n) for n in range(count)]
+    with open_image(file) as image:
+        frames = page_frames(image, SEPARATE_PAGES)
+    return [page(partial(load_frame, file, f.offset), f.size, index=f.number) for f in frames]
 
 
 def header_size(source: object) -> Size | None:
@@ -79,7 +75,7 @@ def header_size(source: object) -> Size | None:
 def load_first_frame(source: object) -> tuple[Image.Image, int]:
     """Returns the first image, and the number of further pages or frames in its file."""
     if isinstance(source, Page):
-        return source.load(), 0
+        return source.load(), source.omitted_frames
     if isinstance(source, FILE_TYPES):
         with open_image(source) as image:
             count = _count_frames(image)
@@ -95,30 +91,8 @@ def _count_frames(image: Image.Image) -> int:
         if not getattr(image, "is_animated", False):
             return 1
         try:
-            return len(_tiff_pages(image))
+            return len(page_frames(image))
         finally:
             image.seek(place)
     except Exception:  # A later frame is damaged or over the limit, but the first is usable.
         return 2
-
-
-def _tiff_pages(image: Image.Image, limit: Ceiling = PAGES) -> dict[int, Size | None]:
-    """Maps the number of each TIFF frame that is a page, not a thumbnail or mask, to its size."""
-    pages: dict[int, Size | None] = {}
-    for number in itertools.count():
-        try:
-            image.seek(number)
-        except EOFError:
-            break
-        except (TypeError, SyntaxError, ValueError) as error:
-            raise InputError(f"it is cut off or damaged at page {number + 1}: {error}") from error
-        limit.require(number + 1, f"it has over {number} pages")
-        if not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & THUMBNAIL_OR_MASK:
-            pages[number] = square_size(image)
-    return pages or {0: None}
-
-
-def _tiff_page(data: Path | bytes, number: int) -> Image.Image:
-    with open_image(data) as image:
-        image.seek(number)
-        return as_shown(image, is_ours=True)

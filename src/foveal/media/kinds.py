@@ -1,5 +1,6 @@
 """Tells a file's kind from its first bytes, since its name and its media type are often wrong."""
 
+import codecs
 import re
 
 HEAD_BYTES = 1024  # A PDF's header may start anywhere within this many bytes.
@@ -17,6 +18,16 @@ VIDEO_START = re.compile(
     """,
     re.DOTALL | re.VERBOSE,
 )
+AUDIO_START = re.compile(
+    rb"""
+    (?:RIFF|RF64)....WAVE | FORM....AIF[FC] | fLaC[\x00\x80] | caff\x00 | \#!AMR
+    | ....ftypM4[ABP]
+    | ID3[\x02-\x04] | \xff[\xe2\xe3\xf0-\xf3\xf8-\xfb]  # MP3 and AAC.
+    | OggS.{24}(?: OpusHead | \x01vorbis | \x7fFLAC | Speex )
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+NO_AUDIO = "it is audio, and audio input is not supported"
 
 
 def is_pdf(head: bytes) -> bool:
@@ -36,4 +47,14 @@ def is_heif(head: bytes) -> bool:
 
 def is_video(head: bytes) -> bool:
     """Whether the file is a video container. An animated image does not count."""
-    return VIDEO_START.match(head) is not None
+    return VIDEO_START.match(head) is not None and not is_audio(head)
+
+
+def is_audio(head: bytes) -> bool:
+    """A container that may hold either, such as WebM, counts as a video until it is opened."""
+    return AUDIO_START.match(head) is not None
+
+
+def is_text(head: bytes) -> bool:
+    """As for git, text has no NUL byte, unless a mark says that it is UTF-16."""
+    return head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" not in head

@@ -92,6 +92,13 @@ def decode_base64(text: str) -> bytes:
         raise InputError(f"its base64 is invalid: {error}") from error
 
 
+def path_in(file_url: str) -> str:
+    parts = urlsplit(file_url)
+    if parts.netloc.lower() not in ("", "localhost"):
+        raise ValueError("it names a host. A path follows three slashes")
+    return unquote(parts.path, errors="surrogateescape")
+
+
 def _fields(header: re.Match[str]) -> list[str]:
     return [field.strip().lower() for field in header[1].split(";")]
 
@@ -102,10 +109,7 @@ def _read_file(url: str, allowed_folder: str) -> bytes:
     if len(url) > MAX_FILE_URL_LENGTH:
         raise InputError(f"a file URL may have {MAX_FILE_URL_LENGTH} characters")
     try:
-        parts = urlsplit(url)
-        if parts.netloc.lower() not in ("", "localhost"):
-            raise ValueError("it names a host. A path follows three slashes")
-        path = _resolved(unquote(parts.path, errors="surrogateescape"))
+        path = _resolved(path_in(url))
         if path.is_relative_to(_resolved(allowed_folder)):
             FILE_BYTES.require(size := path.stat().st_size, f"it has {size} bytes")
             if not path.is_file():  # A pipe or a device might never end.

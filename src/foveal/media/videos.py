@@ -38,6 +38,7 @@ class Video(Protocol):
     rate: float | None  # Frames a second, if that is known.
     times: Array | None  # Each frame's time in seconds, if that is known.
     presampled: bool  # Whether the caller has chosen the frames already.
+    has_audio: bool
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         """Yields these frames, upright and in RGB. The indices must be sorted, and may repeat."""
@@ -108,6 +109,8 @@ def has_metadata(source: object) -> bool:
 
 
 class FrameList:
+    has_audio = False
+
     def __init__(self, frames: Any, metadata: Mapping[str, Any]) -> None:
         if is_array(frames):
             frames = _from_array(to_array(frames))

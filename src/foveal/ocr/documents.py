@@ -1,26 +1,28 @@
 """Writes each document from a job's rows, a page at a time and in order."""
 
 import json
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count, groupby
+from itertools import count
 from pathlib import Path
 from urllib.parse import quote
 
 from PIL import Image
 
-from foveal.batch.digests import digest
+from foveal.batch.digests import digest, whole_digest
 from foveal.batch.items import BatchItem
 from foveal.batch.output import Output, Row
-from foveal.batch.results import set_aside, whole_digest
+from foveal.batch.results import fitting_path, set_aside
 from foveal.errors import InputError
 from foveal.media.documents import PageInFile
 from foveal.media.images import load_image
 from foveal.models.ocr_recipe import OcrRecipe
-from foveal.ocr.formats import Format
+from foveal.ocr.formats import FORMATS, Format
+from foveal.ocr.names import Names
 from foveal.ocr.page import EMPTY_TABLE, Page, read_page
 
-STATE = ".foveal"  # The folder, among the results, of the journal and of a stamp for each document.
+STATE = ".foveal"  # The folder, among the results, of the journal, the names and the stamps.
 PROBLEMS = {
     "length": "its answer was cut off by --max-tokens or the context, twice",
     "repetition": "the model began to repeat itself, twice",
@@ -28,26 +30,63 @@ PROBLEMS = {
 
 
 class Documents:
+    """Is told of each document as the job reaches it, and of each row. None waits for another."""
+
     def __init__(self, folder: Path, recipe: OcrRecipe, format_: Format) -> None:
         self._folder, self._recipe, self._format = folder, recipe, format_
         self.count = 0
         self.problems: list[str] = []  # One for each page that is marked in its file.
+        self.failures: list[str] = []  # One for each document that cannot be written.
+        self._names: Names | None = None
+        self._writing: dict[str, Iterator[bool]] = {}  # By source.
 
-    def write(self, items: Iterable[BatchItem], journal: Output) -> Iterator[None]:
-        """Yields whenever the next page has no row yet."""
-        names: set[str] = set()
-        for source, run in groupby(items, _source_of):
-            name = str(Path(source).with_suffix(self._format.suffix))
-            # a.pdf and a.png may lie side by side, and a file system may ignore case.
-            name = source + self._format.suffix if name.lower() in names else name
-            names.add(name.lower())
-            yield from self._write(source, name, [*run], journal)
+    def add(self, pages: list[BatchItem], journal: Output) -> None:
+        source = _source_of(pages[0].id, pages[0].page)
+        self._writing[source] = self._write(source, pages, journal)
+        self._advance(source)
+
+    def note(self, row: Row) -> None:
+        self._advance(_source_of(row["id"], row.get("page")))
+
+    def close(self) -> None:
+        self._writing.clear()
+
+    def _advance(self, source: str) -> None:
+        try:
+            if source not in self._writing or next(self._writing[source], False):
+                return
             self.count += 1
+        except OSError as error:
+            self.failures.append(f"{source}: {error}")
+        del self._writing[source]
 
-    def _write(
-        self, source: str, name: str, pages: list[BatchItem], journal: Output
-    ) -> Iterator[None]:
-        path, stamp = self._folder / name, self._folder / STATE / "written" / digest(name)
+    def _stem(self, source: str, journal: Output) -> str:
+        """The path of its results from the folder, less their endings."""
+        if self._names is None:
+            # Sources that were read before names were stored get the names that they had then.
+            def has_whole_name(source: str) -> bool:
+                return any(self._stamp(source + each.suffix).exists() for each in FORMATS.values())
+
+            names = Names(self._folder / STATE / "names.jsonl")
+            earlier = (_source_of(row["id"], row.get("page")) for row in journal.rows())
+            for each in sorted(sorted(names.unnamed(earlier)), key=has_whole_name):
+                names.stem(each)
+            self._names = names
+        return self._names.stem(source)
+
+    def _stamp(self, name: str) -> Path:
+        """This file says from which rows a result was made, and what it then held."""
+        return self._folder / STATE / "written" / digest(name)
+
+    def _write(self, source: str, items: list[BatchItem], journal: Output) -> Iterator[bool]:
+        """Yields whenever the next page has no row yet."""
+        pages = [item for item in items if item.page] or items
+        while not journal.get(pages[0].id):
+            yield True
+        within, stem = os.path.split(self._stem(source, journal))
+        (folder := self._folder / within).mkdir(parents=True, exist_ok=True)
+        path = fitting_path(folder, stem, self._format.suffix)
+        stamp = self._stamp(os.path.join(within, path.name))
         try:
             before = json.loads(stamp.read_bytes())
         except (OSError, ValueError):
@@ -55,12 +94,14 @@ class Documents:
         if path.exists() and before["rows"] == _rows_digest(pages, journal):
             self.problems += before["problems"]
             return
+        if path.exists() and before["file"] and pages[0].problem:
+            return  # A file that can no longer be split keeps the pages that were read of it.
         if before["file"] != "unfinished":
             set_aside(path, before["file"])
-        for folder in (stamp.parent, path.parent):
-            folder.mkdir(parents=True, exist_ok=True)
+        stamp.parent.mkdir(exist_ok=True)
         stamp.write_text(json.dumps({"rows": None, "file": "unfinished"}))
 
+        figures = fitting_path(folder, stem, ".figures")
         form, problems = self._format, []
         with path.open("w", encoding="utf-8", errors="backslashreplace") as file:
 
@@ -74,8 +115,8 @@ class Documents:
             append(form.opening(source))
             for item in pages:
                 while not (row := journal.row(item.id)):
-                    yield
-                page = self._page(item, row, path)
+                    yield True
+                page = self._page(item, row, figures)
                 if problem := _problem(row) or page.problem:
                     problems.append(f"{item.place}: {problem}")
                     self.problems.append(problems[-1])
@@ -88,8 +129,8 @@ class Documents:
         }
         stamp.write_text(json.dumps(after))
 
-    def _page(self, item: BatchItem, row: Row, document: Path) -> Page:
-        folder, numbers = document.with_suffix(".figures"), count(1)
+    def _page(self, item: BatchItem, row: Row, folder: Path) -> Page:
+        numbers = count(1)
 
         def load() -> Image.Image | None:
             source = item.media[0][1]
@@ -105,8 +146,8 @@ class Documents:
         return read_page(self._recipe, row.get("text", ""), load, save)
 
 
-def _source_of(item: BatchItem) -> str:
-    return item.id.rpartition("#page=")[0] if item.page else item.id
+def _source_of(id_: str, page: int | None) -> str:
+    return id_.rpartition("#page=")[0] if page else id_
 
 
 def _problem(row: Row) -> str | None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from foveal.errors import InputError
 
 MAX_LINE_CHARACTERS = 256 << 20  # The server's default for a body.
+NOT_UTF8 = "it is not UTF-8; save the file in that encoding"
 UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -22,8 +23,15 @@ class Line(NamedTuple):
         if len(self.text) > MAX_LINE_CHARACTERS:
             return f"it is longer than {MAX_LINE_CHARACTERS} characters"
         if not self.text.isascii() and UNDECODED.search(self.text):
-            return "it is not UTF-8; save the file in that encoding"
+            return NOT_UTF8
         return None
+
+
+def decode_text(data: bytes) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError:
+        raise InputError(NOT_UTF8) from None
 
 
 def read_lines(path: Path, strict: bool = True) -> Iterator[Line]:

@@ -13,7 +13,7 @@ from PIL import Image, UnidentifiedImageError
 from foveal.errors import InputError
 from foveal.media import limits
 from foveal.media.decoding import jpeg
-from foveal.media.kinds import HEAD_BYTES, is_heif, is_pdf, is_video
+from foveal.media.kinds import HEAD_BYTES, NO_AUDIO, is_audio, is_heif, is_pdf, is_text, is_video
 
 File: TypeAlias = bytes | bytearray | str | os.PathLike[str]
 FILE_TYPES = (bytes, bytearray, str, os.PathLike)  # A file's bytes, or its path.
@@ -75,7 +75,10 @@ def _identified(file: IO[bytes]) -> Image.Image:
         raise InputError("it is a PDF, which goes in a chat's `file` part")
     if is_video(head):
         raise InputError("it is a video, which goes in a chat's `video_url` part")
-    raise InputError(f"it is not an image in one of {', '.join(FORMATS)}, HEIC, or it is damaged")
+    if is_audio(head):
+        raise InputError(NO_AUDIO)
+    other = "but looks like text" if is_text(head) else "or it is damaged"
+    raise InputError(f"it is not an image in one of {', '.join(FORMATS)}, HEIC, {other}")
 
 
 def _with_code_points(image: Image.Image, file: IO[bytes]) -> Image.Image:

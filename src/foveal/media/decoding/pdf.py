@@ -2,51 +2,64 @@
 
 import mmap
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from foveal.errors import InputError
-from foveal.media.decoding.process import DecoderProcess
+from foveal.media.decoding.process import DecoderPool
 from foveal.media.decoding.process_main import Reply
 from foveal.media.limits import PAGES, PDF_DPI
 from foveal.media.resizing import Size
 
 OBJECT = re.compile(rb"\d\s+obj\b|endobj")
 
-_decoder = DecoderProcess("pdf", "pypdfium2")
+_decoders = DecoderPool("pdf", "pypdfium2")
 
 
-def page_sizes(data: bytes) -> list[Size | None]:
+@dataclass(frozen=True, eq=False)
+class Pdf:
+    """One reading of a file. A decoder keeps it open from one page to the next."""
+
+    file: Path | bytes
+
+
+def page_sizes(pdf: Pdf) -> list[Size | None]:
     """Returns each page's size in pixels, without drawing it. An unreadable size is None."""
-    _require_end(data)
-    found, _ = _decoder.ask(data, dpi=PDF_DPI.value)
+    found = _outline(pdf)
     PAGES.require(count := found["pages"], f"it has {count} pages")
     sizes: list[Size | None] = [(width, height) for width, height in found["sizes"]]
     return sizes + [None] * (count - len(sizes))
 
 
-def count_pages(file: Path | bytes) -> int:
-    if isinstance(file, bytes):
-        _require_end(file)
-    else:
-        with (
-            file.open("rb") as opened,
-            mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ) as mapped,
-        ):
-            _require_end(mapped)
-    return int(_ask(file, dpi=PDF_DPI.value)[0]["pages"])
+def count_pages(pdf: Pdf) -> int:
+    return int(_outline(pdf)["pages"])
 
 
-def draw_page(file: Path | bytes, number: int, dpi: int | None = None) -> Image.Image:
-    page, pixels = _ask(file, number=number, dpi=dpi or PDF_DPI.value)
+def draw_page(pdf: Pdf, number: int, dpi: int | None = None) -> Image.Image:
+    page, pixels = _ask(pdf, number=number, dpi=dpi or PDF_DPI.value)
     return Image.frombytes(page["mode"], tuple(page["size"]), pixels)
 
 
-def _ask(file: Path | bytes, **arguments: int) -> Reply:
-    if isinstance(file, bytes):
-        return _decoder.ask(file, **arguments)
-    return _decoder.ask(b"", path=str(file.absolute()), **arguments)
+def _outline(pdf: Pdf) -> dict[str, Any]:
+    if isinstance(pdf.file, bytes):
+        _require_end(pdf.file)
+    else:
+        with (
+            pdf.file.open("rb") as opened,
+            mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ) as mapped,
+        ):
+            _require_end(mapped)
+    return _ask(pdf, dpi=PDF_DPI.value)[0]
+
+
+def _ask(pdf: Pdf, **arguments: int) -> Reply:
+    file = pdf.file
+    data, path = (file, None) if isinstance(file, bytes) else (b"", str(file.absolute()))
+    with _decoders.process_for(pdf) as process:
+        return process.ask(data, pdf, path=path, **arguments)
 
 
 def _require_end(data: bytes | mmap.mmap) -> None:

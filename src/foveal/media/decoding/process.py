@@ -7,13 +7,23 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from foveal.errors import InputError
 from foveal.media.decoding import process_main
 from foveal.media.decoding.process_main import MAX_MEMORY, Reply, receive, send
 from foveal.media.limits import DECODE_SECONDS
+from foveal.utils import host
 from foveal.utils.extras import needs_extra
+
+SPARE_DECODERS = 2  # So many files can be slow at once before the others wait for them.
+
+
+def decoder_count() -> int:
+    """Decoding takes memory, and cores from the model, so only so many of a kind run at once."""
+    return max(1, host.usable_cores() // 4)
 
 
 class DecoderProcess:
@@ -23,9 +33,20 @@ class DecoderProcess:
         self._kind, self._module = kind, module
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
+        self._file: weakref.ref[object] | None = None
         atexit.register(self._stop)
 
-    def ask(self, data: bytes, **arguments: Any) -> Reply:
+    @property
+    def has_started(self) -> bool:
+        return self._process is not None
+
+    @property
+    def file(self) -> object:
+        """The file that the process keeps, for as long as anyone could ask about it again."""
+        return self._file and self._file()
+
+    def ask(self, data: bytes, file: object = None, **arguments: Any) -> Reply:
+        """With a `file` that stands for the data, those are sent only if the process lacks them."""
         if importlib.util.find_spec(self._module) is None:
             raise InputError(needs_extra(f"a {self._kind.upper()} file", "media"))
         seconds = DECODE_SECONDS.value
@@ -33,6 +54,9 @@ class DecoderProcess:
             try:
                 process = self._running()
                 assert process.stdin and process.stdout
+                if file is not None:
+                    arguments["is_new"] = is_new = file is not self.file
+                    data, self._file = data if is_new else b"", weakref.ref(file)
                 request = {"kind": self._kind, "seconds": seconds, "arguments": arguments}
                 send(process.stdin, request, data)
                 fields, content = receive(process.stdout)
@@ -60,9 +84,34 @@ class DecoderProcess:
         return self._process
 
     def _stop(self) -> int | None:
-        process, self._process = self._process, None
+        process, self._process, self._file = self._process, None, None
         if process is None:
             return None
         with contextlib.suppress(BrokenPipeError), process:
             process.kill()
         return process.wait()
+
+
+class DecoderPool:
+    """Several processes, so that a slow file holds up no other. Each starts when it is needed."""
+
+    def __init__(self, kind: str, module: str) -> None:
+        count = decoder_count() + SPARE_DECODERS
+        self._idle = [DecoderProcess(kind, module) for _ in range(count)]  # The longest idle first.
+        self._changed = threading.Condition()
+
+    @contextlib.contextmanager
+    def process_for(self, file: object) -> Iterator[DecoderProcess]:
+        """Lends the process that has the file, or else one that has no other."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._idle)
+            process = min(
+                self._idle, key=lambda p: (p.file is not file, bool(p.file), not p.has_started)
+            )
+            self._idle.remove(process)
+        try:
+            yield process
+        finally:
+            with self._changed:
+                self._idle.append(process)
+                self._changed.notify()

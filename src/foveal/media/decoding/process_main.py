@@ -18,6 +18,7 @@ MAX_MEMORY = 4 << 30
 MAX_EDGE = 4096  # In pixels. Scans and drawings can declare pages of any size.
 POINTS_PER_INCH = 72
 MAX_SIZES = 10_000
+KEPT_BYTES = 64 << 20  # PDFium keeps all that it has read, so a file is reopened after about this.
 
 Reply = tuple[dict[str, Any], bytes]
 
@@ -35,36 +36,70 @@ def receive(pipe: IO[bytes]) -> Reply:
     raise EOFError
 
 
-def _pdf(data: bytes, dpi: int, number: int | None = None, path: str | None = None) -> Reply:
-    """Draws page `number`. Without a number, it returns the count and the sizes of the pages.
+class _Pdf:
+    """The PDF that the process was given last. Opening it costs time for each of its pages."""
 
-    Of a file that is given by its path, only what is needed is read, and no size.
-    """
-    import pypdfium2  # type: ignore[import-untyped]
+    def __init__(self) -> None:
+        self._document: Any = None
 
-    class Document(pypdfium2.PdfDocument):  # type: ignore[misc]
-        def get_formtype(self) -> Any:
-            """Always reports a form, since merging tools drop the form but keep its fields."""
-            return super().get_formtype() or pypdfium2.raw.FORMTYPE_ACRO_FORM
+    def __call__(
+        self, data: bytes, dpi: int, is_new: bool, path: str | None, number: int | None = None
+    ) -> Reply:
+        """Draws page `number`. Without a number, it returns the count and the sizes of the pages.
 
-    with Document(Path(path) if path else data) as document:
-        if number is None:
-            count, sizes = len(document), []
-            with contextlib.suppress(pypdfium2.PdfiumError):  # Drawing the page reports this error.
-                for points in map(
-                    document.get_page_size, range(0 if path else min(count, MAX_SIZES))
-                ):
-                    sizes.append([math.ceil(side * _scale(points, dpi)) for side in points])
-            return {"pages": count, "sizes": sizes}, b""
-        document.init_forms()  # Without this, filled-in form fields would be blank.
-        page = document[number]
-        if font := _missing_font(page, pypdfium2.raw):
-            raise ValueError(
-                f"its text needs the font {font!a}, which is not in the file, and no font on this "
-                "host has those characters. Embed it, or install one such as Noto Sans CJK"
-            )
-        bitmap = page.render(_scale(page.get_size(), dpi), rev_byteorder=True)
-        return {"mode": "RGB", "size": (bitmap.width, bitmap.height)}, bytes(bitmap.buffer)
+        Of a file that is given by its path, only what is needed is read, and no size.
+        """
+        if is_new:
+            self._close()
+            self._source: Path | bytes = Path(path) if path else data
+        if self._document is None:
+            self._open()
+        return self._sizes(dpi) if number is None else self._draw(number, dpi)
+
+    def _open(self) -> None:
+        import pypdfium2  # type: ignore[import-untyped]
+
+        class Document(pypdfium2.PdfDocument):  # type: ignore[misc]
+            def get_formtype(self) -> Any:
+                """Always reports a form, since merging tools drop the form but keep its fields."""
+                return super().get_formtype() or pypdfium2.raw.FORMTYPE_ACRO_FORM
+
+        source = self._source
+        size = source.stat().st_size if isinstance(source, Path) else len(source)
+        self._document = Document(source)
+        self._draws_left = KEPT_BYTES * len(self._document) // size
+
+    def _close(self) -> None:
+        document, self._document = self._document, None
+        if document is not None:
+            document.close()
+
+    def _sizes(self, dpi: int) -> Reply:
+        import pypdfium2
+
+        count, sizes = len(self._document), []
+        numbers = range(0 if isinstance(self._source, Path) else min(count, MAX_SIZES))
+        with contextlib.suppress(pypdfium2.PdfiumError):  # Drawing the page reports this error.
+            for points in map(self._document.get_page_size, numbers):
+                sizes.append([math.ceil(side * _scale(points, dpi)) for side in points])
+        return {"pages": count, "sizes": sizes}, b""
+
+    def _draw(self, number: int, dpi: int) -> Reply:
+        import pypdfium2
+
+        self._draws_left -= 1
+        with contextlib.ExitStack() as stack:
+            if self._draws_left <= 0:
+                stack.callback(self._close)
+            self._document.init_forms()  # Without this, filled-in form fields would be blank.
+            page = stack.enter_context(contextlib.closing(self._document[number]))
+            if font := _missing_font(page, pypdfium2.raw):
+                raise ValueError(
+                    f"its text needs the font {font!a}, which is not in the file, and no font on "
+                    "this host has those characters. Embed it, or install one such as Noto Sans CJK"
+                )
+            bitmap = page.render(_scale(page.get_size(), dpi), rev_byteorder=True)
+            return {"mode": "RGB", "size": (bitmap.width, bitmap.height)}, bytes(bitmap.buffer)
 
 
 def _scale(points: tuple[float, float], dpi: int) -> float:
@@ -112,11 +147,13 @@ def _heif(data: bytes, decodes: bool) -> Reply:
     }, pixels
 
 
+DECODERS: dict[str, Any] = {"pdf": _Pdf(), "heif": _heif}
+
+
 def _answer(fields: dict[str, Any], data: bytes) -> Reply:
     signal.alarm(fields["seconds"])  # SIGALRM has no handler, so it ends even a call into C.
     try:
-        decoders: dict[str, Any] = {"pdf": _pdf, "heif": _heif}
-        reply: Reply = decoders[fields["kind"]](data, **fields["arguments"])
+        reply: Reply = DECODERS[fields["kind"]](data, **fields["arguments"])
     except Exception as error:  # A decoder reports damage by whatever fails first.
         reply = {"error": str(error).strip() or type(error).__name__}, b""
     signal.alarm(0)

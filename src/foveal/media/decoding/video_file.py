@@ -2,6 +2,7 @@
 
 import bisect
 import hashlib
+import io
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from foveal.errors import InputError
 from foveal.media import limits
 from foveal.media.decoding.colour import CodePoints, convert_code_points
 from foveal.media.decoding.image_file import File, open_file
+from foveal.media.kinds import HEAD_BYTES, NO_AUDIO, is_audio
 from foveal.media.resizing import Size, with_square_pixels
 from foveal.utils import host
 from foveal.utils.arrays import Array
@@ -57,6 +59,7 @@ class VideoFile:
                 self._keyframes = []  # AVI stores no timestamps, so the display order is unknown.
             tick, nominal_rate = stream.time_base, stream.average_rate or stream.guessed_rate
             may_jump = stream.container.format.name in BROADCAST_FORMATS
+            self.has_audio = bool(stream.container.streams.audio)
             self._pixel_aspect = float(stream.sample_aspect_ratio or 1)
         self.count = len(stamps)
         if not self.count:
@@ -169,11 +172,18 @@ class VideoFile:
         try:
             with (
                 open_file(self._source) as file,
-                av.open(file, "r", options=options, metadata_errors="replace") as container,
+                av.open(
+                    _unless_audio(file), "r", options=options, metadata_errors="replace"
+                ) as container,
             ):
-                if not container.streams.video:
-                    raise InputError("it has no video stream")
-                stream = container.streams.video[0]
+                cover = av.stream.Disposition.attached_pic
+                streams = [
+                    each for each in container.streams.video if cover not in each.disposition
+                ]
+                if not streams:
+                    is_sound = container.streams.audio
+                    raise InputError(NO_AUDIO if is_sound else "it has no video stream")
+                stream = streams[0]
                 if stream.codec_context is None:
                     raise InputError("its codec is not supported")
                 stream.codec_context.options = bounded
@@ -188,6 +198,14 @@ class VideoFile:
             raise InputError(cause) from error
         except OSError as error:
             raise InputError(f"it cannot be read: {error}") from error
+
+
+def _unless_audio(file: io.BytesIO | io.BufferedReader) -> io.BytesIO | io.BufferedReader:
+    """FFmpeg is not allowed audio's own formats, and would call such a file damaged."""
+    if is_audio(file.read(HEAD_BYTES)):
+        raise InputError(NO_AUDIO)
+    file.seek(0)
+    return file
 
 
 def _keyframes(stamps: list[Any], are_keys: list[bool]) -> list[Keyframe]:

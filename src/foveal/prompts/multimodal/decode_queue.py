@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from foveal.errors import EngineError
-from foveal.utils import host
+from foveal.media.decoding.process import SPARE_DECODERS, decoder_count
 
 T = TypeVar("T")
 
@@ -19,13 +19,14 @@ READ_AHEAD_BYTES = 512 << 20  # Pixels that are decoded, and that the model has 
 class DecodeQueue:
     """Grants turns by priority and arrival. Any thread may call these methods.
 
-    Decoding takes memory, and cores from the model, so each kind of item has only a few decoders.
+    Each kind of item has only a few decoders. A page may take long to draw, so one document gets
+    only as many, and its kind has some to spare for other documents.
     """
 
     def __init__(self) -> None:
-        self._decoders = max(1, host.usable_cores() // 4)
-        self._busy: Counter[str] = Counter()
-        self._waiting: dict[Claim, str] = {}  # With the kind of decoder that each waits for.
+        self._decoders = decoder_count()
+        self._busy: Counter[object] = Counter()  # By kind, and by document.
+        self._waiting: dict[Claim, dict[object, int]] = {}  # With the limits that each is under.
         self._held: dict[Claim, int] = {}
         self._lock = threading.Lock()
 
@@ -35,9 +36,12 @@ class DecodeQueue:
             return sum(self._held.values()) > READ_AHEAD_BYTES
 
     @contextmanager
-    def turn(self, claim: "Claim", kind: str) -> Iterator[None]:
+    def turn(self, claim: "Claim", kind: str, document: object = None) -> Iterator[None]:
+        limits: dict[object, int] = {kind: self._decoders}
+        if document:
+            limits = {kind: self._decoders + SPARE_DECODERS, document: self._decoders}
         with self._changing():
-            self._waiting[claim] = kind
+            self._waiting[claim] = limits
         claim.wake.acquire()
         try:
             if claim.is_released:
@@ -45,7 +49,7 @@ class DecodeQueue:
             yield
         finally:
             with self._changing():
-                self._busy[kind] -= 1
+                self._busy -= Counter(limits.keys())
 
     def charge(self, claim: "Claim", size: int) -> None:
         with self._lock:
@@ -62,11 +66,11 @@ class DecodeQueue:
         """After the change, this wakes each claim that can go on. A released one only raises."""
         with self._lock:
             yield
-            for claim, kind in sorted(self._waiting.items(), key=lambda entry: entry[0].order):
-                is_next = self._busy[kind] < self._decoders and self._has_room(claim)
-                if is_next or claim.is_released:
+            for claim, limits in sorted(self._waiting.items(), key=lambda entry: entry[0].order):
+                is_free = all(self._busy[key] < most for key, most in limits.items())
+                if (is_free and self._has_room(claim)) or claim.is_released:
                     del self._waiting[claim]
-                    self._busy[kind] += 1
+                    self._busy.update(limits.keys())
                     claim.wake.release()
 
     def _has_room(self, claim: "Claim") -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 
 from foveal.errors import InputError
 from foveal.media.decoding.image_file import FILE_TYPES
-from foveal.media.documents import header_size, load_first_frame
+from foveal.media.documents import Page, header_size, load_first_frame
 from foveal.media.images import exclusive, is_array, pixel_digest
 from foveal.media.limits import FILE_BYTES
 from foveal.media.resizing import Size
@@ -153,25 +153,32 @@ class ItemLoader:
         def vet(size: Size, frames: int) -> None:
             require_room(processor.slots(modality, processor.dummy_video(options, size, frames)))
 
-        # A video can take minutes and a huge photo seconds, so each kind is queued separately.
+        # A video or a PDF can take minutes and a huge photo seconds, so each has its own queue.
         is_large = modality == "image" and math.prod(header_size(data) or ()) > LARGE_PIXELS
+        pdf = data.drawn_from if isinstance(data, Page) else None
+        kind = "PDF" if pdf else "large image" if is_large else modality
         claim = CLAIM.get() or Claim()
-        with claim.queue.turn(claim, "large image" if is_large else modality), exclusive(data):
+        with claim.queue.turn(claim, kind, pdf), exclusive(data):
             if modality == "video":
                 video = load_video(data, vet)
                 size, omitted, content = video.size, 0, video.digest()
-                process = partial(processor.process_video, video)
+                process, has_audio = partial(processor.process_video, video), video.has_audio
             else:
                 image, omitted = load_first_frame(data)
                 options, tokens = self._fitted(image.size, terms)
                 require_room(tokens)
                 size, content = image.size, pixel_digest(image)
-                process = partial(processor.process, image)
+                process, has_audio = partial(processor.process, image), False
                 if omitted:
                     warn_once(FIRST_FRAME_ONLY, "omitted_frames")
             key = _key(modality, options, omitted, terms.salt, content=content)
             if not (item := self.cache.get(key)):
-                item = replace(process(options), original_size=size, omitted_frames=omitted)
+                item = replace(
+                    process(options),
+                    original_size=size,
+                    omitted_frames=omitted,
+                    omitted_audio=has_audio,
+                )
             claim.queue.charge(claim, item.nbytes)
             return key, self.cache.add(key, item)
 

@@ -58,9 +58,8 @@ class PlaceholderRange:
         item, views = self.item, self.item.views
         size = item.size or (views[0].size if views else None)
         seen = item.original_size, size, item.frames, len(views)
-        return MediaReport(
-            self.modality, *seen, self.num_embeddings, self.start, item.omitted_frames
-        )
+        omitted = item.omitted_frames, item.omitted_audio
+        return MediaReport(self.modality, *seen, self.num_embeddings, self.start, *omitted)
 
 
 def locate(
