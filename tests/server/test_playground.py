@@ -16,6 +16,7 @@ from support import media_files
 from support.documents import PAGE, save_reader
 from support.helpers import picture, saved
 from support.servers import running_server
+from support.sound import recording
 
 KEY = "open-sesame"
 CHAT = "**/v1/chat/completions"
@@ -376,6 +377,17 @@ def test_a_video_is_taken_only_by_a_model_for_videos(page, browser, family):
         page.get_by_label("Max tokens").fill("1")
         assert ask(page, "")["messages"][0]["content"][0]["type"] == "video_url"
         expect(page.locator(".written")).to_have_text("1")
+        pick(page, file("talk", recording("mov", [picture(64, 64)] * 4)), png("still.png"))
+        ask(page, "")
+        cut = "Cut off: the answer reached max tokens or the end of the context."
+        notes = [cut, f"{cut} The model does not hear the soundtrack of talk."]
+        expect(page.locator(".ending")).to_have_text(notes)
+
+
+def test_the_message_has_the_focus_however_late_the_first_frame_comes(page):
+    """Chromium applies `autofocus` at a frame, and logs a line if the script has been first."""
+    expect(draft(page)).to_be_focused()
+    expect(page.locator("[autofocus]")).to_have_count(0)
 
 
 def test_reload_and_back_keep_the_chat_the_draft_and_the_settings(page, stream):

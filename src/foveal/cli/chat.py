@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from typing import Any, TextIO
 
 from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from
-from foveal.cli.media import read_part
+from foveal.cli.media import piped_parts, read_part
 from foveal.cli.parsing import MODEL_HELP, QUOTE_THE_QUESTION, Parser
 from foveal.errors import FovealError
 from foveal.options import EngineOptions
@@ -18,7 +18,7 @@ from foveal.utils.options import flag
 # From messages to their answer: each piece's thought and text, and at last the finish reason.
 Answer = Callable[[list[Any]], Generator[tuple[str, str, str | None], None, None]]
 
-HELP = "/image PATH adds an image, a PDF or a video, /clear starts over, Ctrl-D leaves."
+HELP = "/file PATH adds an image, a PDF, a video or a text, /clear starts over, Ctrl-D leaves."
 # A model's text must not drive the terminal.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -26,22 +26,27 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def parser() -> Parser:
     parser = Parser(
         "chat",
-        "(MODEL | --url URL) [--image PATH]... [flags] [QUESTION]",
-        "Streams a model's answer.",
+        "(MODEL | --url URL) [--image PATH]... [--file PATH]... [flags] [QUESTION]",
+        "Streams a model's answer. What is piped in goes before the question.",
         surplus=QUOTE_THE_QUESTION,
     )
     parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
     parser.add_argument(
         "question", metavar="QUESTION", nargs="?", help="with none, it starts a conversation"
     )
-    parser.add_argument(
-        "--image",
-        "--file",
-        action="append",
-        default=[],
-        metavar="PATH",
-        help="an image, a PDF, a TIFF or a video, or the URL of one; repeat it for several",
-    )
+    for name, help_ in (
+        ("--image", "an image, a PDF, a TIFF or a video, or the URL of one; repeat it for several"),
+        ("--file", "any of those, or a text"),
+    ):
+        parser.add_argument(
+            name,
+            action="append",
+            dest="files",
+            default=[],
+            type=lambda source, name=name: (source, name == "--file"),
+            metavar="PATH",
+            help=help_,
+        )
     parser.add_argument("--quick", help=argparse.SUPPRESS)
     parser.add_argument("--url", help="talk to a server instead, such as http://127.0.0.1:8000/v1")
     parser.add_argument(
@@ -81,7 +86,9 @@ def parse(words: list[str]) -> argparse.Namespace:
 def run(arguments: argparse.Namespace) -> None:
     # A bad flag or file is reported before the model loads.
     asked = options_from(arguments, AnswerOptions)
-    media = [read_part(source) for source in arguments.image]
+    parts = [read_part(source, takes_text) for source, takes_text in arguments.files]
+    if arguments.question is not None and "/dev/stdin" not in dict(arguments.files):
+        parts += piped_parts()
     answer: Answer
     if arguments.url:
         from foveal.cli.chat_server import RemoteModel
@@ -94,7 +101,7 @@ def run(arguments: argparse.Namespace) -> None:
         from foveal.cli.chat_engine import LocalModel
 
         answer = LocalModel(engine_options(arguments).for_one_request(), asked.sampling)
-    conversation = ChatSession(answer, asked.system_prompt, media)
+    conversation = ChatSession(answer, asked.system_prompt, parts)
     if arguments.question is None:
         _converse(conversation)
     else:
@@ -102,18 +109,18 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 class ChatSession:
-    def __init__(self, answer: Answer, system: str | None, media: list[Any]) -> None:
+    def __init__(self, answer: Answer, system: str | None, parts: list[Any]) -> None:
         self._answer = answer
         self._opening: list[Any] = [{"role": "system", "content": system}] if system else []
         self._messages = self._opening
-        self.media = media  # For the next question.
+        self.parts = parts  # For the next question.
 
     def clear(self) -> None:
-        self._messages, self.media = self._opening, []
+        self._messages, self.parts = self._opening, []
 
     def ask(self, question: str) -> None:
         """Prints the answer as it comes, and its thought to stderr. A failed turn is forgotten."""
-        content = [*self.media, {"type": "text", "text": question}]
+        content = _with_texts_joined([*self.parts, {"type": "text", "text": question}])
         messages = [*self._messages, {"role": "user", "content": content}]
         answer, reason, was_thinking = "", None, False
         deltas = self._answer(messages)
@@ -132,7 +139,18 @@ class ChatSession:
             raise FovealError("the model's logits are not finite, so its weights may be damaged")
         if reason == "length":
             print("foveal: the answer was cut off by --max-tokens or the context", file=sys.stderr)
-        self._messages, self.media = [*messages, {"role": "assistant", "content": answer}], []
+        self._messages, self.parts = [*messages, {"role": "assistant", "content": answer}], []
+
+
+def _with_texts_joined(parts: list[Any]) -> list[Any]:
+    """Many templates put nothing between one text and the next."""
+    joined: list[Any] = []
+    for part in parts:
+        if joined and joined[-1]["type"] == part["type"] == "text":
+            joined[-1] = part | {"text": f"{joined[-1]['text']}\n\n{part['text']}"}
+        else:
+            joined.append(part)
+    return joined
 
 
 def _show(text: str, file: TextIO) -> None:
@@ -155,7 +173,7 @@ def _converse(conversation: ChatSession) -> None:
         command, _, rest = line.partition(" ")
         try:
             if command in ("/image", "/file"):
-                conversation.media.append(read_part(rest.strip().strip("'\"")))
+                conversation.parts.append(read_part(rest.strip().strip("'\""), command == "/file"))
             elif line == "/clear":
                 conversation.clear()
             elif line:

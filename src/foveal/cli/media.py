@@ -1,6 +1,11 @@
-"""Images, documents and videos that are named on the command line."""
+"""Files that are named on the command line, or piped into it."""
 
+import errno
+import io
 import os
+import re
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +16,13 @@ from foveal.errors import InputError
 if TYPE_CHECKING:
     from PIL import Image
 
+# A file with such a name that holds text, as a failed download does, is not what was meant.
+MEDIA_NAME = re.compile(
+    r".*\.(jpe?g|png|webp|avif|gif|bmp|tiff?|hei[cf]|pdf|mp4|mov|mkv|webm)", re.I
+)
+STDIN = "standard input"
+SILENT_SECONDS = 2  # A pipe that is open for longer is told of, since nobody may ever close it.
+
 
 def read_image(source: str) -> "Image.Image":
     """Reads an image from a path or a URL."""
@@ -20,18 +32,72 @@ def read_image(source: str) -> "Image.Image":
         return load_image(_read(source))
 
 
-def read_part(source: str) -> dict[str, Any]:
-    """Reads a file as a part of a message. Only its first page or frame is checked."""
+def read_part(source: str, takes_text: bool) -> dict[str, Any]:
+    """Reads a file as a part of a message. A text comes after its file's name."""
+    with _named(source):
+        part = _part(_read(source), source, takes_text and not MEDIA_NAME.fullmatch(source))
+    if part["type"] == "text" and not source.startswith("data:"):
+        name = os.fsencode(os.path.basename(source)).decode(errors="replace")
+        part["text"] = f"{name}:\n{part['text']}"
+    return part
+
+
+def piped_parts() -> list[dict[str, Any]]:
+    """What has been piped or redirected to standard input, if anything."""
+    from foveal.media.limits import FILE_BYTES
+
+    if sys.stdin is None or sys.stdin.isatty() or not sys.stdin.readable():
+        return []
+    notice = threading.Timer(SILENT_SECONDS, _say, [f"waiting for the end of {STDIN}"])
+    notice.start()
+    try:
+        # A program that calls `main` may have put text in the stream's place.
+        stream = getattr(sys.stdin, "buffer", None) or io.BytesIO(sys.stdin.read().encode())
+        data = stream.read(FILE_BYTES.value + 1)
+    except OSError as error:
+        if error.errno != errno.EBADF:  # nohup leaves a descriptor that cannot be read.
+            raise
+        return []
+    finally:
+        notice.cancel()
+    with _named(STDIN):
+        FILE_BYTES.require(len(data), f"it has over {len(data) - 1} bytes")
+        return [_part(data, STDIN, takes_text=True)] if data.strip() else []
+
+
+def _part(data: bytes, name: str, takes_text: bool) -> dict[str, Any]:
+    """Media come first, since a PDF or a PPM may be all letters. A text may begin like a BMP."""
+    from foveal.media.kinds import HEAD_BYTES, is_audio, is_text
+    from foveal.utils.text_file import decode_text
+
+    try:
+        return _media_part(data, name)
+    except InputError:
+        head = data[:HEAD_BYTES]
+        is_media = head.lstrip().startswith(b"%PDF-") or is_audio(head)
+        if is_media or not (takes_text and data and is_text(head)):
+            raise
+    return {"type": "text", "text": decode_text(data).rstrip()}
+
+
+def _media_part(data: bytes, name: str) -> dict[str, Any]:
+    """Only the first page or frame is checked."""
     from foveal.media.documents import pages_of
     from foveal.media.kinds import is_video
     from foveal.media.videos import load_video
 
-    with _named(source):
-        if is_video(data := _read(source)):
-            load_video(data)
-            return {"type": "video", "video": data}
-        pages_of(data)[0].load()
-        return {"type": "file", "file": {"file_data": data, "filename": source}}
+    if is_video(data):
+        if load_video(data).has_audio:
+            _say(f"the model sees the pictures of {name[:200]!r}, and does not hear its soundtrack")
+        return {"type": "video", "video": data}
+    (first := pages_of(data)[0]).load()
+    if first.omitted_frames:
+        _say(f"the model sees only the first frame of {name[:200]!r}")
+    return {"type": "file", "file": {"file_data": data, "filename": name}}
+
+
+def _say(notice: str) -> None:
+    print(f"foveal: {notice}", file=sys.stderr)
 
 
 def _read(source: str) -> bytes:

@@ -24,7 +24,7 @@ export async function* streamChat(request, signal) {
   let first, last;
   for await (const { data, time } of events(response.body)) {
     if (data === "[DONE]") return;
-    const { error, choices, usage } = JSON.parse(data);
+    const { error, choices, usage, media } = JSON.parse(data);
     if (error) throw new Error(error.message);
     const tokens = usage.completion_tokens;
     if (tokens !== last?.tokens) last = { tokens, time };
@@ -34,6 +34,7 @@ export async function* streamChat(request, signal) {
       content: choices[0]?.delta.content,
       reasoning: choices[0]?.delta.reasoning,
       finishReason: choices[0]?.finish_reason,
+      media,
       usage,
       timeToFirstToken: first.time - start,
       tokensPerSecond:

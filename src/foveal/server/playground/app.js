@@ -9,7 +9,7 @@ const settings = $("#settings");
 
 let model = null;
 let attached = [];
-let turns = []; // {text, files, answer, finishReason, isPage}, and the figures of its last piece
+let turns = []; // {text, files, answer, finishReason, isPage, media}, and its last figures
 let running = null; // the AbortController of the answer under way
 let following = true; // whether the conversation scrolls as it grows
 
@@ -84,6 +84,7 @@ async function send() {
       turn.answer = (turn.answer ?? "") + (piece.content ?? "");
       turn.reasoning = (turn.reasoning ?? "") + (piece.reasoning ?? "");
       turn.finishReason ??= piece.finishReason;
+      turn.media ??= piece.media;
       turn.figures = piece;
       showPiece(view, piece);
     }
@@ -282,4 +283,4 @@ onfocus = () => loadModel().catch(() => {});
 
 followTheEnd($("#scroller"));
 loadModel().catch((error) => showError(error.message));
-restore();
+restore(); // It focuses the message. An autofocus attribute would race with that.

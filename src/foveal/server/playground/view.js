@@ -38,15 +38,26 @@ export function showPiece(view, piece) {
 }
 
 /** Returns what a screen reader should hear: the answer once and whole, not token by token. */
-export function showEnding(view, { finishReason, files }) {
+export function showEnding(view, { finishReason, files, media }) {
   const answer = $(".answer", view).textContent;
   const ending = ENDINGS[finishReason] ?? (answer ? "" : "The answer is empty.");
   const parts = files.filter((file) => file.of);
   const notes = parts.map(({ name, of }) => `Only page 1 of the ${of} in ${name} was read.`);
   if (notes.length) notes.push("The command foveal ocr reads every page.");
+  notes.push(...omissions(files, media));
   $(".ending", view).textContent = [ending, ...notes].join(" ").trim();
   view.removeAttribute("aria-busy");
   return `${answer} ${$(".ending", view).textContent}`;
+}
+
+/** What the model did not get of a turn's files. Theirs are the last reports of the chat's media. */
+function omissions(files, media = []) {
+  const names = files.flatMap(({ name, pages }) => Array(pages || 1).fill(name));
+  return names.flatMap((name, place) => {
+    const report = media.at(place - names.length);
+    if (report?.omitted_audio) return `The model does not hear the soundtrack of ${name}.`;
+    return report?.omitted_frames ? `The model sees only the first frame of ${name}.` : [];
+  });
 }
 
 /** Puts a document model's answer beside the original, and folds its source away. */
