@@ -3,6 +3,7 @@
 import json
 import math
 import reprlib
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +12,10 @@ from foveal.errors import ModelError
 
 T = TypeVar("T")
 N = TypeVar("N", int, float)
+
+# No published model comes near these. Work and memory grow with a size before any tensor can
+# contradict it, and the kernels count in 32 bits.
+MAX_COUNT, MAX_WIDTH, MAX_SIZE = 1 << 12, 1 << 20, (1 << 31) - 1
 
 
 class Settings:
@@ -39,16 +44,24 @@ class Settings:
         value = self.values.get(key)
         if value is None:
             return default
-        if isinstance(default, float) and type(value) is int:
+        if isinstance(default, float) and type(value) is int and abs(value) <= sys.float_info.max:
             value = float(value)
         if not isinstance(value, type(default)):
             kind = type(default).__name__
             raise ModelError(f"{self.origin}: {key} must be of type {kind}, not {value!r}")
         return value
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def size(self, key: str, default: int | None = None, most: int = MAX_SIZE) -> int:
         """Returns a positive integer. Without a default, the key must be present."""
-        return self._positive(key, self.get(key, default or 0))
+        return self._at_most(key, self._positive(key, self.get(key, default or 0)), most)
+
+    def count(self, key: str, default: int | None = None) -> int:
+        """A size such as the number of layers, heads or experts, or of a head's channels."""
+        return self.size(key, default, MAX_COUNT)
+
+    def width(self, key: str, default: int | None = None) -> int:
+        """A size such as the number of a matrix's rows."""
+        return self.size(key, default, MAX_WIDTH)
 
     def positive(self, key: str, default: float | None = None) -> float:
         return self._positive(key, self.get(key, float(default or 0)))
@@ -57,7 +70,7 @@ class Settings:
         values = self.get(key, list(default))
         if not all(type(value) is int and value >= 0 for value in values):
             raise ModelError(f"{self.origin}: {key} must list whole numbers, not {values}")
-        return values
+        return [self._at_most(key, value, MAX_WIDTH) for value in values]
 
     def numbers(self, key: str, count: int, default: Sequence[float] = ()) -> tuple[float, ...]:
         values = self.get(key, list(default))
@@ -77,6 +90,11 @@ class Settings:
         for key in sorted(self.values.keys() - keys):
             self.require(key)
 
+    def require_present(self, *keys: str) -> None:
+        for key in keys:
+            if self.values.get(key) is None:
+                raise ModelError(f"{self.origin}: {key} is missing")
+
     def section(self, key: str) -> "Settings":
         return Settings(self.get(key, dict[str, Any]()), f"{self.origin}, {key}")
 
@@ -92,9 +110,13 @@ class Settings:
 
     def _positive(self, key: str, value: N) -> N:
         if not 0 < value < math.inf:
-            absent = self.values.get(key) is None
-            problem = "is missing" if absent else f"must be positive, not {value}"
-            raise ModelError(f"{self.origin}: {key} {problem}")
+            self.require_present(key)
+            raise ModelError(f"{self.origin}: {key} must be positive, not {value}")
+        return value
+
+    def _at_most(self, key: str, value: int, most: int) -> int:
+        if value > most:
+            raise ModelError(f"{self.origin}: {key} must be at most {most:,}, not {value:,}")
         return value
 
 

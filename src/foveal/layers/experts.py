@@ -27,14 +27,14 @@ class ExpertsConfig(NamedTuple):
     ) -> "ExpertsConfig":
         """Families, and the versions of transformers that save them, spell these differently."""
 
-        def size(*keys: str) -> int:
-            return config.size(next((k for k in keys if config.values.get(k)), keys[0]))
+        def key(*spellings: str) -> str:
+            return next((each for each in spellings if config.values.get(each)), spellings[0])
 
-        count = size("num_experts", "num_local_experts")
-        chosen = size("num_experts_per_tok", "top_k_experts")
+        count = config.count(key("num_experts", "num_local_experts"))
+        chosen = config.count(key("num_experts_per_tok", "top_k_experts"))
         if chosen > count:
             raise ModelError(f"{config.origin}: a token cannot have {chosen} of {count} experts")
-        inner = size("moe_intermediate_size", "intermediate_size")
+        inner = config.width(key("moe_intermediate_size", "intermediate_size"))
         return cls(count, inner, Routing(chosen, renormalizes), activation)
 
 

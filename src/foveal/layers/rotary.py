@@ -15,6 +15,7 @@ from foveal.utils.arrays import Floats, Indices
 
 ORIGINAL = "original_max_position_embeddings"
 PARTIAL = "partial_rotary_factor"
+MAX_CONTEXT = 1 << 24  # float32 cannot tell later positions apart.
 COMMON_KEYS = ("rope_type", "type", "rope_theta", PARTIAL, "mrope_section", "mrope_interleaved")
 
 
@@ -62,6 +63,10 @@ def read_tower_theta(vision: Settings, usual: float = 10_000) -> float:
     return rope.positive("rope_theta", vision.positive("rope_theta", usual))
 
 
+def read_context(config: Settings) -> int:
+    return min(config.size("max_position_embeddings"), MAX_CONTEXT)
+
+
 def read_rope(
     config: Settings, head_dim: int, may_be_partial: bool = False, interleaves: bool = False
 ) -> Rope:
@@ -86,7 +91,7 @@ def read_rope(
     theta = scaling.positive(
         "rope_theta", newer.positive("rope_theta", config.positive("rope_theta"))
     )
-    context, pairs = config.size("max_position_embeddings"), head_dim // 2
+    context, pairs = read_context(config), head_dim // 2
     sections = scaling.sizes("mrope_section", newer.sizes("mrope_section", [pairs]))
     if not interleaves and sum(sections) != pairs:
         raise ModelError(f"{scaling.origin}: mrope_section must add up to {pairs}")
@@ -133,6 +138,7 @@ def _llama3(rope: Rope, scaling: Settings, original: int) -> Rope:
 def _yarn(rope: Rope, scaling: Settings, original: int) -> Rope:
     pairs = len(rope.frequencies)
     factor = scaling.positive("factor", rope.context_length / original)
+    scaling.require("extrapolation_factor", 1)
 
     def pair_that_turns(times: float) -> float:
         return pairs * math.log(original / (2 * math.pi * times), rope.theta)
@@ -147,6 +153,7 @@ def _yarn(rope: Rope, scaling: Settings, original: int) -> Rope:
     share = _ramp(np.arange(pairs, dtype=np.float32), max(first, 0), min(last, 2 * pairs - 1))
     above, below = scaling.get("mscale", 0.0), scaling.get("mscale_all_dim", 0.0)
     usual = gain(above) / gain(below) if above and below else gain(1)
+    usual *= scaling.positive("attn_factor", 1)  # YaRN's own code has this key, and DeepSeek too.
     rope = replace(rope, gain=scaling.positive("attention_factor", usual))
     return _stretched(rope, factor, share, context=original * factor)
 
@@ -157,7 +164,7 @@ def _longrope(rope: Rope, scaling: Settings, original: int) -> Rope:
         for key in ("short_factor", "long_factor")
     )
     factor = scaling.positive("factor", rope.context_length / original)
-    usual = math.sqrt(1 + math.log(max(factor, 1), original))
+    usual = math.sqrt(1 + math.log(max(factor, 1), max(original, 2)))
     gain = scaling.positive("attention_factor", usual)
     return replace(rope, frequencies=long, short=(original, short), gain=gain)
 
@@ -169,10 +176,14 @@ def _ramp(x: Floats, start: float, end: float) -> Floats:
 def _stretched(rope: Rope, factor: float, share: Floats | np.float32, context: float) -> Rope:
     """Blends each frequency with one `factor` times lower. `share` weighs the lower one."""
     blended = share * (rope.frequencies / factor) + (1 - share) * rope.frequencies
-    return replace(rope, frequencies=blended, context_length=max(rope.context_length, int(context)))
+    length = max(rope.context_length, int(min(context, MAX_CONTEXT)))
+    return replace(rope, frequencies=blended, context_length=length)
 
 
-_YARN_KEYS = ("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim", "finetuned")
+_YARN_KEYS = (
+    *("beta_fast", "beta_slow", "truncate", "mscale", "mscale_all_dim"),
+    *("attn_factor", "extrapolation_factor", "finetuned"),
+)
 
 # Each type of scaling has a function that applies it, and the config keys that it accepts.
 SCALINGS: dict[str, tuple[Callable[[Rope, Settings, int], Rope], tuple[str, ...]]] = {

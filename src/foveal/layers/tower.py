@@ -26,11 +26,11 @@ class TowerConfig:
         """`vision` has its family's defaults filled in."""
         vision.require("num_channels", 3)
         tower = cls(
-            width=vision.size("hidden_size"),
-            inner=vision.size("intermediate_size"),
-            layers=vision.size("num_hidden_layers"),
-            heads=vision.size("num_attention_heads"),
-            patch_size=vision.size("patch_size"),
+            width=vision.width("hidden_size"),
+            inner=vision.width("intermediate_size"),
+            layers=vision.count("num_hidden_layers"),
+            heads=vision.count("num_attention_heads"),
+            patch_size=vision.count("patch_size"),
             activation=read_activation(vision, "hidden_act"),
             epsilon=vision.positive("layer_norm_eps"),
         )

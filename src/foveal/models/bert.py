@@ -31,7 +31,7 @@ class Layer:
             qkv, "output.dense", heads, width, qkv_bias=True, out_bias=True, is_cached=True
         )
         self.attention_norm = LayerNorm(own / "output.LayerNorm", width, epsilon)
-        inner, activation = config.size("intermediate_size"), read_activation(config, "hidden_act")
+        inner, activation = config.width("intermediate_size"), read_activation(config, "hidden_act")
         names = ("intermediate.dense", "output.dense")
         self.mlp = MLP(weights, width, inner, activation, names=names)
         self.mlp_norm = LayerNorm(weights / "output.LayerNorm", width, epsilon)
@@ -55,8 +55,8 @@ class Encoder:
     def __init__(self, config: Settings, weights: Weights, is_roberta: bool, scores: bool) -> None:
         config.require("position_embedding_type", "absolute")
         config.require("is_decoder", False)
-        self.width = width = config.size("hidden_size")
-        self.vocab_size, heads = config.size("vocab_size"), config.size("num_attention_heads")
+        self.width = width = config.width("hidden_size")
+        self.vocab_size, heads = config.width("vocab_size"), config.count("num_attention_heads")
         if width % (2 * heads):
             raise ModelError(f"{config.origin}: {heads} heads in a width of {width} cannot work")
         for pattern in UNUSED:
@@ -68,8 +68,8 @@ class Encoder:
         # RoBERTa's positions begin after its padding token's id, which is that token's position.
         self.padding = config.get("pad_token_id", 1) if is_roberta else -1
         self.positions, types = (
-            config.size("max_position_embeddings"),
-            config.size("type_vocab_size", 2),
+            config.width("max_position_embeddings"),
+            config.count("type_vocab_size", 2),
         )
         self.context_length = self.default_length = self.positions - self.padding - 1
         tables = body / "embeddings"
@@ -81,12 +81,12 @@ class Encoder:
         self.norm = LayerNorm(tables / "LayerNorm", width, epsilon)
 
         shape, blocks = Heads(heads, heads, width // heads), body.of_decoder() / "encoder.layer"
-        depth = config.size("num_hidden_layers")
+        depth = config.count("num_hidden_layers")
         self.layers = [Layer(config, blocks / i, shape, epsilon) for i in range(depth)]
         own = blocks.own_heads(heads, heads)
         self.cache_specs: list[LayerCache] = [CacheSpec(len(own.kv), shape.size, 0, own.most_kv)]
         self.flops_per_token = (
-            2.0 * depth * width * (4 * width + 2 * config.size("intermediate_size"))
+            2.0 * depth * width * (4 * width + 2 * config.width("intermediate_size"))
         )
         self.inputs = {PLACES: TokenInput(1, self._places), LOOKAHEAD: TokenInput(1, _lookahead)}
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from PIL import Image
 
 from foveal.errors import ModelError
-from foveal.hub.settings import Settings
+from foveal.hub.settings import MAX_SIZE, Settings
 from foveal.media.views import Normalization
 from foveal.weights.gguf.model import read_settings
 
@@ -55,7 +55,9 @@ class ModelFiles:
         for key in keys:
             if self.config.values.get(key) is not None:
                 id_ = self.config.get(key, 0)
-                if id_ < 0 or not (token := self.tokenizer.convert_ids_to_tokens(id_)):
+                if not (
+                    token := 0 <= id_ <= MAX_SIZE and self.tokenizer.convert_ids_to_tokens(id_)
+                ):
                     raise ModelError(f"{self.config.origin}: the tokenizer lacks {key}, {id_}")
                 return str(token)
         return default

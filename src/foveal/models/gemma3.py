@@ -28,7 +28,7 @@ from foveal.weights.source import Weights
 def read_vision(config: Settings) -> tuple[Settings, int]:
     """Returns the tower's settings, and the tokens of an image."""
     vision = config.section("vision_config").with_defaults(SIGLIP_DEFAULTS)
-    tokens = config.size("mm_tokens_per_image", 256)
+    tokens = config.count("mm_tokens_per_image", 256)
     if int(tokens**0.5) ** 2 != tokens or patches_per_side(vision) % int(tokens**0.5):
         raise ModelError(f"{config.origin}: the patches cannot be pooled to {tokens} tokens")
     return vision, tokens
@@ -42,7 +42,7 @@ class Gemma3Processor(Processor):
         end = files.token("eoi_token_index", "eoi_token_id", default="<end_of_image>")
         self.placeholders = {"image": Placeholder(start, slot)}
         self._layout = f"\n\n{start}{slot * self._tokens}{end}\n\n"
-        settings, side = files.preprocessor, vision.size("image_size")
+        settings, side = files.preprocessor, vision.count("image_size")
         settings.require("size", {"height": side, "width": side})
         settings.require("do_resize", True)
         settings.require("do_pan_and_scan", False)

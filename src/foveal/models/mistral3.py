@@ -22,14 +22,14 @@ def read_vision(config: Settings) -> tuple[Settings, int]:
     config.require("vision_feature_layer", -1)
     vision = config.section("vision_config").with_defaults(PIXTRAL_DEFAULTS)
     vision.require("model_type", "pixtral")
-    return vision, config.size("spatial_merge_size", 2)
+    return vision, config.count("spatial_merge_size", 2)
 
 
 class VisionEncoder:
     def __init__(self, config: Settings, weights: Weights, outputs: int, epsilon: float) -> None:
         (vision, self.merge), scope = read_vision(config), weights.first_of(*PROJECTOR_NAMES)
         self.tower = Pixtral(
-            vision, weights.first_of(*TOWER_NAMES), vision.size("num_hidden_layers")
+            vision, weights.first_of(*TOWER_NAMES), vision.count("num_hidden_layers")
         )
         width, bias = self.tower.width, config.get("multimodal_projector_bias", False)
         self.norm = RMSNorm(scope / "norm", width, epsilon)

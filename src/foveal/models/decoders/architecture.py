@@ -61,12 +61,12 @@ class Architecture:
             config.require(key, plain)
         nullable = ("num_key_value_heads", "sliding_window", *CAPS)
         self.settings = config = config.with_defaults(self.defaults, nullable)
-        self.vocab_size, self.layers = config.size("vocab_size"), config.size("num_hidden_layers")
-        self.width, self.inner = config.size("hidden_size"), config.size("intermediate_size")
-        query = config.size("num_attention_heads")
+        self.vocab_size, self.layers = config.width("vocab_size"), config.count("num_hidden_layers")
+        self.width, self.inner = config.width("hidden_size"), config.width("intermediate_size")
+        query = config.count("num_attention_heads")
         kv, size = (
-            config.size("num_key_value_heads", query),
-            config.size("head_dim", self.width // query),
+            config.count("num_key_value_heads", query),
+            config.count("head_dim", self.width // query),
         )
         if query % kv or size % 2:
             raise ModelError(

@@ -1,10 +1,11 @@
 """Gemma 2 and 3: a norm after each branch too, and a window in most layers or every other one."""
 
 import math
+from dataclasses import replace
 
 from foveal.hub.settings import Settings
 from foveal.layers.block import Block, DecoderLayer
-from foveal.layers.rotary import Rope, read_rope
+from foveal.layers.rotary import Rope, read_context, read_rope
 from foveal.models.decoders.architecture import CAPS, FULL, SLIDING, Architecture
 from foveal.weights.source import Weights
 
@@ -75,11 +76,15 @@ class Gemma3(Gemma2):
     def rope_of(self, layer_type: str, head_dim: int) -> Rope:
         """The hub's `rope_theta` and `rope_scaling` are for the global layers alone."""
         config, by_type = self.settings, self.settings.section("rope_parameters")
-        by_type.require_only([FULL, SLIDING])
+        # Some configs repeat these two beside the layers' own.
+        repeated = ("rope_type", "rope_theta") * (FULL in by_type.values)
+        by_type.require_only([FULL, SLIDING, *repeated])
         own = {"rope_parameters": by_type.section(layer_type).values}
         if layer_type == SLIDING:
             own |= {"rope_theta": config.values["rope_local_base_freq"], "rope_scaling": {}}
-        return read_rope(Settings({**config.values, **own}, config.origin), head_dim)
+        rope = read_rope(Settings({**config.values, **own}, config.origin), head_dim)
+        # Unlike other families' configs, these give the context as it is after scaling.
+        return replace(rope, context_length=read_context(config))
 
     def slides(self, layer: int) -> bool:
         return (layer + 1) % self.settings.size("sliding_window_pattern") != 0

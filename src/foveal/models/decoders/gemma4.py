@@ -59,8 +59,8 @@ class Gemma4(Gemma3):
     @property
     def global_heads(self) -> Heads:
         """The hub's configs have two keys for these, and transformers saves them layer by layer."""
-        config, size = self.settings, self.settings.size("global_head_dim")
-        kv = config.size("num_global_key_value_heads", self.heads.kv)
+        config, size = self.settings, self.settings.count("global_head_dim")
+        kv = config.count("num_global_key_value_heads", self.heads.kv)
         heads = Heads(
             self.heads.query, kv if config.get("attention_k_eq_v", False) else self.heads.kv, size
         )
@@ -76,8 +76,8 @@ class Gemma4(Gemma3):
         ):
             raise ModelError(f"{listed.origin} must give the global layers, and one shape for all")
         kv, size = (
-            own.size("num_key_value_heads", self.heads.kv),
-            own.size("head_dim", self.heads.size),
+            own.count("num_key_value_heads", self.heads.kv),
+            own.count("head_dim", self.heads.size),
         )
         return Heads(self.heads.query, kv, size)
 

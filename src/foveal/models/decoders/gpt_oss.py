@@ -55,4 +55,4 @@ class GptOss(Architecture):
 
     @property
     def active_inner(self) -> int:
-        return self.inner * self.settings.size("num_experts_per_tok")
+        return self.inner * self.settings.count("num_experts_per_tok")

@@ -58,7 +58,7 @@ class Qwen3_5(Architecture):
         )
         config.require("hidden_act", "silu")
         config.require("linear_conv_kernel_dim", *range(2, MAX_TAPS + 1))
-        sizes = DeltaNetConfig(*(config.size(f"linear_{key}") for key in keys))
+        sizes = DeltaNetConfig(*(config.count(f"linear_{key}") for key in keys))
         if sizes.value_heads % sizes.key_heads:
             raise ModelError(f"{config.origin}: linear_num_key_heads must divide the value heads")
         return GatedDeltaNet(weights / "linear_attn", self.width, sizes, layer, self.epsilon)
@@ -86,14 +86,14 @@ class Qwen3_5Moe(Qwen3_5):
     @property
     def active_inner(self) -> int:
         routed = ExpertsConfig.read(self.settings, self.activation).active_inner
-        return routed + self.settings.size("shared_expert_intermediate_size")
+        return routed + self.settings.width("shared_expert_intermediate_size")
 
 
 class WithSharedExpert:
     """Every token also goes through one more expert, which has a gate of its own."""
 
     def __init__(self, weights: Weights, c: Architecture) -> None:
-        inner = c.settings.size("shared_expert_intermediate_size")
+        inner = c.settings.width("shared_expert_intermediate_size")
         self.sparse = SparseMLP(weights, c.width, ExpertsConfig.read(c.settings, c.activation))
         self.shared = GatedMLP(weights / "shared_expert", c.width, inner, c.activation, bias=False)
         self.gate = weights.linear("shared_expert_gate", 1, c.width)

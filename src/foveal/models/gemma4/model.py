@@ -34,7 +34,7 @@ VISION_DEFAULTS: dict[str, Any] = {
 def read_vision(config: Settings) -> Settings:
     vision = config.section("vision_config").with_defaults(VISION_DEFAULTS)
     vision.require("attention_bias", False)
-    vision.require("num_key_value_heads", vision.size("num_attention_heads"))
+    vision.require("num_key_value_heads", vision.count("num_attention_heads"))
     renamed = {
         "hidden_act": vision.get("hidden_activation", "gelu_pytorch_tanh"),
         "layer_norm_eps": vision.positive("rms_norm_eps", 1e-6),
@@ -118,8 +118,8 @@ class VisionEncoder:
             "patch_embedder.input_proj", c.width, 3 * c.patch_size**2
         )
         self.pool, shape = (
-            vision.size("pooling_kernel_size"),
-            (2, vision.size("position_embedding_size"), c.width),
+            vision.count("pooling_kernel_size"),
+            (2, vision.width("position_embedding_size"), c.width),
         )
         # No view has a longer side than a strip at the largest budget.
         tables = tower.array("patch_embedder.position_embedding_table", *shape)

@@ -40,7 +40,7 @@ class Gemma4Processor(Processor):
             settings.require("do_resize", True)
             for key in ("patch_size", "pooling_kernel_size"):
                 settings.require(key, vision.size(key))
-        self._cell = vision.size("patch_size") * vision.size("pooling_kernel_size")
+        self._cell = vision.count("patch_size") * vision.count("pooling_kernel_size")
         self._budgets = images.size(BUDGET, 280), videos.size(BUDGET, 70)
         self._frames = videos.size("num_frames", 32)
         self._start = files.token("boi_token_id", default="<|image>")

@@ -19,7 +19,7 @@ VISION_DEFAULTS = SIGLIP_DEFAULTS | {
 def read_vision(config: Settings) -> tuple[Settings, int]:
     """Returns the tower's settings, and the side of the patch square that becomes one token."""
     vision = config.section("vision_config").with_defaults(VISION_DEFAULTS)
-    side, factor = patches_per_side(vision), config.size("scale_factor", 2)
+    side, factor = patches_per_side(vision), config.count("scale_factor", 2)
     if side % factor:
         raise ModelError(f"{config.origin}: scale_factor does not divide {side} patches")
     return vision, factor

@@ -36,7 +36,7 @@ class Idefics3Processor(Processor):
         settings = files.preprocessor
         vision, factor = read_vision(files.config)
         self._tile = settings.section("max_image_size").size("longest_edge", 364)
-        if self._tile != vision.size("image_size"):
+        if self._tile != vision.count("image_size"):
             raise ModelError(
                 f"{settings.origin} cuts tiles of {self._tile} pixels, "
                 f"but the tower takes {vision.size('image_size')}"

@@ -44,7 +44,7 @@ class Features(NamedTuple):
         tower, defaults = TOWERS[vision.get("model_type", "clip_vision_model")]
         vision = vision.with_defaults(defaults)
 
-        key, blocks = "vision_feature_layer", vision.size("num_hidden_layers")
+        key, blocks = "vision_feature_layer", vision.count("num_hidden_layers")
         layers = config.values.get(key)
         layers = layers if isinstance(layers, list) else [config.get(key, -2)]
         if not layers or not all(type(n) is int and -blocks - 1 <= n <= blocks for n in layers):

@@ -37,7 +37,7 @@ class LlavaProcessor(Processor):
         self._tokens = patches + features.tower.has_class_token - features.drops_first
         self._layout = token * self._tokens
 
-        settings, self._side = files.preprocessor, features.vision.size("image_size")
+        settings, self._side = files.preprocessor, features.vision.count("image_size")
         names = [f"{kind}ImageProcessor{end}" for kind in KINDS for end in ("", "Fast", "Pil")]
         settings.require("image_processor_type", *names)
         settings.require("do_resize", True)

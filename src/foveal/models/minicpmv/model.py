@@ -73,12 +73,12 @@ class VisionEncoder:
     def __init__(self, config: Settings, weights: Weights, text_width: int) -> None:
         vision = read_vision(config)
         if config.get("drop_vision_last_layer", True):
-            layers = vision.size("num_hidden_layers") - 1
+            layers = vision.count("num_hidden_layers") - 1
             weights.skip(f"vpm.encoder.layers.{layers}.*")
             vision = vision.overridden({"num_hidden_layers": layers})
         self.tower = Siglip(vision, weights / "vpm")
         self.one_row = read_version(config).early
-        queries = config.size("query_num", 64)
+        queries = config.count("query_num", 64)
         self.resampler = Resampler(weights / "resampler", queries, self.tower.width, text_width)
 
     def __call__(self, ops: Ops, view: View) -> Tensor:

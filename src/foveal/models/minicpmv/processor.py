@@ -45,10 +45,10 @@ class MiniCPMProcessor(Processor):
     def __init__(self, files: ModelFiles) -> None:
         config, settings = files.config, files.preprocessor
         self._version = version = read_version(config)
-        self._queries = config.size("query_num", 64)
-        self._patch = read_vision(config).size("patch_size")
-        self._side = settings.size("scale_resolution", 448)
-        self._slices = settings.size("max_slice_nums", 9)
+        self._queries = config.count("query_num", 64)
+        self._patch = read_vision(config).count("patch_size")
+        self._side = settings.count("scale_resolution", 448)
+        self._slices = settings.count("max_slice_nums", 9)
         self._image_ids = not version.early and settings.get(
             "use_image_id", config.get("use_image_id", True)
         )

@@ -30,7 +30,7 @@ def read_vision(config: Settings) -> Settings:
     config.require("merge_kernel_size", [SIDE, SIDE])
     config.require("merger_times", 1)
     config.require("drop_vision_last_layer", False)
-    config.require("insert_layer_id", *range(vision.size("num_hidden_layers")))
+    config.require("insert_layer_id", *range(vision.count("num_hidden_layers")))
     return vision
 
 

@@ -32,9 +32,9 @@ class Options(NamedTuple):
 
 class SliceProcessor(Processor):
     def __init__(self, files: ModelFiles) -> None:
-        self._patch = read_vision(files.config).size("patch_size")
+        self._patch = read_vision(files.config).count("patch_size")
         images, videos = self._images, self._videos = files.preprocessor, files.video_preprocessor
-        self._side = images.size("scale_resolution", 448)
+        self._side = images.count("scale_resolution", 448)
         for settings in (images, videos):
             settings.require("patch_size", self._patch)
             settings.require("scale_resolution", self._side)

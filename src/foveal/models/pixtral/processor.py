@@ -38,7 +38,7 @@ class PixtralProcessor(Processor):
             for name, usual in ROW_TOKENS.items()
         )
         self.placeholders = {"image": Placeholder(self._slot)}
-        self._patch, self._max_edge = vision.size("patch_size"), vision.size("image_size")
+        self._patch, self._max_edge = vision.count("patch_size"), vision.count("image_size")
 
         tekken = files.tokenizer.image_settings
         self._as_mistral = bool(tekken.values)

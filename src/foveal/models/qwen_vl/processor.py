@@ -43,7 +43,7 @@ class DynamicProcessor(Processor):
         settings.require("temporal_patch_size", config.frames)
         settings.require("do_resize", True)
         self._min_pixels, self._max_pixels = (
-            settings.size(name, size.size(other, size.size(name, usual)))
+            settings.size(name, size.size(other, size.size(name, usual)), MAX_PIXELS)
             for (name, other), usual in zip(SPELLINGS.items(), self.usual_pixels, strict=True)
         )
         self._normalization = files.normalization(CLIP_NORMALIZATION)

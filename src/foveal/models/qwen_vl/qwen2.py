@@ -46,7 +46,7 @@ class Tower(DynamicTower):
     def read(config: Settings) -> DynamicConfig:
         """Here the config's `hidden_size` is the width of the output."""
         vision = config.section("vision_config")
-        width = vision.size("embed_dim", 1280)
+        width = vision.width("embed_dim", 1280)
         inner = int(width * vision.positive("mlp_ratio", 4))
         vision = vision.overridden({"hidden_size": width, "intermediate_size": inner})
         return DynamicConfig.read(

@@ -52,7 +52,7 @@ class Tower(DynamicTower):
     def __init__(self, config: Settings, weights: Weights, outputs: int, tapped: list[int]) -> None:
         super().__init__(c := read_vision(config), weights, bias=True)
         vision = config.section("vision_config")
-        rows = vision.size("num_position_embeddings", 2304)
+        rows = vision.width("num_position_embeddings", 2304)
         self.side = int(rows**0.5)
         self.table = weights.ops.tensor(weights.array("pos_embed.weight", rows, c.tower.width))
         self.blocks = [_block(c.tower, weights / "blocks" / i) for i in range(c.tower.layers)]

@@ -35,7 +35,7 @@ CLIP_DEFAULTS = SIGLIP_DEFAULTS | {
 
 def patches_per_side(vision: Settings) -> int:
     """Returns the side of the square table of learned positions, in patches."""
-    return vision.size("image_size") // vision.size("patch_size")
+    return vision.count("image_size") // vision.count("patch_size")
 
 
 class Siglip:

@@ -25,12 +25,15 @@ class DynamicConfig:
             vision.require(key, 3)
         vision = vision.with_defaults(defaults)
         usual = {
-            "num_hidden_layers": vision.size("depth"),
-            "num_attention_heads": vision.size("num_heads", 16),
+            "num_hidden_layers": vision.count("depth"),
+            "num_attention_heads": vision.count("num_heads", 16),
             "layer_norm_eps": vision.positive("rms_norm_eps", 1e-6),
         }
         tower, theta = TowerConfig.read(vision.with_defaults(usual)), read_tower_theta(vision)
-        frames, merge = vision.size("temporal_patch_size", 2), vision.size("spatial_merge_size", 2)
+        frames, merge = (
+            vision.count("temporal_patch_size", 2),
+            vision.count("spatial_merge_size", 2),
+        )
         return cls(tower, theta, frames, merge)
 
 
