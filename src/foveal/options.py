@@ -155,6 +155,9 @@ class EngineOptions(Options):
     slim_weights: bool = option(False, bool, "has no effect")
     screened_head: bool = option(True, bool, "find greedy tokens by an 8-bit copy of the head")
     enable_lora: bool = option(False, bool, "let a request ask for a LoRA adapter")
+    bundled_adapter: str | None = option(
+        None, str, "for an adapter in the model's own folder", choices=("apply", "ignore")
+    )
     max_cpu_loras: int = option(16, int, "adapters that stay loaded between requests", low=1)
     limit_mm_per_prompt: dict[str, Any] | None = option(None, dict, 'such as {"image": 4}')
     mm_processor_kwargs: dict[str, Any] | None = option(None, dict, "image and video options")
@@ -263,7 +266,8 @@ class EngineOptions(Options):
         shared = ("download_dir", "hf_token", "dtype", "device", "backend", "num_threads")
         options = {name: getattr(self, name) for name in shared}
         options |= {"revision": draft.revision, "quantization": draft.quantization}
-        return EngineOptions(draft.model, **options)
+        # Whatever a draft model proposes, the answers are the same.
+        return EngineOptions(draft.model, bundled_adapter="ignore", **options)
 
     def for_one_request(self) -> "EngineOptions":
         if self.data_parallel_size > 1:

@@ -1,15 +1,20 @@
 """Configs in every spelling, their context lengths and stop tokens, and the values we refuse."""
 
+import contextlib
+import functools
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from foveal import LLM, InputError, ModelError
+from foveal import LLM, InputError, ModelError, cli
 from foveal.hub.settings import Settings
 from foveal.layers.rotary import read_rope
 from foveal.utils.arrays import round_to_bfloat16
 from support import checkpoints
+from support.families import tiered
 from support.families.text import SCALINGS
 from support.helpers import (
     all_logprobs,
@@ -99,6 +104,78 @@ def test_a_scaling_stretches_the_context_as_in_vllm(text_folder, scaling, contex
     )
 
 
+def test_gemma_3_s_context_is_scaled_already(family):
+    assert LLM(family("gemma3").folder)._client.builder.rules.max_length == 131_072
+
+
+def test_attn_factor_multiplies_yarn_s_gain(text_folder):
+    """DeepSeek's value cancels it."""
+    ours, plain = (
+        generate(LLM(text_folder, hf_overrides={"rope_scaling": YARN | own}), token_ids(40))
+        for own in ({"attn_factor": 0.8782488562869419}, {"attention_factor": 1.0})
+    )
+    assert answer(ours) == answer(plain)
+
+
+def test_verify_gives_transformers_the_attn_factor(text_folder, tmp_path):
+    changes = {"rope_scaling": YARN | {"attn_factor": 0.7}}
+    assert (
+        cli.main(["verify", str(checkpoints.copy_with(text_folder, tmp_path, config=changes))]) == 0
+    )
+
+
+def test_gemma_4_s_rotary_settings_may_be_repeated_beside_its_layers_own(family):
+    folder, repeated = family("gemma4-sparse").folder, {"rope_type": "default", "rope_theta": 1e4}
+    llm = LLM(folder, hf_overrides={"text_config": {"rope_parameters": repeated}})
+    assert answer(generate(llm, "cat")) == answer(generate(LLM(folder), "cat"))
+
+
+def test_a_checkpoint_s_suppressed_tokens_are_not_drawn_by_default(text_folder, tmp_path):
+    changes = {"suppress_tokens": [*range(390)]}
+    llm = LLM(checkpoints.copy_with(text_folder, tmp_path, generation_config=changes))
+    assert min(llm.generate("cat", use_tqdm=False)[0].outputs[0].token_ids) >= 390
+
+
+def whole_numbers(values, path=()):
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from whole_numbers(value, (*path, key))
+        elif type(value) is int:
+            yield *path, key
+
+
+@pytest.mark.parametrize(
+    "name",
+    tiered(
+        ["qwen3", "idefics3", "qwen2.5-vl", "llava-1.5", "qwen3.5-moe", "gemma4-small", "gpt-oss"]
+    ),
+)
+def test_no_number_in_a_config_costs_much_memory_or_gives_a_raw_error(family, name):
+    folder = family(name).folder
+    for *sections, key in whole_numbers(Settings.read(folder / "config.json").values):
+        for value in (10**400, 10**8):
+            changes = functools.reduce(lambda own, s: {s: own}, sections[::-1], {key: value})
+            tracemalloc.start()
+            try:
+                with contextlib.suppress(ModelError):
+                    LLM(folder, hf_overrides=changes, max_model_len=64, max_num_seqs=1)
+                assert tracemalloc.get_traced_memory()[1] < 1 << 28, changes
+            finally:
+                tracemalloc.stop()
+
+
+def test_a_context_has_a_limit_whatever_its_factor(text_folder):
+    with pytest.raises(InputError, match="the model's context is 16777216 tokens"):
+        LLM(text_folder, rope_scaling=YARN | {"factor": 1e8}, max_model_len=1 << 25)
+
+
+def test_a_config_with_no_weights_to_contradict_it_has_limits_too(family, monkeypatch):
+    monkeypatch.setattr("foveal.weights.dry_run.MAX_TENSORS", 1000)
+    sizes = {"num_hidden_layers": 4096, "num_experts": 4096, "mlp_only_layers": []}
+    with pytest.raises(ModelError, match="implies more than 1,000 tensors"):
+        LLM(family("qwen3-moe").folder, hf_overrides=sizes, load_format="dummy")
+
+
 def test_yarn_goes_with_three_axes_of_position(family, tmp_path):
     rope = {
         "type": "yarn",
@@ -145,6 +222,9 @@ def test_a_turn_ends_at_its_family_s_token_though_no_config_lists_it(family, nam
         ("mistral", {"rope_scaling": {"type": "linear"}}, "rope_scaling: factor is missing"),
         ("mistral", {"rope_scaling": {"factor": 2}}, "factor=2 is not supported"),
         ("mistral", {"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("mistral", {"num_hidden_layers": 10**8}, "num_hidden_layers must be at most 4,096"),
+        ("mistral", {"num_attention_heads": 10**8}, "num_attention_heads must be at most"),
+        ("mistral", {"sliding_window": 10**10}, "sliding_window must be at most 2,147,483,647"),
         ("mistral", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ("llama-longrope", {"rope_scaling": {"long_factor": [1]}}, "long_factor must list 10"),
         (

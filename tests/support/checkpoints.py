@@ -114,6 +114,20 @@ def copy_with(source, folder, tensors=None, **files):
     return folder
 
 
+def move_to_files(folder, files):
+    """Moves the tensors under some prefixes into files of their own, and writes the index."""
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    places = {
+        name: next((files[p] for p in files if name.startswith(p)), "model.safetensors")
+        for name in tensors
+    }
+    (folder / "model.safetensors").unlink()
+    for file in {*places.values()}:
+        save_file({name: t for name, t in tensors.items() if places[name] == file}, folder / file)
+    write_json(folder / "model.safetensors.index.json", {"metadata": {}, "weight_map": places})
+    return folder
+
+
 def _save_tokenizer(folder, special, template):
     tokenizer = byte_level_tokenizer(special)
     tokenizer.add_tokens(["<tool_call>"])

@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from foveal import LLM, ModelError
 from foveal.cli import main
 from foveal.worker.worker import Worker
 from support.checkpoints import copy_with
+from support.families import expert_layouts
+from support.families.formats import FORMATS
+from support.families.quantized import four_bit, int8, plain
 from support.helpers import all_logprobs, answer, every_logprob, generate, token_ids
 
-MXFP4 = {"quantization_config": {"quant_method": "mxfp4"}}
 PROMPT = token_ids(90)
 
 
@@ -23,31 +24,36 @@ def logprobs(folder, **options):
 @pytest.fixture(scope="module")
 def twins(family, tmp_path_factory):
     """gpt-oss with random MXFP4 experts, and with what transformers decodes from them."""
-    source, root, decoded = family("gpt-oss").folder, tmp_path_factory.mktemp("mxfp4"), {}
-
-    def pack(tensors):
-        generator = torch.Generator().manual_seed(0)
-        for name in [name for name in tensors if name.endswith("_proj")]:
-            experts, inputs, outputs = tensors.pop(name).shape
-            shape, bytes_ = (
-                (experts, outputs, inputs // 32),
-                {"generator": generator, "dtype": torch.uint8},
-            )
-            blocks, scales = (
-                torch.randint(256, (*shape, 16), **bytes_),
-                torch.randint(119, 123, shape, **bytes_),
-            )
-            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-            decoded[name] = convert_moe_packed_tensors(blocks, scales).contiguous()
-
-    packed = copy_with(source, root / "packed", pack, config=MXFP4)
-    return packed, copy_with(source, root / "decoded", lambda tensors: tensors.update(decoded))
+    return expert_layouts.mxfp4(family("gpt-oss").folder, tmp_path_factory.mktemp("mxfp4"))
 
 
 @pytest.mark.parametrize("options", [{}, {"backend": "torch"}, {"tensor_parallel_size": 2}])
 def test_mxfp4_has_the_values_that_transformers_decodes(twins, options):
     packed, decoded = (logprobs(folder, dtype="float32", **options) for folder in twins)
     np.testing.assert_allclose(packed, decoded, 0, 1e-4)
+
+
+@pytest.mark.parametrize("write", [four_bit(nested=True), four_bit(blocksize=4096), int8, plain])
+def test_gpt_oss_loads_with_unsloth_s_linear_layers(family, tmp_path, monkeypatch, write):
+    # Pieces then have odd numbers of rows, too.
+    monkeypatch.setattr("foveal.weights.quant.bitsandbytes.stored.PIECE_BYTES", 200)
+    packed, decoded = expert_layouts.unsloth(family("gpt-oss").folder, tmp_path, write)
+    expected = logprobs(decoded, dtype="float32")
+    np.testing.assert_allclose(logprobs(packed, dtype="float32"), expected, 0, 1e-4)
+
+
+@pytest.mark.slow
+def test_ranks_cut_unsloth_s_linear_layers(family, tmp_path):
+    packed, decoded = expert_layouts.unsloth(family("gpt-oss").folder, tmp_path)
+    ours = logprobs(packed, dtype="float32", tensor_parallel_size=3)
+    np.testing.assert_allclose(ours, logprobs(decoded, dtype="float32"), 0, 1e-4)
+
+
+def test_gemma_4_s_experts_may_be_under_moe(family, tmp_path):
+    twins = expert_layouts.under_moe(
+        family("gemma4-sparse").folder, tmp_path, FORMATS["modelopt fp8"]
+    )
+    np.testing.assert_allclose(*(logprobs(folder, dtype="float32") for folder in twins), 0, 1e-4)
 
 
 def test_mxfp4_stays_packed_and_loses_nothing_in_bfloat16(twins, isa):

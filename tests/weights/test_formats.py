@@ -10,7 +10,7 @@ from foveal import LLM, InputError, ModelError
 from foveal.options import EngineOptions
 from foveal.worker.loading import open_checkpoint
 from support import checkpoints, families
-from support.families.formats import FORMATS
+from support.families.formats import FORMATS, add_zero_biases
 from support.families.quantized import plain, quantize
 from support.families.reference import TransformersReference
 from support.helpers import (
@@ -225,3 +225,16 @@ def test_a_damaged_layer_is_named(saved, tmp_path, name, damage, problem):
 def test_a_variant_that_is_not_implemented_is_refused(saved, name, change, problem):
     with pytest.raises(ModelError, match=problem):
         LLM(saved(name)[0], hf_overrides={"quantization_config": change})
+
+
+def test_a_bias_that_the_model_has_no_place_for_must_be_zeros(tmp_path):
+    """AutoGPTQ gave one to every layer."""
+    (source := tmp_path / "source").mkdir()
+    write, config = FORMATS["gptq"]
+    checkpoints.save_llama(source, hidden_size=96, intermediate_size=64, head_dim=16)
+    clean, _ = quantize(source, tmp_path, [write], config=config)
+    biased = checkpoints.copy_with(clean, tmp_path / "biased", add_zero_biases)
+    assert answer(generate(LLM(biased), "cat")) == answer(generate(LLM(clean), "cat"))
+    checkpoints.copy_with(biased, biased, lambda tensors: tensors[f"{DOWN}.bias"][5].fill_(1e-3))
+    with pytest.raises(ModelError, match=f"no place for: {DOWN}.bias$"):
+        LLM(biased)

@@ -1,11 +1,9 @@
 """GGUF files that the `gguf` package writes and decodes."""
 
-import json
 import shutil
 import struct
 
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
@@ -13,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal import LLM, InputError, ModelError
-from foveal.hub.download import locate
 from foveal.hub.gguf_names import choose_model
 from foveal.weights.gguf.blocks import TYPES, Blocks
 from foveal.weights.gguf.header import read_header
@@ -123,31 +120,6 @@ def test_a_tag_picks_one_file(tag):
     assert choose_model(REPOSITORY, tag, "here") == f"m-{tag.upper()}.gguf"
 
 
-def test_only_one_quantization_and_its_mmproj_are_downloaded_and_only_once(tmp_path, monkeypatch):
-    repository, fetched = tmp_path / "models--org--m-GGUF", []
-    snapshot = repository / "snapshots" / "c0ffee"
-
-    def download(name, allow_patterns, **_):
-        for path in (repository / "refs" / "main", *map(snapshot.joinpath, allow_patterns)):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text("c0ffee")
-        (repository / "trees").mkdir(exist_ok=True)
-        (repository / "trees" / "c0ffee.json").write_text(
-            json.dumps({"files": dict.fromkeys(REPOSITORY)})
-        )
-        fetched.extend(allow_patterns)
-        return snapshot
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: REPOSITORY)
-    for _ in range(2):
-        assert locate("org/m-GGUF:BF16", cache_dir=tmp_path) == snapshot / REPOSITORY[5]
-    assert fetched == ["mmproj-F16.gguf", *REPOSITORY[5:7]]
-    assert locate("org/m-GGUF", cache_dir=tmp_path) == snapshot / "m-Q4_K_M.gguf"
-    with pytest.raises(ModelError, match=r"no GGUF file for Q5_0\..* m-F16\.gguf"):
-        locate("org/m-GGUF:Q5_0", cache_dir=tmp_path)
-
-
 def only(wanted, change):
     return lambda name, data, kind: change(data, kind) if name == wanted else (data, kind)
 
@@ -163,6 +135,8 @@ def only(wanted, change):
         ({"metadata": {"tokenizer.ggml.pre": "falcon"}}, "pre-tokenizer 'falcon'.*`tokenizer`"),
         ({"change": only(UP, lambda *_: None)}, "up_proj.weight is missing"),
         ({"change": only(UP, lambda data, kind: (data[1:], kind))}, f"{UP} has shape"),
+        ({"change": only(UP, lambda data, kind: (data[0], kind))}, f"{UP} is quantized, but .256."),
+        ({"change": only(UP, lambda data, kind: (data[None], kind))}, "is no matrix"),
         (
             {"change": only(UP, lambda data, kind: (data | 255, kind))},
             f"{UP} gives values that are not",

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from foveal import LLM, InputError, ModelError
+from foveal import LLM, InputError, ModelError, cli
 from foveal.lora.request import LoRARequest
 from foveal.weights.adapter import Adapter
 from support import checkpoints, families
@@ -30,6 +30,7 @@ from support.helpers import (
     token_ids,
     user,
 )
+from support.hub import NAME, running_hub
 from support.servers import running_server, said
 
 EXACT = {"dtype": "float32", "max_logprobs": -1}
@@ -157,6 +158,32 @@ def test_an_adapter_that_is_named_as_the_model_finds_its_base(text_folder, adapt
     )
     with pytest.raises(ModelError, match=r"base model of the adapter .* '/no/where'"):
         LLM(lost)
+
+
+def test_an_adapter_beside_weights_is_applied_or_ignored_only_as_asked(
+    text_folder, adapter, tmp_path, monkeypatch
+):
+    lora = adapter()[0]
+    folder = checkpoints.copy_with(lora.path, checkpoints.copy_with(text_folder, tmp_path / "both"))
+    llm = LLM(text_folder, enable_lora=True, **EXACT)
+    expected = {"apply": answer(run(llm, lora)), "ignore": answer(run(llm))}
+    with running_hub(folder, monkeypatch) as hub:
+        for model in (folder, NAME):
+            with pytest.raises(ModelError, match=r"bundled_adapter='apply'.* merged into them"):
+                LLM(model, download_dir=tmp_path)
+            assert "model.safetensors" not in hub.fetched
+            for choice in expected:
+                llm = LLM(model, download_dir=tmp_path, bundled_adapter=choice, **EXACT)
+                assert answer(run(llm)) == expected[choice]
+    command = ["quantize", str(folder), str(tmp_path / "nf4")]
+    choices = [], ["--bundled-adapter", "apply"], ["--bundled-adapter", "ignore"]
+    assert [cli.main(command + flags) for flags in choices] == [1, 1, 0]
+
+
+def test_an_adapter_may_have_its_base_s_config_beside_it(text_folder, adapter, tmp_path):
+    folder = checkpoints.copy_with(adapter()[0].path, tmp_path)
+    shutil.copy(text_folder / "config.json", folder)
+    assert answer(run(LLM(folder, **EXACT))) == answer(run(LLM(adapter()[0].path, **EXACT)))
 
 
 def renamed(new):

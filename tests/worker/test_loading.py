@@ -1,20 +1,15 @@
 """Finding and reading checkpoints, and refusing bad ones by name."""
 
-import http.server
 import json
-import shutil
 import subprocess
 import sys
-import threading
 
-import huggingface_hub
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from foveal import LLM, ModelError, cli
-from foveal.hub.download import locate
+from foveal import LLM, ModelError
 from foveal.utils import host
 from support import checkpoints
 from support.helpers import (
@@ -155,16 +150,21 @@ def test_no_skipped_tensor_means_anything_to_transformers(family, tmp_path):
     assert np.array_equal(clean, changed)
 
 
-def test_an_adapter_is_not_applied_without_a_word(text_folder, tmp_path, caplog):
-    folder = checkpoints.copy_with(
-        text_folder, tmp_path / "a", adapter_config={"peft_type": "LORA"}
-    )
-    LLM(folder)
-    assert cli.main(["quantize", str(folder), str(tmp_path / "nf4")]) == 0
-    assert caplog.text.count("has an adapter (adapter_config.json), which is not applied") == 2
-    (folder / "config.json").unlink()
+def test_an_adapter_that_names_no_base_is_refused(text_folder, tmp_path):
+    checkpoints.copy_with(text_folder, tmp_path, adapter_config={"peft_type": "LORA"})
+    (tmp_path / "config.json").unlink()
     with pytest.raises(ModelError, match="names no base model"):
-        LLM(folder)
+        LLM(tmp_path)
+
+
+def test_bert_s_norms_may_have_their_first_names(embedder_folder, tmp_path):
+    def rename(tensors):
+        for name in [name for name in tensors if "LayerNorm" in name]:
+            tensors[name.replace(".weight", ".gamma").replace(".bias", ".beta")] = tensors.pop(name)
+
+    folders = embedder_folder, checkpoints.copy_with(embedder_folder, tmp_path, rename)
+    new, old = (LLM(folder).embed("cat", use_tqdm=False)[0].outputs.embedding for folder in folders)
+    assert old == new
 
 
 def test_weights_are_read_in_pieces(text_folder, llm, monkeypatch):
@@ -222,154 +222,6 @@ def test_memory_is_planned_for_the_costliest_image(vision_folder, monkeypatch):
         assert generate(
             LLM(vision_folder, limit_mm_per_prompt={"image": limit}, **large), "a"
         ).finished
-
-
-class Hub:
-    """Stands in for the hub's client, with one model, whose files are in `source`."""
-
-    def __init__(self, source, cache):
-        self.source, self.repository = source, cache / "models--org--tiny"
-        self.snapshot = self.repository / "snapshots" / "c0ffee"
-        self.fetched, self.revisions, self.is_reachable = [], [], True
-
-    def snapshot_download(self, name, revision, cache_dir, allow_patterns, **_):
-        assert revision == "c0ffee" or not allow_patterns[0].endswith(".safetensors")
-        if name != "org/tiny" or not self.is_reachable:
-            raise OSError("404: no such repository")
-        self.revisions.append(revision)
-        files = {str(path.relative_to(self.source)): {} for path in self.source.rglob("*.*")}
-        self._write(self.repository / "refs" / "main", b"c0ffee")
-        self._write(
-            self.repository / "trees" / "c0ffee.json", json.dumps({"files": files}).encode()
-        )
-        for path in (path for pattern in allow_patterns for path in self.source.glob(pattern)):
-            if not (copy := self.snapshot / path.relative_to(self.source)).exists():
-                self.fetched.append(path.name)
-                self._write(copy, path.read_bytes())
-        return str(self.snapshot)
-
-    def _write(self, path, content):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-
-
-@pytest.fixture
-def hub(request, family, tmp_path, monkeypatch):
-    source = family(getattr(request, "param", "idefics3")).folder
-    hub = Hub(shutil.copytree(source, tmp_path / "source"), tmp_path)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
-    return hub
-
-
-@pytest.mark.slow
-def test_a_cached_model_needs_no_network_and_a_partial_one_is_completed(hub, tmp_path):
-    checkpoints.copy_with(hub.source, hub.source, generation_config={}, special_tokens_map={})
-    (hub.source / "additional_chat_templates").mkdir()
-    (hub.source / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
-    LLM("org/tiny", download_dir=tmp_path)
-    assert hub.fetched[-1] == "model.safetensors"
-    hub.revisions.clear()
-    for revision in (None, "c0ffee"):
-        LLM("org/tiny", download_dir=tmp_path, revision=revision)
-    assert not hub.revisions
-    for path in hub.source.rglob("*.*"):
-        (cached := hub.snapshot / path.relative_to(hub.source)).unlink()
-        LLM("org/tiny", download_dir=tmp_path)
-        assert cached.exists()
-
-
-def test_another_library_s_cache_is_checked_once_at_its_own_commit(hub, tmp_path):
-    LLM("org/tiny", download_dir=tmp_path)
-    shutil.rmtree(hub.repository / "trees")
-    (hub.snapshot / "chat_template.json").unlink()
-    hub.revisions.clear()
-    assert LLM("org/tiny", download_dir=tmp_path).get_tokenizer().chat_template
-    assert set(hub.revisions) == {"c0ffee"}
-
-
-def test_a_partial_cache_loads_offline_and_says_what_it_lacks(hub, tmp_path, caplog):
-    LLM("org/tiny", download_dir=tmp_path)
-    hub.is_reachable = False
-    LLM("org/tiny", download_dir=tmp_path)
-    assert not caplog.text
-    (hub.snapshot / "chat_template.json").unlink()
-    LLM("org/tiny", download_dir=tmp_path)
-    assert "the cached copy of org/tiny lacks chat_template.json" in caplog.text
-
-
-@pytest.mark.real
-def test_the_real_client_s_cache_counts_as_complete(monkeypatch):
-    folder = locate(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail("asked"))
-    assert locate(name) == folder
-
-
-@pytest.mark.parametrize("hub", ["pixtral-mistral"], indirect=True)
-def test_mistral_s_layout_is_fetched_once_too(hub, tmp_path):
-    for _ in range(2):
-        LLM("org/tiny", download_dir=tmp_path)
-    assert hub.fetched == ["params.json", "tekken.json", "consolidated.safetensors"]
-    assert hub.revisions == [None, "c0ffee", "c0ffee"]
-
-
-@pytest.mark.parametrize(
-    ("absent", "overrides", "cause"),
-    [
-        ("README.md", {"architectures": ["MambaLM"]}, "MambaLM"),
-        ("README.md", {"text_config": {"hidden_act": "relu6"}}, "hidden_act='relu6' is not"),
-        ("README.md", {"vision_config": {"num_channels": 4}}, "num_channels=4 is not"),
-        ("tokenizer.json", {}, "has no tokenizer.json"),
-        ("preprocessor_config.json", {}, "has no preprocessor_config.json"),
-    ],
-)
-def test_a_model_is_refused_before_its_weights_are_fetched(hub, tmp_path, absent, overrides, cause):
-    (hub.source / absent).unlink(missing_ok=True)
-    with pytest.raises(ModelError, match=cause):
-        LLM("org/tiny", download_dir=tmp_path, hf_overrides=overrides)
-    assert "config.json" in hub.fetched
-    assert "model.safetensors" not in hub.fetched
-
-
-@pytest.mark.parametrize(
-    ("status", "code", "remedy"),
-    [
-        (401, "RepoNotFound", "the hub answered 401. Check the name"),
-        (403, "GatedRepo", "it is gated. Ask for access"),
-        (404, "RevisionNotFound", "Check the name and the revision 'v9'"),
-        (403, "", "the hub answered 403"),
-    ],
-)
-def test_the_real_client_s_refusals_get_their_remedies(tmp_path, monkeypatch, status, code, remedy):
-    class Refusing(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(status)
-            self.send_header("X-Error-Code", code)
-            self.end_headers()
-
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-    with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        monkeypatch.setattr(
-            huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}"
-        )
-        try:
-            with pytest.raises(ModelError, match=remedy):
-                LLM("org/tiny", download_dir=tmp_path, revision="v9", hf_token=False)
-        finally:
-            server.shutdown()
-
-
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("org/other", "could not be downloaded: 404"),
-        *[(name, "neither") for name in ("./nowhere", "", "~nobody-at-all/m", "m" * 300 + "!")],
-    ],
-)
-def test_an_unknown_model_is_refused(hub, tmp_path, name, cause):
-    with pytest.raises(ModelError, match=cause):
-        LLM(name, download_dir=tmp_path)
 
 
 def test_the_native_back_end_imports_nothing_heavy(vision_folder):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from foveal.cli.flags import add_engine_flags, engine_options
 from foveal.cli.parsing import Parser
-from foveal.errors import ModelError
+from foveal.errors import InputError, ModelError
 from foveal.options import IN_FLIGHT
 
-FLAGS = ("revision", "download_dir", "hf_token", "num_threads")
+FLAGS = ("revision", "download_dir", "hf_token", "num_threads", "bundled_adapter")
 
 
 def parser() -> Parser:
@@ -33,19 +33,16 @@ def parser() -> Parser:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from foveal.weights.adapter import MERGE
     from foveal.weights.quant.saving import save
     from foveal.worker.devices import open_ops
-    from foveal.worker.loading import (
-        locate_model,
-        open_checkpoint,
-        read_config,
-        warn_of_adapter,
-    )
+    from foveal.worker.loading import locate_model, open_checkpoint, read_config
 
     options = engine_options(arguments)
+    if options.bundled_adapter == "apply":
+        raise InputError(f"an adapter cannot be applied while quantizing. {MERGE}")
     folder = locate_model(options, weights_only=True)
     read_config(folder, options)
-    warn_of_adapter(folder)
     checkpoint = open_checkpoint(folder, options)
     if checkpoint.is_quantized:
         raise ModelError(f"{folder} is quantized already")

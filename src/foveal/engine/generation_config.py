@@ -63,6 +63,8 @@ def read_sampling_defaults(folder: Path, options: EngineOptions) -> dict[str, An
     defaults = {name: values[name] for name in FIELDS if values.get(name) is not None}
     if "max_new_tokens" in defaults:
         defaults["max_tokens"] = defaults.pop("max_new_tokens")
+    if suppressed := Settings(values, FILE).sizes("suppress_tokens", []):
+        defaults["logit_bias"] = dict.fromkeys(suppressed, -100)
     try:
         SamplingParams(**defaults)
     except InputError as error:

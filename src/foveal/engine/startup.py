@@ -40,7 +40,7 @@ from foveal.scheduler.scheduler import Capacity
 from foveal.weights.gguf.model import is_gguf, open_gguf
 from foveal.worker.chunk import RunnerConfig
 from foveal.worker.devices import choose_device, requested_threads
-from foveal.worker.loading import locate_base, locate_model, read_small_files, warn_of_adapter
+from foveal.worker.loading import check_max_model_len, locate_base, locate_model, read_small_files
 from foveal.worker.memory import MediaNeeds
 from foveal.worker.tower import Outline
 from foveal.worker.worker import ModelInfo, Worker
@@ -73,7 +73,6 @@ def start(options: EngineOptions) -> list[Parts]:
     options, folder, adapter = locate_base(options)
     options = replace(options, device=choose_device(options) if adapter else device)
     config, family, tokenizer, processor = read_small_files(folder, options)
-    warn_of_adapter(folder)
     pooling, is_encoder = read_pooling(folder, config, family, options), family.task != "generate"
     if pooling and options.speculation:
         raise InputError("speculative_config is for a model that generates")
@@ -240,9 +239,5 @@ def _media_needs(
 def _max_length(options: EngineOptions, model: ModelInfo, pooling: Pooling | None) -> int:
     if not isinstance(options.max_model_len, int):
         return min(model.default_length, pooling.max_length) if pooling else model.default_length
-    if options.max_model_len > model.context_length:
-        raise InputError(
-            f"max_model_len is {options.max_model_len}, "
-            f"but the model's context is {model.context_length} tokens"
-        )
+    check_max_model_len(options, model.context_length)
     return options.max_model_len

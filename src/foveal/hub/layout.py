@@ -1,10 +1,14 @@
 """Which files of a folder hold what. A checkpoint is in Hugging Face's layout, or Mistral's."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from foveal.errors import ModelError
+from foveal.hub import cache
 from foveal.hub.settings import Settings
+
+Exists: TypeAlias = Callable[[Path], bool]
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MODULES = "modules.json"  # sentence-transformers' list of what follows the model.
@@ -15,6 +19,22 @@ NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 VOCABULARY = "vocab.json"  # With merges.txt, it stands in for a missing tokenizer.json.
 # These files are read only if tokenizer_config.json has no added_tokens_decoder.
 OLDER_TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
+# Where older tools keep what is now the config's `quantization_config`, and for which method.
+QUANTIZATION_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+# The optional files, by who reads them. A checkpoint without one of its own is another model.
+TOKENIZER_FILES = ("tokenizer_config.json",)
+GENERATION_FILES = ("generation_config.json", "chat_template.jinja")
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
+POOLING_FILES = (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
+MODEL_FILES = (
+    *(*TOKENIZER_FILES, *GENERATION_FILES, *PROCESSOR_FILES, *POOLING_FILES, *QUANTIZATION_FILES),
+    *("config.json", "tokenizer.json", "video_preprocessor_config.json", "*_Pooling/config.json"),
+    *(NAMED_TEMPLATES, ADAPTER_CONFIG),
+)
 
 
 class Layout(NamedTuple):
@@ -24,13 +44,31 @@ class Layout(NamedTuple):
     tokenizer: str = "auto"
     weights: str = "auto"
 
+    @property
+    def model_files(self) -> list[str]:
+        """The globs of the small files that are read if they exist."""
+        unread = ["config.json"] * (self.config == "mistral")
+        unread += ["tokenizer.json", *TOKENIZER_FILES] * (self.tokenizer == "mistral")
+        return [name for name in MODEL_FILES if name not in unread]
+
     def config_file(self, folder: Path) -> Path:
         choices = _choices(self.config, "config.json", MISTRAL_CONFIG)
         return _present([[folder / name] for name in choices])[0]
 
     def is_adapter(self, folder: Path) -> bool:
-        """Whether the folder has an adapter, and no model."""
-        return (folder / ADAPTER_CONFIG).is_file() and not self.config_file(folder).is_file()
+        """Whether the folder has an adapter, and no model. Trainers leave a config.json there."""
+        return (folder / ADAPTER_CONFIG).is_file() and not (
+            cache.has(self.config_file(folder))
+            and cache.has(self.weight_files(folder, cache.has)[0])
+        )
+
+    def has_bundled_adapter(self, folder: Path) -> bool:
+        """Whether the folder has an adapter beside a model's weights."""
+        names = (ADAPTER_WEIGHTS, "adapter_model.bin")
+        has_adapter = (folder / ADAPTER_CONFIG).is_file() and any(
+            cache.has(folder / n) for n in names
+        )
+        return has_adapter and not self.is_adapter(folder)
 
     def tokenizer_file(self, folder: Path) -> Path:
         choices = _choices(self.tokenizer, "tokenizer.json", MISTRAL_TOKENIZER)
@@ -46,12 +84,11 @@ class Layout(NamedTuple):
         names = [] if (folder / "tokenizer.json").is_file() else [VOCABULARY, "merges.txt"]
         return names if "added_tokens_decoder" in config.values else [*names, *OLDER_TOKEN_LISTS]
 
-    def weight_files(self, folder: Path) -> list[Path]:
+    def weight_files(self, folder: Path, exists: Exists = Path.is_file) -> list[Path]:
         """The files that the weights should be in, whether or not they exist."""
-        return _present(self.weight_choices(folder))
-
-    def weight_choices(self, folder: Path) -> list[list[Path]]:
-        return [_shards(folder, stem) for stem in _choices(self.weights, "model", MISTRAL_WEIGHTS)]
+        stems = _choices(self.weights, "model", MISTRAL_WEIGHTS)
+        choices = [_shards(folder, stem, exists) for stem in stems]
+        return _present([files for files in choices if any(map(exists, files))] or choices)
 
 
 def _choices(format_: str, hf: str, mistral: str) -> list[str]:
@@ -62,10 +99,13 @@ def _present(choices: list[list[Path]]) -> list[Path]:
     return next((files for files in choices if any(map(Path.is_file, files))), choices[0])
 
 
-def _shards(folder: Path, stem: str) -> list[Path]:
+def _shards(folder: Path, stem: str, exists: Exists) -> list[Path]:
     index = Settings.read(folder / f"{stem}.safetensors.index.json", required=False)
     shards = sorted({str(shard) for shard in index.section("weight_map").values.values()})
     if any(Path(shard).name != shard for shard in shards):
         raise ModelError(f"{index.origin} lists a file outside {folder}")
     single = folder / f"{stem}.safetensors"
-    return [folder / shard for shard in shards] if shards and not single.is_file() else [single]
+    if single.name in shards:  # The others hold a tower or a draft head, which may be left out.
+        return [single, *filter(exists, (folder / s for s in shards if s != single.name))]
+    # An index that does not name the single file beside it is left over from other weights.
+    return [folder / shard for shard in shards] if shards and not exists(single) else [single]

@@ -13,6 +13,7 @@ from foveal.models import HEADLESS
 from foveal.models.base import Family
 from foveal.options import EngineOptions
 from foveal.utils import checks
+from foveal.weights.gguf.model import is_gguf, open_gguf
 
 Method: TypeAlias = Literal["cls", "mean", "max", "last"]
 
@@ -54,7 +55,8 @@ def read_pooling(
         raise ModelError("runner='generate' cannot be used: this model is an encoder")
     modules = {} if options.runner == "generate" else _read_modules(folder)
     is_headless = not HEADLESS.keys().isdisjoint(map(str, config.get("architectures", [""])))
-    is_implied = options.runner == "auto" and (modules or is_headless or not is_decoder)
+    declared = open_gguf(folder).pooling if is_gguf(folder) else None
+    is_implied = options.runner == "auto" and (modules or declared or is_headless or not is_decoder)
     if not (options.runner == "pooling" or is_implied):
         if options.pooler_config:
             raise InputError("pooler_config needs a model that embeds: add runner='pooling'")
@@ -68,6 +70,8 @@ def read_pooling(
     elif "Pooling" in modules:
         method = _read_method(Settings.read(modules["Pooling"] / "config.json"))
         pooling = replace(pooling, method=method, use_activation="Normalize" in modules)
+    elif declared:
+        pooling = replace(pooling, method=METHODS[declared])
     pooling = _overridden(_with_text_settings(pooling, folder), options.pooler_config)
     if is_decoder and pooling.method != "last":
         raise ModelError(f"a decoder can pool its last token, but not by {pooling.method}")

@@ -1,5 +1,6 @@
 """transformers' half of the comparison."""
 
+import math
 import os
 from functools import partial
 from pathlib import Path
@@ -51,6 +52,13 @@ def _widened_linear(layer: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.linear(x.float(), layer.weight.float(), layer.bias)
 
 
+def fold_attn_factor(config: Any) -> None:
+    """transformers ignores this key of YaRN's, and has one for the whole gain."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if factor := rope.pop("attn_factor", None):
+        rope.setdefault("attention_factor", factor * (1 + 0.1 * math.log(rope["factor"])))
+
+
 def _has_experts(config: Any) -> bool:
     text = config.get_text_config()
     return any(getattr(text, key, None) for key in ("num_experts", "num_local_experts"))
@@ -67,6 +75,7 @@ class Reference:
         config = Settings.read(folder / "config.json").overridden(options.hf_overrides or {})
         library.logging.set_verbosity_error()
         self._config, self._architecture = load_config(config)
+        fold_attn_factor(self._config)
         was_quantized = bool(config.section("quantization_config").values)
         self.is_quantized = was_quantized or options.quantization == "bitsandbytes"
         self._quantizing: dict[str, Any] = {}

@@ -13,8 +13,8 @@ from foveal.hub.layout import MISTRAL_WEIGHTS
 from foveal.weights import mistral
 from foveal.weights.gguf.blocks import Blocks
 from foveal.weights.quant.in_flight import Quantizer
-from foveal.weights.quant.layers import Reader, Stored
-from foveal.weights.safetensors_file import RowReader, StoredTensor, read_header
+from foveal.weights.quant.layers import Reader, Stored, values_of
+from foveal.weights.safetensors_file import RowReader, StoredTensor, read_header, require_shape
 
 COMPARED_ROWS = 256
 
@@ -32,6 +32,10 @@ class Checkpoint:
         self.parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
         quantized = tensors.keys() - self.plain_tensors().keys()
         self.is_quantized = bool(quantized)
+        for tensor in (tensors[name] for name in quantized if len(tensors[name].shape) != 2):
+            raise ModelError(
+                f"tensor {tensor.name} is quantized, but {[*tensor.shape]} is no matrix"
+            )
         if quantized and rotates_neighbours:
             raise ModelError(
                 f"tensor {min(quantized)} is quantized, which Mistral's layout cannot be"
@@ -75,11 +79,7 @@ class Checkpoint:
         tensor = self._unused.pop(name, None)
         if tensor is None:
             raise ModelError(f"tensor {name} is missing from {self._folder}")
-        if tensor.shape != shape:
-            raise ModelError(
-                f"tensor {tensor.name} has shape {list(tensor.shape)}, "
-                f"but the config implies {list(shape)}"
-            )
+        require_shape(tensor.name, tensor.shape, shape)
         return tensor
 
     def row_reader(self, table: Stored) -> RowReader:
@@ -108,11 +108,17 @@ class Checkpoint:
         self._unused = {k: v for k, v in self._unused.items() if not fnmatchcase(k, pattern)}
 
     def require_all_used(self) -> None:
-        if self._unused:
+        """AutoGPTQ gives a bias of zeros to each layer that has none, which changes nothing."""
+        if left := [t for name, t in self._unused.items() if not _is_zero_bias(name, t)]:
             raise ModelError(
                 f"{self._folder} has tensors that the model has no place for: "
-                + _first_few(tensor.name for tensor in self._unused.values())
+                + _first_few(tensor.name for tensor in left)
             )
+
+
+def _is_zero_bias(name: str, tensor: Stored) -> bool:
+    is_vector = isinstance(tensor, StoredTensor) and len(tensor.shape) == 1 and tensor.size > 0
+    return name.endswith(".bias") and is_vector and not values_of(tensor).any()
 
 
 def _are_equal(first: Stored, second: Stored) -> bool:

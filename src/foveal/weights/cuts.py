@@ -61,6 +61,21 @@ class _QuantizedRows(QuantizedMatrix):
                 yield own
 
 
+class AlternateRows(QuantizedMatrix):
+    """The even rows of a matrix, or the odd ones."""
+
+    def __init__(self, whole: QuantizedMatrix, first: int) -> None:
+        self.like(whole, (whole.shape[0] // 2, *whole.shape[1:]))
+        self._whole, self._first = whole, first
+
+    def quantized_pieces(self) -> Iterator[QuantizedRows]:
+        first = self._first  # Counted from the start of the next piece.
+        for piece in self._whole.rows(2 * self.first_row, 2 * self.shape[0]).quantized_pieces():
+            if first < len(piece.codes):
+                yield piece.picked(np.arange(first, len(piece.codes), 2, dtype=np.int32))
+            first = (first - len(piece.codes)) % 2
+
+
 class _QuantizedColumns(QuantizedMatrix):
     """The codes and scales are those of the whole matrix: nothing is quantized again."""
 

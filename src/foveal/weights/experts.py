@@ -10,8 +10,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from foveal.backends.quantized import QuantizedMatrix
 from foveal.errors import ModelError
 from foveal.utils.arrays import Array
+from foveal.weights.cuts import AlternateRows
+from foveal.weights.quant.layers import Reader, Stored
 from foveal.weights.safetensors_file import StoredTensor
 
 STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_bias|_blocks|_scales|_scale_inv)?")
@@ -51,6 +54,26 @@ class Rearranged(StoredTensor):
             raise ModelError(f"{self.path} is damaged: the size of {self.name} belies its shape")
         matrix, rows = flat.reshape(self.whole.shape[0], -1), self.picked
         return (matrix.T if self.is_transposed else matrix)[rows.start : rows.stop : rows.step]
+
+
+def read_by_expert(
+    read: Reader, stored: Mapping[str, StoredTensor], interleaves: bool
+) -> dict[str, Stored]:
+    """An expert's gate and up rows may be quantized as one layer, which is cut once it is read."""
+    tensors = read(unstacked(stored, interleaves))
+    for name in [name for name in tensors if interleaves and ".gate_up_proj." in name]:
+        fused = tensors.pop(name)
+        for first, part in enumerate((".gate_proj.", ".up_proj.")):
+            tensors[name.replace(".gate_up_proj.", part)] = _alternate_rows(fused, first)
+    return tensors
+
+
+def _alternate_rows(whole: Stored, first: int) -> Stored:
+    if not (whole.shape and all(whole.shape)) or whole.shape[0] % 2:
+        raise ModelError(f"tensor {whole.name} has the shape {list(whole.shape)}")
+    if isinstance(whole, QuantizedMatrix):
+        return AlternateRows(whole, first)
+    return _picked(whole, range(first, whole.shape[0], 2), is_transposed=False)
 
 
 def unstacked(tensors: Mapping[str, StoredTensor], interleaves: bool) -> dict[str, StoredTensor]:

@@ -154,6 +154,13 @@ def read_header(path: Path) -> list[StoredTensor]:
     return tensors
 
 
+def require_shape(name: str, actual: tuple[int, ...], implied: tuple[int, ...]) -> None:
+    if actual != implied:
+        raise ModelError(
+            f"tensor {name} has shape {list(actual)}, but the config implies {list(implied)}"
+        )
+
+
 def _require_length(path: Path, actual: int, needed: int) -> None:
     if actual < needed:
         raise ModelError(

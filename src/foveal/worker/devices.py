@@ -109,6 +109,12 @@ def _obstacle() -> str | None:
     return None
 
 
+def gpu_bytes() -> int:
+    import torch
+
+    return int(torch.cuda.get_device_properties(0).total_memory)
+
+
 def _gpu_count() -> int:
     import torch
 

@@ -1,16 +1,17 @@
 """From options to a checkpoint's config, tokenizer and model."""
 
-import logging
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from foveal.backends.ops import Ops, Precision
-from foveal.errors import ModelError
+from foveal.backends.ops import Ops
+from foveal.errors import InputError, ModelError
 from foveal.hub import download as hub
-from foveal.hub.layout import ADAPTER_CONFIG, MISTRAL_CONFIG, Layout
+from foveal.hub import layout
+from foveal.hub.layout import ADAPTER_CONFIG, MISTRAL_CONFIG, MISTRAL_TOKENIZER, Layout
 from foveal.hub.settings import Settings
 from foveal.models import BUILT_IN, ENCODERS, HEADLESS, find_family, registered
 from foveal.models.base import Family, Model
@@ -25,15 +26,15 @@ from foveal.weights import mistral
 from foveal.weights.adaptable import AdaptableLayers
 from foveal.weights.adapter import MERGE
 from foveal.weights.checkpoint import Checkpoint
-from foveal.weights.dry_run import blank_weights
+from foveal.weights.dry_run import NoOps
 from foveal.weights.dummy import dummy_checkpoint
 from foveal.weights.gguf.model import is_gguf, open_gguf, read_settings
 from foveal.weights.quant import find_reader, read_method, with_side_file
-from foveal.weights.quant.in_flight import METHODS, Quantizer
+from foveal.weights.quant.in_flight import METHODS
 from foveal.weights.source import Sharding, Weights
-from foveal.worker.memory import MemoryBudget
-
-logger = logging.getLogger("foveal")
+from foveal.worker.devices import choose_device, gpu_bytes
+from foveal.worker.memory import MemoryBudget, UnopenedGpuBudget
+from foveal.worker.weights_plan import WeightsPlan, checkpoint_of_config, checkpoint_of_gguf
 
 
 def _layout(options: EngineOptions) -> Layout:
@@ -48,40 +49,102 @@ def _locate(name: str, options: EngineOptions, **keywords: Any) -> Path:
 
 def locate_model(options: EngineOptions, weights_only: bool = False) -> Path:
     """Whatever the small files would be refused for is found before the weights are fetched."""
-    vet = partial(read_config if weights_only else _vet, options=options)
+    checks = hub.Checks(
+        partial(read_config if weights_only else _vet, options=options),
+        partial(_vet_gguf, options=options),
+        partial(_files_read, options=options),
+    )
     needs_weights = options.load_format != "dummy"
     return _locate(
-        options.model, options, revision=options.revision, weights=needs_weights, vet=vet
+        options.model, options, revision=options.revision, weights=needs_weights, checks=checks
     )
 
 
 def locate_base(options: EngineOptions) -> tuple[EngineOptions, Path, Path | None]:
-    """The model's options and place, and the place of an adapter that was named in its stead."""
+    """The model's options and place, and the place of the adapter that every request gets."""
     if not _layout(options).is_adapter(folder := locate_model(options)):
-        return options, folder, None
+        if not _applies_bundled_adapter(folder, options):
+            return options, folder, None
+        if not hub.is_local(options.model):
+            hub.locate_adapter(options.model, options.download_dir, options.hf_token, folder.name)
+        return replace(options, enable_lora=True), folder, folder
     config = Settings.read(folder / ADAPTER_CONFIG)
-    if not (base := config.get("base_model_name_or_path", "")):
+    if not (name := config.get("base_model_name_or_path", "")):
         raise ModelError(
             f"the adapter {folder} names no base model: load that, and give a lora_request"
         )
     options = replace(
-        options, model=base, revision=config.get("revision", "") or None, enable_lora=True
+        options, model=name, revision=config.get("revision", "") or None, enable_lora=True
     )
     try:
-        return options, locate_model(options), folder
+        base = locate_model(options)
     except ModelError as error:
         raise ModelError(
-            f"the base model of the adapter {folder} was not found: {error}"
+            f"the base model of the adapter {folder} cannot be loaded: {error}"
         ) from error
+    if _applies_bundled_adapter(base, options):
+        raise ModelError(f"the adapter {folder} cannot go on top of the one in {base}")
+    return options, base, folder
+
+
+def _applies_bundled_adapter(folder: Path, options: EngineOptions) -> bool:
+    """Nothing tells a base model and its adapter from a merged model and a leftover."""
+    has_adapter = _layout(options).has_bundled_adapter(folder)
+    if has_adapter and not options.bundled_adapter:
+        raise ModelError(
+            f"{folder} has an adapter ({ADAPTER_CONFIG}) beside its weights. If they are its base, "
+            "set bundled_adapter='apply'. If it is merged into them, set bundled_adapter='ignore'"
+        )
+    return has_adapter and options.bundled_adapter == "apply"
+
+
+def _files_read(folder: Path, options: EngineOptions) -> list[str]:
+    """Of the optional files, those that transformers asks for when it loads such a model."""
+    if _layout(options).tokenizer_file(folder).name == MISTRAL_TOKENIZER:
+        return ["generation_config.json"]
+    config, family, _, processor = read_small_files(folder, options)
+    pools = read_pooling(folder, config, family, options)
+    names = [*layout.TOKENIZER_FILES, *(layout.POOLING_FILES if pools else layout.GENERATION_FILES)]
+    if processor:
+        names += layout.PROCESSOR_FILES
+        names += ["video_preprocessor_config.json"] * ("video" in processor.placeholders)
+    return names
 
 
 def _vet(folder: Path, options: EngineOptions) -> None:
     config, family, *_ = read_small_files(folder, options)
-    read_pooling(folder, config, family, options)
-    if (
-        registered(config).items() & (BUILT_IN | HEADLESS | ENCODERS).items()
-    ):  # A plug-in may need its tensors' values.
-        family.build(config, blank_weights())
+    pools = bool(read_pooling(folder, config, family, options))
+    if not registered(config).items() & (BUILT_IN | HEADLESS | ENCODERS).items():
+        return  # A plug-in may need its tensors' values.
+
+    def build(weights: Weights) -> None:
+        model = family.build(config, replace(weights, is_headless=pools))
+        check_max_model_len(options, model.decoder.context_length)
+
+    _require_memory(checkpoint_of_config(config, build), family.not_held, options)
+
+
+def _vet_gguf(parts: Mapping[str, hub.Remote], options: EngineOptions) -> None:
+    _require_memory(checkpoint_of_gguf(parts), (), options)
+
+
+def _require_memory(
+    checkpoint: Checkpoint, not_held: Sequence[str], options: EngineOptions
+) -> None:
+    if options.distributed_executor_backend == "ray":  # Its ranks may be on larger hosts.
+        return
+    on_gpu = choose_device(options) == "cuda"
+    budget = UnopenedGpuBudget(options, gpu_bytes()) if on_gpu else MemoryBudget(options)
+    ops = cast(Ops, NoOps("float32" if options.dtype == "float32" else "bfloat16"))
+    WeightsPlan(checkpoint, not_held, ops, budget, options, options.tensor_parallel_size)
+    budget.spend_on_asked_kv()
+
+
+def check_max_model_len(options: EngineOptions, context: int) -> None:
+    if isinstance(options.max_model_len, int) and options.max_model_len > context:
+        raise InputError(
+            f"max_model_len is {options.max_model_len}, but the model's context is {context} tokens"
+        )
 
 
 def read_small_files(
@@ -93,21 +156,12 @@ def read_small_files(
     return config, family, tokenizer, family.processor(files) if family.processor else None
 
 
-def warn_of_adapter(folder: Path) -> None:
-    """transformers would apply it, where peft is installed."""
-    if (folder / ADAPTER_CONFIG).is_file():
-        logger.warning(
-            "%s has an adapter (%s), which is not applied: the answers are those of the weights "
-            "beside it. To use it, ask for it as a request's adapter",
-            *(folder, ADAPTER_CONFIG),
-        )
-
-
 def open_tokenizer(model_folder: Path, options: EngineOptions) -> Tokenizer:
     folder = model_folder
     if options.tokenizer_revision or options.tokenizer not in (None, "", options.model):
         name, revision = options.tokenizer or options.model, options.tokenizer_revision
-        folder = _locate(name, options, revision=revision, weights=False)
+        checks = hub.Checks(files_read=lambda _: [*layout.TOKENIZER_FILES, "chat_template.jinja"])
+        folder = _locate(name, options, revision=revision, weights=False, checks=checks)
     return load_tokenizer(folder, options.tokenizer_mode, options.chat_template)
 
 
@@ -142,6 +196,7 @@ def _folder_config(folder: Path, options: EngineOptions) -> Settings:
     path = _layout(options).config_file(folder)
     if _layout(options).is_adapter(folder):
         raise ModelError(f"{folder} holds an adapter, and no model. {MERGE}")
+    _applies_bundled_adapter(folder, options)
     config = Settings.read(path)
     config.require("transformers_weights", "model.safetensors", "model.safetensors.index.json")
     if path.name == MISTRAL_CONFIG:
@@ -176,34 +231,12 @@ def load_model(
     adaptable: AdaptableLayers | None = None,
     is_headless: bool = False,
 ) -> Model:
-    quantization, quantizer = None if options.quantization == "gguf" else options.quantization, None
+    quantization = None if options.quantization == "gguf" else options.quantization
     if checkpoint.is_quantized:  # Its config may not have said so.
         _check_quantization(config, quantization, read_method(config) or "bitsandbytes")
     if options.quantize_activations and not (quantization or checkpoint.is_quantized):
         raise ModelError("quantize_activations needs quantized weights: add quantization='w8a16'")
-    # A quantized checkpoint has left its other layers in 16 bits on purpose.
-    if quantization in METHODS and not checkpoint.is_quantized:
-        quantizer = _quantizer(checkpoint, ops, quantization)
-
-    def size(precision: Precision, quantizer: Quantizer | None) -> int:
-        return checkpoint.memory_bytes(precision, quantizer, family.not_held) // sharding.size
-
-    remedy, even_share = "Use a smaller model", size(ops.precision, quantizer)
-    if even_share > budget.left:
-        forms = {"dtype='bfloat16'": size("bfloat16", quantizer)}
-        for method in () if checkpoint.is_quantized else METHODS:
-            forms[f"quantization={method!r}"] = size(
-                "bfloat16", _quantizer(checkpoint, ops, method)
-            )
-        remedy = budget.advise({form: n for form, n in forms.items() if n < even_share}) + remedy
-    form = "their quantized form" if quantizer or checkpoint.is_quantized else ops.precision
-    share = "a rank's share of " if sharding.size > 1 else ""
-    spend = partial(
-        budget.spend,
-        purpose=f"{share}the model's {checkpoint.parameters:,} weights in {form}",
-        remedy=remedy,
-    )
-    spend(even_share)
+    plan = WeightsPlan(checkpoint, family.not_held, ops, budget, options, sharding.size)
     is_exact = ops.precision == "float32" or options.device == "cuda"
     rounds = False if is_exact else options.quantize_activations
     has_int8_towers = bool(options.mm_encoder_quantization and family.processor)
@@ -214,18 +247,18 @@ def load_model(
     weights = Weights(
         checkpoint,
         ops,
-        quantizer,
+        plan.quantizer,
         sharding,
         rounds_inputs=rounds,
         adaptable=adaptable,
         has_int8_towers=has_int8_towers,
         is_headless=is_headless,
     )
-    remedy += "" if quantizer or checkpoint.is_quantized else ", or quantization='w4a16'"
-    with budget.guard("the weights", remedy), quantizer or nullcontext():
+    remedy = plan.remedy + ("" if plan.is_quantized else ", or quantization='w4a16'")
+    with budget.guard("the weights", remedy), plan.quantizer or nullcontext():
         model = _build(family, config, weights, options.has_draft_head)
     checkpoint.require_all_used()
-    spend(max(0, sharding.held_bytes - even_share))
+    plan.settle(sharding.held_bytes)
     return model
 
 
@@ -237,7 +270,3 @@ def _build(family: Family, config: Settings, weights: Weights, has_draft_head: b
     head = DraftHead(model.decoder, replace(weights, checkpoint=own, adaptable=None) / "mtp")
     own.require_all_used()
     return replace(model, draft_head=head)
-
-
-def _quantizer(checkpoint: Checkpoint, ops: Ops, method: str) -> Quantizer:
-    return Quantizer(ops, {name: t.shape for name, t in checkpoint.plain_tensors().items()}, method)

@@ -42,7 +42,8 @@ class MemoryBudget:
 
     def __init__(self, options: EngineOptions, placement: Placement | None = None) -> None:
         self._options = options
-        ranks = placement.neighbours if placement else 1
+        ranks = options.tensor_parallel_size * options.data_parallel_size
+        ranks = placement.neighbours if placement else ranks
         self._left = (
             placement.host_info.available_memory if placement else host.available_memory()
         ) // ranks
@@ -103,15 +104,18 @@ class MemoryBudget:
         self.spend(slots * slot_bytes, "the recurrent layers' states", "Use a smaller model")
         return slots
 
+    def spend_on_asked_kv(self) -> int:
+        """Returns the size that was asked for the KV cache, or 0."""
+        size = self._asked_kv_bytes() or 0
+        self.spend(size, "the KV cache", "Lower kv_cache_memory_bytes")
+        return size
+
     def plan_kv(self, kv_bytes: Callable[[int], int], max_length: int) -> tuple[int, int]:
         """Returns the cache's size and the context. `kv_bytes` tells what a context takes."""
-        needed, size = kv_bytes(max_length), self._asked_kv_bytes()
+        needed, size = kv_bytes(max_length), self.spend_on_asked_kv()
         # Some models claim a million tokens. Unless a size was asked for, they get what fits.
         unasked = self._options.max_model_len is None and not size
-        if size:
-            self.spend(size, "the KV cache", "Lower kv_cache_memory_bytes")
-        else:
-            size = self._usual_kv_bytes(needed)
+        size = size or self._usual_kv_bytes(needed)
         fits = bisect.bisect(range(1, max_length + 1), size, key=kv_bytes)
         if size < needed and not (fits and (unasked or self._options.max_model_len == "auto")):
             raise ModelError(
@@ -180,6 +184,15 @@ class GpuBudget(MemoryBudget):
 
     def _usual_kv_bytes(self, needed: int) -> int:
         return self._left
+
+
+class UnopenedGpuBudget(GpuBudget):
+    """The most that a GPU could give. To ask what is free, this process would have to open it."""
+
+    def __init__(self, options: EngineOptions, total_bytes: int) -> None:
+        share = options.gpu_memory_utilization or DEFAULT_SHARE_OF_GPU
+        self._options, self._left = options, int(share * total_bytes)
+        self._origin = f"are the GPU's share at gpu_memory_utilization={share}"
 
 
 def _size_from_environment() -> int | None:

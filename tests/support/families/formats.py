@@ -186,3 +186,10 @@ FORMATS = {
     "auto-round as gptq": gptq(sym=True, config=_auto_round("auto_round:auto_gptq")),
     "auto-round as awq": awq(config=_auto_round("auto_round:auto_awq")),
 }
+
+
+def add_zero_biases(tensors):
+    """As AutoGPTQ does, to each quantized layer that has none."""
+    for name in [name for name in tensors if name.endswith(".scales")]:
+        zeros = torch.zeros(tensors[name].shape[1], dtype=torch.float16)
+        tensors.setdefault(name.replace(".scales", ".bias"), zeros)

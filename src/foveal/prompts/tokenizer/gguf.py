@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from tokenizers import AddedToken, decoders, models
+from tokenizers import AddedToken, decoders, models, normalizers
 
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
@@ -13,6 +13,7 @@ from foveal.prompts.template_files import DEFAULT
 from foveal.prompts.tokenizer import patterns
 from foveal.prompts.tokenizer.hf_files import framing, set_steps, split_by
 from foveal.weights.gguf.header import Header, Strings
+from foveal.weights.gguf.model import END_TOKENS
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)
 NAMED = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
@@ -29,31 +30,39 @@ PATTERNS = {
     **dict.fromkeys(("tekken", "pixtral"), patterns.TEKKEN),
     "gpt-4o": patterns.GPT_4O,
 }
+# Converters mark some of these as plain text, though they are special in every original.
+SPECIAL = {
+    *(*END_TOKENS, "<bos>", "<start_of_turn>", "<|turn>", "<turn|>", "<|channel>", "<channel|>"),
+    *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'),
+}
+# Steps that Foveal does not implement. A key that is not known here may be another.
+UNUSED_STEPS = ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.strip_accents")
+KEYS = (
+    *("model", "pre", "tokens", "token_type", "scores", "merges", "suppress_tokens"),
+    *("add_space_prefix", "metaspace.prepend_scheme", "normalizer.nfc", "clean_spaces"),
+    *UNUSED_STEPS,
+)
 REMEDY = "Name the original model as `tokenizer`"
 
 
 def build_tokenizer(header: Header) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     """Returns the tokenizer and its named tokens."""
-    own = header.section("tokenizer.ggml")
+    own = _read_keys(header)
     tokens = own.get("tokens", Strings(b"")).decoded()
-    types = _for_each(own, "token_type", tokens, NORMAL)
+    types, count = _for_each(own, "token_type", tokens), len(tokens)
     # The converter pads the vocabulary to the size of the embeddings.
-    while tokens and types[len(tokens) - 1] == UNUSED and tokens[-1].startswith("[PAD"):
-        tokens.pop()
-    backend = _backend(own, tokens)
-    added = np.flatnonzero(np.isin(types, (UNKNOWN, CONTROL, USER_DEFINED))).tolist()
+    while count and types[count - 1] == UNUSED and tokens[count - 1].startswith("[PAD"):
+        count -= 1
+    backend = _backend(own, tokens, count)
+    special = {*np.flatnonzero(np.isin(types, (UNKNOWN, CONTROL))).tolist()}
+    special |= {*map(backend.token_to_id, SPECIAL)} - {None}
+    added = sorted(special.union(np.flatnonzero(types == USER_DEFINED).tolist()))
     backend.add_tokens(
-        [
-            AddedToken(tokens[i], special=bool(types[i] != USER_DEFINED), normalized=False)
-            for i in added
-        ]
+        [AddedToken(tokens[i], special=i in special, normalized=False) for i in added]
     )
     ids = {f"{theirs}_token": own.get(f"{name}_token_id", -1) for name, theirs in NAMED.items()}
-    named = {name: tokens[id_] for name, id_ in ids.items() if 0 <= id_ < len(tokens)}
-    adds_bos = own.get("model", "") != "gpt2" or own.get("pre", "").startswith(
-        ("llama", "tekken", "pixtral")
-    )
-    backend.post_processor = framing(backend, named, own.with_defaults({"add_bos_token": adds_bos}))
+    named = {name: tokens[id_] for name, id_ in ids.items() if 0 <= id_ < count}
+    backend.post_processor = framing(backend, named, own)
     return backend, named
 
 
@@ -63,19 +72,39 @@ def read_templates(header: Header) -> dict[str, str]:
     return {name: text for name, text in named.items() if isinstance(text, str)}
 
 
-def _backend(own: Settings, tokens: Sequence[str]) -> tokenizers.Tokenizer:
+def _read_keys(header: Header) -> Settings:
+    """Fills in what a file may leave out, with the values of its family's own tokenizers."""
+    own = header.section("tokenizer.ggml")
     model, pre = own.get("model", ""), own.get("pre", "")
-    if model not in ("gpt2", "llama", "gemma4") or not tokens:
-        raise ModelError(
-            f"{own.origin}: a tokenizer of the kind {model!r} is not supported. {REMEDY}"
-        )
-    if model == "gpt2" and pre not in CLASSES | PATTERNS:
-        raise ModelError(f"{own.origin}: the pre-tokenizer {pre!r} is not supported. {REMEDY}")
+    try:
+        own.require("model", "gpt2", "llama", "gemma4")
+        own.require_present("model", "tokens", "scores" if model == "llama" else "merges")
+        if model == "gpt2" and pre not in CLASSES | PATTERNS:
+            raise ModelError(f"{own.origin}: the pre-tokenizer {pre!r} is not supported")
+        for step in UNUSED_STEPS:
+            own.require(step, False)
+        own.require("metaspace.prepend_scheme", "never", "first", "always")
+        named = (key for key in own.values if key.endswith(("_token", "_token_id", "_token_ids")))
+        own.require_only([*KEYS, *named])
+    except ModelError as error:
+        raise ModelError(f"{error}. {REMEDY}") from None
+    is_gemma = header.section("general").get("architecture", "").startswith("gemma")
+    usual = {
+        "add_bos_token": model != "gpt2" or pre.startswith(("llama", "tekken", "pixtral")),
+        "add_space_prefix": not is_gemma and own.get("metaspace.prepend_scheme", "") != "never",
+    }
+    # Gemma 4 needs its BOS, though its first files say otherwise. llama.cpp overrides them too.
+    return own.with_defaults(usual).overridden({"add_bos_token": True} if model == "gemma4" else {})
+
+
+def _backend(own: Settings, tokens: Sequence[str], count: int) -> tokenizers.Tokenizer:
+    """Only the first `count` tokens are real."""
+    model, pre = own.get("model", ""), own.get("pre", "")
     # Of two tokens with one text, the earlier is the original.
-    vocabulary = dict(zip(reversed(tokens), reversed(range(len(tokens))), strict=True))
+    vocabulary = dict(zip(reversed(tokens[:count]), reversed(range(count)), strict=True))
     merges: list[Any]
     if model == "llama":
-        merges = _merges_by_score(vocabulary, _for_each(own, "scores", tokens, 0).tolist())
+        merges = _merges_by_score(vocabulary, _for_each(own, "scores", tokens).tolist())
     else:
         merges = [tuple(merge.split(" ")) for merge in own.get("merges", Strings(b"")).decoded()]
     has_pieces = model != "gpt2"
@@ -89,8 +118,9 @@ def _backend(own: Settings, tokens: Sequence[str]) -> tokenizers.Tokenizer:
         raise ModelError(f"{own.origin}: the merges cannot be read: {error}") from error
     backend = tokenizers.Tokenizer(bpe)
     if has_pieces:
-        adds_space = own.get("add_space_prefix", model == "llama")
-        set_steps(backend, "LlamaTokenizer" if adds_space else "GemmaTokenizer", adds_space)
+        adds_space = own.get("add_space_prefix", False)
+        always = own.get("metaspace.prepend_scheme", "") == "always"
+        set_steps(backend, "LlamaTokenizer" if adds_space else "GemmaTokenizer", adds_space, always)
     elif pre in CLASSES:
         set_steps(backend, CLASSES[pre], adds_space=False)
     else:
@@ -98,6 +128,9 @@ def _backend(own: Settings, tokens: Sequence[str]) -> tokenizers.Tokenizer:
             split_by(PATTERNS[pre], False),
             decoders.ByteLevel(),
         )
+    if own.get("normalizer.nfc", False):
+        steps = filter(None, [normalizers.NFC(), backend.normalizer])
+        backend.normalizer = normalizers.Sequence([*steps])
     return backend
 
 
@@ -114,8 +147,8 @@ def _merges_by_score(
     ]
 
 
-def _for_each(own: Settings, key: str, tokens: Sequence[str], usual: int) -> Any:
-    values = np.asarray(own.values.get(key, [usual] * len(tokens)))
+def _for_each(own: Settings, key: str, tokens: Sequence[str]) -> Any:
+    values = np.asarray(own.values.get(key, ()))
     if values.shape != (len(tokens),) or values.dtype.kind not in "iuf":
         raise ModelError(f"{own.origin}: {key} must have a number for each token")
     return values

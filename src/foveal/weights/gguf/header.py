@@ -3,9 +3,11 @@
 The `gguf` package makes an array for each token, which takes seconds for a real vocabulary.
 """
 
+import contextlib
 import math
 import mmap
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=T
 STRING, ARRAY = 8, 9
 MAX_DIMENSIONS, MAX_ENTRIES, MAX_ITEMS = 4, 1 << 17, 1 << 22
 LONG_ARRAY = 1024  # Longer arrays stay as they are stored.
+REMOTE_BYTES = (1 << 16, 1 << 25)  # A header is short unless it has a vocabulary, of up to 16 MB.
 _LENGTH = struct.Struct("<Q")
 
 
@@ -72,16 +75,27 @@ def read_header(path: Path) -> Header:
             if not start.startswith(MAGIC):
                 raise ModelError(f"{path} is not a GGUF file")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
+                return _Parser(path, data, len(data)).header()
     except OSError as error:
         raise ModelError(f"the weights file {path} cannot be read: {error.strerror}") from error
+
+
+def read_remote_header(path: Path, size: int, read_start: Callable[[int], bytes]) -> Header | None:
+    """Reads it from a file's first bytes. Returns None if it is too long to be worth that."""
+    for count in REMOTE_BYTES:
+        if not (start := read_start(min(count, size))).startswith(MAGIC):
+            raise ModelError(f"{path} is not a GGUF file")
+        with contextlib.suppress(EOFError):
+            return _Parser(path, start, size).header()
+    return None
 
 
 class _Parser:
     """Every count is checked against the file's size before it is used."""
 
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at = path, data, len(MAGIC)
+    def __init__(self, path: Path, data: mmap.mmap | bytes, size: int) -> None:
+        """`data` may be only the start of the file. A header that goes past it raises EOFError."""
+        self._path, self._data, self._size, self._at = path, data, size, len(MAGIC)
 
     def header(self) -> Header:
         version, tensors, keys = self._numbers("IQQ")
@@ -150,13 +164,15 @@ class _Parser:
 
     def _bytes(self, count: int) -> bytes:
         self._reach(end := self._at + count)
+        if end > len(self._data):
+            raise EOFError
         start, self._at = self._at, end
         return self._data[start:end]
 
     def _reach(self, end: int) -> None:
-        if end > len(self._data):
+        if end > self._size:
             raise ModelError(
-                f"{self._path} is cut off: it has {len(self._data):,} bytes and needs at least "
+                f"{self._path} is cut off: it has {self._size:,} bytes and needs at least "
                 f"{end:,}. {REMEDY}"
             )
 

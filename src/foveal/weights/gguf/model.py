@@ -1,12 +1,14 @@
 """A GGUF file, the other parts of its split and its mmproj, which together stand for a folder."""
 
-import logging
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
+
 from foveal.errors import ModelError
-from foveal.hub.gguf_names import mmprojs, parts_of
+from foveal.hub import cache
+from foveal.hub.gguf_names import mmprojs, model_name, models, parts_of
 from foveal.hub.settings import Settings
 from foveal.weights.gguf.blocks import TYPES
 from foveal.weights.gguf.header import Header, Strings, read_header
@@ -15,8 +17,6 @@ from foveal.weights.gguf.text_tensors import text_tensors
 from foveal.weights.gguf.towers import TOWERS, Tower
 from foveal.weights.quant.layers import Stored
 
-logger = logging.getLogger("foveal")
-
 SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -24,10 +24,12 @@ SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
+POOLING = (None, "mean", "cls", "lasttoken")  # By `pooling_type`, in sentence-transformers' names.
+RANK = 4  # The `pooling_type` of a reranker.
 # A file names one or two end tokens. llama.cpp knows the others by their text.
 END_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
-    *("<end_of_turn>", "<end_of_utterance>", "<eos>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
 )
 
 
@@ -58,7 +60,10 @@ class GgufModel:
     def __init__(self, path: Path) -> None:
         self.files = [*map(path.with_name, parts_of(path.name))]
         self.header = header = _whole(self.files)
-        self._architecture, self._text = architecture_of(header), text_config(header)
+        self._architecture = architecture_of(header)
+        self.pooling = _pooling(header.section(self._architecture))
+        self._text = text_config(header)
+        self._passed_over: list[str] = []  # Why each mmproj that might have served does not.
         self.tower = self._find_tower()
         self.small_files = {
             "config.json": self._config(),
@@ -82,9 +87,9 @@ class GgufModel:
             for kind in TOWERS.values()
         ):
             return ""
-        return (
-            f"{self.header.path.parent} has no mmproj file that goes with {self.header.path.name}"
-        )
+        path = self.header.path
+        lack = f"{path.parent} has no mmproj file that goes with {path.name}"
+        return ". ".join([lack, *self._passed_over])
 
     def tensors(self) -> dict[str, Stored]:
         body = self.tower.body if self.tower else "model"
@@ -112,34 +117,64 @@ class GgufModel:
         # They are stored in float32, in which 0.6 is 0.60000002.
         config: Config = {k: round(v, 6) for k, v in given.items() if isinstance(v, int | float)}
         ids = [tokens.values.get(f"{name}_token_id") for name in ("eos", "eot", "eom")]
-        return config | {"eos_token_id": ids}
+        ids += tokens.sizes("eos_token_ids", [])  # Ollama lists them.
+        suppressed = tokens.values.get("suppress_tokens", ())
+        return config | {"eos_token_id": ids, "suppress_tokens": np.asarray(suppressed).tolist()}
 
     def _find_tower(self) -> Tower | None:
-        """A folder may hold the files of many models."""
-        fitting, name = [], self.header.metadata.get("general.name")
-        for header in map(read_header, _mmprojs_near(self.header.path)):
-            own = header.section("clip")
-            kind = own.get("projector_type", own.get("vision.projector_type", ""))
-            if kind not in TOWERS:
-                logger.warning(
-                    "%s is not used: its projector, %r, is not supported", header.path, kind
-                )
-            elif (tower := TOWERS[kind](header, self._text, self._vocabulary)).fits(self.header):
-                fitting.append((header.metadata.get("general.name"), tower))
-        named = [each for each in fitting if each[0] == name] or fitting
-        if len({own for own, _ in named}) > 1:
+        """A folder may hold the files of many models, and fine-tunes have the same shapes."""
+        path, fitting = self.header.path, []
+        for header in map(read_header, _mmprojs_near(path)):
+            try:
+                if (tower := self._open_tower(header)).fits(self.header):
+                    fitting.append(tower)
+            except ModelError as error:  # Text needs no mmproj.
+                self._passed_over.append(str(error))
+        own = [t for t in fitting if _is_named_for(t.header.path, path)]
+        own = own or [t for t in fitting if self._goes_with(t.header)]
+        if len({_title(tower.header) for tower in own}) > 1:
             raise ModelError(
-                f"{' and '.join(tower.header.path.name for _, tower in named)} may each be the "
-                f"mmproj of {self.header.path}. Put the model and its own in a folder by themselves"
+                f"{' and '.join(tower.header.path.name for tower in own)} may each be the "
+                f"mmproj of {path}. Put the model and its own in a folder by themselves"
             )
-        if named and named[0][0] != name:
-            logger.warning(
-                "%s is taken for the mmproj of %r, though its model is named %r",
-                named[0][1].header.path,
-                name,
-                named[0][0],
-            )
-        return named[0][1] if named else None
+        self._passed_over += [
+            f"{tower.header.path.name} fits, but may be another model's: its general.name is "
+            f"{tower.header.metadata.get('general.name')!r}. If it is this one's, give the two "
+            "files one name, as in mine-Q8_0.gguf and mmproj-mine.gguf"
+            for tower in fitting[:1]
+        ]
+        return own[0] if own else None
+
+    def _open_tower(self, header: Header) -> Tower:
+        own = header.section("clip")
+        kind = own.get("projector_type", own.get("vision.projector_type", ""))
+        if kind not in TOWERS:
+            raise ModelError(f"{header.path.name}: the projector {kind!r} is not supported")
+        return TOWERS[kind](header, self._text, self._vocabulary)
+
+    def _goes_with(self, mmproj: Header) -> bool:
+        """Whether it has this model's title, or came with this model and with no other."""
+        if (title := _title(mmproj)) and title == _title(self.header):
+            return True
+        folder = mmproj.path.parent
+        uploaded = cache.listing(folder)
+        is_alone = len({*map(model_name, models([*uploaded, *cache.gguf_files(folder)]))}) <= 1
+        return is_alone and (bool(uploaded) or not title)
+
+
+def _pooling(own: Settings) -> str | None:
+    if (kind := own.get("pooling_type", 0)) == RANK:
+        raise ModelError(f"{own.origin}: a reranker, whose pooling_type is rank, is not supported")
+    own.require("pooling_type", *range(len(POOLING)))
+    return POOLING[kind]
+
+
+def _title(header: Header) -> str:
+    return "".join(filter(str.isalnum, header.section("general").get("name", "").lower()))
+
+
+def _is_named_for(mmproj: Path, model: Path) -> bool:
+    return model_name(mmproj.name) == model_name(model.name) != ""
 
 
 def _mmprojs_near(path: Path) -> list[Path]:

@@ -1,4 +1,8 @@
-"""A decoder's config.json, from its GGUF metadata."""
+"""A decoder's config.json, from its GGUF metadata.
+
+A key that is not known here may change the mathematics, so it is refused. An absent key has a
+default only if the converter leaves it out for that very value.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,9 +13,11 @@ from foveal.weights.gguf.header import Header
 
 Config = dict[str, Any]
 FULL, SLIDING = "full_attention", "sliding_attention"
+BASE, LOCAL_BASE, SECTIONS = "rope.freq_base", "rope.freq_base_swa", "rope.dimension_sections"
+WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+EXPERTS = ("expert_count", "expert_used_count")
 OPTIONAL = {
     "attention.key_length": "head_dim",
-    "attention.sliding_window": "sliding_window",
     "expert_count": "num_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
@@ -20,13 +26,39 @@ OPTIONAL = {
     "final_logit_softcapping": "final_logit_softcapping",
 }
 SCALING = {
-    "factor": "factor",
-    "original_context_length": "original_max_position_embeddings",
-    "yarn_attn_factor": "attention_factor",
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-    "yarn_truncate": "truncate",
-    "yarn_log_multiplier": "mscale_all_dim",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.attn_factor": "attn_factor",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_ext_factor": "extrapolation_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
+    "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
+}
+# Variants that Foveal does not implement, and the values that ask for none of them.
+PLAIN: dict[str, tuple[object, ...]] = {
+    "attention.causal": (True,),
+    "expert_gating_func": (1,),  # That is a softmax.
+    "expert_weights_norm": (True,),
+    "rope.section_order": ("tyxz",),
+    **dict.fromkeys(("expert_group_count", "expert_group_used_count"), (0, 1)),
+    **dict.fromkeys(("expert_weights_scale", "rope.freq_scale"), (0, 1)),
+}
+COMMON_KEYS = (
+    *("block_count", "nextn_predict_layers", "context_length", "embedding_length", "pooling_type"),
+    *("feed_forward_length", "attention.head_count", "attention.head_count_kv"),
+    *("attention.layer_norm_rms_epsilon", "rope.dimension_count", "rope.scaling.type"),
+    *(BASE, SECTIONS, WINDOW, PATTERN, *OPTIONAL, *SCALING, *PLAIN),
+    # The tensors tell these, or they have no effect.
+    *("vocab_size", "attention.value_length", "n_deepstack_layers", "tensor_data_layout"),
+    *("attention.layer_norm_epsilon", "rope.scaling.finetuned"),
+)
+# What llama.cpp once called a key, and what Ollama does.
+OTHER_NAMES = {
+    "rope.scale_linear": "rope.scaling.factor",
+    "rope.global.freq_base": BASE,
+    "rope.local.freq_base": LOCAL_BASE,
 }
 DELTA_NET = {
     "conv_kernel": "conv_kernel_dim",
@@ -42,30 +74,44 @@ class Decoder(NamedTuple):
     architecture: str  # The class that runs it without a tower, if any does.
     model_type: str
     adjust: Callable[[Config, Settings, Header], None] = lambda *_: None
+    required: tuple[str, ...] = (BASE,)
+    optional: tuple[str, ...] = ()  # Beside the common keys.
+    reads_divisors: bool = False
 
 
 def architecture_of(header: Header) -> str:
-    name = header.section("general").get("architecture", "")
-    if name == "clip":
+    """Refuses a file that holds no decoder of ours."""
+    general = header.section("general")
+    if (name := general.get("architecture", "")) == "clip":
         raise ModelError(f"{header.path} is an mmproj. Name the model's own file, which finds it")
     if name not in DECODERS:
         raise ModelError(
             f"{header.path}: the GGUF architecture {name!r} is not supported. "
             f"Foveal runs {', '.join(DECODERS)}"
         )
+    if header.section(f"{name}.vision").values or any(n.startswith("v.") for n in header.tensors):
+        raise ModelError(
+            f"{header.path} has its vision tower inside, as Ollama's files do, which is not "
+            "supported. Use a file from llama.cpp's converter, with its mmproj"
+        )
+    general.require("type", "model")
+    header.section("prism.hadamard").require_only([])  # Such a file's weights are rotated.
     return name
 
 
 def text_config(header: Header) -> Config:
-    decoder, own = DECODERS[name := architecture_of(header)], header.section(name)
-    heads = own.size("attention.head_count")
+    decoder = DECODERS[name := architecture_of(header)]
+    own = _own_keys(header.section(name), decoder)
+    heads, blocks = own.count("attention.head_count"), own.size("block_count")
+    if blocks > len(header.tensors):
+        raise ModelError(f"{own.origin}: block_count is more than the file has")
     config: Config = {
         "architectures": [decoder.architecture],
         "model_type": decoder.model_type,
         "vocab_size": header.shape("token_embd.weight")[0],
-        "hidden_size": own.size("embedding_length"),
+        "hidden_size": own.width("embedding_length"),
         "intermediate_size": _by_layer(own, "feed_forward_length", 0)[0] or None,
-        "num_hidden_layers": own.size("block_count") - own.get("nextn_predict_layers", 0),
+        "num_hidden_layers": blocks - max(0, own.get("nextn_predict_layers", 0)),
         "num_attention_heads": heads,
         "num_key_value_heads": _by_layer(own, "attention.head_count_kv", heads)[0],
         "head_dim": own.size("embedding_length") // heads,
@@ -74,18 +120,24 @@ def text_config(header: Header) -> Config:
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": "blk.0.attn_output.bias" in header.tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in header.tensors,
-        "rope_parameters": _rope(own, header.section(f"{name}.rope.scaling")),
+        "rope_parameters": _rope(own),
     } | {theirs: own.values[key] for key, theirs in OPTIONAL.items() if own.values.get(key)}
-    if config["num_hidden_layers"] > len(header.tensors):
-        raise ModelError(f"{own.origin}: block_count is more than the file has")
-    if window := own.get("attention.sliding_window", 0):
-        config |= {"use_sliding_window": True, "sliding_window": window, "max_window_layers": 0}
-    if isinstance(slides := own.values.get("attention.sliding_window_pattern"), list):
-        config["layer_types"] = [SLIDING if each else FULL for each in slides]
-    else:
-        config["sliding_window_pattern"] = slides
+    config["head_dim"] = own.count("attention.key_length", config["head_dim"])
+    config |= _windows(own, config["num_hidden_layers"])
     decoder.adjust(config, own, header)
+    if "partial_rotary_factor" not in config:
+        own.require("rope.dimension_count", config.get("global_head_dim", config["head_dim"]))
     return config
+
+
+def _own_keys(stored: Settings, decoder: Decoder) -> Settings:
+    older = {new: stored.values[old] for old, new in OTHER_NAMES.items() if old in stored.values}
+    own = stored.with_defaults(older)
+    for key, plain in PLAIN.items():
+        own.require(key, *plain)
+    own.require_only([*COMMON_KEYS, *OTHER_NAMES, *decoder.required, *decoder.optional])
+    own.require_present(*decoder.required)
+    return own
 
 
 def _by_layer(own: Settings, key: str, default: int) -> list[int]:
@@ -94,14 +146,37 @@ def _by_layer(own: Settings, key: str, default: int) -> list[int]:
     return (own.sizes(key, []) or [default]) if is_list else [own.get(key, default)]
 
 
-def _rope(own: Settings, scaling: Settings) -> Config:
-    scaling.require("type", "none", "linear", "yarn")
-    rope: Config = {"rope_theta": own.positive("rope.freq_base", 10_000)}
-    if (kind := scaling.get("type", "none")) != "none":
-        given = {theirs: scaling.values.get(key) for key, theirs in SCALING.items()}
-        rope |= {"rope_type": kind} | {key: v for key, v in given.items() if v is not None}
-        rope |= {"mscale": 1.0} if "mscale_all_dim" in rope else {}
-    if sections := own.sizes("rope.dimension_sections", []):
+def _windows(own: Settings, layers: int) -> Config:
+    """The pattern says of each layer whether it slides, or else that every nth one does not."""
+    window, slides = own.get(WINDOW, 0), own.values.get(PATTERN)
+    config: Config = {"use_sliding_window": bool(window)} if WINDOW in own.values else {}
+    if window:
+        config |= {"sliding_window": window, "max_window_layers": 0}
+    if slides is not None and not isinstance(slides, list):
+        period = own.get(PATTERN, 0)
+        slides = [not period or (layer + 1) % period for layer in range(layers)]
+    return config | {"layer_types": [SLIDING if each else FULL for each in slides or ()] or None}
+
+
+def _rope(own: Settings) -> Config:
+    own.require("rope.scaling.type", "none", "linear", "yarn")
+    rope: Config = {"rope_theta": own.positive(BASE, 10_000)}
+    given = {theirs: own.values[key] for key, theirs in SCALING.items() if key in own.values}
+    if (
+        kind := own.get("rope.scaling.type", "linear" if given.get("factor") else "none")
+    ) == "yarn":
+        own.require_present("rope.scaling.factor", "rope.scaling.original_context_length")
+        # The converter stores a config's attn_factor, which scales YaRN's gain, under the key for
+        # attention_factor, which replaces it. Published ones are below 1, and no gain is.
+        if own.get("rope.scaling.yarn_attn_factor", 1.0) < 1:
+            given["attn_factor"] = given.pop("attention_factor")
+        given |= {"mscale": 1.0} if "mscale_all_dim" in given else {}
+    else:
+        own.require("rope.scaling.attn_factor", 1)
+        given = {"factor": given.get("factor")}
+    if kind != "none":
+        rope |= {"rope_type": kind, **given}
+    if sections := own.sizes(SECTIONS, []):
         rope["mrope_section"] = sections[:3]
     return rope
 
@@ -109,8 +184,8 @@ def _rope(own: Settings, scaling: Settings) -> Config:
 def _llama(config: Config, own: Settings, header: Header) -> None:
     """Llama 3's scaling is stored as its result, which longrope's factors can express."""
     own.require("expert_count", 0)
-    own.require("rope.dimension_count", config["head_dim"])
     if DIVISORS in header.tensors:
+        own.require("rope.scaling.factor", 0, 1)
         factors = dict.fromkeys(
             ("short_factor", "long_factor"), header.tensors[DIVISORS].read().tolist()
         )
@@ -127,10 +202,10 @@ def _qwen3_moe(config: Config, own: Settings, header: Header) -> None:
 
 
 def _qwen3_5(config: Config, own: Settings, header: Header) -> None:
-    config |= {f"linear_{theirs}": own.size(f"ssm.{key}") for key, theirs in DELTA_NET.items()}
+    config |= {f"linear_{theirs}": own.count(f"ssm.{key}") for key, theirs in DELTA_NET.items()}
     layers = range(config["num_hidden_layers"])
     config |= {
-        "linear_value_head_dim": own.size("ssm.inner_size") // config["linear_num_value_heads"],
+        "linear_value_head_dim": own.width("ssm.inner_size") // config["linear_num_value_heads"],
         "partial_rotary_factor": own.size("rope.dimension_count") / config["head_dim"],
         "layer_types": [
             "linear_attention" if f"blk.{layer}.ssm_a" in header.tensors else FULL
@@ -144,21 +219,36 @@ def _gemma(config: Config, own: Settings, header: Header) -> None:
     is_27b = config["num_hidden_layers"] == {"gemma2": 46, "gemma3_text": 62}[config["model_type"]]
     by_width = config["hidden_size"] / config["num_attention_heads"]
     config["query_pre_attn_scalar"] = by_width if is_27b else config["head_dim"]
-    if config["model_type"] == "gemma3_text":
-        _rope_by_layer_type(config, own)
+
+
+def _gemma3(config: Config, own: Settings, header: Header) -> None:
+    _gemma(config, own, header)
+    if "rope.global.freq_base" in own.values:
+        # Ollama's converter stores Gemma 2's cap, and no scaling. Its engine mends both.
+        config.pop("final_logit_softcapping", None)
+        if config["max_position_embeddings"] >= 131_072:
+            config["rope_parameters"] = {"rope_type": "linear", "factor": 8} | _rope(own)
+    if "sliding_window" not in config:
+        config["layer_types"] = [FULL] * config["num_hidden_layers"]
+    _rope_by_layer_type(config, own)
 
 
 def _rope_by_layer_type(config: Config, own: Settings) -> None:
-    local = {"rope_theta": own.positive("rope.freq_base_swa", 10_000)}
+    local = {"rope_theta": own.positive(LOCAL_BASE, 10_000)}
     config["rope_parameters"] = {FULL: config["rope_parameters"], SLIDING: local}
 
 
 def _gemma4(config: Config, own: Settings, header: Header) -> None:
-    types = config.get("layer_types", [])
+    types = config["layer_types"] or []
     if {*types} != {FULL, SLIDING}:
-        raise ModelError(f"{own.origin}: attention.sliding_window_pattern must list both kinds")
+        raise ModelError(f"{own.origin}: {PATTERN} must list both kinds")
+    own.size(WINDOW)
     kv = _by_layer(own, "attention.head_count_kv", 0) * len(types)
     inner, first_global = _by_layer(own, "feed_forward_length", 0), types.index(FULL)
+    own.require("rope.dimension_count_swa", own.size("attention.key_length_swa"))
+    own.require("rope.scaling.factor", 0, 1)
+    if "num_experts" in config:
+        own.require_present(*EXPERTS)
     header.shape(DIVISORS)
     turns = header.tensors[DIVISORS].read() < STOPPED
     config["rope_parameters"] |= {
@@ -181,29 +271,39 @@ def _gemma4(config: Config, own: Settings, header: Header) -> None:
     }
 
 
-def _glm(config: Config, own: Settings, header: Header) -> None:
-    own.require("rope.dimension_count", config["head_dim"])
-
-
 def _gpt_oss(config: Config, own: Settings, header: Header) -> None:
     if config["rope_parameters"].get("rope_type") == "yarn":
         config["rope_parameters"].setdefault("truncate", False)
 
 
+# The files of Llama 2 and of Gemma 2 have no rotary base, since theirs is the format's default.
+_LLAMA = Decoder("LlamaForCausalLM", "llama", _llama, (), ("attention.temperature_scale",), True)
+_QWEN3_MOE = Decoder("Qwen3MoeForCausalLM", "qwen3_moe", _qwen3_moe, (BASE, *EXPERTS))
+_HYBRID = (BASE, SECTIONS, "ssm.inner_size", *(f"ssm.{key}" for key in DELTA_NET))
+_LAYER_KINDS = ("full_attention_interval", "attention.recurrent_layers")  # The tensors tell too.
+_GEMMA4 = (
+    *(BASE, LOCAL_BASE, WINDOW, "attention.key_length_swa", "attention.shared_kv_layers"),
+    "embedding_length_per_layer_input",
+)
+_GEMMA4_WINDOWS = ("attention.value_length_swa", "rope.dimension_count_swa")
 DECODERS = {
-    "gemma2": Decoder("Gemma2ForCausalLM", "gemma2", _gemma),
-    "gemma3": Decoder("Gemma3ForCausalLM", "gemma3_text", _gemma),
-    "gemma4": Decoder("Gemma4ForCausalLM", "gemma4_text", _gemma4),
-    "glm4": Decoder("", "glm_ocr_text", _glm),
-    "gpt-oss": Decoder("GptOssForCausalLM", "gpt_oss", _gpt_oss),
-    "llama": Decoder("LlamaForCausalLM", "llama", _llama),
-    "mistral3": Decoder("LlamaForCausalLM", "llama", _llama),
+    "gemma2": Decoder("Gemma2ForCausalLM", "gemma2", _gemma, ()),
+    "gemma3": Decoder("Gemma3ForCausalLM", "gemma3_text", _gemma3, optional=(LOCAL_BASE,)),
+    "gemma4": Decoder("Gemma4ForCausalLM", "gemma4_text", _gemma4, _GEMMA4, _GEMMA4_WINDOWS, True),
+    "glm4": Decoder("", "glm_ocr_text", required=(BASE, SECTIONS)),
+    "gpt-oss": Decoder(
+        "GptOssForCausalLM", "gpt_oss", _gpt_oss, (BASE, WINDOW, "rope.scaling.type", *EXPERTS)
+    ),
+    "llama": _LLAMA,
+    "mistral3": _LLAMA._replace(required=(BASE,)),
     "qwen2": Decoder("Qwen2ForCausalLM", "qwen2"),
-    "qwen2vl": Decoder("Qwen2ForCausalLM", "qwen2"),
+    "qwen2vl": Decoder("Qwen2ForCausalLM", "qwen2", required=(BASE, SECTIONS)),
     "qwen3": Decoder("Qwen3ForCausalLM", "qwen3"),
-    "qwen3moe": Decoder("Qwen3MoeForCausalLM", "qwen3_moe", _qwen3_moe),
-    "qwen3vl": Decoder("Qwen3ForCausalLM", "qwen3"),
-    "qwen3vlmoe": Decoder("Qwen3MoeForCausalLM", "qwen3_moe", _qwen3_moe),
-    "qwen35": Decoder("Qwen3_5ForCausalLM", "qwen3_5_text", _qwen3_5),
-    "qwen35moe": Decoder("Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", _qwen3_5),
+    "qwen3moe": _QWEN3_MOE,
+    "qwen3vl": Decoder("Qwen3ForCausalLM", "qwen3", required=(BASE, SECTIONS)),
+    "qwen3vlmoe": _QWEN3_MOE._replace(required=(BASE, SECTIONS, *EXPERTS)),
+    "qwen35": Decoder("Qwen3_5ForCausalLM", "qwen3_5_text", _qwen3_5, _HYBRID, _LAYER_KINDS),
+    "qwen35moe": Decoder(
+        "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", _qwen3_5, (*_HYBRID, *EXPERTS), _LAYER_KINDS
+    ),
 }

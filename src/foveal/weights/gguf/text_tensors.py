@@ -9,7 +9,7 @@ import numpy as np
 from foveal.errors import ModelError
 from foveal.utils.arrays import Indices
 from foveal.weights.gguf.blocks import Blocks
-from foveal.weights.gguf.text_config import DIVISORS
+from foveal.weights.gguf.text_config import DECODERS, DIVISORS
 from foveal.weights.gguf.views import computed, half_split, loadable, reordered, swapped
 from foveal.weights.quant.layers import Stored
 from foveal.weights.safetensors_file import StoredTensor
@@ -98,7 +98,7 @@ def text_tensors(
             own = tensor.rows(0, min(tensor.shape[0], config["vocab_size"]))
         if match := BLOCK.fullmatch(name):
             blocks.setdefault(int(match[1]), {})[match[2]] = own
-        elif name != DIVISORS:
+        elif name != DIVISORS or not DECODERS[architecture].reads_divisors:
             tensors[renamed(name, outer)] = loadable(own)
     for layer, block in blocks.items():
         if layer < config["num_hidden_layers"]:  # The others are a draft head.

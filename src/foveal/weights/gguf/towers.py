@@ -14,10 +14,19 @@ from foveal.weights.gguf.text_config import Config
 from foveal.weights.gguf.text_tensors import Tensors, renamed
 from foveal.weights.gguf.views import computed, half_split, joined, loadable
 from foveal.weights.quant.layers import Stored
+from foveal.weights.safetensors_file import require_shape
 
 BLOCK = re.compile(r"v\.blk\.(\d{1,6})\.(.*)")
 AUDIO = ("a.", "mm.a.")
 PATCHES, POSITIONS = "v.patch_embd.weight", "v.position_embd.weight"
+# The keys under `clip.vision` that any mmproj may have. An unknown one may change the mathematics.
+KEYS = (
+    *("projector_type", "image_size", "patch_size", "image_mean", "image_std", "block_count"),
+    *("embedding_length", "feed_forward_length", "projection_dim", "attention.head_count"),
+    *("attention.head_count_kv", "attention.head_dim", "attention.layer_norm_epsilon"),
+)
+SCALE, EDGE, MERGE = "projector.scale_factor", "preproc_image_size", "spatial_merge_size"
+PIXELS = ("image_min_pixels", "image_max_pixels")
 
 
 def _attention(scope: str, out: str) -> dict[str, str]:
@@ -42,10 +51,12 @@ class Tower:
     blocks: str
     block_names: Mapping[str, str]
     names: Mapping[str, str]
+    keys: tuple[str, ...] = ()  # Beside KEYS.
 
     def __init__(self, header: Header, text: Config, vocabulary: Strings) -> None:
         self.vocabulary = vocabulary
         self.header, self.own, self.text = header, header.section("clip.vision"), text
+        self.own.require_only([*KEYS, *self.keys])
         self.width, self.patch = self.own.size("embedding_length"), self.own.size("patch_size")
         self.image_token = next((token for token in self.image_tokens if token in vocabulary), None)
         self.stored: Tensors = {n: t for n, t in header.tensors.items() if not n.startswith(AUDIO)}
@@ -137,6 +148,7 @@ class Siglip(Tower):
 class Idefics3(Siglip):
     architectures = {"llama": "Idefics3ForConditionalGeneration"}
     image_tokens = ("<fake_token_around_image>",)
+    keys = (SCALE, EDGE)
     body, blocks = "model.text_model", "model.vision_model.encoder.layers"
     names = _under("model.vision_model", _SIGLIP) | {
         "mm.model.fc": "model.connector.modality_projection.proj"
@@ -146,17 +158,18 @@ class Idefics3(Siglip):
         """Only its name tells that a model was trained on videos."""
         name = self.header.section("general").get("name", "").lower()
         video = {"architectures": ["SmolVLMForConditionalGeneration"]} if "smolvlm2" in name else {}
-        return {"scale_factor": self.own.size("projector.scale_factor"), **video}
+        return {"scale_factor": self.own.size(SCALE), **video}
 
     def images(self) -> Config:
         tile = self.own.size("image_size")
-        edge = self.own.size("preproc_image_size", 4 * tile)
+        edge = self.own.size(EDGE, 4 * tile)
         return {"max_image_size": {"longest_edge": tile}, "size": {"longest_edge": edge}}
 
 
 class Gemma3(Siglip):
     architectures = {"gemma3": "Gemma3ForConditionalGeneration"}
     image_tokens = ("<start_of_image>",)
+    keys = (SCALE,)
     names = _under("model.vision_tower", _SIGLIP) | {
         "mm.input_projection.weight": "model.multi_modal_projector.mm_input_projection_weight",
         "mm.soft_emb_norm": "model.multi_modal_projector.mm_soft_emb_norm",
@@ -164,7 +177,7 @@ class Gemma3(Siglip):
 
     def connector(self) -> Config:
         side = self.own.size("image_size") // self.patch
-        tokens = (side // self.own.size("projector.scale_factor", 4)) ** 2
+        tokens = (side // self.own.size(SCALE, 4)) ** 2
         # The converter may have dropped the slots' token. Their embeddings are replaced anyway.
         slot = None if "<image_soft_token>" in self.vocabulary else 0
         return {"mm_tokens_per_image": tokens, "image_token_id": slot}
@@ -177,6 +190,7 @@ class Gemma3(Siglip):
 class MiniCPMV4_6(Siglip):
     architectures = {"qwen35": "MiniCPMV4_6ForConditionalGeneration"}
     image_tokens = ("<slice>",)
+    keys = (SCALE, "wa_layer_indexes", "max_slice_nums")
     _merger = _attention("self_attn", "out_proj") | {
         "ln1": "layer_norm1",
         "ds_ln": "pre_norm",
@@ -193,7 +207,7 @@ class MiniCPMV4_6(Siglip):
     )
 
     def connector(self) -> Config:
-        self.own.require("projector.scale_factor", 4)
+        self.own.require(SCALE, 4)
         return {"insert_layer_id": min(self.own.sizes("wa_layer_indexes", [6]), default=6)}
 
     def images(self) -> Config:
@@ -204,6 +218,7 @@ class MiniCPMV4_6(Siglip):
 class Gemma4(Tower):
     architectures = {"gemma4": "Gemma4ForConditionalGeneration"}
     image_tokens = ("<|image>",)
+    keys = (SCALE,)
     blocks = "model.vision_tower.encoder.layers"
     _linears = _attention("self_attn", "o_proj") | _gated("mlp")
     block_names = (
@@ -223,7 +238,7 @@ class Gemma4(Tower):
     def vision(self) -> Config:
         return super().vision() | {
             "rms_norm_eps": self.own.positive("attention.layer_norm_epsilon"),
-            "pooling_kernel_size": self.own.size("projector.scale_factor", 3),
+            "pooling_kernel_size": self.own.size(SCALE, 3),
             "position_embedding_size": self.header.shape(POSITIONS)[-2:][0],
             "use_clipped_linears": "v.blk.0.attn_q.input_min" in self.stored,
             "standardize": "v.std_scale" in self.stored,
@@ -248,6 +263,7 @@ class Gemma4(Tower):
 class Pixtral(Tower):
     architectures = dict.fromkeys(("llama", "mistral3"), "Mistral3ForConditionalGeneration")
     image_tokens: tuple[str, ...] = ("[IMG]",)
+    keys = (MERGE, EDGE)
     blocks = "model.vision_tower.transformer.layers"
     block_names = (
         _attention("attention", "o_proj")
@@ -263,7 +279,9 @@ class Pixtral(Tower):
 
     def vision(self) -> Config:
         activation = "gelu" if self.header.section("clip").get("use_gelu", False) else "silu"
-        return super().vision() | {"model_type": "pixtral", "hidden_act": activation}
+        theta = self.header.section("clip").values.get("rope.freq_base")
+        own = {"model_type": "pixtral", "hidden_act": activation, "rope_theta": theta}
+        return super().vision() | own
 
     def connector(self) -> Config:
         own = {"vision_feature_layer": -1, "multimodal_projector_bias": "mm.1.bias" in self.stored}
@@ -273,7 +291,7 @@ class Pixtral(Tower):
         return own | {"spatial_merge_size": math.isqrt(merged // self.width)}
 
     def images(self) -> Config:
-        return {"size": {"longest_edge": self.own.size("image_size")}}
+        return {"size": {"longest_edge": self.own.size(EDGE, self.own.size("image_size"))}}
 
     def restore(self, tensors: Tensors) -> None:
         tensors.pop("v.token_embd.img_break", None)  # It is a copy of a row of the embeddings.
@@ -311,6 +329,7 @@ class Qwen2(Tower):
         "ffn_down": "mlp.fc2",
     }
     names = _under("model.visual", _MERGER | {"v.patch_embd": "patch_embed.proj"})
+    keys: tuple[str, ...] = (MERGE, *PIXELS)
     pixels = 3136, 12_845_056
 
     def vision(self) -> Config:
@@ -320,16 +339,18 @@ class Qwen2(Tower):
             "num_heads": vision["num_attention_heads"],
             "embed_dim": self.width,
             "mlp_ratio": (vision["intermediate_size"] + 0.5) / self.width,  # It is rounded down.
-            "spatial_merge_size": self.own.size("spatial_merge_size", 2),
+            "spatial_merge_size": self.own.size(MERGE, 2),
         }
 
     def images(self) -> Config:
-        return {"size": dict(zip(("shortest_edge", "longest_edge"), self.pixels, strict=True))}
+        least, most = map(self.own.size, PIXELS, self.pixels)
+        return {"size": {"shortest_edge": least, "longest_edge": most}}
 
     def restore(self, tensors: Tensors) -> None:
-        width, channels, *side = self.header.shape(PATCHES)
-        self.header.shape(second := f"{PATCHES}.1")
-        frames, shape = (tensors[PATCHES], tensors.pop(second)), (width, channels, 2, *side)
+        second, side = f"{PATCHES}.1", (self.patch, self.patch)
+        for name in (PATCHES, second):
+            require_shape(name, self.header.shape(name), (self.width, 3, *side))
+        frames, shape = (tensors[PATCHES], tensors.pop(second)), (self.width, 3, 2, *side)
         tensors[PATCHES] = computed(lambda *each: np.stack(each, axis=2), *frames, shape=shape)
         for name in [name for name in tensors if ".attn_q." in name]:
             parts = [name.replace("attn_q", f"attn_{part}") for part in "qkv"]
@@ -340,6 +361,7 @@ class Qwen2(Tower):
 class Qwen2_5(Qwen2):
     architectures = {"qwen2vl": "Qwen2_5_VLForConditionalGeneration"}
     block_names = Qwen2.block_names | _gated("mlp")
+    keys = (*Qwen2.keys, "n_wa_pattern", "window_size")
 
     def vision(self) -> Config:
         period, depth = self.own.size("n_wa_pattern"), self.own.size("block_count")
@@ -364,6 +386,7 @@ class Qwen3(Qwen2):
         "mm.0": "model.visual.merger.linear_fc1",
         "mm.2": "model.visual.merger.linear_fc2",
     }
+    keys = (*Qwen2.keys, "is_deepstack_layers")
     pixels = 65_536, 16_777_216
 
     @property
@@ -404,6 +427,7 @@ class GlmOcr(Qwen2):
         "mm.model.fc": "model.visual.merger.proj",
         "mm.post_norm": "model.visual.merger.post_projection_norm",
     } | {f"mm.{part}": f"model.visual.merger.{part}_proj" for part in ("gate", "up", "down")}
+    keys = (MERGE,)
     pixels = 12_544, 9_633_792
 
     def vision(self) -> Config:

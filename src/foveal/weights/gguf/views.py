@@ -89,6 +89,8 @@ def reordered(tensor: StoredTensor, rows: Indices) -> Gathered:
 
 def half_split(tensor: StoredTensor, head_dim: int) -> Gathered:
     """Takes queries or keys from RoPE pairs (2j, 2j + 1) to pairs (j, j + d / 2)."""
+    if head_dim < 2:
+        raise ModelError(f"tensor {tensor.name} cannot have heads of size {head_dim}")
     return reordered(tensor, swapped(tensor.shape[0] // head_dim, head_dim // 2, 2, 1))
 
 

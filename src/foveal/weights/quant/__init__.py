@@ -4,8 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from foveal.errors import ModelError
+from foveal.hub.layout import QUANTIZATION_FILES
 from foveal.hub.settings import Settings
-from foveal.weights.experts import unstacked
+from foveal.weights.experts import read_by_expert
+from foveal.weights.other_names import with_usual_names
 from foveal.weights.quant import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from foveal.weights.quant.bitsandbytes.stored import gather_layers
 from foveal.weights.quant.layers import Reader
@@ -31,17 +33,11 @@ READERS: dict[str, Callable[[Settings], Reader]] = {
     "modelopt": modelopt.reader,
     "mxfp4": mxfp4.reader,
 }
-# Where older tools keep what is now the config's `quantization_config`.
-SIDE_FILES = {
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-    "hf_quant_config.json": "modelopt",
-}
 
 
 def with_side_file(config: Settings, folder: Path) -> Settings:
     if not config.section("quantization_config").values:
-        for name, method in SIDE_FILES.items():
+        for name, method in QUANTIZATION_FILES.items():
             if (side := Settings.read(folder / name, required=False)).values:
                 own = {"quant_method": method, **side.get("quantization", dict(side.values))}
                 return config.overridden({"quantization_config": own})
@@ -64,5 +60,15 @@ def find_reader(config: Settings) -> Reader:
         known = ", ".join(READERS)
         raise ModelError(f"{config.origin} is quantized with {method}; only {known} are supported")
     read = READERS[method](config.section("quantization_config"))
-    interleaves = config.get("model_type", "") == "gpt_oss"
-    return lambda tensors: read(unstacked(tensors, interleaves))
+    kind = config.get("model_type", "")
+    return lambda stored: read_by_expert(read, with_usual_names(stored, kind), kind == "gpt_oss")
+
+
+def least_bits(config: Settings) -> int:
+    """The bits of a weight, in the most coarsely quantized layers of a quantized checkpoint."""
+    own = config.section("quantization_config")
+    groups = own.section("config_groups")
+    widths = [groups.section(name).section("weights").get("num_bits", 8) for name in groups.values]
+    has_bytes = read_method(config) == "fp8" or own.get("load_in_8bit", False)
+    usual = 8 if has_bytes or own.get("quant_algo", "").startswith("FP8") else 4
+    return min(widths, default=own.get("bits", usual))
