@@ -92,6 +92,14 @@ def test_another_library_s_cache_is_checked_once_at_its_own_commit(hub, cache):
     assert not hub.requests
 
 
+def test_a_cache_with_a_template_and_no_marks_loads_offline(hub, cache, monkeypatch):
+    """The client marks no absent file behind some mirrors."""
+    checkpoints.copy_with(hub.source, hub.source, generation_config={})
+    fetch(cache, *files_of(hub.source), "special_tokens_map.json", "added_tokens.json")
+    go_offline(monkeypatch)
+    assert LLM(NAME, download_dir=cache).get_tokenizer().chat_template
+
+
 @pytest.mark.parametrize("has_listing", [True, False])
 @pytest.mark.parametrize(
     "absent",

@@ -102,9 +102,11 @@ def _files_read(folder: Path, options: EngineOptions) -> list[str]:
     """Of the optional files, those that transformers asks for when it loads such a model."""
     if _layout(options).tokenizer_file(folder).name == MISTRAL_TOKENIZER:
         return ["generation_config.json"]
-    config, family, _, processor = read_small_files(folder, options)
+    config, family, tokenizer, processor = read_small_files(folder, options)
     pools = read_pooling(folder, config, family, options)
     names = [*layout.TOKENIZER_FILES, *(layout.POOLING_FILES if pools else layout.GENERATION_FILES)]
+    if tokenizer.chat_template and not pools:  # The same template, in the newer place.
+        names.remove("chat_template.jinja")
     if processor:
         names += layout.PROCESSOR_FILES
         names += ["video_preprocessor_config.json"] * ("video" in processor.placeholders)
