@@ -51,6 +51,7 @@ def test_the_system_prompt_has_places_too(asked):
     ("listed", "prompt", "cause"),
     [
         ("Shop,SHOP,prompt\na,b,c", "{shop}", "{shop} may be 'Shop' or 'SHOP'"),
+        ("shop,Question\nLidl,", "{shop}: {question}", "it has no 'Question', which the prompt"),
         ('image\n"data:;base64,AA"', "{image}", "holds a file and not its name"),
     ],
 )

@@ -80,3 +80,10 @@ def test_documents_keep_their_names_and_pages(run):
     now = {path.name: path.read_bytes() for path in Path("pages").glob("*.md")}
     assert now["a.md"].startswith(stored["a.md"] + b"\n<!-- page 3 -->")
     assert now | {"a.md": stored["a.md"]} == stored and keeps_its_rows("pages/.foveal/pages.jsonl")
+
+
+def test_a_new_document_takes_no_stored_one_s_name(run):
+    shutil.copy("scans/a.bmp", "scans/b.bmp")
+    assert "added 1 in" in run("pages", "--include", "b.bmp")
+    assert Path("pages/b.md").read_bytes() == (STORED / "pages/b.md").read_bytes()
+    assert Path("pages/b.bmp.md").exists()

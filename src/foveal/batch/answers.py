@@ -149,6 +149,7 @@ class Answerer:
         if len(events) < len(endpoint.prepares):
             return
         self._held -= item.size
+        item.preparation = None  # Its error, as of a blank page, would keep the pixels alive.
         try:
             outputs = [*map(output_of, events)]
             row = _row(item, 200, endpoint.reply(outputs), None, outputs[0].media)

@@ -121,9 +121,10 @@ def _read_fields(
 
     item.id = _id(only("id")) or item.id
     item.metadata = _as_json({name: fields[name] for name in fields if not roles[name]})
-    values = item.metadata if template.is_exact else item.metadata | {n: fields[n] for n in given}
-    named = template.columns(values)
-    item.columns = _as_json({place: _wording(name, values[name]) for place, name in named.items()})
+    named = template.columns(name for name in fields if not (template.is_exact and roles[name]))
+    if blank := [name for name in named.values() if roles[name] and name not in given]:
+        raise InputError(f"it has no {blank[0]!r}, which the prompt uses")
+    item.columns = _as_json({place: _wording(name, fields[name]) for place, name in named.items()})
     is_placed = "prompt" in map(given.get, named.values())
     if (prompt := only("prompt")) is not None and not is_placed:
         item.prompt = checks.string("prompt", prompt)

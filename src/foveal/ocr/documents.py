@@ -81,9 +81,10 @@ class Documents:
     def _write(self, source: str, items: list[BatchItem], journal: Output) -> Iterator[bool]:
         """Yields whenever the next page has no row yet."""
         pages = [item for item in items if item.page] or items
+        # Names go in the inputs' order, and not in the order in which rows come.
+        within, stem = os.path.split(self._stem(source, journal))
         while not journal.get(pages[0].id):
             yield True
-        within, stem = os.path.split(self._stem(source, journal))
         (folder := self._folder / within).mkdir(parents=True, exist_ok=True)
         path = fitting_path(folder, stem, self._format.suffix)
         stamp = self._stamp(os.path.join(within, path.name))
