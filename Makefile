@@ -15,7 +15,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: $(BASE)/installed
 	$(BASE)/bin/foveal chat HuggingFaceTB/SmolVLM-256M-Instruct --image examples/cat.jpg \
-		"Describe this photo in one sentence."
+		"Describe this photo in one sentence." </dev/null
 
 test: $(DEV)/installed
 	$(DEV)/bin/pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal $(or $(ARGS),-m 'not slow')

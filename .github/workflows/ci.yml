@@ -41,6 +41,8 @@ jobs:
         run: sudo rm -rf /usr/local/lib/android /usr/local/.ghcup /usr/share/dotnet /usr/share/swift
       - run: make lint
         if: matrix.lint
+      - run: make .venv/base/installed && .ci/lowest
+        if: matrix.lint
       - run: make test ARGS=tests
       - run: make sanitize
         if: runner.os == 'Linux'
@@ -65,7 +67,7 @@ jobs:
           CIBW_ENVIRONMENT_MACOS: MACOSX_DEPLOYMENT_TARGET=12.0
           CIBW_TEST_COMMAND: >-
             foveal chat HuggingFaceTB/SmolVLM-256M-Instruct --image {project}/examples/cat.jpg
-            --max-tokens 24 "Describe this photo in one sentence." > answer && grep -iw cat answer
+            --max-tokens 24 "Describe this photo in one sentence." < /dev/null > answer && grep -iw cat answer
       - uses: actions/upload-artifact@v4
         with:
           name: wheels-${{ matrix.os }}
