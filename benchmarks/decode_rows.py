@@ -31,7 +31,7 @@ def step_seconds(llm: LLM, rows: int) -> float:
 
 
 def report(name: str, llm: LLM, rounds: int, rounds_inputs: bool) -> None:
-    """The limit is the larger of the weights' bytes and the products, each at the machine's peak."""
+    """The limit is the slower of reading the weights and multiplying, at the machine's peaks."""
     [size] = llm._client.engines[0].executor.call_all(Worker.weight_bytes)
     times = [[step_seconds(llm, rows) for rows in ROWS] for _ in range(rounds + 1)][1:]
     flops, bandwidth = measure_limits(host.kernel_threads())
@@ -51,7 +51,12 @@ def main() -> None:
     print("|---" * (len(ROWS) + 2) + "|")
     for name in given.formats:
         is_file = name not in FORMATS
-        llm = LLM(name if is_file else MODEL, max_model_len=64, **FORMATS.get(name, {}))
+        llm = LLM(
+            name if is_file else MODEL,
+            max_model_len=64,
+            screened_head=False,
+            **FORMATS.get(name, {}),
+        )
         report(Path(name).stem, llm, given.rounds, is_file or name in ("w4a16-rounded", "w8a8"))
         del llm
 

@@ -221,10 +221,12 @@ def _vlm_tokenizer() -> Tokenizer:
 
 
 def warm_up_request(model: str, seed: int) -> Request:
-    """Cheap, yet it takes the same paths. A strip has the fewest tiles that an image can have."""
+    """OpenVINO is slow at its first photo of each size, so a photo has the workload's size."""
+    if model == VLM:
+        return photo_request(seed)
     return (
         photo_request(seed, (1024, 128))
-        if model in (VLM, DYNAMIC)
+        if model == DYNAMIC
         else token_request(seed, 64 if model not in QUANTIZED else 8, 18_000)
     )
 

@@ -59,7 +59,9 @@ def test_an_edit_that_the_stored_digest_misses_is_noticed(run, job):
 
 def test_a_pdf_that_predates_the_job_is_not_drawn_to_compare(run, monkeypatch):
     """Another PDFium may draw other pixels."""
-    monkeypatch.setattr("foveal.media.decoding.pdf.draw_page", lambda *_, **k: Image.new("1", (9, 9)))
+    monkeypatch.setattr(
+        "foveal.media.decoding.pdf.draw_page", lambda *_, **k: Image.new("1", (9, 9))
+    )
     assert "added 0 in" in run("pages", "--pages", "1", "--include", "*.pdf")
 
 
