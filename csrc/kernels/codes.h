@@ -18,6 +18,20 @@ FOVEAL_INLINE void look_up(F32 low, F32 high, F32 indices, F32& first, F32& seco
 template <class A>
 using Quad = F32[kQuadSteps / kDepthStep<A>];
 
+using U8 = std::uint8_t __attribute__((vector_size(sizeof(F32))));
+
+// Takes a quad that was decoded in bf16 to the type A.
+template <class A>
+FOVEAL_INLINE void from_pairs(const Quad<bf16>& pairs, Quad<A>& out) {
+  FOVEAL_UNROLL for (int i = 0; i < kQuadSteps / kDepthStep<A>; ++i) {
+    if constexpr (std::is_same_v<A, bf16>) {
+      out[i] = pairs[i];
+    } else {
+      out[i] = i % 2 ? odd_bf16(pairs[i / 2]) : even_bf16(pairs[i / 2]);
+    }
+  }
+}
+
 class NibbleCodes {
  public:
   static constexpr Index kUnitBytes = kLineBytes;
@@ -37,15 +51,9 @@ class NibbleCodes {
   // Decodes the upper 16 bits of each value, which are all of it in bf16.
   template <class A>
   FOVEAL_INLINE void decode(const std::uint8_t* at, int half, Quad<A>& out) const {
-    if constexpr (std::is_same_v<A, bf16>) {
-      look_up(planes_[2], planes_[3], indices(at, half), out[0], out[1]);
-    } else {
-      Quad<bf16> pairs;
-      decode<bf16>(at, half, pairs);
-      FOVEAL_UNROLL for (int i = 0; i < kQuadSteps; ++i) {
-        out[i] = i % 2 ? odd_bf16(pairs[i / 2]) : even_bf16(pairs[i / 2]);
-      }
-    }
+    Quad<bf16> pairs;
+    look_up(planes_[2], planes_[3], indices(at, half), pairs[0], pairs[1]);
+    from_pairs<A>(pairs, out);
   }
 
   FOVEAL_INLINE void decode_whole(const std::uint8_t* at, int half, Quad<float>& out) const {
@@ -66,13 +74,52 @@ class NibbleCodes {
   F32 planes_[4];  // Plane i holds byte i of all 16 values, repeated to fill the vector.
 };
 
-// Codes of a byte each, which are integers or FP8. bf16 holds either kind exactly.
-template <bool kIsFp8>
+// FP8 (E4M3), which bf16 holds exactly. A whole line of high bytes is made at once, and of low
+// ones.
+class Fp8Codes {
+ public:
+  static constexpr Index kUnitBytes = 2 * kLineBytes;
+
+  explicit Fp8Codes(const QuantizedMatrix&) {
+    for (int i = 0; i < 4 * kLanes; ++i) {
+      const int code = i % 16, as_normal = kBias << 8 | code << 4;
+      const int wrong = code < 8 ? as_normal ^ static_cast<int>(to_bf16(code * 0x1p-9f)) : 0;
+      low_fixes_[i] = wrong, high_fixes_[i] = wrong >> 8;
+      order_[i] = code % 8 / 2 * 4 + code / 8 * 2 + code % 2;
+    }
+  }
+
+  template <class A>
+  FOVEAL_INLINE void decode(const std::uint8_t* at, int half, Quad<A>& out) const {
+    const U32 codes = (U32)shuffle_bytes(load(at + half * kLineBytes), (F32)order_);
+    const U8 size = (U8)(codes & 0x7f7f7f7fu), small = size < 8 ? size : 8;
+    const U32 low = codes << 4 & 0xf0f0f0f0u;
+    const U32 high = ((codes >> 4 & 0x07070707u) + kBias * 0x01010101u) | (codes & 0x80808080u);
+    Quad<bf16> pairs;
+    interleave_bytes((F32)(low ^ (U32)shuffle_bytes((F32)low_fixes_, (F32)small)),
+                     (F32)(high ^ (U32)shuffle_bytes((F32)high_fixes_, (F32)small)), pairs[0],
+                     pairs[1]);
+    from_pairs<A>(pairs, out);
+  }
+
+  FOVEAL_INLINE void decode_whole(const std::uint8_t* at, int half, Quad<float>& out) const {
+    decode<float>(at, half, out);
+  }
+
+ private:
+  static constexpr int kBias =
+      120 >> 1;  // The difference of the exponents' biases, in a high byte.
+
+  U8 order_;  // Puts four outputs' first two steps before their last two, for the interleave.
+  U8 low_fixes_, high_fixes_;  // The eight smallest codes have no leading one. These bits flip.
+};
+
+// Integers of a byte each, which bf16 holds exactly.
 class ByteCodes {
  public:
   static constexpr Index kUnitBytes = 2 * kLineBytes;
 
-  explicit ByteCodes(const QuantizedMatrix& w) : zero_(Bytes{} + std::uint8_t(w.zero)) {}
+  explicit ByteCodes(const QuantizedMatrix& w) : zero_(U8{} + std::uint8_t(w.zero)) {}
 
   template <class A>
   FOVEAL_INLINE void decode(const std::uint8_t* at, int half, Quad<A>& out) const {
@@ -88,15 +135,12 @@ class ByteCodes {
   }
 
   FOVEAL_INLINE void decode_whole(const std::uint8_t* at, int half, Quad<float>& out) const {
-    const Bytes bytes = (Bytes)load(at + half * kLineBytes);
+    const U32 values = (U32)((U8)load(at + half * kLineBytes) - zero_);
     FOVEAL_UNROLL for (int i = 0; i < kQuadSteps; ++i) {
-      const U32 highest = (U32)(kIsFp8 ? bytes : bytes - zero_) << (24 - 8 * i);
-      out[i] = kIsFp8 ? from_e4m3(highest) : to_floats((I32)highest >> 24);
+      out[i] = to_floats((I32)(values << (24 - 8 * i)) >> 24);
     }
   }
 
  private:
-  using Bytes = std::uint8_t __attribute__((vector_size(sizeof(F32))));
-
-  Bytes zero_;
+  U8 zero_;
 };

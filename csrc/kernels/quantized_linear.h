@@ -342,9 +342,9 @@ void multiply_whole_weights(const Linear& op, const QuantizedMatrix& w, const Ta
 // Returns `pick<Codes>()` for the class that decodes this matrix.
 template <class Pick>
 auto for_values_of(const QuantizedMatrix& w, Pick pick) {
-  if (w.is_fp8) return pick.template operator()<ByteCodes<true>>();
+  if (w.is_fp8) return pick.template operator()<Fp8Codes>();
   if (w.pairs_nibbles()) return pick.template operator()<NibbleCodes>();
-  return pick.template operator()<ByteCodes<false>>();
+  return pick.template operator()<ByteCodes>();
 }
 
 inline void multiply_quantized(const Linear& op, const QuantizedMatrix& w, const Task& task) {
