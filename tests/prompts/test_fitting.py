@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import random
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -141,6 +142,23 @@ def test_each_text_of_a_random_chat_is_in_the_prompt(render, template):
     # One of these needs a pair of languages in every message, and the other needs tools.
     if "source_lang_code" not in template and "{%- for tool in tools %}" not in template[:3000]:
         assert not refusals
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_malformed_chat_is_carried_or_refused(render, name):
+    rng, junk = random.Random(0), [None, "", "x", 3, [], {"a": 1}, ["x"], True]
+    template = "{{ tools[0].function.description + '' if tools }}" + TEMPLATES[name]
+    for _ in range(200):
+        messages, texts = random_chat(rng)
+        for message in rng.choices(messages, k=2):
+            message[rng.choice(("reasoning", "thinking", "tool_call_id"))] = rng.choice(junk)
+        message["role"] = rng.choice((message["role"], "call", "tool"))
+        for call in message.get("tool_calls", ()):
+            texts.remove(call["function"]["arguments"]["crop"])
+            call["function"]["arguments"] = rng.choice(junk)
+        with suppress(InputError):
+            prompt = render(template, messages, rng.choice((None, ["x"], [TOOL])))
+            assert [text for text in texts if text not in prompt] == [], messages
 
 
 @pytest.mark.parametrize("name", ["first system only", "late system refused"])

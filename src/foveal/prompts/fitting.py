@@ -186,7 +186,8 @@ def require_carried(conversation: Sequence[Message], render: Render, has_tools: 
 
 
 def _completed(tool: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not isinstance(function := tool.get("function"), Mapping):
+    function = tool.get("function") if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping):
         return tool
     defaults = {"description": "", "parameters": NO_PARAMETERS}
     return {
@@ -196,8 +197,8 @@ def _completed(tool: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _marked_call(call: Message, marker: str) -> Message:
-    arguments = call.get("function", {}).get("arguments")
-    marked = marker if isinstance(arguments, str) else dict.fromkeys(arguments or ["key"], marker)
+    arguments = call.get("function", {}).get("arguments") or {"key": None}
+    marked = dict.fromkeys(arguments, marker) if isinstance(arguments, Mapping) else marker
     return {"type": "function", **call, "function": {"name": f"f{marker}", "arguments": marked}}
 
 
@@ -217,7 +218,10 @@ def _one_call_a_turn(message: Message, results: Sequence[Message]) -> Iterator[M
 
 
 def _kind(message: Message) -> str:
-    return "call" if message["role"] == "assistant" and "tool_calls" in message else message["role"]
+    """Its role, or `call` for the assistant's calls. Roles that no probe has are `other`."""
+    if (role := message["role"]) == "assistant" and "tool_calls" in message:
+        return "call"
+    return role if role in (*INSTRUCTIONS, "user", "assistant", "tool") else "other"
 
 
 def _has_content(message: Message) -> bool:
@@ -239,7 +243,8 @@ def _labelled(message: Message) -> Message:
 
 
 def _with_thought(message: Message, *more: str | None) -> Message:
-    thought = "\n".join(filter(None, (message.get(REASONING_KEYS[0]), *more)))
+    texts = message.get(REASONING_KEYS[0]), *more
+    thought = "\n".join(text for text in texts if text and isinstance(text, str))
     return {**message, **dict.fromkeys(REASONING_KEYS, thought)} if thought else message
 
 
