@@ -28,7 +28,7 @@ from foveal.prompts.tokenizer import load_tokenizer
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.dry_run import BlankCheckpoint, BlankTensor, blank_weights
 from foveal.weights.experts import unstacked
-from foveal.worker import loading
+from foveal.worker import model_spec
 from support import random_checkpoint, random_models
 from support.helpers import picture, user
 
@@ -105,7 +105,7 @@ def build(name, checkpoint):
 def test_every_published_checkpoint_of_our_families_is_covered():
     """Each builds with the parameters that transformers gives it. Its format has a reader."""
     for path in sorted(ROOT.glob("*/config.json")):
-        loading.read_config(path.parent, EngineOptions(""))
+        model_spec.read_config(path.parent, EngineOptions(""))
         if path.parent.name not in GEOMETRY:
             stored = {
                 name: BlankTensor(name, "F32", shape, Path(), 0, 0)

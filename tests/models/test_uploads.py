@@ -21,7 +21,7 @@ from foveal.verify.processors import load_config
 from foveal.verify.reference import fold_attn_factor
 from foveal.weights.dry_run import blank_weights
 from foveal.weights.safetensors_file import read_header
-from foveal.worker import loading
+from foveal.worker import model_spec
 from support import checkpoints, gguf_headers, uploads
 from support.families.reference import TransformersReference
 from support.gguf_headers import CONTROL
@@ -133,7 +133,7 @@ def test_an_adapter_answers_as_in_peft(name, tmp_path, family):
 def test_mistral_s_own_config_gives_its_sizes(name):
     params, (config, family) = (
         read(ROOT / name / "params.json"),
-        loading.read_config(ROOT / name, EngineOptions("")),
+        model_spec.read_config(ROOT / name, EngineOptions("")),
     )
     model = family.build(config, blank_weights())
     c, heads = model.decoder.config, tuple(params[k] for k in ("n_heads", "n_kv_heads", "head_dim"))
@@ -154,7 +154,7 @@ def test_a_template_is_read_whole(name, text_folder, tmp_path):
     """tests/prompts/ has what each does with a chat."""
     folder = checkpoints.copy_with(text_folder, tmp_path)
     source = shutil.copyfile(ROOT / name / "chat_template.jinja", folder / "chat_template.jinja")
-    tokenizer = loading.open_tokenizer(folder, EngineOptions(""))
+    tokenizer = model_spec.open_tokenizer(folder, EngineOptions(""))
     assert tokenizer.chat_template == source.read_text()
     assert tokenizer.template()
 
@@ -216,7 +216,7 @@ def test_a_gguf_has_the_decoder_of_its_original(name, tmp_path):
             LLM(path)
         return
     gguf_headers.assert_decoder_is_like(path, like)
-    config, family, tokenizer, _ = loading.read_small_files(path, EngineOptions(""))
+    config, family, tokenizer, _ = model_spec.read_small_files(path, EngineOptions(""))
     keys, stops = header["metadata"], read_eos_ids(path, config, tokenizer, family)
     usual = {keys["tokenizer.ggml.eos_token_id"], *END_TOKENS.get(keys["general.architecture"], ())}
     assert stops == {ids[id_] for id_ in CASES[name].get("stops", usual)}

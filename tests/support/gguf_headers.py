@@ -17,7 +17,7 @@ from foveal.models import find_family
 from foveal.options import EngineOptions
 from foveal.weights.dry_run import blank_weights
 from foveal.weights.gguf.header import read_header
-from foveal.worker import loading
+from foveal.worker import model_spec
 from support.random_checkpoint import hub_shapes, write_json
 
 NORMAL, CONTROL, UNUSED = 1, 3, 5
@@ -133,8 +133,8 @@ def _attributes(value):
 def assert_decoder_is_like(path, like):
     """Builds both with no arithmetic. The file's takes each of its tensors, in its own shape."""
     options = EngineOptions(str(path))
-    config, family = loading.read_config(path, options)
-    checkpoint, theirs = loading.open_checkpoint(path, options), Settings(like, "like")
+    config, family = model_spec.read_config(path, options)
+    checkpoint, theirs = model_spec.open_checkpoint(path, options), Settings(like, "like")
     ours = family.build(config, blank_weights(checkpoint)).decoder
     checkpoint.require_all_used()
     theirs = find_family(theirs).build(theirs, blank_weights()).decoder

@@ -8,7 +8,7 @@ import torch
 
 from foveal import LLM, InputError, ModelError
 from foveal.options import EngineOptions
-from foveal.worker.loading import open_checkpoint
+from foveal.worker.model_spec import open_checkpoint
 from support import checkpoints, families
 from support.families.formats import FORMATS, add_zero_biases
 from support.families.quantized import plain, quantize

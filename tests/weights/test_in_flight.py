@@ -11,7 +11,7 @@ from foveal.backends.torch import TorchOps
 from foveal.options import EngineOptions
 from foveal.utils.arrays import to_float32
 from foveal.weights.quant.layers import values_of
-from foveal.worker.loading import open_checkpoint
+from foveal.worker.model_spec import open_checkpoint
 from support import checkpoints, families
 from support.helpers import (
     all_logprobs,

@@ -29,7 +29,7 @@ from foveal.options import EngineOptions
 from foveal.protocols.options import ProtocolOptions
 from foveal.serving.client import EngineClient
 from foveal.utils import checks
-from foveal.worker.loading import locate_base, read_config
+from foveal.worker.model_spec import locate_base, read_config
 
 logger = logging.getLogger("foveal")
 

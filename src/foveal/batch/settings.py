@@ -13,7 +13,7 @@ from foveal.hub.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, NAMED_TEMPLATES, 
 from foveal.options import EngineOptions
 from foveal.protocols.options import ProtocolOptions
 from foveal.weights.gguf.model import is_gguf, open_gguf
-from foveal.worker.loading import locate_base
+from foveal.worker.model_spec import locate_base
 
 # The options that bear on answers, and so must not change within a job.
 ENGINE_SETTINGS = (

@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     from foveal.weights.adapter import MERGE
     from foveal.weights.quant.saving import save
     from foveal.worker.devices import open_ops
-    from foveal.worker.loading import locate_model, open_checkpoint, read_config
+    from foveal.worker.model_spec import locate_model, open_checkpoint, read_config
 
     options = engine_options(arguments)
     if options.bundled_adapter == "apply":

@@ -40,8 +40,13 @@ from foveal.scheduler.scheduler import Capacity
 from foveal.weights.gguf.model import is_gguf, open_gguf
 from foveal.worker.chunk import RunnerConfig
 from foveal.worker.devices import choose_device, requested_threads
-from foveal.worker.loading import check_max_model_len, locate_base, locate_model, read_small_files
 from foveal.worker.memory import MediaNeeds
+from foveal.worker.model_spec import (
+    check_max_model_len,
+    locate_base,
+    locate_model,
+    read_small_files,
+)
 from foveal.worker.tower import Outline
 from foveal.worker.worker import ModelInfo, Worker
 

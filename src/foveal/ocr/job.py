@@ -18,7 +18,7 @@ from foveal.ocr.page import EMPTY_TABLE
 from foveal.options import EngineOptions
 from foveal.protocols.options import ProtocolOptions
 from foveal.worker.devices import choose_device
-from foveal.worker.loading import locate_base, read_small_files
+from foveal.worker.model_spec import locate_base, read_small_files
 
 MAX_TOKENS = 8192
 CPU_PAGES = 8  # More at once would take memory, and a CPU would decode them little faster.

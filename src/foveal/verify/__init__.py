@@ -13,7 +13,7 @@ from foveal.utils.extras import needs_extra
 from foveal.verify import compare
 from foveal.verify.compare import Finding
 from foveal.verify.ours import choose_dtype, run_foveal
-from foveal.worker.loading import locate_model
+from foveal.worker.model_spec import locate_model
 
 
 def require_packages(*names: str) -> None:

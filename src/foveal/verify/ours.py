@@ -15,7 +15,7 @@ from foveal.sampling_params import RequestOutputKind, SamplingParams
 from foveal.serving.client import EngineClient, Submission
 from foveal.utils import host
 from foveal.utils.arrays import Floats
-from foveal.worker.loading import open_checkpoint
+from foveal.worker.model_spec import open_checkpoint
 
 ANSWER_TOKENS = 16
 TOP_TOKENS = 5

@@ -26,8 +26,9 @@ from foveal.worker.devices import may_overlap, open_gpu_ops, open_ops, thread_co
 from foveal.worker.draft import Draft
 from foveal.worker.embeddings import Embeddings, Encoded, Host, Place
 from foveal.worker.kv_layout import KVLayout
-from foveal.worker.loading import load_model, locate_model, open_checkpoint, read_config
+from foveal.worker.loading import load_model
 from foveal.worker.memory import GpuBudget, MediaNeeds, MemoryBudget
+from foveal.worker.model_spec import locate_model, open_checkpoint, read_config
 from foveal.worker.overlapping_runner import OverlappingRunner
 from foveal.worker.pooling_runner import PoolingRunner
 from foveal.worker.runner import Runner
