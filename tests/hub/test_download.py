@@ -17,7 +17,7 @@ import transformers
 
 from foveal import LLM, InputError, ModelError
 from foveal.hub.download import locate
-from foveal.utils import host
+from foveal.utils import system
 from support import checkpoints
 from support.families.formats import FORMATS
 from support.families.quantized import quantize
@@ -232,7 +232,7 @@ def test_what_cannot_fit_is_not_fetched(
     serve, text_folder, cache, monkeypatch, available, options, cause
 ):
     hub = serve(text_folder)
-    monkeypatch.setattr(host, "available_memory", lambda: available)
+    monkeypatch.setattr(system, "available_memory", lambda: available)
     with pytest.raises((ModelError, InputError), match=cause):
         LLM(NAME, download_dir=cache, **options)
     assert WEIGHTS not in hub.fetched
@@ -254,11 +254,11 @@ def test_a_quantized_model_is_fetched_only_if_it_may_fit(serve, tmp_path, cache,
     write, config = FORMATS[name]
     hub = serve(quantize(plain, tmp_path, [write], config=config)[0])
     held = LLM(hub.source)._client.engines[0].executor.rank.weight_bytes()
-    monkeypatch.setattr(host, "available_memory", lambda: int(0.8 * held))
+    monkeypatch.setattr(system, "available_memory", lambda: int(0.8 * held))
     with pytest.raises(ModelError, match="weights in their quantized form"):
         LLM(NAME, download_dir=cache)
     assert WEIGHTS not in hub.fetched
-    monkeypatch.setattr(host, "available_memory", lambda: int(1.01 * held))
+    monkeypatch.setattr(system, "available_memory", lambda: int(1.01 * held))
     with pytest.raises(ModelError, match="one step"):
         LLM(NAME, download_dir=cache)
     assert WEIGHTS in hub.fetched
@@ -284,7 +284,7 @@ def test_a_gguf_is_judged_by_its_header_before_it_is_fetched(
     with pytest.raises(ModelError, match="architecture 'mamba' is not supported"):
         LLM(f"{NAME}:Q8_0", download_dir=cache)
     with monkeypatch.context() as small:
-        small.setattr(host, "available_memory", lambda: int(0.9 * file.stat().st_size))
+        small.setattr(system, "available_memory", lambda: int(0.9 * file.stat().st_size))
         for model in (NAME, f"{NAME}:Q6_K"):
             with pytest.raises(ModelError, match="weights in their quantized form"):
                 LLM(model, download_dir=cache)

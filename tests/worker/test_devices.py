@@ -20,7 +20,7 @@ def choose(**options):
 def two_gpus(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    monkeypatch.setattr(devices, "DRIVER_FILES", [__file__])
+    monkeypatch.setattr("foveal.utils.system.NVIDIA_DRIVER_FILES", [__file__])
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)

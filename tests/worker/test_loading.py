@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from foveal import LLM, ModelError
-from foveal.utils import host
+from foveal.utils import system
 from support import checkpoints
 from support.helpers import (
     all_logprobs,
@@ -194,13 +194,13 @@ def test_a_checkpoint_s_code_is_never_run(text_folder, tmp_path):
     ],
 )
 def test_too_little_memory_is_refused(text_folder, monkeypatch, available, options, cause):
-    monkeypatch.setattr(host, "available_memory", lambda: available)
+    monkeypatch.setattr(system, "available_memory", lambda: available)
     with pytest.raises(ModelError, match=f"not enough memory.*{cause}"):
         LLM(text_folder, **options)
 
 
 def test_a_context_that_nobody_asked_for_shrinks_to_fit(text_folder, monkeypatch, caplog):
-    monkeypatch.setattr(host, "available_memory", lambda: 64 << 20)
+    monkeypatch.setattr(system, "available_memory", lambda: 64 << 20)
     options = {"hf_overrides": {"max_position_embeddings": 1_024_000}, "max_num_seqs": 2}
     llm = LLM(text_folder, **options)
     assert (
@@ -213,7 +213,7 @@ def test_a_context_that_nobody_asked_for_shrinks_to_fit(text_folder, monkeypatch
 
 def test_memory_is_planned_for_the_costliest_image(vision_folder, monkeypatch):
     monkeypatch.setattr("foveal.engine.startup.EMBEDDING_CACHE_BYTES", 0)
-    monkeypatch.setattr(host, "available_memory", lambda: 9 << 20)
+    monkeypatch.setattr(system, "available_memory", lambda: 9 << 20)
     small = {"max_num_batched_tokens": 16, "mm_processor_cache_gb": 0}
     large = small | {"mm_processor_kwargs": {"size": {"longest_edge": 2000}}}
     with pytest.raises(ModelError, match="the largest image"):

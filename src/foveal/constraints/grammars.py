@@ -22,7 +22,7 @@ from foveal.errors import InputError, OverloadedError
 from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.structured_outputs import StructuredOutputsParams
-from foveal.utils import checks, host
+from foveal.utils import checks, system
 from foveal.utils.notices import warn_once
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Grammars:
         self._model = tokenizer, vocab_size, eos_ids
         self._vocabulary: llguidance.LLTokenizer | None = None
         self._lock = threading.Lock()
-        self._translators = threading.Semaphore(max(2, host.usable_cores() // 4))
+        self._translators = threading.Semaphore(max(2, system.usable_cores() // 4))
         self._compiling: dict[str, Future[Matcher]] = {}
         # A hit is quick enough to be noticed, so one salt's entries are not another's.
         self._compiled = lru_cache(CACHED_GRAMMARS)(lambda text, salt: self._compile_once(text))
@@ -158,7 +158,11 @@ def _translated(text: str) -> str:
     command = [sys.executable, "-P", str(Path(__file__).with_name("translation.py"))]
     try:
         done = subprocess.run(
-            command, input=text.encode(), capture_output=True, timeout=MAX_SECONDS, process_group=0
+            command,
+            input=text.encode(),
+            capture_output=True,
+            timeout=MAX_SECONDS,
+            **system.child_options(),
         )
     except subprocess.TimeoutExpired:
         raise InputError(f"the constraint takes over {MAX_SECONDS} s to compile") from None

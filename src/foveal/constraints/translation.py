@@ -4,7 +4,6 @@ This runs as a subprocess, with JSON in and out. A hostile schema can take hours
 whole stack. A thread could not be stopped, and its crash would end the server.
 """
 
-import contextlib
 import json
 import re
 import sys
@@ -12,6 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import llguidance
+
+from foveal.utils import system
 
 # The whitespace between JSON tokens is enough to indent, but bounded, so a model cannot loop on it.
 WHITESPACE = r"( |\r?\n[ \t]{0,32})"
@@ -151,15 +152,7 @@ def _after(prelude: str | None, grammar: str) -> str:
 
 
 def main() -> None:
-    import resource
-
-    for kind, most in (
-        (resource.RLIMIT_AS, MAX_MEMORY),
-        (resource.RLIMIT_CPU, MAX_CPU_SECONDS),
-        (resource.RLIMIT_CORE, 0),
-    ):
-        with contextlib.suppress(ValueError, OSError):  # The limit is lower already, or on macOS.
-            resource.setrlimit(kind, (most, most))
+    system.limit_process(MAX_MEMORY, MAX_CPU_SECONDS)
     try:
         reply = translate(*json.load(sys.stdin))
     except KeyError as error:

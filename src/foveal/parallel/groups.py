@@ -1,7 +1,6 @@
 """How the ranks of one model find each other, and the collectives between hosts."""
 
 import mmap
-import os
 import socket
 from collections.abc import Sequence
 from datetime import timedelta
@@ -14,6 +13,7 @@ from foveal.backends.native.shared_memory import SharedMemoryGroup
 from foveal.backends.ops import Group
 from foveal.errors import InputError
 from foveal.parallel.placement import Placement
+from foveal.utils import system
 from foveal.utils.arrays import Floats
 from foveal.utils.extras import needs_extra
 
@@ -40,11 +40,9 @@ class Rendezvous:
         self._store: Any = None
 
     def host_rendezvous(self, is_one_host: bool) -> RendezvousAddress:
-        if is_one_host and self._gpu is None and hasattr(os, "memfd_create"):
-            # The file has no name, so it is freed with its last process, however that ends.
-            file = os.memfd_create("foveal-ranks")
-            os.ftruncate(file, SharedMemoryGroup.size_in_bytes(self._size))
-            return RendezvousAddress(f"/proc/{os.getpid()}/fd/{file}")
+        size = SharedMemoryGroup.size_in_bytes(self._size)
+        if is_one_host and self._gpu is None and (path := system.shared_file(size)):
+            return RendezvousAddress(path)
         # Left to itself, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
         listener = socket.create_server((self._address, 0), family=family)

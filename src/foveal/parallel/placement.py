@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from foveal.errors import InputError
 from foveal.parallel.shares import share
-from foveal.utils import host
-from foveal.utils.host import BINDING
+from foveal.utils import system
+from foveal.utils.system import BINDING
 
 
 class HostInfo(NamedTuple):
@@ -52,8 +52,8 @@ def divide_cores(ranks: int, threads: int | None, root: Path = Path("/")) -> lis
     binding = os.environ.get(BINDING, "auto")
     if binding not in ("auto", "all", "nobind"):
         return [Hardware(threads or len(own), own) for own in _bound(binding, ranks)]
-    count = threads or max(1, host.kernel_threads(root) // ranks)
-    nodes = numa_nodes(root)
+    count = threads or max(1, system.kernel_threads(root) // ranks)
+    nodes = system.numa_nodes(root)
     if ranks % len(nodes):
         nodes = [[core for node in nodes for core in node]]
     each = ranks // len(nodes)
@@ -62,25 +62,13 @@ def divide_cores(ranks: int, threads: int | None, root: Path = Path("/")) -> lis
     return [Hardware(count, node[cut.start : cut.stop] if pins else ()) for node, cut in cuts]
 
 
-def numa_nodes(root: Path = Path("/")) -> list[list[int]]:
-    """Lists the CPUs that this process may use, by NUMA node. Sibling hyperthreads are adjacent."""
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
-    nodes: dict[str, list[tuple[list[int], int]]] = {}
-    for cpu in sorted(allowed):
-        folder = root / f"sys/devices/system/cpu/cpu{cpu}"
-        siblings = folder / "topology/thread_siblings_list"
-        core = _listed(siblings.read_text()) if siblings.exists() else [cpu]
-        node = min((link.name for link in folder.glob("node*")), default="")
-        nodes.setdefault(node, []).append((core, cpu))
-    return [[cpu for _, cpu in sorted(node)] for node in nodes.values()] or [[]]
-
-
 def _bound(binding: str, ranks: int) -> list[list[int]]:
     lists = binding.split("|")
     is_list = re.compile(r" *\d{1,4}(-\d{1,4})?( *, *\d{1,4}(-\d{1,4})?)* *").fullmatch
     if len(lists) != ranks or not all(map(is_list, lists)):
         raise InputError(f"{BINDING} must list the cores of {ranks} ranks, as in 0-3|4-7")
-    allowed, bound = {cpu for node in numa_nodes() for cpu in node}, [*map(_listed, lists)]
+    allowed = {cpu for core in system.physical_cores() for cpu in core}
+    bound = [*map(_listed, lists)]
     if not all(own and allowed.issuperset(own) for own in bound):
         raise InputError(f"{BINDING} must name cores that this process may use, not {binding}")
     return bound

@@ -15,6 +15,7 @@ from pkgutil import resolve_name
 
 from foveal.parallel.executor import TICK_SECONDS, RankLost
 from foveal.parallel.rank import Rank
+from foveal.utils import system
 
 PROGRAM = "import sys; sys.path[:] = sys.argv[5:]; from {} import main; main(*sys.argv[1:5])"
 GOODBYE_SECONDS = 1
@@ -30,8 +31,7 @@ class Process:
                 [sys.executable, "-c", PROGRAM.format(__name__), *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-                pass_fds=files,
-                process_group=0,  # Ctrl-C is for the parent, which may want to drain.
+                **system.child_options(files),
             )
 
     def send(self, call: bytes) -> None:
@@ -65,12 +65,12 @@ class Process:
         status, name = self._process.returncode, f"(process {self._process.pid})"
         if status is None or status >= 0:
             return RankLost(f"{name} has exited with status {status}")
-        hint = ", as happens when memory runs out" if status == -signal.SIGKILL else ""
+        hint = ", as happens when memory runs out" if status == system.KILLED else ""
         return RankLost(f"{name} was ended by signal {-status}: {signal.strsignal(-status)}{hint}")
 
 
 def main(kind: str, parent: str, calls_file: str, pulses_file: str) -> None:
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # Lets a background process use the terminal.
+    system.allow_background_output()
     rank: Rank = resolve_name(kind)()
     calls, pulses = Connection(int(calls_file)), Connection(int(pulses_file))
     threading.Thread(target=_beat, args=[rank, pulses, int(parent)], daemon=True).start()

@@ -9,7 +9,7 @@ from foveal.backends.ops import Group
 from foveal.errors import EngineError
 from foveal.parallel.groups import Rendezvous, RendezvousAddress
 from foveal.parallel.placement import HostInfo, Placement
-from foveal.utils import host
+from foveal.utils import system
 
 
 class Rank:
@@ -25,14 +25,14 @@ class Rank:
         return 0
 
     def host_info(self) -> HostInfo:
-        return HostInfo(*self._place, host.available_memory())
+        return HostInfo(*self._place, system.available_memory())
 
     def take_placement(self, placement: Placement) -> None:
         """Pins the process. Call it first, so that threads and weights stay on its NUMA node."""
         self.placement, self._rendezvous = placement, Rendezvous(placement)
         os.environ["OMP_NUM_THREADS"] = str(placement.hardware.threads)
         if placement.hardware.pinned:
-            os.sched_setaffinity(0, placement.hardware.pinned)
+            system.pin(placement.hardware.pinned)
         if not placement.speaks:
             os.environ["TQDM_DISABLE"] = "1"
             logging.getLogger("foveal").setLevel(logging.ERROR)

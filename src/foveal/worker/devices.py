@@ -3,7 +3,6 @@
 import importlib.util
 import logging
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from foveal.backends import open_backend
@@ -11,7 +10,7 @@ from foveal.backends.ops import Ops, Precision
 from foveal.errors import InputError
 from foveal.options import EngineOptions
 from foveal.parallel.launch import ray_cluster
-from foveal.utils import host
+from foveal.utils import system
 from foveal.utils.extras import needs_extra
 
 if TYPE_CHECKING:
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("foveal")
 
-DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
 OLDEST = (8, 0)  # Ampere, the first with bf16.
 
 
@@ -77,7 +75,7 @@ def _precision(dtype: str) -> Precision:
 
 
 def thread_count(options: EngineOptions) -> int:
-    return requested_threads(options) or host.kernel_threads()
+    return requested_threads(options) or system.kernel_threads()
 
 
 def requested_threads(options: EngineOptions) -> int | None:
@@ -88,7 +86,7 @@ def requested_threads(options: EngineOptions) -> int | None:
 
 def _may_have_gpu() -> bool:
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return not is_hidden and any(Path(file).exists() for file in DRIVER_FILES)
+    return not is_hidden and system.has_nvidia_driver()
 
 
 def _obstacle() -> str | None:

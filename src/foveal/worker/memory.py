@@ -12,7 +12,7 @@ from foveal.errors import InputError, ModelError
 from foveal.options import EngineOptions
 from foveal.parallel.placement import Placement
 from foveal.scheduler.states import LEAST_SLOTS
-from foveal.utils import checks, host
+from foveal.utils import checks, system
 from foveal.worker.runner import Runner
 from foveal.worker.tower import Outline, Tower
 
@@ -45,11 +45,11 @@ class MemoryBudget:
         ranks = options.tensor_parallel_size * options.data_parallel_size
         ranks = placement.neighbours if placement else ranks
         self._left = (
-            placement.host_info.available_memory if placement else host.available_memory()
+            placement.host_info.available_memory if placement else system.available_memory()
         ) // ranks
         self._origin = "are available" + (f" to each of {ranks} ranks" if ranks > 1 else "")
         if options.gpu_memory_utilization is not None:
-            share = int(options.gpu_memory_utilization * host.total_memory()) // ranks
+            share = int(options.gpu_memory_utilization * system.total_memory()) // ranks
             if share < self._left:
                 self._left, self._origin = share, "are left by gpu_memory_utilization"
 

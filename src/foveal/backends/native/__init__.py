@@ -7,7 +7,7 @@ from foveal.backends.native import _kernels
 from foveal.backends.native.ops import NativeOps
 from foveal.backends.native.timing import TimedDevice
 from foveal.errors import ModelError
-from foveal.utils import checks, host
+from foveal.utils import checks, system
 
 __all__ = ["NativeOps", "chosen_isa", "open_device"]
 
@@ -28,9 +28,9 @@ def open_device(threads: int) -> _kernels.Device:
             f"{threads} threads cannot be started: {error}. Lower num_threads, or raise the limits "
             "on memory (ulimit -v) and on processes (ulimit -u, or a container's pids)"
         ) from error
-    cores = host.physical_cores()
+    cores = system.physical_cores()
     # Left alone, two threads may come to share a core while another core idles.
-    if len(cores) == threads < sum(map(len, cores)) and os.environ.get(host.BINDING) != "nobind":
+    if len(cores) == threads < sum(map(len, cores)) and os.environ.get(system.BINDING) != "nobind":
         device.pin(cores)
     is_timed = os.environ.get("FOVEAL_PROFILE", "0") not in ("", "0")
     return cast(_kernels.Device, TimedDevice(device)) if is_timed else device

@@ -1,12 +1,11 @@
 """Aligned memory on huge pages, committed as it is first touched."""
 
-import contextlib
 import math
-import mmap
 from collections import defaultdict
 
 import numpy as np
 
+from foveal.utils import system
 from foveal.utils.arrays import Array
 
 PAGE = 4096  # No system has smaller pages, and nothing here needs the real size.
@@ -18,11 +17,7 @@ MAX_KEPT_BUFFER = 64 << 20
 def reserve(size: int) -> Array:
     """`size` zero bytes."""
     slack = HUGE_PAGE if size >= HUGE_PAGE else 0
-    pages = mmap.mmap(-1, max(size, 1) + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    memory = np.frombuffer(pages, np.uint8)
-    if slack and hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
-            pages.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(system.map_pages(max(size, 1) + slack, huge=bool(slack)), np.uint8)
     start = -memory.ctypes.data % HUGE_PAGE if slack else 0
     return memory[start : start + size]
 

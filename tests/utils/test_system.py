@@ -2,18 +2,17 @@
 
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from foveal.backends.native import open_device
-from foveal.utils import host
-
-MEMINFO = {"proc/meminfo": "MemTotal: 9000 kB\nMemAvailable: 1000 kB\n"}
+from foveal.utils import system
 
 
 def machine(root, cgroup, files):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (files | MEMINFO | {"proc/self/cgroup": cgroup}).items():
+    for name, text in (files | {"proc/self/cgroup": cgroup}).items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
     return root
@@ -36,7 +35,7 @@ def machine(root, cgroup, files):
 )
 def test_cores(tmp_path, monkeypatch, cgroup, files, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
-    assert host.usable_cores(machine(tmp_path, cgroup, files)) == cores
+    assert system.usable_cores(machine(tmp_path, cgroup, files)) == cores
 
 
 @pytest.mark.parametrize(
@@ -51,8 +50,9 @@ def test_cores(tmp_path, monkeypatch, cgroup, files, cores):
         ),
     ],
 )
-def test_memory(tmp_path, cgroup, files, available):
-    assert host.available_memory(machine(tmp_path, cgroup, files)) == available
+def test_memory(tmp_path, monkeypatch, cgroup, files, available):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=1_024_000))
+    assert system.available_memory(machine(tmp_path, cgroup, files)) == available
 
 
 @pytest.mark.parametrize(("cores", "quota", "threads"), [(8, 99, 8), (8, 5, 5), (2, 99, 4)])
@@ -62,16 +62,16 @@ def test_hyperthreads_are_not_counted_as_cores(tmp_path, monkeypatch, cores, quo
     for cpu in range(2 * cores):
         (folder := root / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
         (folder / "thread_siblings_list").write_text(f"{cpu % cores},{cpu % cores + cores}\n")
-    assert host.physical_cores(root) == [[core, core + cores] for core in range(cores)]
-    assert host.kernel_threads(root) == threads
+    assert system.physical_cores(root) == [[core, core + cores] for core in range(cores)]
+    assert system.kernel_threads(root) == threads
 
 
-@pytest.mark.skipif(host.usable_cores() < 2 or sys.platform != "linux", reason="needs affinities")
+@pytest.mark.skipif(system.usable_cores() < 2 or sys.platform != "linux", reason="needs affinities")
 @pytest.mark.parametrize("binding", ["auto", "nobind"])
 def test_a_worker_keeps_to_its_core_s_hyperthreads(monkeypatch, binding):
     first, second, *_ = allowed = sorted(os.sched_getaffinity(0))
-    monkeypatch.setattr(host, "physical_cores", lambda: [[first, first], [second, second]])
-    monkeypatch.setenv(host.BINDING, binding)
+    monkeypatch.setattr(system, "physical_cores", lambda: [[first, first], [second, second]])
+    monkeypatch.setenv(system.BINDING, binding)
     before = set(os.listdir("/proc/self/task"))
     _device = open_device(2)
     [worker] = set(os.listdir("/proc/self/task")) - before
