@@ -5,11 +5,11 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.common.workloads import token_request
 from foveal import LLM, SamplingParams
 from foveal.bench.limits import measure_limits
 from foveal.utils import host
 from foveal.worker.worker import Worker
-from workloads import token_request
 
 MODEL, FLOPS_PER_ROW = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 2 * 1.711e9
 ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)

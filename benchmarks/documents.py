@@ -18,9 +18,9 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from rapidfuzz.distance import Levenshtein
 
-from document_pages import Truth, write_pages
-from processes import in_new_process
-from server_process import llama_server
+from benchmarks.common.pages import Truth, write_pages
+from benchmarks.common.processes import in_new_process
+from benchmarks.common.servers import llama_server
 
 MODEL = "ibm-granite/granite-docling-258M"
 THREADS = len(os.sched_getaffinity(0))

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.common.workloads import LM
+from benchmarks.same_answer import CODE
 from foveal import LLM, SamplingParams
-from same_answer import CODE
-from workloads import LM
 
 TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TOKENS = 96

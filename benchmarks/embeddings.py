@@ -18,7 +18,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from server_process import llama_server
+from benchmarks.common.servers import llama_server
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"

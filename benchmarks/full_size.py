@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from processes import in_new_process, peak_resident
+from benchmarks.common.processes import in_new_process, peak_resident
 
 # As fixtures.py names them. That file imports PyTorch, which would count in the peaks.
 MODELS = (
@@ -32,7 +32,7 @@ def saved_in_nf4(folder: Path) -> Path:
 
 
 def _write(name: str, folder: Path) -> None:
-    from fixtures import SAVERS
+    from benchmarks.common.checkpoints import SAVERS
 
     # A run that is cut short leaves nothing that looks finished.
     partial = folder.with_name(f"{name}.partial")

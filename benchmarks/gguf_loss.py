@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-import fixtures  # noqa: F401  It puts `support` on the path.
+from benchmarks.common import checkpoints  # noqa: F401  It puts `support` on the path.
+from benchmarks.common.workloads import LM, VLM
 from foveal import LLM, SamplingParams
 from foveal.hub.download import locate
 from support import llama_cpp
 from support.helpers import all_logprobs, every_logprob, generate
 from support.servers import DIRECT, wait_until
-from workloads import LM, VLM
 
 PROGRAMS = llama_cpp.TREE / "build" / "bin"
 SKIPPED = 4  # The first positions, which have little context.

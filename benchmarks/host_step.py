@@ -22,6 +22,7 @@ import torch
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 os.environ["TRITON_INTERPRET"] = "1"  # The stand-in takes its launches from the interpreter.
 
+from benchmarks.common.workloads import LM
 from foveal import SamplingParams
 from foveal.backends.cuda import gpu, graphs
 from foveal.backends.cuda.matrices import Plain
@@ -29,7 +30,6 @@ from foveal.sampling_params import RequestOutputKind
 from foveal.worker.runner import Runner
 from gpu import stand_in
 from support.engines import add, new_engine
-from workloads import LM
 
 PROMPT, ANSWER = 256, 200
 TINY = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "vocab_size": 64}

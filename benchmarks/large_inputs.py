@@ -21,10 +21,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from benchmarks.common.processes import in_new_process
+from benchmarks.server import server
 from foveal import LLM, SamplingParams
 from foveal.bench.datasets.sample import data_url
-from processes import in_new_process
-from server import server
 
 PHOTOS, PHOTO_SIZE = 24, (8000, 6000)
 CLIP_SECONDS, RATE = 25, 30
@@ -32,7 +32,7 @@ CHAT = "/v1/chat/completions"
 
 
 def write_model(folder: Path) -> None:
-    from fixtures import random_models
+    from benchmarks.common.checkpoints import random_models
 
     tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 1}
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 400}
@@ -46,7 +46,7 @@ def write_photos(folder: Path) -> None:
     """Half of them are stored sideways, as a phone does, which costs a second copy."""
     from PIL import ExifTags, Image
 
-    from workloads import PHOTO
+    from benchmarks.common.workloads import PHOTO
 
     folder.mkdir()
     for number in range(PHOTOS):
@@ -62,7 +62,7 @@ def write_videos(folder: Path) -> None:
     import numpy as np
     from PIL import Image
 
-    from workloads import PHOTO
+    from benchmarks.common.workloads import PHOTO
 
     folder.mkdir()
     scene = np.asarray(Image.open(PHOTO).resize((1920 + CLIP_SECONDS * RATE, 1080)))
@@ -157,7 +157,7 @@ def videos(model: str, folder: Path) -> None:
 
 def neighbours(model: str, _: Path) -> None:
     """The longest wait of short requests, one after another, beside each heavy one."""
-    from workloads import PHOTO
+    from benchmarks.common.workloads import PHOTO
 
     def beside(name: str, work: Callable[[], float], body: dict[str, Any]) -> None:
         with ThreadPoolExecutor(1) as pool:

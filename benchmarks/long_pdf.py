@@ -10,9 +10,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import fixtures  # noqa: F401  It puts `support` on the path.
-from document_pages import write_pages
-from processes import peak_resident_of
+from benchmarks.common import checkpoints  # noqa: F401  It puts `support` on the path.
+from benchmarks.common.pages import write_pages
+from benchmarks.common.processes import peak_resident_of
 from support.checkpoints import save_idefics3
 from support.documents import save_reader
 

@@ -17,12 +17,12 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-import fixtures  # noqa: F401  It puts `support` on the path.
+from benchmarks.common import checkpoints  # noqa: F401  It puts `support` on the path.
+from benchmarks.common.workloads import PHOTO, token_request
+from benchmarks.full_size import random_checkpoint
 from foveal import SamplingParams
 from foveal.backends.native import _kernels
-from full_size import random_checkpoint
 from support.engines import add, drain, new_engine
-from workloads import PHOTO, token_request
 
 START_SECONDS = 3e-6  # An assumption: some twenty cache lines that pass between cores in turn.
 ROUNDS = 5

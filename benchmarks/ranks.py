@@ -10,14 +10,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
-from engines import foveal_engine
+from benchmarks.common.engines import foveal_engine
+from benchmarks.common.rounds import run_round
+from benchmarks.common.servers import ServerProcess, started
+from benchmarks.common.workloads import WORKLOADS
 from foveal.engine.engine import open_engines
 from foveal.hub import download as hub
 from foveal.options import EngineOptions
 from foveal.worker.worker import Worker
-from rounds import run_round
-from server_process import ServerProcess, started
-from workloads import WORKLOADS
 
 PHOTO = WORKLOADS["photo"]
 SETUPS = {"One rank": (1, "weights"), "`data`": (2, "data"), "`weights`": (2, "weights")}

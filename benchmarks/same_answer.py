@@ -4,8 +4,8 @@ import argparse
 from statistics import median
 from typing import Any
 
+from benchmarks.common.workloads import LM, token_request
 from foveal import LLM, InputError, SamplingParams
-from workloads import LM, token_request
 
 CODE = '''def read_scores(path):
     """Reads a file of names and scores, and returns the mean score of each name."""

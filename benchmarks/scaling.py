@@ -9,13 +9,20 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from engines import foveal_engine
+from benchmarks.common.engines import foveal_engine
+from benchmarks.common.processes import in_new_process
+from benchmarks.common.rounds import send
+from benchmarks.common.servers import ServerProcess, started
+from benchmarks.common.workloads import (
+    LM,
+    WORKLOADS,
+    Request,
+    photo_request,
+    text_workload,
+    token_request,
+)
 from foveal.hub import download as hub
 from foveal.utils import checks, host
-from processes import in_new_process
-from rounds import send
-from server_process import ServerProcess, started
-from workloads import LM, WORKLOADS, Request, photo_request, text_workload, token_request
 
 GROWTH = 10
 TIMEOUT_SECONDS = 600
@@ -119,7 +126,7 @@ def measure(server: ServerProcess, axis: Axis, rounds: int, seeds: Iterator[int]
 
 
 def _write_checkpoint(folder: Path) -> Path:
-    from fixtures import random_models
+    from benchmarks.common.checkpoints import random_models
 
     folder.mkdir()
     return random_models.save_llava(folder, DECODER, TOWER)

@@ -18,10 +18,10 @@ from typing import Any
 
 from PIL import Image
 
+from benchmarks.common.workloads import LM, PHOTO, VLM, WORKLOADS
+from benchmarks.full_size import random_checkpoint
 from foveal import LLM, SamplingParams
 from foveal.bench.datasets.sample import data_url
-from full_size import random_checkpoint
-from workloads import LM, PHOTO, VLM, WORKLOADS
 
 
 @contextmanager

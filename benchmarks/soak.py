@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from fixtures import random_models
+from benchmarks.common.checkpoints import random_models
 from foveal.bench.datasets.sample import data_url
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -12,9 +12,9 @@ import torch
 import transformers
 from PIL import Image
 
-from accuracy.documents import document
+from benchmarks.accuracy.documents import document
+from benchmarks.common.workloads import PHOTO, VLM
 from foveal import LLM, SamplingParams
-from workloads import PHOTO, VLM
 
 MODELS = VLM, "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "ibm-granite/granite-docling-258M"
 CASES = [

@@ -7,9 +7,9 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from accuracy.task import NAME
+from benchmarks.accuracy.task import NAME
+from benchmarks.common.workloads import VLM
 from foveal.errors import FovealError
-from workloads import VLM
 
 CLIENT = "api_key=none,httpx_trust_env=False,max_retries=1"
 OFFLINE = {

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
-from accuracy.harness import Sample
+from benchmarks.accuracy.harness import Sample
 from foveal.errors import FovealError
 
 Run = Mapping[int, Sample]  # By the document's index.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from accuracy.documents import document
+from benchmarks.accuracy.documents import document
 
 NAME = "synthetic_documents"
 INSTRUCTION = "Answer the question using a single word or phrase."

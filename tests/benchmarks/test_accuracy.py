@@ -8,13 +8,14 @@ import pytest
 import yaml
 from PIL import Image, ImageDraw
 
-from accuracy import command, documents
-from accuracy.harness import Sample, evaluate
-from accuracy.summary import table
-from accuracy.task import NAME, write_task
+from benchmarks import accuracy as command
+from benchmarks.accuracy import documents
+from benchmarks.accuracy.harness import Sample, evaluate
+from benchmarks.accuracy.summary import table
+from benchmarks.accuracy.task import NAME, write_task
+from benchmarks.common.workloads import VLM
 from foveal import LLM
 from foveal.errors import FovealError
-from workloads import VLM
 
 # Logs its samples as lmms-eval does, and exits with 0 whatever happens. It fails at one document.
 FAKE_HARNESS = """#!{python}

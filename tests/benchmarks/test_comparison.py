@@ -7,14 +7,14 @@ from xml.etree import ElementTree
 
 import pytest
 
-import comparison
-import run
-from chart import svg
+from benchmarks import race as run
+from benchmarks.common.workloads import WORKLOADS
+from benchmarks.race import comparison
+from benchmarks.race.chart import svg
+from benchmarks.race.results import Results
+from benchmarks.race.table import markdown
 from foveal.bench.limits import HardwareLimits
 from foveal.errors import InputError
-from results import Results
-from table import markdown
-from workloads import WORKLOADS
 
 # Answers at once, and reports as many tokens as were asked for, less its second argument.
 FAKE_SERVER = """
@@ -125,7 +125,7 @@ def test_peers_take_turns_and_a_faulty_one_leaves_a_blank(tmp_path, monkeypatch)
     )
     monkeypatch.setattr(comparison.hub, "locate", lambda _: tmp_path)
     monkeypatch.setattr(comparison, "in_new_process", lambda *_: HardwareLimits(1e12, 1e10))
-    monkeypatch.setattr("server_process.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("benchmarks.common.servers.SETTLE_SECONDS", 0)
     flags = [f"--peers={peers}", f"--out={tmp_path}", "--workload=chat", "--rounds=2"]
     flags += [f"--engine={name}" for name in commands]
     run.plan(run.make_parser().parse_args(flags)).run()

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-import on_gpu
+from benchmarks import gpu as on_gpu
 from support.checkpoints import SIZES
 
 

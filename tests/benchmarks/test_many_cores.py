@@ -2,8 +2,8 @@
 
 import pytest
 
+from benchmarks.many_cores import START_SECONDS, job_seconds, timed
 from foveal.backends.native import NativeOps, open_device
-from many_cores import START_SECONDS, job_seconds, timed
 from support.helpers import InMemory
 from support.ops import normal
 

@@ -1,6 +1,6 @@
 """A short run of benchmarks/soak.py. Its caches never fill, so memory is left to the long one."""
 
-import soak
+from benchmarks import soak
 
 
 def test_a_short_soak(tmp_path):

@@ -10,15 +10,15 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from chart import svg
-from comparison import Comparison
-from engines import Engine, foveal_engine, foveal_variant, load_peers
+from benchmarks.common.engines import Engine, foveal_engine, foveal_variant, load_peers
+from benchmarks.common.workloads import WORKLOADS
+from benchmarks.race.chart import svg
+from benchmarks.race.comparison import Comparison
+from benchmarks.race.results import Record, Results
+from benchmarks.race.table import markdown
 from foveal.backends.native import chosen_isa
 from foveal.errors import FovealError, InputError
 from foveal.utils import checks, host
-from results import Record, Results
-from table import markdown
-from workloads import WORKLOADS
 
 ROUNDS = {
     "photo": 2,

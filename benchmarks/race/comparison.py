@@ -8,16 +8,16 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from engines import Engine
+from benchmarks.common.engines import Engine
+from benchmarks.common.processes import in_new_process
+from benchmarks.common.rounds import RoundFailure, run_round, send
+from benchmarks.common.servers import ServerFailure, ServerProcess, started
+from benchmarks.common.workloads import FOUR_BIT, MODEL_KEYS, QUANTIZED, WORKLOADS, warm_up_request
+from benchmarks.full_size import random_checkpoint, saved_in_nf4
+from benchmarks.race.results import Results
 from foveal.bench.limits import HardwareLimits, measure_limits
 from foveal.errors import FovealError
 from foveal.hub import download as hub
-from full_size import random_checkpoint, saved_in_nf4
-from processes import in_new_process
-from results import Results
-from rounds import RoundFailure, run_round, send
-from server_process import ServerFailure, ServerProcess, started
-from workloads import FOUR_BIT, MODEL_KEYS, QUANTIZED, WORKLOADS, warm_up_request
 
 WARM_UP_TOKENS = 8
 
@@ -61,7 +61,9 @@ class Comparison:
 
     def _locate(self, model: str) -> Path:
         if model in QUANTIZED:
-            from random_quantized import saved  # It needs the packages of the tests.
+            from benchmarks.common.random_quantized import (
+                saved,  # It needs the packages of the tests.
+            )
 
             return saved(model, self.checkpoints)
         if model == FOUR_BIT:

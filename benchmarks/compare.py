@@ -10,11 +10,11 @@ from statistics import median
 
 import numpy as np
 
+from benchmarks.common.workloads import LM, token_request
 from foveal import LLM, LoRARequest, SamplingParams
 from foveal.hub.download import locate
 from foveal.weights.gguf.model import read_settings
 from foveal.weights.safetensors_writer import TensorInfo, Writer
-from workloads import LM, token_request
 
 ADAPTERS, RANK, AT_ONCE = 8, 16, 16
 

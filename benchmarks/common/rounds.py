@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
+from benchmarks.common.servers import ServerFailure, ServerProcess
+from benchmarks.common.workloads import Request, Workload
 from foveal.bench.client import Client
 from foveal.bench.datasets.sample import data_url
 from foveal.bench.options import Server
 from foveal.bench.reply import Reply
 from foveal.bench.spool import SpooledBody, spooled
 from foveal.bench.traffic import send_all
-from server_process import ServerFailure, ServerProcess
-from workloads import Request, Workload
 
 # Engines frame an image's tiles with slightly different tokens. Text must match exactly.
 IMAGE_PROMPT_TOLERANCE = 0.01

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
-from engines import FOVEAL
-from results import Results
-from scores import Score, describe_limits, digits, peer_names, scores
-from workloads import MODEL_KEYS
+from benchmarks.common.engines import FOVEAL
+from benchmarks.common.workloads import MODEL_KEYS
+from benchmarks.race.results import Results
+from benchmarks.race.scores import Score, describe_limits, digits, peer_names, scores
 
 
 def markdown(results: Results) -> str:

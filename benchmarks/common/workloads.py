@@ -14,7 +14,7 @@ from foveal.bench.datasets.words import Words
 from foveal.hub import download as hub
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
 
-PHOTO = Path(__file__).parents[1] / "examples" / "cat.jpg"
+PHOTO = Path(__file__).parents[2] / "examples" / "cat.jpg"
 QUESTION = "What is in this photo? Please describe it in detail."
 
 LM = "HuggingFaceTB/SmolLM2-135M-Instruct"

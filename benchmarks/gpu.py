@@ -21,8 +21,8 @@ import torch
 from PIL import Image
 from safetensors import safe_open
 
-from full_size import PHOTO, random_checkpoint
-from processes import in_new_process
+from benchmarks.common.processes import in_new_process
+from benchmarks.full_size import PHOTO, random_checkpoint
 
 MODELS = ("llava-1.5-7b", "qwen2.5-vl-3b")
 QUESTION = {"type": "text", "text": "What is this?"}

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
+from benchmarks.common.workloads import QUANTIZED, WORKLOADS
+from benchmarks.race.results import Results
 from foveal.bench.limits import HardwareLimits
-from results import Results
-from workloads import QUANTIZED, WORKLOADS
 
 Pick = Callable[[Iterable[float]], float]  # One figure for several measurements.
 

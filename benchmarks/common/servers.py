@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from engines import Engine
-from processes import peak_resident_of
+from benchmarks.common.engines import Engine
+from benchmarks.common.processes import peak_resident_of
 
 HOST = "127.0.0.1"
 POLL_SECONDS = 0.02

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import foveal
+from benchmarks.common.workloads import MODEL_KEYS
 from foveal.backends.native import chosen_isa
 from foveal.errors import InputError
 from foveal.utils import checks
-from workloads import MODEL_KEYS
 
 FOVEAL = "Foveal"
 SERVE = "-m foveal serve {model} --host 127.0.0.1 --port {port} --num-threads {threads}"
@@ -34,7 +34,7 @@ class Engine:
             "model": model,
             "port": port,
             "threads": threads,
-            "benchmarks": Path(__file__).parent,
+            "benchmarks": Path(__file__).parents[1],
         }
         # Not `format`, since a flag may take JSON.
         placeholder = re.compile(rf"\{{({'|'.join(values)})\}}")

@@ -18,13 +18,13 @@ import torch
 import transformers
 from PIL import Image
 
-from engines import Engine, foveal_engine, foveal_variant, load_peers
+from benchmarks.common.engines import Engine, foveal_engine, foveal_variant, load_peers
+from benchmarks.common.servers import started
+from benchmarks.common.workloads import LM, MODEL_KEYS, PHOTO, VLM
+from benchmarks.quantization_loss import QUESTIONS, TOPICS
 from foveal.bench.datasets.sample import data_url
 from foveal.hub import download as hub
 from foveal.utils import host
-from quantization_loss import QUESTIONS, TOPICS
-from server_process import started
-from workloads import LM, MODEL_KEYS, PHOTO, VLM
 
 TOKENS, TOP = 32, 5
 PROMPTS = {LM: [f"Explain {topic} briefly." for topic in TOPICS], VLM: QUESTIONS[1::3]}

@@ -13,11 +13,11 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-import fixtures  # noqa: F401  It puts `support` on the path.
+from benchmarks.common import checkpoints  # noqa: F401  It puts `support` on the path.
+from benchmarks.common.workloads import QUANTIZED, Shape
 from foveal.weights.safetensors_writer import TensorInfo, Writer
 from support.llama_cpp import finish, random_blocks
 from support.random_checkpoint import byte_level_tokenizer, save_tokenizer
-from workloads import QUANTIZED, Shape
 
 GROUP = 128
 CONFIGS = {

@@ -1,0 +1,1 @@
+"""Foveal's benchmarks. From the repository's root, `python -m benchmarks --help` lists them."""

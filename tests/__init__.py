@@ -1,0 +1,1 @@
+"""The tests. The benchmarks import their random checkpoints from `tests.support`."""
