@@ -1,7 +1,7 @@
 """A model that reads every page as the same DocTags, unless its prompt says otherwise."""
 
-from support.helpers import picture, saved
-from support.scripted import save_scripted
+from .helpers import picture, saved
+from .scripted import save_scripted
 
 BOX = "<loc_0><loc_0><loc_250><loc_100>"
 SCRIPT = [
