@@ -13,7 +13,7 @@ from foveal.bench.connections import ConnectionPool
 from foveal.bench.options import Server
 from foveal.bench.reply import Reply, StreamError, StreamReader, printable
 from foveal.bench.spool import SpooledBody
-from foveal.utils.host import allow_many_files
+from foveal.utils.system import allow_many_files
 
 TIMEOUT_SECONDS = 6 * 3600  # A request may queue behind all the others.
 HEADERS = {

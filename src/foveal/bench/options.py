@@ -14,8 +14,8 @@ from foveal.bench.report import HEADINGS
 from foveal.errors import InputError
 from foveal.options import FORMATS
 from foveal.utils import checks
-from foveal.utils.host import kernel_threads
 from foveal.utils.options import Flags, flag, option
+from foveal.utils.system import kernel_threads
 
 BACKENDS = ("openai", "openai-chat", "vllm")
 DATASETS = ("random", "random-mm", "custom")
