@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from tokenizers import Tokenizer
 
-from support import checkpoints
+from . import checkpoints
 
 
 def save_reciter(folder, scripts):
