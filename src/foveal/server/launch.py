@@ -21,7 +21,7 @@ from foveal.errors import EngineError, InputError
 from foveal.options import EngineOptions
 from foveal.server.options import ServerOptions
 from foveal.serving.client import EngineClient
-from foveal.utils.host import allow_many_files
+from foveal.utils.system import allow_many_files
 
 logger = logging.getLogger("foveal")
 
