@@ -1,6 +1,10 @@
 """Foveal: fast inference for vision-language and language models, with vLLM's interface."""
 
 import importlib
+import sys
+
+from foveal.version import __version__
+from foveal.vllm_paths import Importer
 
 # Not typing's, whose import would lengthen the time in which Ctrl-C prints a traceback.
 TYPE_CHECKING = False
@@ -9,12 +13,12 @@ if TYPE_CHECKING:
 
     from foveal.async_llm import AsyncLLM, AsyncLLMEngine
     from foveal.batch.job import run_batch
-    from foveal.engine.arg_utils import AsyncEngineArgs, EngineArgs
+    from foveal.engine_args import AsyncEngineArgs, EngineArgs
     from foveal.errors import EngineError, FovealError, InputError, ModelError, OverloadedError
     from foveal.inputs import TextPrompt, TokensPrompt
     from foveal.llm import LLM
     from foveal.llm_engine import LLMEngine
-    from foveal.lora.request import LoRARequest
+    from foveal.lora_request import LoRARequest
     from foveal.models import register_model
     from foveal.outputs import (
         CompletionOutput,
@@ -31,7 +35,8 @@ if TYPE_CHECKING:
     from foveal.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
     from foveal.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 
-__version__ = "0.1.0"
+sys.meta_path.insert(0, Importer())
+
 __all__ = [
     "LLM",
     "AsyncEngineArgs",
@@ -62,6 +67,7 @@ __all__ = [
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "__version__",
     "register_model",
     "run_batch",
 ]
@@ -69,13 +75,13 @@ __all__ = [
 _MODULES = {
     "async_llm": ("AsyncLLM", "AsyncLLMEngine"),
     "batch.job": ("run_batch",),
-    "engine.arg_utils": ("AsyncEngineArgs", "EngineArgs"),
+    "engine_args": ("AsyncEngineArgs", "EngineArgs"),
     "errors": ("EngineError", "FovealError", "InputError", "ModelError", "OverloadedError"),
     "inputs": ("TextPrompt", "TokensPrompt"),
     "llm": ("LLM",),
     "llm_engine": ("LLMEngine",),
     "pooling_params": ("PoolingParams",),
-    "lora.request": ("LoRARequest",),
+    "lora_request": ("LoRARequest",),
     "models": ("register_model",),
     "outputs": (
         "CompletionOutput",

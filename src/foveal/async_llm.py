@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequenc
 from functools import partial
 from typing import Any
 
-from foveal.engine.arg_utils import AsyncEngineArgs
+from foveal.engine_args import AsyncEngineArgs
 from foveal.errors import EngineError
 from foveal.inputs import Message, PromptType
-from foveal.lora.request import LoRARequest, checked
+from foveal.lora_request import LoRARequest, checked
 from foveal.options import EngineOptions
 from foveal.outputs import EmbeddingRequestOutput, RequestOutput
 from foveal.pooling_params import PoolingParams

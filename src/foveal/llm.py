@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from foveal.errors import InputError
 from foveal.inputs import Message, PromptType
-from foveal.lora.request import LoRARequest, checked
+from foveal.lora_request import LoRARequest, checked
 from foveal.options import EngineOptions
 from foveal.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
 from foveal.pooling_params import PoolingParams
@@ -29,7 +29,7 @@ from foveal.serving.scoring import Pairs
 from foveal.utils import checks
 
 if TYPE_CHECKING:
-    from foveal.engine.arg_utils import EngineArgs
+    from foveal.engine_args import EngineArgs
 
 
 class LLM:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from foveal.engine.arg_utils import EngineArgs
+from foveal.engine_args import EngineArgs
 from foveal.inputs import PromptType
-from foveal.lora.request import LoRARequest, checked
+from foveal.lora_request import LoRARequest, checked
 from foveal.options import EngineOptions
 from foveal.outputs import EmbeddingRequestOutput, RequestOutput
 from foveal.pooling_params import PoolingParams

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeAlias, TypeVar
 
-from foveal.lora.request import LoRARequest
+from foveal.lora_request import LoRARequest
 
 T = TypeVar("T")
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error", "repetition"]

@@ -4,7 +4,7 @@ from copy import copy
 from typing import Self
 
 from foveal.errors import InputError
-from foveal.lora.request import LoRARequest
+from foveal.lora_request import LoRARequest
 from foveal.parsers.calls import call_format
 from foveal.protocols.errors import APIError
 from foveal.protocols.options import ProtocolOptions

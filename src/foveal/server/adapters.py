@@ -5,7 +5,7 @@ import os
 from fastapi import FastAPI, Request
 from starlette.responses import PlainTextResponse, Response
 
-from foveal.lora.request import LoRARequest
+from foveal.lora_request import LoRARequest
 from foveal.protocols.bodies import Body, Text
 from foveal.protocols.errors import APIError
 from foveal.protocols.served import ServedModel

@@ -12,7 +12,6 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from foveal import __version__
 from foveal.errors import EngineError, FovealError
 from foveal.protocols.errors import APIError
 from foveal.protocols.served import ServedModel
@@ -26,6 +25,7 @@ from foveal.server.playground_routes import add_playground
 from foveal.server.request_ids import HEADER, RequestIds
 from foveal.server.transport import Json, error_response, owner_of
 from foveal.serving.metrics import observe
+from foveal.version import __version__
 
 
 def make_app(served: ServedModel, flags: ServerOptions, is_on_loopback: bool) -> ASGIApp:

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from foveal.errors import InputError
-from foveal.lora.request import LoRARequest
+from foveal.lora_request import LoRARequest
 from foveal.protocols.options import ProtocolOptions
 from foveal.utils import checks
 from foveal.utils.notices import warn_once

@@ -1,4 +1,4 @@
-"""`EngineArgs` and `AsyncEngineArgs`, where vLLM keeps them."""
+"""`EngineArgs` and `AsyncEngineArgs`: `LLM`'s keywords as vLLM's dataclasses."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""`foveal serve`, as older scripts start it: with `python -m` and `--model`."""
+"""`foveal serve`, as `python -m foveal.entrypoints.openai.api_server --model MODEL` starts it."""
 
 import sys
 

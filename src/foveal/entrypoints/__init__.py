@@ -1,1 +1,0 @@
-"""The import paths that vLLM has."""

@@ -1,1 +1,0 @@
-"""vLLM's import path for `LoRARequest`."""
