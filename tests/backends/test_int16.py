@@ -23,7 +23,7 @@ def in_bf16(values):
 
 
 def load(ops, *weights, **how):
-    matrix = ops.load_matrix([*map(InMemory, weights)], may_round=True, **how)
+    matrix = ops.load_matrix([*map(InMemory, weights)], rounding="int16", **how)
     assert isinstance(matrix.segments[0].weights, _kernels.Int16)
     return matrix
 

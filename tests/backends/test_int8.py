@@ -10,7 +10,9 @@ from support.ops import normal, run
 
 
 def product(ops, weights, x):
-    return run(ops, lambda ops, x: ops.linear(x, ops.load_int8_matrix([InMemory(weights)])), x)
+    return run(
+        ops, lambda ops, x: ops.linear(x, ops.load_matrix([InMemory(weights)], rounding="int8")), x
+    )
 
 
 def distance(found, expected):
@@ -55,7 +57,7 @@ def test_stacked_parts_with_a_bias_an_activation_and_a_residual(isa, gated):
     parts = [InMemory(normal(41, 200, seed=seed, scale=0.1)) for seed in range(2)]
 
     def layer(ops, x, residual):
-        return ops.linear(x, ops.load_int8_matrix(parts, normal(82), gated), "silu", residual)
+        return ops.linear(x, ops.load_matrix(parts, normal(82), gated, "int8"), "silu", residual)
 
     arrays = normal(30, 200), normal(30, 41 if gated else 82)
     found, expected = (
@@ -71,15 +73,16 @@ def test_scores_are_their_definition_whatever_the_keys_share(native, head_dim):
     q, k, v = (normal(sum(lengths), 2 * head_dim, seed=seed) for seed in range(3))
     k += 50 * normal(1, 2 * head_dim)
 
-    def attend(ops, rows=slice(None), lengths=lengths):
+    def attend(ops, rows=slice(None), lengths=lengths, op="int8_attention"):
         def function(ops, *tensors):
-            return ops.ragged_attention(*tensors, lengths, head_dim, head_dim**-0.5)
+            return getattr(ops, op)(*tensors, lengths, head_dim, head_dim**-0.5)
 
         return run(ops, function, q[rows], k[rows], v[rows])
 
-    exact, reference = attend(TorchOps("float32")), TorchOps(native.precision)
-    for ops in (native, reference):
-        ops.use_int8_scores()
+    exact, reference = (
+        attend(TorchOps("float32"), op="ragged_attention"),
+        TorchOps(native.precision),
+    )
     found = attend(native)
     assert distance(found, attend(reference)) < 2.5e-3  # The softmax's weights may be in bf16.
     assert 1e-3 < distance(found, exact) < 0.015

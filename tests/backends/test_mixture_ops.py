@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from foveal.backends.backend import KVShape
 from foveal.backends.native import NativeOps, open_device
-from foveal.backends.ops import KVShape, Paging, Routing, Scoring, StateShape
+from foveal.backends.ops import Paging, Routing, Scoring, StateShape
 from support.helpers import InMemory
 from support.ops import assert_matches, indices, normal, run
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from foveal.backends.backend import KVShape
 from foveal.backends.native import NativeOps, _kernels, open_device
-from foveal.backends.ops import BLOCK_TOKENS, KVShape, Paging, Scoring
+from foveal.backends.ops import BLOCK_TOKENS, Paging, Scoring
 from foveal.backends.torch import TorchOps
 from support.helpers import InMemory
 from support.ops import assert_matches, indices, multiplies_bf16, normal, run

@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 
+from foveal.backends.backend import Input
 from foveal.backends.native import NativeOps, open_device
-from foveal.backends.ops import Input
 from support.helpers import InMemory
 
 WIDTH = 32

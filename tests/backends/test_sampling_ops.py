@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from foveal.backends.backend import Draw, LogitEdits
 from foveal.backends.native import NativeOps, open_device
-from foveal.backends.ops import Draw, LogitEdits
 from foveal.backends.torch import TorchOps
 
 EDITS = LogitEdits(

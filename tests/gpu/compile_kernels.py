@@ -14,11 +14,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from foveal.backends.backend import Draw, Update
 from foveal.backends.cuda import sampling
 from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.cuda.kernels import attention, rotary, rowwise
 from foveal.backends.cuda.ops import CudaOps
-from foveal.backends.ops import Draw, Paging, Routing, Scoring, StateShape, Update
+from foveal.backends.ops import Paging, Routing, Scoring, StateShape
 from gpu.stand_in import StandIn
 from support.helpers import InMemory
 from support.quantized_matrices import SCHEMES, Bytes, Nibbles, RandomCodes

@@ -29,7 +29,8 @@ from foveal.backends.cuda import adapters, gpu
 from foveal.parallel import nccl
 from foveal.worker import devices
 from foveal.worker.worker import Worker
-from gpu import ptx
+
+from . import ptx
 
 MIB = 1 << 20
 aten = torch.ops.aten

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from foveal import LLM
+from foveal.backends.backend import Input
 from foveal.backends.cuda.graphs import buckets
 from foveal.backends.cuda.ops import CudaOps
-from foveal.backends.ops import Input
 from foveal.worker.chunk import Chunk
 from foveal.worker.worker import Worker
 from support.helpers import InMemory

@@ -7,9 +7,10 @@ import pytest
 import torch
 import triton.language as tl
 
+from foveal.backends.backend import KVShape
 from foveal.backends.cuda.kernels import paging
 from foveal.backends.cuda.ops import CudaOps
-from foveal.backends.ops import KVShape, Paging, Scoring
+from foveal.backends.ops import Paging, Scoring
 from foveal.media.views import Normalization, Patching, View
 from foveal.parallel.sharded_ops import SplitByInputs, sharded
 from gpu.precision import rounding

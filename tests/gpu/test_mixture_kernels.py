@@ -6,10 +6,11 @@ import torch
 
 from backends.test_mixture_ops import SHAPE, TOKENS, WIDTH, load_experts, recur
 from foveal import ModelError
+from foveal.backends.backend import Update
 from foveal.backends.cuda import adapters
 from foveal.backends.cuda.kernels import lora
 from foveal.backends.cuda.ops import CudaOps
-from foveal.backends.ops import Routing, Update
+from foveal.backends.ops import Routing
 from foveal.backends.torch import TorchOps
 from gpu.precision import rounding
 from support.helpers import InMemory

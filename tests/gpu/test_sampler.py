@@ -5,9 +5,9 @@ import pytest
 
 from backends.test_sampling_ops import *  # noqa: F403
 from backends.test_sampling_ops import EDITS
+from foveal.backends.backend import Draw
 from foveal.backends.cuda.kernels import drawing
 from foveal.backends.cuda.ops import CudaOps
-from foveal.backends.ops import Draw
 from foveal.backends.torch import TorchOps
 
 

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from foveal.backends.torch import TorchOps
-from support.random_checkpoint import (
+
+from .random_checkpoint import (
     SHARD_BYTES,
     byte_level_tokenizer,
     hub_shapes,

@@ -2,8 +2,8 @@
 
 import torch
 
-from support.random_checkpoint import save_tokenizer, sentencepiece_tokenizer, write_json
-from support.random_models import save_model
+from .random_checkpoint import save_tokenizer, sentencepiece_tokenizer, write_json
+from .random_models import save_model
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}OPEN{{ m.role }}\n"

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from support.random_checkpoint import (
+from .random_checkpoint import (
     byte_level_tokenizer,
     hub_shapes,
     save_tokenizer,

@@ -2,8 +2,8 @@
 
 import torch
 
-from support.random_checkpoint import byte_level_tokenizer, save_tokenizer, write_json
-from support.random_models import CHATML_TOKENS, QWEN_TEMPLATE, QWEN_TOKENS, save_model
+from .random_checkpoint import byte_level_tokenizer, save_tokenizer, write_json
+from .random_models import CHATML_TOKENS, QWEN_TEMPLATE, QWEN_TOKENS, save_model
 
 CENTRED = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 PATCHES = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2}

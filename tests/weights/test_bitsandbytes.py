@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from foveal import LLM, ModelError
 from foveal.cli import main
-from foveal.utils import host
+from foveal.utils import system
 from foveal.verify.reference import dequantized
 from foveal.weights.safetensors_writer import Writer
 from support import checkpoints
@@ -146,7 +146,7 @@ def test_the_layers_that_a_checkpoint_left_in_16_bits_stay_so(text_folder, tmp_p
 
 def test_memory_is_planned_for_the_packed_size(tmp_path, monkeypatch):
     folder = checkpoints.save_llama(tmp_path, hidden_size=384, intermediate_size=4096)  # 20 MB
-    monkeypatch.setattr(host, "available_memory", lambda: 12 << 20)
+    monkeypatch.setattr(system, "available_memory", lambda: 12 << 20)
     small = {"max_num_batched_tokens": 16}
     with pytest.raises(ModelError, match=r"would fit with .*quantization='bitsandbytes'"):
         LLM(folder, **small)

@@ -1,15 +1,16 @@
-"""The Ops protocol and its implementations."""
+"""The Backend protocol and its implementations."""
 
 import numpy as np
 
-from foveal.backends.ops import Ops, Precision, opaque
+from foveal.backends.backend import Backend, opaque
+from foveal.backends.ops import Precision
 from foveal.errors import InputError
 from foveal.utils.extras import needs_extra
 
 
 def open_backend(
     name: str, precision: Precision, threads: int, has_8_bit_cache: bool = False
-) -> Ops:
+) -> Backend:
     if name != "torch":
         from foveal.backends.native import NativeOps, open_device
 

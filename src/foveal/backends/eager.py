@@ -3,14 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from foveal.backends.ops import Backend
+from foveal.backends.backend import GenericBackend
 from foveal.utils.arrays import Array, Floats
 
 
 class EagerReplay:
     memory_bytes = 0
 
-    def __init__(self, ops: Backend[Any, Any], function: Callable[..., Sequence[Any]]) -> None:
+    def __init__(
+        self, ops: GenericBackend[Any, Any], function: Callable[..., Sequence[Any]]
+    ) -> None:
         self._ops = ops
         self._function = function
 
@@ -23,7 +25,7 @@ class EagerDeferred:
 
     memory_bytes = 0
 
-    def __init__(self, ops: Backend[Any, Any], function: Callable[[Any], Any]) -> None:
+    def __init__(self, ops: GenericBackend[Any, Any], function: Callable[[Any], Any]) -> None:
         self._ops = ops
         self._function = function
         self.finished = False

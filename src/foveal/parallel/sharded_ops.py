@@ -5,19 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
-from foveal.backends.ops import (
-    Activation,
-    Deferred,
-    Experts,
-    Group,
-    Input,
-    Matrix,
-    Ops,
-    Replay,
-    Routing,
-    Rows,
-    Tensor,
-)
+from foveal.backends.backend import Backend, Deferred, Group, Input, Replay, Rows
+from foveal.backends.ops import Activation, Experts, Matrix, Routing, Tensor
 
 
 @dataclass(frozen=True)
@@ -40,12 +29,12 @@ class SplitExperts(Experts):
     own: Experts
 
 
-def sharded(ops: Ops, group: Group | None) -> Ops:
-    return cast(Ops, _ShardedOps(ops, group)) if group else ops
+def sharded(ops: Backend, group: Group | None) -> Backend:
+    return cast(Backend, _ShardedOps(ops, group)) if group else ops
 
 
 class _ShardedOps:
-    def __init__(self, ops: Ops, group: Group) -> None:
+    def __init__(self, ops: Backend, group: Group) -> None:
         self._ops, self._group = ops, group
 
     def __getattr__(self, name: str) -> Any:
@@ -84,13 +73,13 @@ class _ShardedOps:
         own = partial(self._ops.experts, x, logits, experts.own, routing, activation)
         return self._summed(own, residual)
 
-    def screening(self) -> Ops:
+    def screening(self) -> Backend:
         return sharded(self._ops.screening(), self._group)
 
     def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> Replay:
         return self._ops.record(lambda ops, *x: function(sharded(ops, self._group), *x), *inputs)
 
-    def defer(self, function: Callable[[Ops], Tensor]) -> Deferred:
+    def defer(self, function: Callable[[Backend], Tensor]) -> Deferred:
         return self._ops.defer(lambda ops: function(sharded(ops, self._group)))
 
     def _summed(self, own: Callable[[Tensor | None], Tensor], residual: Tensor | None) -> Tensor:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from foveal.backends.ops import Matrix, Ops, Update
+from foveal.backends.backend import Backend, Update
+from foveal.backends.ops import Matrix
 from foveal.utils.arrays import Array, Floats
 from foveal.weights.adapter import LayerShape, common_name
 
@@ -19,7 +20,7 @@ class Place(NamedTuple):
 
 
 class AdaptableLayers:
-    def __init__(self, ops: Ops) -> None:
+    def __init__(self, ops: Backend) -> None:
         self._ops = ops
         self._matrices: list[tuple[Matrix, list[Place]]] = []
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.backends.ops import Part, Precision, loaded_bytes
+from foveal.backends.backend import Part, loaded_bytes
+from foveal.backends.ops import Precision
 from foveal.errors import ModelError
 from foveal.hub.layout import MISTRAL_WEIGHTS
 from foveal.weights import mistral

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from foveal.backends.ops import Part
+from foveal.backends.backend import Part
 from foveal.backends.quantized import MIN_GROUP, Factor, QuantizedMatrix, QuantizedRows
 from foveal.utils.arrays import Array, Indices
 from foveal.weights.mistral import Plain

@@ -6,7 +6,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from foveal.backends.ops import Ops, Precision
+from foveal.backends.backend import Backend
+from foveal.backends.ops import Precision
 from foveal.errors import ModelError
 from foveal.utils.arrays import Floats
 from foveal.weights.checkpoint import Checkpoint
@@ -50,4 +51,4 @@ class NoOps:
 
 
 def blank_weights(checkpoint: Checkpoint | None = None) -> Weights:
-    return Weights(checkpoint or BlankCheckpoint(), cast(Ops, NoOps()))
+    return Weights(checkpoint or BlankCheckpoint(), cast(Backend, NoOps()))

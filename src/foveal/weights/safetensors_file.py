@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from typing import ClassVar
 import numpy as np
 
 from foveal.errors import ModelError
+from foveal.utils import system
 from foveal.utils.arrays import Array, Floats, Indices, to_float32
 
 DTYPES: dict[str, type[np.generic]] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
@@ -105,16 +105,17 @@ class RowReader:
             raise ModelError(f"{table.path} is damaged: the size of {table.name} belies its shape")
         self._table = table
         self._decode = decode or (lambda data: to_float32(data.view(table.stored_type)))
-        self._file = os.open(table.path, os.O_RDONLY)  # It outlives a deleted or replaced file.
-        weakref.finalize(self, os.close, self._file)
+        self._file = table.path.open("rb", buffering=0)  # It outlives a deleted or replaced file.
+        weakref.finalize(self, self._file.close)
 
     def __call__(self, rows: Indices) -> Floats:
         table, (unique, places) = self._table, np.unique(rows, return_inverse=True)
-        data = np.empty((len(unique), table.size // table.shape[0]), np.uint8)
-        for row, into in zip(unique.tolist(), data, strict=True):
-            if os.preadv(self._file, [into.data], table.offset + row * into.nbytes) != into.nbytes:
-                raise ModelError(f"{table.path} is cut off inside {table.name}")
-        return self._decode(data)[places]
+        file, size = self._file.fileno(), table.size // table.shape[0]
+        starts = (table.offset + row * size for row in unique.tolist())
+        data = bytearray().join(system.read_at(file, size, start) for start in starts)
+        if len(data) != len(unique) * size:
+            raise ModelError(f"{table.path} is cut off inside {table.name}")
+        return self._decode(np.frombuffer(data, np.uint8).reshape(-1, size))[places]
 
 
 def read_header(path: Path) -> list[StoredTensor]:

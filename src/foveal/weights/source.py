@@ -7,7 +7,8 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from foveal.backends.ops import Experts, Matrix, Ops, Part, Tensor, loaded_bytes
+from foveal.backends.backend import Backend, Part, loaded_bytes
+from foveal.backends.ops import Experts, Matrix, Tensor
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.errors import ModelError
 from foveal.parallel.sharded_ops import SplitByInputs, SplitByVocabulary, SplitExperts
@@ -65,7 +66,7 @@ class Weights:
     """
 
     checkpoint: Checkpoint
-    ops: Ops
+    ops: Backend
     quantizer: Quantizer | None = None
     sharding: Sharding = field(default_factory=Sharding)
     is_decoder: bool = False
@@ -300,7 +301,7 @@ class Weights:
         plain = [_InMemory(values_of(p)) if isinstance(p, QuantizedMatrix) else p for p in parts]
         self.sharding.held_bytes += sum(math.prod(part.shape) for part in parts)
         try:
-            return self.ops.load_int8_matrix(plain, bias, gated)
+            return self.ops.load_matrix(plain, bias, gated, "int8")
         except FloatingPointError:
             others = " or one stacked with it" * (len(parts) > 1)
             name = f"{self.prefix}{layer}.weight{others}"
@@ -311,7 +312,9 @@ class Weights:
     ) -> Matrix:
         parts = [self._for_product(part) for part in parts]
         self.sharding.held_bytes += sum(loaded_bytes(part, self.ops.precision) for part in parts)
-        return self.ops.load_matrix(parts, bias, gated, may_round=self.may_round)
+        return self.ops.load_matrix(
+            parts, bias, gated, "int16" if self.may_round and self.ops.has_int16 else None
+        )
 
     def _for_product(self, part: Part) -> Part:
         if not isinstance(part, QuantizedMatrix):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 from foveal.backends.ops import Ops
 from foveal.errors import ModelError
@@ -69,9 +69,7 @@ def load_model(
     is_exact = ops.precision == "float32" or options.device == "cuda"
     rounds = False if is_exact else options.quantize_activations
     has_int8_towers = bool(options.mm_encoder_quantization and family.processor)
-    if has_int8_towers:
-        ops.use_int8_scores()
-    elif options.mm_encoder_quantization:
+    if options.mm_encoder_quantization and not has_int8_towers:
         warn_once("%s has no effect: this model has no vision tower", "mm_encoder_quantization")
     weights = Weights(
         checkpoint,
@@ -88,7 +86,19 @@ def load_model(
         model = _build(family, config, weights, options.has_draft_head)
     checkpoint.require_all_used()
     plan.settle(sharding.held_bytes)
+    if has_int8_towers and (encode := model.encode):
+        return replace(model, encode=lambda ops, view: encode(cast(Ops, _Int8Scores(ops)), view))
     return model
+
+
+class _Int8Scores:
+    """A back end for an int8 tower, whose attention multiplies queries by keys in bytes too."""
+
+    def __init__(self, ops: Any) -> None:
+        self._ops, self.ragged_attention = ops, ops.int8_attention
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
 
 
 def _build(family: Family, config: Settings, weights: Weights, has_draft_head: bool) -> Model:

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from foveal.backends.ops import Ops, Precision
+from foveal.backends.backend import Backend
+from foveal.backends.ops import Precision
 from foveal.backends.quantized import QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.hub.download import Remote
 from foveal.hub.settings import Settings
@@ -28,7 +29,7 @@ class WeightsPlan:
         self,
         checkpoint: Checkpoint,
         not_held: Sequence[str],
-        ops: Ops,
+        ops: Backend,
         budget: MemoryBudget,
         options: EngineOptions,
         ranks: int,

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveal.backends.backend import Update
 from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.cuda.kernels import lora
 from foveal.backends.cuda.kernels.grouping import Groups, group
 from foveal.backends.cuda.kernels.packed import aligned, aligned_size
-from foveal.backends.ops import Update
 from foveal.errors import ModelError
 from foveal.utils.arrays import Array
 

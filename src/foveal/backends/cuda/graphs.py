@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveal.backends.backend import Input
 from foveal.backends.cuda.gpu import Gpu, GraphPool
-from foveal.backends.ops import Input
 from foveal.utils.arrays import Array
 
 # The captured sizes, in rows. A larger step runs longer than Python takes to launch it anyway.

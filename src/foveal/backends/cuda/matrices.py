@@ -9,11 +9,11 @@ from typing import TypeAlias, cast
 import torch
 from torch import Tensor
 
+from foveal.backends.backend import Part, StoredMatrix
 from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.cuda.kernels.packed import Packed, aligned, aligned_size, decoded
 from foveal.backends.cuda.kernels.quantized import Tile, quantized_product
 from foveal.backends.cuda.packing import load_packed
-from foveal.backends.ops import Part, StoredMatrix
 from foveal.backends.quantized import QuantizedMatrix
 
 # With more rows it pays to decode a matrix once, for cuBLAS. A head is too large to hold twice.

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveal.backends.backend import Draw, Group, Input, Part, Rounding
 from foveal.backends.cuda import matrices, patches, sampling
 from foveal.backends.cuda.adapters import AdapterSlots, LayerAdapters
 from foveal.backends.cuda.experts import CudaExperts
@@ -24,18 +25,7 @@ from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.cuda.graphs import GraphReplay
 from foveal.backends.cuda.kernels import attention, recurrent, rotary, rowwise
 from foveal.backends.cuda.kernels.grouping import Groups
-from foveal.backends.ops import (
-    UNBOUNDED,
-    Activation,
-    Draw,
-    Group,
-    Input,
-    Paging,
-    Part,
-    Precision,
-    Routing,
-    Scoring,
-)
+from foveal.backends.ops import UNBOUNDED, Activation, Paging, Precision, Routing, Scoring
 from foveal.backends.torch.ops import Matrix, TorchOps
 from foveal.errors import InputError
 from foveal.media.views import Patching, View
@@ -101,17 +91,6 @@ class CudaOps(TorchOps):
         elif x.rotation:
             x.become(rotary.rotary(x.x, x.rotation, self._dtype))
         return x.x
-
-    def load_matrix(
-        self,
-        parts: Sequence[Part],
-        bias: Floats | None = None,
-        gated: bool = False,
-        slim: bool = False,
-        may_round: bool = False,
-    ) -> Matrix:
-        loaded = matrices.load_parts(self.gpu, parts, self._dtype, self._rounds_inputs)
-        return Matrix(loaded, None if bias is None else self.tensor(bias), gated)
 
     def load_experts(  # type: ignore[override]
         self, ups: Sequence[Matrix], downs: Sequence[Matrix], scales: Floats
@@ -290,6 +269,10 @@ class CudaOps(TorchOps):
     @cached_property
     def _slots(self) -> AdapterSlots:
         return AdapterSlots(self.gpu)
+
+    def _load_parts(self, parts: Sequence[Part], rounding: Rounding) -> Sequence[matrices.Held]:
+        assert not rounding, "the options that ask for it are refused on a GPU"
+        return matrices.load_parts(self.gpu, parts, self._dtype, self._rounds_inputs)
 
     def _groups_of(self, rows: int) -> Groups | None:
         if self._adapter and rows not in self._adapter_groups:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveal.backends.backend import Draw, LogitEdits
 from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.cuda.kernels import drawing
-from foveal.backends.ops import Draw, LogitEdits
 from foveal.utils.arrays import Array
 
 TEMPERATURES = 1e-30, 1e30  # Between these, float32 holds a temperature and its floor.

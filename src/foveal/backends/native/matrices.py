@@ -9,9 +9,9 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
+from foveal.backends.backend import Part, StoredMatrix
 from foveal.backends.bit_packing import fields_of
 from foveal.backends.native import _kernels, memory
-from foveal.backends.ops import Part, StoredMatrix
 from foveal.backends.quantized import Factor, QuantizedMatrix, QuantScheme
 from foveal.utils.arrays import Array, Floats, round_to_bfloat16
 
@@ -65,7 +65,7 @@ class Packer:
         self._device, self._dtype, self._slabs = device, dtype, memory.Slabs()
 
     def pack(
-        self, parts: Sequence[Part], bias: Floats | None, gated: bool, may_round: bool
+        self, parts: Sequence[Part], bias: Floats | None, gated: bool, in_int16: bool
     ) -> Matrix:
         inputs, segments, start = math.prod(parts[0].shape[1:]), [], 0
         for scheme, run in groupby(
@@ -80,7 +80,7 @@ class Packer:
             else:
                 shape = panels, (inputs + inputs % 2) * PANEL
                 weights = plain = self._plain(stacks, self._slabs.take(shape, self._dtype))
-                if may_round and self._dtype is np.uint16 and self._device.has_int16:
+                if in_int16:
                     count = panels * self._device.int16_scales(inputs)
                     scales = self._slabs.take((count,), np.float32)
                     weights = self._device.round_to_int16(plain, inputs, scales)
@@ -90,7 +90,7 @@ class Packer:
             start = end
         return Matrix(tuple(segments), inputs, start // 2 if gated else start, gated)
 
-    def pack_int8(self, parts: Sequence[StoredMatrix], bias: Floats | None, gated: bool) -> Matrix:
+    def pack_int8(self, parts: Sequence[Part], bias: Floats | None, gated: bool) -> Matrix:
         stacks = [[part] for part in parts] if gated else [list(parts)]
         inputs, outputs = math.prod(parts[0].shape[1:]), sum(part.shape[0] for part in stacks[0])
         panels, depth = -(-outputs // PANEL) * len(stacks), inputs + -inputs % _kernels.Int8.GRAIN

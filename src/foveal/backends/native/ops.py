@@ -7,6 +7,18 @@ from typing import Any, cast
 
 import numpy as np
 
+from foveal.backends.backend import (
+    LEAST_INT8_HEAD,
+    Draw,
+    Group,
+    Input,
+    KVShape,
+    Part,
+    Rounding,
+    Rows,
+    Scores,
+    Update,
+)
 from foveal.backends.native import _kernels, memory
 from foveal.backends.native.matrices import Experts, Matrix, Packer, Segment
 from foveal.backends.native.recordings import Deferred, Replay
@@ -14,23 +26,13 @@ from foveal.backends.native.shared_memory import SharedMemoryGroup
 from foveal.backends.native.storage import STORAGE, KVCache, States, Tensor
 from foveal.backends.ops import (
     BLOCK_TOKENS,
-    LEAST_INT8_HEAD,
     UNBOUNDED,
     Activation,
-    Draw,
-    Group,
-    Input,
-    KVShape,
     Paging,
-    Part,
     Precision,
     Routing,
-    Rows,
-    Scores,
     Scoring,
     StateShape,
-    StoredMatrix,
-    Update,
 )
 from foveal.media.views import Patching, View
 from foveal.utils.arrays import Array, Floats, Indices, clear_winners, unpack_bits
@@ -47,7 +49,7 @@ class NativeOps:
         self.buffers = memory.BufferPool(parent)
         self.group: Group | None = None  # The ranks that its collectives reach, if any.
         self.kv_type = STORAGE[precision]
-        self.has_int8_scores = False
+        self.has_int16 = precision == "bfloat16" and device.has_int16
         self._screening: NativeOps | None = None
         self._packer = Packer(device, STORAGE[precision])
         self._adapter_ids: Sequence[tuple[Tensor, Tensor]] | int = 0
@@ -69,15 +71,11 @@ class NativeOps:
         parts: Sequence[Part],
         bias: Floats | None = None,
         gated: bool = False,
-        slim: bool = False,
-        may_round: bool = False,
+        rounding: Rounding = None,
     ) -> Matrix:
-        return self._packer.pack(parts, bias, gated, may_round)
-
-    def load_int8_matrix(
-        self, parts: Sequence[StoredMatrix], bias: Floats | None = None, gated: bool = False
-    ) -> Matrix:
-        return self._packer.pack_int8(parts, bias, gated)
+        if rounding == "int8":
+            return self._packer.pack_int8(parts, bias, gated)
+        return self._packer.pack(parts, bias, gated, in_int16=rounding == "int16")
 
     def load_experts(
         self, ups: Sequence[Matrix], downs: Sequence[Matrix], scales: Floats
@@ -108,9 +106,6 @@ class NativeOps:
 
     def use_adapters(self, ids: Sequence[tuple[Tensor, Tensor]] | int) -> None:
         self._adapter_ids = ids
-
-    def use_int8_scores(self) -> None:
-        self.has_int8_scores = True
 
     def kv_block_bytes(self, shape: KVShape) -> int:
         return KVCache.block_bytes(shape, self.kv_type)
@@ -273,7 +268,12 @@ class NativeOps:
     def ragged_attention(
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], head_dim: int, scale: float
     ) -> Tensor:
-        is_int8 = self.has_int8_scores and head_dim >= LEAST_INT8_HEAD
+        return self._attend_in_runs(q, k, v, lengths, lengths, head_dim, scale)
+
+    def int8_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], head_dim: int, scale: float
+    ) -> Tensor:
+        is_int8 = head_dim >= LEAST_INT8_HEAD
         return self._attend_in_runs(q, k, v, lengths, lengths, head_dim, scale, is_int8)
 
     def cross_attention(
@@ -340,10 +340,15 @@ class NativeOps:
         return scores
 
     def record(self, function: Callable[..., Sequence[Tensor]], *inputs: Input) -> Replay:
-        return Replay(Recorder(self), function, inputs)
+        own = Recorder(self)
+        given = [own._new(spec.shape, spec.dtype, number) for number, spec in enumerate(inputs)]
+        outputs = function(own, *given)
+        size = own.buffers.total_bytes + self.device.planned_scratch_bytes
+        return Replay(own.program, own.buffers, given, outputs, size)
 
     def defer(self, function: Callable[[Any], Tensor]) -> Deferred:
-        return Deferred(Recorder(self), function)
+        output = function(own := Recorder(self))
+        return Deferred(self.device, own.program, own.buffers, output, own.group)
 
     def _multiply(
         self,
@@ -464,10 +469,7 @@ class Recorder(NativeOps):
 
     def __init__(self, ops: NativeOps) -> None:
         super().__init__(ops.device, ops.precision, ops.buffers)
-        self.program, self.has_int8_scores = _kernels.Program(), ops.has_int8_scores
-
-    def new_input(self, spec: Input, number: int) -> Tensor:
-        return self._new(spec.shape, spec.dtype, extent=number)
+        self.program = _kernels.Program()
 
     def to_numpy(self, x: Tensor) -> Array:
         return self._values(x)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from foveal.backends.backend import KVShape
 from foveal.backends.native import _kernels, memory
-from foveal.backends.ops import KVShape, Precision, StateShape
+from foveal.backends.ops import Precision, StateShape
 from foveal.errors import ModelError
 from foveal.utils.arrays import Array
 

@@ -10,29 +10,31 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foveal.backends.eager import EagerDeferred, EagerReplay
-from foveal.backends.ops import (
-    BLOCK_TOKENS,
+from foveal.backends.backend import (
     LEAST_INT8_HEAD,
-    SWIGLU_LIMIT,
-    UNBOUNDED,
-    Activation,
     Deferred,
     Draw,
     Group,
     Input,
     KVShape,
-    Paging,
     Part,
-    Precision,
     Replay,
-    Routing,
+    Rounding,
     Rows,
     Scores,
+    Update,
+)
+from foveal.backends.eager import EagerDeferred, EagerReplay
+from foveal.backends.ops import (
+    BLOCK_TOKENS,
+    SWIGLU_LIMIT,
+    UNBOUNDED,
+    Activation,
+    Paging,
+    Precision,
+    Routing,
     Scoring,
     StateShape,
-    StoredMatrix,
-    Update,
 )
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.backends.torch import int8, recurrent, sampling
@@ -65,12 +67,11 @@ class Experts(NamedTuple):
 
 
 class TorchOps:
-    reduces_in_working_precision = False
+    reduces_in_working_precision = has_int16 = False
 
     def __init__(self, precision: Precision, device: torch.device | None = None) -> None:
         self.precision, self._device = precision, device
         self._adapter_ids: Sequence[tuple[Tensor, Tensor]] | int = 0
-        self._has_int8_scores = False
         self._dtype: torch.dtype = getattr(torch, precision)
         # If several threads race to a process's first call, one can get MKL's low-accuracy kernel
         # (PyTorch issue 188792).
@@ -93,18 +94,10 @@ class TorchOps:
         parts: Sequence[Part],
         bias: Floats | None = None,
         gated: bool = False,
-        slim: bool = False,
-        may_round: bool = False,
+        rounding: Rounding = None,
     ) -> Matrix:
-        loaded = [self._load_part(part) for part in parts]
+        loaded = self._load_parts(parts, rounding)
         return Matrix(loaded, None if bias is None else self.tensor(bias), gated)
-
-    def load_int8_matrix(
-        self, parts: Sequence[StoredMatrix], bias: Floats | None = None, gated: bool = False
-    ) -> Matrix:
-        pieces = [torch.from_numpy(to_float32(p)).clone() for part in parts for p in part.pieces()]
-        weight = int8.Int8Weight(torch.cat(pieces))
-        return Matrix([weight], None if bias is None else self.tensor(bias), gated)
 
     def load_experts(
         self, ups: Sequence[Matrix], downs: Sequence[Matrix], scales: Floats
@@ -130,9 +123,6 @@ class TorchOps:
 
     def use_adapters(self, ids: Sequence[tuple[Tensor, Tensor]] | int) -> None:
         self._adapter_ids = ids
-
-    def use_int8_scores(self) -> None:
-        self._has_int8_scores = True
 
     def kv_block_bytes(self, shape: KVShape) -> int:
         return 2 * BLOCK_TOKENS * math.prod(shape) * self._dtype.itemsize
@@ -306,8 +296,13 @@ class TorchOps:
         self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], head_dim: int, scale: float
     ) -> Tensor:
         runs = zip(*(torch.split(x, [*lengths]) for x in (q, k, v)), strict=True)
-        is_int8 = self._has_int8_scores and head_dim >= LEAST_INT8_HEAD
-        attend = self._attend_in_int8 if is_int8 else self.cross_attention
+        return torch.cat([self.cross_attention(q, k, v, head_dim, scale) for q, k, v in runs])
+
+    def int8_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, lengths: Sequence[int], head_dim: int, scale: float
+    ) -> Tensor:
+        runs = zip(*(torch.split(x, [*lengths]) for x in (q, k, v)), strict=True)
+        attend = self._attend_in_int8 if head_dim >= LEAST_INT8_HEAD else self.cross_attention
         return torch.cat([attend(q, k, v, head_dim, scale) for q, k, v in runs])
 
     def cross_attention(
@@ -369,10 +364,16 @@ class TorchOps:
     def defer(self, function: Callable[[Any], Tensor]) -> Deferred:
         return EagerDeferred(self, function)
 
-    def _load_part(self, part: Part) -> Tensor | quantized.QuantizedWeight:
-        if isinstance(part, QuantizedMatrix):
-            return quantized.QuantizedWeight(part)
-        return torch.cat([torch.from_numpy(to_float32(p)).to(self._dtype) for p in part.pieces()])
+    def _load_parts(self, parts: Sequence[Part], rounding: Rounding) -> Sequence[Any]:
+        def load(part: Part, dtype: torch.dtype) -> Any:
+            if isinstance(part, QuantizedMatrix):
+                return quantized.QuantizedWeight(part)
+            pieces = (torch.from_numpy(to_float32(piece)) for piece in part.pieces())
+            return torch.cat([piece.to(dtype, copy=True) for piece in pieces])
+
+        if rounding == "int8":
+            return [int8.Int8Weight(torch.cat([load(part, torch.float32) for part in parts]))]
+        return [load(part, self._dtype) for part in parts]
 
     def _attend_in_int8(
         self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, scale: float

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from foveal.backends.ops import Draw, LogitEdits, Scores
+from foveal.backends.backend import Draw, LogitEdits, Scores
 
 
 def draw_token(logits: Tensor, draw: Draw) -> int:

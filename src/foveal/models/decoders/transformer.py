@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from foveal.backends.ops import KVShape, Ops, Paging, Tensor
+from foveal.backends.backend import KVShape
+from foveal.backends.ops import Ops, Paging, Tensor
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.layers.block import Step

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from foveal.backends.ops import Ops
+from foveal.backends.backend import Backend
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.weights.mistral import Plain
 from foveal.weights.quant.bitsandbytes.nf4 import NF4
@@ -51,7 +51,7 @@ class Quantizer:
     """Knows which tensors to quantize, and shows its progress through them."""
 
     def __init__(
-        self, ops: Ops, shapes: Mapping[str, tuple[int, ...]], method: str = "bitsandbytes"
+        self, ops: Backend, shapes: Mapping[str, tuple[int, ...]], method: str = "bitsandbytes"
     ) -> None:
         self._ops, (self._kind, self._title) = ops, METHODS[method]
         self.shapes = {name: shapes[name] for name in linear_weights(shapes)}

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from foveal.backends.backend import Backend
 from foveal.backends.bit_packing import SIGNED_BYTES
-from foveal.backends.ops import Ops
 from foveal.backends.quantized import Factor, QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.errors import ModelError
 from foveal.utils.arrays import Array, Floats, to_float32
@@ -16,7 +16,9 @@ GROUP = 32
 
 
 class Nearest(QuantizedMatrix):
-    def __init__(self, name: str, stored: Plain, ops: Ops, count: Callable[[int], None]) -> None:
+    def __init__(
+        self, name: str, stored: Plain, ops: Backend, count: Callable[[int], None]
+    ) -> None:
         self.name, self.shape, self.period = name, stored.shape, stored.period
         self.scheme, self._stored, self._ops, self._count = self._scheme(), stored, ops, count
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from foveal.backends.ops import Ops
+from foveal.backends.backend import Backend
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.errors import InputError, ModelError
 from foveal.hub.layout import NAMED_TEMPLATES
@@ -46,7 +46,7 @@ class Form(Protocol):
 
 
 def save(
-    source: Path, tensors: Mapping[str, StoredTensor], out: Path, ops: Ops, method: str
+    source: Path, tensors: Mapping[str, StoredTensor], out: Path, ops: Backend, method: str
 ) -> None:
     """`out` appears whole, or not at all."""
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from foveal.backends.ops import Ops
+from foveal.backends.backend import Backend
 from foveal.errors import ModelError
 from foveal.utils.arrays import Array, Floats, to_float32
 from foveal.weights.mistral import Plain
@@ -27,7 +27,9 @@ TABLE = np.array(
 
 
 class NF4(FourBit):
-    def __init__(self, name: str, stored: Plain, ops: Ops, count: Callable[[int], None]) -> None:
+    def __init__(
+        self, name: str, stored: Plain, ops: Backend, count: Callable[[int], None]
+    ) -> None:
         super().__init__(stored.shape, TABLE, BLOCKSIZE)
         self.name, self._stored, self._ops, self._count = name, stored, ops, count
         self.period = math.lcm(self.period, stored.period)
