@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass, fields, make_dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from foveal.flags import add_engine_flags
 from foveal.options import EngineOptions
 
 __all__ = ["AsyncEngineArgs", "EngineArgs"]
@@ -38,8 +39,6 @@ class EngineArgs(_Keywords):  # type: ignore[misc]
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        from foveal.cli.flags import add_engine_flags
-
         parser.add_argument("--model", help="a folder, a GGUF file, or a name on the hub")
         add_engine_flags(parser)
         return parser

@@ -16,6 +16,7 @@ PATHS = {
     "foveal.entrypoints.openai.api_server": "foveal.cli.api_server",
     "foveal.lora.request": "foveal.lora_request",
     "foveal.multimodal.utils": "foveal.image_utils",
+    "foveal.utils.argparse_utils": "foveal.flags",
     "foveal.v1.engine.async_llm": "foveal.async_llm",
     "foveal.v1.engine.llm_engine": "foveal.llm_engine",
     "foveal.v1.metrics.reader": "foveal.serving.readings",

@@ -10,9 +10,8 @@ import pytest
 from foveal import SamplingParams
 from foveal.cli import chat as command
 from foveal.cli import main
-from foveal.cli.flags import engine_options
+from foveal.flags import engine_options, respelled
 from foveal.options import EngineOptions
-from foveal.utils.argparse_utils import respelled
 from support.helpers import chat, picture, user
 
 

@@ -12,9 +12,8 @@ import pytest
 
 from foveal import LLM, InputError, ModelError, cli, vllm_flags
 from foveal.cli import serve
-from foveal.cli.flags import engine_options
+from foveal.flags import engine_options, respelled
 from foveal.options import EngineOptions
-from foveal.utils.argparse_utils import respelled
 from foveal.utils.options import flag
 from foveal.vllm_flags import ACCEPTED_FLAGS, REFUSED_FLAGS
 from support.helpers import greedy, picture, user

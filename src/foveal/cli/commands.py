@@ -8,9 +8,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from foveal.cli.parsing import choose
 from foveal.errors import EngineError, FovealError
-from foveal.utils.argparse_utils import respelled
+from foveal.flags import choose, respelled
 from foveal.version import __version__
 
 # Each command is a module here, with `run`, and with `parser` or else a `parse` of its own.

@@ -3,10 +3,16 @@
 import argparse
 
 from foveal.cli.config_file import flags_from_file
-from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from
-from foveal.cli.parsing import MODEL_HELP, Parser
+from foveal.flags import (
+    MODEL_HELP,
+    Parser,
+    add_engine_flags,
+    add_flags,
+    engine_options,
+    options_from,
+    respelled,
+)
 from foveal.server.options import ServerOptions
-from foveal.utils.argparse_utils import respelled
 
 
 def parser() -> Parser:
