@@ -15,8 +15,7 @@ from pathlib import Path
 import pytest
 
 from foveal.cli import main, serve
-from foveal.cli.flags import engine_options
-from foveal.utils.argparse_utils import respelled
+from foveal.flags import engine_options, respelled
 from support.helpers import picture, slow, user
 from support.servers import image_part, running_server, said, wait_until
 
@@ -289,7 +288,7 @@ def test_no_image_waits_behind_slow_urls(vision_folder, monkeypatch):
 HELD_LOGPROBS = """
 import os, sys, time
 from foveal.cli import main
-from foveal.protocols.logprobs import LogprobWriter
+from foveal.protocols.chat_completions.logprobs import LogprobWriter
 
 def held(*arguments, write=LogprobWriter.for_chat):
     open(sys.argv[1] + ".begun", "w").close()

@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeAlias
 
 from foveal.outputs import RequestOutput
 from foveal.protocols.bodies import ChatBody, Envelope
-from foveal.protocols.chat import Chat
-from foveal.protocols.choices import Choice
+from foveal.protocols.chat_completions.chat import Chat
+from foveal.protocols.chat_completions.choices import Choice
 from foveal.protocols.conversations import prepare_chat
 from foveal.protocols.errors import APIError
 from foveal.protocols.served import ServedModel

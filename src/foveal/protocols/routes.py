@@ -4,23 +4,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from foveal.protocols.bodies import ChatBody, CompletionBody, Envelope
-from foveal.protocols.chat import Chat
-from foveal.protocols.completions import Completions
+from foveal.protocols.chat_completions.chat import Chat
+from foveal.protocols.chat_completions.completions import Completions
 from foveal.protocols.endpoint import Endpoint
 from foveal.protocols.messages.body import MessagesBody
 from foveal.protocols.messages.endpoint import Messages
-from foveal.protocols.pooling import (
-    CohereRerank,
-    CohereRerankBody,
-    EmbeddingBody,
-    Embeddings,
-    Rerank,
-    RerankBody,
-    Score,
-    ScoreBody,
-)
 from foveal.protocols.responses.body import ResponsesBody
 from foveal.protocols.responses.endpoint import Responses
+from foveal.protocols.retrieval.body import CohereRerankBody, EmbeddingBody, RerankBody, ScoreBody
+from foveal.protocols.retrieval.endpoint import CohereRerank, Embeddings, Rerank, Score
 from foveal.protocols.served import ServedModel
 
 

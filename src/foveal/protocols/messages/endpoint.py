@@ -10,7 +10,7 @@ from pydantic_core import from_json
 
 from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.protocols.blocks import Block, Blocks, Events
-from foveal.protocols.choices import Choice
+from foveal.protocols.chat_completions.choices import Choice
 from foveal.protocols.errors import APIError
 from foveal.protocols.messages.body import CountBody
 from foveal.protocols.served import ServedModel

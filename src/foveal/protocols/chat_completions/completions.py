@@ -6,9 +6,9 @@ from typing import Any
 from foveal.outputs import CompletionOutput, Logprobs, RequestOutput
 from foveal.prompts.processor import Prompt
 from foveal.protocols.bodies import CompletionBody
-from foveal.protocols.choices import Choice, Choices
+from foveal.protocols.chat_completions.choices import Choice, Choices
+from foveal.protocols.chat_completions.sampling import constraint, sampling_params
 from foveal.protocols.errors import APIError
-from foveal.protocols.sampling import constraint, sampling_params
 from foveal.protocols.served import ServedModel
 from foveal.serving.pools import pool_of_text
 from foveal.utils import checks

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, TypeAlias
 from foveal.errors import InputError
 from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.protocols.bodies import Generation, StreamOptions
+from foveal.protocols.chat_completions.logprobs import LogprobWriter
 from foveal.protocols.endpoint import Endpoint, place_of
 from foveal.protocols.errors import APIError
-from foveal.protocols.logprobs import LogprobWriter
 from foveal.protocols.served import ServedModel
 from foveal.sampling_params import SamplingParams
 

@@ -8,8 +8,8 @@ from foveal.constraints.reasoning import ANY_TEXT
 from foveal.constraints.translation import lark_schema
 from foveal.parsers.calls import CallFormat, HermesFormat
 from foveal.protocols.bodies import ChatBody, Function, Tool, Tools, ToolSubset
+from foveal.protocols.chat_completions.sampling import Constraint
 from foveal.protocols.errors import APIError
-from foveal.protocols.sampling import Constraint
 from foveal.protocols.served import ServedModel
 from foveal.structured_outputs import StructuredOutputsParams
 
