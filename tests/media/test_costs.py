@@ -160,7 +160,7 @@ def test_a_tiff_s_page_is_found_without_parsing_those_before_it(monkeypatch, tmp
 
 
 def test_a_slow_pdf_holds_up_no_other_pdf_or_image(vision_folder, monkeypatch):
-    monkeypatch.setattr("foveal.utils.host.usable_cores", lambda *_: 2)
+    monkeypatch.setattr("foveal.utils.system.usable_cores", lambda *_: 2)
     llm, send = LLM(vision_folder), process.send
     is_drawing, is_free = threading.Event(), threading.Event()
 

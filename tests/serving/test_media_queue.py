@@ -21,7 +21,7 @@ PROMPTS = [with_images("A <image>", picture(seed=seed)) for seed in range(6)]
 @pytest.fixture
 def one_ahead(monkeypatch):
     monkeypatch.setattr(decode_queue, "READ_AHEAD_BYTES", 1)
-    monkeypatch.setattr("foveal.utils.host.usable_cores", lambda *_: 2)
+    monkeypatch.setattr("foveal.utils.system.usable_cores", lambda *_: 2)
 
 
 @pytest.fixture
@@ -144,7 +144,7 @@ def test_a_small_image_is_decoded_while_a_huge_one_is(vision_folder, monkeypatch
 
 
 def test_one_unread_pil_image_can_be_in_many_prompts(vision_folder, vlm, monkeypatch):
-    monkeypatch.setattr("foveal.utils.host.usable_cores", lambda: 64)
+    monkeypatch.setattr("foveal.utils.system.usable_cores", lambda: 64)
     llm, data = LLM(vision_folder, num_threads=1), saved(picture(1500, 1500))
     prompt = with_images("<image>", Image.open(io.BytesIO(data)))
     expected = answer(generate(vlm, with_images("<image>", data), greedy()))

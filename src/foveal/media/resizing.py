@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from PIL import Image
 
-from foveal.utils import host
+from foveal.utils import system
 from foveal.utils.arrays import Array, Floats
 
 Size = tuple[int, int]  # Width, height.
@@ -22,7 +22,7 @@ def resize(image: Image.Image, size: Size, resampling: Image.Resampling) -> Imag
 
     Pillow resizes along one axis and then the other, so each pass can be cut into bands.
     """
-    threads = min(host.usable_cores(), max(math.prod(image.size), math.prod(size)) // BAND_PIXELS)
+    threads = min(system.usable_cores(), max(math.prod(image.size), math.prod(size)) // BAND_PIXELS)
     is_plain = image.mode == "RGB" and _resizes_rows_first(image.size, size)
     if threads < 2 or not is_plain or resampling == Image.Resampling.NEAREST:
         return image.resize(size, resampling)

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 from foveal.media.urls import is_remote
 from foveal.prompts.messages import PARTS, part_type
-from foveal.utils import host
+from foveal.utils import system
 
 T = TypeVar("T")
 Pool: TypeAlias = Literal["text", "lists", "long-text", "constraints", "images", "videos", "urls"]
@@ -43,7 +43,7 @@ class Pools:
     def submit(self, pool: Pool, work: Callable[[], T], priority: int = 0) -> Future[T]:
         if (key := (pool, min(max(priority, -1), 1))) not in self._executors:
             if pool not in ("text", "lists", "constraints"):
-                host.return_large_blocks()
+                system.return_large_blocks()
             self._executors[key] = ThreadPoolExecutor(POOL_THREADS[pool], f"foveal-{pool}")
         try:
             future = self._executors[key].submit(work)

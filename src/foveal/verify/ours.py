@@ -13,7 +13,7 @@ from foveal.prompts.chat import ChatOptions
 from foveal.prompts.tokenizer import TekkenTokenizer
 from foveal.sampling_params import RequestOutputKind, SamplingParams
 from foveal.serving.client import EngineClient, Submission
-from foveal.utils import host
+from foveal.utils import system
 from foveal.utils.arrays import Floats
 from foveal.worker.model_spec import open_checkpoint
 
@@ -47,7 +47,7 @@ def choose_dtype(folder: Path, options: EngineOptions) -> str:
     if options.dtype != "auto":
         return "float32" if options.dtype == "float32" else "bfloat16"
     parameters = open_checkpoint(folder, options).parameters
-    return "float32" if 4 * parameters + SPARE_BYTES < host.available_memory() else "bfloat16"
+    return "float32" if 4 * parameters + SPARE_BYTES < system.available_memory() else "bfloat16"
 
 
 def run_foveal(options: EngineOptions, question: str, image: Image.Image | None) -> Trace:

@@ -49,7 +49,7 @@ def _outline(pdf: Pdf) -> dict[str, Any]:
     else:
         with (
             pdf.file.open("rb") as opened,
-            mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ) as mapped,
+            mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
         ):
             _require_end(mapped)
     return _ask(pdf, dpi=PDF_DPI.value)[0]

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import importlib.util
-import signal
 import subprocess
 import sys
 import threading
@@ -15,7 +14,7 @@ from foveal.errors import InputError
 from foveal.media.decoding import process_main
 from foveal.media.decoding.process_main import MAX_MEMORY, Reply, receive, send
 from foveal.media.limits import DECODE_SECONDS
-from foveal.utils import host
+from foveal.utils import system
 from foveal.utils.extras import needs_extra
 
 SPARE_DECODERS = 2  # So many files can be slow at once before the others wait for them.
@@ -23,7 +22,7 @@ SPARE_DECODERS = 2  # So many files can be slow at once before the others wait f
 
 def decoder_count() -> int:
     """Decoding takes memory, and cores from the model, so only so many of a kind run at once."""
-    return max(1, host.usable_cores() // 4)
+    return max(1, system.usable_cores() // 4)
 
 
 class DecoderProcess:
@@ -62,7 +61,7 @@ class DecoderProcess:
                 fields, content = receive(process.stdout)
             except (BrokenPipeError, EOFError):
                 problem = f"it is damaged, or takes over {MAX_MEMORY >> 30} GiB to decode"
-                if self._stop() == -signal.SIGALRM:
+                if self._stop() == system.TIMED_OUT:
                     problem = f"it takes too long to decode: {DECODE_SECONDS.variable} is {seconds}"
                 raise InputError(problem) from None
             except BaseException:
@@ -79,7 +78,7 @@ class DecoderProcess:
                 [sys.executable, "-P", process_main.__file__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                process_group=0,  # Ctrl-C must not reach it: a draining server still needs it.
+                **system.child_options(),
             )
         return self._process
 

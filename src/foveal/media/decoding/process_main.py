@@ -1,18 +1,18 @@
 """The program of the decoder process. It decodes PDFs and HEIC files until its input ends.
 
 PDFium is not thread-safe, and a small file can cost it any time or memory. One wrong byte can crash
-libheif. This file imports nothing of Foveal's, which keeps the process small.
+libheif. This file imports little of Foveal's, which keeps the process small.
 """
 
 import contextlib
 import ctypes
 import json
 import math
-import resource
-import signal
 import sys
 from pathlib import Path
 from typing import IO, Any
+
+from foveal.utils import system
 
 MAX_MEMORY = 4 << 30
 MAX_EDGE = 4096  # In pixels. Scans and drawings can declare pages of any size.
@@ -151,20 +151,16 @@ DECODERS: dict[str, Any] = {"pdf": _Pdf(), "heif": _heif}
 
 
 def _answer(fields: dict[str, Any], data: bytes) -> Reply:
-    signal.alarm(fields["seconds"])  # SIGALRM has no handler, so it ends even a call into C.
     try:
-        reply: Reply = DECODERS[fields["kind"]](data, **fields["arguments"])
+        with system.end_after(fields["seconds"]):
+            reply: Reply = DECODERS[fields["kind"]](data, **fields["arguments"])
     except Exception as error:  # A decoder reports damage by whatever fails first.
         reply = {"error": str(error).strip() or type(error).__name__}, b""
-    signal.alarm(0)
     return reply
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(ValueError, OSError):  # The limit is lower already, or on macOS.
-        resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
+    system.limit_process(MAX_MEMORY)
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             send(sys.stdout.buffer, *_answer(*receive(sys.stdin.buffer)))

@@ -19,7 +19,7 @@ from foveal.media.decoding.colour import CodePoints, convert_code_points
 from foveal.media.decoding.image_file import File, open_file
 from foveal.media.kinds import HEAD_BYTES, NO_AUDIO, is_audio
 from foveal.media.resizing import Size, with_square_pixels
-from foveal.utils import host
+from foveal.utils import system
 from foveal.utils.arrays import Array
 from foveal.utils.extras import needs_extra
 
@@ -188,7 +188,7 @@ class VideoFile:
                     raise InputError("its codec is not supported")
                 stream.codec_context.options = bounded
                 stream.codec_context.thread_type = "AUTO"
-                stream.codec_context.thread_count = min(host.usable_cores(), MAX_THREADS)
+                stream.codec_context.thread_count = min(system.usable_cores(), MAX_THREADS)
                 if not stream.width:  # The decoder reports a refused size only as a width of 0.
                     limit = f"{limits.PIXELS.variable} is {limits.PIXELS.value}"
                     cause = f"its frames are damaged, or have too many pixels: {limit}"
