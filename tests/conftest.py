@@ -10,6 +10,9 @@ from hypothesis import settings
 
 from foveal import LLM
 from foveal.backends.native import NativeOps, open_device
+from foveal.engine.speculation import speculator
+from foveal.engine.speculation.payoff import DraftPayoff
+from foveal.host import HOST
 from support.helpers import ISAS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -23,6 +26,23 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The other test processes have the oth
 def fresh_notices(monkeypatch):
     """A warning that is given once is given once in each test, whichever ran before it."""
     monkeypatch.setattr("foveal.utils.notices._given", set())
+
+
+@pytest.fixture(autouse=True)
+def own_memory(monkeypatch):
+    """A test plans its memory without the models that other tests have left alive."""
+    monkeypatch.setattr(HOST, "claims", ())
+
+
+@pytest.fixture(autouse=True)
+def steady_drafts(monkeypatch):
+    """Draft tokens stay on, though by the clock they seldom pay with models so small."""
+
+    class AlwaysPays(DraftPayoff):
+        def allows(self, sequences):
+            return True
+
+    monkeypatch.setattr(speculator, "DraftPayoff", AlwaysPays)
 
 
 @pytest.fixture(params=ISAS)

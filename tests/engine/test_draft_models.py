@@ -8,8 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from foveal import LLM, InputError, ModelError, SamplingParams
-from foveal.engine.draft_payoff import DraftPayoff
-from foveal.engine.model_proposer import ModelProposer
+from foveal.engine.speculation.draft_model import ModelProposer
+from foveal.engine.speculation.payoff import DraftPayoff
 from foveal.requests.observer import Observer
 from foveal.scheduler.kv_cache import KVCacheManager
 from foveal.worker.worker import Worker
@@ -34,20 +34,11 @@ class Counts(Observer):
         self.accepted += accepted
 
 
-@pytest.fixture
-def drafting(monkeypatch):
-    """Opens a model whose drafts stay on, though they never pay with models so small."""
-    monkeypatch.setattr(DraftPayoff, "allows", lambda *_: True)
-
-    def load(folder, config, **options):
-        config = (
-            config if isinstance(config, dict) else {"model": config, "num_speculative_tokens": 3}
-        )
-        llm = LLM(folder, speculative_config=config, **options)
-        settled(llm).observer = counts = Counts()
-        return llm, counts
-
-    return load
+def drafting(folder, config, **options):
+    config = config if isinstance(config, dict) else {"model": config, "num_speculative_tokens": 3}
+    llm = LLM(folder, speculative_config=config, **options)
+    settled(llm).observer = counts = Counts()
+    return llm, counts
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +65,7 @@ def with_head(request, family, tmp_path_factory):
 
 
 @pytest.mark.parametrize("params", PARAMS)
-def test_another_model_s_drafts_change_no_bit(text_folder, llm, small, drafting, params):
+def test_another_model_s_drafts_change_no_bit(text_folder, llm, small, params):
     fast, counts = drafting(text_folder, small)
     assert answer(generate(fast, token_ids(21), params)) == answer(
         generate(llm, token_ids(21), params)
@@ -93,7 +84,7 @@ def test_another_model_s_drafts_change_no_bit(text_folder, llm, small, drafting,
         slow("qwen3", {"tensor_parallel_size": 2}),
     ],
 )
-def test_a_model_accepts_all_of_its_own_drafts(family, drafting, name, options, params):
+def test_a_model_accepts_all_of_its_own_drafts(family, name, options, params):
     """It would not if the draft's cache or its random numbers were at all off."""
     fast, counts = drafting(folder := family(name).folder, folder, **options)
     prompts = [token_ids(70), token_ids(70) + token_ids(9, seed=1), token_ids(1)]
@@ -102,9 +93,7 @@ def test_a_model_accepts_all_of_its_own_drafts(family, drafting, name, options, 
     assert counts.accepted == counts.drafted > 200
 
 
-def test_a_second_turn_finds_the_first_in_the_draft_s_cache(
-    text_folder, small, drafting, monkeypatch
-):
+def test_a_second_turn_finds_the_first_in_the_draft_s_cache(text_folder, small, monkeypatch):
     fast, read = drafting(text_folder, small)[0], []
     first = generate(fast, token_ids(200), greedy(20))
 
@@ -117,7 +106,7 @@ def test_a_second_turn_finds_the_first_in_the_draft_s_cache(
     assert min(read) == 208
 
 
-def test_with_little_room_preemption_and_images(vision_folder, drafting):
+def test_with_little_room_preemption_and_images(vision_folder):
     chats = [user(picture(), "The cat"), user("A"), user("The cat sat. " * 20)]
     fast, counts = drafting(vision_folder, vision_folder, max_model_len=512)
     scheduler, proposer = force_preemption(fast, 32), settled(fast).proposer
@@ -133,7 +122,7 @@ def test_with_little_room_preemption_and_images(vision_folder, drafting):
 @pytest.mark.parametrize(
     "options", [{"max_num_batched_tokens": 40}, slow({"tensor_parallel_size": 2})]
 )
-def test_a_head_s_drafts_change_no_bit(with_head, drafting, options):
+def test_a_head_s_drafts_change_no_bit(with_head, options):
     (fast, counts), plain = drafting(with_head, HEAD, **options), LLM(with_head, **options)
     messages = user(picture(), "The cat sat. " * 30)
     for params in PARAMS:
@@ -169,7 +158,7 @@ def reference_drafts(folder, token_ids):
     return drafts
 
 
-def test_a_head_drafts_what_its_definition_does(with_head, drafting, monkeypatch):
+def test_a_head_drafts_what_its_definition_does(with_head, monkeypatch):
     proposals = []
 
     def propose(proposer, *arguments, propose=ModelProposer.propose):

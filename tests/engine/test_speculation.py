@@ -1,12 +1,18 @@
 """Guessed tokens change how many steps an answer takes, and nothing else."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from foveal import LLM, InputError, SamplingParams, StructuredOutputsParams
-from foveal.options import Speculation
+from foveal.engine import engine
+from foveal.engine.speculation import speculator
+from foveal.engine.speculation.ngram import NgramProposer
+from foveal.engine.speculation.payoff import DraftPayoff
 from foveal.requests.observer import Observer
-from foveal.requests.proposer import NgramProposer
-from support.engines import shrink
+from foveal.scheduler.sequence import Sequence
+from foveal.worker.worker import Worker
+from support.engines import settled, shrink
 from support.helpers import answer, chat, generate, greedy, picture, token_ids, user
 
 NGRAM = {
@@ -31,7 +37,7 @@ class Counts(Observer):
 
 def speculating(folder, **options):
     llm = LLM(folder, speculative_config=NGRAM, **options)
-    llm._client.engines[0].observer = counts = Counts()
+    settled(llm).observer = counts = Counts()
     return llm, counts
 
 
@@ -45,10 +51,28 @@ def speculating(folder, **options):
     ],
 )
 def test_a_guess_is_what_followed_before(tokens, guesses):
-    proposer = NgramProposer(Speculation(3, 1, 2))
-    proposer.propose(tokens[:2], 3)
-    assert proposer.propose(tokens, 9) == guesses
-    assert proposer.propose(tokens, 1) == guesses[:1]
+    proposer, sequence = NgramProposer(1, 2), Sequence(tokens[:2])
+    proposer.propose({sequence: 3}, None)
+    sequence.token_ids += tokens[2:]
+    assert proposer.propose({sequence: 3}, None) == {sequence: guesses}
+    assert proposer.propose({sequence: 1}, None) == {sequence: guesses[:1]}
+
+
+def test_guesses_stop_while_they_cost_more_than_they_save(text_folder, monkeypatch):
+    now = 0
+
+    def run(worker, chunks, run=Worker.run):
+        nonlocal now
+        now += 9 if len(chunks[0].draws) > 1 else 1
+        return run(worker, chunks)
+
+    monkeypatch.setattr(speculator, "DraftPayoff", DraftPayoff)
+    monkeypatch.setattr(Worker, "run", run)
+    for module in (engine, speculator):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now))
+    fast, counts = speculating(text_folder)
+    generate(fast, token_ids(21), greedy(90, allowed_token_ids=FEW))
+    assert 0 < counts.guessed <= 2 * NGRAM["num_speculative_tokens"]
 
 
 @pytest.mark.parametrize(

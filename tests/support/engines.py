@@ -4,13 +4,14 @@ import threading
 from dataclasses import replace
 
 from foveal.backends.ops import BLOCK_TOKENS
-from foveal.engine.replicas import open_engines
+from foveal.engine.startup import open_engines
 from foveal.options import EngineOptions
 from foveal.scheduler.scheduler import Scheduler
+from foveal.worker.model_spec import ModelSpec
 
 
 def new_engine(folder, **options):
-    return open_engines(EngineOptions.from_keywords(folder, **options))[0]
+    return open_engines(ModelSpec.resolve(EngineOptions.from_keywords(folder, **options)))[0]
 
 
 def new_request(engine, name, prompt, params, priority=0):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from foveal.backends.native import open_device
+from foveal.host import Host
 from foveal.utils import system
 
 
@@ -71,6 +72,7 @@ def test_hyperthreads_are_not_counted_as_cores(tmp_path, monkeypatch, cores, quo
 def test_a_worker_keeps_to_its_core_s_hyperthreads(monkeypatch, binding):
     first, second, *_ = allowed = sorted(os.sched_getaffinity(0))
     monkeypatch.setattr(system, "physical_cores", lambda: [[first, first], [second, second]])
+    monkeypatch.setattr("foveal.backends.native.HOST", Host())  # It has no threads yet.
     monkeypatch.setenv(system.BINDING, binding)
     before = set(os.listdir("/proc/self/task"))
     _device = open_device(2)

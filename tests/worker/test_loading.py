@@ -207,6 +207,7 @@ def test_a_context_that_nobody_asked_for_shrinks_to_fit(text_folder, monkeypatch
         f"max_model_len is {llm._client.builder.rules.max_length}, since 1024000 tokens"
         in caplog.text
     )
+    del llm  # It has all of the memory.
     with pytest.raises(ModelError, match="a context of 1024000 tokens needs"):
         LLM(text_folder, max_model_len=1_024_000, **options)
 

@@ -4,27 +4,41 @@ import math
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from typing import cast
+from typing import NamedTuple, cast
 
 from foveal.engine.loaded_adapters import LoadedAdapters
-from foveal.engine.model_proposer import ModelProposer
 from foveal.engine.prefault import Prefaulter
-from foveal.engine.startup import Parts
+from foveal.engine.speculation.speculator import Speculator
 from foveal.engine.step_budget import StepBudget
-from foveal.engine.view_dispatcher import ItemFailure, Pending
+from foveal.engine.view_dispatcher import ItemFailure, Pending, ViewDispatcher
 from foveal.errors import InputError, ModelError, StepError
+from foveal.host import Claim
 from foveal.outputs import FinishReason, RequestOutput
+from foveal.parallel.executor import Executor
 from foveal.prompts.multimodal.placeholders import PlaceholderRange
+from foveal.requests.builder import RequestBuilder
 from foveal.requests.generation import GenerationRequest
 from foveal.requests.observer import Observer
 from foveal.requests.request import Request
-from foveal.scheduler.scheduler import Batch, Scheduler
+from foveal.scheduler.scheduler import Batch, Capacity, Scheduler
 from foveal.scheduler.sequence import Sequence
 from foveal.utils.arrays import Floats
 from foveal.worker.chunk import Chunk, ChunkResult
 from foveal.worker.worker import Worker
 
 UNPACED_SLICES = 4  # Longer slices read a large view's keys fewer times.
+
+
+class Parts(NamedTuple):
+    builder: RequestBuilder  # All replicas share it.
+    capacity: Capacity
+    executor: Executor
+    views: ViewDispatcher | None
+    encoder_flops: float  # The tower's budget for a step.
+    slice_flops: float  # The tower's work between two looks at the clock.
+    most_adapters: int
+    speculator: Speculator | None
+    claim: Claim | None  # On the memory of this host.
 
 
 class Engine:
@@ -43,7 +57,9 @@ class Engine:
         self._encoder_flops = parts.encoder_flops
         self._slice_flops = parts.slice_flops
         self._step_budget = StepBudget()
-        self.proposer = ModelProposer(parts.draft, parts.executor) if parts.draft else None
+        self.claim = parts.claim
+        self._speculator = parts.speculator
+        self.proposer = parts.speculator.proposer if parts.speculator else None
         self._prefaulter = Prefaulter(
             lambda block: parts.executor.call_all(Worker.commit_block, block)[0]
         )
@@ -122,7 +138,7 @@ class Engine:
         """Forgets the cached keys and values, and the cached image embeddings."""
         self.scheduler.forget_prefixes()
         if self.proposer:
-            self.proposer.kv.pool.forget_contents()
+            self.proposer.forget_prefixes()
         self.scheduler.images.drop_unpinned()
         self._drop_embeddings()
 
@@ -140,12 +156,14 @@ class Engine:
         self.scheduler.complete(batch)
         self._accepted = 0
         errors = self._accept(zip(sequences, chunks, results, strict=True))
-        if self.proposer:
-            self.proposer.record(chunks, self._accepted, seconds)
+        if self._speculator:
+            self._speculator.record(chunks, self._accepted, seconds)
         self._blame(errors)
 
     def _prepare(self, has_news: Callable[[], object]) -> tuple[Batch, list[Chunk]]:
         running, budget = self.scheduler.running, self._step_budget
+        if self.claim:
+            self.scheduler.limit_blocks(self.claim.allowed_blocks)
         is_paced = any(self._owners[sequence].is_streaming for sequence in running)
         batch = self.scheduler.schedule(budget.prefill_tokens(len(running)) if is_paced else None)
         deadline = time.monotonic() + (budget.tower_seconds if is_paced else math.inf)
@@ -163,6 +181,10 @@ class Engine:
         tokens = sum([len(chunk.token_ids) for chunk in chunks])
         self._step_budget.record(tokens, seconds)
         self.observer.step(tokens)
+        if self.claim:
+            self.claim.touched_blocks = max(
+                self.claim.touched_blocks, self.scheduler.pool.untouched
+            )
 
     def _restart(self) -> None:
         self.scheduler.restart(self._owners)
@@ -186,18 +208,15 @@ class Engine:
         chunks = []
         spare = self.scheduler.capacity.draft_rows - sum(count for _, count in batch)
         owners = cast(dict[Sequence, GenerationRequest], self._owners)  # If there is a proposer.
-        proposed = self.proposer.propose(batch, owners, spare) if self.proposer else {}
+        proposed = self._speculator.drafts(batch, owners, spare) if self._speculator else {}
         for sequence, count in batch:
             request = self._owners[sequence]
             try:
-                may_draft = spare > 0 and count == sequence.num_pending
-                drafts = (
-                    proposed.get(sequence) or request.drafts(sequence, spare) if may_draft else []
-                )
+                drafts = proposed[sequence][:spare] if sequence in proposed else []
                 drafts = drafts and drafts[: self.scheduler.reserve(sequence, len(drafts))]
                 spare -= len(drafts)
                 chunks.append(request.chunk(sequence, count, drafts))
-                if self.proposer and self.proposer.is_head:
+                if self.proposer and self.proposer.reads_states:
                     chunks[-1].hidden_rows = count + len(drafts)
                 if request.adapter:
                     chunks[-1].adapter = self._adapters.id_of(request.adapter)

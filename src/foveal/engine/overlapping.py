@@ -12,8 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import cast
 
-from foveal.engine.engine import Engine
-from foveal.engine.startup import Parts
+from foveal.engine.engine import Engine, Parts
 from foveal.errors import StepError
 from foveal.outputs import RequestOutput
 from foveal.requests.generation import GenerationRequest

@@ -1,12 +1,10 @@
-"""Opens an engine for each replica."""
+"""TEMPORARY."""
 
+from foveal.engine import startup
 from foveal.engine.engine import Engine
-from foveal.engine.overlapping import OverlappingEngine
-from foveal.engine.startup import start
 from foveal.options import EngineOptions
+from foveal.worker.model_spec import ModelSpec
 
 
 def open_engines(options: EngineOptions) -> list[Engine]:
-    return [
-        OverlappingEngine(parts) if parts.overlaps else Engine(parts) for parts in start(options)
-    ]
+    return startup.open_engines(ModelSpec.resolve(options))

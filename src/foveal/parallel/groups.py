@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from foveal.backends.backend import Group
 from foveal.backends.native.shared_memory import SharedMemoryGroup
-from foveal.backends.ops import Group
 from foveal.errors import InputError
 from foveal.parallel.placement import Placement
 from foveal.utils import system

@@ -5,7 +5,7 @@ import os
 import pickle
 import traceback
 
-from foveal.backends.ops import Group
+from foveal.backends.backend import Group
 from foveal.errors import EngineError
 from foveal.parallel.groups import Rendezvous, RendezvousAddress
 from foveal.parallel.placement import HostInfo, Placement

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from foveal.errors import InputError, ModelError
-from foveal.lora.request import LoRARequest
+from foveal.lora_request import LoRARequest
 from foveal.weights.adapter import Adapter, LayerShape, version_of
 
 KNOWN_ADAPTERS = 256  # Only their headers are kept.

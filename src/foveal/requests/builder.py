@@ -4,11 +4,10 @@ import itertools
 import random
 import time
 from dataclasses import replace
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import TypeAlias, TypeVar, cast
 
 from foveal.errors import InputError
-from foveal.lora.request import LoRARequest
-from foveal.models.ocr_recipe import OcrRecipe
+from foveal.lora_request import LoRARequest
 from foveal.pooling_params import PoolingParams
 from foveal.prompts.processor import Prompt, PromptProcessor
 from foveal.requests.adapters import Adapters
@@ -18,6 +17,7 @@ from foveal.requests.request import Arrival, Request
 from foveal.requests.rules import Rules
 from foveal.sampling_params import SamplingParams
 from foveal.utils import checks
+from foveal.worker.model_spec import ModelSpec
 
 Params: TypeAlias = SamplingParams | PoolingParams
 P = TypeVar("P", bound=Params)
@@ -26,24 +26,26 @@ P = TypeVar("P", bound=Params)
 class RequestBuilder:
     def __init__(
         self,
+        spec: ModelSpec,
         prompts: PromptProcessor,
         rules: Rules,
-        sampling_defaults: dict[str, Any],
-        max_tokens_cap: int | None,
-        seed: int | None,
         adapters: Adapters,
-        pooling: PoolingRules | None = None,
-        has_priorities: bool = True,
+        pooling: PoolingRules | None,
     ) -> None:
-        self.pooling = pooling
-        self.ocr_recipe: OcrRecipe | None = None
-        self._has_priorities = has_priorities
-        self.adapters = adapters
-        self.prompts = prompts
-        self.rules = rules
-        self.sampling_defaults = sampling_defaults
-        self.max_tokens_cap = max_tokens_cap
-        self._seeds = random.Random(seed)
+        self.prompts, self.rules, self.adapters, self.pooling = prompts, rules, adapters, pooling
+        options, self.ocr_recipe = spec.options, spec.recipe
+        self.sampling_defaults = dict(spec.sampling_defaults)
+        keeps_tokens = self.ocr_recipe and self.ocr_recipe.keeps_special_tokens
+        if not options.skip_special_tokens and (
+            keeps_tokens or options.skip_special_tokens is False
+        ):
+            self.sampling_defaults["skip_special_tokens"] = False
+        # As in vLLM, a server holds requests to its operator's limit, but not to the model's.
+        is_own_file = options.generation_config not in ("auto", "vllm")
+        is_own = is_own_file or "max_new_tokens" in (options.override_generation_config or {})
+        self.max_tokens_cap = self.sampling_defaults.get("max_tokens") if is_own else None
+        self._has_priorities = options.scheduling_policy == "priority"
+        self._seeds = random.Random(options.seed)
         self._arrivals = itertools.count()
 
     def require_generation(self) -> None:

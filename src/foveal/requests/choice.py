@@ -6,7 +6,6 @@ from foveal.constraints.grammars import Matcher
 from foveal.outputs import CompletionOutput, FinishReason, Logprobs
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.requests.detokenizer import Detokenizer, overlap
-from foveal.requests.proposer import NgramProposer
 from foveal.sampling_params import SamplingParams
 from foveal.scheduler.sequence import Sequence
 
@@ -21,12 +20,10 @@ class Choice:
         eos_ids: Collection[int],
         max_tokens: int,
         matcher: Matcher | None = None,
-        proposer: NgramProposer | None = None,
     ) -> None:
         self.index = index
         self.sequence = sequence
         self.matcher = matcher
-        self._proposer = proposer
         self.last_token_ts: float | None = None
         self.finish_reason: FinishReason | None = None
         self._params = params
@@ -59,12 +56,6 @@ class Choice:
     def draft_room(self) -> int:
         """How many draft tokens it can take. A grammar knows what it allows for one token only."""
         return self.tokens_left - 1 if self.num_tokens and not self.matcher else 0
-
-    def drafts(self, most: int) -> list[int]:
-        """Tokens that may come next."""
-        if self._proposer and (most := min(most, self.draft_room)) > 0:
-            return self._proposer.propose(self.sequence.token_ids, most)
-        return []
 
     def append(self, token: int, logprobs: Logprobs | None) -> None:
         params = self._params

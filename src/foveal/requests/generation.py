@@ -2,12 +2,11 @@
 
 import time
 
-from foveal.backends.ops import Draw
-from foveal.lora.request import LoRARequest
+from foveal.backends.backend import Draw
+from foveal.lora_request import LoRARequest
 from foveal.outputs import FinishReason, Logprob, Logprobs, RequestOutput
 from foveal.prompts.processor import Prompt
 from foveal.requests.choice import Choice
-from foveal.requests.proposer import NgramProposer
 from foveal.requests.request import Arrival, Request
 from foveal.requests.rules import Rules
 from foveal.requests.sampler import Sampler
@@ -55,9 +54,8 @@ class GenerationRequest(Request):
         self._choices: dict[Sequence, Choice] = {}
         for i, sequence in enumerate(self.sequences):
             matcher = start.copy() if start else None
-            proposer = NgramProposer(rules.ngrams) if rules.ngrams else None
             self._choices[sequence] = Choice(
-                i, sequence, params, rules.tokenizer, eos_ids, max_tokens, matcher, proposer
+                i, sequence, params, rules.tokenizer, eos_ids, max_tokens, matcher
             )
         if params.prompt_logprobs is not None:
             # The cache holds no logits, so the first choice computes the whole prompt.
@@ -76,9 +74,6 @@ class GenerationRequest(Request):
 
     def has_ended(self, sequence: Sequence) -> bool:
         return self._choices[sequence].finish_reason is not None
-
-    def drafts(self, sequence: Sequence, most: int) -> list[int]:
-        return self._choices[sequence].drafts(most)
 
     def draft_room(self, sequence: Sequence) -> int:
         return self._choices[sequence].draft_room

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from foveal.errors import EngineError, InputError
-from foveal.lora.request import LoRARequest
+from foveal.lora_request import LoRARequest
 from foveal.models.pooling import Pooling
 from foveal.outputs import CompletionOutput, FinishReason, RequestOutput
 from foveal.pooling_params import PoolingParams

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from foveal.lora.request import LoRARequest
+from foveal.lora_request import LoRARequest
 from foveal.outputs import CompletionOutput, FinishReason, Logprobs, RequestMetrics, RequestOutput
 from foveal.prompts.processor import Prompt
 from foveal.requests.observer import Observer
@@ -67,10 +67,6 @@ class Request(ABC):
 
     def has_item(self, key: str) -> bool:
         return any(placeholder.key == key for placeholder in self.prompt.media)
-
-    def drafts(self, sequence: Sequence, most: int) -> list[int]:
-        """Tokens that may follow the sequence's last."""
-        return []
 
     def chunk(self, sequence: Sequence, count: int, drafts: list[int]) -> Chunk:
         self._metrics.scheduled_ts = self._metrics.scheduled_ts or time.monotonic()

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from foveal.constraints.grammars import Grammars, Matcher
 from foveal.constraints.reasoning import ThinkingBudget
 from foveal.errors import InputError
-from foveal.options import Speculation
 from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
@@ -19,7 +18,6 @@ class Rules:
     max_length: int
     max_logprobs: int
     grammars: Grammars
-    ngrams: Speculation | None = None  # If draft tokens are looked up in a sequence itself.
 
     def checked(self, params: SamplingParams) -> SamplingParams:
         """Returns a checked copy, since the caller can change its own fields at any time."""

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from foveal.backends.ops import Draw, LogitEdits
+from foveal.backends.backend import Draw, LogitEdits
 from foveal.constraints.reasoning import ThinkingBudget
 from foveal.sampling_params import SamplingParams
 

@@ -126,6 +126,10 @@ class Scheduler:
                 self.remove(sequence)
                 self.add(sequence)
 
+    def limit_blocks(self, blocks: int) -> None:
+        """Gives up the blocks beyond these that were never used, or takes them back."""
+        self.pool.blocks = max(self.pool.untouched, min(blocks, self.capacity.blocks))
+
     def forget_prefixes(self) -> None:
         self.pool.forget_contents()
         if self.states:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from foveal.backends.ops import Draw
+from foveal.backends.backend import Draw
 from foveal.utils.arrays import Floats, Indices
 from foveal.worker.embeddings import Embedded
 
@@ -70,8 +70,8 @@ class RunnerConfig(NamedTuple):
     step_tokens: int
     sequences: int
     length: int
-    blocks: int
     draws: int
+    blocks: int = 1
     windows: tuple[int, ...] = ()  # For each group of layers.
     states: int = 1  # The slots for recurrent layers, the one of zeros included.
     screens_head: bool = False

@@ -6,7 +6,8 @@ import os
 from typing import TYPE_CHECKING, cast
 
 from foveal.backends import open_backend
-from foveal.backends.ops import Ops, Precision
+from foveal.backends.backend import Backend
+from foveal.backends.ops import Precision
 from foveal.errors import InputError
 from foveal.options import EngineOptions
 from foveal.parallel.launch import ray_cluster
@@ -42,7 +43,7 @@ def choose_device(options: EngineOptions) -> str:
     return "cuda"
 
 
-def open_ops(options: EngineOptions) -> Ops:
+def open_ops(options: EngineOptions) -> Backend:
     """Opens a back end on the CPU."""
     return open_backend(
         options.backend,

@@ -1,6 +1,7 @@
 """One rank's part of a draft model or a draft head, which has a KV cache of its own."""
 
-from foveal.backends.ops import Ops, StateShape
+from foveal.backends.backend import Backend
+from foveal.backends.ops import StateShape
 from foveal.errors import ModelError
 from foveal.models.base import Model
 from foveal.scheduler.kv_cache import peak_blocks
@@ -15,7 +16,7 @@ PURPOSE = "draft tokens", "Use a smaller draft model, or drop speculative_config
 
 
 class Draft:
-    def __init__(self, ops: Ops, model: Model, place: Place, shares_head: bool) -> None:
+    def __init__(self, ops: Backend, model: Model, place: Place, shares_head: bool) -> None:
         if any(isinstance(spec, StateShape) for spec in model.decoder.cache_specs):
             raise ModelError("a draft model cannot have recurrent layers: try the method mtp")
         self._ops, self._model, self._shares_head = ops, model, shares_head

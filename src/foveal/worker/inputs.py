@@ -6,7 +6,8 @@ from itertools import chain
 
 import numpy as np
 
-from foveal.backends.ops import BLOCK_TOKENS, NULL_BLOCK, DeviceBuffer, Input
+from foveal.backends.backend import DeviceBuffer, Input
+from foveal.backends.ops import BLOCK_TOKENS, NULL_BLOCK
 from foveal.errors import ModelError
 from foveal.models.base import TokenInput
 from foveal.utils.arrays import Array, Indices, runs

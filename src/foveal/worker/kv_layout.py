@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from foveal.backends.ops import KVCache, KVShape, Ops, StateShape
+from foveal.backends.backend import Backend, KVShape
+from foveal.backends.ops import KVCache, StateShape
 from foveal.errors import ModelError
 from foveal.layers.block import CacheSpec, LayerCache
 
@@ -58,16 +59,16 @@ class KVLayout(NamedTuple):
         """A window's table names a block of zeros wherever it has given one up."""
         return int(any(self.windows))
 
-    def block_bytes(self, ops: Ops) -> int:
+    def block_bytes(self, ops: Backend) -> int:
         return ops.kv_block_bytes(self._largest(ops))
 
-    def new_caches(self, ops: Ops, blocks: int) -> list[KVCache]:
+    def new_caches(self, ops: Backend, blocks: int) -> list[KVCache]:
         """One pool of blocks, as each group sees it."""
         largest = self._largest(ops)
         pool = ops.new_kv_cache(largest, blocks + self.null_blocks)
         return [pool if s == largest else ops.reshape_kv_cache(pool, s) for s in self.shapes]
 
-    def _largest(self, ops: Ops) -> KVShape:
+    def _largest(self, ops: Backend) -> KVShape:
         size = self.size
         unpacked = (KVShape(size, s.layers // size * s.kv_heads, s.head_dim) for s in self.shapes)
         return max(unpacked, key=ops.kv_block_bytes)

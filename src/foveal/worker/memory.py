@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from foveal.errors import InputError, ModelError
+from foveal.host import SHARE_OF_FREE
 from foveal.options import EngineOptions
 from foveal.parallel.placement import Placement
 from foveal.scheduler.states import LEAST_SLOTS
@@ -23,7 +24,6 @@ logger = logging.getLogger("foveal")
 
 GIB = 1 << 30
 DEFAULT_KV_BYTES = 4 * GIB
-DEFAULT_SHARE_OF_FREE = 0.9
 AMPLE_SHARE = 0.25
 DEFAULT_SHARE_OF_GPU = 0.92  # As in vLLM.
 GPU_HEADROOM = GIB // 2  # For kernels that load later, even if the whole GPU was asked for.
@@ -40,14 +40,21 @@ class MemoryBudget:
 
     _more_kv = "raise kv_cache_memory_bytes"
 
-    def __init__(self, options: EngineOptions, placement: Placement | None = None) -> None:
+    def __init__(
+        self, options: EngineOptions, placement: Placement | None = None, owed: int = 0
+    ) -> None:
+        """`owed` is what the other models of the engine's process have planned and not yet used."""
         self._options = options
         ranks = options.tensor_parallel_size * options.data_parallel_size
         ranks = placement.neighbours if placement else ranks
-        self._left = (
-            placement.host_info.available_memory if placement else system.available_memory()
-        ) // ranks
+        available = placement.host_info.available_memory if placement else system.available_memory()
+        self._left = max(0, available - owed) // ranks
         self._origin = "are available" + (f" to each of {ranks} ranks" if ranks > 1 else "")
+        if owed:
+            self._origin += (
+                f", beside {_gib(owed)} that other models of this process have planned for their "
+                "max_model_len"
+            )
         if options.gpu_memory_utilization is not None:
             share = int(options.gpu_memory_utilization * system.total_memory()) // ranks
             if share < self._left:
@@ -75,7 +82,7 @@ class MemoryBudget:
 
     def spend_if_ample(self, size: int, kv_bytes: int = 0) -> bool:
         """Spends on what only makes things faster, if that leaves plenty beside `kv_bytes`."""
-        kept = kv_bytes and max(kv_bytes, self._asked_kv_bytes() or 0)
+        kept = kv_bytes and max(kv_bytes, asked_kv_bytes(self._options) or 0)
         is_ample = size < (self._left - kept) * AMPLE_SHARE
         self._left -= size * is_ample
         return is_ample
@@ -98,7 +105,7 @@ class MemoryBudget:
 
     def plan_states(self, slot_bytes: int, wanted: int) -> int:
         """Returns how many state slots there are. They leave half of the memory to the KV cache."""
-        asked = self._asked_kv_bytes()
+        asked = asked_kv_bytes(self._options)
         room = self._left - asked if asked else self._left // 2
         slots = max(LEAST_SLOTS, min(wanted, room // slot_bytes))
         self.spend(slots * slot_bytes, "the recurrent layers' states", "Use a smaller model")
@@ -106,7 +113,7 @@ class MemoryBudget:
 
     def spend_on_asked_kv(self) -> int:
         """Returns the size that was asked for the KV cache, or 0."""
-        size = self._asked_kv_bytes() or 0
+        size = asked_kv_bytes(self._options) or 0
         self.spend(size, "the KV cache", "Lower kv_cache_memory_bytes")
         return size
 
@@ -129,14 +136,11 @@ class MemoryBudget:
             )
         return size, fits
 
-    def _asked_kv_bytes(self) -> int | None:
-        return self._options.kv_cache_memory_bytes or _size_from_environment()
-
     def _usual_kv_bytes(self, needed: int) -> int:
         """This is only a ceiling: the host's memory is committed as blocks are first used."""
         if self._options.gpu_memory_utilization is not None:
             return self._left
-        return min(max(DEFAULT_KV_BYTES, needed), int(self._left * DEFAULT_SHARE_OF_FREE))
+        return min(max(DEFAULT_KV_BYTES, needed), int(self._left * SHARE_OF_FREE))
 
 
 class GpuBudget(MemoryBudget):
@@ -179,9 +183,6 @@ class GpuBudget(MemoryBudget):
     def recount(self) -> None:
         self._left = max(0, self._gpu.free_bytes() - self._kept_free)
 
-    def _asked_kv_bytes(self) -> int | None:
-        return self._options.kv_cache_memory_bytes
-
     def _usual_kv_bytes(self, needed: int) -> int:
         return self._left
 
@@ -195,10 +196,11 @@ class UnopenedGpuBudget(GpuBudget):
         self._origin = f"are the GPU's share at gpu_memory_utilization={share}"
 
 
-def _size_from_environment() -> int | None:
+def asked_kv_bytes(options: EngineOptions) -> int | None:
+    """The size that the user has chosen for the KV cache."""
     name = "VLLM_CPU_KVCACHE_SPACE"
-    if not (value := os.environ.get(name)):
-        return None
+    if options.kv_cache_memory_bytes or options.device == "cuda" or not (value := os.getenv(name)):
+        return options.kv_cache_memory_bytes
     try:
         gibibytes = float(value)
     except ValueError:

@@ -1,8 +1,9 @@
-"""From options to a checkpoint's config, tokenizer and tensors."""
+"""A checkpoint, understood from its small files before any weight is downloaded."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ from foveal.hub import download as hub
 from foveal.hub import layout
 from foveal.hub.layout import ADAPTER_CONFIG, MISTRAL_CONFIG, MISTRAL_TOKENIZER, Layout
 from foveal.hub.settings import Settings
-from foveal.models import BUILT_IN, ENCODERS, HEADLESS, find_family, registered
+from foveal.models import BUILT_IN, ENCODERS, FAMILIES, HEADLESS, find_family, registered
 from foveal.models.base import Family
 from foveal.models.files import ModelFiles
-from foveal.models.pooling import read_pooling
+from foveal.models.ocr_recipe import OcrRecipe
+from foveal.models.pooling import Pooling, read_pooling
 from foveal.models.processor import Processor
 from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
@@ -25,8 +27,246 @@ from foveal.weights.dummy import dummy_checkpoint
 from foveal.weights.gguf.model import is_gguf, open_gguf, read_settings
 from foveal.weights.quant import find_reader, read_method, with_side_file
 from foveal.weights.source import Weights
+from foveal.worker.devices import choose_device
+from foveal.worker.generation_config import own_recipe, read_eos_ids, read_sampling_defaults
 from foveal.worker.loading import check_quantization, require_memory
 from foveal.worker.weights_plan import checkpoint_of_config, checkpoint_of_gguf
+
+SAMPLE_TEXT = "The cat sat at a café in 1912.\n    return 猫"  # It tells tokenizers apart.
+
+
+@dataclass(eq=False)
+class ModelSpec:
+    """Each file is read once, when something first needs it."""
+
+    path: Path  # A folder or a GGUF file.
+    options: EngineOptions
+    adapter: Path | None = None  # Every request gets this one.
+    name: str = ""  # What the user called the model. If that is an adapter, `options` has its base.
+
+    @classmethod
+    def resolve(cls, options: EngineOptions) -> "ModelSpec":
+        """Finds all that an engine needs, and refuses what it could not run."""
+        # A missing GPU is reported before any download.
+        spec = cls.locate(replace(options, device=choose_device(options)))._with_adapter()
+        spec.name = options.model
+        spec._check_options()
+        return spec
+
+    @classmethod
+    def locate(cls, options: EngineOptions, will_run: bool = True) -> "ModelSpec":
+        """Downloads the model's files. One that `will_run` must fit in memory, and be whole."""
+        at = cache(partial(cls, options=options))
+        checks = hub.Checks(
+            small_files=lambda path: at(path)._vet() if will_run else at(path).config,
+            gguf_parts=lambda parts: require_memory(checkpoint_of_gguf(parts), (), options),
+            files_read=lambda path: at(path)._files_read(),
+        )
+        weights = options.load_format != "dummy"
+        return at(_locate(options.model, options.revision, options, weights, checks))
+
+    @property
+    def layout(self) -> Layout:
+        return _layout(self.options)
+
+    @cached_property
+    def config(self) -> Settings:
+        is_file = is_gguf(self.path)
+        config = read_settings(self.path, "config.json") if is_file else self._folder_config()
+        config = config.overridden(self.options.hf_overrides or {})
+        find_family(config)
+        find_reader(config)
+        asked, stored = self.options.quantization, read_method(config)
+        if is_file and (asked == "gguf" or open_gguf(self.path).is_quantized):
+            stored = "gguf"
+        check_quantization(config, asked, stored)
+        return config
+
+    @cached_property
+    def family(self) -> Family:
+        return find_family(self.config)
+
+    @property
+    def is_encoder(self) -> bool:
+        return self.family.task != "generate"
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        path, options = self.path, self.options
+        if options.tokenizer_revision or options.tokenizer not in (None, "", options.model):
+            name, revision = options.tokenizer or options.model, options.tokenizer_revision
+            files = [*layout.TOKENIZER_FILES, "chat_template.jinja"]
+            path = _locate(name, revision, options, False, hub.Checks(files_read=lambda _: files))
+        return load_tokenizer(path, options.tokenizer_mode, options.chat_template)
+
+    @cached_property
+    def processor(self) -> Processor | None:
+        make, tokenizer = self.family.processor, self.tokenizer
+        return make(ModelFiles(self.config, self.path, tokenizer)) if make else None
+
+    @property
+    def why_no_images(self) -> str:
+        return open_gguf(self.path).why_no_images if is_gguf(self.path) else ""
+
+    @cached_property
+    def pooling(self) -> Pooling | None:
+        """None for a model that is to generate."""
+        return read_pooling(self.path, self.config, self.family, self.options)
+
+    @property
+    def recipe(self) -> OcrRecipe | None:
+        return own_recipe(self.family, self.tokenizer)
+
+    @property
+    def eos_ids(self) -> set[int]:
+        return read_eos_ids(self.path, self.config, self.tokenizer, self.family)
+
+    @cached_property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Keywords for SamplingParams, from generation_config.json and its overrides."""
+        return read_sampling_defaults(self.path, self.options)
+
+    def max_length(self, context: int, default: int) -> int:
+        """The context to plan for, given the most that the model has and its usual one."""
+        if not isinstance(asked := self.options.max_model_len, int):
+            return min(default, self.pooling.max_length) if self.pooling else default
+        if asked > context:
+            raise InputError(
+                f"max_model_len is {asked}, but the model's context is {context} tokens"
+            )
+        return asked
+
+    def open_checkpoint(self) -> Checkpoint:
+        if self.options.load_format == "dummy":
+            if read_method(self.config) or is_gguf(self.path):
+                raise ModelError(
+                    "load_format='dummy' makes 16-bit weights, and this config is not for those"
+                )
+            return dummy_checkpoint(partial(self.family.build, self.config))
+        if is_gguf(self.path):
+            return Checkpoint(self.path, open_gguf(self.path).tensors())
+        reader = find_reader(self.config)
+        return Checkpoint.of_safetensors(self.layout.weight_files(self.path), reader)
+
+    def draft_model(self) -> "ModelSpec | None":
+        if not (options := self.options.for_draft_model()):
+            return None
+        draft = ModelSpec.locate(options)
+        if draft.is_encoder:
+            raise InputError(f"the draft model {options.model} cannot generate")
+        if draft.tokenizer.encode(SAMPLE_TEXT, False) != self.tokenizer.encode(SAMPLE_TEXT, False):
+            raise InputError(
+                f"the draft model {options.model} needs the tokenizer of {self.options.model}"
+            )
+        draft.options = replace(options, distributed_executor_backend=self._executor)
+        return draft
+
+    def for_ranks(self) -> Callable[[], "ModelSpec"]:
+        """A function that gives a rank this spec. It can be pickled if the rank needs that."""
+        if self._executor == "uni":
+            return lambda: self
+        families, options = registered(self.config), self.options
+        try:
+            is_importable = b"__main__" not in pickle.dumps(families)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            is_importable = False
+        if not is_importable:
+            raise InputError(
+                f"other processes cannot import the family of {', '.join(families)}: "
+                "put it in a module, and register it as 'module:NAME'"
+            )
+        if hub.is_local(options.model):
+            options = replace(options, model=str(self.path.absolute()))
+        return partial(_on_rank, self.path if self._executor == "mp" else None, options, families)
+
+    @property
+    def _executor(self) -> str | None:
+        return self.options.distributed_executor_backend
+
+    def _folder_config(self) -> Settings:
+        path = self.layout.config_file(self.path)
+        if self.layout.is_adapter(self.path):
+            raise ModelError(f"{self.path} holds an adapter, and no model. {MERGE}")
+        self._applies_bundled_adapter()
+        config = Settings.read(path)
+        config.require("transformers_weights", "model.safetensors", "model.safetensors.index.json")
+        if path.name == MISTRAL_CONFIG:
+            config = mistral.hf_config(config)
+        return with_side_file(config, self.path)
+
+    def _with_adapter(self) -> "ModelSpec":
+        """The spec of the base model, if this one is an adapter or comes with one."""
+        options, folder, base = self.options, self.path, self
+        if self.layout.is_adapter(folder):
+            base = self._base_model()
+        elif not self._applies_bundled_adapter():
+            return self
+        elif not hub.is_local(options.model):
+            hub.locate_adapter(options.model, options.download_dir, options.hf_token, folder.name)
+        base.options, base.adapter = replace(base.options, enable_lora=True), folder
+        return base
+
+    def _base_model(self) -> "ModelSpec":
+        config = Settings.read(self.path / ADAPTER_CONFIG)
+        if not (name := config.get("base_model_name_or_path", "")):
+            raise ModelError(
+                f"the adapter {self.path} names no base model: load that, and give a lora_request"
+            )
+        revision = config.get("revision", "") or None
+        try:
+            base = self.locate(replace(self.options, model=name, revision=revision))
+        except ModelError as error:
+            raise ModelError(
+                f"the base model of the adapter {self.path} cannot be loaded: {error}"
+            ) from error
+        if base._applies_bundled_adapter():
+            raise ModelError(f"the adapter {self.path} cannot go on top of the one in {base.path}")
+        return base
+
+    def _applies_bundled_adapter(self) -> bool:
+        """Nothing tells a base model and its adapter from a merged model and a leftover."""
+        has_adapter = self.layout.has_bundled_adapter(self.path)
+        if has_adapter and not self.options.bundled_adapter:
+            raise ModelError(
+                f"{self.path} has an adapter ({ADAPTER_CONFIG}) beside its weights. If they are "
+                "its base, set bundled_adapter='apply'. If it is merged into them, set "
+                "bundled_adapter='ignore'"
+            )
+        return has_adapter and self.options.bundled_adapter == "apply"
+
+    def _check_options(self) -> None:
+        """Reads every small file, too, so that a damaged one is found before the weights load."""
+        processor, pooling, _ = self.processor, self.pooling, self.sampling_defaults
+        if pooling and self.options.speculation:
+            raise InputError("speculative_config is for a model that generates")
+        for name in ("mm_processor_kwargs", "media_io_kwargs", "max_image_tokens"):
+            if processor is None and getattr(self.options, name):
+                raise InputError(f"{name} was given, but this model takes no images")
+
+    def _vet(self) -> None:
+        """Finds whatever the model would be refused for, so that no download is wasted."""
+        self._check_options()
+        if not registered(self.config).items() & (BUILT_IN | HEADLESS | ENCODERS).items():
+            return  # A plug-in may need its tensors' values.
+
+        def build(weights: Weights) -> None:
+            model = self.family.build(self.config, replace(weights, is_headless=bool(self.pooling)))
+            self.max_length(model.decoder.context_length, model.decoder.default_length)
+
+        require_memory(checkpoint_of_config(self.config, build), self.family.not_held, self.options)
+
+    def _files_read(self) -> list[str]:
+        """Of the optional files, those that transformers asks for when it loads such a model."""
+        if self.layout.tokenizer_file(self.path).name == MISTRAL_TOKENIZER:
+            return ["generation_config.json"]
+        own = layout.POOLING_FILES if self.pooling else layout.GENERATION_FILES
+        names = [*layout.TOKENIZER_FILES, *own]
+        if self.tokenizer.chat_template and not self.pooling:
+            names.remove("chat_template.jinja")  # It is the same template, in the newer place.
+        if self.processor:
+            names += layout.PROCESSOR_FILES
+            names += ["video_preprocessor_config.json"] * ("video" in self.processor.placeholders)
+        return names
 
 
 def _layout(options: EngineOptions) -> Layout:
@@ -34,153 +274,46 @@ def _layout(options: EngineOptions) -> Layout:
     return Layout(options.config_format, options.tokenizer_mode, weights)
 
 
-def _locate(name: str, options: EngineOptions, **keywords: Any) -> Path:
-    cache, token = options.download_dir, options.hf_token
-    return hub.locate(name, cache_dir=cache, token=token, layout=_layout(options), **keywords)
+def _locate(
+    name: str, revision: str | None, options: EngineOptions, weights: bool, checks: hub.Checks
+) -> Path:
+    folder, token = options.download_dir, options.hf_token
+    return hub.locate(name, revision, folder, token, weights, _layout(options), checks)
 
 
+def _on_rank(
+    path: Path | None, options: EngineOptions, families: Mapping[str, Family | str]
+) -> ModelSpec:
+    """With no path, the rank finds the model on its own host."""
+    FAMILIES.update(families)
+    return ModelSpec(path, options) if path else ModelSpec.locate(options)
+
+
+# TEMPORARY: these go once their callers use ModelSpec.
 def locate_model(options: EngineOptions, weights_only: bool = False) -> Path:
-    """Whatever the small files would be refused for is found before the weights are fetched."""
-    checks = hub.Checks(
-        partial(read_config if weights_only else _vet, options=options),
-        partial(_vet_gguf, options=options),
-        partial(_files_read, options=options),
-    )
-    needs_weights = options.load_format != "dummy"
-    return _locate(
-        options.model, options, revision=options.revision, weights=needs_weights, checks=checks
-    )
+    return ModelSpec.locate(options, not weights_only).path
 
 
 def locate_base(options: EngineOptions) -> tuple[EngineOptions, Path, Path | None]:
-    """The model's options and place, and the place of the adapter that every request gets."""
-    if not _layout(options).is_adapter(folder := locate_model(options)):
-        if not _applies_bundled_adapter(folder, options):
-            return options, folder, None
-        if not hub.is_local(options.model):
-            hub.locate_adapter(options.model, options.download_dir, options.hf_token, folder.name)
-        return replace(options, enable_lora=True), folder, folder
-    config = Settings.read(folder / ADAPTER_CONFIG)
-    if not (name := config.get("base_model_name_or_path", "")):
-        raise ModelError(
-            f"the adapter {folder} names no base model: load that, and give a lora_request"
-        )
-    options = replace(
-        options, model=name, revision=config.get("revision", "") or None, enable_lora=True
-    )
-    try:
-        base = locate_model(options)
-    except ModelError as error:
-        raise ModelError(
-            f"the base model of the adapter {folder} cannot be loaded: {error}"
-        ) from error
-    if _applies_bundled_adapter(base, options):
-        raise ModelError(f"the adapter {folder} cannot go on top of the one in {base}")
-    return options, base, folder
-
-
-def _applies_bundled_adapter(folder: Path, options: EngineOptions) -> bool:
-    """Nothing tells a base model and its adapter from a merged model and a leftover."""
-    has_adapter = _layout(options).has_bundled_adapter(folder)
-    if has_adapter and not options.bundled_adapter:
-        raise ModelError(
-            f"{folder} has an adapter ({ADAPTER_CONFIG}) beside its weights. If they are its base, "
-            "set bundled_adapter='apply'. If it is merged into them, set bundled_adapter='ignore'"
-        )
-    return has_adapter and options.bundled_adapter == "apply"
-
-
-def _files_read(folder: Path, options: EngineOptions) -> list[str]:
-    """Of the optional files, those that transformers asks for when it loads such a model."""
-    if _layout(options).tokenizer_file(folder).name == MISTRAL_TOKENIZER:
-        return ["generation_config.json"]
-    config, family, tokenizer, processor = read_small_files(folder, options)
-    pools = read_pooling(folder, config, family, options)
-    names = [*layout.TOKENIZER_FILES, *(layout.POOLING_FILES if pools else layout.GENERATION_FILES)]
-    if tokenizer.chat_template and not pools:  # The same template, in the newer place.
-        names.remove("chat_template.jinja")
-    if processor:
-        names += layout.PROCESSOR_FILES
-        names += ["video_preprocessor_config.json"] * ("video" in processor.placeholders)
-    return names
-
-
-def _vet(folder: Path, options: EngineOptions) -> None:
-    config, family, *_ = read_small_files(folder, options)
-    pools = bool(read_pooling(folder, config, family, options))
-    if not registered(config).items() & (BUILT_IN | HEADLESS | ENCODERS).items():
-        return  # A plug-in may need its tensors' values.
-
-    def build(weights: Weights) -> None:
-        model = family.build(config, replace(weights, is_headless=pools))
-        check_max_model_len(options, model.decoder.context_length)
-
-    require_memory(checkpoint_of_config(config, build), family.not_held, options)
-
-
-def _vet_gguf(parts: Mapping[str, hub.Remote], options: EngineOptions) -> None:
-    require_memory(checkpoint_of_gguf(parts), (), options)
-
-
-def check_max_model_len(options: EngineOptions, context: int) -> None:
-    if isinstance(options.max_model_len, int) and options.max_model_len > context:
-        raise InputError(
-            f"max_model_len is {options.max_model_len}, but the model's context is {context} tokens"
-        )
+    spec = ModelSpec.locate(options)._with_adapter()
+    return spec.options, spec.path, spec.adapter
 
 
 def read_small_files(
     folder: Path, options: EngineOptions
 ) -> tuple[Settings, Family, Tokenizer, Processor | None]:
-    config, family = read_config(folder, options)
-    tokenizer = open_tokenizer(folder, options)
-    files = ModelFiles(config, folder, tokenizer)
-    return config, family, tokenizer, family.processor(files) if family.processor else None
+    spec = ModelSpec(folder, options)
+    return spec.config, spec.family, spec.tokenizer, spec.processor
 
 
-def open_tokenizer(model_folder: Path, options: EngineOptions) -> Tokenizer:
-    folder = model_folder
-    if options.tokenizer_revision or options.tokenizer not in (None, "", options.model):
-        name, revision = options.tokenizer or options.model, options.tokenizer_revision
-        checks = hub.Checks(files_read=lambda _: [*layout.TOKENIZER_FILES, "chat_template.jinja"])
-        folder = _locate(name, options, revision=revision, weights=False, checks=checks)
-    return load_tokenizer(folder, options.tokenizer_mode, options.chat_template)
+def open_tokenizer(folder: Path, options: EngineOptions) -> Tokenizer:
+    return ModelSpec(folder, options).tokenizer
 
 
 def open_checkpoint(folder: Path, options: EngineOptions) -> Checkpoint:
-    if options.load_format == "dummy":
-        config, family = read_config(folder, options)
-        if is_gguf(folder) or read_method(config):
-            raise ModelError(
-                "load_format='dummy' makes 16-bit weights, and this config is not for those"
-            )
-        return dummy_checkpoint(partial(family.build, config))
-    if is_gguf(folder):
-        return Checkpoint(folder, open_gguf(folder).tensors())
-    reader = find_reader(read_config(folder, options)[0])
-    return Checkpoint.of_safetensors(_layout(options).weight_files(folder), reader)
+    return ModelSpec(folder, options).open_checkpoint()
 
 
 def read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]:
-    is_file = is_gguf(folder)
-    config = read_settings(folder, "config.json") if is_file else _folder_config(folder, options)
-    config = config.overridden(options.hf_overrides or {})
-    family = find_family(config)
-    find_reader(config)
-    stored = read_method(config)
-    if is_file and (options.quantization == "gguf" or open_gguf(folder).is_quantized):
-        stored = "gguf"
-    check_quantization(config, options.quantization, stored)
-    return config, family
-
-
-def _folder_config(folder: Path, options: EngineOptions) -> Settings:
-    path = _layout(options).config_file(folder)
-    if _layout(options).is_adapter(folder):
-        raise ModelError(f"{folder} holds an adapter, and no model. {MERGE}")
-    _applies_bundled_adapter(folder, options)
-    config = Settings.read(path)
-    config.require("transformers_weights", "model.safetensors", "model.safetensors.index.json")
-    if path.name == MISTRAL_CONFIG:
-        config = mistral.hf_config(config)
-    return with_side_file(config, folder)
+    spec = ModelSpec(folder, options)
+    return spec.config, spec.family

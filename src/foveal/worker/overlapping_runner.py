@@ -6,7 +6,8 @@ from typing import cast
 
 import numpy as np
 
-from foveal.backends.ops import Draw, Ops, OverlappingOps, Tensor
+from foveal.backends.backend import Backend, Draw, OverlappingBackend
+from foveal.backends.ops import Tensor
 from foveal.models.base import Model
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig
 from foveal.worker.embeddings import Embeddings
@@ -18,9 +19,14 @@ class OverlappingRunner(Runner):
     """A chunk's token id -1 - i stands for the token of the step before's draw i."""
 
     def __init__(
-        self, ops: Ops, model: Model, layout: KVLayout, config: RunnerConfig, embeddings: Embeddings
+        self,
+        ops: Backend,
+        model: Model,
+        layout: KVLayout,
+        config: RunnerConfig,
+        embeddings: Embeddings,
     ) -> None:
-        self._overlapping = cast(OverlappingOps, ops)
+        self._overlapping = cast(OverlappingBackend, ops)
         self._drawn = ops.tensor(np.zeros(config.draws, np.int32))
         self._collect: Callable[[], list[ChunkResult]] = list
         # A screened head would find its tokens without putting them in `_drawn`.
@@ -49,7 +55,7 @@ class OverlappingRunner(Runner):
 
         self._collect = collect
 
-    def _forward(self, ops: Ops, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    def _forward(self, ops: Backend, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         token_ids, *others = tensors
         return super()._forward(ops, self._overlapping.with_drawn(token_ids, self._drawn), *others)
 

@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from foveal.backends.ops import Ops
+from foveal.backends.backend import Backend
 from foveal.errors import ModelError
 from foveal.models.base import Model, Pooled
 from foveal.models.pooling import Pooling
@@ -18,7 +18,7 @@ from foveal.worker.runner import Runner
 class PoolingRunner(Runner):
     def __init__(
         self,
-        ops: Ops,
+        ops: Backend,
         model: Model,
         layout: KVLayout,
         config: RunnerConfig,

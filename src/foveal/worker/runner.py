@@ -5,7 +5,8 @@ from typing import cast
 
 import numpy as np
 
-from foveal.backends.ops import BLOCK_TOKENS, Draw, Ops, Paging, Tensor
+from foveal.backends.backend import Backend, Draw
+from foveal.backends.ops import BLOCK_TOKENS, Paging, Tensor
 from foveal.models.base import Model, Pooled
 from foveal.parallel.shares import share
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig, TokenScore
@@ -21,7 +22,12 @@ SCREENED_ROWS = 4
 
 class Runner:
     def __init__(
-        self, ops: Ops, model: Model, layout: KVLayout, config: RunnerConfig, embeddings: Embeddings
+        self,
+        ops: Backend,
+        model: Model,
+        layout: KVLayout,
+        config: RunnerConfig,
+        embeddings: Embeddings,
     ) -> None:
         self._ops, self._decoder, self._model = ops, model.decoder, model
         self._layout, self._config = layout, config
@@ -80,7 +86,7 @@ class Runner:
         values = self._inputs.values(chunks)
         return self._step(*(values[name] for name in self._inputs.specs))
 
-    def _forward(self, ops: Ops, *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    def _forward(self, ops: Backend, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         step = dict(zip(self._inputs.specs, tensors, strict=True))
         if self._config.has_adapters:
             ops.use_adapters([(step[rows], step[ids]) for ids, rows in ADAPTER_IDS.items()])

@@ -3,15 +3,11 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
-from foveal.backends.ops import Ops
-from foveal.layers.block import CacheSpec
+from foveal.backends.backend import Backend
 from foveal.media.views import View
-from foveal.models import FAMILIES
-from foveal.models.base import Family, Model
-from foveal.models.pooling import Pooling
+from foveal.models.base import Model
 from foveal.options import EngineOptions
 from foveal.parallel.rank import Rank, portable
 from foveal.parallel.sharded_ops import sharded
@@ -28,7 +24,7 @@ from foveal.worker.embeddings import Embeddings, Encoded, Host, Place
 from foveal.worker.kv_layout import KVLayout
 from foveal.worker.loading import load_model
 from foveal.worker.memory import GpuBudget, MediaNeeds, MemoryBudget
-from foveal.worker.model_spec import locate_model, open_checkpoint, read_config
+from foveal.worker.model_spec import ModelSpec
 from foveal.worker.overlapping_runner import OverlappingRunner
 from foveal.worker.pooling_runner import PoolingRunner
 from foveal.worker.runner import Runner
@@ -72,7 +68,7 @@ class ViewProgress(NamedTuple):
 class Worker(Rank):
     """Start-up calls `load`, `plan` and `open`, in that order."""
 
-    _ops: Ops | None = None
+    _ops: Backend | None = None
     _find_fault: Callable[[], str | None] | None = None
 
     def progress(self) -> int:
@@ -82,28 +78,21 @@ class Worker(Rank):
         """The reason why its device will never work again, if there is one."""
         return self._find_fault() if self._find_fault else None
 
-    def load(
-        self,
-        options: EngineOptions,
-        folder: Path | None,
-        families: Mapping[str, Family | str],
-        pooling: Pooling | None,
-    ) -> ModelInfo:
-        """With no folder, the rank finds the model on its own host."""
-        FAMILIES.update(families)
-        own, self._memory, self._budget = self._open_device(options)
+    def load(self, find_spec: Callable[[], ModelSpec], owed: int) -> ModelInfo:
+        """`owed` is the host's memory that other models have planned."""
+        spec = find_spec()
+        options, pooling = spec.options, spec.pooling
+        own, self._memory, self._budget = self._open_device(options, owed)
         self._ops = ops = sharded(own, self.group)
-        folder = folder or locate_model(options)
-        config, family = read_config(folder, options)
-        checkpoint, sharding = open_checkpoint(folder, options), Sharding()
+        checkpoint, sharding = spec.open_checkpoint(), Sharding()
         self._pooling = pooling
         self._splits_towers = options.mm_encoder_tp_mode == "weights"
         if self.group:
             sharding = Sharding(self.group.rank, self.group.size, self._splits_towers)
         self._adaptable = AdaptableLayers(ops) if options.enable_lora else None
         model = load_model(
-            family,
-            config,
+            spec.family,
+            spec.config,
             checkpoint,
             ops,
             self._budget,
@@ -113,7 +102,7 @@ class Worker(Rank):
             bool(pooling),
         )
         self._model, d, width = model, model.decoder, model.embedding_width
-        self._cache_specs = getattr(d, "cache_specs", None) or _full_attention(d, sharding)
+        self._left_by_weights = self._budget.left
         self._embeddings = Embeddings(
             self._memory, width, None if self._splits_towers else self.group
         )
@@ -136,7 +125,7 @@ class Worker(Rank):
         assert self._ops
         budget, decoder = self._budget, self._model.decoder
         decoder.set_max_length(self._ops, config.length)
-        self._layout = layout = KVLayout.of(self._cache_specs, config.length)
+        self._layout = layout = KVLayout.of(decoder.cache_specs, config.length)
         config = config._replace(windows=layout.windows)
         with budget.guard(*MEDIA):
             view_bytes, cache_bytes = budget.media_bytes(self.tower, media) if media else (0, 0)
@@ -162,11 +151,16 @@ class Worker(Rank):
         screens = config.screens_head and budget.spend_if_ample(head_bytes)
         # Views that pass each other shrink geometrically, so this bounds their sum.
         pauses = budget.spend_if_ample(view_bytes // (PASSING_RATIO - 1), kv_bytes(config.length))
+        self._set_aside = self._left_by_weights - budget.left, block_bytes
         size, length = budget.plan_kv(kv_bytes, config.length)
         blocks = size // block_bytes - layout.null_blocks
         return config._replace(
             blocks=blocks, length=length, screens_head=screens, pauses_views=pauses
         )
+
+    def set_aside(self) -> tuple[int, int]:
+        """The bytes planned for all but the weights and the KV cache, and those of a KV block."""
+        return self._set_aside
 
     def open(self, config: RunnerConfig) -> None:
         with self._budget.guard(*CACHE):
@@ -184,22 +178,28 @@ class Worker(Rank):
     def begin_draws(self, chunks: Sequence[Chunk]) -> None:
         cast(OverlappingRunner, self._runner).draw(chunks)
 
-    def load_draft(self, options: EngineOptions | None, folder: Path | None) -> int:
+    def load_draft(self, find_spec: Callable[[], ModelSpec] | None) -> int:
         """Loads a draft model, or without one takes the draft head. Returns its vocabulary."""
         assert self._ops
-        if options:
-            folder = folder or locate_model(options)
-            config, family = read_config(folder, options)
+        if find_spec:
+            spec = find_spec()
             sharding = Sharding(self.group.rank, self.group.size) if self.group else Sharding()
-            checkpoint = open_checkpoint(folder, options)
+            checkpoint = spec.open_checkpoint()
             whole = load_model(
-                family, config, checkpoint, self._ops, self._budget, options, sharding
+                spec.family,
+                spec.config,
+                checkpoint,
+                self._ops,
+                self._budget,
+                spec.options,
+                sharding,
             )
+            self._left_by_weights = self._budget.left
             model = replace(whole, encode=None)  # It sees only an image's placeholders.
         else:
             assert self._model.draft_head
             model = Model(self._model.draft_head)
-        self._draft = Draft(self._ops, model, self._memory, shares_head=not options)
+        self._draft = Draft(self._ops, model, self._memory, shares_head=not find_spec)
         return model.decoder.vocab_size
 
     def plan_draft(self, config: RunnerConfig) -> RunnerConfig:
@@ -253,12 +253,14 @@ class Worker(Rank):
         self.tower.drop(keys)
         self._embeddings.drop(keys)
 
-    def _open_device(self, options: EngineOptions) -> tuple[Ops, Place, MemoryBudget]:
+    def _open_device(
+        self, options: EngineOptions, owed: int
+    ) -> tuple[Backend, Place, MemoryBudget]:
         if options.device != "cuda":
-            return open_ops(options), Host(), MemoryBudget(options, self.placement)
+            return open_ops(options), Host(), MemoryBudget(options, self.placement, owed)
         ops = open_gpu_ops(options, (self.placement.hardware.gpu if self.placement else None) or 0)
         self._find_fault = ops.gpu.fault
-        return cast(Ops, ops), ops.gpu, GpuBudget(options, ops.gpu)
+        return cast(Backend, ops), ops.gpu, GpuBudget(options, ops.gpu)
 
     def _new_runner(self, config: RunnerConfig) -> Runner:
         assert self._ops
@@ -266,9 +268,3 @@ class Worker(Rank):
         if self._pooling:
             return PoolingRunner(*parts, self._pooling)
         return OverlappingRunner(*parts) if self._overlaps else Runner(*parts)
-
-
-def _full_attention(decoder: Any, sharding: Sharding) -> list[CacheSpec]:
-    """A plug-in's own decoder may give one `kv_shape` in the place of `cache_specs`."""
-    layers, kv_heads, head_dim = decoder.kv_shape
-    return [CacheSpec(sharding.kv_heads or kv_heads, head_dim)] * int(layers)

@@ -7,9 +7,14 @@ from foveal.backends.native import _kernels
 from foveal.backends.native.ops import NativeOps
 from foveal.backends.native.timing import TimedDevice
 from foveal.errors import ModelError
+from foveal.host import HOST
 from foveal.utils import checks, system
 
 __all__ = ["NativeOps", "chosen_isa", "open_device"]
+
+
+class _Device(_kernels.Device):
+    """The host can refer to this weakly, as it cannot to the bindings' own class."""
 
 
 def chosen_isa() -> str:
@@ -21,8 +26,16 @@ def chosen_isa() -> str:
 
 
 def open_device(threads: int) -> _kernels.Device:
+    """Engines that ask for the same number of threads get the same ones."""
+    isa = chosen_isa()
+    device = HOST.thread_pool((isa, threads), lambda: _start_device(isa, threads))
+    is_timed = os.environ.get("FOVEAL_PROFILE", "0") not in ("", "0")
+    return cast(_kernels.Device, TimedDevice(device)) if is_timed else device
+
+
+def _start_device(isa: str, threads: int) -> _kernels.Device:
     try:
-        device = _kernels.Device(chosen_isa(), threads)
+        device = _Device(isa, threads)
     except (RuntimeError, MemoryError) as error:
         raise ModelError(
             f"{threads} threads cannot be started: {error}. Lower num_threads, or raise the limits "
@@ -32,5 +45,4 @@ def open_device(threads: int) -> _kernels.Device:
     # Left alone, two threads may come to share a core while another core idles.
     if len(cores) == threads < sum(map(len, cores)) and os.environ.get(system.BINDING) != "nobind":
         device.pin(cores)
-    is_timed = os.environ.get("FOVEAL_PROFILE", "0") not in ("", "0")
-    return cast(_kernels.Device, TimedDevice(device)) if is_timed else device
+    return device

@@ -4,20 +4,15 @@ Each sequence has a shadow in the draft's KV cache. A shadow catches up only whe
 so a draft that is switched off costs next to nothing.
 """
 
-import time
 from array import array
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from foveal.backends.ops import Draw
-from foveal.engine.draft_payoff import DraftPayoff
+from foveal.engine.speculation.speculator import Counts, Drafts, DrawAfter, Proposer
 from foveal.parallel.executor import Executor
-from foveal.requests.generation import GenerationRequest
 from foveal.scheduler.kv_cache import KVCacheManager, blocks_for
-from foveal.scheduler.scheduler import Batch
 from foveal.scheduler.sequence import Sequence
 from foveal.utils.arrays import Floats
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig
@@ -27,7 +22,6 @@ MOST_WAITING_STATES = 64  # A draft head reads them once there are more, to boun
 
 
 class DraftPlan(NamedTuple):
-    tokens: int  # For one sequence in one step.
     is_head: bool
     config: RunnerConfig
     vocab_size: int
@@ -49,11 +43,11 @@ class Shadow(Sequence):
         return np.stack(rows) if rows else None
 
 
-class ModelProposer:
-    def __init__(self, plan: DraftPlan, executor: Executor) -> None:
-        self._plan, self._executor = plan, executor
-        self.is_head, self.payoff = plan.is_head, DraftPayoff()
-        self._seconds = 0.0  # What this step's drafts took.
+class ModelProposer(Proposer):
+    def __init__(self, plan: DraftPlan, tokens: int, executor: Executor) -> None:
+        self._plan, self._executor, self.reads_states = plan, executor, plan.is_head
+        # A shadow that lacks more tokens than this catches up in steps of its own.
+        self._most_pending = min(tokens + 1, plan.config.step_tokens // plan.config.sequences)
         self.restart()
 
     def restart(self) -> None:
@@ -64,79 +58,23 @@ class ModelProposer:
         if shadow := self._shadows.pop(sequence, None):
             self.kv.release(shadow)
 
-    def propose(
-        self, batch: Batch, owners: Mapping[Sequence, GenerationRequest], spare: int
-    ) -> dict[Sequence, list[int]]:
-        """`spare` is how many draft tokens the step has room for."""
+    def forget_prefixes(self) -> None:
+        self.kv.pool.forget_contents()
+
+    def prepare(self, most: Counts, spare: int) -> Counts:
+        """The sequences share the step's room evenly, since their drafts are made together."""
         for sequence, shadow in self._shadows.items():
             if len(shadow.states) > MOST_WAITING_STATES:
                 self._catch_up(self._shadow(sequence), shadow.states_end - 1)
-        most = min(self._plan.tokens, spare // len(batch)) if batch else 0
-        is_decoding = all(sequence.is_decoding for sequence, _ in batch)
-        counts, self._seconds = {}, 0.0
-        for sequence, _ in batch if is_decoding and self.payoff.allows(len(batch)) else ():
+        counts = {}
+        for sequence, count in most.items():
             room = self._plan.config.length - len(sequence.token_ids)
-            count = min(most, room, owners[sequence].draft_room(sequence))
-            if count > 0 and self._prepare(self._shadow(sequence), count):
+            count = min(count, room, spare // len(most))
+            if count > 0 and self._make_room(self._shadow(sequence), count):
                 counts[sequence] = count
-        if not counts:
-            return {}
-        start = time.monotonic()
-        drafts = self._draft(counts, lambda s, before: owners[s].draw_after(s, before))
-        self._seconds = time.monotonic() - start
-        return drafts
+        return counts
 
-    def keep_states(self, sequence: Sequence, start: int, states: Floats) -> None:
-        """Takes the target's last hidden states of the tokens from `start` on."""
-        shadow = self._shadow(sequence)
-        if start != shadow.states_end:
-            shadow.states.clear()
-        shadow.states.extend(states.copy())
-        shadow.states_end = start + len(states)
-
-    def record(self, chunks: list[Chunk], accepted: int, seconds: float) -> None:
-        if self._seconds:
-            self.payoff.record_drafted(len(chunks), accepted, self._seconds, seconds)
-        elif all(len(chunk.token_ids) == 1 for chunk in chunks):
-            self.payoff.record_plain(len(chunks), seconds)
-        else:
-            self.payoff.record_prompt(seconds)
-
-    def _shadow(self, sequence: Sequence) -> Shadow:
-        """Returns the sequence's shadow, with all of its tokens so far."""
-        if not (shadow := self._shadows.get(sequence)):
-            shadow = Shadow([], sequence.media, sequence.salt, adapter=sequence.adapter)
-            shadow.tables = [array("i") for _ in self.kv.windows]
-            self._shadows[sequence] = shadow
-        last = self._plan.vocab_size - 1
-        new = sequence.token_ids[len(shadow.token_ids) + self.is_head :]
-        shadow.token_ids += (min(token, last) for token in new)
-        return shadow
-
-    def _prepare(self, shadow: Shadow, count: int) -> bool:
-        """Finds blocks for this many drafts, and leaves only a few tokens to compute."""
-        length, config = len(shadow.token_ids), self._plan.config
-        if shadow.num_pending > min(self._plan.tokens + 1, config.step_tokens // config.sequences):
-            self._catch_up(shadow, length - 1)
-        is_new = shadow.num_pending > 0  # Otherwise the step with its last drafts has failed.
-        return is_new and self.kv.allocate(shadow, length + count) == length + count
-
-    def _catch_up(self, shadow: Shadow, end: int) -> None:
-        start = time.monotonic()
-        if (cached := self.kv.cached_tokens(shadow)) > shadow.num_computed:
-            self.kv.adopt(shadow, cached)
-            shadow.num_computed = cached
-        if end <= self._plan.config.length and self.kv.allocate(shadow, end) == end:
-            while shadow.num_computed < end:
-                stop = min(end, shadow.num_computed + self._plan.config.step_tokens)
-                self._run([self._next_chunk(shadow, stop)])
-                self._advance(shadow, stop)
-        del shadow.states[: max(0, len(shadow.states) - (shadow.states_end - end))]
-        self.payoff.charge(time.monotonic() - start)
-
-    def _draft(
-        self, counts: dict[Sequence, int], draw_after: Callable[[Sequence, list[int]], Draw]
-    ) -> dict[Sequence, list[int]]:
+    def propose(self, counts: Counts, draw_after: DrawAfter) -> Drafts:
         """A draft is drawn as the token itself will be, with the same random number."""
         plan, drafts = self._plan, {sequence: list[int]() for sequence in counts}
         shadows = {sequence: self._shadows[sequence] for sequence in counts}
@@ -146,7 +84,7 @@ class ModelProposer:
                 draw = draw_after(sequence, drafts[sequence])
                 fits = plan.vocab_size >= plan.target_vocab_size  # Edits may name any token.
                 chunk.draws = [draw if fits else draw._replace(edits=None)]
-                chunk.hidden_rows = int(self.is_head)
+                chunk.hidden_rows = int(plan.is_head)
             done, chunks = zip(chunks.items(), self._run([*chunks.values()]), strict=True), {}
             for (sequence, chunk), result in done:
                 if 0 <= (token := result.tokens[0]) < plan.target_vocab_size:
@@ -158,6 +96,44 @@ class ModelProposer:
             self._advance(shadow, len(shadow.token_ids))
             shadow.states.clear()
         return drafts
+
+    def keep_states(self, sequence: Sequence, start: int, states: Floats) -> None:
+        """Takes the target's last hidden states of the tokens from `start` on."""
+        shadow = self._shadow(sequence)
+        if start != shadow.states_end:
+            shadow.states.clear()
+        shadow.states.extend(states.copy())
+        shadow.states_end = start + len(states)
+
+    def _shadow(self, sequence: Sequence) -> Shadow:
+        """Returns the sequence's shadow, with all of its tokens so far."""
+        if not (shadow := self._shadows.get(sequence)):
+            shadow = Shadow([], sequence.media, sequence.salt, adapter=sequence.adapter)
+            shadow.tables = [array("i") for _ in self.kv.windows]
+            self._shadows[sequence] = shadow
+        last = self._plan.vocab_size - 1
+        new = sequence.token_ids[len(shadow.token_ids) + self._plan.is_head :]
+        shadow.token_ids += (min(token, last) for token in new)
+        return shadow
+
+    def _make_room(self, shadow: Shadow, count: int) -> bool:
+        """Finds blocks for this many drafts, and leaves only a few tokens to compute."""
+        length = len(shadow.token_ids)
+        if shadow.num_pending > self._most_pending:
+            self._catch_up(shadow, length - 1)
+        is_new = shadow.num_pending > 0  # Otherwise the step with its last drafts has failed.
+        return is_new and self.kv.allocate(shadow, length + count) == length + count
+
+    def _catch_up(self, shadow: Shadow, end: int) -> None:
+        if (cached := self.kv.cached_tokens(shadow)) > shadow.num_computed:
+            self.kv.adopt(shadow, cached)
+            shadow.num_computed = cached
+        if end <= self._plan.config.length and self.kv.allocate(shadow, end) == end:
+            while shadow.num_computed < end:
+                stop = min(end, shadow.num_computed + self._plan.config.step_tokens)
+                self._run([self._next_chunk(shadow, stop)])
+                self._advance(shadow, stop)
+        del shadow.states[: max(0, len(shadow.states) - (shadow.states_end - end))]
 
     def _next_chunk(self, shadow: Shadow, end: int) -> Chunk:
         start = shadow.num_computed

@@ -1,0 +1,94 @@
+"""What all the engines of a process share: the kernels' threads, and the memory.
+
+Weights take their memory as they load, so the system's own count includes them. The rest of a plan
+is committed only as it is first used, and until then the host alone knows that it is spoken for.
+"""
+
+import gc
+import os
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from foveal.utils import system
+
+T = TypeVar("T")
+
+SHARE_OF_FREE = 0.9  # What KV caches may take of the memory that is left, if no size was asked for.
+
+
+@dataclass(eq=False)
+class Claim:
+    """One replica's memory beside its weights. It lapses when its engine is freed."""
+
+    fixed_bytes: int
+    block_bytes: int
+    least_blocks: int  # The KV cache always has these: the longest context, or the size asked for.
+    most_blocks: int
+    allowed_blocks: int = 0  # The host sets this, between the least and the most,
+    touched_blocks: int = 0  # and the engine this.
+
+    @property
+    def kept_blocks(self) -> int:
+        return max(self.least_blocks, self.touched_blocks)
+
+    @property
+    def owed_bytes(self) -> int:
+        return self.fixed_bytes + (self.kept_blocks - self.touched_blocks) * self.block_bytes
+
+
+class Host:
+    def __init__(self) -> None:
+        self.claims: Sequence[weakref.ref[Claim]] = ()
+        self._forget_threads()
+        os.register_at_fork(after_in_child=self._forget_threads)
+
+    def thread_pool(self, kind: Hashable, start: Callable[[], T]) -> T:
+        """The one pool of this kind. Engines take turns on it, and it ends with the last one."""
+        with self._pools_lock:
+            pool = self._pools.get(kind) or self._pools.setdefault(kind, start())
+        return cast(T, pool)
+
+    @contextmanager
+    def planning(self) -> Iterator[int]:
+        """Lets one model load at a time, and tells it the bytes that are owed to the others."""
+        with self._planning_lock:
+            if self._owed_bytes() > system.available_memory() / 2:
+                gc.collect()  # A model that is no longer used may be held by a cycle.
+            yield self._owed_bytes()
+
+    def admit(self, claims: Sequence[Claim]) -> None:
+        """Takes a model's claims, while it is `planning`."""
+        others = self._live_claims()
+        for claim in claims:
+            claim.allowed_blocks = claim.most_blocks
+            weakref.finalize(claim, self._divide_spare_memory).atexit = False
+        self.claims = [*map(weakref.ref, [*others, *claims])]
+        if others:
+            self._divide_spare_memory()
+
+    def _divide_spare_memory(self) -> None:
+        """If not all KV caches can reach their ceilings, each may go an equal share of the way."""
+        claims = self._live_claims()
+        if wanted := sum((c.most_blocks - c.kept_blocks) * c.block_bytes for c in claims):
+            spare = max(0, system.available_memory() - self._owed_bytes()) * SHARE_OF_FREE
+            for claim in claims:
+                growth = (claim.most_blocks - claim.kept_blocks) * min(1, spare / wanted)
+                claim.allowed_blocks = claim.kept_blocks + int(growth)
+
+    def _live_claims(self) -> list[Claim]:
+        return [claim for reference in self.claims if (claim := reference())]
+
+    def _owed_bytes(self) -> int:
+        return sum(claim.owed_bytes for claim in self._live_claims())
+
+    def _forget_threads(self) -> None:
+        """A forked child has none of its parent's threads, one of which may have held a lock."""
+        self._pools = weakref.WeakValueDictionary[Hashable, Any]()
+        self._pools_lock, self._planning_lock = threading.Lock(), threading.RLock()
+
+
+HOST = Host()
