@@ -13,6 +13,7 @@ import pytest
 from foveal import InputError
 from foveal.media import fetch as module
 from foveal.media.fetch import fetch, is_public
+from foveal.media.limits import IMAGE_STALL
 
 PRIVATE = [
     "0.0.0.0",
@@ -97,16 +98,18 @@ def site():
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "2130706433", "0x7f.1"])
 def test_no_spelling_of_a_private_address_is_connected_to(site, host):
     with pytest.raises(InputError, match="no public address"):
-        fetch(f"http://{host}:{site.server_port}/file", "image", (), public_only=True)
+        fetch(f"http://{host}:{site.server_port}/file", IMAGE_STALL, (), public_only=True)
     assert site.paths == []
 
 
 def test_listed_hosts_are_exactly_those_reachable_at_every_redirect(site):
     elsewhere = f"http://localhost:{site.server_port}/file"
-    assert fetch(f"{site.url}/to/{elsewhere}", "image", ["127.0.0.1", "LocalHost."], True) == b"ok"
+    assert (
+        fetch(f"{site.url}/to/{elsewhere}", IMAGE_STALL, ["127.0.0.1", "LocalHost."], True) == b"ok"
+    )
     site.paths.clear()
     with pytest.raises(InputError, match="localhost is not in allowed_media_domains"):
-        fetch(f"{site.url}/to/{elsewhere}", "image", ["127.0.0.1"], False)
+        fetch(f"{site.url}/to/{elsewhere}", IMAGE_STALL, ["127.0.0.1"], False)
     assert site.paths == [f"/to/{elsewhere}"]
 
 
@@ -114,7 +117,7 @@ def test_a_name_that_turns_private_after_a_redirect_is_caught(site, monkeypatch)
     verdicts = iter([True, False])
     monkeypatch.setattr(module, "is_public", lambda address: next(verdicts))
     with pytest.raises(InputError, match="no public address"):
-        fetch(f"{site.url}/to//file", "image", (), True)
+        fetch(f"{site.url}/to//file", IMAGE_STALL, (), True)
     assert site.paths == ["/to//file"]
 
 
@@ -124,7 +127,7 @@ def test_the_address_that_was_checked_is_the_one_connected_to(site, monkeypatch)
     monkeypatch.setattr(
         socket, "getaddrinfo", lambda host, *a, **k: asked.append(host) or resolve(host, *a, **k)
     )
-    assert fetch(f"http://localhost:{site.server_port}/file", "image", (), True) == b"ok"
+    assert fetch(f"http://localhost:{site.server_port}/file", IMAGE_STALL, (), True) == b"ok"
     assert asked == ["localhost", "127.0.0.1"]
 
 
@@ -143,18 +146,18 @@ def test_the_address_that_was_checked_is_the_one_connected_to(site, monkeypatch)
 def test_a_bad_reply_is_named(site, monkeypatch, path, words):
     monkeypatch.setenv("FOVEAL_MAX_FILE_BYTES", "100")
     with pytest.raises(InputError, match=words):
-        fetch(f"{site.url}/{path}", "image", ["127.0.0.1"], True)
+        fetch(f"{site.url}/{path}", IMAGE_STALL, ["127.0.0.1"], True)
 
 
 def test_a_redirect_s_body_is_not_read(site, monkeypatch):
     monkeypatch.setattr(module, "STALLS_IN_ALL", 1)
-    assert fetch(f"{site.url}/endless", "image", ["127.0.0.1"], True) == b"ok"
+    assert fetch(f"{site.url}/endless", IMAGE_STALL, ["127.0.0.1"], True) == b"ok"
 
 
 def test_a_reply_that_drips_for_ever_is_ended(site, monkeypatch):
     monkeypatch.setattr(module, "STALLS_IN_ALL", 0.02)
     with pytest.raises(InputError, match=r"took over 0\.1 s"):
-        fetch(f"{site.url}/drip", "image", ["127.0.0.1"], True)
+        fetch(f"{site.url}/drip", IMAGE_STALL, ["127.0.0.1"], True)
 
 
 def test_a_proxy_that_drips_for_ever_is_ended(site, monkeypatch):
@@ -162,7 +165,7 @@ def test_a_proxy_that_drips_for_ever_is_ended(site, monkeypatch):
     monkeypatch.setenv("https_proxy", site.url)
     monkeypatch.setenv("no_proxy", "")
     with pytest.raises(InputError, match=r"took over 0\.5 s"):
-        fetch(f"https://127.0.0.1:{site.server_port}/file", "image", (), False)
+        fetch(f"https://127.0.0.1:{site.server_port}/file", IMAGE_STALL, (), False)
     assert site.paths == ["/drip"]
 
 
@@ -178,11 +181,11 @@ def test_https_has_the_same_guards_and_checks_the_name(tmp_path, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
     with serving(context) as site:
         named, hosts = f"https://localhost:{site.server_port}", ["localhost", "127.0.0.1"]
-        assert fetch(f"{named}/file", "image", hosts, True) == b"ok"
+        assert fetch(f"{named}/file", IMAGE_STALL, hosts, True) == b"ok"
         with pytest.raises(InputError, match="mismatch"):
-            fetch(f"https://127.0.0.1:{site.server_port}/file", "image", hosts, True)
+            fetch(f"https://127.0.0.1:{site.server_port}/file", IMAGE_STALL, hosts, True)
         with pytest.raises(InputError, match="no public address"):
-            fetch(f"{named}/file", "image", (), True)
+            fetch(f"{named}/file", IMAGE_STALL, (), True)
         monkeypatch.setattr(module, "STALLS_IN_ALL", 0.1)
         with pytest.raises(InputError, match="took over"):
-            fetch(f"{named}/drip", "image", hosts, True)
+            fetch(f"{named}/drip", IMAGE_STALL, hosts, True)

@@ -32,7 +32,6 @@ from foveal.media.images import load_image
 from foveal.media.kinds import is_video
 from foveal.media.videos import load_video
 from foveal.prompts.chat import ChatOptions
-from foveal.prompts.multimodal import items
 from foveal.utils import system
 from support import media_files as files
 from support.families import qwen
@@ -341,7 +340,7 @@ def test_no_image_waits_behind_a_video(family, monkeypatch):
         may_end.wait()
         return load_video(*arguments)
 
-    monkeypatch.setattr(items, "load_video", slowly)
+    monkeypatch.setattr("foveal.prompts.modalities.video.load_video", slowly)
     with ThreadPoolExecutor(2) as pool:
         try:
             video = pool.submit(prompts.from_chat, user({"video": [IMAGE]}), ChatOptions())
@@ -586,8 +585,8 @@ def test_large_and_deep_bodies_are_refused(doors):
     assert "400 prompt.0: " in error("/v1/completions", {"prompt": [{}] * 20_000})
     biases = dict.fromkeys(map(str, range(20_000)), "x")
     assert "20000 invalid values" in error("/v1/completions", {"prompt": "a", "logit_bias": biases})
-    large = {"messages": user("a"), "guided_json": {"const": "a" * 2**20}}
-    assert error(CHAT, large).startswith("400 guided_json: the constraint has")
+    large = {"messages": user("a"), "json_schema": {"const": "a" * 2**20}}
+    assert error(CHAT, large).startswith("400 json_schema: the constraint has")
     for depth in (300, 900, 5000):
         call = {"function": {"name": "f", "arguments": "[" * depth + "]" * depth}}
         messages = [{"role": "assistant", "tool_calls": [call]}]

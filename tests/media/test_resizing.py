@@ -20,6 +20,6 @@ def test_bands_give_pillow_s_very_pixels(old, new, resampling, threads):
     image = picture(*old)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(resizing, "BAND_PIXELS", 1)
-        patch.setattr(resizing.host, "usable_cores", lambda: threads)
+        patch.setattr(resizing.system, "usable_cores", lambda: threads)
         resized = resizing.resize(image, new, resampling)
     np.testing.assert_array_equal(resized, image.resize(new, resampling))

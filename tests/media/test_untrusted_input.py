@@ -15,7 +15,8 @@ from foveal.bench.datasets.custom import Custom
 from foveal.cli.config_file import flags_from_file
 from foveal.errors import ModelError
 from foveal.media.tensors import read_tensor
-from foveal.media.urls import Reach, read_data_url, read_video_url
+from foveal.media.urls import Reach, read_data_url
+from foveal.prompts.modalities import MODALITIES
 from foveal.weights.quant.bitsandbytes.stored import gather_layers
 from foveal.weights.safetensors_file import StoredTensor
 
@@ -50,7 +51,9 @@ def listed(frames):
 
 @given(FRAMES)
 def test_a_data_url_of_frames_gives_each_frame(frames):
-    assert read_video_url(f"data:video/jpeg;base64,{listed(frames)}", Reach()) == frames
+    assert (
+        MODALITIES["video"].fetched(f"data:video/jpeg;base64,{listed(frames)}", Reach()) == frames
+    )
 
 
 @given(FRAMES, st.sampled_from([*';"é\0\ud800', "%G", "%2C", "=A"]), st.data())
@@ -59,13 +62,15 @@ def test_a_data_url_with_a_stray_character_is_refused(frames, stray, data):
     text = listed(frames)
     at = data.draw(st.integers(0, len(text)))
     with pytest.raises(InputError, match="base64 is invalid"):
-        read_video_url(f"data:video/jpeg;base64,{text[:at]}{stray}{text[at:]}", Reach())
+        MODALITIES["video"].fetched(
+            f"data:video/jpeg;base64,{text[:at]}{stray}{text[at:]}", Reach()
+        )
 
 
 @pytest.mark.parametrize("header", ["", "video/mp4", "video/jpeg"])
 def test_a_data_url_that_is_not_in_base64_is_refused(header):
     with pytest.raises(InputError, match="must be in base64"):
-        read_video_url(f"data:{header},QUFB", Reach())
+        MODALITIES["video"].fetched(f"data:{header},QUFB", Reach())
 
 
 @given(st.sampled_from(["", ";base64,", "video/jpeg;base64,"]), st.text('AQ=,;%2"é \ud800'))
@@ -74,7 +79,7 @@ def test_a_data_url_that_is_not_in_base64_is_refused(header):
 @example("video/jpeg;base64,", "QQ,QQQQ")
 def test_any_data_url_gives_no_more_than_it_holds_or_is_refused(header, rest):
     with contextlib.suppress(InputError):
-        found = read_video_url(f"data:{header}{rest}", Reach())
+        found = MODALITIES["video"].fetched(f"data:{header}{rest}", Reach())
         assert len(b"".join(found) if isinstance(found, list) else found) <= len(rest) * 3 // 4
 
 

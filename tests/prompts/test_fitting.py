@@ -74,7 +74,7 @@ def published():
 
 @pytest.fixture(scope="module")
 def render(text_folder):
-    renderer = ChatRenderer(LLM(text_folder).get_tokenizer(), {}, {}, 0)
+    renderer = ChatRenderer(LLM(text_folder).get_tokenizer())
 
     def rendered(template, messages, tools=None):
         return renderer.render(messages, ChatOptions(template, tools=tools))[0]

@@ -4,7 +4,6 @@ import pytest
 
 from foveal import LLM, InputError, MediaReport
 from foveal.prompts.chat import ChatOptions
-from foveal.prompts.multimodal import budget
 from support import families
 from support.helpers import answer, chat, greedy, picture, user
 
@@ -24,7 +23,7 @@ def seen(llm, image, part=(), **options):
 @pytest.mark.parametrize("name", families.tiered(families.VISION))
 def test_every_family_keeps_to_a_budget_and_uses_a_larger_one(family, name, monkeypatch):
     llm = LLM(family(name).folder)
-    monkeypatch.setattr(budget, "LOW_DETAIL_TOKENS", 1)
+    monkeypatch.setattr("foveal.prompts.modalities.image.LOW_DETAIL_TOKENS", 1)
     ranges = []
     for image in (picture(*size) for size in SIZES):
         most, least = seen(llm, image), seen(llm, image, {"detail": "low"}).num_tokens

@@ -281,7 +281,7 @@ def test_identical_views_are_encoded_once(vision_folder, vlm, monkeypatch):
     encoded = count_calls(monkeypatch, Tower, "_record")
     output = generate(vlm, with_images(PROMPT, page))
     assert len(encoded) == 3  # The blank tiles, the marked one, and the whole page.
-    monkeypatch.setattr("foveal.engine.view_dispatcher._likeness", id)
+    monkeypatch.setattr("foveal.media.views.View.digest", property(id))
     llm = LLM(vision_folder)
     encoded.clear()
     assert answer(generate(llm, with_images(PROMPT, page))) == answer(output)

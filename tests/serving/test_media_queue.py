@@ -10,6 +10,7 @@ from PIL import Image
 from foveal import LLM, AsyncLLM, InputError
 from foveal.engine.engine import Engine
 from foveal.errors import EngineError
+from foveal.prompts.modalities import image
 from foveal.prompts.multimodal import decode_queue, items
 from foveal.prompts.multimodal.decode_queue import Claim, DecodeQueue
 from support.helpers import answer, generate, greedy, picture, saved, user, with_images
@@ -122,15 +123,15 @@ def test_an_urgent_image_passes_a_backlog_that_fills_the_pool(vision_folder, mon
 
 
 def test_a_small_image_is_decoded_while_a_huge_one_is(vision_folder, monkeypatch, one_ahead):
-    monkeypatch.setattr(items, "LARGE_PIXELS", 2000)
-    engine, load = AsyncLLM(vision_folder), items.load_first_frame
+    monkeypatch.setattr(image, "LARGE_PIXELS", 2000)
+    engine, load = AsyncLLM(vision_folder), image.load_first_frame
     huge, begun, free = picture(90, 90), threading.Event(), threading.Event()
 
     def slow(source):
         assert source is not huge or begun.set() or free.wait(60)
         return load(source)
 
-    monkeypatch.setattr(items, "load_first_frame", slow)
+    monkeypatch.setattr(image, "load_first_frame", slow)
 
     async def run():
         first = asyncio.create_task(last(engine.chat(user(huge), greedy())))

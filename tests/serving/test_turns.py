@@ -13,7 +13,7 @@ from foveal.protocols.options import ProtocolOptions
 from foveal.protocols.routes import ROUTES
 from foveal.protocols.served import ServedModel
 from foveal.serving.client import EngineClient, Submission
-from foveal.serving.pools import POOL_THREADS
+from foveal.serving.pools import TEXT_POOLS
 from support.helpers import picture
 from support.servers import image_part, wait_until
 
@@ -154,7 +154,7 @@ def test_a_text_is_tokenized_while_many_lists_are(embedder_folder):
         return [Submission(str(next(names)), prepare, PoolingParams()) for _ in range(size)]
 
     with client.stream() as stream:
-        lists = [stream.add(group(100, held)) for _ in range(POOL_THREADS["text"])]
+        lists = [stream.add(group(100, held)) for _ in range(TEXT_POOLS["text"])]
         stream.add(group(1, prepare)).result()
         assert not any(each.done() for each in lists)
         free.set()

@@ -68,32 +68,20 @@ def piped_parts() -> list[dict[str, Any]]:
 def _part(data: bytes, name: str, takes_text: bool) -> dict[str, Any]:
     """Media come first, since a PDF or a PPM may be all letters. A text may begin like a BMP."""
     from foveal.media.kinds import HEAD_BYTES, is_audio, is_text
+    from foveal.prompts.modalities import modality_of_file
     from foveal.utils.text_file import decode_text
 
+    head = data[:HEAD_BYTES]
     try:
-        return _media_part(data, name)
+        part, notice = modality_of_file(head).read_file(data, name)
     except InputError:
-        head = data[:HEAD_BYTES]
         is_media = head.lstrip().startswith(b"%PDF-") or is_audio(head)
         if is_media or not (takes_text and data and is_text(head)):
             raise
-    return {"type": "text", "text": decode_text(data).rstrip()}
-
-
-def _media_part(data: bytes, name: str) -> dict[str, Any]:
-    """Only the first page or frame is checked."""
-    from foveal.media.documents import pages_of
-    from foveal.media.kinds import is_video
-    from foveal.media.videos import load_video
-
-    if is_video(data):
-        if load_video(data).has_audio:
-            _say(f"the model sees the pictures of {name[:200]!r}, and does not hear its soundtrack")
-        return {"type": "video", "video": data}
-    (first := pages_of(data)[0]).load()
-    if first.omitted_frames:
-        _say(f"the model sees only the first frame of {name[:200]!r}")
-    return {"type": "file", "file": {"file_data": data, "filename": name}}
+        return {"type": "text", "text": decode_text(data).rstrip()}
+    if notice:
+        _say(notice)
+    return part
 
 
 def _say(notice: str) -> None:

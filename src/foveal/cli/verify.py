@@ -2,10 +2,9 @@
 
 import argparse
 
-from foveal.cli.flags import add_engine_flags, engine_options
 from foveal.cli.media import read_image
-from foveal.cli.parsing import QUOTE_THE_QUESTION, Parser
 from foveal.errors import FovealError
+from foveal.flags import QUOTE_THE_QUESTION, Parser, add_engine_flags, engine_options
 
 QUESTION = "Describe what you know of this in 2 or 3 sentences:\n a cat, at a café in 1912."
 

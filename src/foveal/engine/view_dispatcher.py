@@ -7,14 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from foveal.errors import EngineError
-from foveal.media.views import View
+from foveal.media.views import EncoderInput
 from foveal.models.processor import Item
 from foveal.parallel.executor import Executor
 from foveal.worker.embeddings import Encoded
 from foveal.worker.tower import PASSING_RATIO, ViewTask
 from foveal.worker.worker import Worker
-
-SAMPLED_BYTES = 509  # This much of a view rules out most twins, without reading it whole.
 
 
 class ItemFailure(Exception):
@@ -34,16 +32,16 @@ class Pending(NamedTuple):
 class _Progress:
     """Of identical views, such as a page's blank tiles, only the first is encoded."""
 
-    def __init__(self, views: Sequence[View], adapter: int) -> None:
+    def __init__(self, views: Sequence[EncoderInput], adapter: int) -> None:
         self.views, self.twins, self.adapter = views, _twins(views), adapter
         # The largest is last and goes first, which balances the towers' shares.
-        self.unassigned = sorted(set(self.twins), key=lambda n: (views[n].pixels.size, -n))
-        self.pixels_left = sum(views[n].pixels.size for n in self.unassigned)
+        self.unassigned = sorted(set(self.twins), key=lambda n: (views[n].cost, -n))
+        self.cost_left = sum(views[n].cost for n in self.unassigned)
         self.rows: dict[int, int] = {}  # The embeddings of each view that is done.
 
     def count(self, view: int, rows: int) -> None:
         self.rows[view] = rows
-        self.pixels_left -= self.views[view].pixels.size
+        self.cost_left -= self.views[view].cost
 
 
 class ViewDispatcher:
@@ -107,15 +105,15 @@ class ViewDispatcher:
 
     def _ranked(self, pending: Sequence[Pending]) -> list[str]:
         """The keys, with a small item in front if it is its turn."""
-        most = self._started[pending[0].key].pixels_left / PASSING_RATIO
+        most = self._started[pending[0].key].cost_left / PASSING_RATIO
         peers = [each.key for each in pending if each.priority == pending[0].priority]
-        small = [key for key in peers if self._started[key].pixels_left <= most]
+        small = [key for key in peers if self._started[key].cost_left <= most]
         return [*(() if self._lead else small), *(each.key for each in pending)]
 
     def _assign(self, keys: Sequence[str]) -> dict[int, ViewTask]:
         """Gives each tower the first item that it can work on. Empty if one is not ready yet."""
         tasks: dict[int, ViewTask] = {}
-        beginnings: dict[int, tuple[ViewTask, View]] = {}
+        beginnings: dict[int, tuple[ViewTask, EncoderInput]] = {}
         for tower, begun in enumerate(self._begun):
             if key := next((key for key in keys if key in begun or self._fits(key, begun)), None):
                 if key not in begun:
@@ -135,13 +133,13 @@ class ViewDispatcher:
         progress = self._started[key]
         if not progress.unassigned or (begun and not self._pauses_views):
             return False
-        size = PASSING_RATIO * progress.views[progress.unassigned[-1]].pixels.size
-        return all(size <= self._started[k].views[n].pixels.size for k, n, _ in begun.values())
+        cost = PASSING_RATIO * progress.views[progress.unassigned[-1]].cost
+        return all(cost <= self._started[k].views[n].cost for k, n, _ in begun.values())
 
     def _unfinished(self, pending: Sequence[Pending]) -> list[Pending]:
         """Puts together each item whose views are all done, and returns the others."""
         for key, progress in [*self._started.items()]:
-            if not progress.pixels_left:
+            if not progress.cost_left:
                 views = [Encoded(twin, progress.rows[twin]) for twin in progress.twins]
                 del self._started[key]
                 self._finish(key, sum(view.rows for view in views), Worker.gather_views, views)
@@ -157,20 +155,15 @@ class ViewDispatcher:
             raise ItemFailure(key) from error
 
 
-def _twins(views: Sequence[View]) -> list[int]:
+def _twins(views: Sequence[EncoderInput]) -> list[int]:
     """For each view, the number of the first that is identical to it."""
     alike: dict[object, list[int]] = {}
     twins = []
     for number, view in enumerate(views):
-        earlier = alike.setdefault(_likeness(view), [])
+        earlier = alike.setdefault(view.digest, [])
         twins.append(
-            next((n for n in earlier if np.array_equal(views[n].pixels, view.pixels)), number)
+            next((n for n in earlier if np.array_equal(views[n].values, view.values)), number)
         )
         if twins[-1] == number:
             earlier.append(number)
     return twins
-
-
-def _likeness(view: View) -> object:
-    sample = view.pixels.flat[:: view.pixels.size // SAMPLED_BYTES + 1]
-    return view.pixels.shape, repr(view.normalization), view.times, sample.tobytes()

@@ -13,9 +13,8 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from foveal.errors import InputError
-from foveal.media.limits import FILE_BYTES
+from foveal.media.limits import FILE_BYTES, Stall
 
-STALL_SECONDS = {"image": 5, "video": 30}
 MAX_URL_LENGTH = 1 << 16
 STALLS_IN_ALL = 12  # A whole fetch may last this many times as long as one stall.
 
@@ -36,13 +35,12 @@ def is_public(text: str) -> bool:
     return address.is_global and not is_special
 
 
-def fetch(url: str, modality: str, domains: Collection[str], public_only: bool) -> bytes:
+def fetch(url: str, stall: Stall, domains: Collection[str], public_only: bool) -> bytes:
     """With `domains`, exactly those hosts can be reached, whatever their addresses."""
     shown = url if len(url) < 200 else url[:200] + "..."
     try:
-        variable = f"VLLM_{modality.upper()}_FETCH_TIMEOUT"
-        stall = float(os.environ.get(variable, STALL_SECONDS[modality]))
-        with contextlib.closing(_Fetcher(domains, public_only, stall)) as fetcher:
+        seconds = float(os.environ.get(stall.variable, stall.default))
+        with contextlib.closing(_Fetcher(domains, public_only, seconds)) as fetcher:
             return fetcher.read(_escaped(url))
     except (OSError, ValueError, OverflowError, http.client.HTTPException) as error:
         cause = error.reason if type(error) is urllib.error.URLError else error

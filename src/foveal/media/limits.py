@@ -22,6 +22,14 @@ class Ceiling(NamedTuple):
             raise InputError(f"{problem}, but {self.variable} is {self.value}")
 
 
+class Stall(NamedTuple):
+    """The seconds for which the server behind a URL may be silent."""
+
+    variable: str
+    default: float
+
+
+IMAGE_STALL = Stall("VLLM_IMAGE_FETCH_TIMEOUT", 5)
 FILE_BYTES = Ceiling("FOVEAL_MAX_FILE_BYTES", 256 << 20)
 PIXELS = Ceiling("FOVEAL_MAX_PIXELS", 200_000_000)
 # Resizing also takes memory per row and column, so a thin strip costs far more than its pixels.

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from foveal.errors import InputError
-from foveal.media.limits import FILE_BYTES
-from foveal.media.videos import MAX_FRAMES
+from foveal.media.limits import FILE_BYTES, IMAGE_STALL, Stall
 from foveal.options import EngineOptions
 
 # A parameter may hold a file's name, and the name may hold a comma.
@@ -43,21 +42,7 @@ def is_remote(url: str) -> bool:
     return re.match(r"\s*https?:", url, re.I) is not None
 
 
-def read_video_url(url: str, reach: Reach) -> bytes | list[bytes]:
-    """A video file, or the frames that a `data:video/jpeg` URL lists between commas."""
-    header = DATA_HEADER.match(url)
-    if not header or _fields(header)[0] != "video/jpeg" or "base64" not in _fields(header):
-        return read_url(url, reach, "video")
-    require_listable(url.count(",", header.end()) + 1)
-    return [decode_base64(frame) for frame in url[header.end() :].split(",")]
-
-
-def require_listable(frames: int) -> None:
-    if frames > MAX_FRAMES:
-        raise InputError(f"it lists {frames} frames; sample it down to {MAX_FRAMES} or less")
-
-
-def read_url(url: str, reach: Reach, modality: str = "image") -> bytes:
+def read_url(url: str, reach: Reach, stall: Stall = IMAGE_STALL) -> bytes:
     scheme = url.partition(":")[0].lstrip().lower()
     if scheme == "data":
         return read_data_url(url)
@@ -66,17 +51,25 @@ def read_url(url: str, reach: Reach, modality: str = "image") -> bytes:
     if scheme in ("http", "https"):
         from foveal.media.fetch import fetch
 
-        return fetch(url.strip(), modality, reach.domains, reach.public_only)
+        return fetch(url.strip(), stall, reach.domains, reach.public_only)
     raise InputError(f"{reprlib.repr(url)} is not an http, https, data or file URL")
 
 
 def read_data_url(url: str) -> bytes:
     """The URL's media type is ignored, since a file is known by its content."""
-    if not (header := DATA_HEADER.match(url)):
+    fields, start = data_url_header(url)
+    if not fields:
         raise InputError(f"{reprlib.repr(url)} is not a data URL, with a comma before its data")
-    if "base64" not in _fields(header):
+    if "base64" not in fields:
         raise InputError("a data URL must be in base64")
-    return decode_base64(url[header.end() :])
+    return decode_base64(url[start:])
+
+
+def data_url_header(url: str) -> tuple[list[str], int]:
+    """The media type and the parameters, and where the data begin. Any other text has none."""
+    if not (header := DATA_HEADER.match(url)):
+        return [], 0
+    return [field.strip().lower() for field in header[1].split(";")], header.end()
 
 
 def decode_base64(text: str) -> bytes:
@@ -97,10 +90,6 @@ def path_in(file_url: str) -> str:
     if parts.netloc.lower() not in ("", "localhost"):
         raise ValueError("it names a host. A path follows three slashes")
     return unquote(parts.path, errors="surrogateescape")
-
-
-def _fields(header: re.Match[str]) -> list[str]:
-    return [field.strip().lower() for field in header[1].split(";")]
 
 
 def _read_file(url: str, allowed_folder: str) -> bytes:

@@ -1,12 +1,46 @@
-"""Views: the pieces of an image or a video that a vision tower encodes one at a time."""
+"""What an encoder takes in one piece, and the views that a vision tower takes."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from foveal.media.resizing import Size
 from foveal.utils.arrays import Array, Floats, Indices
+
+SAMPLED_VALUES = 509
+
+
+@dataclass(frozen=True)
+class EncoderInput:
+    """A piece of an item that is encoded by itself.
+
+    A subclass is a frozen dataclass. Its first field is an array, and any others are small.
+    """
+
+    @property
+    def values(self) -> Array:
+        values: Array = getattr(self, fields(self)[0].name)
+        return values
+
+    @property
+    def cost(self) -> int:
+        """Grows with the work of encoding it. The unit is one colour of one pixel."""
+        return self.values.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    @property
+    def digest(self) -> object:
+        """Equal inputs share it. It only samples the values, so that it is quick to make."""
+        sample = self.values.flat[:: self.values.size // SAMPLED_VALUES + 1]
+        others = [getattr(self, field.name) for field in fields(self)[1:]]
+        return type(self), self.values.shape, repr(others), sample.tobytes()
+
+    def with_values(self, values: Array) -> Self:
+        return replace(self, **{fields(self)[0].name: values})
 
 
 class Normalization(NamedTuple):
@@ -27,7 +61,7 @@ class Patching(NamedTuple):
 
 
 @dataclass(frozen=True)
-class View:
+class View(EncoderInput):
     """A tile, a slice, a whole image or a few frames. The tower never attends across two views.
 
     Pixels stay bytes until they are encoded, so queued and cached views are four times smaller.

@@ -1,6 +1,5 @@
 """The interface of a family's processor, which turns an image or a video into views and tokens."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from PIL import Image
 from foveal.errors import InputError
 from foveal.media.resizing import Size
 from foveal.media.videos import Video
-from foveal.media.views import View
+from foveal.media.views import EncoderInput
 from foveal.utils import checks
 from foveal.utils.arrays import Floats, Indices
 
@@ -34,7 +33,7 @@ class Item:
 
     # The layout, which replaces the placeholder. Each slot token in it takes one embedding.
     text: str
-    views: tuple[View, ...] = ()
+    views: tuple[EncoderInput, ...] = ()
     embeddings: Floats | None = None  # These replace the views, if the caller computed them.
     # M-RoPE positions, [token, axis], from the first slot to the last, and relative to the first.
     # The text after them continues from the largest. None means that they simply count up.
@@ -42,34 +41,37 @@ class Item:
     # This goes before the text, with {} replaced by the item's number in the prompt.
     label: str = ""
     size: Size | None = None  # The resized size, if the first view is only a part of the image.
-    original_size: Size | None = None  # `ItemLoader` sets this, not the family.
+    original_size: Size | None = None  # The modality sets this, not the family.
     frames: int = 1
-    omitted_frames: int = 0  # `ItemLoader` sets this too.
+    omitted_frames: int = 0  # The modality sets this too.
     omitted_audio: bool = False  # And this, for a video with a soundtrack.
 
     @property
     def nbytes(self) -> int:
-        arrays = [self.embeddings, self.positions, *(view.pixels for view in self.views)]
-        return len(self.text) + sum(array.nbytes for array in arrays if array is not None)
+        held = [self.embeddings, self.positions, *self.views]
+        return len(self.text) + sum(each.nbytes for each in held if each is not None)
 
 
-class Processor(ABC):
-    """Makes an item's views and its layout together, so the two cannot disagree."""
+class Processor:
+    """Makes an item's views and its layout together, so the two cannot disagree.
 
-    placeholders: Mapping[str, Placeholder]  # For "image", and for "video" if it takes any.
+    It needs the methods of each modality that it has a placeholder for. Start-up checks that.
+    """
+
+    placeholders: Mapping[str, Placeholder]  # By modality.
     template_variables: Mapping[str, Any] = {}  # Defaults for chat_template_kwargs.
 
     def options(self, overrides: Mapping[str, Any]) -> Any:
         """Checks `mm_processor_kwargs`. The result's repr is part of every cache key."""
         return checks.mapping("mm_processor_kwargs", overrides, ())
 
-    @abstractmethod
     def process(self, image: Image.Image, options: Any) -> Item:
         """Turns an upright RGB image into its views and its layout."""
+        raise NotImplementedError
 
-    @abstractmethod
     def dummy(self, options: Any, size: Size | None) -> Item:
         """Makes a cheap blank item for an image of this size, or with None for the costliest."""
+        raise NotImplementedError
 
     def coarser(self, options: Any, level: int) -> Any:
         """Returns options for less detail. Level 1 is the least, and no higher one gives less."""

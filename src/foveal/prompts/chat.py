@@ -9,19 +9,20 @@ from typing import Any, cast
 
 from foveal.errors import InputError
 from foveal.inputs import Message
-from foveal.models.processor import Placeholder
 from foveal.prompts.contents import Contents
 from foveal.prompts.fitting import INSTRUCTIONS, Fitter, Tools, require_carried
 from foveal.prompts.length import require_bounded
 from foveal.prompts.messages import (
-    PARTS,
+    TEXT_PARTS,
     Part,
     own_keys,
     read_message,
     text_part,
     with_every_reasoning_key,
 )
-from foveal.prompts.multimodal.sources import Sources, chat_source, file_sources, require_modality
+from foveal.prompts.modalities import modality_of_part, require_modality
+from foveal.prompts.modalities.base import Sources
+from foveal.prompts.multimodal.media import LIMITS, PromptMedia
 from foveal.prompts.template import ChatTemplate
 from foveal.prompts.tokenizer import TekkenTokenizer, Tokenizer
 from foveal.prompts.tools import with_tools_as_text
@@ -47,18 +48,13 @@ class ChatOptions:
 
 class ChatRenderer:
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        placeholders: Mapping[str, Placeholder],
-        variables: Mapping[str, Any],
-        max_images: int,
-        why_no_images: str = "",
+        self, tokenizer: Tokenizer, media: PromptMedia | None = None, why_no_images: str = ""
     ) -> None:
         self._tokenizer = tokenizer
         self._why_no_images = why_no_images
-        self._placeholders = placeholders
-        self._variables = variables
-        self._max_images = max_images
+        self._placeholders = placeholders = media.processor.placeholders if media else {}
+        self._variables = media.processor.template_variables if media else {}
+        self._limits = media.limits if media else {}
         self._guard = tokenizer.guard(*(t for p in placeholders.values() for t in (p.text, p.slot)))
         self._learn = lru_cache(maxsize=8)(self._probed)
 
@@ -161,33 +157,25 @@ class ChatRenderer:
                 raise InputError(f"the chat template would make a control token of {role!r}")
 
     def _message(self, message: object, sources: Sources) -> Message:
-        """Returns the message with a list of text, image and video parts, and fills `sources`."""
+        """Returns the message with a list of plain parts, and fills `sources`."""
         fields = read_message(message)
         parts = [new for part in fields["content"] for new in self._parts(part, sources)]
         return fields | {"content": parts}
 
     def _parts(self, part: Mapping[str, Any], sources: Sources) -> list[Part]:
-        if (modality := PARTS[kind := part["type"]]) == "text":
-            key = "refusal" if kind == "refusal" else "text"
-            parts = [text_part(checks.string(f"a {key} part's {key}", part.get(key)))]
-        elif modality == "pages":
-            parts = self._pages(part, sources)
-        else:
-            require_modality(modality, self._placeholders, self._why_no_images)
-            sources[modality].append(chat_source(kind, part))
-            parts = [{"type": modality}]
-        return [new | own_keys(part) for new in parts]
-
-    def _pages(self, part: Mapping[str, Any], sources: Sources) -> list[Part]:
-        require_modality("image", self._placeholders, self._why_no_images)
-        sources["image"] += (pages := file_sources(part))
+        if not (modality := modality_of_part(part["type"])):
+            key = TEXT_PARTS[part["type"]]
+            text = checks.string(f"a {key} part's {key}", part.get(key))
+            return [text_part(text) | own_keys(part)]
+        require_modality(name := modality.name, self._placeholders, self._why_no_images)
+        sources[name] += (added := modality.from_part(part))
         # The limit is checked after each file, since every further one could add as many pages.
-        if (count := len(sources["image"])) > self._max_images:
+        if (count := len(sources[name])) > self._limits[name] and added and added[-1].origin:
             raise InputError(
-                f"up to {pages[-1].origin}, the prompt has {count} image(s), "
-                f"but limit_mm_per_prompt allows {self._max_images}"
+                f"up to {added[-1].origin}, the prompt has {count} {name}(s), "
+                f"but {LIMITS} allows {self._limits[name]}"
             )
-        return [{"type": "image"} for _ in pages]
+        return [{"type": name} | own_keys(part) for _ in added]
 
 
 def _with_keys_read(conversation: Sequence[Message], template: str) -> list[Message]:

@@ -7,23 +7,13 @@ from typing import Any, TypeAlias
 
 from foveal.errors import InputError
 from foveal.prompts.length import require_bounded
+from foveal.prompts.modalities import MODALITIES, modality_of_part
 from foveal.utils import checks
 from foveal.utils.json_text import without_half_pairs
 
-# Each type of content part, with what it holds.
-PARTS = {
-    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
-    **dict.fromkeys(("image_url", "input_image", "image_pil", "image", "image_embeds"), "image"),
-    **dict.fromkeys(("video_url", "video"), "video"),
-    **dict.fromkeys(("file", "input_file"), "pages"),
-}
+# Each type of part that holds text, with the key of that text.
+TEXT_PARTS = {**dict.fromkeys(("text", "input_text", "output_text"), "text"), "refusal": "refusal"}
 AUDIO_PARTS = ("input_audio", "audio", "audio_url", "audio_embeds")
-# A part holds its content under the name of its type, except for these types.
-CONTENT_KEYS = {
-    **dict.fromkeys(("input_text", "output_text"), "text"),
-    "input_image": "image_url",
-    "input_file": "file",
-}
 # Clients and templates each use one of these names for an earlier turn's thought.
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 # Other servers read these keys of a message. A template would drop them, so they are refused.
@@ -39,7 +29,7 @@ MEDIA_OPTIONS = (
 )
 # These keys of a part are either read, or are labels and hints that cannot affect the answer.
 KNOWN_IN_PARTS = {
-    *("type", "url", "uuid", "detail", "file_data", "file_id", "file_url", "filename"),
+    *("type", "url", "uuid", "detail", "filename"),
     *("id", "cache_control", "annotations", "format", "mime_type", "media_type"),
 }
 Part: TypeAlias = dict[str, Any]
@@ -81,13 +71,15 @@ def with_every_reasoning_key(message: Mapping[str, Any]) -> dict[str, Any]:
 def own_keys(part: Mapping[str, Any]) -> dict[str, Any]:
     """What a part has beside its content, and only a template could read."""
     kind, others = part["type"], dict(part)
-    value = others.pop(CONTENT_KEYS.get(kind, kind), None)
-    if isinstance(value, Mapping) and kind != "image_embeds":
+    modality = None if kind in TEXT_PARTS else modality_of_part(kind)
+    value = others.pop((modality.parts if modality else TEXT_PARTS)[kind], None)
+    if isinstance(value, Mapping) and not kind.endswith("_embeds"):
         others |= value
+    known = KNOWN_IN_PARTS.union(modality.fields) if modality else KNOWN_IN_PARTS
     return {
         name: other
         for name, other in others.items()
-        if not (name in KNOWN_IN_PARTS or other is None or (isinstance(other, str) and not other))
+        if not (name in known or other is None or (isinstance(other, str) and not other))
     }
 
 
@@ -113,11 +105,12 @@ def _checked_part(part: object) -> dict[str, Any]:
     fields: dict[Any, Any] = (
         {"text": part} if isinstance(part, str) else checks.mapping("a part", part)
     )
-    if (kind := part_type(fields)) in AUDIO_PARTS:
+    kinds = [*TEXT_PARTS, *(kind for each in MODALITIES.values() for kind in each.parts)]
+    if (kind := part_type(fields)) in AUDIO_PARTS and kind not in kinds:
         raise InputError(f"audio input is not supported, and this part is of type {kind}")
-    checks.one_of("a content part's type", kind, PARTS)
+    checks.one_of("a content part's type", kind, kinds)
     for name in own_keys(fields := fields | {"type": kind}):
-        if name in PARTS:
+        if name in kinds:
             raise InputError(f"a part of type {kind} also has {name}; give each its own part")
         if name in MEDIA_OPTIONS:
             raise InputError(f"a part does not support {name!r}; see mm_processor_kwargs")

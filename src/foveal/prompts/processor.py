@@ -1,4 +1,4 @@
-"""Turns any prompt or chat into token ids, with a placeholder range for each image or video."""
+"""Turns any prompt or chat into token ids, with a placeholder range for each item of media."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -12,9 +12,10 @@ from foveal.media import limits
 from foveal.prompts.chat import ChatOptions, ChatRenderer
 from foveal.prompts.guard import unmarked
 from foveal.prompts.length import overflow, require_bounded, require_may_fit
+from foveal.prompts.modalities import prompt_sources, require_modality
+from foveal.prompts.modalities.base import Sources
 from foveal.prompts.multimodal.media import PromptMedia
 from foveal.prompts.multimodal.placeholders import LoadedItem, PlaceholderRange, Positions, locate
-from foveal.prompts.multimodal.sources import Sources, prompt_sources, require_modality
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.utils import checks
 
@@ -115,11 +116,7 @@ class PromptProcessor:
 
     @cached_property
     def _chat(self) -> ChatRenderer:
-        variables = self.media.processor.template_variables if self.media else {}
-        max_images = self.media.max_images if self.media else 0
-        return ChatRenderer(
-            self.tokenizer, self._placeholders, variables, max_images, self._why_no_images
-        )
+        return ChatRenderer(self.tokenizer, self.media, self._why_no_images)
 
     def _tokenize(
         self,

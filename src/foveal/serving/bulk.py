@@ -11,7 +11,6 @@ from foveal.prompts.processor import Prompt
 from foveal.sampling_params import RequestOutputKind, SamplingParams
 from foveal.serving.client import EngineClient, Submission
 from foveal.serving.inbox import Failure
-from foveal.serving.pools import MEDIA_POOLS
 from foveal.utils import checks
 
 KEPT_BYTES = 256 << 20  # The pixels that may be kept from checking images ahead of their turn.
@@ -36,7 +35,7 @@ def run_all(
         with blaming(submission.id):
             _check(client, submission)
     waiting = deque(sorted(submissions, key=lambda submission: submission.priority))
-    unchecked = [submission for submission in waiting if submission.pool in MEDIA_POOLS]
+    unchecked = [submission for submission in waiting if submission.has_media]
     outputs: dict[str, RequestOutput] = {}
     kept_bytes = 0
     with client.stream() as stream:
@@ -69,7 +68,7 @@ def _check(client: EngineClient, submission: Submission) -> None:
     rules, prompt = client.builder.rules, Prompt(None, [])
     params = submission.params = client.builder.checked(submission.params)
     submission.priority = checks.integer("priority", submission.priority)
-    if submission.pool not in MEDIA_POOLS:
+    if not submission.has_media:
         prompt = submission.prepare()
         submission.prepare = lambda: prompt
     if isinstance(params, SamplingParams):
@@ -88,6 +87,6 @@ def _check_media(submission: Submission, keeps: bool) -> int:
 
 def _groups(submissions: list[Submission]) -> Iterator[list[Submission]]:
     """Neighbouring texts start together. A prompt with media starts as soon as it is decoded."""
-    for has_media, run in groupby(submissions, lambda each: each.pool in MEDIA_POOLS):
+    for has_media, run in groupby(submissions, lambda each: each.has_media):
         group = list(run)
         yield from ([each] for each in group) if has_media else [group]

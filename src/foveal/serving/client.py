@@ -13,7 +13,7 @@ from typing import cast
 
 from foveal.engine.replicas import open_engines
 from foveal.errors import InputError, OverloadedError
-from foveal.lora.request import LoRARequest
+from foveal.lora_request import LoRARequest
 from foveal.options import EngineOptions
 from foveal.outputs import RequestOutput
 from foveal.prompts.multimodal.decode_queue import Claim, DecodeQueue
@@ -23,7 +23,7 @@ from foveal.requests.builder import Params
 from foveal.requests.request import Arrival
 from foveal.sampling_params import SamplingParams
 from foveal.serving.inbox import Event, Failure, Inbox, deliver, output_of
-from foveal.serving.pools import LONG_LIST, Pool, Pools
+from foveal.serving.pools import LONG_LIST, TEXT_POOLS, Pool, Pools
 from foveal.serving.replicas import Replicas
 from foveal.utils import checks
 
@@ -44,6 +44,10 @@ class Submission:
     @property
     def sequences(self) -> int:
         return self.params.n if isinstance(self.params, SamplingParams) else 1
+
+    @property
+    def has_media(self) -> bool:
+        return self.pool not in TEXT_POOLS
 
     @property
     def is_constrained(self) -> bool:

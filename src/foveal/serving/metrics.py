@@ -144,7 +144,6 @@ def _read(
         ("num_requests_running", "Sequences in the batch.", len(scheduler.running)),
         ("num_requests_waiting", "Sequences in the queue.", len(scheduler.waiting)),
         ("kv_cache_usage_perc", "The share of the KV cache in use, from 0 to 1.", usage),
-        ("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", usage),
         ("engine_up", "1 while the replica takes requests.", 1),
     ):
         yield GaugeMetricFamily, name, meaning, value if is_up else 0, {}

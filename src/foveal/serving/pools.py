@@ -5,26 +5,19 @@ The pool is chosen by a quick look at a request that has not been checked.
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from foveal.media.urls import is_remote
-from foveal.prompts.messages import PARTS, part_type
+from foveal.prompts.messages import part_type
+from foveal.prompts.modalities import IMAGE, MODALITIES, modality_of_part
 from foveal.utils import system
 
 T = TypeVar("T")
-Pool: TypeAlias = Literal["text", "lists", "long-text", "constraints", "images", "videos", "urls"]
+Pool: TypeAlias = str  # One of TEXT_POOLS, URLS, or a modality's pool.
 
 # A thread starts when it is first needed. Tokenizing takes over 100 bytes for each character.
-POOL_THREADS: dict[Pool, int] = {
-    "text": 4,
-    "lists": 4,
-    "long-text": 2,
-    "constraints": 32,
-    "images": 32,
-    "videos": 32,
-    "urls": 128,
-}
-MEDIA_POOLS: tuple[Pool, ...] = ("urls", "videos", "images")  # The slowest first.
+TEXT_POOLS = {"text": 4, "lists": 4, "long-text": 2, "constraints": 32}
+URLS, URL_THREADS, MEDIA_THREADS = "urls", 128, 32
 LONG_TEXT = 1 << 18  # Characters or tokens.
 LONG_LIST = 64  # Prompts.
 
@@ -44,7 +37,8 @@ class Pools:
         if (key := (pool, min(max(priority, -1), 1))) not in self._executors:
             if pool not in ("text", "lists", "constraints"):
                 system.return_large_blocks()
-            self._executors[key] = ThreadPoolExecutor(POOL_THREADS[pool], f"foveal-{pool}")
+            threads = TEXT_POOLS.get(pool, URL_THREADS if pool == URLS else MEDIA_THREADS)
+            self._executors[key] = ThreadPoolExecutor(threads, f"foveal-{pool}")
         try:
             future = self._executors[key].submit(work)
         except RuntimeError:  # Pools close with the main thread, which other threads may outlive.
@@ -65,9 +59,9 @@ def pool_of_text(length: int) -> Pool:
 def pool_of_prompt(prompt: object) -> Pool:
     if not isinstance(prompt, Mapping):
         return pool_of_text(_length(prompt))
-    if isinstance(media := prompt.get("multi_modal_data"), Mapping) and media:
-        return "videos" if "video" in media else "images"
-    return pool_of_text(_length(prompt.get("prompt")))
+    names = media if isinstance(media := prompt.get("multi_modal_data"), Mapping) else ()
+    pools = {MODALITIES[name].pool for name in names if name in MODALITIES}
+    return _slowest(pools, _length(prompt.get("prompt")))
 
 
 def pool_of_chat(messages: object) -> Pool:
@@ -75,14 +69,17 @@ def pool_of_chat(messages: object) -> Pool:
     for message in _entries(messages):
         length += _length(message.get("content"))
         for image in images if isinstance(images := message.get("images"), list) else ():
-            pools.add("urls" if _is_remote(image) else "images")
+            pools.add(URLS if _is_remote(image) else IMAGE.pool)
         for part in _entries(message.get("content")):
-            modality = PARTS.get(str(part_type(part)))
             length += _length(part.get("text"))
-            if modality != "text":
-                near = "videos" if modality == "video" else "images"
-                pools.add("urls" if any(map(_is_remote, part.values())) else near)
-    return next((pool for pool in MEDIA_POOLS if pool in pools), pool_of_text(length))
+            if modality := modality_of_part(part_type(part)):
+                pools.add(URLS if any(map(_is_remote, part.values())) else modality.pool)
+    return _slowest(pools, length)
+
+
+def _slowest(pools: set[Pool], length: int) -> Pool:
+    order = [URLS, *(each.pool for each in reversed(MODALITIES.values()))]
+    return next((pool for pool in order if pool in pools), pool_of_text(length))
 
 
 def _entries(value: object) -> list[Mapping[str, Any]]:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from foveal.backends.ops import DeviceBuffer, Group
+from foveal.backends.backend import DeviceBuffer, Group
 from foveal.errors import ModelError
 from foveal.utils.arrays import Floats, Indices
 
@@ -20,7 +20,7 @@ class Place(Protocol):
     def download(self, values: DeviceBuffer) -> Floats: ...
 
 
-class Host:
+class HostMemory:
     def zeros(self, rows: int, width: int) -> Floats:
         return np.zeros((rows, width), np.float32)
 

@@ -4,16 +4,16 @@ import math
 import time
 from collections.abc import Callable, Collection
 from concurrent import futures
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from foveal.backends.ops import Deferred, DeviceBuffer, Ops, Tensor
-from foveal.media.views import View
+from foveal.backends.backend import Backend, Deferred, DeviceBuffer
+from foveal.backends.ops import Tensor
+from foveal.media.views import EncoderInput
 
 # Cutting a larger view into patches would hold up the streams, so another thread does it.
-MAX_PIXELS_AT_ONCE = 1 << 21
+MAX_COST_AT_ONCE = 3 << 21
 WAIT_SECONDS = 0.02
 PASSING_RATIO = 4  # A view can be paused for one that is at least this many times smaller.
 ANY_ADAPTER = -1  # It changes nothing, but takes the memory that one would.
@@ -26,17 +26,18 @@ class ViewTask(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """A view without its pixels, which is cheap to send to a rank."""
+    """A view without its values, which is cheap to send to a rank."""
 
-    empty: View
+    empty: EncoderInput
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, view: View) -> "Outline":
-        return cls(replace(view, pixels=np.empty(0, np.uint8)), view.pixels.shape)
+    def of(cls, view: EncoderInput) -> "Outline":
+        return cls(view.with_values(np.empty(0, view.values.dtype)), view.values.shape)
 
-    def blank(self) -> View:
-        return replace(self.empty, pixels=np.broadcast_to(np.uint8(0), self.shape))
+    def blank(self) -> EncoderInput:
+        zero = np.zeros((), self.empty.values.dtype)
+        return self.empty.with_values(np.broadcast_to(zero, self.shape))
 
 
 class Advance(NamedTuple):
@@ -45,11 +46,11 @@ class Advance(NamedTuple):
 
 
 class Tower:
-    def __init__(self, ops: Ops, encode: Callable[[Ops, View], Tensor]) -> None:
+    def __init__(self, ops: Backend, encode: Callable[[Backend, Any], Tensor]) -> None:
         self._ops = ops
         self._encode = encode
         # A view that has begun is recorded, is being recorded on another thread, or waits for that.
-        self._begun: dict[ViewTask, Deferred | futures.Future[Deferred] | View] = {}
+        self._begun: dict[ViewTask, Deferred | futures.Future[Deferred] | EncoderInput] = {}
 
     def memory_bytes(self, outline: Outline) -> int:
         """What encoding such a view takes, found without running it."""
@@ -58,9 +59,9 @@ class Tower:
     def rehearse(self, outline: Outline) -> None:
         self._record(outline.blank()).advance(math.inf)
 
-    def begin(self, task: ViewTask, view: View) -> None:
+    def begin(self, task: ViewTask, view: EncoderInput) -> None:
         self._begun[task] = view
-        if view.pixels.size > 3 * MAX_PIXELS_AT_ONCE:
+        if view.cost > MAX_COST_AT_ONCE:
             aside = futures.ThreadPoolExecutor(1, "foveal-patches")
             self._begun[task] = aside.submit(self._record, view, task.adapter)
             aside.shutdown(wait=False)
@@ -76,8 +77,10 @@ class Tower:
     def advance(self, task: ViewTask, flops: float, seconds: float = 0) -> Advance:
         """Works for this many FLOPs, and does so again until `seconds` have passed."""
         deadline, work = time.monotonic() + seconds, self._begun.pop(task)
-        if isinstance(work, View | futures.Future):
-            work = self._record(work, task.adapter) if isinstance(work, View) else work.result()
+        if isinstance(work, EncoderInput):
+            work = self._record(work, task.adapter)
+        elif isinstance(work, futures.Future):
+            work = work.result()
         spent = work.advance(flops)
         while seconds and not work.finished and time.monotonic() < deadline:
             spent += work.advance(flops)
@@ -86,8 +89,8 @@ class Tower:
         self._begun[task] = work
         return Advance(spent)
 
-    def _record(self, view: View, adapter: int = ANY_ADAPTER) -> Deferred:
-        def encode(ops: Ops) -> Tensor:
+    def _record(self, view: EncoderInput, adapter: int = ANY_ADAPTER) -> Deferred:
+        def encode(ops: Backend) -> Tensor:
             ops.use_adapters(adapter)
             return self._encode(ops, view)
 

@@ -1,1 +1,1 @@
-"""A prompt's images and videos: from their sources to their places among its tokens."""
+"""A prompt's media: from their sources to their places among its tokens."""

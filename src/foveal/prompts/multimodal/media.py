@@ -1,4 +1,4 @@
-"""Checks a prompt's images and videos against the limits, and expands their placeholders."""
+"""Checks a prompt's media against the limits, and expands their placeholders."""
 
 import re
 from collections import Counter, deque
@@ -8,26 +8,20 @@ from functools import partial
 from typing import Any
 
 from foveal.errors import InputError, ModelError
-from foveal.media.videos import SAMPLING_KEYS
 from foveal.models.processor import Item, Processor
 from foveal.options import EngineOptions
 from foveal.prompts.length import overflow
-from foveal.prompts.multimodal.budget import NAME as BUDGET
-from foveal.prompts.multimodal.budget import Budget
-from foveal.prompts.multimodal.items import ItemLoader, Terms
-from foveal.prompts.multimodal.limits import DEFAULT_FRAME_SIZE, read_limit
+from foveal.prompts.modalities import MODALITIES, io_options
+from foveal.prompts.modalities.base import BUDGET, Hints, Modality, Source, Sources, Terms
+from foveal.prompts.multimodal.items import ItemLoader
 from foveal.prompts.multimodal.placeholders import LoadedItem
-from foveal.prompts.multimodal.sources import Source, Sources
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.utils import checks
 
 Queues = dict[str, deque[LoadedItem]]  # By modality.
 
-LARGEST_FRAME = (8192, 8192)
-REMEDIES = {
-    "image": f"Send fewer images or pages, or lower {BUDGET}",
-    "video": "Send a shorter video, or lower num_frames or fps in mm_processor_kwargs",
-}
+LIMITS, DEFAULT_COUNT = "limit_mm_per_prompt", 999
+frame_options = io_options
 
 
 class PromptMedia:
@@ -38,54 +32,45 @@ class PromptMedia:
         self.loader = ItemLoader(processor, width, options)
         self._tokenizer = tokenizer
         self._placeholders = processor.placeholders
+        self._modality_of = {p.text: name for name, p in self._placeholders.items()}
+        self._taken = _modalities_of(processor)
         self.slot_ids: dict[str, int] = {}
-        for modality, placeholder in self._placeholders.items():
-            if (slot_id := tokenizer.added_token_id(placeholder.slot)) is None:
-                raise ModelError(
-                    f"the tokenizer lacks the model's {modality} token, {placeholder.slot}"
-                )
-            self.slot_ids[modality] = slot_id
-        self._modality_of = {p.text: modality for modality, p in self._placeholders.items()}
+        self.limits: dict[str, int] = {}  # The most items that a prompt may have.
+        self._hints: dict[str, Hints] = {}
+        for name, modality in self._taken.items():
+            slot = self._placeholders[name].slot
+            if (slot_id := tokenizer.added_token_id(slot)) is None:
+                raise ModelError(f"the tokenizer lacks the model's {name} token, {slot}")
+            self.slot_ids[name] = slot_id
+            self.limits[name], self._hints[name] = _read_limit(options, modality)
         self._defaults = dict(options.mm_processor_kwargs or {})
-        self._defaults |= frame_options(options.media_io_kwargs)
+        self._defaults |= io_options(options.media_io_kwargs)
         self._budget = _budget(self._defaults, options.max_image_tokens)
-        self._limits = {m: read_limit(options.limit_mm_per_prompt, m) for m in self._placeholders}
         self._default_options = processor.options(self._defaults)
 
     @property
     def modalities(self) -> list[str]:
-        return [modality for modality, limit in self._limits.items() if limit.count]
-
-    @property
-    def max_images(self) -> int:
-        return self._limits["image"].count
+        return [name for name, count in self.limits.items() if count]
 
     def costliest(self) -> list[tuple[Item, int]]:
         """Returns the largest dummy item of each modality, and its tokens, for memory planning."""
-        items = {}
-        for modality, limit in self._limits.items():
-            if limit.count and modality == "image":
-                fitted = self._budget.fit(self.processor, self._default_options, limit.size)
-                items[modality] = self.processor.dummy(fitted, limit.size)
-            elif limit.count:
-                size = limit.size or DEFAULT_FRAME_SIZE
-                items[modality] = self.processor.dummy_video(
-                    self._default_options, size, limit.frames
-                )
-        return [(item, self.processor.slots(modality, item)) for modality, item in items.items()]
+        terms, items = Terms(self._default_options, self._budget), []
+        for name in self.modalities:
+            item = self._taken[name].planned(self.processor, terms, self._hints[name])
+            items.append((item, self.processor.slots(name, item)))
+        return items
 
     def require_bounded(self, overrides: Mapping[str, Any]) -> None:
         """Refuses options that let an image or a frame take more tokens than the server's do."""
-        chosen = {k: v for k, v in self._chosen(overrides).items() if k not in ("fps", BUDGET)}
-        asked, allowed = map(
-            self._most_tokens, (self.processor.options(chosen), self._default_options)
-        )
-        for modality, tokens in asked.items():
-            if tokens > allowed[modality]:
-                unit = "an image" if modality == "image" else "a video's frame"
+        free = [BUDGET, *(key for each in MODALITIES.values() for key in each.listed_options)]
+        chosen = {k: v for k, v in self._chosen(overrides).items() if k not in free}
+        options = self.processor.options(chosen)
+        for modality in self._taken.values():
+            asked = self._most_tokens(modality, options)
+            if asked > (allowed := self._most_tokens(modality, self._default_options)):
                 raise InputError(
-                    f"mm_processor_kwargs let {unit} take {tokens} tokens, and the server allows "
-                    f"{allowed[modality]}. It needs --trust-request-mm-kwargs for more"
+                    f"mm_processor_kwargs let {modality.unit} take {asked} tokens, and the server "
+                    f"allows {allowed}. It needs --trust-request-mm-kwargs for more"
                 )
 
     def expand(
@@ -97,12 +82,9 @@ class PromptMedia:
         salt: str,
     ) -> tuple[str | list[int], list[LoadedItem]]:
         """Replaces each placeholder with its item's layout. Also returns the items, in order."""
-        for modality, limit in self._limits.items():
-            if (count := len(sources.get(modality, ()))) > limit.count:
-                raise InputError(
-                    f"the prompt has {count} {modality}(s), "
-                    f"but limit_mm_per_prompt allows {limit.count}"
-                )
+        for name, most in self.limits.items():
+            if (count := len(sources.get(name, ()))) > most:
+                raise InputError(f"the prompt has {count} {name}(s), but {LIMITS} allows {most}")
         if not isinstance(body, str):
             return self._expand_ids(body, self._load(sources, overrides, max_length, salt))
 
@@ -120,7 +102,7 @@ class PromptMedia:
 
     def _expand_ids(self, ids: list[int], queues: Queues) -> tuple[list[int], list[LoadedItem]]:
         """Expands a prompt of token ids, which has one placeholder per item or is expanded."""
-        used = [m for m in queues if queues[m]] or ["image"]
+        used = [m for m in queues if queues[m]] or [*queues][:1]
         is_one_token = all((p := self._placeholders[m]).text == p.slot for m in used)
         if not is_one_token and not any(queues.values()):
             return ids, []
@@ -152,57 +134,46 @@ class PromptMedia:
         self, sources: Sources, overrides: Mapping[str, Any], max_length: int, salt: str
     ) -> Queues:
         chosen = self._chosen(overrides)
-        tokens = _budget(chosen, self._budget.tokens).tokens
-        # qwen-vl-utils lists a rate for each video.
-        rates = None
-        if isinstance(chosen.get("fps"), list | tuple):
-            rates = checks.items("fps", chosen.pop("fps"))
-            if len(rates) != len(sources.get("video", ())):
-                raise InputError(f"fps must be one rate, or one for each video, not {rates}")
+        budget = _budget(chosen, self._budget)
+        own = {name: _pop_lists(chosen, m, sources) for name, m in MODALITIES.items()}
         options = self.processor.options(chosen)
-        queues: Queues = {modality: deque() for modality in self._placeholders}
 
-        def terms(source: Source) -> Terms:
-            return Terms(options, Budget(tokens, source.is_low_detail), salt)
+        def terms(name: str, number: int) -> Terms:
+            extra = {key: values[number] for key, values in own[name].items()}
+            used = self.processor.options(chosen | extra) if extra else options
+            return Terms(used, budget, sources[name][number].is_low_detail, salt)
 
-        # If the images might not fit, their headers are checked before the first is decoded.
-        images, total = sources.get("image", ()), 0
-        if len(images) > 1 and len(images) * self._most_image_tokens(options) >= max_length:
-            for number, source in enumerate(images):
-                with _blaming("image", number, source):
-                    least = self.loader.least_tokens(source, terms(source))
-                    _require_room("image", total, max_length, least)
-                total += least
+        # If the items might not fit, their headers are checked before the first is decoded.
+        for name, modality in self._taken.items():
+            listed, total = sources.get(name, ()), 0
+            if len(listed) > 1 and len(listed) * self._most_tokens(modality, options) >= max_length:
+                least_tokens = partial(modality.least_tokens, self.processor, self.loader.reach)
+                for number, source in enumerate(listed):
+                    with _blaming(name, number, source):
+                        least = least_tokens(source, terms(name, number))
+                        _require_room(modality, total, max_length, least)
+                    total += least
+        queues: Queues = {name: deque() for name in self._taken}
         total = 0
-        for modality, queue in queues.items():
-            for number, source in enumerate(sources.get(modality, ())):
-                if rates and modality == "video":
-                    options = self.processor.options(chosen | {"fps": rates[number]})
-                require_room = partial(_require_room, modality, total, max_length)
-                with _blaming(modality, number, source):
-                    key, item = self.loader.load(modality, source, terms(source), require_room)
-                    require_room(slots := self.processor.slots(modality, item))
+        for name, modality in self._taken.items():
+            for number, source in enumerate(sources.get(name, ())):
+                room = partial(_require_room, modality, total, max_length)
+                with _blaming(name, number, source):
+                    key, item = self.loader.load(modality, source, terms(name, number), room)
+                    room(slots := self.processor.slots(name, item))
                 layout = item.label.replace("{}", str(number)) + item.text
-                queue.append(
-                    LoadedItem(modality, key, item, layout, self.slot_ids[modality], slots)
-                )
+                queues[name].append(LoadedItem(name, key, item, layout, self.slot_ids[name], slots))
                 total += slots
         return queues
 
     def _chosen(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        """Merges the options. A request's frame sampling replaces all of the engine's."""
-        replaced = SAMPLING_KEYS if overrides.keys() & SAMPLING_KEYS else ()
+        """Merges a request's options into the engine's."""
+        groups = (each.linked_options for each in MODALITIES.values())
+        replaced = [key for keys in groups if overrides.keys() & keys for key in keys]
         return {k: v for k, v in self._defaults.items() if k not in replaced} | dict(overrides)
 
-    def _most_tokens(self, options: Any) -> dict[str, int]:
-        most = {"image": self._most_image_tokens(options)}
-        if "video" in self._placeholders:
-            frame = self.processor.dummy_video(options, LARGEST_FRAME, 1)
-            most["video"] = self.processor.slots("video", frame)
-        return most
-
-    def _most_image_tokens(self, options: Any) -> int:
-        return self.processor.slots("image", self.processor.dummy(options, None))
+    def _most_tokens(self, modality: Modality, options: Any) -> int:
+        return self.processor.slots(modality.name, modality.largest(self.processor, options))
 
     def _require_one_each(
         self, order: Sequence[str], items: Mapping[str, Sequence[object]]
@@ -216,20 +187,43 @@ class PromptMedia:
                 )
 
 
-def frame_options(media_io_kwargs: object) -> dict[str, Any]:
-    """Turns vLLM's `media_io_kwargs` into processor options. In vLLM, -1 means no limit."""
-    video = checks.mapping("media_io_kwargs", media_io_kwargs, ["video"]).get("video")
-    given = checks.mapping("media_io_kwargs.video", video, ("num_frames", "fps"))
-    limits = {key: value for key, value in given.items() if value != -1}
-    return {"do_sample_frames": False} if given and not limits else limits
+def _modalities_of(processor: Processor) -> dict[str, Modality]:
+    """Those that it has placeholders for, in the order of the table."""
+    for name in processor.placeholders:
+        if name not in MODALITIES:
+            raise ModelError(f"the processor has a placeholder for {name!r}, which is no modality")
+        for method in MODALITIES[name].methods:
+            if getattr(type(processor), method, None) is getattr(Processor, method, None):
+                raise ModelError(f"the processor takes {name}s, so it needs the method {method}")
+    return {name: each for name, each in MODALITIES.items() if name in processor.placeholders}
 
 
-def _require_room(modality: str, taken: int, max_length: int, tokens: int) -> None:
+def _read_limit(options: EngineOptions, modality: Modality) -> tuple[int, Hints]:
+    # vLLM's scripts set a limit on audio for models that take none.
+    limits = checks.mapping(LIMITS, options.limit_mm_per_prompt, {**MODALITIES, "audio": None})
+    limit, keys = limits.get(modality.name, {}), ["count", *modality.hints]
+    given = checks.mapping(LIMITS, limit if isinstance(limit, Mapping) else {"count": limit}, keys)
+    count = checks.integer(f"{LIMITS}'s count", given.pop("count", DEFAULT_COUNT), low=0)
+    return count, {key: checks.integer(f"{LIMITS}'s {key}", n, low=1) for key, n in given.items()}
+
+
+def _pop_lists(options: dict[str, Any], modality: Modality, sources: Sources) -> dict[str, Any]:
+    """Takes out the options that list a value for each item of this modality."""
+    lists, name = {}, modality.name
+    for key in modality.listed_options:
+        if isinstance(options.get(key), list | tuple):
+            lists[key] = values = options.pop(key)
+            if len(values) != len(sources.get(name, ())):
+                raise InputError(f"{key} must be one value, or one for each {name}, not {values}")
+    return lists
+
+
+def _require_room(modality: Modality, taken: int, max_length: int, tokens: int) -> None:
     if taken + tokens >= max_length:
         raise overflow(
             max_length,
-            f"with this {modality}, the prompt's media take {taken + tokens} tokens, "
-            f"but max_model_len is {max_length}. {REMEDIES[modality]}",
+            f"with this {modality.name}, the prompt's media take {taken + tokens} tokens, "
+            f"but max_model_len is {max_length}. {modality.remedy}",
         )
 
 
@@ -242,12 +236,12 @@ def _blaming(modality: str, number: int, source: Source) -> Iterator[None]:
         raise InputError(f"{modality} {number}{origin}: {error}") from error
 
 
-def _budget(options: dict[str, Any], most: int | None) -> Budget:
+def _budget(options: dict[str, Any], most: int | None) -> int | None:
     """Pops max_image_tokens from the options. They can lower the limit `most`, but not raise it."""
     if (given := options.pop(BUDGET, None)) is None:
-        return Budget(most)
+        return most
     tokens = checks.integer(BUDGET, given, low=1)
-    return Budget(min(tokens, most or tokens))
+    return min(tokens, most or tokens)
 
 
 def _in_order_of_slots(order: Sequence[str], queues: Queues) -> list[LoadedItem]:

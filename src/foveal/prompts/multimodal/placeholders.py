@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foveal.errors import InputError
+from foveal.media.views import View
 from foveal.models.processor import Item
 from foveal.outputs import MediaReport
 from foveal.utils.arrays import Indices
@@ -56,7 +57,7 @@ class PlaceholderRange:
     @property
     def report(self) -> MediaReport:
         item, views = self.item, self.item.views
-        size = item.size or (views[0].size if views else None)
+        size = item.size or next((view.size for view in views if isinstance(view, View)), None)
         seen = item.original_size, size, item.frames, len(views)
         omitted = item.omitted_frames, item.omitted_audio
         return MediaReport(self.modality, *seen, self.num_embeddings, self.start, *omitted)
