@@ -10,10 +10,11 @@ import jsonschema
 import pydantic
 import pytest
 
-from foveal import LLM, GuidedDecodingParams, InputError, SamplingParams, StructuredOutputsParams
+from foveal import LLM, InputError, SamplingParams, StructuredOutputsParams
 from foveal.constraints import grammars
 from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import load_tokenizer
+from support.engines import client_of, engine_of
 from support.helpers import answer, generate, greedy, token_ids
 from support.servers import wait_until
 
@@ -109,11 +110,11 @@ def test_a_model_that_loves_whitespace_still_finishes(llm):
         assert 0 < max(map(len, re.findall(r"\s+", text))) <= 34
 
 
-def test_the_older_spelling_and_the_engine_s_default(text_folder):
+def test_the_engine_s_default_for_whitespace(text_folder):
     llm = LLM(text_folder, structured_outputs_config={"disable_any_whitespace": True})
     spaces = {llm.get_tokenizer().convert_tokens_to_ids("Ġ"): 100}
-    guided = GuidedDecodingParams(json={"const": [1, 2]}, backend="xgrammar")
-    params = greedy(20, logit_bias=spaces, guided_decoding=guided)
+    constant = StructuredOutputsParams(json={"const": [1, 2]})
+    params = greedy(20, logit_bias=spaces, structured_outputs=constant)
     assert generate(llm, "a", params).outputs[0].text == "[1,2]"
 
 
@@ -131,7 +132,7 @@ def test_a_constrained_answer_survives_preemption_in_a_mixed_batch(text_folder, 
     constrained = greedy(60, logprobs=2, structured_outputs={"regex": "([a-m][n-z]){90}"})
     prompts, params = [token_ids(30, seed) for seed in range(4)], [greedy(60), constrained] * 2
     outputs = tight.generate(prompts, params, use_tqdm=False)
-    assert tight._client.engines[0].scheduler.preemptions > 0
+    assert engine_of(tight).scheduler.preemptions > 0
     assert [*map(answer, outputs)] == [*map(answer, map(generate, [llm] * 4, prompts, params))]
 
 
@@ -176,8 +177,8 @@ def test_a_slow_compilation_is_stopped(llm, monkeypatch):
 @pytest.fixture
 def compilers(monkeypatch):
     """The texts that compilers have been started for."""
-    started, translated = [], grammars._translated
-    monkeypatch.setattr(grammars, "_translated", lambda t: started.append(t) or translated(t))
+    started, translated = [], grammars.translate_apart
+    monkeypatch.setattr(grammars, "translate_apart", lambda t: started.append(t) or translated(t))
     return started
 
 
@@ -185,9 +186,9 @@ def compilers(monkeypatch):
 def test_requests_that_bring_one_new_constraint_share_a_compiler(
     llm, compilers, monkeypatch, regex, outcome
 ):
-    rules, counted = llm._client.builder.rules, grammars._translated
+    rules, counted = client_of(llm).builder.rules, grammars.translate_apart
     params, asked, free = greedy(structured_outputs={"regex": regex}), [], threading.Event()
-    monkeypatch.setattr(grammars, "_translated", lambda text: free.wait(60) and counted(text))
+    monkeypatch.setattr(grammars, "translate_apart", lambda text: free.wait(60) and counted(text))
 
     def ask(number):
         asked.append(threading.get_ident())

@@ -9,7 +9,7 @@ import pytest
 from foveal import LLM, RequestOutputKind, SamplingParams
 from foveal.engine.view_dispatcher import ViewDispatcher
 from foveal.worker.runner import Runner
-from support.engines import add, drain, new_engine, settled
+from support.engines import add, drain, items_in_progress, new_engine, settled
 from support.helpers import answer, generate, greedy, picture, token_ids, with_images
 
 LARGE_IMAGE = with_images("<image>", picture(), mm_processor_kwargs={"size": {"longest_edge": 200}})
@@ -29,7 +29,7 @@ def assert_holds_nothing(engine):
     scheduler = engine.scheduler
     assert not (engine.busy or scheduler.running or scheduler.waiting or scheduler.images.pending)
     assert scheduler.pool.free == scheduler.capacity.blocks
-    assert not (engine._views._started or engine.executor.rank._embeddings._views)
+    assert not items_in_progress(engine)
 
 
 def test_deltas_add_up_to_the_cumulative_and_the_final_output(engine):

@@ -5,6 +5,7 @@ import pytest
 
 from foveal import LLM, InputError
 from support import families
+from support.engines import engine_of
 from support.helpers import all_logprobs, answer, every_logprob, generate, token_ids
 
 
@@ -22,7 +23,7 @@ def test_answers_stay_near_and_keep_their_bits_in_any_chunks(family, name):
 def test_more_tokens_fit(text_folder):
     def blocks(**options):
         llm = LLM(text_folder, dtype="float32", kv_cache_memory_bytes=3_000_000, **options)
-        return llm._client.engines[0].scheduler.capacity.blocks
+        return engine_of(llm).scheduler.capacity.blocks
 
     assert blocks(kv_cache_dtype="int8") > 2 * blocks()
 

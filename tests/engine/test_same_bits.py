@@ -7,7 +7,7 @@ import pytest
 from foveal import LLM, SamplingParams
 from foveal.backends.eager import EagerDeferred, EagerReplay
 from foveal.backends.native import NativeOps
-from support.engines import shrink
+from support.engines import engine_of, shrink
 from support.helpers import answer, generate, picture, slow, token_ids, with_images
 
 PROMPTS = [
@@ -63,7 +63,7 @@ def test_from_the_caches(load, alone):
 
 def test_after_preemption(load, alone):
     llm = load(max_model_len=576, max_num_batched_tokens=64)
-    engine = llm._client.engines[0]
+    engine = engine_of(llm)
     shrink(llm, 38, embeddings=70)
     assert list(map(answer, together(llm))) == alone
     assert engine.scheduler.preemptions > 0

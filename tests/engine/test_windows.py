@@ -6,6 +6,7 @@ from foveal import LLM, ModelError, SamplingParams
 from foveal.backends.ops import BLOCK_TOKENS, NULL_BLOCK
 from foveal.layers.block import CacheSpec
 from foveal.worker.kv_layout import KVLayout
+from support.engines import client_of, engine_of, kv_blocks_of
 from support.helpers import answer, generate, greedy, token_ids
 
 WINDOW, STEP = 37, 32
@@ -24,7 +25,7 @@ def keeping_every_block(monkeypatch, folder, **options):
     with monkeypatch.context() as patch:
         patch.setattr(KVLayout, "of", lambda specs, _, of=KVLayout.of: of(specs, 0))
         llm = LLM(folder, enable_prefix_caching=False, **options)
-    assert llm._client.engines[0].scheduler.capacity.windows == (0,)
+    assert engine_of(llm).scheduler.capacity.windows == (0,)
     return llm
 
 
@@ -32,9 +33,9 @@ def keeping_every_block(monkeypatch, folder, **options):
 def test_a_window_holds_itself_and_one_step_with_the_same_bits(folder, monkeypatch, isa, options):
     whole = keeping_every_block(monkeypatch, folder, **options)
     llm, held = LLM(folder, max_num_batched_tokens=STEP, **options), []
-    [engine] = llm._client.engines
+    [engine] = client_of(llm).engines
     windows = engine.scheduler.capacity.windows
-    cache = engine.executor.rank._runner._caches[0].blocks[:-1][:400]
+    cache = kv_blocks_of(llm)[:-1][:400]
     cache[...] = float("nan") if options else 0x7FC0  # Whatever was there before must not matter.
     engine.observer.step = lambda _: held.extend(
         len(set(table) - {NULL_BLOCK})
@@ -54,7 +55,7 @@ def test_a_window_holds_itself_and_one_step_with_the_same_bits(folder, monkeypat
 def test_a_cache_too_small_for_the_whole_context_serves_it(folder, monkeypatch, drafts):
     sizes = {"max_model_len": 400, "max_num_batched_tokens": STEP}
     whole = keeping_every_block(monkeypatch, folder, **sizes)
-    size = whole._client.engines[0].executor.rank._runner._caches[0].blocks[:25].nbytes * 9 // 10
+    size = kv_blocks_of(whole)[:25].nbytes * 9 // 10
     with pytest.raises(ModelError, match="not enough memory"):
         keeping_every_block(monkeypatch, folder, kv_cache_memory_bytes=size, **sizes)
     llm = LLM(folder, kv_cache_memory_bytes=size, speculative_config=drafts, **sizes)

@@ -19,6 +19,7 @@ from foveal import LLM, InputError, ModelError
 from foveal.hub.download import locate
 from foveal.utils import system
 from support import checkpoints
+from support.engines import engine_of
 from support.families.formats import FORMATS
 from support.families.quantized import quantize
 from support.gguf_llama import SIZES, write_llama
@@ -253,7 +254,7 @@ def test_a_quantized_model_is_fetched_only_if_it_may_fit(serve, tmp_path, cache,
     checkpoints.save_llama(plain, **SIZES)
     write, config = FORMATS[name]
     hub = serve(quantize(plain, tmp_path, [write], config=config)[0])
-    held = LLM(hub.source)._client.engines[0].executor.rank.weight_bytes()
+    held = engine_of(LLM(hub.source)).executor.rank.weight_bytes()
     monkeypatch.setattr(system, "available_memory", lambda: int(0.8 * held))
     with pytest.raises(ModelError, match="weights in their quantized form"):
         LLM(NAME, download_dir=cache)

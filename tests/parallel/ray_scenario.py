@@ -20,6 +20,7 @@ from foveal.options import EngineOptions
 from foveal.parallel.launch import launched
 from foveal.parallel.rank import Rank
 from foveal.worker.devices import choose_device
+from support.engines import client_of
 
 HEAD, OTHER = "10.213.0.1", "10.213.0.2"
 PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=3)
@@ -93,7 +94,7 @@ async def main(folder):
 
     for engine in (ranks, replicas):
         hosts = [
-            s for each in engine._client.engines for s in each.executor.call_all(Rank.host_info)
+            s for each in client_of(engine).engines for s in each.executor.call_all(Rank.host_info)
         ]
         assert {host_info.address for host_info in hosts} == {HEAD, OTHER}, hosts
     one, two = (
@@ -115,7 +116,7 @@ async def main(folder):
             pass
     except EngineError as error:
         print(f"failed after {time.monotonic() - start:.1f} s: {error}")
-    while not any(loop.trouble for loop in replicas._client.replicas.loops):
+    while not any(loop.trouble for loop in client_of(replicas).replicas.loops):
         await asyncio.sleep(0.1)
     await replicas.check_health()
     assert await asyncio.gather(*(finish(replicas, prompt) for _ in range(6))) == [one] * 6

@@ -13,7 +13,7 @@ import pytest
 
 from foveal import LLM, EngineError
 from foveal.worker.worker import Worker
-from support.engines import new_engine, new_request
+from support.engines import client_of, engine_of, new_engine, new_request
 from support.helpers import answer, generate, greedy, token_ids
 from support.servers import running_server, wait_until
 
@@ -26,7 +26,7 @@ def impatient(monkeypatch):
 
 
 def pids(executor):
-    return [link._process.pid for link in executor._links]
+    return [link.process.pid for link in executor.links]
 
 
 def is_gone(pid):
@@ -49,7 +49,7 @@ def test_a_lost_rank_fails_the_call_and_takes_the_others_along(
     text_folder, impatient, number, cause
 ):
     llm = LLM(text_folder, tensor_parallel_size=2)
-    ranks = pids(llm._client.engines[0].executor)
+    ranks = pids(engine_of(llm).executor)
     os.kill(ranks[1], number)
     for _ in range(2):
         with pytest.raises(EngineError, match=cause):
@@ -67,12 +67,12 @@ def test_a_rank_that_waits_for_ever_is_noticed(text_folder, impatient):
 
 def test_an_interrupt_leaves_the_ranks_in_step(text_folder):
     llm = LLM(text_folder, tensor_parallel_size=2)
-    expected, ranks = answer(generate(llm, "x")), pids(llm._client.engines[0].executor)
+    expected, ranks = answer(generate(llm, "x")), pids(engine_of(llm).executor)
     os.kill(ranks[1], signal.SIGSTOP)  # So that the interrupt comes during a call.
 
     def interrupt():
-        [loop] = llm._client.replicas.loops
-        wait_until(lambda: loop.sequences and loop.engine.executor._events % 2)
+        [loop] = client_of(llm).replicas.loops
+        wait_until(lambda: loop.sequences and loop.engine.executor.is_calling)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
@@ -87,7 +87,7 @@ def test_an_interrupt_leaves_the_ranks_in_step(text_folder):
 def test_ranks_have_their_threads_and_end_with_their_model(text_folder, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     llm = LLM(text_folder, tensor_parallel_size=2)
-    ranks = pids(llm._client.engines[0].executor)
+    ranks = pids(engine_of(llm).executor)
     # The pool's, and one for the pulse.
     assert [len(os.listdir(f"/proc/{pid}/task")) for pid in ranks] == [4, 4]
     del llm
@@ -115,7 +115,7 @@ def test_a_call_goes_on_when_a_replica_dies_under_it(text_folder, llm):
     prompts = [token_ids(20, seed) for seed in range(12)]
     expected = llm.generate(prompts, greedy(30, logprobs=2), use_tqdm=False)
     fleet = LLM(text_folder, data_parallel_size=2, max_num_seqs=2)
-    first = fleet._client.replicas.loops[0].engine
+    first = client_of(fleet).replicas.loops[0].engine
     first.observer.step = lambda _: os.kill(pids(first.executor)[0], signal.SIGKILL)
     outputs = fleet.generate(prompts, greedy(30, logprobs=2), use_tqdm=False)
     assert first.executor.failure

@@ -44,8 +44,8 @@ def logprobs(llm, messages):
 
 
 def embeddings(llm, messages):
-    spans = llm._client.prompts.from_chat(messages, ChatOptions()).media
-    return np.concatenate([llm._client.engines[0].embeddings(span) for span in spans])
+    spans = client_of(llm).prompts.from_chat(messages, ChatOptions()).media
+    return np.concatenate([engine_of(llm).embeddings(span) for span in spans])
 
 
 def assert_same_bits_in_any_batch(llm, name):
@@ -58,7 +58,7 @@ def assert_same_bits_in_any_batch(llm, name):
     alone = [llm.reset_prefix_cache() and chat(llm, messages, params) for messages in chats]
     llm.reset_prefix_cache()
     engine, blocks = (
-        llm._client.engines[0],
+        engine_of(llm),
         max(len(output.prompt_token_ids) for output in alone) // 16 + 4,
     )
     shrink(llm, blocks, step_tokens=23)
@@ -118,12 +118,8 @@ def test_any_count_of_ranks_has_the_same_weights(family, tmp_path, name, ranks, 
 @pytest.mark.parametrize(("mode", "least", "most"), [("weights", 0.5, 0.56), ("data", 0.6, 0.75)])
 def test_a_rank_holds_its_share(vision_folder, vlm, mode, least, most):
     llm = LLM(vision_folder, tensor_parallel_size=2, mm_encoder_tp_mode=mode)
-    [whole] = vlm._client.engines[0].executor.call_all(Worker.weight_bytes)
-    assert (
-        least
-        < np.mean(llm._client.engines[0].executor.call_all(Worker.weight_bytes)) / whole
-        < most
-    )
+    [whole] = engine_of(vlm).executor.call_all(Worker.weight_bytes)
+    assert least < np.mean(engine_of(llm).executor.call_all(Worker.weight_bytes)) / whole < most
 
 
 def test_a_script_needs_no_main_guard(family, tmp_path):
@@ -131,6 +127,7 @@ def test_a_script_needs_no_main_guard(family, tmp_path):
 from foveal import LLM, SamplingParams
 from PIL import Image
 
+from support.engines import client_of, engine_of
 print("started")
 for size in (1, 2):
     llm = LLM({str(family("qwen2.5-vl").folder)!r}, quantization="bitsandbytes",

@@ -31,9 +31,32 @@ def drain(engine):
     return outputs
 
 
+def client_of(llm):
+    """The one place where tests look inside an `LLM`, an `AsyncLLM` or an `LLMEngine`."""
+    return llm._client
+
+
+def engine_of(llm):
+    return client_of(llm).engines[0]
+
+
+def model_of(llm):
+    return engine_of(llm).executor.rank._model
+
+
+def kv_blocks_of(llm):
+    """The native KV cache's memory, by block."""
+    return engine_of(llm).executor.rank._runner._caches[0].blocks
+
+
+def items_in_progress(engine):
+    """The keys of the items that the dispatcher or the rank holds unfinished views of."""
+    return {*engine._views._started, *engine.executor.rank._embeddings._views}
+
+
 def settled(llm):
     """Its engine, once that has carried out every order so far."""
-    done, loop = threading.Event(), llm._client.replicas.loops[0]
+    done, loop = threading.Event(), client_of(llm).replicas.loops[0]
     loop.call(done.set)
     assert done.wait(60)
     return loop.engine

@@ -120,7 +120,7 @@ def test_a_stored_head_is_used_though_the_config_ties_it(tmp_path, change, is_ti
     output = generate(llm, "The cat sat", every_logprob())
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="float32")
     np.testing.assert_allclose(all_logprobs(output), reference_logprobs(model, output), 0, 1e-4)
-    decoder = llm._client.engines[0].executor.rank._model.decoder
+    decoder = model_of(llm).decoder
     assert (decoder.head is decoder.embeddings) == is_tied
 
 
@@ -204,7 +204,7 @@ def test_a_context_that_nobody_asked_for_shrinks_to_fit(text_folder, monkeypatch
     options = {"hf_overrides": {"max_position_embeddings": 1_024_000}, "max_num_seqs": 2}
     llm = LLM(text_folder, **options)
     assert (
-        f"max_model_len is {llm._client.builder.rules.max_length}, since 1024000 tokens"
+        f"max_model_len is {client_of(llm).builder.rules.max_length}, since 1024000 tokens"
         in caplog.text
     )
     del llm  # It has all of the memory.
@@ -228,6 +228,7 @@ def test_memory_is_planned_for_the_costliest_image(vision_folder, monkeypatch):
 def test_the_native_back_end_imports_nothing_heavy(vision_folder):
     script = """
 import json, sys, numpy, foveal
+from support.engines import client_of, model_of
 image = numpy.zeros((9, 9, 3), "uint8")
 foveal.LLM(sys.argv[1]).generate({"prompt": "<image>", "multi_modal_data": {"image": image}})
 print(json.dumps(list(sys.modules)))

@@ -141,7 +141,7 @@ class Grammars:
         if not self._translators.acquire(timeout=MAX_SECONDS):
             raise OverloadedError("too many other constraints are being compiled")
         try:
-            grammar = _translated(text)
+            grammar = translate_apart(text)
         finally:
             self._translators.release()
         with self._lock:
@@ -154,7 +154,7 @@ class Grammars:
         return Matcher(matcher)
 
 
-def _translated(text: str) -> str:
+def translate_apart(text: str) -> str:
     command = [sys.executable, "-P", str(Path(__file__).with_name("translation.py"))]
     try:
         done = subprocess.run(

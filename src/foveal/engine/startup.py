@@ -128,8 +128,7 @@ def _media_needs(
     if not (options.enable_prefix_caching or options.mm_processor_cache_gb):
         embeddings = min(embeddings, WORKING_ITEMS * costliest)
     largest = [
-        (Outline.of(max(item.views, key=lambda view: view.pixels.size)), item.nbytes)
-        for item, _ in items
+        (Outline.of(max(item.views, key=lambda view: view.cost)), item.nbytes) for item, _ in items
     ]
     needs = MediaNeeds(largest, media.loader.cache.capacity, embeddings * embedding_bytes)
     return needs, embeddings

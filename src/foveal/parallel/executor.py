@@ -80,7 +80,7 @@ class RemoteExecutor(Executor):
     """
 
     def __init__(self, links: Sequence[Link]) -> None:
-        self.size, self._links = len(links), links
+        self.size, self.links = len(links), links
         self._pulses = [0] * len(links)
         self._events = 0  # This counter is odd while a call is under way.
         self._is_watched = False
@@ -103,6 +103,10 @@ class RemoteExecutor(Executor):
                 raise error from RankTraceback(error)
         return [result for result, _ in replies]
 
+    @property
+    def is_calling(self) -> bool:
+        return self._events % 2 == 1
+
     def progress(self) -> int:
         return self._events + sum(self._pulses)
 
@@ -122,9 +126,9 @@ class RemoteExecutor(Executor):
         replies = []
         try:
             for rank, call in calls.items():
-                self._links[rank].send(call)
+                self.links[rank].send(call)
             for rank in calls:
-                replies.append(self._links[rank].receive())
+                replies.append(self.links[rank].receive())
         except RankLost as loss:
             self._end(f"rank {rank} {loss}")
             raise EngineError(self.failure) from None
@@ -135,14 +139,14 @@ class RemoteExecutor(Executor):
     def _watch(self) -> None:
         silences, still, before = [0] * self.size, 0, self.progress()
         while not self._closed.wait(TICK_SECONDS):
-            for rank, link in enumerate(self._links):
+            for rank, link in enumerate(self.links):
                 try:
                     pulse = link.pulse()
                 except RankLost as loss:
                     return self._end(f"rank {rank} {loss}")
                 silences[rank] = silences[rank] + 1 if pulse is None and self._is_watched else 0
                 self._pulses[rank] = self._pulses[rank] if pulse is None else pulse
-            is_stuck = self._is_watched and self._events % 2 and self.progress() == before
+            is_stuck = self._is_watched and self.is_calling and self.progress() == before
             still, before = still + 1 if is_stuck else 0, self.progress()
             if max(*silences, still) >= PATIENCE_TICKS:
                 seconds, quietest = PATIENCE_TICKS * TICK_SECONDS, silences.index(max(silences))
@@ -159,7 +163,7 @@ class RemoteExecutor(Executor):
             self._closed.set()
             if is_fault and self._is_watched:
                 logger.error("%s, so its replica has stopped", reason)
-            for link in self._links:
+            for link in self.links:
                 link.kill()
 
 

@@ -27,7 +27,7 @@ class Process:
         files = calls.fileno(), pulses.fileno()
         arguments = f"{kind.__module__}:{kind.__name__}", os.getpid(), *files, *sys.path
         with calls, pulses:
-            self._process = subprocess.Popen(
+            self.process = subprocess.Popen(
                 [sys.executable, "-c", PROGRAM.format(__name__), *map(str, arguments)],
                 stdin=subprocess.DEVNULL,
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
@@ -56,13 +56,13 @@ class Process:
         return latest
 
     def kill(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        self.process.kill()
+        self.process.wait()
 
     def _loss(self) -> RankLost:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(GOODBYE_SECONDS)
-        status, name = self._process.returncode, f"(process {self._process.pid})"
+            self.process.wait(GOODBYE_SECONDS)
+        status, name = self.process.returncode, f"(process {self.process.pid})"
         if status is None or status >= 0:
             return RankLost(f"{name} has exited with status {status}")
         hint = ", as happens when memory runs out" if status == system.KILLED else ""

@@ -7,7 +7,13 @@ import numpy as np
 from foveal.errors import EngineError, InputError
 from foveal.lora_request import LoRARequest
 from foveal.models.pooling import Pooling
-from foveal.outputs import CompletionOutput, FinishReason, RequestOutput
+from foveal.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    FinishReason,
+    RequestOutput,
+)
 from foveal.pooling_params import PoolingParams
 from foveal.prompts.processor import Prompt
 from foveal.requests.request import Arrival, Request
@@ -34,6 +40,13 @@ def vector_of(output: RequestOutput) -> Floats:
             "the request was aborted" if is_aborted else "the model gave no finite vector"
         )
     return output.vector
+
+
+def as_embedding(output: RequestOutput) -> EmbeddingRequestOutput:
+    embedding = EmbeddingOutput(vector_of(output).tolist())
+    return EmbeddingRequestOutput(
+        output.request_id, embedding, output.prompt_token_ids, output.num_cached_tokens
+    )
 
 
 def cosine(first: Floats, second: Floats) -> float:

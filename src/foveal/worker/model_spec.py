@@ -19,6 +19,7 @@ from foveal.models.ocr_recipe import OcrRecipe
 from foveal.models.pooling import Pooling, read_pooling
 from foveal.models.processor import Processor
 from foveal.options import EngineOptions
+from foveal.prompts.modalities import MODALITIES
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
 from foveal.weights import mistral
 from foveal.weights.adapter import MERGE
@@ -265,7 +266,8 @@ class ModelSpec:
             names.remove("chat_template.jinja")  # It is the same template, in the newer place.
         if self.processor:
             names += layout.PROCESSOR_FILES
-            names += ["video_preprocessor_config.json"] * ("video" in self.processor.placeholders)
+            for modality in self.processor.placeholders:
+                names += MODALITIES[modality].settings_files
         return names
 
 

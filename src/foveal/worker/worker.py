@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple, cast
 
 from foveal.backends.backend import Backend
-from foveal.media.views import View
+from foveal.media.views import EncoderInput
 from foveal.models.base import Model
 from foveal.options import EngineOptions
 from foveal.parallel.rank import Rank, portable
@@ -20,7 +20,7 @@ from foveal.weights.source import Sharding
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig
 from foveal.worker.devices import may_overlap, open_gpu_ops, open_ops, thread_count
 from foveal.worker.draft import Draft
-from foveal.worker.embeddings import Embeddings, Encoded, Host, Place
+from foveal.worker.embeddings import Embeddings, Encoded, HostMemory, Place
 from foveal.worker.kv_layout import KVLayout
 from foveal.worker.loading import load_model
 from foveal.worker.memory import GpuBudget, MediaNeeds, MemoryBudget
@@ -221,7 +221,7 @@ class Worker(Rank):
     def commit_block(self, block: int) -> int:
         return self._runner.commit_block(block)
 
-    def begin_view(self, task: ViewTask, view: View) -> None:
+    def begin_view(self, task: ViewTask, view: EncoderInput) -> None:
         self.tower.begin(task, view)
 
     def are_views_ready(self) -> bool:
@@ -257,7 +257,7 @@ class Worker(Rank):
         self, options: EngineOptions, owed: int
     ) -> tuple[Backend, Place, MemoryBudget]:
         if options.device != "cuda":
-            return open_ops(options), Host(), MemoryBudget(options, self.placement, owed)
+            return open_ops(options), HostMemory(), MemoryBudget(options, self.placement, owed)
         ops = open_gpu_ops(options, (self.placement.hardware.gpu if self.placement else None) or 0)
         self._find_fault = ops.gpu.fault
         return cast(Backend, ops), ops.gpu, GpuBudget(options, ops.gpu)
