@@ -163,6 +163,6 @@ def test_news_cuts_the_tower_short(vision_folder, slow_clock):
 
 def test_a_view_that_another_thread_prepares_gives_the_same_bits(vlm, llm, monkeypatch):
     expected = answer(generate(vlm, LARGE_IMAGE))
-    monkeypatch.setattr("foveal.worker.tower.MAX_PIXELS_AT_ONCE", 0)
+    monkeypatch.setattr("foveal.worker.tower.MAX_COST_AT_ONCE", 0)
     monkeypatch.setattr("foveal.worker.tower.WAIT_SECONDS", 0)
     assert answer(generate(llm, LARGE_IMAGE)) == expected

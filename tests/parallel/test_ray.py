@@ -31,7 +31,7 @@ def test_a_lost_node_fails_its_ranks_and_is_routed_around(vision_folder):
     with tempfile.TemporaryDirectory() as folder:  # pytest's paths are too long for sockets.
         done = subprocess.run(
             [*ISOLATED, *scenario],
-            env=os.environ | {"RAY_TMPDIR": folder},
+            env=os.environ | {"RAY_TMPDIR": folder, "PYTHONPATH": str(Path(__file__).parents[1])},
             capture_output=True,
             text=True,
             timeout=300,

@@ -13,7 +13,7 @@ from foveal.models.decoders.transformer import LLAMA
 from foveal.prompts.chat import ChatOptions
 from foveal.worker.worker import Worker
 from support import checkpoints, families
-from support.engines import shrink
+from support.engines import client_of, engine_of, shrink
 from support.families.quantized import four_bit, int8, plain, quantize
 from support.helpers import (
     EXAMPLES,
@@ -62,7 +62,7 @@ def assert_same_bits_in_any_batch(llm, name):
         max(len(output.prompt_token_ids) for output in alone) // 16 + 4,
     )
     shrink(llm, blocks, step_tokens=23)
-    engine._slice_flops = 1e5  # The tower pauses inside its ops.
+    engine.slice_flops = 1e5  # The tower pauses inside its ops.
     assert [*map(answer, llm.chat(chats, params, use_tqdm=False))] == [*map(answer, alone)]
 
 
@@ -127,7 +127,6 @@ def test_a_script_needs_no_main_guard(family, tmp_path):
 from foveal import LLM, SamplingParams
 from PIL import Image
 
-from support.engines import client_of, engine_of
 print("started")
 for size in (1, 2):
     llm = LLM({str(family("qwen2.5-vl").folder)!r}, quantization="bitsandbytes",

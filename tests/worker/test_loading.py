@@ -12,6 +12,7 @@ import transformers
 from foveal import LLM, ModelError
 from foveal.utils import system
 from support import checkpoints
+from support.engines import client_of, model_of
 from support.helpers import (
     all_logprobs,
     answer,
@@ -228,7 +229,6 @@ def test_memory_is_planned_for_the_costliest_image(vision_folder, monkeypatch):
 def test_the_native_back_end_imports_nothing_heavy(vision_folder):
     script = """
 import json, sys, numpy, foveal
-from support.engines import client_of, model_of
 image = numpy.zeros((9, 9, 3), "uint8")
 foveal.LLM(sys.argv[1]).generate({"prompt": "<image>", "multi_modal_data": {"image": image}})
 print(json.dumps(list(sys.modules)))

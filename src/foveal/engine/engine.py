@@ -55,7 +55,7 @@ class Engine:
         self._views = parts.views
         self._adapters = LoadedAdapters(parts.executor, parts.most_adapters)
         self._encoder_flops = parts.encoder_flops
-        self._slice_flops = parts.slice_flops
+        self.slice_flops = parts.slice_flops
         self._step_budget = StepBudget()
         self.claim = parts.claim
         self._speculator = parts.speculator
@@ -167,7 +167,7 @@ class Engine:
         is_paced = any(self._owners[sequence].is_streaming for sequence in running)
         batch = self.scheduler.schedule(budget.prefill_tokens(len(running)) if is_paced else None)
         deadline = time.monotonic() + (budget.tower_seconds if is_paced else math.inf)
-        flops = self._slice_flops * (1 if is_paced else UNPACED_SLICES)
+        flops = self.slice_flops * (1 if is_paced else UNPACED_SLICES)
         try:
             if self.builder.adapters.is_enabled:
                 self._load_adapters()
