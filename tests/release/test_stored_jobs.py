@@ -1,4 +1,4 @@
-"""Jobs, tables and folders of documents that `record_jobs.py` had commit 4dd1559 write."""
+"""The jobs, tables and folders of documents that release 0.2.0 wrote go on."""
 
 import json
 import os
@@ -11,10 +11,9 @@ from PIL import Image
 
 from foveal.batch import changes
 from foveal.cli import main
-from release.record_jobs import JOBS
-from release.surface import INPUTS
+from release.running import INPUTS, JOBS
 
-STORED = Path(__file__).with_name("jobs-rules-2")
+STORED = Path(__file__).with_name("0.2.0")
 
 
 @pytest.fixture
@@ -69,7 +68,7 @@ def test_a_table_goes_on_with_the_prompt_that_it_began_with(run):
     """Its rules did not fill {shop} from `Shop`, so the same row must get the same prompt."""
     with open("shops.csv", "a") as file:
         file.write("Aldi,2001,Why?,\n")
-    assert "3 answered and 0 failed, of 3 in table.xlsx. This run added 1 in" in run("table")
+    assert "3 answered and 0 failed, of 3 in table.xlsx. This run added 1 in" in run("xlsx")
     now = rows("table.xlsx.jsonl")
     assert keeps_its_rows("table.xlsx.jsonl") and now["item-3"]["usage"] == now["item-2"]["usage"]
     old, new = ([*openpyxl.load_workbook(f / "table.xlsx").active.values] for f in (STORED, Path()))
