@@ -10,7 +10,8 @@ from PIL import Image
 from foveal import InputError
 from foveal.bench.datasets.custom import Custom
 from foveal.bench.datasets.synthetic import RandomMultimodal, RandomText
-from foveal.media.urls import read_url, read_video_url
+from foveal.media.urls import read_url
+from foveal.prompts.modalities import MODALITIES
 from foveal.prompts.tokenizer import load_tokenizer
 from support.helpers import picture
 from support.random_checkpoint import save_tokenizer, sentencepiece_tokenizer
@@ -62,7 +63,7 @@ def test_random_media_follow_their_buckets_and_limits(take):
     media = [item for sample in samples for item in sample.media]
     assert len(set(media)) == len(media)
     for modality, url in media:
-        files = read_video_url(url, "") if modality == "video" else [read_url(url, "")]
+        files = MODALITIES["video"].fetched(url, "") if modality == "video" else [read_url(url, "")]
         sizes = [Image.open(io.BytesIO(file), formats=["JPEG"]).size for file in files]
         assert sizes == {"image": [(16, 8)], "video": [(8, 24)] * 3}[modality]
 

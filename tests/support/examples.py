@@ -16,7 +16,7 @@ import pytest
 import foveal
 from foveal import cli
 from foveal.cli import commands as commands_menu
-from foveal.cli.flags import engine_options
+from foveal.flags import engine_options
 from foveal.options import EngineOptions
 
 from . import checkpoints

@@ -21,11 +21,12 @@ from foveal.outputs import MediaReport
 from foveal.pooling_params import PoolingParams
 from foveal.prompts.processor import Prompt
 from foveal.protocols.bodies import ChatBody
-from foveal.protocols.chat import Chat
+from foveal.protocols.chat_completions.chat import Chat
 from foveal.protocols.endpoint import Endpoint
 from foveal.protocols.errors import APIError
 from foveal.protocols.options import ProtocolOptions
-from foveal.protocols.pooling import EmbeddingBody, Embeddings
+from foveal.protocols.retrieval.body import EmbeddingBody
+from foveal.protocols.retrieval.endpoint import Embeddings
 from foveal.protocols.routes import CHAT, COMPLETIONS, EMBEDDINGS, ROUTES
 from foveal.protocols.served import ServedModel
 from foveal.serving.client import EngineClient, Stream

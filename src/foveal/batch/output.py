@@ -10,9 +10,9 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
-from foveal import __version__
 from foveal.batch.index import Index
 from foveal.errors import FovealError, InputError
+from foveal.version import __version__
 
 Row: TypeAlias = dict[str, Any]
 

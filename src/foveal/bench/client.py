@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import h11
 
-from foveal import __version__
 from foveal.bench.connections import ConnectionPool
 from foveal.bench.options import Server
 from foveal.bench.reply import Reply, StreamError, StreamReader, printable
 from foveal.bench.spool import SpooledBody
 from foveal.utils.system import allow_many_files
+from foveal.version import __version__
 
 TIMEOUT_SECONDS = 6 * 3600  # A request may queue behind all the others.
 HEADERS = {

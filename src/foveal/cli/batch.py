@@ -6,9 +6,8 @@ import os
 from contextlib import closing
 
 from foveal.batch.options import BatchOptions, InputOptions
-from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from
-from foveal.cli.parsing import Parser
 from foveal.cli.report import Report
+from foveal.flags import Parser, add_engine_flags, add_flags, engine_options, options_from
 from foveal.protocols.options import ProtocolOptions
 
 

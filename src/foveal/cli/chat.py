@@ -7,10 +7,17 @@ import sys
 from collections.abc import Callable, Generator
 from typing import Any, TextIO
 
-from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from
 from foveal.cli.media import piped_parts, read_part
-from foveal.cli.parsing import MODEL_HELP, QUOTE_THE_QUESTION, Parser
 from foveal.errors import FovealError
+from foveal.flags import (
+    MODEL_HELP,
+    QUOTE_THE_QUESTION,
+    Parser,
+    add_engine_flags,
+    add_flags,
+    engine_options,
+    options_from,
+)
 from foveal.options import EngineOptions
 from foveal.protocols.options import AnswerOptions
 from foveal.utils.options import flag

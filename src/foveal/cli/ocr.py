@@ -7,10 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from foveal.batch.options import BatchOptions, InputOptions
-from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from
-from foveal.cli.parsing import Parser
 from foveal.cli.report import Report
 from foveal.errors import FovealError
+from foveal.flags import Parser, add_engine_flags, add_flags, engine_options, options_from
 from foveal.utils import checks
 
 SHOWN_PROBLEMS = 20

@@ -7,9 +7,15 @@ import sys
 from pathlib import Path
 
 from foveal.batch.options import BatchOptions
-from foveal.cli.flags import add_engine_flags, add_flags, engine_options, options_from
-from foveal.cli.parsing import MODEL_HELP, Parser
 from foveal.errors import FovealError, InputError
+from foveal.flags import (
+    MODEL_HELP,
+    Parser,
+    add_engine_flags,
+    add_flags,
+    engine_options,
+    options_from,
+)
 from foveal.protocols.options import ProtocolOptions
 
 

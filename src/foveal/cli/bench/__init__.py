@@ -4,8 +4,7 @@ import argparse
 import importlib
 
 from foveal.bench import options
-from foveal.cli.flags import add_engine_flags, add_flags
-from foveal.cli.parsing import MODEL_HELP, Parser, choose
+from foveal.flags import MODEL_HELP, Parser, add_engine_flags, add_flags, choose
 
 BENCHMARKS = {
     "serve": "Times streamed requests to any OpenAI-compatible server.",

@@ -10,7 +10,7 @@ from foveal.bench.limits import measure_limits
 from foveal.bench.offline import measure_latency, measure_throughput
 from foveal.bench.options import Hardware, Latency, Offline, Prompts
 from foveal.bench.result_file import ResultFile
-from foveal.cli.flags import engine_options, options_from
+from foveal.flags import engine_options, options_from
 from foveal.llm import LLM
 from foveal.sampling_params import SamplingParams
 from foveal.utils import checks

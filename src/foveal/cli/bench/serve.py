@@ -8,18 +8,18 @@ import time
 from pathlib import Path
 from typing import Any
 
-from foveal import __version__
 from foveal.bench import figures
 from foveal.bench.datasets import open_dataset
 from foveal.bench.options import Load, Reporting, Sampling, Saving, Server
 from foveal.bench.report import report
 from foveal.bench.result_file import ResultFile
 from foveal.bench.serving import Benchmark, first_model
-from foveal.cli.flags import options_from
 from foveal.errors import InputError, ModelError
+from foveal.flags import options_from
 from foveal.hub import download as hub
 from foveal.hub.layout import Layout
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
+from foveal.version import __version__
 
 
 def serve(arguments: argparse.Namespace) -> None:
