@@ -207,6 +207,20 @@ def test_what_no_place_carries_is_refused(render, template, cause):
         render(template, [*messages, *said(("tool", "D"))])
 
 
+@pytest.mark.parametrize(
+    ("opening", "tools"),
+    [
+        ("{% for tool in tools %}{% endfor %}", []),  # Hermes 3's cannot loop over None.
+        ("{{ raise_exception('unknown') if tools[0].function.name != 'weigh' }}", [TOOL]),
+    ],
+)
+def test_a_dropped_text_is_refused_though_the_template_needs_the_real_tools(render, opening, tools):
+    template = opening + "{{ messages[-1].content }}"
+    assert render(template, said(("user", "A")), tools) == "A"
+    with pytest.raises(InputError, match="no place for the user message that begins 'A'"):
+        render(template, said(("user", "A"), ("assistant", "B"), ("user", "C")), tools)
+
+
 def test_tools_that_the_template_drops_are_refused(render):
     template = "{% if tools and messages | length > 5 %}{{ tools }}{% endif %}" + EACH(TURN)
     with pytest.raises(InputError, match="no place for the tools"):

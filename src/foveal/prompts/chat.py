@@ -144,7 +144,9 @@ class ChatRenderer:
             own: dict[str, Any] = variables | {"tools": tools}
             return template.render(contents(turns), **own)
 
-        require_carried(conversation, render, has_tools)
+        require_carried(
+            conversation, variables["tools"] if template.uses("tools") else None, render
+        )
         return text
 
     def _require_place(self, role: str, template: ChatTemplate) -> None:

@@ -153,9 +153,12 @@ class Fitter:
         return is_whole and [marker for marker in shown if marker in ordered] == ordered
 
 
-def require_carried(conversation: Sequence[Message], render: Render, has_tools: bool) -> None:
+def require_carried(
+    conversation: Sequence[Message], tools: Tools, render: Render, marks_calls: bool = True
+) -> None:
     """Renders the chat with a marker for each thing in it, and refuses it if one is missing."""
-    things = {TOOL_MARKER: "the tools"} if has_tools else {}
+    marks_tools = bool(tools) and marks_calls
+    things = {TOOL_MARKER: "the tools"} if marks_tools else {}
 
     def marker(thing: str) -> str:
         things[own := MARKER.format(len(things))] = thing
@@ -172,14 +175,17 @@ def require_carried(conversation: Sequence[Message], render: Render, has_tools: 
         calls = [
             _marked_call(call, marker(f"the call of {call['function']['name'][:80]!r}"))
             for call in message.get("tool_calls", ())
+            if marks_calls
         ]
         return {**message, "content": parts} | ({"tool_calls": calls} if calls else {})
 
-    turns, tools = [*map(marked, conversation)], [_completed(BARE_TOOL)] if has_tools else None
+    turns = [*map(marked, conversation)]
     try:
-        shown = set(MARKERS.findall(render(turns, tools)))
-    except InputError:  # The template took the real texts, so it looks into them.
-        return
+        shown = set(
+            MARKERS.findall(render(turns, [_completed(BARE_TOOL)] if marks_tools else tools))
+        )
+    except InputError:  # The template took the real chat, so it looks into the calls or the texts.
+        return require_carried(conversation, tools, render, False) if marks_calls else None
     for own, thing in things.items():
         if own not in shown:
             raise InputError(f"the chat template has no place for {thing}")

@@ -204,6 +204,7 @@ def _read_limit(options: EngineOptions, modality: Modality) -> tuple[int, Hints]
     limit, keys = limits.get(modality.name, {}), ["count", *modality.hints]
     given = checks.mapping(LIMITS, limit if isinstance(limit, Mapping) else {"count": limit}, keys)
     count = checks.integer(f"{LIMITS}'s count", given.pop("count", DEFAULT_COUNT), low=0)
+    count = 0 if options.language_model_only else count
     return count, {key: checks.integer(f"{LIMITS}'s {key}", n, low=1) for key, n in given.items()}
 
 
