@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
-from foveal.engine.replicas import open_engines
+from foveal.engine.startup import open_engines
 from foveal.errors import InputError, OverloadedError
 from foveal.lora_request import LoRARequest
 from foveal.options import EngineOptions
@@ -26,6 +26,7 @@ from foveal.serving.inbox import Event, Failure, Inbox, deliver, output_of
 from foveal.serving.pools import LONG_LIST, TEXT_POOLS, Pool, Pools
 from foveal.serving.replicas import Replicas
 from foveal.utils import checks
+from foveal.worker.model_spec import ModelSpec
 
 
 @dataclass(eq=False)
@@ -57,9 +58,10 @@ class Submission:
 class EngineClient:
     """Any thread may call these methods. Nothing slow runs on the caller's thread."""
 
-    def __init__(self, options: EngineOptions) -> None:
-        self.model = options.model
-        self.engines = open_engines(options)
+    def __init__(self, spec: ModelSpec | EngineOptions) -> None:
+        spec = spec if isinstance(spec, ModelSpec) else ModelSpec.resolve(spec)
+        self.model = spec.name
+        self.engines = open_engines(spec)
         self.builder = self.engines[0].builder
         self.prompts = self.builder.prompts
         self.max_running = sum(engine.max_running for engine in self.engines)
