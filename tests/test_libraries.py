@@ -14,14 +14,14 @@ from foveal.media.images import load_image
 from foveal.media.videos import load_video
 from foveal.models.ocr_recipe import DOCTAGS, TRANSCRIPTION
 from foveal.ocr.page import read_page, sanitized
-from release import surface
+from release import running
 from support import hub, media_files
 from support.helpers import picture, user
 from support.sound import recording
 
 pytestmark = pytest.mark.slow  # On the latest versions, other tests cover all of this.
 
-MODEL = surface.INPUTS / "model"
+MODEL = running.INPUTS / "model"
 BOX = "<loc_0><loc_0><loc_250><loc_100>"
 
 
@@ -34,9 +34,9 @@ def test_the_server_s_routes(tmp_path):
         ("POST", "/v1/chat/completions", chat | {"response_format": {"type": "json_object"}}),
         *(("GET", path, None) for path in ("/metrics", "/openapi.json", "/docs", "/")),
     ]
-    with surface.server(tmp_path) as (url, log):
+    with running.server(tmp_path) as (url, log):
         for request in requests:
-            assert "status 200" in surface.reply_shape(url, *request), log.read_text()
+            assert running.status(url, *request) == 200, log.read_text()
 
 
 def test_a_download_is_found_again_offline(tmp_path, monkeypatch):

@@ -3,110 +3,75 @@
 import importlib
 import sys
 
-from foveal.version import __version__
+from foveal.version import __version__ as __version__
 from foveal.vllm_paths import Importer
+
+sys.meta_path.insert(0, Importer())
+
+_EXPORTS = {
+    "async_llm": "AsyncLLM AsyncLLMEngine",
+    "batch.job": "run_batch",
+    "engine_args": "AsyncEngineArgs EngineArgs",
+    "errors": "EngineError FovealError InputError ModelError OverloadedError",
+    "inputs": "TextPrompt TokensPrompt",
+    "llm": "LLM",
+    "llm_engine": "LLMEngine",
+    "lora_request": "LoRARequest",
+    "models": "register_model",
+    "outputs": """
+        CompletionOutput EmbeddingOutput EmbeddingRequestOutput Logprob MediaReport
+        PoolingRequestOutput RequestOutput ScoringOutput ScoringRequestOutput
+    """,
+    "pooling_params": "PoolingParams",
+    "sampling_params": "RepetitionDetectionParams RequestOutputKind SamplingParams",
+    "structured_outputs": "StructuredOutputsParams",
+}
 
 # Not typing's, whose import would lengthen the time in which Ctrl-C prints a traceback.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
+    from foveal.async_llm import AsyncLLM as AsyncLLM
+    from foveal.async_llm import AsyncLLMEngine as AsyncLLMEngine
+    from foveal.batch.job import run_batch as run_batch
+    from foveal.engine_args import AsyncEngineArgs as AsyncEngineArgs
+    from foveal.engine_args import EngineArgs as EngineArgs
+    from foveal.errors import EngineError as EngineError
+    from foveal.errors import FovealError as FovealError
+    from foveal.errors import InputError as InputError
+    from foveal.errors import ModelError as ModelError
+    from foveal.errors import OverloadedError as OverloadedError
+    from foveal.inputs import TextPrompt as TextPrompt
+    from foveal.inputs import TokensPrompt as TokensPrompt
+    from foveal.llm import LLM as LLM
+    from foveal.llm_engine import LLMEngine as LLMEngine
+    from foveal.lora_request import LoRARequest as LoRARequest
+    from foveal.models import register_model as register_model
+    from foveal.outputs import CompletionOutput as CompletionOutput
+    from foveal.outputs import EmbeddingOutput as EmbeddingOutput
+    from foveal.outputs import EmbeddingRequestOutput as EmbeddingRequestOutput
+    from foveal.outputs import Logprob as Logprob
+    from foveal.outputs import MediaReport as MediaReport
+    from foveal.outputs import PoolingRequestOutput as PoolingRequestOutput
+    from foveal.outputs import RequestOutput as RequestOutput
+    from foveal.outputs import ScoringOutput as ScoringOutput
+    from foveal.outputs import ScoringRequestOutput as ScoringRequestOutput
+    from foveal.pooling_params import PoolingParams as PoolingParams
+    from foveal.sampling_params import RepetitionDetectionParams as RepetitionDetectionParams
+    from foveal.sampling_params import RequestOutputKind as RequestOutputKind
+    from foveal.sampling_params import SamplingParams as SamplingParams
+    from foveal.structured_outputs import StructuredOutputsParams as StructuredOutputsParams
+else:
+    __all__ = [name for names in _EXPORTS.values() for name in names.split()]
 
-    from foveal.async_llm import AsyncLLM, AsyncLLMEngine
-    from foveal.batch.job import run_batch
-    from foveal.engine_args import AsyncEngineArgs, EngineArgs
-    from foveal.errors import EngineError, FovealError, InputError, ModelError, OverloadedError
-    from foveal.inputs import TextPrompt, TokensPrompt
-    from foveal.llm import LLM
-    from foveal.llm_engine import LLMEngine
-    from foveal.lora_request import LoRARequest
-    from foveal.models import register_model
-    from foveal.outputs import (
-        CompletionOutput,
-        EmbeddingOutput,
-        EmbeddingRequestOutput,
-        Logprob,
-        MediaReport,
-        PoolingRequestOutput,
-        RequestOutput,
-        ScoringOutput,
-        ScoringRequestOutput,
-    )
-    from foveal.pooling_params import PoolingParams
-    from foveal.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
-    from foveal.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
+    def __getattr__(name: str) -> object:
+        """Imports each name on first use, so that the command line waits for none."""
+        for module, names in _EXPORTS.items():
+            if name == module or name in names.split():
+                found = importlib.import_module(f"foveal.{module}")
+                return found if name == module else getattr(found, name)
+        from foveal.removed import missing_attribute
 
-sys.meta_path.insert(0, Importer())
+        return missing_attribute(__name__, name)
 
-__all__ = [
-    "LLM",
-    "AsyncEngineArgs",
-    "AsyncLLM",
-    "AsyncLLMEngine",
-    "CompletionOutput",
-    "EmbeddingOutput",
-    "EmbeddingRequestOutput",
-    "EngineArgs",
-    "EngineError",
-    "FovealError",
-    "GuidedDecodingParams",
-    "InputError",
-    "LLMEngine",
-    "LoRARequest",
-    "Logprob",
-    "MediaReport",
-    "ModelError",
-    "OverloadedError",
-    "PoolingParams",
-    "PoolingRequestOutput",
-    "RepetitionDetectionParams",
-    "RequestOutput",
-    "RequestOutputKind",
-    "SamplingParams",
-    "ScoringOutput",
-    "ScoringRequestOutput",
-    "StructuredOutputsParams",
-    "TextPrompt",
-    "TokensPrompt",
-    "__version__",
-    "register_model",
-    "run_batch",
-]
-
-_MODULES = {
-    "async_llm": ("AsyncLLM", "AsyncLLMEngine"),
-    "batch.job": ("run_batch",),
-    "engine_args": ("AsyncEngineArgs", "EngineArgs"),
-    "errors": ("EngineError", "FovealError", "InputError", "ModelError", "OverloadedError"),
-    "inputs": ("TextPrompt", "TokensPrompt"),
-    "llm": ("LLM",),
-    "llm_engine": ("LLMEngine",),
-    "pooling_params": ("PoolingParams",),
-    "lora_request": ("LoRARequest",),
-    "models": ("register_model",),
-    "outputs": (
-        "CompletionOutput",
-        "Logprob",
-        "MediaReport",
-        "RequestOutput",
-        "EmbeddingOutput",
-        "EmbeddingRequestOutput",
-        "PoolingRequestOutput",
-        "ScoringOutput",
-        "ScoringRequestOutput",
-    ),
-    "sampling_params": ("RepetitionDetectionParams", "RequestOutputKind", "SamplingParams"),
-    "structured_outputs": ("GuidedDecodingParams", "StructuredOutputsParams"),
-}
-
-
-def __getattr__(name: str) -> "Any":
-    """Imports each name on first use, so that the command line starts without waiting for any."""
-    for module, names in _MODULES.items():
-        if name == module or name in names:
-            found = importlib.import_module(f"foveal.{module}")
-            return found if name == module else getattr(found, name)
-    raise AttributeError(f"module 'foveal' has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -17,23 +17,24 @@ from foveal.prompts.chat import ChatOptions
 from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.requests.builder import Params
+from foveal.requests.pooling import as_embedding
 from foveal.sampling_params import SamplingParams
-from foveal.serving.calls import as_embedding, tokenization
 from foveal.serving.client import EngineClient, Submission
 from foveal.serving.coroutines import running
 from foveal.serving.pools import Pool, pool_of_chat, pool_of_prompt
 from foveal.utils import checks
+from foveal.worker.model_spec import ModelSpec
 
 
 class AsyncLLM:
     """A loaded model, stepped by a thread of its own. The keywords are those of `LLM`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        # Older scripts quiet vLLM with these, and this class logs no request.
+        # `AsyncEngineArgs` has this field, but this class logs no request.
         checks.one_of("enable_log_requests", options.pop("enable_log_requests", False), [False])
-        checks.one_of("disable_log_requests", options.pop("disable_log_requests", True), [True])
-        self._client = EngineClient(EngineOptions.from_keywords(model, **options))
-        self._builder = self._client.builder
+        self._client = EngineClient(
+            ModelSpec.resolve(EngineOptions.from_keywords(model, **options))
+        )
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
@@ -66,16 +67,9 @@ class AsyncLLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields outputs as `output_kind` asks. Closing or cancelling it frees the request."""
-        kwargs = tokenization(sampling_params, tokenization_kwargs)
-        prepare = partial(self._client.prompts.from_prompt, prompt, None, kwargs)
-        return self._run(
-            prepare,
-            pool_of_prompt(prompt),
-            sampling_params,
-            request_id,
-            priority,
-            checked(lora_request),
-        )
+        prepare = partial(self._client.prompts.from_prompt, prompt, None, tokenization_kwargs)
+        pool = pool_of_prompt(prompt)
+        return self._run(prepare, pool, sampling_params, request_id, priority, lora_request)
 
     def chat(
         self,
@@ -89,6 +83,7 @@ class AsyncLLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Like `generate`, for one conversation."""
@@ -98,21 +93,11 @@ class AsyncLLM:
             tools=tools,
             template_kwargs=chat_template_kwargs,
         )
+        prompts, pool = self._client.prompts, pool_of_chat(messages)
         prepare = partial(
-            self._client.prompts.from_chat,
-            messages,
-            options,
-            mm_processor_kwargs,
-            tokenization(sampling_params, None),
+            prompts.from_chat, messages, options, mm_processor_kwargs, tokenization_kwargs
         )
-        return self._run(
-            prepare,
-            pool_of_chat(messages),
-            sampling_params,
-            request_id,
-            priority,
-            checked(lora_request),
-        )
+        return self._run(prepare, pool, sampling_params, request_id, priority, lora_request)
 
     async def encode(
         self,
@@ -126,14 +111,9 @@ class AsyncLLM:
     ) -> AsyncGenerator[EmbeddingRequestOutput, None]:
         """Yields the prompt's embedding, once."""
         params = PoolingParams() if pooling_params is None else pooling_params
-        prompts, kwargs = (
-            self._client.pooling_prompts(embeds=True),
-            tokenization(params, tokenization_kwargs),
-        )
-        prepare = partial(prompts.from_prompt, prompt, None, kwargs)
-        outputs = self._run(
-            prepare, pool_of_prompt(prompt), params, request_id, priority, checked(lora_request)
-        )
+        prompts, pool = self._client.pooling_prompts(embeds=True), pool_of_prompt(prompt)
+        prepare = partial(prompts.from_prompt, prompt, None, tokenization_kwargs)
+        outputs = self._run(prepare, pool, params, request_id, priority, lora_request)
         yield as_embedding([output async for output in outputs][-1])
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
@@ -165,10 +145,11 @@ class AsyncLLM:
         priority: int,
         lora: LoRARequest | None,
     ) -> AsyncGenerator[RequestOutput, None]:
+        builder, lora = self._client.builder, checked(lora)
         if params is None:
-            params = SamplingParams(**self._builder.sampling_defaults)
+            params = SamplingParams(**builder.sampling_defaults)
         name = uuid.uuid4().hex if request_id is None else checks.string("request_id", request_id)
-        submission = Submission(name, prepare, self._builder.checked(params), priority, pool, lora)
+        submission = Submission(name, prepare, builder.checked(params), priority, pool, lora)
         async with running(self._client, [submission]) as outputs:
             async for output in outputs:
                 yield output

@@ -5,10 +5,8 @@ import os
 from dataclasses import dataclass, fields, make_dataclass
 from typing import TYPE_CHECKING, Any, Self
 
-from foveal.flags import add_engine_flags
+from foveal.flags import MODEL_HELP, add_engine_flags
 from foveal.options import EngineOptions
-
-__all__ = ["AsyncEngineArgs", "EngineArgs"]
 
 # vLLM's `EngineArgs` keeps statistics by default, though its `LLM` does not.
 _DEFAULTS = {
@@ -39,7 +37,7 @@ class EngineArgs(_Keywords):  # type: ignore[misc]
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        parser.add_argument("--model", help="a folder, a GGUF file, or a name on the hub")
+        parser.add_argument("--model", help=MODEL_HELP)
         add_engine_flags(parser)
         return parser
 
@@ -51,4 +49,3 @@ class EngineArgs(_Keywords):  # type: ignore[misc]
 @dataclass(init=False, repr=False)
 class AsyncEngineArgs(EngineArgs):
     enable_log_requests: bool = False
-    disable_log_requests: bool = True

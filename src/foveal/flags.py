@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from foveal import removed
 from foveal.hub.settings import merged
 from foveal.options import SYNONYMS, EngineOptions
 from foveal.utils.options import Declaration, Flags, flag
@@ -29,16 +30,22 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
     """For scripts that build their command line with `EngineArgs.add_cli_args`."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        return super().parse_known_args(
-            respelled(sys.argv[1:] if args is None else args), namespace
-        )
+        words = respelled(sys.argv[1:] if args is None else args)
+        return super().parse_known_args(words, namespace)
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        arguments, others = self.parse_known_args(args, namespace)
+        _refuse_removed(self, others)
+        if others:
+            self.error(f"unrecognized arguments: {' '.join(others)}")
+        return arguments
 
 
 class Parser(argparse.ArgumentParser):
     """`surplus` is the advice that the user gets for an argument too many."""
 
     def __init__(self, command: str, usage: str, description: str, surplus: str = "") -> None:
-        self._flags: list[str] = []
+        self.flags: list[str] = []  # Those that --help hides are here too.
         super().__init__(f"foveal {command}", f"%(prog)s {usage}", description, allow_abbrev=False)
         self._surplus = surplus or "--help lists what it takes"
         self.origin = ""  # The file and line that the words came from. It starts each error.
@@ -47,7 +54,7 @@ class Parser(argparse.ArgumentParser):
         """Also remembers the flag, to suggest it. A group's own `add_argument` would not."""
         add = group.add_argument if group else super().add_argument
         action: argparse.Action = add(*names, **how)
-        self._flags += action.option_strings
+        self.flags += action.option_strings
         return action
 
     def add_model(self) -> None:
@@ -56,9 +63,10 @@ class Parser(argparse.ArgumentParser):
     def parse(
         self, words: Sequence[str], start: argparse.Namespace | None = None
     ) -> argparse.Namespace:
-        arguments, others = self.parse_known_intermixed_args(words, start)
+        arguments, others = self.parse_known_intermixed_args(respelled(words), start)
+        _refuse_removed(self, others)
         if flags := [word.partition("=")[0] for word in others if word.startswith("-")]:
-            close = difflib.get_close_matches(flags[0], self._flags, 1, cutoff=0.75)
+            close = difflib.get_close_matches(flags[0], self.flags, 1, cutoff=0.75)
             remedy = f"did you mean {close[0]}?" if close else "--help lists them"
             self.error(f"{flags[0]} is not a flag; {remedy}")
         if others:
@@ -159,6 +167,13 @@ def engine_options(arguments: argparse.Namespace) -> EngineOptions:
     return EngineOptions.from_keywords(**{k: v for k, v in vars(arguments).items() if k in names})
 
 
+def _refuse_removed(parser: argparse.ArgumentParser, unknown: Sequence[str]) -> None:
+    for word in unknown:
+        name = word.partition("=")[0].removeprefix("--").removeprefix("no-").replace("-", "_")
+        if word.startswith("--") and (message := removed.complaint("option", name)):
+            parser.error(message)
+
+
 class _MergeObjects(argparse.Action):
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
         setattr(namespace, self.dest, merged(getattr(namespace, self.dest, None) or {}, values))
@@ -208,10 +223,7 @@ def _integer(text: str) -> int | str:
 
 
 def _object(text: str) -> dict[str, Any]:
-    """Reads JSON, the older `image=4,video=1`, or a Python literal, whose keys can be tuples."""
-    if re.fullmatch(r"\w+=[^,]+(,\w+=[^,]+)*", text):
-        pairs = (pair.partition("=") for pair in text.split(","))
-        return {key: json_or_text(value) for key, _, value in pairs}
+    """Reads JSON, or a Python literal, whose keys can be tuples."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError):
             if isinstance(value := parse(text), dict):

@@ -19,14 +19,16 @@ from foveal.progress import Progress
 from foveal.prompts.chat import ChatOptions
 from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import Tokenizer
+from foveal.removed import refusing_parameters
+from foveal.requests.pooling import as_embedding
 from foveal.sampling_params import SamplingParams
 from foveal.serving.bulk import run_all
-from foveal.serving.calls import as_embedding, tokenization
 from foveal.serving.client import EngineClient, Submission
 from foveal.serving.pools import Pool, pool_of_chat, pool_of_prompt
 from foveal.serving.readings import Metric, Readings
 from foveal.serving.scoring import Pairs
 from foveal.utils import checks
+from foveal.worker.model_spec import ModelSpec
 
 if TYPE_CHECKING:
     from foveal.engine_args import EngineArgs
@@ -36,7 +38,9 @@ class LLM:
     """A loaded model. The keywords are the engine's options; see docs/options.md."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._client = EngineClient(EngineOptions.from_keywords(model, **options))
+        self._client = EngineClient(
+            ModelSpec.resolve(EngineOptions.from_keywords(model, **options))
+        )
         self._readings = Readings(self._client, options.get("disable_log_stats"))
         self._ids = itertools.count()
         self._lock = threading.Lock()
@@ -59,10 +63,9 @@ class LLM:
         """Completes one prompt or several, and returns their outputs in the same order."""
         self._client.builder.require_generation()
         listed, prepare = _listed(prompts), self._client.prompts.from_prompt
-        work = [partial(prepare, prompt, mm_processor_kwargs) for prompt in listed]
-        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
+        work = [partial(prepare, each, mm_processor_kwargs, tokenization_kwargs) for each in listed]
         pools = map(pool_of_prompt, listed)
-        return self._run(work, pools, params, tokenization_kwargs, priority, lora_request, use_tqdm)
+        return self._run(work, pools, sampling_params, lora_request, use_tqdm, priority)
 
     def chat(
         self,
@@ -94,12 +97,12 @@ class LLM:
             tools,
             chat_template_kwargs,
         )
-        prepare = self._client.prompts.from_chat
-        work = [partial(prepare, chat, options, mm_processor_kwargs) for chat in listed]
-        params = self.get_default_sampling_params() if sampling_params is None else sampling_params
+        prepare, rest = self._client.prompts.from_chat, (mm_processor_kwargs, tokenization_kwargs)
+        work = [partial(prepare, chat, options, *rest) for chat in listed]
         pools = map(pool_of_chat, listed)
-        return self._run(work, pools, params, tokenization_kwargs, priority, lora_request, use_tqdm)
+        return self._run(work, pools, sampling_params, lora_request, use_tqdm, priority)
 
+    @refusing_parameters
     def embed(
         self,
         prompts: PromptType | Sequence[PromptType],
@@ -107,22 +110,16 @@ class LLM:
         use_tqdm: bool | Callable[..., Any] = True,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
-        truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[EmbeddingRequestOutput]:
         """Embeds one prompt or several, and returns their outputs in the same order."""
         listed, prepare = _listed(prompts), self._client.pooling_prompts(embeds=True).from_prompt
-        work = [partial(prepare, prompt, mm_processor_kwargs) for prompt in listed]
-        params = PoolingParams() if pooling_params is None else pooling_params
-        kwargs = tokenization(
-            PoolingParams(truncate_prompt_tokens=truncate_prompt_tokens), tokenization_kwargs
-        )
-        outputs = self._run(
-            work, map(pool_of_prompt, listed), params, kwargs, None, lora_request, use_tqdm
-        )
-        return [*map(as_embedding, outputs)]
+        work = [partial(prepare, each, mm_processor_kwargs, tokenization_kwargs) for each in listed]
+        pools = map(pool_of_prompt, listed)
+        return [*map(as_embedding, self._run(work, pools, pooling_params, lora_request, use_tqdm))]
 
+    @refusing_parameters
     def score(
         self,
         data_1: Any,
@@ -132,21 +129,13 @@ class LLM:
         use_tqdm: bool | Callable[..., Any] = True,
         pooling_params: PoolingParams | None = None,
         lora_request: LoRARequest | None = None,
-        truncate_prompt_tokens: int | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ScoringRequestOutput]:
         """Scores each document of `data_2` against the query in `data_1`, or against its own."""
-        params = PoolingParams() if pooling_params is None else pooling_params
-        kwargs = tokenization(
-            PoolingParams(truncate_prompt_tokens=truncate_prompt_tokens), tokenization_kwargs
-        )
         prompts = self._client.pooling_prompts(embeds=False)
-        pairs = Pairs(prompts, data_1, data_2, tokenization(params, kwargs))
-        submissions = [
-            Submission(str(next(self._ids)), prepare, params, 0, pairs.pool, checked(lora_request))
-            for prepare in pairs.prepares
-        ]
-        return pairs.scores(self._run_all(submissions, use_tqdm))
+        pairs = Pairs(prompts, data_1, data_2, tokenization_kwargs)
+        pools, lora = [pairs.pool] * len(pairs.prepares), checked(lora_request)
+        return pairs.scores(self._run(pairs.prepares, pools, pooling_params, lora, use_tqdm))
 
     def get_metrics(self) -> list[Metric]:
         """The series of a server's /metrics. It needs `disable_log_stats=False`."""
@@ -173,39 +162,30 @@ class LLM:
 
     def _run(
         self,
-        work: Sequence[Callable[[Mapping[str, Any]], Prompt]],
+        work: Sequence[Callable[[], Prompt]],
         pools: Iterable[Pool],
-        asked_params: object,
-        tokenization_kwargs: Mapping[str, Any] | None,
-        priority: Sequence[int] | None,
-        lora_request: object,
+        params: object,
+        lora: object,
         use_tqdm: bool | Callable[..., Any],
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Each of `work` prepares a prompt, from its keywords for the tokenizer."""
-        if isinstance(asked_params, SamplingParams | PoolingParams):
-            asked_params = [asked_params] * len(work)
-        name = "pooling_params" if self._client.builder.pooling else "sampling_params"
-        params = _one_each(name, asked_params, len(work))
-        prepares = (
-            partial(prepare, tokenization(own, tokenization_kwargs))
-            for prepare, own in zip(work, params, strict=True)
+        """Each of `work` prepares a prompt. `params` and `lora` are for all, or list one each."""
+        count, pooling = len(work), self._client.builder.pooling
+        if params is None:
+            params = PoolingParams() if pooling else self.get_default_sampling_params()
+        if isinstance(params, SamplingParams | PoolingParams):
+            params = [params] * count
+        loras = lora if isinstance(lora, list | tuple) else [lora] * count
+        columns = (
+            _one_each("pooling_params" if pooling else "sampling_params", params, count),
+            _one_each("priority", [0] * count if priority is None else priority, count),
+            [*pools],
+            [*map(checked, _one_each("lora_request", loras, count))],
         )
-        priorities = _one_each(
-            "priority", [0] * len(work) if priority is None else priority, len(work)
-        )
-        is_one = not isinstance(lora_request, list | tuple)
-        asked = [lora_request] * len(work) if is_one else lora_request
-        loras = map(checked, _one_each("lora_request", asked, len(work)))
         submissions = [
-            Submission(str(next(self._ids)), *fields)
-            for fields in zip(prepares, params, priorities, pools, loras, strict=True)
+            Submission(str(next(self._ids)), *fields) for fields in zip(work, *columns, strict=True)
         ]
-        return self._run_all(submissions, use_tqdm)
-
-    def _run_all(
-        self, submissions: list[Submission], use_tqdm: bool | Callable[..., Any]
-    ) -> list[RequestOutput]:
-        with self._lock, closing(Progress(len(submissions), use_tqdm)) as progress:
+        with self._lock, closing(Progress(count, use_tqdm)) as progress:
             return run_all(self._client, submissions, progress.count)
 
 

@@ -12,21 +12,23 @@ from foveal.options import EngineOptions
 from foveal.outputs import EmbeddingRequestOutput, RequestOutput
 from foveal.pooling_params import PoolingParams
 from foveal.prompts.tokenizer import Tokenizer
-from foveal.requests.pooling import PooledOutput
+from foveal.requests.pooling import PooledOutput, as_embedding
 from foveal.sampling_params import SamplingParams
-from foveal.serving.calls import as_embedding, tokenization
 from foveal.serving.client import EngineClient, Stream, Submission
 from foveal.serving.inbox import Event, Failure
 from foveal.serving.pools import pool_of_prompt
 from foveal.serving.readings import Metric, Readings
 from foveal.utils import checks
+from foveal.worker.model_spec import ModelSpec
 
 
 class LLMEngine:
     """As in vLLM, the model works on by itself, and `step` collects what it has done."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._client = EngineClient(EngineOptions.from_keywords(model, **options))
+        self._client = EngineClient(
+            ModelSpec.resolve(EngineOptions.from_keywords(model, **options))
+        )
         self._readings = Readings(self._client, options.get("disable_log_stats", False))
         self._stream = Stream(self._client)
         self._events: list[Event] = []  # These have left the stream, and wait for `step`.
@@ -49,12 +51,9 @@ class LLMEngine:
         client, name = self._client, checks.string("request_id", request_id)
         params = client.builder.checked(params)
         prompts = client.pooling_prompts(embeds=True) if client.builder.pooling else client.prompts
-        prepare = partial(
-            prompts.from_prompt, prompt, None, tokenization(params, tokenization_kwargs)
-        )
-        submission = Submission(
-            name, prepare, params, priority, pool_of_prompt(prompt), checked(lora_request)
-        )
+        prepare = partial(prompts.from_prompt, prompt, None, tokenization_kwargs)
+        pool, lora = pool_of_prompt(prompt), checked(lora_request)
+        submission = Submission(name, prepare, params, priority, pool, lora)
         if error := self._stream.add([submission]).exception():
             self._collect()
             self._events = [

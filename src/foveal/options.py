@@ -3,17 +3,18 @@
 import difflib
 import os
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from foveal import vllm_flags
+from foveal import removed
 from foveal.errors import InputError
 from foveal.utils import checks
 from foveal.utils.notices import warn_once
 from foveal.utils.options import Options, option
+from foveal.vllm_flags import ACCEPTED_FLAGS, REFUSED_FLAGS
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 FORMATS = ("auto", "hf", "mistral")
@@ -44,25 +45,10 @@ QUANTIZATION_ALIASES = {
 }
 MAX_RANKS = 256
 
-NO_EFFECT = {name: flag.reason for name, flag in vllm_flags.ACCEPTED_FLAGS.items()}
-# Of each of these, Foveal has just the behaviour that the values ask for.
-FIXED = {name: flag.idle for name, flag in vllm_flags.REFUSED_FLAGS.items()}
-TASKS = {
-    "auto": "",
-    "generate": "generate",
-    **dict.fromkeys(("embed", "embedding", "score"), "pooling"),
-}
-CONVERSIONS = {"auto": "", "none": "", "embed": "pooling"}
-
 # vLLM options that another option expresses: their type, that option, and how to get its value.
 SYNONYMS: dict[str, tuple[type, str, Callable[[Any, Any], Any]]] = {
-    "disable_mm_preprocessor_cache": (bool, "mm_processor_cache_gb", lambda _, old: 0),
     "data_parallel_backend": (str, "distributed_executor_backend", lambda *both: _same(*both)),
-    "language_model_only": (bool, "limit_mm_per_prompt", lambda _, old: {"image": 0, "video": 0}),
-    "rope_scaling": (dict, "hf_overrides", lambda new, old: {**(old or {}), "rope_scaling": new}),
-    "task": (str, "runner", lambda *both: _runner("task", TASKS, *both)),
-    "convert": (str, "runner", lambda *both: _runner("convert", CONVERSIONS, *both)),
-    "override_pooler_config": (dict, "pooler_config", lambda new, old: {**(old or {}), **new}),
+    "convert": (str, "runner", lambda *both: _runner(*both)),
     "spec_method": (str, "speculative_config", lambda new, old: {**(old or {}), "method": new}),
     "spec_model": (str, "speculative_config", lambda new, old: {**(old or {}), "model": new}),
     "spec_tokens": (
@@ -152,7 +138,6 @@ class EngineOptions(Options):
     speculative_config: dict[str, Any] | None = option(
         None, dict, "draft tokens: ngram, mtp or draft_model"
     )
-    slim_weights: bool = option(False, bool, "has no effect")
     screened_head: bool = option(True, bool, "find greedy tokens by an 8-bit copy of the head")
     enable_lora: bool = option(False, bool, "let a request ask for a LoRA adapter")
     bundled_adapter: str | None = option(
@@ -160,6 +145,7 @@ class EngineOptions(Options):
     )
     max_cpu_loras: int = option(16, int, "adapters that stay loaded between requests", low=1)
     limit_mm_per_prompt: dict[str, Any] | None = option(None, dict, 'such as {"image": 4}')
+    language_model_only: bool = option(False, bool, "refuse all input but text")
     mm_processor_kwargs: dict[str, Any] | None = option(None, dict, "image and video options")
     max_image_tokens: int | None = option(None, int, "shrink each image to this many tokens", low=1)
     media_io_kwargs: dict[str, Any] | None = option(None, dict, "a video's num_frames or fps")
@@ -192,11 +178,10 @@ class EngineOptions(Options):
                 keywords[other] = convert(value, keywords.get(other))
         cls.require_known(keywords)
         for name, value in keywords.items():
-            if name in FIXED and value not in list(FIXED[name]):
-                remedy = vllm_flags.REFUSED_FLAGS[name].reason
-                raise InputError(f"{name}={reprlib.repr(value)} is not supported: {remedy}")
-            if name in NO_EFFECT and value is not None and value is not False:
-                warn_once(f"%s has no effect: {NO_EFFECT[name]}", name)
+            if (refused := REFUSED_FLAGS.get(name)) and value not in refused.idle:
+                raise InputError(f"{name}={reprlib.repr(value)} is not supported: {refused.reason}")
+            if name in ACCEPTED_FLAGS and value is not None and value is not False:
+                warn_once(f"%s has no effect: {ACCEPTED_FLAGS[name].reason}", name)
         # As in vLLM, None asks for the default.
         given = {k: v for k, v in keywords.items() if k in own and v is not None}
         name = os.fspath(model) if isinstance(model, os.PathLike) else model
@@ -205,11 +190,12 @@ class EngineOptions(Options):
     @classmethod
     def keywords(cls) -> list[str]:
         """Its own options, and all of vLLM's that it knows."""
-        return [*(entry.name for entry in fields(cls)), *SYNONYMS, *NO_EFFECT, *FIXED]
+        return [*(entry.name for entry in fields(cls)), *SYNONYMS, *ACCEPTED_FLAGS, *REFUSED_FLAGS]
 
     @classmethod
     def require_known(cls, names: Iterable[str]) -> None:
         if unknown := set(names).difference(cls.keywords()):
+            removed.refuse("option", sorted(unknown))
             close = difflib.get_close_matches(min(unknown), cls.keywords(), 1, cutoff=0.8)
             hint = f"; did you mean {close[0]}?" if close else ""
             raise InputError(f"the option {min(unknown)} is not supported{hint}")
@@ -217,6 +203,7 @@ class EngineOptions(Options):
     def __post_init__(self) -> None:
         self._respell()
         super().__post_init__()
+        removed.refuse("parameter", self.pooler_config or ())
         if self.load_format == "bitsandbytes":  # The files are the same as ever.
             name = "with that load_format, quantization"
             checks.one_of(name, self.quantization, (None, "bitsandbytes"))
@@ -225,10 +212,6 @@ class EngineOptions(Options):
             raise InputError("quantize_activations cannot go with float32, whose inputs are exact")
         if self.num_threads is not None and self.backend == "torch":
             raise InputError("num_threads is for the native back end; call torch.set_num_threads")
-        if self.slim_weights:
-            warn_once(
-                "%s has no effect: use quantization='w8a16' to read fewer bytes", "slim_weights"
-            )
         if self.kv_cache_dtype != "auto" and self.backend == "torch":
             raise InputError("an 8-bit kv_cache_dtype is for the native back end")
         if self.device == "cuda" and self.needs_cpu:
@@ -324,11 +307,12 @@ def _speculation(config: object) -> Speculation | None:
     return Speculation(tokens, shortest, longest)
 
 
-def _runner(name: str, runners: Mapping[str, str], value: str, runner: str | None) -> str | None:
-    checks.one_of(name, value, runners)
-    if runners[value]:
-        checks.one_of(f"with {name}={value!r}, runner", runner, (None, "auto", runners[value]))
-    return runners[value] or runner
+def _runner(convert: str, runner: str | None) -> str | None:
+    checks.one_of("convert", convert, ("auto", "none", "embed"))
+    if convert != "embed":
+        return runner
+    checks.one_of("with convert='embed', runner", runner, (None, "auto", "pooling"))
+    return "pooling"
 
 
 def _same(replicas: str, ranks: str | None) -> str:

@@ -3,9 +3,8 @@
 import copy
 from dataclasses import dataclass
 
+from foveal.removed import refusing_parameters
 from foveal.utils import checks
-
-__all__ = ["PoolingParams"]
 
 
 @dataclass(kw_only=True)
@@ -14,17 +13,15 @@ class PoolingParams:
 
     dimensions: int | None = None  # An embedding is cut to this length before it is normalized.
     use_activation: bool | None = None  # Whether to normalize an embedding, or squash a score.
-    normalize: bool | None = None  # This is vLLM's older name for it.
-    truncate_prompt_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if self.dimensions is not None:
             self.dimensions = checks.integer("dimensions", self.dimensions, low=1)
-        if self.use_activation is None:
-            self.use_activation = self.normalize
         if self.use_activation is not None:
             self.use_activation = checks.boolean("use_activation", self.use_activation)
-        checks.one_of("with use_activation, normalize", self.normalize, (None, self.use_activation))
 
     def clone(self) -> "PoolingParams":
         return copy.copy(self)
+
+
+PoolingParams.__init__ = refusing_parameters(PoolingParams.__init__)  # type: ignore[method-assign]

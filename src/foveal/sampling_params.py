@@ -4,24 +4,20 @@ import copy
 import enum
 import reprlib
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from foveal.errors import InputError
-from foveal.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
+from foveal.removed import missing_attribute, refusing_parameters
+from foveal.structured_outputs import StructuredOutputsParams as StructuredOutputsParams
 from foveal.utils import checks
 
-__all__ = [
-    "GuidedDecodingParams",
-    "RepetitionDetectionParams",
-    "RequestOutputKind",
-    "SamplingParams",
-    "StructuredOutputsParams",
-]
+if not TYPE_CHECKING:  # A type checker would take every name for one of this module's.
+    __getattr__ = partial(missing_attribute, __name__)
 
 MAX_CHOICES = 16384
 MAX_LOGPROB_IDS = 128
 MIN_TEMPERATURE = 0.01
-UNSUPPORTED = ("logits_processors", "extra_args")
 
 
 class RequestOutputKind(enum.Enum):
@@ -75,20 +71,14 @@ class SamplingParams:
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
     repetition_detection: RepetitionDetectionParams | None = None
-    best_of: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
-    guided_decoding: StructuredOutputsParams | None = None  # This is vLLM's older name for it.
-    # These are not supported. They are declared so that setting one raises a clear error.
-    logits_processors: Any = None
     thinking_token_budget: int | None = None
-    extra_args: dict[str, Any] | None = None
+    extra_args: dict[str, Any] | None = None  # It is declared only to be refused clearly.
     no_repeat_ngram_size: int = 0  # As in transformers, which counts the prompt too. 0 is off.
-    truncate_prompt_tokens: int | None = None  # vLLM has moved this to tokenization_kwargs.
 
     def __post_init__(self) -> None:
-        for name in UNSUPPORTED:
-            if getattr(self, name) not in (None, [], {}):
-                raise InputError(f"{name} is not supported")
+        if self.extra_args:
+            raise InputError("extra_args is not supported")
         self._check_distribution()
         self._check_token_rules()
         self._check_constraint()
@@ -106,8 +96,6 @@ class SamplingParams:
 
     def _check_distribution(self) -> None:
         self.n = checks.integer("n", self.n, 1, MAX_CHOICES)
-        if self.best_of not in (None, self.n):
-            raise InputError("best_of is not supported, unless it equals n")
         self.temperature = checks.number("temperature", self.temperature, 0, 2)
         self.top_p = checks.positive("top_p", self.top_p, high=1)
         self.top_k = checks.integer("top_k", self.top_k, low=-1)
@@ -141,14 +129,11 @@ class SamplingParams:
             self.logit_bias = dict(zip(_token_ids("logit_bias", ids), values, strict=True))
 
     def _check_constraint(self) -> None:
-        if self.guided_decoding is not None and self.structured_outputs is not None:
-            raise InputError("guided_decoding is the older name of structured_outputs; give one")
-        given = self.structured_outputs if self.guided_decoding is None else self.guided_decoding
-        if isinstance(given, StructuredOutputsParams):
-            given = replace(given)
+        if isinstance(given := self.structured_outputs, StructuredOutputsParams):
+            self.structured_outputs = replace(given)
         elif given is not None:
-            given = StructuredOutputsParams.from_mapping("structured_outputs", given)
-        self.structured_outputs, self.guided_decoding = given, None
+            name = "structured_outputs"
+            self.structured_outputs = StructuredOutputsParams.from_mapping(name, given)
 
     def _check_stopping(self) -> None:
         if (budget := self.thinking_token_budget) is not None:  # As in vLLM, -1 is no limit.
@@ -183,6 +168,9 @@ class SamplingParams:
         ):
             checks.boolean(name, getattr(self, name))
         checks.one_of("output_kind", self.output_kind, list(RequestOutputKind))
+
+
+SamplingParams.__init__ = refusing_parameters(SamplingParams.__init__)  # type: ignore[method-assign]
 
 
 def _token_ids(name: str, ids: object) -> list[int]:

@@ -51,10 +51,3 @@ class StructuredOutputsParams:
     def from_mapping(cls, name: str, value: object) -> "StructuredOutputsParams":
         given = checks.mapping(name, value, [field.name for field in fields(cls)])
         return cls(**{key: item for key, item in given.items() if item is not None})
-
-
-@dataclass
-class GuidedDecodingParams(StructuredOutputsParams):
-    """vLLM's older name for StructuredOutputsParams."""
-
-    backend: str | None = None  # This is ignored: llguidance is always used.

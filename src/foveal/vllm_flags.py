@@ -12,25 +12,23 @@ from typing import Any, NamedTuple
 # These are options of Foveal's too, or other spellings of one.
 HONOURED = """
     model served_model_name tokenizer tokenizer_mode tokenizer_revision revision download_dir
-    hf_token hf_overrides rope_scaling config_format load_format dtype quantization device
-    runner convert task pooler_config override_pooler_config seed max_model_len max_logprobs
-    generation_config override_generation_config enforce_eager skip_mm_profiling cpu_offload_gb
-    tensor_parallel_size data_parallel_size distributed_executor_backend data_parallel_backend
-    gpu_memory_utilization kv_cache_memory_bytes kv_cache_dtype enable_prefix_caching
-    max_num_seqs max_num_batched_tokens max_num_queued_reqs scheduling_policy async_scheduling
-    speculative_config spec_method spec_model spec_tokens structured_outputs_config
-    enable_lora max_cpu_loras lora_modules language_model_only limit_mm_per_prompt
-    mm_processor_kwargs media_io_kwargs mm_processor_cache_gb disable_mm_preprocessor_cache
-    mm_encoder_tp_mode enable_mm_embeds allowed_local_media_path allowed_media_domains
-    chat_template chat_template_content_format default_chat_template_kwargs
-    trust_request_chat_template trust_request_mm_kwargs reasoning_parser tool_call_parser
-    enable_auto_tool_choice exclude_tools_when_tool_choice_none return_tokens_as_token_ids
-    enable_force_include_usage enable_prompt_tokens_details enable_request_id_headers
-    config host port uds root_path api_key allowed_origins allowed_methods allowed_headers
-    allow_credentials ssl_keyfile ssl_certfile ssl_ca_certs ssl_cert_reqs ssl_ciphers
-    h11_max_incomplete_event_size shutdown_timeout disable_fastapi_docs uvicorn_log_level
-    disable_uvicorn_access_log disable_access_log_for_endpoints enable_log_requests
-    disable_log_requests max_log_len
+    hf_token hf_overrides config_format load_format dtype quantization runner convert pooler_config
+    seed max_model_len max_logprobs generation_config override_generation_config enforce_eager
+    skip_mm_profiling cpu_offload_gb tensor_parallel_size data_parallel_size
+    distributed_executor_backend data_parallel_backend gpu_memory_utilization kv_cache_memory_bytes
+    kv_cache_dtype enable_prefix_caching max_num_seqs max_num_batched_tokens max_num_queued_reqs
+    scheduling_policy async_scheduling speculative_config spec_method spec_model spec_tokens
+    structured_outputs_config enable_lora max_cpu_loras lora_modules language_model_only
+    limit_mm_per_prompt mm_processor_kwargs media_io_kwargs mm_processor_cache_gb mm_encoder_tp_mode
+    enable_mm_embeds allowed_local_media_path allowed_media_domains chat_template
+    chat_template_content_format default_chat_template_kwargs trust_request_chat_template
+    trust_request_mm_kwargs reasoning_parser tool_call_parser enable_auto_tool_choice
+    exclude_tools_when_tool_choice_none return_tokens_as_token_ids enable_force_include_usage
+    enable_prompt_tokens_details enable_request_id_headers config host port uds root_path api_key
+    allowed_origins allowed_methods allowed_headers allow_credentials ssl_keyfile ssl_certfile
+    ssl_ca_certs ssl_cert_reqs ssl_ciphers h11_max_incomplete_event_size shutdown_timeout
+    disable_fastapi_docs uvicorn_log_level disable_uvicorn_access_log
+    disable_access_log_for_endpoints enable_log_requests max_log_len
 """
 
 # These tune only vLLM's internals, so they cannot change an answer. The key says why.
@@ -38,33 +36,31 @@ ACCEPTED = {
     "a checkpoint's code is never run": "trust_remote_code code_revision= model_impl=",
     "Foveal compiles nothing, and chooses its own graphs": """
         compilation_config= optimization_level= performance_mode= cudagraph_capture_sizes=*
-        cuda_graph_sizes=* max_cudagraph_capture_size= max_seq_len_to_capture= ir_op_priority=
-        jit_monitor_mode= jit_monitor_verbose monokernel additional_config=
+        max_cudagraph_capture_size= ir_op_priority= jit_monitor_mode= jit_monitor_verbose monokernel
+        additional_config=
     """,
     "Foveal has its own kernels": """
         attention_backend= attention_config= kernel_config= mm_encoder_attn_backend= moe_backend=
-        linear_backend= sparse_indexer_topk_backend= enable_flashinfer_autotune disable_cascade_attn
-        gdn_prefill_backend= kda_prefill_backend= kda_decode_backend= use_fp64_gumbel
-        enable_batch_sharded_sampling kv_sharing_fast_prefill enable_flash_late_interaction
-        guided_decoding_backend= allow_deprecated_quantization engram_config=
+        linear_backend= sparse_indexer_topk_backend= enable_flashinfer_autotune gdn_prefill_backend=
+        kda_prefill_backend= kda_decode_backend= use_fp64_gumbel enable_batch_sharded_sampling
+        kv_sharing_fast_prefill enable_flash_late_interaction allow_deprecated_quantization
+        engram_config=
     """,
     "Foveal cuts and paces its own steps": """
         async_scheduling_depth= enable_chunked_prefill disable_chunked_mm_input
-        max_num_scheduled_tokens= long_prefill_token_threshold= max_num_partial_prefills=
-        long_prefill_token_threshold_adaptive max_long_partial_prefills= num_scheduler_steps=
-        scheduler_reserve_full_isl prefill_schedule_interval= enable_prefill_hold
-        prefill_hold_ttft_weight= prefill_hold_max_wait= cache_aware_admission_window=
-        cache_aware_admission_threshold= watermark= stream_interval= pp_microbatch_min_tokens=
-        disable_async_output_proc
+        max_num_scheduled_tokens= long_prefill_token_threshold=
+        long_prefill_token_threshold_adaptive scheduler_reserve_full_isl prefill_schedule_interval=
+        enable_prefill_hold prefill_hold_ttft_weight= prefill_hold_max_wait=
+        cache_aware_admission_window= cache_aware_admission_threshold= watermark= stream_interval=
+        pp_microbatch_min_tokens=
     """,
     "Foveal lays out its own KV cache, and recomputes a preempted request": """
-        block_size= swap_space= preemption_mode= use_v2_block_manager prefix_caching_hash_algo=
-        prefix_cache_retention_interval= prefix_match_unit= disable_hybrid_kv_cache_manager
-        enable_extensible_kv_cache swa_bounded_replay calculate_kv_scales
+        block_size= prefix_caching_hash_algo= prefix_cache_retention_interval= prefix_match_unit=
+        disable_hybrid_kv_cache_manager enable_extensible_kv_cache swa_bounded_replay
     """,
     "recurrent states are always in float32, with snapshots": """
         mamba_config= mamba_backend= mamba_prefill_backend= mamba_ssu_algorithm= mamba_block_size=
-        mamba_cache_mode= mamba_cache_dtype= mamba_ssm_cache_dtype= mamba_cache_philox_rounds=
+        mamba_cache_dtype= mamba_ssm_cache_dtype= mamba_cache_philox_rounds=
         enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint use_replayssm
         replayssm_buffer_len=
     """,
@@ -78,10 +74,10 @@ ACCEPTED = {
         data_parallel_rpc_port= data_parallel_coordinator_startup_timeout_seconds= numa_bind
     """,
     "one process prepares all requests, on pools of threads": """
-        api_server_count= renderer_num_workers= tokenizer_pool_size= enable_shm_tensor_arena
-        disable_frontend_multiprocessing mm_processor_cache_type= mm_hasher_algorithm=
-        mm_shm_cache_max_object_size_mb= mm_shm_cache_buffer_name= mm_tensor_ipc=
-        mm_processor_device= mm_ipc_gpu_memory_gb= mm_device_do_normalize encoder_cache_size=
+        api_server_count= renderer_num_workers= enable_shm_tensor_arena mm_processor_cache_type=
+        mm_hasher_algorithm= mm_shm_cache_max_object_size_mb= mm_shm_cache_buffer_name=
+        mm_tensor_ipc= mm_processor_device= mm_ipc_gpu_memory_gb= mm_device_do_normalize
+        encoder_cache_size=
     """,
     "weights are read in pieces, from the files that the model needs": """
         safetensors_load_strategy= safetensors_prefetch_num_threads= shuffle_safetensors_files
@@ -91,7 +87,6 @@ ACCEPTED = {
     "any number of adapters of any rank share a step, towers included": """
         max_loras= max_lora_rank= max_expert_lora_rank= max_lora_cls_labels= fully_sharded_loras
         enable_tower_connector_lora lora_split_k_reduction= specialize_active_lora
-        lora_extra_vocab_size=
     """,
     "it is about vLLM's own log and statistics": """
         disable_log_stats aggregate_engine_logging log_level= logging_config= log_error_stack
@@ -102,7 +97,6 @@ ACCEPTED = {
     """,
     "it is always on": """
         enable_server_load_tracking enable_tokenizer_info_endpoint enable_offline_docs
-        enable_reasoning
     """,
 }
 

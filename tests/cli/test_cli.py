@@ -10,7 +10,7 @@ import pytest
 from foveal import SamplingParams
 from foveal.cli import chat as command
 from foveal.cli import main
-from foveal.flags import engine_options, respelled
+from foveal.flags import engine_options
 from foveal.options import EngineOptions
 from support.helpers import chat, picture, user
 
@@ -90,17 +90,13 @@ def test_an_error_is_one_line(run, words, cause):
         ("--enforce-eager", {"enforce_eager": True}),
         ('--limit-mm-per-prompt {"image":4}', {"limit_mm_per_prompt": {"image": 4}}),
         (
-            "--limit-mm-per-prompt image=4,video=1",
-            {"limit_mm_per_prompt": {"image": 4, "video": 1}},
-        ),
-        (
             "--mm_processor_kwargs.size.longest_edge 512 --mm-processor-kwargs.do_resize=false",
             {"mm_processor_kwargs": {"size": {"longest_edge": 512}, "do_resize": False}},
         ),
     ],
 )
 def test_vllm_s_spellings(words, options):
-    arguments = command.parser().parse_intermixed_args(respelled(["m", *words.split(), "why_not?"]))
+    arguments = command.parser().parse(["m", *words.split(), "why_not?"])
     assert engine_options(arguments) == EngineOptions("m", **options)
     assert arguments.question == "why_not?"
 
@@ -115,6 +111,7 @@ def test_vllm_s_spellings(words, options):
         ("chat m what is this", 2, "'is' has no place; put the question in quotes"),
         ("bench serve --num_prompt=1", 2, "did you mean --num-prompts?"),
         ("serve m --trust-remot-code", 2, "did you mean --trust-remote-code?"),  # Not in --help.
+        ("serve m --limit-mm-per-prompt image=4", 2, "'image=4' is not a JSON object, such as"),
         ("batch m i -o o --retry-error", 2, "did you mean --retry-errors?"),
         ("bench serve --help", 0, r"--random-input-len.*--input-len N [^(]*\(default: 1024\)"),
         ("serve --api-key key m", 2, "MODEL is missing; put it before the flags"),

@@ -18,6 +18,7 @@ from foveal.prompts.chat import ChatOptions, ChatRenderer
 from foveal.prompts.tokenizer import load_tokenizer
 from foveal.structured_outputs import StructuredOutputsParams
 from support import checkpoints
+from support.engines import client_of
 from support.helpers import answer, generate, greedy, slow
 from support.parsing import split
 from support.random_checkpoint import save_tokenizer
@@ -370,9 +371,7 @@ def test_a_published_template_selects_a_format_that_reads_what_it_writes(
     ]
     turn = {"role": "assistant", "content": "Wait.", "reasoning": "Hm.", "tool_calls": calls}
     results = [{"role": "tool", "tool_call_id": str(i), "content": f"Rain{i}"} for i in (0, 1)]
-    text, _ = ChatRenderer(tokenizer, {}, {}, 0).render(
-        [*said("Go"), turn, *results], ChatOptions()
-    )
+    text, _ = ChatRenderer(tokenizer).render([*said("Go"), turn, *results], ChatOptions())
     written = text.partition("Go")[2].partition("<|start|>assistant" * (name == "openai") or "\n")[
         2
     ]
@@ -392,7 +391,7 @@ OPENINGS = {
 @pytest.mark.parametrize("budget", [0, 9])
 def test_a_budget_ends_a_thought_and_a_constraint_follows(folder, tokenizer, parser, budget):
     llm = LLM(folder, reasoning_parser=parser)
-    markers = llm._client.builder.rules.grammars.thinking.markers
+    markers = client_of(llm).builder.rules.grammars.thinking.markers
     close = tokenizer.convert_tokens_to_ids(markers.close)
     params = SamplingParams(
         n=8,

@@ -235,7 +235,9 @@ def test_the_client_s_own_accumulator_and_a_second_turn(reciter):
 
 def test_a_constraint_begins_after_the_thought(reciter):
     for prompt, reasoning in [("@muse", "Hmm"), ("@plain", "")]:
-        [choice] = both_ways(reciter, messages=said(prompt), extra_body={"guided_choice": ["3"]})
+        [choice] = both_ways(
+            reciter, messages=said(prompt), extra_body={"structured_outputs": {"choice": ["3"]}}
+        )
         assert (choice["reasoning"], choice["content"]) == (reasoning, "3")
 
 

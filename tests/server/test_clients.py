@@ -16,6 +16,7 @@ from support.servers import image_part, running_server, said
 CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 ASK = {"messages": said("The cat"), "max_tokens": 12, "temperature": 0}
 SCHEMA = {"const": {"a": 1}}
+AS_SCHEMA = {"structured_outputs": {"json": SCHEMA}}
 
 JAVA = """
 import java.net.URI;
@@ -105,12 +106,14 @@ def test_half_an_emoji_is_a_replacement_character(server):
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, {"guided_json": SCHEMA}),
-        ({"response_format": {"type": "json_schema", "schema": SCHEMA}}, {"guided_json": SCHEMA}),
-        ({"json_schema": SCHEMA}, {"guided_json": SCHEMA}),
-        ({"format": SCHEMA}, {"guided_json": SCHEMA}),
+        ({"response_format": {"type": "json_object", "schema": SCHEMA}}, AS_SCHEMA),
+        ({"response_format": {"type": "json_schema", "schema": SCHEMA}}, AS_SCHEMA),
+        ({"json_schema": SCHEMA}, AS_SCHEMA),
+        ({"format": SCHEMA}, AS_SCHEMA),
         ({"format": "json"}, {"response_format": {"type": "json_object"}}),
-        ({"grammar": 'root ::= "a"'}, {"guided_regex": "a"}),
+        ({"grammar": 'root ::= "a"'}, {"structured_outputs": {"regex": "a"}}),
+        ({"ebnf": 'root ::= "a"'}, {"structured_outputs": {"regex": "a"}}),
+        ({"regex": "a"}, {"structured_outputs": {"regex": "a"}}),
         ({"n_predict": 2, "max_tokens": None}, {"max_tokens": 2}),
         ({"options": {"num_predict": 2}, "max_tokens": None}, {"max_tokens": 2}),
         ({"extra_body": {"repeat_penalty": 9, "n_predict": -1}}, {"repetition_penalty": 9}),
@@ -124,6 +127,7 @@ def test_another_server_s_field_is_honoured(server, theirs, ours):
 
 def test_another_server_s_field_that_asks_for_nothing_passes(server):
     idle = {"mirostat": 0, "typical_p": 1.0, "repeat_last_n": 64, "grammar": "", "think": False}
+    idle |= {"best_of": 1, "guided_json": None}
     assert reply(server, idle)["choices"] == reply(server)["choices"]
 
 

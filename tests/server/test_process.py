@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 
 from foveal.cli import main, serve
-from foveal.flags import engine_options, respelled
+from foveal.flags import engine_options
 from support.helpers import picture, slow, user
 from support.servers import image_part, running_server, said, wait_until
 
@@ -391,30 +391,16 @@ def test_tls(text_folder, tmp_path):
 
 
 def parsed(*words):
-    return serve.parse(respelled([str(word) for word in words]))
+    return serve.parse([str(word) for word in words])
 
 
-def test_vllm_s_flags_are_taken_in_old_and_new_spellings():
+def test_vllm_s_flags_are_taken_in_its_spellings():
     arguments = parsed(
-        *[
-            "M",
-            "--disable-log-requests",
-            "--disable-mm-preprocessor-cache",
-            "--swap-space",
-            "4",
-            "--task",
-            "generate",
-        ],
-        *["--guided-decoding-backend", "xgrammar", "--limit-mm-per-prompt", "image=4,video=1"],
-        *[
-            "--enable_auto_tool_choice",
-            "--tool-call-parser",
-            "hermes",
-            "--reasoning-parser",
-            "qwen3",
-        ],
+        *["M", "--no-enable-log-requests", "--mm_processor_cache_gb", "0"],
+        *["--enable_auto_tool_choice", "--tool-call-parser", "hermes"],
+        *["--reasoning-parser", "qwen3"],
         *["--structured-outputs-config.disable_any_whitespace", "true", "--interleave-mm-strings"],
-        *["--allowed-origins", '["a", "b"]', "--rope-scaling", '{"factor": 2}'],
+        *["--allowed-origins", '["a", "b"]', "--hf-overrides.rope_scaling", '{"factor": 2}'],
     )
     options = engine_options(arguments)
     assert (arguments.allowed_origins, arguments.enable_log_requests) == (["a", "b"], False)

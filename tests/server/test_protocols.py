@@ -516,7 +516,7 @@ def test_a_bad_message_request_gets_anthropic_s_error(server, fields, status, ki
 
 @pytest.mark.parametrize("path", ASK)
 def test_a_stream_that_fails_ends_with_its_protocol_s_error(server, path):
-    last = events(server, path, allowed_token_ids=[70], guided_regex="x")[-1]
+    last = events(server, path, allowed_token_ids=[70], regex="x")[-1]
     assert last["type"] == "error" and "no token to choose" in last["error"]["message"]
 
 

@@ -49,7 +49,9 @@ def test_characters_that_span_tokens(client):
     assert choice["content"] == "東京🙂"
     assert b"".join(bytes(entry.bytes) for entry in choice["logprobs"]) == "東京🙂".encode()
     assert len(choice["logprobs"]) > 3
-    [cut] = both_ways(client, **ask | {"max_tokens": 1}, extra_body={"guided_choice": ["🙂"]})
+    [cut] = both_ways(
+        client, **ask | {"max_tokens": 1}, extra_body={"structured_outputs": {"choice": ["🙂"]}}
+    )
     assert cut["content"] == "\ufffd"
 
 

@@ -17,7 +17,9 @@ import foveal
 from foveal import LLM, SamplingParams
 from foveal.protocols.bodies import ChatBody, CompletionBody
 from foveal.protocols.dialects import HARMLESS, REFUSED
+from foveal.removed import REMEDIES
 from support import checkpoints
+from support.engines import client_of, engine_of
 from support.helpers import chat, generate, greedy, picture, token_ids, user
 from support.servers import both_ways, image_part, running_server, said
 
@@ -172,7 +174,7 @@ def test_a_banned_token_s_logprob_is_floored(server):
         messages=said("a"),
         logprobs=True,
         top_logprobs=3,
-        extra_body={"guided_choice": ["z"]},
+        extra_body={"structured_outputs": {"choice": ["z"]}},
     )
     assert [top.logprob for top in choice["logprobs"][0].top_logprobs] == [0, -9999, -9999]
 
@@ -181,10 +183,10 @@ def test_a_banned_token_s_logprob_is_floored(server):
 def test_embeddings_give_their_image_s_answer(server, vlm, writer):
     one_view = {"do_image_splitting": False}
     expected = chat(vlm, user(picture(), "?"), greedy(9), mm_processor_kwargs=one_view)
-    prompt = vlm._client.prompts.from_chat(
+    prompt = client_of(vlm).prompts.from_chat(
         user(picture(), "?"), foveal.prompts.chat.ChatOptions(), one_view
     )
-    writer(file := io.BytesIO(), vlm._client.engines[0].embeddings(prompt.media[0]))
+    writer(file := io.BytesIO(), engine_of(vlm).embeddings(prompt.media[0]))
     part = {"type": "image_embeds", "image_embeds": base64.b64encode(file.getvalue()).decode()}
     [choice] = both_ways(server.client, messages=user(part, "?"), max_tokens=9, extra_body=NO_END)
     assert choice["content"] == expected.outputs[0].text
@@ -254,7 +256,7 @@ def test_metrics_count_a_request(server):
             for n in ("queue", "prefill", "decode", "inference")
         },
         **dict.fromkeys(["num_requests_running", "num_requests_waiting", "cache_config_info"], 0),
-        **dict.fromkeys(["kv_cache_usage_perc", "gpu_cache_usage_perc"], 0),
+        "kv_cache_usage_perc": 0,
         **dict.fromkeys(
             ["num_preemptions_total", "mm_cache_queries_total", "mm_cache_hits_total"], 0
         ),
@@ -310,14 +312,14 @@ BAD_CHATS = [
     ({"response_format": {"type": "xml"}}, "response_format", "response_format.type"),
     ({"response_format": {"type": "json_schema"}}, "response_format", "json_schema"),
     (schema({"type": "nothing"}), "response_format", "nothing"),
-    ({"guided_regex": "(", "stream": True}, "guided_regex", "cannot be compiled"),
-    ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex", "cannot go together"),
+    ({"regex": "(", "stream": True}, "regex", "cannot be compiled"),
+    ({"regex": "a", "structured_outputs": {"choice": ["a"]}}, "regex", "cannot go together"),
     ({"structured_outputs": {"xml": 1}}, "structured_outputs", "xml"),
     ({"tools": [{"type": "function"}]}, "tools", "tools.0.function"),
     ({"tool_choice": "required"}, "tool_choice", "needs tools"),
     ({"tools": [TOOL], "tool_choice": "any"}, "tool_choice", "'required'"),
     ({"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "tool_choice", "'g'"),
-    ({"tools": [TOOL], "tool_choice": "required", "guided_regex": "a"}, "guided_regex", "call"),
+    ({"tools": [TOOL], "tool_choice": "required", "regex": "a"}, "regex", "call"),
 ]
 BAD = [
     *((CHAT, {"messages": said("a")} | fields, *expected) for fields, *expected in BAD_CHATS),
@@ -344,6 +346,22 @@ def test_a_bad_request_gets_400_and_its_field_s_name(server, path, body, param, 
     )
     assert words in message
     assert server.request("/load")[2] == {"server_load": 0}
+
+
+def test_a_removed_field_gets_400_and_what_to_use(server):
+    chat = {"messages": said("a"), "max_tokens": 1}
+    for name, remedy in REMEDIES["field"].items():
+        for path, body in (
+            (CHAT, chat | {name: "a"}),
+            (CHAT, chat | {"extra_body": {name: "a"}}),
+            (COMPLETE, {"prompt": "a", name: "a"}),
+            ("/v1/messages", chat | {name: "a"}),
+            ("/v1/responses", {"input": "a", name: "a"}),
+            ("/v1/embeddings", {"input": "a", name: False}),
+        ):
+            status, _, reply = server.request(path, body)
+            expected = f"the field {name} has been removed; {remedy}"
+            assert (status, reply["error"]["message"]) == (400, expected)
 
 
 @pytest.mark.parametrize(

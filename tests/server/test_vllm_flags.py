@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from foveal import LLM, InputError, ModelError, cli, vllm_flags
+from foveal import LLM, EngineArgs, InputError, ModelError, cli, vllm_flags
 from foveal.cli import serve
-from foveal.flags import engine_options, respelled
+from foveal.flags import FlexibleArgumentParser, engine_options
 from foveal.options import EngineOptions
+from foveal.removed import REMEDIES
 from foveal.utils.options import flag
 from foveal.vllm_flags import ACCEPTED_FLAGS, REFUSED_FLAGS
 from support.helpers import greedy, picture, user
@@ -27,7 +28,7 @@ VALUES = {bool: [], list: ["7", "8"], object: ["7"]}
 
 
 def options(line):
-    return engine_options(serve.parse(respelled(shlex.split(f"M {line}"))))
+    return engine_options(serve.parse(shlex.split(f"M {line}")))
 
 
 USUAL = EngineOptions("M", public_media_only=True)
@@ -38,7 +39,23 @@ def test_each_flag_is_in_one_class():
     names = [word.partition("=")[0] for words in groups for word in words.split()]
     assert len(names) == len(set(names)) and set(vllm_flags.SHORT.values()) <= set(names)
     parser = serve.parser()
-    assert [name for name in names if flag(name) not in parser._flags] == []
+    assert [name for name in names if flag(name) not in parser.flags] == []
+    assert [name for name in REMEDIES["option"] if flag(name) in parser.flags] == []
+
+
+def test_a_removed_flag_says_what_to_use(tmp_path, capsys):
+    own = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    for name, remedy in REMEDIES["option"].items():
+        (config := tmp_path / "a.yaml").write_text(f"{name}: false")
+        for parse, words in (
+            (serve.parse, ["M", flag(name), "4"]),
+            (serve.parse, [f"--{name}=4", "M"]),
+            (serve.parse, ["M", "--config", str(config)]),
+            (own.parse_args, [flag(name)]),
+        ):
+            with pytest.raises(SystemExit, match="2"):
+                parse(words)
+            assert f"the option {name} has been removed; {remedy}" in capsys.readouterr().err
 
 
 def test_an_accepted_flag_changes_nothing_and_says_so(caplog, monkeypatch):
@@ -73,7 +90,7 @@ def test_lines_from_vllm_s_recipes_start_the_usual_engine(line):
 def test_other_spellings_reach_their_options():
     assert options("--spec-method ngram --spec-tokens 3").speculation.tokens == 3
     assert options("-sc.method ngram -sc.num_speculative_tokens 2").speculation.tokens == 2
-    assert options("--task embed").runner == "pooling"
+    assert options("--convert embed").runner == "pooling"
     with pytest.raises(InputError, match="runner='generate' is not supported"):
         options("--runner generate --convert embed")
 

@@ -93,7 +93,7 @@ from foveal.engine.async_llm_engine import AsyncLLMEngine
 from foveal.v1.engine.async_llm import AsyncLLM
 
 assert AsyncLLM is AsyncLLMEngine
-engine = AsyncLLM.from_engine_args(AsyncEngineArgs(sys.argv[1], disable_log_requests=True))
+engine = AsyncLLM.from_engine_args(AsyncEngineArgs(sys.argv[1], enable_log_requests=False))
 stream = engine.generate("a", SamplingParams(n=64, max_tokens=None, ignore_eos=True))
 asyncio.new_event_loop().run_until_complete(anext(stream))
 """

@@ -146,7 +146,7 @@ def test_vllm_s_harmless_arguments_are_accepted(text_folder, llm):
         quantization=None,
         gpu_memory_utilization=0.9,
         max_num_seqs=None,
-        swap_space=4,
+        block_size=32,
         disable_log_stats=False,
         limit_mm_per_prompt={"image": 1, "video": 0},
     )
@@ -207,9 +207,3 @@ def test_an_llm_answers_wherever_it_did_without_threads(text_folder, start):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
     first, second = done.stdout.splitlines()
     assert (second, done.stderr) == (first, b"")
-
-
-def test_slim_weights_is_accepted_and_says_that_it_does_nothing(text_folder, llm, caplog):
-    slim = LLM(text_folder, slim_weights=True)
-    assert answer(generate(slim, token_ids(9))) == answer(generate(llm, token_ids(9)))
-    assert "slim_weights has no effect" in caplog.text

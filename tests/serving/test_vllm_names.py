@@ -1,10 +1,23 @@
 """vLLM's Python names, used as its own examples use them."""
 
+import ast
 import asyncio
+import pickle
+import subprocess
+import sys
 from dataclasses import asdict, replace
+from functools import partial
+from importlib import import_module
+from itertools import product
+from pathlib import Path
 
 import pytest
+from foveal.lora.request import LoRARequest
+from foveal.multimodal.utils import encode_image_url, fetch_image
+from foveal.utils.argparse_utils import FlexibleArgumentParser
+from foveal.v1.metrics.reader import Counter, Gauge, Histogram
 
+import foveal
 from foveal import (
     LLM,
     AsyncEngineArgs,
@@ -16,9 +29,7 @@ from foveal import (
     PoolingParams,
     SamplingParams,
 )
-from foveal.multimodal.utils import encode_image_url, fetch_image
-from foveal.utils.argparse_utils import FlexibleArgumentParser
-from foveal.v1.metrics.reader import Counter, Gauge, Histogram
+from foveal.removed import REMEDIES
 from support.helpers import generate, greedy, picture, user, with_images
 
 
@@ -83,14 +94,87 @@ def test_both_engines_embed(embedder_folder):
     assert [output.outputs for output in engine.step() + asyncio.run(encode())] == [expected] * 2
 
 
-def test_a_prompt_is_truncated_by_its_sampling_params(llm):
-    whole = generate(llm, "The cat sat", greedy(1)).prompt_token_ids
-    params = [SamplingParams(max_tokens=1, truncate_prompt_tokens=keep) for keep in (2, None)]
-    outputs = llm.generate(["The cat sat"] * 2, params, use_tqdm=False)
-    assert [output.prompt_token_ids for output in outputs] == [whole[-2:], whole]
-    assert len(llm.chat(user("a"), params[0], use_tqdm=False)[0].prompt_token_ids) == 2
-    with pytest.raises(InputError, match="given twice"):
-        llm.generate("a", params[0], tokenization_kwargs={"truncate_prompt_tokens": 3})
+def test_every_call_takes_tokenization_kwargs(text_folder, llm):
+    cut = {"tokenization_kwargs": {"truncate_prompt_tokens": 2}}
+    engine, stepped = AsyncLLM(text_folder), LLMEngine(text_folder)
+    stepped.add_request("a", "The cat sat", greedy(1), **cut)
+
+    async def last(outputs):
+        return [output async for output in outputs][-1]
+
+    texts = [
+        generate(llm, "The cat sat", greedy(1)),
+        llm.generate("The cat sat", greedy(1), use_tqdm=False, **cut)[0],
+        asyncio.run(last(engine.generate("The cat sat", greedy(1), **cut))),
+        stepped.step()[0],
+    ]
+    chats = [
+        llm.chat(user("a"), greedy(1), use_tqdm=False)[0],
+        llm.chat(user("a"), greedy(1), use_tqdm=False, **cut)[0],
+        asyncio.run(last(engine.chat(user("a"), greedy(1), **cut))),
+    ]
+    for whole, *others in (texts, chats):
+        assert len(whole.prompt_token_ids) > 2
+        assert all(other.prompt_token_ids == whole.prompt_token_ids[-2:] for other in others)
+
+
+def test_a_removed_name_is_refused_with_what_to_use(llm):
+    takers = {
+        "option": [partial(kind, "m") for kind in (LLM, AsyncLLM, LLMEngine, AsyncEngineArgs)],
+        "parameter": [
+            SamplingParams,
+            SamplingParams.from_optional,
+            PoolingParams,
+            partial(llm.embed, "a"),
+            partial(llm.score, "a", "b"),
+            lambda **keys: LLM("m", pooler_config=keys),
+        ],
+    }
+    for kind, calls in takers.items():
+        for (name, remedy), call in product(REMEDIES[kind].items(), calls):
+            with pytest.raises(InputError) as caught:
+                call(**{name: False})
+            assert str(caught.value) == f"the {kind} {name} has been removed; {remedy}"
+    for module in ("foveal", "foveal.sampling_params"):
+        with pytest.raises(ImportError, match="removed; use StructuredOutputsParams"):
+            exec(f"from {module} import GuidedDecodingParams")
+        assert not hasattr(import_module(module), "Nothing")
+
+
+def test_vllm_s_import_paths_are_our_own_modules():
+    """A new interpreter has imported none of them, and is told of one only by a pickle."""
+    program = """
+import pickle
+assert pickle.loads(b"cfoveal.lora.request\\nLoRARequest\\n.")("a", 1, "b").path == "b"
+
+import foveal.engine.arg_utils, foveal.v1.metrics.reader
+from foveal.engine.llm_engine import LLMEngine
+from foveal.entrypoints import llm
+from foveal.v1.engine import async_llm, llm_engine
+
+assert foveal.engine.arg_utils.EngineArgs is foveal.EngineArgs
+assert foveal.v1.metrics.reader.Vector and llm is foveal.llm
+assert LLMEngine is llm_engine.LLMEngine is foveal.LLMEngine
+assert async_llm.AsyncLLM is foveal.AsyncLLM
+import foveal.v1.worker
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stderr.endswith("No module named 'foveal.v1.worker'\n"), done.stderr
+
+
+def test_parameters_survive_pickling():
+    lora, params = LoRARequest("a", 1, "b"), greedy(3, structured_outputs={"regex": "a"})
+    values = [lora, params, PoolingParams(dimensions=2), EngineArgs("m", seed=3)]
+    assert pickle.loads(pickle.dumps(values)) == values
+
+
+def test_editors_see_the_names_that_the_package_exports():
+    tree = ast.parse(Path(foveal.__file__).read_text())
+    [typed] = [node for node in tree.body if isinstance(node, ast.If)]
+    seen = {node.names[0].asname: node.module for node in typed.body}
+    assert sorted(seen) == sorted(foveal.__all__)
+    for name, module in seen.items():
+        assert getattr(foveal, name) is getattr(import_module(module), name)
 
 
 def test_metrics_are_kept_on_request(text_folder, llm):
@@ -120,3 +204,10 @@ def test_an_image_is_fetched_from_any_kind_of_url(tmp_path, served_folder):
     (image := picture()).save(path := tmp_path / "a.png")
     for url in (path.as_uri(), f"{served_folder}/a.png", encode_image_url(image)):
         assert fetch_image(url).tobytes() == image.tobytes()
+
+
+def test_language_model_only_refuses_images(vision_folder, vlm):
+    llm = LLM(vision_folder, language_model_only=True)
+    assert generate(llm, "a", greedy(3)).outputs == generate(vlm, "a", greedy(3)).outputs
+    with pytest.raises(InputError, match="image"):
+        generate(llm, with_images("<image>a", picture()), greedy(1))

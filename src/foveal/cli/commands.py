@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from foveal.errors import EngineError, FovealError
-from foveal.flags import choose, respelled
+from foveal.flags import choose
 from foveal.version import __version__
 
 # Each command is a module here, with `run`, and with `parser` or else a `parse` of its own.
@@ -37,7 +37,7 @@ def run(argv: Sequence[str] | None) -> int:
         name = choose(menu, "command", COMMANDS, words).replace("-", "_")
         command = importlib.import_module(f"foveal.cli.{name}")
         parse = getattr(command, "parse", None) or command.parser().parse
-        command.run(parse(respelled(words[1:])))
+        command.run(parse(words[1:]))
     except BrokenPipeError:
         # Python flushes standard output on exit, and would fail there again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

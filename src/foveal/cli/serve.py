@@ -10,7 +10,6 @@ from foveal.flags import (
     add_flags,
     engine_options,
     options_from,
-    respelled,
 )
 from foveal.server.options import ServerOptions
 
@@ -25,13 +24,7 @@ def parser() -> Parser:
     parser.add_argument("name", metavar="MODEL", nargs="?", help=MODEL_HELP)
     parser.add_argument("--model", help=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="flags in YAML; the command line wins")
-    server = add_flags(parser, "server", ServerOptions)
-    parser.add_argument(
-        "--disable-log-requests",
-        group=server,
-        action=argparse.BooleanOptionalAction,
-        help=argparse.SUPPRESS,
-    )
+    add_flags(parser, "server", ServerOptions)
     add_engine_flags(parser)
     return parser
 
@@ -45,11 +38,9 @@ def parse(words: list[str]) -> argparse.Namespace:
         from_file = argparse.Namespace()
         for line, own in flags_from_file(arguments.config).items():
             flags.origin = f"{arguments.config}, line {line}: "
-            flags.parse(respelled(own), from_file)
+            flags.parse(own, from_file)
         flags.origin = ""
         arguments = flags.parse(words, from_file)
-    if "disable_log_requests" in arguments:
-        arguments.enable_log_requests = not arguments.disable_log_requests
     arguments.model = arguments.name or arguments.model
     if not arguments.model:
         # A flag that takes several words would have swallowed the name.

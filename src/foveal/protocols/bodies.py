@@ -138,7 +138,6 @@ class Sampling(Part):
     """The fields that go to SamplingParams as they are."""
 
     n: int | None = None
-    best_of: int | None = None
     seed: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -205,11 +204,10 @@ class Generation(Queued, Sampling):
     repetition_detection: dict[str, int] | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: dict[str, Any] | None = None
-    guided_json: dict[str, Any] | str | None = None
-    guided_regex: str | None = None
-    guided_choice: Items[str] | None = None
-    guided_grammar: str | None = None
-    guided_whitespace_pattern: str | None = None
+    # These are llama.cpp's and SGLang's constraints.
+    json_schema: dict[str, Any] | str | None = None
+    regex: str | None = None
+    grammar: str | None = None
 
 
 class CompletionBody(Generation):

@@ -5,7 +5,7 @@ from typing import Any
 
 from foveal.constraints.reasoning import HARMONY
 from foveal.prompts.chat import ChatOptions
-from foveal.prompts.multimodal.media import frame_options
+from foveal.prompts.modalities import io_options
 from foveal.prompts.processor import Prompt, PromptProcessor
 from foveal.protocols.bodies import Conversation
 from foveal.protocols.errors import APIError
@@ -62,7 +62,7 @@ def _without_hints(tool: dict[str, Any]) -> dict[str, Any]:
 
 def _media_options(served: ServedModel, body: Conversation) -> dict[str, Any]:
     with checks.about("media_io_kwargs"):
-        options = frame_options(body.media_io_kwargs) | body.mm_processor_kwargs
+        options = io_options(body.media_io_kwargs) | body.mm_processor_kwargs
     if body.max_image_tokens:
         options["max_image_tokens"] = body.max_image_tokens
     media = served.client.prompts.media

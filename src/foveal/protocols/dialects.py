@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from foveal import removed
 from foveal.protocols.errors import APIError
 
 # Ollama and SGLang nest the sampling fields, and raw JSON often copies the OpenAI client's keyword.
@@ -12,12 +13,12 @@ SYNONYMS = {
     **dict.fromkeys(
         ("n_predict", "num_predict", "max_new_tokens", "max_output_tokens"), "max_tokens"
     ),
-    **dict.fromkeys(("grammar", "ebnf"), "guided_grammar"),
-    **dict.fromkeys(("json_schema", "format"), "guided_json"),
+    **dict.fromkeys(("grammar", "ebnf"), "grammar"),
+    **dict.fromkeys(("json_schema", "format"), "json_schema"),
     **dict.fromkeys(("think", "thinking", "enable_thinking", "reasoning"), "reasoning_effort"),
     "min_new_tokens": "min_tokens",
     "reasoning_budget": "thinking_token_budget",
-    "regex": "guided_regex",
+    "regex": "regex",
     "repeat_penalty": "repetition_penalty",
     "stop_sequences": "stop",
 }
@@ -40,7 +41,7 @@ REFUSED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(
         (
             *("audio", "functions", "function_call", "web_search_options", "moderation", "suffix"),
-            *("prompt_embeds", "logits_processors", "kv_transfer_params"),
+            *("prompt_embeds", "best_of", "kv_transfer_params"),
             *("vllm_xargs", "prompt_logprob_token_ids", "structural_tag", "stop_regex", "samplers"),
             *("lora", "lora_path", "image_data", "images", "multi_modal_data", "system"),
             *("instructions", "template"),
@@ -54,7 +55,7 @@ OF_ANOTHER_ENDPOINT = ("prompt", "messages", "tools", "top_logprobs", "documents
 HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    *("guided_decoding_backend", "cache_control", "include", "client_metadata"),
+    *("cache_control", "include", "client_metadata"),
 }
 
 
@@ -65,12 +66,16 @@ def translated(fields: dict[str, Any]) -> dict[str, Any]:
     given += [entry for group in groups for entry in fields[group].items()]
     ours: dict[str, Any] = {}
     for name, value in given:
+        if value is not None and (message := removed.complaint("field", name)):
+            raise APIError(message, name)
         own = SYNONYMS.get(name, name)
         value = _our_value(name, value) if name in SYNONYMS else value
         if value is not None and value not in [ours.setdefault(own, value)]:  # `in` lets NaN match.
             raise APIError(f"{own} is given twice with different values, once as {name}", own)
     if ours.pop("do_sample", True) is False:
         ours["temperature"] = 0
+    if ours.get("best_of") == ours.get("n", 1):  # OpenAI's field then asks for nothing.
+        del ours["best_of"]
     if ours.get("repetition_penalty", 1) == 1:
         ours.pop("repeat_last_n", None)  # llama.cpp's clients always send the penalty's window.
     return ours

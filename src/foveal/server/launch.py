@@ -22,6 +22,7 @@ from foveal.options import EngineOptions
 from foveal.server.options import ServerOptions
 from foveal.serving.client import EngineClient
 from foveal.utils.system import allow_many_files
+from foveal.worker.model_spec import ModelSpec
 
 logger = logging.getLogger("foveal")
 
@@ -49,7 +50,7 @@ def serve(engine: EngineOptions, flags: ServerOptions) -> None:
         _check_certificates(flags)
         with ThreadPoolExecutor(1) as aside:  # FastAPI is imported while the weights load.
             aside.submit(__import__, "foveal.server.app")
-            client = EngineClient(engine)
+            client = EngineClient(ModelSpec.resolve(engine))
         usual = QUEUED_TEXTS if client.builder.pooling else QUEUED_SEQUENCES
         client.limit_queue(
             usual if flags.max_num_queued_reqs is None else flags.max_num_queued_reqs

@@ -18,7 +18,7 @@ from foveal.media.kinds import HEAD_BYTES, has_pages, is_video
 from foveal.media.urls import read_data_url
 from foveal.media.videos import load_video
 from foveal.ocr.page import FIGURE, read_page, require_libraries, sanitized
-from foveal.prompts.multimodal.sources import require_modality
+from foveal.prompts.modalities import IMAGE, modality_of_file, require_modality
 from foveal.protocols.bodies import Envelope
 from foveal.protocols.served import ServedModel
 from foveal.server.options import ServerOptions
@@ -64,7 +64,7 @@ def add_playground(app: FastAPI, served: ServedModel, flags: ServerOptions) -> N
             async def reply(writer: ResponseWriter) -> None:
                 await writer.reply(
                     await coroutines.aside(
-                        served.client, "images", lambda: to_json_in_pieces(work(served, body))
+                        served.client, IMAGE.pool, lambda: to_json_in_pieces(work(served, body))
                     )
                 )
 
@@ -78,7 +78,7 @@ def _preview(served: ServedModel, body: PageBody) -> dict[str, Any]:
     """The type of part that a file goes in, and its first picture as the model will get it."""
     data, media = read_data_url(body.url), served.client.prompts.media
     head = data[:HEAD_BYTES]
-    require_modality("video" if is_video(head) else "image", media.modalities if media else ())
+    require_modality(modality_of_file(head).name, media.modalities if media else ())
     if is_video(head):
         [first] = load_video(data).frames([0])
         return {"kind": "video", "pages": 0, "picture": _picture(first)}

@@ -47,18 +47,19 @@ def sampling_params(
 
 
 def constraint(body: Generation) -> Constraint | None:
+    forms = {"json_schema": "json", "regex": "regex", "grammar": "grammar"}
     asked: dict[str, dict[str, Any]] = {
-        f"guided_{kind}": {kind: value}
-        for kind in ("json", "regex", "choice", "grammar")
-        if (value := getattr(body, f"guided_{kind}")) is not None
+        field: {form: value}
+        for field, form in forms.items()
+        if (value := getattr(body, field)) is not None
     }
     if body.response_format and (form := _from_format(body.response_format)):
         asked["response_format"] = form
-    settings = {"whitespace_pattern": body.guided_whitespace_pattern}
+    settings: dict[str, Any] = {}
     if body.structured_outputs is not None:
         # Beside another constraint, structured_outputs may hold only settings, such as whitespace.
         if asked and all(k.startswith(("disable", "whitespace")) for k in body.structured_outputs):
-            settings |= body.structured_outputs
+            settings = body.structured_outputs
         else:
             asked["structured_outputs"] = body.structured_outputs
     if len(asked) > 1:

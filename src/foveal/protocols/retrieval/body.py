@@ -13,7 +13,7 @@ Count = Annotated[int, Field(ge=0)]  # 0 is no limit.
 
 COHERE_TOKENS_PER_DOC = 4096
 SYNONYMS = {
-    **dict.fromkeys(("normalize", "normalized", "activation", "raw_scores"), "use_activation"),
+    **dict.fromkeys(("normalize", "normalized", "raw_scores"), "use_activation"),
     **dict.fromkeys(("input_type", "task"), "prompt_name"),
     "embedding_type": "encoding_format",
     "max_doc_length": "max_tokens_per_doc",
