@@ -25,7 +25,7 @@ from PIL import Image
 from foveal import LLM, InputError
 from foveal.cli import main
 from foveal.media import limits
-from foveal.media.decoding import heif, video_file
+from foveal.media.decoding import image_file, video_file
 from foveal.media.decoding import process as worker
 from foveal.media.documents import pages_of
 from foveal.media.images import load_image
@@ -376,7 +376,7 @@ def test_a_heic_file_that_crashes_its_decoder_harms_no_other(doors, monkeypatch)
     data, upright = files.oriented("HEIC", 6)
 
     def crash(*_):
-        heif._decoder._process.send_signal(signal.SIGSEGV)
+        image_file._heif_decoder._process.send_signal(signal.SIGSEGV)
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="image 0: it is damaged"):
         patch.setattr(worker, "send", crash)

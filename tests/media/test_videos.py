@@ -11,7 +11,7 @@ import torch
 
 from foveal import LLM, InputError
 from foveal.media.videos import FrameSampling, load_video
-from foveal.models.minicpmv.frames import packed_frames, single_frames
+from foveal.models.minicpmv.processor import packed_frames, single_frames
 from support.engines import shrink
 from support.families.reference import Inputs
 from support.helpers import (

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from foveal.errors import InputError
 from foveal.inputs import Message
-from foveal.prompts.contents import Contents
+from foveal.models.processor import Placeholder
 from foveal.prompts.fitting import INSTRUCTIONS, Fitter, Tools, require_carried
 from foveal.prompts.length import require_bounded
 from foveal.prompts.messages import (
@@ -44,6 +44,47 @@ class ChatOptions:
     tools: Sequence[Mapping[str, Any]] | None = None
     template_kwargs: Mapping[str, Any] | None = None
     instruction: str = ""  # It follows the system messages that open the chat.
+
+
+class Contents:
+    """The form can differ by role: Pixtral's template takes parts only from the user."""
+
+    def __init__(
+        self, template: ChatTemplate, content_format: str, placeholders: Mapping[str, Placeholder]
+    ) -> None:
+        self._format, self._placeholders = content_format, placeholders
+        self._takes_strings = lru_cache(template.takes_strings)
+        self._takes_parts = lru_cache(template.takes_parts)
+        self._takes_media = lru_cache(template.takes_media)
+
+    def __call__(self, conversation: Sequence[Message]) -> list[Message]:
+        return [{**m, "content": self._content(m["role"], m["content"])} for m in conversation]
+
+    def _content(self, role: str, parts: Sequence[Part]) -> str | list[Part]:
+        if self._format == "string":
+            return self._as_text(parts)
+        has_keys = any(map(own_keys, parts))
+        if self._format == "auto":
+            if has_keys and not self._takes_strings(role):
+                return [*map(_with_content, parts)]  # It may take no part without those keys.
+            is_plain = len(parts) <= 1 and all("text" in part for part in parts) and not has_keys
+            if self._takes_strings(role) and (is_plain or not self._takes_parts(role)):
+                return self._as_text(parts)
+            if not self._takes_parts(role):
+                text = self._as_text(parts)
+                return [_with_content(text_part(text))] if self._takes_parts("user") else text
+        return [
+            _with_content(part)
+            if "text" in part or self._takes_media(role, part["type"])
+            else _with_content(text_part(self._as_text([part])))
+            for part in parts
+        ]
+
+    def _as_text(self, parts: Sequence[Part]) -> str:
+        return "\n".join(
+            part["text"] if "text" in part else self._placeholders[part["type"]].wrapped
+            for part in parts
+        )
 
 
 class ChatRenderer:
@@ -209,3 +250,8 @@ def _with_arguments_as_objects(message: Message) -> Message:
 
     calls = message.get("tool_calls")
     return {**message, "tool_calls": [*map(wrapped, calls)]} if calls else message
+
+
+def _with_content(part: Part) -> Part:
+    """Some revisions of Pixtral's template read a part's text from `content`."""
+    return part | {"content": part["text"]} if "text" in part else part

@@ -185,7 +185,9 @@ def require_carried(
             MARKERS.findall(render(turns, [_completed(BARE_TOOL)] if marks_tools else tools))
         )
     except InputError:  # The template took the real chat, so it looks into the calls or the texts.
-        return require_carried(conversation, tools, render, False) if marks_calls else None
+        if marks_calls:
+            require_carried(conversation, tools, render, marks_calls=False)
+        return
     for own, thing in things.items():
         if own not in shown:
             raise InputError(f"the chat template has no place for {thing}")

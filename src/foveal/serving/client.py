@@ -23,8 +23,8 @@ from foveal.requests.builder import Params
 from foveal.requests.request import Arrival
 from foveal.sampling_params import SamplingParams
 from foveal.serving.inbox import Event, Failure, Inbox, deliver, output_of
+from foveal.serving.loop import Replicas
 from foveal.serving.pools import LONG_LIST, TEXT_POOLS, Pool, Pools
-from foveal.serving.replicas import Replicas
 from foveal.utils import checks
 from foveal.worker.model_spec import ModelSpec
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from foveal.errors import ModelError
 from foveal.hub.layout import MISTRAL_TOKENIZER, Layout
 from foveal.hub.settings import Settings
-from foveal.prompts.template_files import read_templates
+from foveal.prompts.template import read_templates
 from foveal.prompts.tokenizer import gguf
 from foveal.prompts.tokenizer.base import Tokenizer
 from foveal.prompts.tokenizer.hf import HFTokenizer

@@ -8,8 +8,7 @@ from foveal.errors import InputError
 from foveal.hub.settings import Settings
 from foveal.inputs import Message
 from foveal.prompts.guard import Guard
-from foveal.prompts.template import ChatTemplate
-from foveal.prompts.template_files import DEFAULT
+from foveal.prompts.template import DEFAULT, ChatTemplate
 
 
 class Tokenizer(ABC):

@@ -9,7 +9,7 @@ from tokenizers import AddedToken, decoders, models, normalizers
 
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
-from foveal.prompts.template_files import DEFAULT
+from foveal.prompts.template import DEFAULT
 from foveal.prompts.tokenizer import patterns
 from foveal.prompts.tokenizer.hf_files import framing, set_steps, split_by
 from foveal.weights.gguf.header import Header, Strings
