@@ -32,9 +32,8 @@ class AsyncLLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         # `AsyncEngineArgs` has this field, but this class logs no request.
         checks.one_of("enable_log_requests", options.pop("enable_log_requests", False), [False])
-        self._client = EngineClient(
-            ModelSpec.resolve(EngineOptions.from_keywords(model, **options))
-        )
+        spec = ModelSpec.resolve(EngineOptions.from_keywords(model, **options))
+        self._client = EngineClient(spec)
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":

@@ -38,9 +38,8 @@ class LLM:
     """A loaded model. The keywords are the engine's options; see docs/options.md."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._client = EngineClient(
-            ModelSpec.resolve(EngineOptions.from_keywords(model, **options))
-        )
+        spec = ModelSpec.resolve(EngineOptions.from_keywords(model, **options))
+        self._client = EngineClient(spec)
         self._readings = Readings(self._client, options.get("disable_log_stats"))
         self._ids = itertools.count()
         self._lock = threading.Lock()

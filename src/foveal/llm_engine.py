@@ -26,9 +26,8 @@ class LLMEngine:
     """As in vLLM, the model works on by itself, and `step` collects what it has done."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._client = EngineClient(
-            ModelSpec.resolve(EngineOptions.from_keywords(model, **options))
-        )
+        spec = ModelSpec.resolve(EngineOptions.from_keywords(model, **options))
+        self._client = EngineClient(spec)
         self._readings = Readings(self._client, options.get("disable_log_stats", False))
         self._stream = Stream(self._client)
         self._events: list[Event] = []  # These have left the stream, and wait for `step`.

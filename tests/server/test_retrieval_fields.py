@@ -10,14 +10,13 @@ import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from foveal import InputError
-from foveal.options import EngineOptions
+from foveal import LLM, InputError
 from foveal.protocols.errors import APIError
 from foveal.protocols.routes import ROUTES
 from foveal.protocols.served import ServedModel
 from foveal.server.options import ServerOptions
-from foveal.serving.client import EngineClient
 from support import encoders
+from support.engines import client_of
 from support.random_checkpoint import write_json
 from support.servers import running_server, said
 
@@ -30,7 +29,7 @@ class Model:
     """Answers bodies as the server does, with no process of its own."""
 
     def __init__(self, folder, **options):
-        self.client = EngineClient(EngineOptions.from_keywords(folder, dtype="float32", **options))
+        self.client = client_of(LLM(folder, dtype="float32", **options))
 
     def ask(self, path, flags=None, **fields):
         route, served = ROUTES[path], ServedModel(self.client, ServerOptions(**flags or {}))
