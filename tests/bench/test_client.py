@@ -14,10 +14,10 @@ import threading
 
 import pytest
 
-from foveal.bench import connections
 from foveal.bench.client import Client
 from foveal.bench.options import Server
 from foveal.bench.spool import spooled
+from foveal.utils import openai_client
 
 EVENTS = b'data: {"choices": [{"text": "hi"}]}\n\ndata: [DONE]\n\n'
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n" % (
@@ -95,7 +95,7 @@ def outcomes(url, count=1, size=1, pause=0, insecure=False):
     """The error, or else the text, of each of some requests that are sent one after another."""
 
     async def send(bodies):
-        with Client(Server(base_url=url, insecure=insecure)) as client:
+        async with Client(Server(base_url=url, insecure=insecure)) as client:
             return [await asyncio.sleep(pause, await client.send(body, 0)) for body in bodies]
 
     with spooled([{"prompt": "x" * size}] * count) as bodies:
@@ -108,7 +108,7 @@ def outcomes(url, count=1, size=1, pause=0, insecure=False):
     ("closes", "idle", "opened"), [(False, 15, 1), (True, 15, 3), (False, 0, 3)]
 )
 def test_a_connection_is_reused_while_it_is_sound(start, monkeypatch, closes, idle, opened):
-    monkeypatch.setattr(connections, "IDLE_SECONDS", idle)
+    monkeypatch.setattr(openai_client, "IDLE_SECONDS", idle)
     server = start()
     server.closes = closes
     assert outcomes(server.url, 3, size=1 << 20, pause=0.3 * closes) == ["hi"] * 3
@@ -124,8 +124,8 @@ def test_a_connection_is_reused_while_it_is_sound(start, monkeypatch, closes, id
             "hi",
         ),
         (b"", "the server closed the connection without a reply"),
-        (CHUNKED, "incomplete chunked read"),
-        (b"SSH-2.0\r\n\r\n", "illegal status line"),
+        (CHUNKED, "payload is not completed"),
+        (b"SSH-2.0\r\n\r\n", "the reply is not HTTP"),
         (b"HTTP/1.1 307 Moved\r\nLocation: /a\r\n\r\n", "completions answered 307: Moved"),
     ],
 )
@@ -154,7 +154,7 @@ def test_a_certificate_and_its_name_are_checked(start, tls, tmp_path, monkeypatc
 
 def test_a_proxy_gets_the_whole_url_and_its_password(start, monkeypatch):
     proxy, server = start(), start()
-    monkeypatch.setattr(connections, "proxy_for", lambda _: proxy.url.replace("//", "//a:%40@"))
+    monkeypatch.setattr(openai_client, "proxy_for", lambda _: proxy.url.replace("//", "//a:%40@"))
     assert outcomes(server.url.replace("//", "//b:c@") + "/my api") == ["hi"]
     [(_, path, headers)] = proxy.seen
     assert path == f"{server.url}/my%20api/v1/completions"
@@ -166,7 +166,7 @@ def test_a_proxy_gets_the_whole_url_and_its_password(start, monkeypatch):
 
 def test_https_goes_through_a_tunnel(start, tls, monkeypatch):
     proxy, server = start(), start(tls)
-    monkeypatch.setattr(connections, "proxy_for", lambda _: proxy.url.replace("//", "//a:%40@"))
+    monkeypatch.setattr(openai_client, "proxy_for", lambda _: proxy.url.replace("//", "//a:%40@"))
     assert "the proxy answered 407" in outcomes(server.url)[0]
     proxy.onward = server.server_address
     assert "certificate verify failed" in outcomes(server.url)[0]
@@ -174,3 +174,31 @@ def test_https_goes_through_a_tunnel(start, tls, monkeypatch):
     asked = [(path, headers["Proxy-Authorization"]) for _, path, headers in proxy.seen]
     assert asked == [(f"127.0.0.1:{server.server_port}", "Basic YTpA")] * 3
     assert not any("Proxy-Authorization" in headers for _, _, headers in server.seen)
+
+
+def test_a_key_replaces_the_url_s_password_and_passes_a_proxy_unseen(start, tls, monkeypatch):
+    proxy, server = start(), start(tls)
+    proxy.onward = server.server_address
+    monkeypatch.setattr(openai_client, "proxy_for", lambda _: proxy.url)
+    monkeypatch.setenv("OPENAI_API_KEY", "sesame")
+    assert outcomes(server.url.replace("//", "//b:c@"), insecure=True) == ["hi"]
+    assert server.seen[0][2]["Authorization"] == "Bearer sesame"
+    assert "sesame" not in str(proxy.seen[0][2])
+
+
+def test_no_message_has_a_password(start, monkeypatch):
+    server = start()
+    server.answer, server.closes = b"SSH-2.0\r\n\r\n", True
+    secret = server.url.replace("//", "//a:sesame@")
+    causes = outcomes(secret)
+    for proxy in (secret, secret + "x"):  # One refuses, and the other has no valid port.
+        monkeypatch.setattr(openai_client, "proxy_for", lambda _, proxy=proxy: proxy)
+        causes += outcomes(secret.replace("http", "https"))
+    assert len(set(causes)) == 3 and "sesame" not in str(causes)
+
+
+def test_cookies_are_not_kept(start):
+    server = start()
+    server.answer = WHOLE.replace(b"\r\n", b"\r\nSet-Cookie: a=b\r\n", 1)
+    assert outcomes(server.url.replace("127.0.0.1", "localhost"), 2) == ["hi"] * 2
+    assert "Cookie" not in server.seen[1][2]

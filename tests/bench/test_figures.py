@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from foveal.bench.figures import details, summary
-from foveal.bench.reply import Reply, StreamError, StreamReader
+from foveal.bench.reply import Reply, StreamReader
 from foveal.bench.traffic import arrival_times
+from foveal.utils.openai_client import ServerError
 
 REPLIES = [
     Reply(0.0, 0.0, [0.25, 0.5, 1.25], input_tokens=10, output_tokens=3),
@@ -117,5 +118,5 @@ def test_a_stream_may_be_cut_anywhere():
     ],
 )
 def test_a_stream_that_goes_wrong_is_a_failure(ending, cause):
-    with pytest.raises(StreamError, match=cause):
+    with pytest.raises(ServerError, match=cause):
         read(event(choices=[{"text": "a"}]), ending)

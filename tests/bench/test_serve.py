@@ -13,9 +13,9 @@ from statistics import median
 
 import pytest
 
-from foveal.bench.connections import proxy_for
 from foveal.bench.spool import spooled
 from foveal.cli import main
+from foveal.utils.openai_client import proxy_for
 
 SHORT = "--random-input-len 8 --random-output-len 4"
 

@@ -20,9 +20,10 @@ def sent(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     seen = []
 
-    def answer(messages):
+    def answer(messages, show):
         seen.append([part.get("text", part["type"]) for part in messages[-1]["content"]])
-        yield "", "Yes.", "stop"
+        show("", "Yes.")
+        return "stop"
 
     def sent(*words, piped=b""):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))

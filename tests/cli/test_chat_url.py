@@ -31,6 +31,15 @@ def test_a_conversation_is_the_same_as_without_a_server(
     assert printed[0].out.strip() and printed == printed[:1] * 3
 
 
+def test_a_server_on_this_machine_is_reached_without_a_proxy(server, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setattr("sys.stdin", io.StringIO())
+        assert main(["chat", "--url", server.url, "--api-key=sesame", "--max-tokens=1", "a"]) == 0
+
+
 def test_a_failure_names_its_cause(server, capsys):
     def failure(*words):
         with pytest.raises(SystemExit, match=r"1|2"):
@@ -44,8 +53,10 @@ def test_a_failure_names_its_cause(server, capsys):
     assert "--dtype has no use with --url" in failure(*known, "--dtype", "float32")
     assert "there is no MODEL" in failure(*known, "m", "a")
     assert "must start with http" in failure("--url", "127.0.0.1:8000")
+    assert "is not valid" in failure("--url", "http://[::1")
+    assert "is not valid" in failure("--url", "http://127.0.0.1:x")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        assert "cannot be reached" in failure(
+        assert "nothing listens on" in failure(
             "--url", f"http://127.0.0.1:{closed.getsockname()[1]}"
         )

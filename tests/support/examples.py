@@ -74,7 +74,7 @@ def write_files(folder, text, request):
         request.getfixturevalue(f"{kind}_folder")
         for kind in ("text", "vision", "embedder", "reranker")
     )
-    longer = {"text_config": checkpoints.TEXT_CONFIG | {"max_position_embeddings": 4096}}
+    longer = {"text_config": checkpoints.TEXT_CONFIG | {"max_position_embeddings": 8192}}
     brief = {"max_new_tokens": 8}
     vision = checkpoints.copy_with(vision, folder / "MODEL", config=longer, generation_config=brief)
     names = r"(?:LLM\(\s*(?:model=)?\"|run_batch\(\"|foveal \w+ )([\w.-]+/[\w.-]+)"

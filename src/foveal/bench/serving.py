@@ -14,11 +14,12 @@ from tqdm import tqdm
 from foveal.bench.client import Client
 from foveal.bench.datasets.sample import Sample
 from foveal.bench.options import Load, Server
-from foveal.bench.reply import Reply, StreamError
+from foveal.bench.reply import Reply
 from foveal.bench.spool import SpooledBody, spooled
 from foveal.bench.traffic import arrival_times, send_all, when_ready
 from foveal.errors import FovealError
 from foveal.prompts.tokenizer import Tokenizer
+from foveal.utils.openai_client import ServerError
 
 MAX_CAUSES_SHOWN = 5
 
@@ -61,7 +62,7 @@ class Benchmark:
         measured = bodies[: load.num_prompts]
         warmups = bodies[load.num_prompts :][: load.num_warmups]
         arrivals = arrival_times(len(measured), load.request_rate, load.burstiness, load.seed)
-        with Client(self.server) as client:
+        async with Client(self.server) as client:
             if load.ready_check_timeout_sec:
                 await when_ready(partial(_probe, client, bodies[-1]), load.ready_check_timeout_sec)
             if warmups:
@@ -106,12 +107,12 @@ class Benchmark:
 
 def first_model(server: Server, patience: float) -> tuple[str, str]:
     async def ask() -> tuple[str, str]:
-        with Client(server) as client:
-            return await when_ready(client.first_model, patience)
+        async with Client(server) as client:
+            return await when_ready(partial(client.first_model, "/v1/models"), patience)
 
     return asyncio.run(ask())
 
 
 async def _probe(client: Client, body: SpooledBody) -> None:
     if cause := (await client.send(body, origin=0.0)).error:
-        raise StreamError(cause)
+        raise ServerError(cause)

@@ -1,13 +1,13 @@
 """Request bodies, made before the clock starts and kept on disk until they are sent."""
 
 import json
-import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from foveal.errors import FovealError
+from foveal.utils.system import read_at
 
 PIECE_BYTES = 64 << 10
 
@@ -17,11 +17,11 @@ class SpooledBody(NamedTuple):
     offset: int
     size: int
 
-    def pieces(self) -> Iterator[bytes]:
+    async def pieces(self) -> AsyncIterator[bytes]:
         """The pieces are small, so that a thousand uploads at once need little memory."""
         end = self.offset + self.size
         for start in range(self.offset, end, PIECE_BYTES):
-            yield os.pread(self.descriptor, min(PIECE_BYTES, end - start), start)
+            yield read_at(self.descriptor, min(PIECE_BYTES, end - start), start)
 
 
 @contextmanager

@@ -10,9 +10,10 @@ from typing import TypeVar
 import numpy as np
 
 from foveal.bench.client import Client
-from foveal.bench.reply import Reply, StreamError
+from foveal.bench.reply import Reply
 from foveal.bench.spool import SpooledBody
 from foveal.errors import FovealError
+from foveal.utils.openai_client import ServerError
 
 RETRY_SECONDS = 0.25
 
@@ -65,9 +66,9 @@ async def when_ready(attempt: Callable[[], Awaitable[T]], seconds: float) -> T:
             while True:
                 try:
                     return await attempt()
-                except StreamError as error:
+                except ServerError as error:
                     if not seconds:
-                        raise FovealError(str(error)) from error
+                        raise
                     if str(error) != cause:
                         print(f"Waiting for the server: {error}", file=sys.stderr)
                     cause = str(error)

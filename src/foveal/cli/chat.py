@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from typing import Any, TextIO
 
 from foveal.cli.media import piped_parts, read_part
@@ -22,8 +22,8 @@ from foveal.options import EngineOptions
 from foveal.protocols.options import AnswerOptions
 from foveal.utils.options import flag
 
-# From messages to their answer: each piece's thought and text, and at last the finish reason.
-Answer = Callable[[list[Any]], Generator[tuple[str, str, str | None], None, None]]
+# It takes messages, shows each piece's thought and text, and returns the finish reason.
+Answer = Callable[[list[Any], Callable[[str, str], None]], str | None]
 
 HELP = "/file PATH adds an image, a PDF, a video or a text, /clear starts over, Ctrl-D leaves."
 # A model's text must not drive the terminal.
@@ -129,18 +129,20 @@ class ChatSession:
         """Prints the answer as it comes, and its thought to stderr. A failed turn is forgotten."""
         content = _with_texts_joined([*self.parts, {"type": "text", "text": question}])
         messages = [*self._messages, {"role": "user", "content": content}]
-        answer, reason, was_thinking = "", None, False
-        deltas = self._answer(messages)
+        answer, was_thinking = "", False
+
+        def show(thought: str, text: str) -> None:
+            nonlocal answer, was_thinking
+            text = text if answer else text.lstrip()
+            was_thinking |= bool(thought)
+            ends_thought = was_thinking and bool(text) and not answer
+            _show(thought + "\n\n" * ends_thought, sys.stderr)
+            _show(text, sys.stdout)
+            answer += text
+
         try:
-            for thought, text, reason in deltas:  # noqa: B007
-                text = text if answer else text.lstrip()
-                was_thinking |= bool(thought)
-                ends_thought = was_thinking and bool(text) and not answer
-                _show(thought + "\n\n" * ends_thought, sys.stderr)
-                _show(text, sys.stdout)
-                answer += text
+            reason = self._answer(messages, show)
         finally:
-            deltas.close()
             print(flush=True)
         if reason == "error":
             raise FovealError("the model's logits are not finite, so its weights may be damaged")

@@ -1,86 +1,58 @@
 """The model of `foveal chat --url`, which is behind any server with OpenAI's API."""
 
+import asyncio
 import base64
-import http.client
 import json
 import os
-import urllib.error
-import urllib.request
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+import re
+from collections.abc import Callable
+from io import BytesIO
 from typing import Any
-from urllib.parse import urlsplit
 
-from foveal.errors import FovealError, InputError
+from foveal.errors import InputError
 from foveal.media.kinds import has_pages
+from foveal.utils.openai_client import ChunkReader, OpenAIClient, ServerError
 
 
 class RemoteModel:
     def __init__(
         self, url: str, name: str | None, key: str | None, sampling: dict[str, Any]
     ) -> None:
-        if not url.lower().startswith(("http://", "https://")):
+        if not (found := re.fullmatch(r"(?i)https?://[^/]+(/.*)?", url := url.rstrip("/"))):
             raise InputError(f"--url must start with http:// or https://, unlike {url!r}")
-        self._url, self._key = url.rstrip("/"), key or os.environ.get("VLLM_API_KEY")
-        with self._explained():
-            self._url += "" if urlsplit(self._url).path else "/v1"
-            with self._open("/models") as reply:
-                first = json.load(reply)["data"][0]["id"]
+        self._url = url if found[1] else f"{url}/v1"
+        key = key or os.environ.get("VLLM_API_KEY")
+        self._headers = {"authorization": f"Bearer {key}"} if key else {}
+        first = asyncio.run(self._first_model())
         self._fields = {"model": name or first, "stream": True, **sampling}
 
-    def __call__(self, messages: list[Any]) -> Generator[tuple[str, str, str | None], None, None]:
-        body, reason = self._fields | {"messages": [*map(_as_json, messages)]}, None
-        with self._explained(), self._open("/chat/completions", body) as reply:
-            for line in reply:
-                if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                    if "error" in (chunk := json.loads(line[5:])):
-                        raise FovealError(f"the server failed: {_message(chunk)}")
-                    for choice in chunk["choices"]:
-                        delta, reason = choice["delta"], choice.get("finish_reason")
-                        thought = delta.get("reasoning") or delta.get("reasoning_content")
-                        yield thought or "", delta.get("content") or "", reason
-        if reason is None:
-            raise FovealError("the server ended the answer before its end")
+    def __call__(self, messages: list[Any], show: Callable[[str, str], None]) -> str | None:
+        fields = self._fields | {"messages": [*map(_as_json, messages)]}
+        return asyncio.run(self._answer(BytesIO(json.dumps(fields).encode()), show))
 
-    def _open(self, path: str, body: object = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self._url + path, data, {"Content-Type": "application/json"}
-        )
-        if self._key:
-            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
-        return urllib.request.urlopen(request)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
+    async def _first_model(self) -> str:
         try:
-            yield
-        except FovealError:
+            async with OpenAIClient(self._url, self._headers) as client:
+                return (await client.first_model("/models"))[0]
+        except ServerError as error:
+            if error.status == 401:
+                raise ServerError(f"{error}; it needs the right --api-key") from error
             raise
-        except urllib.error.HTTPError as error:
-            cause = "it needs the right --api-key" if error.code == 401 else error.reason
-            with error, suppress(ValueError, LookupError, TypeError):
-                cause = _message(json.load(error))
-            raise FovealError(f"{self._url} answered {error.code}: {cause}") from None
-        except (OSError, http.client.HTTPException) as error:
-            raise FovealError(
-                f"{self._url} cannot be reached: {getattr(error, 'reason', error)}"
-            ) from None
-        except (ValueError, LookupError, TypeError) as error:
-            raise FovealError(f"{self._url} does not speak OpenAI's API: {error!r}") from None
 
-
-def _message(body: Any) -> str:
-    """A server's words must not drive the terminal."""
-    return repr(str(body["error"]["message"]))[1:-1]
+    async def _answer(self, body: BytesIO, show: Callable[[str, str], None]) -> str | None:
+        chunks = ChunkReader(show)
+        async with OpenAIClient(self._url, self._headers) as client:
+            await client.request("/chat/completions", chunks.feed, body)
+        chunks.close()
+        return chunks.finish_reason
 
 
 def _as_json(message: dict[str, Any]) -> dict[str, Any]:
     def part(given: dict[str, Any]) -> dict[str, Any]:
         if given["type"] == "text":
             return given
-        if given["type"] == "video":
-            return {"type": "video_url", "video_url": {"url": _url("video/mp4", given["video"])}}
+        if (kind := given["type"]) != "file":
+            return {"type": f"{kind}_url", f"{kind}_url": {"url": _url(f"{kind}/mp4", given[kind])}}
         if has_pages(data := given["file"]["file_data"]):
             name = os.path.basename(given["file"]["filename"])
             return {
