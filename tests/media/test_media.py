@@ -376,7 +376,7 @@ def test_a_heic_file_that_crashes_its_decoder_harms_no_other(doors, monkeypatch)
     data, upright = files.oriented("HEIC", 6)
 
     def crash(*_):
-        image_file._heif_decoder._process.send_signal(signal.SIGSEGV)
+        os.kill(image_file.heif_decoder.pid, signal.SIGSEGV)
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="image 0: it is damaged"):
         patch.setattr(worker, "send", crash)

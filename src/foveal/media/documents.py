@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 
 from foveal.errors import InputError
 from foveal.media.decoding import pdf
-from foveal.media.decoding.image_file import FILE_TYPES, decoding, open_image
+from foveal.media.decoding.image_file import FILE_TYPES, Opened, decoding, open_image
 from foveal.media.images import as_shown, load_image, square_size
 from foveal.media.kinds import is_pdf
 from foveal.media.limits import PAGES, SEPARATE_PAGES, Ceiling
@@ -45,11 +45,13 @@ def pages_of(data: bytes) -> list[Page]:
         return [Page(partial(pdf.draw_page, document, n), size, document) for n, size in sizes]
     with open_image(data) as image:
         if image.format == "TIFF":
-            return [Page(partial(load_frame, data, f.offset), f.size) for f in page_frames(image)]
+            return [
+                Page(partial(_load_tiff_page, data, f.offset), f.size) for f in _tiff_pages(image)
+            ]
         return [first_frame(image, data)]
 
 
-def first_frame(image: Image.Image, file: Path | bytes) -> Page:
+def first_frame(image: Opened, file: Path | bytes) -> Page:
     """The page that an image file shows first. `image` is that file, opened."""
     size, omitted = square_size(image), _count_frames(image) - 1
     return Page(partial(load_image, file), size, omitted_frames=omitted)
@@ -65,8 +67,8 @@ def split_pages(file: Path | bytes, head: bytes, dpi: int | None = None) -> list
         draw = partial(pdf.draw_page, document, dpi=dpi)
         return [page(partial(draw, n), drawn_from=document, index=n) for n in range(count)]
     with open_image(file) as image:
-        frames = page_frames(image, SEPARATE_PAGES)
-    return [page(partial(load_frame, file, f.offset), f.size, index=f.number) for f in frames]
+        frames = _tiff_pages(image, SEPARATE_PAGES)
+    return [page(partial(_load_tiff_page, file, f.offset), f.size, index=f.number) for f in frames]
 
 
 def header_size(source: object) -> Size | None:
@@ -90,15 +92,15 @@ def load_first_frame(source: object) -> tuple[Image.Image, int]:
     return load_image(source), _count_frames(source) - 1 if isinstance(source, Image.Image) else 0
 
 
-def _count_frames(image: Image.Image) -> int:
-    place = image.tell()
+def _count_frames(image: Any) -> int:
     try:
         if image.format != "TIFF":  # A JPEG's further frames are previews and gain maps.
             return 1 if image.format == "MPO" else int(getattr(image, "n_frames", 1))
-        if not getattr(image, "is_animated", False):
+        if not image.is_animated:
             return 1
+        place = image.tell()
         try:
-            return len(page_frames(image))
+            return len(_tiff_pages(image))
         finally:
             image.seek(place)
     except Exception:  # A later frame is damaged or over the limit, but the first is usable.
@@ -111,7 +113,7 @@ class Frame(NamedTuple):
     size: Size
 
 
-def page_frames(image: Any, limit: Ceiling = PAGES) -> list[Frame]:
+def _tiff_pages(image: Any, limit: Ceiling = PAGES) -> list[Frame]:
     """The frames that are pages, and not thumbnails or masks. With no such frame, the first."""
     frames, pages = [], []
     for number in itertools.count():
@@ -128,7 +130,7 @@ def page_frames(image: Any, limit: Ceiling = PAGES) -> list[Frame]:
     return pages or frames[:1]
 
 
-def load_frame(file: Path | bytes, offset: int) -> Image.Image:
+def _load_tiff_page(file: Path | bytes, offset: int) -> Image.Image:
     """Pillow finds a frame by parsing all before it, so it is shown this one as the first."""
     with (
         decoding(),

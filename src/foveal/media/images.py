@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, ImageFile
 from foveal.errors import InputError
 from foveal.media import limits
 from foveal.media.decoding.colour import to_srgb
-from foveal.media.decoding.image_file import FILE_TYPES, decoding, open_image
+from foveal.media.decoding.image_file import FILE_TYPES, Opened, decoded, decoding, open_image
 from foveal.media.resizing import Size, with_square_pixels
 from foveal.utils.arrays import Array
 
@@ -87,13 +87,14 @@ def _from_array(array: Array) -> Image.Image:
     return Image.fromarray(array[:, :, 0] if array.shape[2:] == (1,) else array)
 
 
-def as_shown(image: Image.Image, is_ours: bool = False) -> Image.Image:
+def as_shown(opened: Opened, is_ours: bool = False) -> Image.Image:
     """Makes an image upright and sRGB. With `is_ours` it may work in place, which saves a copy."""
-    if 0 in image.size:
-        raise InputError(f"it has no pixels: its size is {image.width}x{image.height}")
-    limits.require_size(*image.size)
-    limits.require_size(*(size := square_size(image)))
-    image.load()  # This turns a TIFF upright already, and drops its tag.
+    width, height = opened.size
+    if not (width and height):
+        raise InputError(f"it has no pixels: its size is {width}x{height}")
+    limits.require_size(width, height)
+    limits.require_size(*(size := square_size(opened)))
+    image = decoded(opened)  # This turns a TIFF upright already, and drops its tag.
     result, turn = _rgb(image, is_ours), _turn(image)
     if result.size != size:
         result = result.resize(size, Image.Resampling.BICUBIC)
@@ -104,7 +105,7 @@ def as_shown(image: Image.Image, is_ours: bool = False) -> Image.Image:
     return result
 
 
-def square_size(image: Image.Image) -> Size:
+def square_size(image: Opened) -> Size:
     """Returns the image's size once its pixels are stretched square. A fax's are not square."""
     # Only a file's own resolution counts: an edited copy inherits one that may no longer hold.
     density = next(filter(None, map(image.info.get, DENSITY_KEYS)), None)

@@ -1,7 +1,6 @@
 """Runs a checkpoint in Foveal and then in transformers, and finds where they first differ."""
 
 import gc
-import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import zip_longest
@@ -13,9 +12,8 @@ from PIL import Image
 from foveal.errors import InputError
 from foveal.options import IN_FLIGHT, EngineOptions
 from foveal.utils.arrays import Array, Floats
-from foveal.utils.extras import needs_extra
-from foveal.verify.ours import Trace, choose_dtype, run_foveal
-from foveal.worker.model_spec import locate_model
+from foveal.verify.ours import Trace, choose_dtype, require_packages, run_foveal
+from foveal.worker.model_spec import ModelSpec
 
 PIXEL_TOLERANCE = 1e-4  # A difference of one byte value is at least 4e-3.
 EMBEDDING_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
@@ -26,11 +24,6 @@ class Finding(NamedTuple):
     stage: str
     agrees: bool | None  # None for a plain remark.
     detail: str
-
-
-def require_packages(*names: str) -> None:
-    if not all(map(importlib.util.find_spec, names)):
-        raise InputError(needs_extra("foveal verify", "verify"))
 
 
 def verify(
@@ -48,12 +41,12 @@ def verify(
         )
     from foveal.verify.reference import Reference
 
-    folder = locate_model(options)
-    other = EngineOptions(
-        reference or "", download_dir=options.download_dir, hf_token=options.hf_token
-    )
-    theirs = Reference(locate_model(other) if reference else folder, options)
-    options = replace(options, dtype=choose_dtype(folder, options))
+    spec = other = ModelSpec.locate(options)
+    if reference:
+        cache, token = options.download_dir, options.hf_token
+        other = ModelSpec.locate(EngineOptions(reference, download_dir=cache, hf_token=token))
+    theirs = Reference(other.path, options)
+    options = replace(options, dtype=choose_dtype(spec))
     tower = ", with Foveal's tower in int8" if options.mm_encoder_quantization else ""
     yield Finding("weights", None, options.dtype + ", quantized" * theirs.is_quantized + tower)
     # transformers rounds dequantized weights to the type that they had before quantization.

@@ -1,7 +1,7 @@
 """Foveal's half of the comparison."""
 
+import importlib.util
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -15,7 +15,8 @@ from foveal.sampling_params import RequestOutputKind, SamplingParams
 from foveal.serving.client import EngineClient, Submission
 from foveal.utils import system
 from foveal.utils.arrays import Floats
-from foveal.worker.model_spec import open_checkpoint
+from foveal.utils.extras import needs_extra
+from foveal.worker.model_spec import ModelSpec
 
 ANSWER_TOKENS = 16
 TOP_TOKENS = 5
@@ -34,6 +35,11 @@ class Trace:
     logprobs: dict[int, dict[int, float]]
 
 
+def require_packages(*names: str) -> None:
+    if not all(map(importlib.util.find_spec, names)):
+        raise InputError(needs_extra("foveal verify", "verify"))
+
+
 def conversation(question: str, image: Image.Image | None) -> list[Message]:
     """Builds the chat in a form that both Foveal and transformers take."""
     if image is None:
@@ -42,16 +48,17 @@ def conversation(question: str, image: Image.Image | None) -> list[Message]:
     return [{"role": "user", "content": content}]
 
 
-def choose_dtype(folder: Path, options: EngineOptions) -> str:
+def choose_dtype(spec: ModelSpec) -> str:
     """float32 reveals far smaller faults, so `auto` chooses it whenever the weights fit."""
-    if options.dtype != "auto":
-        return "float32" if options.dtype == "float32" else "bfloat16"
-    parameters = open_checkpoint(folder, options).parameters
+    if spec.options.dtype != "auto":
+        return "float32" if spec.options.dtype == "float32" else "bfloat16"
+    parameters = spec.open_checkpoint().parameters
     return "float32" if 4 * parameters + SPARE_BYTES < system.available_memory() else "bfloat16"
 
 
 def run_foveal(options: EngineOptions, question: str, image: Image.Image | None) -> Trace:
-    client = EngineClient(replace(options.for_one_request(), max_logprobs=TOP_TOKENS))
+    options = replace(options.for_one_request(), max_logprobs=TOP_TOKENS)
+    client = EngineClient(ModelSpec.resolve(options))
     prompts, tokenizer = client.prompts, client.prompts.tokenizer
     is_chat = bool(tokenizer.chat_template) or isinstance(tokenizer, TekkenTokenizer)
     if is_chat:

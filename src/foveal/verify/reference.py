@@ -15,8 +15,7 @@ from foveal.hub.settings import Settings
 from foveal.options import EngineOptions
 from foveal.prompts.template import template_text
 from foveal.utils.arrays import Floats
-from foveal.verify import require_packages
-from foveal.verify.ours import Trace, conversation
+from foveal.verify.ours import Trace, conversation, require_packages
 from foveal.verify.processors import library, load_config, load_processor, view_pixels
 from foveal.weights.quant import read_method
 

@@ -24,14 +24,93 @@ FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 # Pillow ignores these boxes, which name the colour primaries and the transfer function.
 CODE_POINTS = {"AVIF": rb"(?s)colrnclx\0(.)\0(.)", "PNG": rb"(?s)\0\0\0\x04cICP(.)(.)"}
 METADATA_BYTES = 1 << 16
-START, END = b"\xff\xd8\xff", b"\xff\xd9"
+
+JPEG_START, JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 MARKER = re.compile(rb"\xff+([^\xff])")
 # These markers start a frame. The three others in their range do not.
 FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-ARITHMETIC_FRAMES = range(0xC9, 0xD0)
 # Padding that covers a decoder's look-ahead. The two differ in every bit, and hold no marker.
 FILLERS = b"\x55" * 16, b"\xaa" * 16
-_heif_decoder = DecoderProcess("heif", "pillow_heif")
+
+heif_decoder = DecoderProcess("heif", "pillow_heif")
+
+
+class Heif:
+    """A HEIC file's header, under the names that a Pillow image has for the same things."""
+
+    format = "HEIF"
+
+    def __init__(self, data: bytes) -> None:
+        header, _ = heif_decoder.ask(data, decodes=False)
+        self.data, self.size, self.n_frames = data, tuple(header["size"]), header["images"]
+        self.info = {"icc_profile": bytes.fromhex(header["profile"]), "cicp": header["cicp"]}
+
+    def decoded(self) -> Image.Image:
+        header, pixels = heif_decoder.ask(self.data, decodes=True)
+        return Image.frombytes(header["mode"], tuple(header["size"]), pixels)
+
+
+class Jpeg(JpegImagePlugin.JpegImageFile):
+    """Takes the JPEGs that viewers accept and Pillow alone does not."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data, at = data, _precision_offset(data)
+        self.has_12_bits = data[at : at + 1] == b"\x0c"
+        if self.has_12_bits:  # Pillow reads its size and metadata if the header claims 8.
+            data = data[:at] + b"\x08" + data[at + 1 :]
+        super().__init__(io.BytesIO(data))
+
+    def load_read(self, read_bytes: int) -> bytes:
+        return super().load_read(-1)  # The arithmetic decoder needs the whole file at once.
+
+    def decoded(self) -> Image.Image:
+        if self.has_12_bits:
+            return self._through_ffmpeg()
+        try:
+            self.load()
+        except OSError:
+            # If the pixels do not depend on what follows the file, it lacks only its end marker.
+            with suppress(OSError):
+                first, second = map(self._followed_by, FILLERS)
+                if first.tobytes() == second.tobytes():
+                    return first
+            raise
+        return self
+
+    def _followed_by(self, filler: bytes) -> Image.Image:
+        # Without an end marker, a sequential decoder fails rather than paint missing rows grey.
+        end = JPEG_END if self.info.get("progressive") else b""
+        return Jpeg(self.data.removesuffix(JPEG_END[:1]) + filler + end)
+
+    def _through_ffmpeg(self) -> Image.Image:
+        av = import_av("a 12-bit JPEG")
+        decoder = av.CodecContext.create("mjpeg", "r")
+        most = self.width * self.height * 2 + 4096
+        decoder.options = {"err_detect": "explode", "max_pixels": str(most)}
+        [frame] = decoder.decode(av.Packet(self.data))
+        image: Image.Image = frame.to_image().convert(self.mode)
+        return image
+
+
+Opened: TypeAlias = Image.Image | Heif
+
+
+def decoded(image: Opened) -> Image.Image:
+    """Returns the pixels as they are stored, with the file's metadata."""
+    if isinstance(image, Heif | Jpeg):
+        result = image.decoded()
+        result.info = image.info
+        return result
+    image.load()
+    return image
+
+
+def import_av(what: str) -> Any:
+    try:
+        import av
+    except ModuleNotFoundError as error:
+        raise InputError(needs_extra(what, "media")) from error
+    return av
 
 
 def open_file(source: File) -> io.BytesIO | io.BufferedReader:
@@ -53,31 +132,30 @@ def decoding() -> Iterator[None]:
 
 
 @contextmanager
-def open_image(source: File) -> Iterator[Image.Image]:
+def open_image(source: File) -> Iterator[Opened]:
     # Pillow's limit is global, and by default it warns of a 100-megapixel photo.
     if Image.MAX_IMAGE_PIXELS:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, limits.PIXELS.value)
     with decoding(), open_file(source) as file:
-        seekable = file if file.seekable() else io.BytesIO(file.read())
-        with _identified(seekable) as image:
-            limits.require_size(*image.size)
-            yield image
+        image = _identified(file if file.seekable() else io.BytesIO(file.read()))
+        limits.require_size(*image.size)
+        yield image
 
 
-def _identified(file: IO[bytes]) -> Image.Image:
+def _identified(file: IO[bytes]) -> Opened:
     if not (head := file.read(HEAD_BYTES)):
         raise InputError("it is empty")
     file.seek(0)
     try:
-        if head.startswith(START):
-            return open_jpeg(file)
+        if head.startswith(JPEG_START):
+            return Jpeg(file.read())
         return _with_code_points(Image.open(file, formats=FORMATS), file)
     except (UnidentifiedImageError, SyntaxError, IndexError, TypeError, struct.error) as error:
-        if head.startswith(START):
+        if head.startswith(JPEG_START):
             raise InputError(f"it is a JPEG that is damaged, or of a rare kind: {error}") from error
         if is_heif(head):  # AVIF can look like HEIF, so this comes after Pillow has failed.
             file.seek(0)
-            return HeifImage(file.read())
+            return Heif(file.read())
     if is_pdf(head):
         raise InputError("it is a PDF, which goes in a chat's `file` part")
     if is_video(head):
@@ -98,91 +176,11 @@ def _with_code_points(image: Image.Image, file: IO[bytes]) -> Image.Image:
     return image
 
 
-def open_jpeg(file: IO[bytes]) -> Image.Image:
-    data = file.read()
-    kind, precision_at = _frame_header(data)
-    if data[precision_at : precision_at + 1] == b"\x0c":
-        # The file has 12 bits. Pillow reads its size and metadata if the header claims 8.
-        disguised = data[:precision_at] + b"\x08" + data[precision_at + 1 :]
-        return _TwelveBit(disguised, data)
-    return _Jpeg(data, kind)
-
-
-def _frame_header(data: bytes) -> tuple[int, int]:
-    """Returns the frame's marker and the offset of its precision byte, or zeros if it has none."""
+def _precision_offset(jpeg: bytes) -> int:
+    """The place of the byte that gives the frame's bit depth, or 0 if there is no frame."""
     at = 2
-    while found := MARKER.search(data, at):
+    while found := MARKER.search(jpeg, at):
         if found[1][0] in FRAMES:
-            return found[1][0], found.end() + 2
-        at = found.end() + int.from_bytes(data[found.end() : found.end() + 2])
-    return 0, 0
-
-
-class _Jpeg(JpegImagePlugin.JpegImageFile):
-    def __init__(self, data: bytes, kind: int) -> None:
-        super().__init__(io.BytesIO(data))
-        self._data = data
-        if kind in ARITHMETIC_FRAMES:  # The arithmetic decoder needs the whole file at once.
-            self.decodermaxblock = len(data)
-
-    def load(self) -> Any:
-        try:
-            return super().load()
-        except OSError:
-            # If the pixels do not depend on what follows the file, it lacks only its end marker.
-            first, second = map(self._followed_by, FILLERS)
-            if first is None or second is None or first.tobytes() != second.tobytes():
-                raise
-        self.im, self.tile = first.im, []
-        return super().load()
-
-    def _followed_by(self, filler: bytes) -> Image.Image | None:
-        # Without an end marker, a sequential decoder fails rather than paint missing rows grey.
-        end = END if self.info.get("progressive") else b""
-        data = self._data.removesuffix(END[:1]) + filler + end
-        image = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
-        image.decodermaxblock = len(data)
-        with suppress(OSError):
-            image.load()
-            return image
-        return None
-
-
-class _TwelveBit(JpegImagePlugin.JpegImageFile):
-    def __init__(self, disguised: bytes, data: bytes) -> None:
-        super().__init__(io.BytesIO(disguised))
-        self._data = data
-
-    def load(self) -> Any:
-        if self.tile:
-            try:
-                import av
-            except ModuleNotFoundError as error:
-                raise InputError(needs_extra("a 12-bit JPEG", "media")) from error
-            decoder: Any = av.CodecContext.create("mjpeg", "r")
-            decoder.options = {
-                "err_detect": "explode",
-                "max_pixels": str(self.width * self.height * 2 + 4096),
-            }
-            [frame] = decoder.decode(av.Packet(self._data))
-            self.im, self.tile = frame.to_image().convert(self.mode).im, []
-        return super().load()
-
-
-class HeifImage(Image.Image):
-    format = "HEIF"
-
-    def __init__(self, data: bytes) -> None:
-        super().__init__()
-        self._data = data
-        header, _ = _heif_decoder.ask(data, decodes=False)
-        self._mode, self._size = header["mode"], tuple(header["size"])
-        self.n_frames = header["images"]
-        self.info = {"icc_profile": bytes.fromhex(header["profile"]), "cicp": header["cicp"]}
-
-    def load(self) -> Any:
-        if self._data:
-            header, pixels = _heif_decoder.ask(self._data, decodes=True)
-            image = Image.frombytes(header["mode"], tuple(header["size"]), pixels)
-            self.im, self._mode, self._size, self._data = image.im, image.mode, image.size, b""
-        return super().load()
+            return found.end() + 2
+        at = found.end() + int.from_bytes(jpeg[found.end() : found.end() + 2])
+    return 0

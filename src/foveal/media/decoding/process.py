@@ -36,8 +36,8 @@ class DecoderProcess:
         atexit.register(self._stop)
 
     @property
-    def has_started(self) -> bool:
-        return self._process is not None
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
 
     @property
     def file(self) -> object:
@@ -104,9 +104,7 @@ class DecoderPool:
         """Lends the process that has the file, or else one that has no other."""
         with self._changed:
             self._changed.wait_for(lambda: self._idle)
-            process = min(
-                self._idle, key=lambda p: (p.file is not file, bool(p.file), not p.has_started)
-            )
+            process = min(self._idle, key=lambda p: (p.file is not file, bool(p.file), not p.pid))
             self._idle.remove(process)
         try:
             yield process

@@ -16,12 +16,11 @@ from PIL import Image
 from foveal.errors import InputError
 from foveal.media import limits
 from foveal.media.decoding.colour import CodePoints, convert_code_points
-from foveal.media.decoding.image_file import File, open_file
+from foveal.media.decoding.image_file import File, import_av, open_file
 from foveal.media.kinds import HEAD_BYTES, NO_AUDIO, is_audio
 from foveal.media.resizing import Size, with_square_pixels
 from foveal.utils import system
 from foveal.utils.arrays import Array
-from foveal.utils.extras import needs_extra
 
 # FFmpeg's other formats include playlists, which would open further files and addresses.
 FORMATS = "mov,matroska,avi,mpegts,mpeg,ogg,flv,asf,gif"
@@ -162,10 +161,7 @@ class VideoFile:
 
     @contextmanager
     def _stream(self) -> Iterator[Any]:
-        try:
-            import av
-        except ModuleNotFoundError as error:
-            raise InputError(needs_extra("a video file", "media")) from error
+        av = import_av("a video file")
         # The decoder's own limit also holds while the file is probed, and if the size changes.
         bounded = {"max_pixels": str(min(limits.PIXELS.value, 2**31 - 1))}
         options, cause = {"format_whitelist": FORMATS} | bounded, ""

@@ -30,6 +30,7 @@ class HFTokenizer(Tokenizer):
         templates: Mapping[str, str],
     ) -> None:
         self._backend = backend
+        # The library has no other way to bound the cache of a tokenizer that it read from a file.
         if resize := getattr(self._backend.model, "_resize_cache", None):
             resize(CACHED_WORDS)
         self._is_byte_level = is_byte_level(self._backend)
