@@ -1,1 +1,0 @@
-from foveal.flags import *  # noqa: F403

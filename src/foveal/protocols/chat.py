@@ -1,1 +1,0 @@
-from foveal.protocols.chat_completions.chat import Chat as Chat
