@@ -4,6 +4,8 @@ import io
 import re
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +14,10 @@ from foveal.cli import chat as command
 from foveal.cli import main
 from foveal.flags import engine_options
 from foveal.options import EngineOptions
+from foveal.version import COMMIT, __version__
 from support.helpers import chat, picture, user
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -139,3 +144,13 @@ def test_an_answer_is_printed_in_any_locale(run, vlm, monkeypatch):
     assert not expected.isascii()
     monkeypatch.setattr("sys.stdout", io.TextIOWrapper(out := io.BytesIO(), "ascii"))
     assert (run("x")[0], out.getvalue()) == (0, expected.encode("ascii", "replace"))
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="a build without git has no commit")
+def test_the_version_is_the_project_s_and_names_a_commit(capsys):
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools_scm"]
+    assert __version__ == settings["fallback_version"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.startswith(f"foveal {__version__}+g{COMMIT}")
+    subprocess.run(["git", "cat-file", "commit", COMMIT], cwd=ROOT, check=True, capture_output=True)

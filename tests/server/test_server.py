@@ -18,6 +18,7 @@ from foveal import LLM, SamplingParams
 from foveal.protocols.bodies import ChatBody, CompletionBody
 from foveal.protocols.dialects import HARMLESS, REFUSED
 from foveal.removed import REMEDIES
+from foveal.version import COMMIT
 from support import checkpoints
 from support.engines import client_of, engine_of
 from support.helpers import chat, generate, greedy, picture, token_ids, user
@@ -232,7 +233,7 @@ def test_the_small_routes(server):
     cards = list(server.client.models.list())
     assert [(card.id, card.max_model_len) for card in cards] == [("tiny", 1024), ("alias", 1024)]
     assert server.client.models.retrieve("alias").input_modalities == ["text", "image"]
-    assert server.request("/version")[2] == {"version": foveal.__version__}
+    assert server.request("/version")[2] == {"version": foveal.__version__, "commit": COMMIT}
     assert server.request("/load")[2] == {"server_load": 0}
     assert [server.request(path)[::2] for path in ("/health", "/ping")] == [(200, "")] * 2
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from foveal.errors import EngineError, FovealError
 from foveal.flags import choose
-from foveal.version import __version__
+from foveal.version import BUILD
 
 # Each command is a module here, with `run`, and with `parser` or else a `parse` of its own.
 COMMANDS = {
@@ -29,7 +29,7 @@ def run(argv: Sequence[str] | None) -> int:
     menu = argparse.ArgumentParser(
         prog="foveal", description="Runs vision-language and language models.", allow_abbrev=False
     )
-    menu.add_argument("--version", action="version", version=f"foveal {__version__}")
+    menu.add_argument("--version", action="version", version=f"foveal {BUILD}")
     words = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="replace")  # An answer may hold what the locale lacks.

@@ -25,7 +25,7 @@ from foveal.server.playground_routes import add_playground
 from foveal.server.request_ids import HEADER, RequestIds
 from foveal.server.transport import Json, error_response, owner_of
 from foveal.serving.metrics import observe
-from foveal.version import __version__
+from foveal.version import COMMIT, __version__
 
 
 def make_app(served: ServedModel, flags: ServerOptions, is_on_loopback: bool) -> ASGIApp:
@@ -126,7 +126,7 @@ def _add_status_routes(app: FastAPI, served: ServedModel) -> None:
 
     @app.get("/version")
     async def version() -> Response:
-        return Json({"version": __version__})
+        return Json({"version": __version__, "commit": COMMIT})
 
     @app.get("/load")
     async def load() -> Response:
