@@ -14,9 +14,8 @@ import threading
 
 import pytest
 
-from foveal.bench.client import Client
+from foveal.bench.client import Client, spooled
 from foveal.bench.options import Server
-from foveal.bench.spool import spooled
 from foveal.utils import openai_client
 
 EVENTS = b'data: {"choices": [{"text": "hi"}]}\n\ndata: [DONE]\n\n'

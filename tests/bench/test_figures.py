@@ -6,9 +6,9 @@ import math
 import numpy as np
 import pytest
 
+from foveal.bench.client import Reply, StreamReader
 from foveal.bench.figures import details, summary
-from foveal.bench.reply import Reply, StreamReader
-from foveal.bench.traffic import arrival_times
+from foveal.bench.serving import arrival_times
 from foveal.utils.openai_client import ServerError
 
 REPLIES = [

@@ -13,7 +13,7 @@ from statistics import median
 
 import pytest
 
-from foveal.bench.spool import spooled
+from foveal.bench.client import spooled
 from foveal.cli import main
 from foveal.utils.openai_client import proxy_for
 

@@ -2,21 +2,24 @@
 
 import logging
 import os
+import re
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from foveal.batch.digests import stand_in
 from foveal.batch.files import Finder, is_glob, root_of
 from foveal.batch.index import Index
-from foveal.batch.items import BatchItem, Record, read_item
-from foveal.batch.list_file import ListFile
-from foveal.batch.lists import read_csv, read_jsonl
+from foveal.batch.items import BatchItem, Record, Template, read_item
+from foveal.batch.lists import ListFile, read_csv, read_jsonl
 from foveal.batch.options import InputOptions
-from foveal.batch.pages import by_page
-from foveal.batch.prompts import Template
+from foveal.batch.parts import head_of
 from foveal.errors import InputError
+from foveal.media.documents import split_pages
+from foveal.media.kinds import has_pages
 
 logger = logging.getLogger("foveal")
 
@@ -112,6 +115,54 @@ class Inputs:
             if name[:80] not in self._warned and len(self._warned) < MAX_WARNINGS:
                 self._warned.add(name[:80])
                 logger.warning("the model does not see %a, which is copied as metadata", name[:80])
+
+
+def page_ranges(text: str) -> list[range]:
+    """Reads pages as a print dialog does: 3-7, or 1,4,10-."""
+    ranges = [*map(_range, text.replace(" ", "").replace("\u2013", "-").split(","))]
+    if not all(ranges):
+        raise InputError(f"pages must be like 3-7 or 1,4,10-, counted from 1, not {text[:80]!r}")
+    return ranges
+
+
+def by_page(
+    item: BatchItem, chosen: str | None, dpi: int | None, earlier: Container[str]
+) -> Iterator[BatchItem]:
+    """An item with no document stays as it is. One that cannot be split gets a problem.
+
+    A page whose id is among the `earlier` ones stays an item, whichever are chosen now.
+    """
+    ranges = page_ranges(chosen or "1-")
+    try:
+        heads = [head_of(source) for _, source in item.media]
+        has_url = any(role == "file" and isinstance(source, str) for role, source in item.media)
+        if item.problem or not (has_url or any(map(has_pages, heads))):
+            yield item
+            return
+        if has_url or len(heads) > 1:
+            raise InputError("to go page by page, an item must have one document, in a local file")
+        source, number = item.media[0][1], 0
+        file = source if isinstance(source, Path) else bytes(source)
+        file_digest = stand_in(file)
+        for number, page in enumerate(split_pages(file, heads[0], dpi), 1):
+            id_, place = f"{item.id}#page={number}", f"{item.place}, page {number}"
+            if any(number in each for each in ranges) or id_ in earlier:
+                part = replace(
+                    item, id=id_, place=place, size=0, media=[("file", page)], page=number
+                )
+                part.digest = item.digest_with([[file_digest, page.index]])
+                yield part
+        if number < min(each.start for each in ranges):
+            raise InputError(f"it has {number} page(s), and so none of {chosen or 'any'}")
+    except InputError as error:
+        yield replace(item, problem=str(error))
+
+
+def _range(text: str) -> range:
+    if not (found := re.fullmatch(r"([1-9]\d{0,8})(-([1-9]\d{0,8})?)?", text)):
+        return range(0)
+    first, dash, last = found.groups()
+    return range(int(first), int(last or (1 << 30 if dash else first)) + 1)
 
 
 def _path(source: str | os.PathLike[str]) -> Path:

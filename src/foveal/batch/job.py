@@ -14,13 +14,11 @@ from typing import Any
 from foveal.batch.answers import Answerer, Plan
 from foveal.batch.changes import Amendment, amendment, file_fields
 from foveal.batch.index import Index
-from foveal.batch.inputs import Inputs
-from foveal.batch.items import BatchItem
+from foveal.batch.inputs import Inputs, page_ranges
+from foveal.batch.items import BatchItem, Template
 from foveal.batch.options import BatchOptions, InputOptions
 from foveal.batch.output import RULES, Entry, Output, Paths, Row
-from foveal.batch.pages import page_ranges
 from foveal.batch.parts import TEXT_SUFFIXES
-from foveal.batch.prompts import Template
 from foveal.batch.settings import job_settings
 from foveal.batch.tables import Table
 from foveal.errors import InputError

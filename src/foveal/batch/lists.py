@@ -4,20 +4,48 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from pydantic_core import from_json
 
-from foveal.batch.items import MEDIA_ROLES, Record, is_text_column, role_of
-from foveal.batch.list_file import ListFile
-from foveal.batch.prompts import Template
+from foveal.batch.items import MEDIA_ROLES, Record, Template, is_text_column, role_of
 from foveal.errors import InputError
 from foveal.utils.json_text import without_half_pairs
 from foveal.utils.notices import warn_once
-from foveal.utils.text_file import MAX_LINE_CHARACTERS, Line
+from foveal.utils.text_file import MAX_LINE_CHARACTERS, Line, read_lines
 
 DELIMITERS = ",;\t|"
 ONE_ITEM = "a quote makes one item of %a, which could also be rows. If they are, double the quote"
+RUN_CHARACTERS = 1 << 16
+
+
+class ListFile:
+    """Every reading gives the lines of the first one, or raises. The file may only grow."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._runs: list[tuple[int, int]] = []  # The length and the hash of each run of lines.
+
+    def __iter__(self) -> Iterator[Line]:
+        lines = read_lines(self.path, strict=False)
+        for length, before in self._runs:
+            if hash(run := tuple(islice(lines, length))) != before:
+                raise InputError(
+                    f"{self.path} has changed while it was being read, so the job has stopped. "
+                    "The same command resumes it"
+                )
+            yield from run
+        while run := tuple(_first_run(lines)):
+            self._runs.append((len(run), hash(run)))
+            yield from run
+
+
+def _first_run(lines: Iterator[Line]) -> Iterator[Line]:
+    size = 0
+    while size < RUN_CHARACTERS and (line := next(lines, None)):
+        size += len(line.text)
+        yield line
 
 
 def read_jsonl(file: ListFile) -> Iterator[Record]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from foveal.bench.reply import Reply
+from foveal.bench.client import Reply
 
 
 def summary(

@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from urllib.parse import quote
 
@@ -19,7 +20,6 @@ from foveal.media.documents import PageInFile
 from foveal.media.images import load_image
 from foveal.models.ocr_recipe import OcrRecipe
 from foveal.ocr.formats import FORMATS, Format
-from foveal.ocr.names import Names
 from foveal.ocr.page import EMPTY_TABLE, Page, read_page
 
 STATE = ".foveal"  # The folder, among the results, of the journal, the names and the stamps.
@@ -145,6 +145,39 @@ class Documents:
             return quote(f"{folder.name}/{path.name}", errors="surrogateescape")
 
         return read_page(self._recipe, row.get("text", ""), load, save)
+
+
+class Names:
+    """Maps sources to stems. The file has a line for each, and only grows."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stems: dict[str, str] = {}
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            with suppress(ValueError, TypeError):  # A run may have stopped within a line.
+                source, stem = json.loads(line)
+                self._stems[source] = stem
+        self._taken = set(map(_folded, self._stems.values()))
+
+    def unnamed(self, sources: Iterable[str]) -> set[str]:
+        return {source for source in sources if source not in self._stems}
+
+    def stem(self, source: str) -> str:
+        """Of a.pdf and a.png, the first to come gets `a`, and the second its whole name."""
+        if source not in self._stems:
+            short = source.removesuffix(Path(source).suffix)
+            stems = chain([short, source], (f"{source}-{n}" for n in count(2)))
+            stem = next(stem for stem in stems if _folded(stem) not in self._taken)
+            with self._path.open("a") as file:
+                file.write("\n" + json.dumps([source, stem]))
+            self._stems[source] = stem
+            self._taken.add(_folded(stem))
+        return self._stems[source]
+
+
+def _folded(stem: str) -> str:
+    """A file system may ignore case, and how an accent is encoded."""
+    return unicodedata.normalize("NFC", stem).lower()
 
 
 def _source_of(id_: str, page: int | None) -> str:
