@@ -17,8 +17,8 @@ from foveal.parallel.placement import BINDING, Hardware, divide_cores
 from foveal.parallel.shares import feature_share, head_share
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.cuts import cut_columns, cut_rows
+from foveal.weights.quant.bitsandbytes.nf4 import NF4
 from foveal.weights.quant.bitsandbytes.stored import gather_layers
-from foveal.weights.quant.in_flight import Quantizer
 from support.families.quantized import four_bit, int8
 
 sizes = st.integers(1, 9)
@@ -56,7 +56,7 @@ def test_a_cut_has_the_values_of_the_whole(tmp_path, monkeypatch, kind, inputs):
     ops = NativeOps(open_device(1), "float32")
     whole = Checkpoint.of_safetensors([path], gather_layers).take("a.weight", (150, inputs))
     if kind == "in flight":
-        whole = Quantizer(ops, {"a.weight": whole.shape})("a.weight", whole)
+        whole = NF4("a.weight", whole, ops, lambda count: None)
 
     def values(part):
         units = ops.tensor(np.eye(part.shape[1], dtype=np.float32))

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -237,3 +238,21 @@ print(json.dumps(list(sys.modules)))
         [sys.executable, "-c", script, vision_folder], capture_output=True, check=True
     )
     assert {"torch", "transformers", "huggingface_hub.hf_api"}.isdisjoint(json.loads(done.stdout))
+
+
+def test_start_up_says_what_each_role_got(vision_folder, caplog):
+    caplog.set_level("INFO", "foveal")
+    LLM(vision_folder, dtype="float32")
+    LLM(vision_folder, mm_encoder_quantization="int8")
+    plain, mixed = caplog.messages
+    assert plain == f"loaded {vision_folder} on cpu: all weights in float32"
+    assert "tower in int8;" in mixed
+
+
+def test_a_start_reads_the_config_once(vision_folder, monkeypatch):
+    read = []
+    monkeypatch.setattr(
+        Path, "read_bytes", lambda p, own=Path.read_bytes: read.append(p.name) or own(p)
+    )
+    LLM(vision_folder)
+    assert read.count("config.json") == 1

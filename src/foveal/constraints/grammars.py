@@ -6,7 +6,6 @@ import sys
 import threading
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
-from dataclasses import fields
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -109,8 +108,8 @@ class Grammars:
         cache_salt: str = "",
     ) -> Matcher:
         """Returns a matcher at the start of an answer. It is shared, so copy it before use."""
-        given = {f.name: getattr(params, f.name) for f in fields(StructuredOutputsParams)}
-        asked = {k: v for k, v in given.items() if v is not None and v is not False}
+
+        asked = {k: v for k, v in vars(params).items() if v is not None and v is not False}
         thinking = self.thinking if may_think or self._parser else None
         prelude = thinking and thinking.prelude(prompt_ids, HAS_HEADER in (params.grammar or ""))
         with checks.about("structured_outputs"):

@@ -1,5 +1,6 @@
 """From a model's spec to an engine for each replica."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,8 @@ from foveal.worker.memory import MediaNeeds, asked_kv_bytes
 from foveal.worker.model_spec import ModelSpec
 from foveal.worker.tower import Outline
 from foveal.worker.worker import ModelInfo, Worker
+
+logger = logging.getLogger("foveal")
 
 T = TypeVar("T")
 
@@ -90,6 +93,7 @@ def open_engines(spec: ModelSpec) -> list[Engine]:
             )
             engines.append(OverlappingEngine(parts) if model.overlaps else Engine(parts))
         HOST.admit([engine.claim for engine in engines if engine.claim])
+    logger.info("loaded %s on %s: %s", spec.name, options.device, model.precision)
     return engines
 
 

@@ -26,12 +26,11 @@ from foveal.weights.adapter import MERGE
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.dummy import dummy_checkpoint
 from foveal.weights.gguf.model import is_gguf, open_gguf, read_settings
-from foveal.weights.quant import find_reader, read_method, with_side_file
+from foveal.weights.quant import check_quantization, find_reader, read_method, with_side_file
 from foveal.weights.source import Weights
 from foveal.worker.devices import choose_device
 from foveal.worker.generation_config import own_recipe, read_eos_ids, read_sampling_defaults
-from foveal.worker.loading import check_quantization, require_memory
-from foveal.worker.weights_plan import checkpoint_of_config, checkpoint_of_gguf
+from foveal.worker.weights_plan import require_memory_for_config, require_memory_for_gguf
 
 SAMPLE_TEXT = "The cat sat at a café in 1912.\n    return 猫"  # It tells tokenizers apart.
 
@@ -60,7 +59,7 @@ class ModelSpec:
         at = cache(partial(cls, options=options))
         checks = hub.Checks(
             small_files=lambda path: at(path)._vet() if will_run else at(path).config,
-            gguf_parts=lambda parts: require_memory(checkpoint_of_gguf(parts), (), options),
+            gguf_parts=partial(require_memory_for_gguf, options=options),
             files_read=lambda path: at(path)._files_read(),
         )
         weights = options.load_format != "dummy"
@@ -254,7 +253,7 @@ class ModelSpec:
             model = self.family.build(self.config, replace(weights, is_headless=bool(self.pooling)))
             self.max_length(model.decoder.context_length, model.decoder.default_length)
 
-        require_memory(checkpoint_of_config(self.config, build), self.family.not_held, self.options)
+        require_memory_for_config(self.config, build, self.family.not_held, self.options)
 
     def _files_read(self) -> list[str]:
         """Of the optional files, those that transformers asks for when it loads such a model."""

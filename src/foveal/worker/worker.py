@@ -57,6 +57,7 @@ class ModelInfo(NamedTuple):
     threads: int
     adaptable: Mapping[str, LayerShape | None] | None
     overlaps: bool  # Whether a step can start before the last one's tokens are known.
+    precision: str  # What each role got, in words.
 
 
 class ViewProgress(NamedTuple):
@@ -84,38 +85,34 @@ class Worker(Rank):
         options, pooling = spec.options, spec.pooling
         own, self._memory, self._budget = self._open_device(options, owed)
         self._ops = ops = sharded(own, self.group)
-        checkpoint, sharding = spec.open_checkpoint(), Sharding()
-        self._pooling = pooling
+        self._pooling, self._threads = pooling, thread_count(options)
         self._splits_towers = options.mm_encoder_tp_mode == "weights"
-        if self.group:
-            sharding = Sharding(self.group.rank, self.group.size, self._splits_towers)
         self._adaptable = AdaptableLayers(ops) if options.enable_lora else None
-        model = load_model(
-            spec.family,
-            spec.config,
-            checkpoint,
-            ops,
-            self._budget,
-            options,
-            sharding,
-            self._adaptable,
-            bool(pooling),
+        loaded = load_model(
+            spec, ops, self._budget, self._sharding(), self._adaptable, bool(pooling)
         )
-        self._model, d, width = model, model.decoder, model.embedding_width
-        self._left_by_weights = self._budget.left
-        self._embeddings = Embeddings(
-            self._memory, width, None if self._splits_towers else self.group
-        )
+        self._model = model = loaded.model
+        self._weight_bytes, self._left_by_weights = loaded.weight_bytes, self._budget.left
+        partners = None if self._splits_towers else self.group
+        self._embeddings = Embeddings(self._memory, model.embedding_width, partners)
         if model.encode:
             self.tower = Tower(ops, model.encode)
-        sizes = width, d.width, d.vocab_size, d.context_length, d.default_length, d.flops_per_token
-        self._weight_bytes = sharding.held_bytes
-        self._threads = thread_count(options)
-        shapes = self._adaptable.shapes(checkpoint.skipped) if self._adaptable else None
         needs_ids = options.speculation or any(i.reads_ids for i in model.step_inputs.values())
         self._overlaps = may_overlap(options) and not (pooling or needs_ids)
-        towers = bool(model.encode), model.two_way_tokens
-        return ModelInfo(*sizes, *towers, self._threads, shapes, self._overlaps)
+        return ModelInfo(
+            width=model.embedding_width,
+            hidden_size=model.decoder.width,
+            vocab_size=model.decoder.vocab_size,
+            context_length=model.decoder.context_length,
+            default_length=model.decoder.default_length,
+            flops_per_token=model.decoder.flops_per_token,
+            has_tower=bool(model.encode),
+            two_way_tokens=model.two_way_tokens,
+            threads=self._threads,
+            adaptable=self._adaptable.shapes(loaded.skipped) if self._adaptable else None,
+            overlaps=self._overlaps,
+            precision=loaded.precision,
+        )
 
     def weight_bytes(self) -> int:
         return self._weight_bytes
@@ -182,18 +179,7 @@ class Worker(Rank):
         """Loads a draft model, or without one takes the draft head. Returns its vocabulary."""
         assert self._ops
         if find_spec:
-            spec = find_spec()
-            sharding = Sharding(self.group.rank, self.group.size) if self.group else Sharding()
-            checkpoint = spec.open_checkpoint()
-            whole = load_model(
-                spec.family,
-                spec.config,
-                checkpoint,
-                self._ops,
-                self._budget,
-                spec.options,
-                sharding,
-            )
+            whole = load_model(find_spec(), self._ops, self._budget, self._sharding()).model
             self._left_by_weights = self._budget.left
             model = replace(whole, encode=None)  # It sees only an image's placeholders.
         else:
@@ -261,6 +247,10 @@ class Worker(Rank):
         ops = open_gpu_ops(options, (self.placement.hardware.gpu if self.placement else None) or 0)
         self._find_fault = ops.gpu.fault
         return cast(Backend, ops), ops.gpu, GpuBudget(options, ops.gpu)
+
+    def _sharding(self) -> Sharding:
+        group = self.group
+        return Sharding(group.rank, group.size, self._splits_towers) if group else Sharding()
 
     def _new_runner(self, config: RunnerConfig) -> Runner:
         assert self._ops
