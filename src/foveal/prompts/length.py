@@ -24,17 +24,6 @@ def overflow(max_length: int, problem: str) -> InputError:
     )
 
 
-def require_may_fit(
-    text: str,
-    encode: Callable[[str], list[int]],
-    max_length: int,
-    too_long: Callable[[str], InputError],
-) -> None:
-    """Refuses a huge text early, if it surely cannot fit."""
-    if start := overflowing_start(text, encode, max_length):
-        raise too_long(f"over {start.tokens}")
-
-
 def overflowing_start(
     text: str, encode: Callable[[str], list[int]], max_length: int
 ) -> Start | None:

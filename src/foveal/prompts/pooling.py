@@ -12,7 +12,7 @@ from foveal.errors import InputError
 from foveal.inputs import Message
 from foveal.models.pooling import Pooling
 from foveal.prompts.chat import ChatOptions
-from foveal.prompts.length import overflow, overflowing_start, require_bounded, require_may_fit
+from foveal.prompts.length import overflow, overflowing_start, require_bounded
 from foveal.prompts.multimodal.media import PromptMedia
 from foveal.prompts.processor import Prompt, PromptProcessor
 from foveal.prompts.tokenizer import Tokenizer
@@ -107,7 +107,7 @@ class PoolingPrompts(PromptProcessor):
             text = self._needed(text)
         else:
             require_bounded(text)
-            require_may_fit(text, self.tokenizer.encode, self._max_length, self._too_long)
+            self._require_may_fit(text)
         return self._encode(self._guard.protect(text), False)[: most or None]
 
     def from_pair(

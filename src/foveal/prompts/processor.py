@@ -11,7 +11,7 @@ from foveal.inputs import PROMPT_KEYS, Message
 from foveal.media import limits
 from foveal.prompts.chat import ChatOptions, ChatRenderer
 from foveal.prompts.guard import unmarked
-from foveal.prompts.length import overflow, require_bounded, require_may_fit
+from foveal.prompts.length import overflow, overflowing_start, require_bounded
 from foveal.prompts.modalities import prompt_sources, require_modality
 from foveal.prompts.modalities.base import Sources
 from foveal.prompts.multimodal.media import PromptMedia
@@ -55,7 +55,6 @@ class PromptProcessor:
         self._why_no_images = why_no_images
         self.tokenizer = tokenizer
         self.media = media
-        self._placeholders = media.processor.placeholders if media else {}
         self._vocab_size = vocab_size
         self._max_length = max_length
         self._must_fit = True
@@ -127,9 +126,9 @@ class PromptProcessor:
         salt: str,
     ) -> tuple[list[int], list[PlaceholderRange]]:
         for modality in sources:
-            require_modality(modality, self._placeholders, self._why_no_images)
+            require_modality(modality, self.media.limits if self.media else (), self._why_no_images)
         if isinstance(body, str) and self._must_fit and tokenization.keep is None:
-            require_may_fit(body, self.tokenizer.encode, self._max_length, self._too_long)
+            self._require_may_fit(body)
         items: list[LoadedItem] = []
         if self.media:
             body, items = self.media.expand(body, sources, overrides, self._max_length, salt)
@@ -150,6 +149,11 @@ class PromptProcessor:
             raise self._too_long(len(body))
         ranges = locate(body, items, self.media.slot_ids.values()) if self.media and items else []
         return body, ranges
+
+    def _require_may_fit(self, text: str) -> None:
+        """Refuses a huge text early, if it surely cannot fit."""
+        if start := overflowing_start(text, self.tokenizer.encode, self._max_length):
+            raise self._too_long(f"over {start.tokens}")
 
     def _truncated(self, ids: list[int], keep: int) -> list[int]:
         return ids[-keep:]

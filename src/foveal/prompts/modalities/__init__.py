@@ -56,4 +56,4 @@ def _with_uuids(sources: list[Source], uuids: object) -> list[Source]:
     sources = sources or [Source()] * len(listed)
     if len(listed) != len(sources):
         raise InputError(f"there are {len(listed)} multi_modal_uuids for {len(sources)} items")
-    return [source.named(uuid) for source, uuid in zip(sources, listed, strict=True)]
+    return [source.labelled(uuid) for source, uuid in zip(sources, listed, strict=True)]

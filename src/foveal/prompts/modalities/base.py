@@ -18,7 +18,6 @@ if TYPE_CHECKING:  # A client of a server reads files too, and should not load t
     from foveal.models.processor import Item, Processor
 
 BUDGET = "max_image_tokens"
-Hints: TypeAlias = Mapping[str, int]  # From `limit_mm_per_prompt`: the item to plan memory for.
 Room: TypeAlias = Callable[[int], None]  # It raises unless an item of so many tokens fits.
 
 
@@ -35,8 +34,10 @@ class Source:
     is_low_detail: bool = False
     origin: str = ""  # Errors add this to the item's number, as in "page 2 of the file".
 
-    def named(self, uuid: object) -> Source:
-        return replace(self, uuid=None if uuid is None else checks.string("a uuid", uuid))
+    def labelled(self, uuid: object, detail: object = None) -> Source:
+        checks.one_of("detail", detail, (None, "auto", "low", "high", "original"))
+        name = None if uuid is None else checks.string("a uuid", uuid)
+        return replace(self, uuid=name, is_low_detail=detail == "low")
 
 
 Sources: TypeAlias = dict[str, list[Source]]  # By modality, in the prompt's order.
@@ -70,9 +71,10 @@ class Modality(ABC):
     methods: tuple[str, ...]  # What a family's processor must have to take it.
     pool: str  # The threads that prepare a request which has one.
     stall: Stall  # How long the server behind its URL may be silent.
-    unit: str  # What `largest` makes, for an error to name.
     remedy: str  # What to do if it does not fit in the context.
     hints: tuple[str, ...] = ()  # The keys of its `limit_mm_per_prompt`, beside `count`.
+    unit: str  # The piece whose tokens a request's options may not raise, such as a frame,
+    largest_unit: Mapping[str, int] = {}  # and the hints that make the largest one.
     linked_options: tuple[str, ...] = ()  # A request that sets one replaces all of the engine's.
     # These say how much of an item is used, and may be lists with a value for each item.
     listed_options: tuple[str, ...] = ()
@@ -88,8 +90,7 @@ class Modality(ABC):
         detail = part.get("detail")
         if isinstance(value, Mapping):
             detail, value = value.get("detail", detail), value.get("url")
-        source = Source(value, strings_are_urls=True, is_low_detail=is_low(detail))
-        return [source.named(part.get("uuid"))]
+        return [Source(value, strings_are_urls=True).labelled(part.get("uuid"), detail)]
 
     def recognizes(self, head: bytes) -> bool:
         """Whether a file that begins with these bytes is one of its own."""
@@ -120,20 +121,11 @@ class Modality(ABC):
         """Should call `room` before any costly work."""
 
     @abstractmethod
-    def planned(self, processor: Processor, terms: Terms, hints: Hints) -> Item:
-        """Makes the blank item that memory is planned for."""
+    def dummy(self, processor: Processor, terms: Terms, hints: Mapping[str, int]) -> Item:
+        """Makes a cheap blank item that is as large as the hints say. Memory is planned for it."""
 
-    @abstractmethod
-    def largest(self, processor: Processor, options: Any) -> Item:
-        """Makes a blank `unit` that takes as many tokens as these options allow."""
-
-
-def hinted_size(hints: Hints) -> Size | None:
-    if ("width" in hints) != ("height" in hints):
-        raise InputError("limit_mm_per_prompt needs both width and height, or neither")
-    return (hints["width"], hints["height"]) if "width" in hints else None
-
-
-def is_low(detail: object) -> bool:
-    checks.one_of("detail", detail, (None, "auto", "low", "high", "original"))
-    return detail == "low"
+    @staticmethod
+    def hinted_size(hints: Mapping[str, int]) -> Size | None:
+        if ("width" in hints) != ("height" in hints):
+            raise InputError("limit_mm_per_prompt needs both width and height, or neither")
+        return (hints["width"], hints["height"]) if "width" in hints else None

@@ -8,6 +8,7 @@ import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,17 +20,7 @@ from foveal.media.limits import IMAGE_STALL
 from foveal.media.resizing import Size
 from foveal.media.tensors import read_tensor
 from foveal.media.urls import Reach, decode_base64, is_remote, read_data_url
-from foveal.prompts.modalities.base import (
-    BUDGET,
-    Decoded,
-    Hints,
-    Modality,
-    Room,
-    Source,
-    Terms,
-    hinted_size,
-    is_low,
-)
+from foveal.prompts.modalities.base import BUDGET, Decoded, Modality, Room, Source, Terms
 from foveal.utils import checks
 from foveal.utils.arrays import Array
 from foveal.utils.notices import warn_once
@@ -73,7 +64,7 @@ class Images(Modality):
             return super().from_part(part)
         entries = value if isinstance(value, Mapping) else {key: value}
         source = _embeddings({name: _decoded(each) for name, each in entries.items()})
-        return [source.named(part.get("uuid"))]
+        return [source.labelled(part.get("uuid"))]
 
     def read_file(self, data: bytes, name: str) -> tuple[dict[str, Any], str]:
         (first := pages_of(data)[0]).load()
@@ -89,7 +80,9 @@ class Images(Modality):
                 data = None if is_remote(data) else self.fetched(data, reach)
             if (size := header_size(data)) and all(size):
                 sizes = {size, (size[1], size[0])}
-                return min(self._fitted(processor, terms, each)[1] for each in sizes)
+                return min(
+                    self._tokens(processor, s, self._fitted(processor, terms, s)) for s in sizes
+                )
         return 0
 
     def queue(self, data: object) -> tuple[str, object]:
@@ -101,8 +94,8 @@ class Images(Modality):
 
     def decode(self, data: object, processor: Processor, terms: Terms, room: Room) -> Decoded:
         image, omitted = load_first_frame(data)
-        options, tokens = self._fitted(processor, terms, image.size)
-        room(tokens)
+        options = self._fitted(processor, terms, image.size)
+        room(self._tokens(processor, image.size, options))
         if omitted:
             warn_once(FIRST_FRAME_ONLY, "omitted_frames")
 
@@ -112,25 +105,22 @@ class Images(Modality):
 
         return Decoded(pixel_digest(image) + b"%d" % omitted, options, process)
 
-    def planned(self, processor: Processor, terms: Terms, hints: Hints) -> Item:
-        size = hinted_size(hints)
-        return processor.dummy(self._fitted(processor, terms, size)[0], size)
+    def dummy(self, processor: Processor, terms: Terms, hints: Mapping[str, int]) -> Item:
+        size = self.hinted_size(hints)
+        return processor.dummy(self._fitted(processor, terms, size), size)
 
-    def largest(self, processor: Processor, options: Any) -> Item:
-        return processor.dummy(options, None)
-
-    def _fitted(self, processor: Processor, terms: Terms, size: Size | None) -> tuple[Any, int]:
-        """The most detailed options that keep such an image within the budget, and its tokens."""
-
-        def tokens(options: Any) -> int:
-            return processor.slots(self.name, processor.dummy(options, size))
-
+    def _fitted(self, processor: Processor, terms: Terms, size: Size | None) -> Any:
+        """Returns the most detailed options that keep an image of this size within the budget."""
+        tokens, options = partial(self._tokens, processor, size), terms.options
         most = min(terms.budget or math.inf, LOW_DETAIL_TOKENS if terms.is_low_detail else math.inf)
-        if (count := tokens(options := terms.options)) > most:
+        if most < math.inf and tokens(options) > most:
             level = bisect.bisect(LEVELS, most, key=lambda n: tokens(processor.coarser(options, n)))
             options = processor.coarser(options, max(level, 1))
-            terms.require_budget(count := tokens(options))
-        return options, count
+            terms.require_budget(tokens(options))
+        return options
+
+    def _tokens(self, processor: Processor, size: Size | None, options: Any) -> int:
+        return processor.slots(self.name, processor.dummy(options, size))
 
 
 def _pages(part: Mapping[str, Any]) -> list[Source]:
@@ -145,12 +135,12 @@ def _pages(part: Mapping[str, Any]) -> list[Source]:
         for key in ("file_id", "file_url", "uuid"):
             if fields.get(key) is not None:
                 raise InputError(f"{key} is not supported; send its content as file_data")
-        low = is_low(fields.get("detail"))
+        blank = Source().labelled(None, fields.get("detail"))
         pages = pages_of(_file_bytes(fields.get("file_data")))
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     return [
-        Source(page, is_low_detail=low, origin=f"page {number} of {name}")
+        replace(blank, data=page, origin=f"page {number} of {name}")
         for number, page in enumerate(pages, 1)
     ]
 

@@ -16,22 +16,13 @@ from foveal.media.limits import FILE_BYTES, Stall
 from foveal.media.resizing import Size
 from foveal.media.urls import Reach, data_url_header, decode_base64, read_url
 from foveal.media.videos import MAX_FRAMES, SAMPLING_KEYS, has_metadata, load_video
-from foveal.prompts.modalities.base import (
-    Decoded,
-    Hints,
-    Modality,
-    Room,
-    Source,
-    Terms,
-    hinted_size,
-)
+from foveal.prompts.modalities.base import Decoded, Modality, Room, Source, Terms
 from foveal.utils import checks
 
 if TYPE_CHECKING:
     from foveal.models.processor import Item, Processor
 
 PLANNED_FRAMES, PLANNED_SIZE = 32, (1280, 720)
-LARGEST_FRAME = (8192, 8192)
 
 
 class Videos(Modality):
@@ -41,6 +32,7 @@ class Videos(Modality):
     stall = Stall("VLLM_VIDEO_FETCH_TIMEOUT", 30)
     remedy = "Send a shorter video, or lower num_frames or fps in mm_processor_kwargs"
     hints = ("width", "height", "num_frames")
+    largest_unit: Mapping[str, int] = {"width": 8192, "height": 8192, "num_frames": 1}
     linked_options = SAMPLING_KEYS
     listed_options = ("fps",)  # qwen-vl-utils lists a rate for each video.
     settings_files = ("video_preprocessor_config.json",)
@@ -96,12 +88,9 @@ class Videos(Modality):
         video = load_video(data, vet)
         return Decoded(video.digest(), terms.options, process)
 
-    def planned(self, processor: Processor, terms: Terms, hints: Hints) -> Item:
-        size, frames = hinted_size(hints) or PLANNED_SIZE, hints.get("num_frames", PLANNED_FRAMES)
-        return processor.dummy_video(terms.options, size, frames)
-
-    def largest(self, processor: Processor, options: Any) -> Item:
-        return processor.dummy_video(options, LARGEST_FRAME, 1)
+    def dummy(self, processor: Processor, terms: Terms, hints: Mapping[str, int]) -> Item:
+        size = self.hinted_size(hints) or PLANNED_SIZE
+        return processor.dummy_video(terms.options, size, hints.get("num_frames", PLANNED_FRAMES))
 
 
 def _frames_in_url(url: str) -> list[bytes] | None:

@@ -12,7 +12,7 @@ from foveal.models.processor import Item, Processor
 from foveal.options import EngineOptions
 from foveal.prompts.length import overflow
 from foveal.prompts.modalities import MODALITIES, io_options
-from foveal.prompts.modalities.base import BUDGET, Hints, Modality, Source, Sources, Terms
+from foveal.prompts.modalities.base import BUDGET, Modality, Source, Sources, Terms
 from foveal.prompts.multimodal.items import ItemLoader
 from foveal.prompts.multimodal.placeholders import LoadedItem
 from foveal.prompts.tokenizer import Tokenizer
@@ -21,7 +21,6 @@ from foveal.utils import checks
 Queues = dict[str, deque[LoadedItem]]  # By modality.
 
 LIMITS, DEFAULT_COUNT = "limit_mm_per_prompt", 999
-frame_options = io_options
 
 
 class PromptMedia:
@@ -36,7 +35,7 @@ class PromptMedia:
         self._taken = _modalities_of(processor)
         self.slot_ids: dict[str, int] = {}
         self.limits: dict[str, int] = {}  # The most items that a prompt may have.
-        self._hints: dict[str, Hints] = {}
+        self._hints: dict[str, dict[str, int]] = {}
         for name, modality in self._taken.items():
             slot = self._placeholders[name].slot
             if (slot_id := tokenizer.added_token_id(slot)) is None:
@@ -56,7 +55,7 @@ class PromptMedia:
         """Returns the largest dummy item of each modality, and its tokens, for memory planning."""
         terms, items = Terms(self._default_options, self._budget), []
         for name in self.modalities:
-            item = self._taken[name].planned(self.processor, terms, self._hints[name])
+            item = self._taken[name].dummy(self.processor, terms, self._hints[name])
             items.append((item, self.processor.slots(name, item)))
         return items
 
@@ -173,7 +172,8 @@ class PromptMedia:
         return {k: v for k, v in self._defaults.items() if k not in replaced} | dict(overrides)
 
     def _most_tokens(self, modality: Modality, options: Any) -> int:
-        return self.processor.slots(modality.name, modality.largest(self.processor, options))
+        largest = modality.dummy(self.processor, Terms(options), modality.largest_unit)
+        return self.processor.slots(modality.name, largest)
 
     def _require_one_each(
         self, order: Sequence[str], items: Mapping[str, Sequence[object]]
@@ -198,7 +198,7 @@ def _modalities_of(processor: Processor) -> dict[str, Modality]:
     return {name: each for name, each in MODALITIES.items() if name in processor.placeholders}
 
 
-def _read_limit(options: EngineOptions, modality: Modality) -> tuple[int, Hints]:
+def _read_limit(options: EngineOptions, modality: Modality) -> tuple[int, dict[str, int]]:
     # vLLM's scripts set a limit on audio for models that take none.
     limits = checks.mapping(LIMITS, options.limit_mm_per_prompt, {**MODALITIES, "audio": None})
     limit, keys = limits.get(modality.name, {}), ["count", *modality.hints]

@@ -1,3 +1,0 @@
-from foveal.prompts.modalities import require_modality
-
-__all__ = ["require_modality"]
