@@ -288,7 +288,7 @@ def test_no_image_waits_behind_slow_urls(vision_folder, monkeypatch):
 HELD_LOGPROBS = """
 import os, sys, time
 from foveal.cli import main
-from foveal.protocols.chat_completions.logprobs import LogprobWriter
+from foveal.protocols.chat_completions.choices import LogprobWriter
 
 def held(*arguments, write=LogprobWriter.for_chat):
     open(sys.argv[1] + ".begun", "w").close()

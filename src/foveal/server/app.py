@@ -1,5 +1,6 @@
-"""The application: its guards, its pages, and the routes that tell about the model."""
+"""The application: its middleware, its pages, and the routes about the model and its adapters."""
 
+import os
 import time
 from functools import cache
 from typing import Any
@@ -9,23 +10,26 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp
 
 from foveal.errors import EngineError, FovealError
+from foveal.lora_request import LoRARequest
+from foveal.protocols.bodies import Body, Text
 from foveal.protocols.errors import APIError
 from foveal.protocols.served import ServedModel
 from foveal.protocols.tokenizing import tokenizer_info
-from foveal.server.adapters import add_adapter_routes
-from foveal.server.auth import RequireKey
-from foveal.server.hosts import RequireHost
+from foveal.server.middleware import HEADER, RequestIds, RequireHost, RequireKey
 from foveal.server.model_routes import ModelRoutes
 from foveal.server.options import ServerOptions
 from foveal.server.playground_routes import add_playground
-from foveal.server.request_ids import HEADER, RequestIds
-from foveal.server.transport import Json, error_response, owner_of
+from foveal.server.transport import Json, error_response, owner_of, read_body
+from foveal.serving import coroutines
 from foveal.serving.metrics import observe
 from foveal.version import COMMIT, __version__
+
+SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+MAX_BODY_BYTES = 1 << 16
 
 
 def make_app(served: ServedModel, flags: ServerOptions, is_on_loopback: bool) -> ASGIApp:
@@ -149,3 +153,37 @@ def _no_route(request: Request, error: HTTPException) -> APIError:
     else:
         remedy = "the base URL ends in /v1 for OpenAI's clients, but not for Anthropic's"
     return APIError(f"there is no route {asked}; {remedy}", status=error.status_code)
+
+
+class UnloadBody(Body):
+    lora_name: Text
+    lora_int_id: int | None = None
+
+
+class LoadBody(Body):
+    lora_name: Text
+    lora_path: Text
+    load_inplace: bool = False
+
+
+def add_adapter_routes(app: FastAPI, served: ServedModel) -> None:
+    """They are off by default, since they let a client read the server's disk and the hub."""
+    if os.environ.get(SWITCH, "").strip().lower() not in ("1", "true"):
+        return
+
+    @app.post("/v1/load_lora_adapter")
+    async def load(request: Request) -> Response:
+        body = await read_body(request, LoadBody, MAX_BODY_BYTES)
+        lora = LoRARequest(body.lora_name, len(served.adapters) + 1, body.lora_path)
+        await coroutines.aside(
+            served.client, "urls", lambda: served.client.builder.adapters.find(lora)
+        )
+        served.offer(lora, body.load_inplace)
+        return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} added successfully.")
+
+    @app.post("/v1/unload_lora_adapter")
+    async def unload(request: Request) -> Response:
+        name = (await read_body(request, UnloadBody, MAX_BODY_BYTES)).lora_name
+        if not served.adapters.pop(name, None):
+            raise APIError(f"the adapter {name[:200]!r} is not loaded", "lora_name", 404)
+        return PlainTextResponse(f"Success: LoRA adapter {name!r} removed successfully.")

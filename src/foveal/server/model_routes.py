@@ -1,7 +1,9 @@
-"""The routes that take a body, and the OpenAPI schema that describes them."""
+"""The routes that run the model or its tokenizer, and how their replies and streams are written."""
 
+import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -9,9 +11,12 @@ from fastapi import FastAPI, Request
 from pydantic.json_schema import models_json_schema
 from starlette.responses import Response
 
+from foveal.errors import InputError
+from foveal.outputs import RequestOutput
 from foveal.prompts.processor import Prompt
 from foveal.protocols.blocks import Blocks
 from foveal.protocols.bodies import DetokenizeBody, Envelope, TokenizeBody
+from foveal.protocols.endpoint import Endpoint
 from foveal.protocols.messages.body import CountBody
 from foveal.protocols.messages.endpoint import Messages
 from foveal.protocols.responses.body import ResponsesBody
@@ -19,17 +24,20 @@ from foveal.protocols.responses.endpoint import Responses
 from foveal.protocols.routes import ROUTES, Route, route_by_fields
 from foveal.protocols.served import ServedModel
 from foveal.protocols.tokenizing import detokenize, tokenize
+from foveal.requests.pooling import PooledOutput
+from foveal.server.middleware import HEADER
 from foveal.server.options import ServerOptions
-from foveal.server.replies import respond
-from foveal.server.request_ids import HEADER
 from foveal.server.transport import (
     ResponseWriter,
     WhileConnected,
     owner_of,
     read_body,
+    to_json,
     to_json_in_pieces,
 )
 from foveal.serving import coroutines
+from foveal.serving.client import EngineClient
+from foveal.serving.coroutines import Outputs, running
 from foveal.serving.pools import Pool, pool_of_chat, pool_of_text
 
 logger = logging.getLogger("foveal")
@@ -40,6 +48,8 @@ COUNTERS = (
 )
 # It gets the model as the request's key sees it, the body, and the request's id.
 Handler = Callable[[ServedModel, Any, str | None], Response]
+# A reply with more tokens and logprobs is written on a thread, or every stream would wait for it.
+LARGE_REPLY = 4096
 
 
 class ModelRoutes:
@@ -126,3 +136,47 @@ class ModelRoutes:
             )
 
         return WhileConnected(reply)
+
+
+async def respond(client: EngineClient, endpoint: Endpoint, writer: ResponseWriter) -> None:
+    if not endpoint.is_streamed:
+        async with _running(client, endpoint) as stream:
+            outputs = [output async for output in stream]
+        [(text, _)] = await _encoded(map(endpoint.reply, [outputs]), outputs)
+        await writer.reply(text)
+        return
+    async with writer.streaming(endpoint), _running(client, endpoint) as stream:
+        await writer.start()
+        async for output in stream:
+            for event in await _encoded(endpoint.chunks(output), [output]):
+                await writer.event(*event)
+        for event in await _encoded(endpoint.last_chunks(), []):
+            await writer.event(*event)
+
+
+@asynccontextmanager
+async def _running(client: EngineClient, endpoint: Endpoint) -> AsyncIterator[Outputs]:
+    try:
+        async with running(client, endpoint.submissions()) as stream:
+            yield stream
+    except InputError as error:
+        raise endpoint.blamed(error) from None
+
+
+async def _encoded(
+    bodies: Iterable[dict[str, Any]], outputs: Sequence[RequestOutput]
+) -> list[tuple[str, str | None]]:
+    """Each body's JSON and type. `bodies` is lazy, so large ones are built off the loop too."""
+
+    def entries(rows: Sequence[Any] | None) -> int:
+        return len(rows) * len(rows[-1] or ()) if rows else 0
+
+    size = sum(
+        len(delta.token_ids) + entries(delta.logprobs) + entries(output.prompt_logprobs)
+        for output in outputs
+        for delta in output.outputs
+    )
+    size += sum(output.vector.size for output in outputs if isinstance(output, PooledOutput))
+    encode = to_json_in_pieces if size > LARGE_REPLY else to_json
+    texts = ((encode(body), body.get("type")) for body in bodies)
+    return await asyncio.to_thread(list, texts) if size > LARGE_REPLY else [*texts]

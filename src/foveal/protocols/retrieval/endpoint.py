@@ -10,6 +10,7 @@ import numpy as np
 from foveal.errors import InputError
 from foveal.outputs import RequestOutput
 from foveal.pooling_params import PoolingParams
+from foveal.prompts.pooling import PoolingPrompts
 from foveal.prompts.processor import Prompt
 from foveal.protocols.bodies import Conversation, Prompting
 from foveal.protocols.conversations import prepare_chat
@@ -22,14 +23,15 @@ from foveal.protocols.retrieval.body import (
     RerankBody,
     ScoreBody,
 )
-from foveal.protocols.retrieval.openai_tokens import are_openai_ids, text_of
 from foveal.protocols.served import ServedModel
 from foveal.requests.pooling import vector_of
 from foveal.serving.pools import pool_of_chat, pool_of_text
 from foveal.serving.scoring import Pairs
 from foveal.utils import checks
+from foveal.utils.extras import needs_extra
 
 CHAT_FIELDS = Conversation.model_fields.keys() - Prompting.model_fields.keys()
+SEND_TEXT = "LangChain sends text instead if it is given check_embedding_ctx_length=False"
 
 
 class Pooled(Endpoint):
@@ -189,3 +191,55 @@ class CohereRerank(Rerank):
         if self._served.client.builder.require_pooling().pooling.is_cross_encoder:
             return scores
         return [min(max((1 + cosine) / 2, 0.0), 1.0) for cosine in scores]
+
+
+def are_openai_ids(given: Any, prompts: PoolingPrompts) -> bool:
+    """`given` is a list of ids, or of such lists. Raises unless it is certain whose they are.
+
+    Special tokens show that they are the model's, and an id that it lacks shows that they are not.
+    A request has one tokenizer, so one such id tells for all its inputs.
+    """
+    is_flat = isinstance(given[0], int)
+    if prompts.adds_special_tokens:
+        inputs = [given] if is_flat else given
+        doubtful = [ids for ids in inputs if not prompts.has_special_tokens(ids)]
+    else:
+        doubtful = [] if is_flat else given  # LangChain always sends a list of lists.
+    if doubtful and not any(map(prompts.has_foreign_id, doubtful)):
+        raise InputError(
+            "these token ids have no special tokens around them, so they could be the model's or "
+            f"OpenAI's. If they are the model's, set add_special_tokens to false. {SEND_TEXT}. Or "
+            "start the server with --openai-token-ids, to read all ids as OpenAI's"
+        )
+    return bool(doubtful)
+
+
+def text_of(ids: list[int]) -> str:
+    """Raises unless OpenAI's tokenizer gives just these ids for some text."""
+    encoding = _encoding()
+    try:
+        text: str = encoding.decode(ids, errors="strict")
+    except (KeyError, ValueError, OverflowError):
+        text = ""
+    if encoding.encode_ordinary(text) != ids:
+        raise _unreadable("no text has these ids in cl100k_base")
+    return text
+
+
+@cache
+def _encoding() -> Any:
+    try:
+        import tiktoken
+
+        return tiktoken.get_encoding("cl100k_base")
+    except ImportError:
+        raise _unreadable(needs_extra("that", "langchain")) from None
+    except (OSError, ValueError) as error:
+        raise _unreadable("tiktoken could not download their vocabulary") from error
+
+
+def _unreadable(cause: str) -> InputError:
+    return InputError(
+        f"these token ids are not the model's, and cannot be read as OpenAI's: {cause}. "
+        f"{SEND_TEXT}. The model's own ids are taken as they are if add_special_tokens is false"
+    )
