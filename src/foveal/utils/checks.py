@@ -89,6 +89,15 @@ def about(param: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Begins the message of each InputError with the name of what is at fault."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+
+
 def _within(name: str, value: float, low: float, high: float) -> None:
     if value < low:
         raise InputError(f"{name} must be at least {low}, not {value}")
