@@ -241,8 +241,8 @@ def test_what_cannot_fit_is_not_fetched(
 
 def test_a_gpu_s_memory_is_checked_before_the_download(serve, text_folder, cache, monkeypatch):
     hub = serve(text_folder)
-    monkeypatch.setattr("foveal.worker.loading.choose_device", lambda _: "cuda")
-    monkeypatch.setattr("foveal.worker.loading.gpu_bytes", lambda: 340_000)
+    monkeypatch.setattr("foveal.worker.weights_plan.choose_device", lambda _: "cuda")
+    monkeypatch.setattr("foveal.worker.weights_plan.gpu_bytes", lambda: 340_000)
     with pytest.raises(ModelError, match="312,800 bytes are the GPU's share"):
         LLM(NAME, download_dir=cache)
     assert WEIGHTS not in hub.fetched

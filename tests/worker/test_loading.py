@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +12,7 @@ import transformers
 
 from foveal import LLM, ModelError
 from foveal.utils import system
+from foveal.worker import model_spec
 from support import checkpoints
 from support.engines import client_of, model_of
 from support.helpers import (
@@ -249,10 +250,8 @@ def test_start_up_says_what_each_role_got(vision_folder, caplog):
     assert "tower in int8;" in mixed
 
 
-def test_a_start_reads_the_config_once(vision_folder, monkeypatch):
-    read = []
-    monkeypatch.setattr(
-        Path, "read_bytes", lambda p, own=Path.read_bytes: read.append(p.name) or own(p)
-    )
+def test_a_start_resolves_the_config_once(vision_folder, monkeypatch):
+    resolve = Mock(wraps=model_spec.with_side_file)
+    monkeypatch.setattr(model_spec, "with_side_file", resolve)
     LLM(vision_folder)
-    assert read.count("config.json") == 1
+    resolve.assert_called_once()

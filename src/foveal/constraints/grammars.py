@@ -108,7 +108,6 @@ class Grammars:
         cache_salt: str = "",
     ) -> Matcher:
         """Returns a matcher at the start of an answer. It is shared, so copy it before use."""
-
         asked = {k: v for k, v in vars(params).items() if v is not None and v is not False}
         thinking = self.thinking if may_think or self._parser else None
         prelude = thinking and thinking.prelude(prompt_ids, HAS_HEADER in (params.grammar or ""))
