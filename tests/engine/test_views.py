@@ -4,6 +4,7 @@ import pytest
 
 from support.engines import add, drain, new_engine
 from support.helpers import answer, greedy, picture, with_images
+from support.insides import requests_of
 
 PLACE = "<|vision_start|><|image_pad|><|vision_end|>"
 
@@ -62,7 +63,7 @@ def test_small_images_without_end_do_not_starve_a_huge_one(case):
     engine, ended = new(), []
     add(engine, "huge", prompt(448), greedy(1))
     for number in range(5000):
-        if len(engine._requests) < 4:
+        if len(requests_of(engine)) < 4:
             add(engine, str(number), prompt(56, number + 1), greedy(1))
         ended += [output.request_id for output in step(engine)]
         if "huge" in ended:

@@ -19,6 +19,7 @@ from foveal.media.videos import load_video
 from foveal.prompts.chat import ChatOptions
 from foveal.prompts.multimodal.decode_queue import Claim
 from support import media_files as files
+from support.engines import client_of
 from support.helpers import chat, picture, saved, user
 from support.media_files import file_part, url_part
 
@@ -43,10 +44,10 @@ def moving(container, codec, options, rate=25):
 @pytest.fixture
 def decoded(monkeypatch):
     """Grows by one for each frame that is decoded."""
-    frames, frames_of = [], video_file._frames_of
+    frames, frames_of = [], video_file.frames_of
     monkeypatch.setattr(
         video_file,
-        "_frames_of",
+        "frames_of",
         lambda packets: (frames.append(1) or f for f in frames_of(packets)),
     )
     return frames
@@ -125,11 +126,11 @@ def test_a_pdf_is_sent_and_opened_once_for_all_its_pages(monkeypatch, tmp_path):
 
 def test_a_large_pdf_is_reopened_before_it_fills_the_memory(monkeypatch):
     monkeypatch.setattr(process_main, "KEPT_BYTES", len(data := files.pdf(*PAGES)) // 2)
-    decode, documents = process_main._Pdf(), []
+    decode, documents = process_main.PdfDecoder(), []
     decode(data, 144, True, None)
     for number, look in enumerate(LOOKS):
         assert decode(b"", 144, False, None, number)[1] == look.tobytes()
-        documents.append(decode._document)
+        documents.append(decode.document)
     assert [number for number, each in enumerate(documents) if each is None] == [3, 7]
 
 
@@ -171,10 +172,12 @@ def test_a_slow_pdf_holds_up_no_other_pdf_or_image(vision_folder, monkeypatch):
         send(pipe, fields, data)
 
     def prepare(*parts):
-        return Claim(queue).run(lambda: llm._client.prompts.from_chat(user(*parts), ChatOptions()))
+        return Claim(queue).run(
+            lambda: client_of(llm).prompts.from_chat(user(*parts), ChatOptions())
+        )
 
     monkeypatch.setattr(process, "send", slowly)
-    queue = llm._client.decode_queue
+    queue = client_of(llm).decode_queue
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(prepare, file_part(files.pdf(*PAGES[:2])))
         assert is_drawing.wait(20)

@@ -34,6 +34,7 @@ from foveal.media.videos import load_video
 from foveal.prompts.chat import ChatOptions
 from foveal.utils import system
 from support import media_files as files
+from support.engines import client_of
 from support.families import qwen
 from support.helpers import answer, chat, generate, greedy, picture, saved, user, with_images
 from support.media_files import IMAGE, data_url, decoded, encoded, file_part, marked_page, url_part
@@ -332,7 +333,7 @@ def test_a_video_that_takes_too_long_is_stopped_at_the_next_frame(doors, monkeyp
 
 def test_no_image_waits_behind_a_video(family, monkeypatch):
     monkeypatch.setattr(system, "usable_cores", lambda *_: 1)
-    prompts = LLM(family("qwen2.5-vl").folder, max_model_len=512)._client.prompts
+    prompts = client_of(LLM(family("qwen2.5-vl").folder, max_model_len=512)).prompts
     has_begun, may_end = threading.Event(), threading.Event()
 
     def slowly(*arguments):

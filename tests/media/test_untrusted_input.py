@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+from itertools import islice
 from urllib.parse import quote
 
 import numpy as np
@@ -202,7 +203,9 @@ def test_jsonl_as_people_save_it(tmp_path, between):
     odd = clean.replace("prompt", "Prompt").replace("output_tokens", "Output Tokens ")
     (tmp_path / "clean").write_text(clean)
     (tmp_path / "odd").write_bytes(odd.replace("image", "IMAGE").replace("\n", between).encode())
-    assert Custom(tmp_path / "odd")._lines == Custom(tmp_path / "clean")._lines
+    read = (Custom(tmp_path / name).samples(None, chat=True, seed=0) for name in ("odd", "clean"))
+    found, expected = ([*islice(samples, 6)] for samples in read)
+    assert found == expected and {sample.prompt for sample in found} == {"a", "b"}
     (tmp_path / "odd").write_text('{"prompt": "a", "Prompt": "b"}')
     with pytest.raises(InputError, match="line 1: it has prompt twice"):
         Custom(tmp_path / "odd")

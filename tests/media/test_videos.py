@@ -12,7 +12,7 @@ import torch
 from foveal import LLM, InputError
 from foveal.media.videos import FrameSampling, load_video
 from foveal.models.minicpmv.processor import packed_frames, single_frames
-from support.engines import shrink
+from support.engines import client_of, shrink
 from support.families.reference import Inputs
 from support.helpers import (
     all_logprobs,
@@ -225,9 +225,11 @@ def test_expanded_token_ids_bind_images_and_videos_in_their_order(qwen):
     ],
 )
 def test_qwen_samples_a_file_as_its_authors_do(qwen, count, options, chosen, times):
-    [span] = qwen._client.prompts.from_prompt(
-        with_video(encoded_video(numbered(count)), **options)
-    ).media
+    [span] = (
+        client_of(qwen)
+        .prompts.from_prompt(with_video(encoded_video(numbered(count)), **options))
+        .media
+    )
     assert [frame[0, 0, 0] for view in span.item.views for frame in view.pixels] == chosen
     assert span.item.views[0].pixels.shape == (2, 336, 336, 3)  # At least 128 tokens.
     assert span.item.positions[::144, 0].tolist() == times
@@ -235,7 +237,7 @@ def test_qwen_samples_a_file_as_its_authors_do(qwen, count, options, chosen, tim
 
 @pytest.mark.parametrize(("frames", "tokens"), [(32, 720), (768, 276)])
 def test_qwen_s_frames_shrink_as_a_video_grows(qwen, frames, tokens):
-    processor = qwen._client.prompts.media.processor
+    processor = client_of(qwen).prompts.media.processor
     item = processor.dummy_video(processor.options({}), (1920, 1080), frames)
     assert len(item.positions) == tokens * frames // 2
 

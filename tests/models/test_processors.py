@@ -10,6 +10,7 @@ from foveal.models.minicpmv.model import buckets
 from foveal.models.minicpmv.slicing import plan_slices
 from foveal.prompts.chat import ChatOptions
 from foveal.worker.tower import Outline
+from support.engines import client_of, engine_of
 from support.families.minicpmv import QUERIES, SLICING, authors_buckets
 from support.helpers import (
     all_logprobs,
@@ -29,7 +30,7 @@ MARKER = "(<image>./</image>)"
 @pytest.fixture(scope="module")
 def prompts(family):
     names = ("qwen2.5-vl", "pixtral-hf", "pixtral-mistral", "llava-1.5")
-    return {name: LLM(family(name).folder)._client.prompts for name in names}
+    return {name: client_of(LLM(family(name).folder)).prompts for name in names}
 
 
 @pytest.mark.parametrize("name", ["qwen2.5-vl", "pixtral-hf", "pixtral-mistral", "llava-1.5"])
@@ -99,7 +100,7 @@ def test_options_change_the_answer_as_they_change_the_reference_s(family, name, 
 
 
 def test_qwen_s_tower_takes_memory_in_proportion_to_its_patches(family):
-    engine = LLM(family("qwen2.5-vl").folder)._client.engines[0]
+    engine = engine_of(LLM(family("qwen2.5-vl").folder))
     processor = engine.builder.prompts.media.processor
     options = processor.options(PUBLISHED_LIMITS)
     small, large = (
@@ -159,7 +160,7 @@ def test_minicpm_numbers_a_cached_image_anew_and_takes_its_options(family):
 
 
 def test_an_unk_in_a_raw_minicpm_prompt_takes_no_embedding(family):
-    prompts = LLM(family("minicpmv-4.0").folder)._client.prompts
+    prompts = client_of(LLM(family("minicpmv-4.0").folder)).prompts
     prompt = prompts.from_prompt(
         with_images(f"<unk>{MARKER}<unk><unk>{MARKER}<unk>", picture(), picture())
     )
@@ -229,7 +230,7 @@ def test_a_chat_and_its_rendered_prompt_have_exactly_one_bos(family, name):
 )
 def test_bad_options_and_embeddings_are_refused(family, name, fields, cause):
     llm = LLM(family(name).folder, enable_mm_embeds=True)
-    placeholder = llm._client.prompts.media.processor.placeholders["image"].text
+    placeholder = client_of(llm).prompts.media.processor.placeholders["image"].text
     with pytest.raises(InputError, match=cause):
         generate(llm, with_images(placeholder, picture()) | fields)
     assert generate(llm, "The cat").finished

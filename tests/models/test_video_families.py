@@ -7,7 +7,9 @@ from num2words import num2words
 from foveal import LLM, InputError
 from foveal.models.idefics3.video import in_words
 from foveal.prompts.chat import ChatOptions
+from support.engines import client_of
 from support.helpers import all_logprobs, chat, every_logprob, generate, picture, slow, user
+from support.insides import without_length_limit
 from support.media_files import encoded_video
 
 NAMES = [
@@ -49,8 +51,7 @@ def ours(frames, rate, before=()):
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_any_clip_gets_the_reference_s_tokens(family, name):
     folder, reference = family(name)
-    prompts = LLM(folder, skip_mm_profiling=True)._client.prompts.for_counting()
-    prompts._max_length = 1 << 20
+    prompts = without_length_limit(client_of(LLM(folder, skip_mm_profiling=True)).prompts)
     for count, rate, size in CLIPS:
         frames = clip(count, size)
         prompt = prompts.from_chat(ours(frames, rate), ChatOptions())
@@ -91,7 +92,7 @@ def test_a_video_matches_the_reference(family, name, backend):
 )
 def test_options_mean_what_they_do_in_transformers(family, name, options):
     (folder, reference), frames = family(name), clip(33, (200, 120))
-    prompts = LLM(folder)._client.prompts
+    prompts = client_of(LLM(folder)).prompts
     prompt = prompts.from_chat(ours(frames, 10, [picture(300, 200)]), ChatOptions(), options)
     assert prompt.token_ids == theirs(reference, frames, 10, [picture(300, 200)], **options).ids
 
@@ -110,7 +111,7 @@ def test_minicpm_s_finer_mode_matches_the_reference(family):
 @pytest.mark.parametrize("name", NAMES)
 def test_one_frame_chosen_frames_and_absurd_rates(family, name):
     llm = LLM(family(name).folder)
-    text = llm._client.prompts.media.processor.placeholders["video"].wrapped
+    text = client_of(llm).prompts.media.processor.placeholders["video"].wrapped
 
     def run(video):
         return generate(llm, {"prompt": text + "x", "multi_modal_data": {"video": video}})

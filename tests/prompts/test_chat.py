@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from foveal import LLM, InputError
 from support import checkpoints
 from support.helpers import answer, chat, generate, greedy, picture, user, with_images
+from support.insides import backend_of
 
 CONVERSATION = [
     {"role": "system", "content": "The dog."},
@@ -74,7 +75,7 @@ fragments = st.sampled_from(
 @given(st.lists(st.lists(fragments, max_size=4).map("".join), min_size=1, max_size=4))
 def test_special_tokens_that_a_user_types_stay_text_even_across_parts(shared_vlm, parts):
     tokenizer = shared_vlm.get_tokenizer()
-    as_text = transformers.TokenizersBackend(tokenizer_object=tokenizer._backend)
+    as_text = transformers.TokenizersBackend(tokenizer_object=backend_of(tokenizer))
     expected = as_text.encode("user:" + "".join(parts), split_special_tokens=True)
     ids = chat(shared_vlm, user(*parts), greedy(1), add_generation_prompt=False).prompt_token_ids
     assert ids == [

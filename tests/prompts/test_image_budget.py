@@ -5,6 +5,7 @@ import pytest
 from foveal import LLM, InputError, MediaReport
 from foveal.prompts.chat import ChatOptions
 from support import families
+from support.engines import client_of
 from support.helpers import answer, chat, greedy, picture, user
 
 SIZES = [(1000, 700), (90, 400), (31, 29), (900, 9)]
@@ -12,7 +13,7 @@ SIZES = [(1000, 700), (90, 400), (31, 29), (900, 9)]
 
 def seen(llm, image, part=(), **options):
     messages = user({"type": "image_pil", "image_pil": image, **dict(part)}, "?")
-    prompt = llm._client.prompts.from_chat(messages, ChatOptions(), options)
+    prompt = client_of(llm).prompts.from_chat(messages, ChatOptions(), options)
     [span] = prompt.media
     slot = prompt.token_ids[span.report.offset]
     assert prompt.token_ids.index(slot) == span.report.offset

@@ -16,7 +16,9 @@ from foveal.media.images import load_image
 from foveal.models.idefics3.processor import Idefics3Processor
 from foveal.worker.tower import Tower
 from support import checkpoints
+from support.engines import client_of, engine_of
 from support.helpers import answer, chat, generate, greedy, picture, saved, user, with_images
+from support.insides import cached_embeddings
 
 PROMPT = "The cat<image> sat."
 IMAGE = picture()
@@ -35,7 +37,7 @@ def count_calls(monkeypatch, owner, name):
 
 @pytest.fixture(scope="module")
 def processors(vision_folder):
-    ours = LLM(vision_folder)._client.prompts.media.processor
+    ours = client_of(LLM(vision_folder)).prompts.media.processor
     return ours, transformers.AutoProcessor.from_pretrained(vision_folder)
 
 
@@ -154,7 +156,7 @@ def test_options_of_a_prompt_override_the_call_s_which_override_the_engine_s(vis
 
 def test_a_repeated_image_is_processed_and_encoded_once(vlm, monkeypatch):
     processed = count_calls(monkeypatch, Idefics3Processor, "process")
-    encoded = count_calls(monkeypatch, Tower, "_record")
+    encoded = count_calls(monkeypatch, Tower, "begin")
     prompts = [with_images(f"{word}<image>", IMAGE.copy()) for word in ("cat", "dog")]
     for _ in range(2):
         vlm.generate(prompts, greedy(), use_tqdm=False)
@@ -184,10 +186,9 @@ def test_both_caches_are_bounded(vision_folder, monkeypatch):
     monkeypatch.setattr("foveal.engine.startup.EMBEDDING_CACHE_BYTES", 0)
     llm = LLM(vision_folder, mm_processor_cache_gb=30_000 / 2**30)
     llm.generate([with_images(PROMPT, picture(seed=i)) for i in range(9)], greedy(), use_tqdm=False)
-    assert 0 < llm._client.prompts.media.loader.cache.size <= 30_000
-    assert (
-        0 < sum(map(len, llm._client.engines[0].executor.rank._embeddings.items.values())) <= 120
-    )  # The costliest image's 90, and the share of small ones.
+    assert 0 < client_of(llm).prompts.media.loader.cache.size <= 30_000
+    # That is the costliest image's 90, and the share of small ones.
+    assert 0 < cached_embeddings(engine_of(llm)) <= 120
 
 
 def test_a_uuid_stands_for_a_cached_image(vlm):
@@ -278,7 +279,7 @@ def test_a_bad_image_is_refused_and_the_engine_goes_on(vision_folder, prompt, op
 def test_identical_views_are_encoded_once(vision_folder, vlm, monkeypatch):
     page = Image.new("RGB", (72, 48), "white")
     page.putpixel((60, 40), (0, 0, 0))
-    encoded = count_calls(monkeypatch, Tower, "_record")
+    encoded = count_calls(monkeypatch, Tower, "begin")
     output = generate(vlm, with_images(PROMPT, page))
     assert len(encoded) == 3  # The blank tiles, the marked one, and the whole page.
     monkeypatch.setattr("foveal.media.views.View.digest", property(id))

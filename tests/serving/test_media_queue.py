@@ -13,7 +13,9 @@ from foveal.errors import EngineError
 from foveal.prompts.modalities import image
 from foveal.prompts.multimodal import decode_queue, items
 from foveal.prompts.multimodal.decode_queue import Claim, DecodeQueue
+from support.engines import client_of, engine_of
 from support.helpers import answer, generate, greedy, picture, saved, user, with_images
+from support.insides import requests_of, waiting_claims
 from support.servers import wait_until
 
 PROMPTS = [with_images("A <image>", picture(seed=seed)) for seed in range(6)]
@@ -39,7 +41,7 @@ async def last(stream):
 
 def test_llm_answers_one_prompt_while_another_is_still_decoded(vlm, monkeypatch):
     has_token, load = threading.Event(), items.ItemLoader.load
-    vlm._client.engines[0].observer.token = lambda _: has_token.set()
+    engine_of(vlm).observer.token = lambda _: has_token.set()
     late = PROMPTS[1]["multi_modal_data"]["image"][0]
 
     def waiting(loader, modality, source, *rest):
@@ -53,7 +55,7 @@ def test_llm_answers_one_prompt_while_another_is_still_decoded(vlm, monkeypatch)
 def test_the_read_ahead_does_not_cap_the_requests_that_run(vision_folder, vlm, one_ahead):
     expected = [answer(generate(vlm, prompt, greedy(400))) for prompt in PROMPTS]
     llm, running = LLM(vision_folder), []
-    [engine] = llm._client.engines
+    [engine] = client_of(llm).engines
     engine.observer.step = lambda _: running.append(len(engine.scheduler.running))
     assert [*map(answer, llm.generate(PROMPTS, greedy(400), use_tqdm=False))] == expected
     assert max(running) > 2
@@ -63,11 +65,11 @@ def test_images_wait_as_files_until_the_model_has_read_those_ahead(
     vision_folder, one_ahead, paused
 ):
     engine = AsyncLLM(vision_folder)
-    client = engine._client
+    client = client_of(engine)
 
     async def run():
         streams = [asyncio.create_task(last(engine.generate(p, greedy()))) for p in PROMPTS]
-        await asyncio.to_thread(wait_until, lambda: len(client.decode_queue._waiting) == 5)
+        await asyncio.to_thread(wait_until, lambda: waiting_claims(client.decode_queue) == 5)
         await asyncio.to_thread(wait_until, lambda: client.replicas.loops[0].sequences)
         assert client.prompts.media.loader.cache.queries == 1
         streams.pop().cancel()
@@ -99,7 +101,7 @@ def test_turns_go_by_priority_and_a_withdrawn_request_gets_none(one_ahead):
     with queue.turn(Claim(queue), "image"):
         for thread in threads:
             thread.start()
-        wait_until(lambda: len(queue._waiting) == 3)
+        wait_until(lambda: waiting_claims(queue) == 3)
         claims[1].close()
         threads[1].join()
     wait_until(lambda: len(seen) == 3)
@@ -108,14 +110,14 @@ def test_turns_go_by_priority_and_a_withdrawn_request_gets_none(one_ahead):
 
 def test_an_urgent_image_passes_a_backlog_that_fills_the_pool(vision_folder, monkeypatch, paused):
     engine = AsyncLLM(vision_folder)
-    size = engine._client.prompts.from_prompt(PROMPTS[0]).media[0].item.nbytes
+    size = client_of(engine).prompts.from_prompt(PROMPTS[0]).media[0].item.nbytes
     monkeypatch.setattr(decode_queue, "READ_AHEAD_BYTES", 8 * size)
 
     async def run():
         backlog = [asyncio.create_task(last(engine.generate(PROMPTS[0]))) for _ in range(60)]
-        await asyncio.to_thread(wait_until, lambda: engine._client.decode_queue.is_full)
+        await asyncio.to_thread(wait_until, lambda: client_of(engine).decode_queue.is_full)
         urgent = asyncio.create_task(last(engine.generate(PROMPTS[1], None, "u", priority=-1)))
-        await asyncio.to_thread(wait_until, lambda: "u" in engine._client.engines[0]._requests)
+        await asyncio.to_thread(wait_until, lambda: "u" in requests_of(engine_of(engine)))
         paused.set()
         await asyncio.gather(urgent, *backlog)
 

@@ -7,10 +7,10 @@ import pytest
 
 from foveal import LLM, AsyncLLM, EngineError, InputError
 from foveal.errors import StepError
+from foveal.media.views import View
 from foveal.requests.generation import GenerationRequest
 from foveal.worker.runner import Runner
-from foveal.worker.tower import Tower
-from support.engines import add, drain, new_engine
+from support.engines import add, client_of, drain, engine_of, new_engine
 from support.helpers import answer, generate, greedy, picture, token_ids, with_images
 from support.servers import wait_until
 
@@ -35,7 +35,7 @@ def fail_in(monkeypatch, owner, name, is_poisoned):
 def poisoned(request, monkeypatch):
     """A prompt whose work fails at one place of a step."""
     if request.param == "tower":
-        fail_in(monkeypatch, Tower, "_record", lambda _, view, *rest: (view.pixels == 7).all())
+        fail_in(monkeypatch, View, "patches", lambda view, *rest: (view.pixels == 7).all())
         return with_images("A <image>", picture().point(lambda _: 7))
     if request.param == "decoder":
         fail_in(
@@ -69,10 +69,7 @@ def test_the_other_prompts_of_a_call_get_their_answers(vision_folder, vlm, poiso
     assert outputs.pop(place).outputs[0].finish_reason == "error"
     assert [*map(answer, outputs)] == [*map(answer, expected)]
     assert "ZeroDivisionError: a fault" in caplog.text
-    assert (
-        llm._client.engines[0].scheduler.pool.free
-        == llm._client.engines[0].scheduler.capacity.blocks
-    )
+    assert engine_of(llm).scheduler.pool.free == engine_of(llm).scheduler.capacity.blocks
     with pytest.raises(ZeroDivisionError):
         generate(llm, poisoned)
 
@@ -110,7 +107,7 @@ def test_a_stall_is_unhealthy_until_it_passes(text_folder, monkeypatch):
     monkeypatch.setattr("foveal.serving.loop.TICK_SECONDS", 0.01)
     engine, released = AsyncLLM(text_folder), threading.Event()
     fail_in(monkeypatch, Runner, "run", lambda *_: not released.wait())
-    [loop] = engine._client.replicas.loops
+    [loop] = client_of(engine).replicas.loops
 
     async def stall():
         stream = asyncio.create_task(last(engine, "x", greedy()))
@@ -128,7 +125,7 @@ def test_a_stall_is_unhealthy_until_it_passes(text_folder, monkeypatch):
 def test_a_long_step_whose_kernels_work_is_no_stall(text_folder, monkeypatch):
     monkeypatch.setattr("foveal.serving.loop.STALL_TICKS", 1)
     engine, run, seen = AsyncLLM(text_folder), Runner.run, []
-    [loop] = engine._client.replicas.loops
+    [loop] = client_of(engine).replicas.loops
     looks, progress = [], loop.engine.executor.progress
     monkeypatch.setattr(loop.engine.executor, "progress", lambda: looks.append(1) or progress())
 
@@ -157,7 +154,7 @@ def test_an_id_can_come_again_before_its_abort_has_been_seen(text_folder, monkey
         "run",
         lambda *_: steps.append(1) or (steps[1:] and not released.wait()),
     )
-    [loop] = engine._client.replicas.loops
+    [loop] = client_of(engine).replicas.loops
 
     async def twice():
         first = engine.generate("x", greedy(9), "same")

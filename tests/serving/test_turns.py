@@ -14,7 +14,9 @@ from foveal.protocols.routes import ROUTES
 from foveal.protocols.served import ServedModel
 from foveal.serving.client import EngineClient, Submission
 from foveal.serving.pools import TEXT_POOLS
+from foveal.worker.model_spec import ModelSpec
 from support.helpers import picture
+from support.insides import encode_one_item_a_step, requests_of
 from support.servers import image_part, wait_until
 
 TEXTS = [f"the cat {'a ' * (number % 7)}" for number in range(200)]
@@ -39,8 +41,8 @@ class Steps:
         monkeypatch.setattr(Engine, "step", gated)
 
 
-def client_of(folder, **options):
-    return EngineClient(EngineOptions.from_keywords(folder, **options))
+def new_client(folder, **options):
+    return EngineClient(ModelSpec.resolve(EngineOptions.from_keywords(folder, **options)))
 
 
 def submissions(client, path, fields):
@@ -68,7 +70,7 @@ def overtaking(monkeypatch, client, path, large, small):
         steps.allowed = 3
         wait_until(lambda: steps.taken == 3)
         second.add(late := submissions(client, path, small)).result()
-        wait_until(lambda: late[-1].id in client.engines[0]._requests)
+        wait_until(lambda: late[-1].id in requests_of(client.engines[0]))
         steps.allowed = float("inf")
         assert results(first) == expected and results(second)
     return max(steps.ends[each.id] for each in late) - 3, steps.taken - 3
@@ -89,7 +91,7 @@ def overtaking(monkeypatch, client, path, large, small):
     ],
 )
 def test_a_short_request_passes_a_list(request, monkeypatch, model, path, large, small, options):
-    client = client_of(request.getfixturevalue(f"{model}_folder"), **options)
+    client = new_client(request.getfixturevalue(f"{model}_folder"), **options)
     own, whole = overtaking(monkeypatch, client, path, large, small)
     assert own <= 4 and whole > 40
 
@@ -106,30 +108,22 @@ def test_a_short_request_passes_a_list(request, monkeypatch, model, path, large,
 )
 def test_a_short_completion_waits_for_no_long_answer(text_folder, monkeypatch, large, options):
     small = {"prompt": [7] * 90, "max_tokens": 1}
-    client = client_of(text_folder, **options)
+    client = new_client(text_folder, **options)
     own, whole = overtaking(monkeypatch, client, "/v1/completions", large | LONG, small)
     assert own <= 3 and whole > 50
 
 
 def test_an_image_passes_a_list_of_images(vision_folder, monkeypatch):
-    client = client_of(vision_folder, runner="pooling", max_num_seqs=4)
+    client = new_client(vision_folder, runner="pooling", max_num_seqs=4)
     *many, one = ({"content": [image_part(picture(seed=seed))]} for seed in range(41))
     large, small = ({"text_1": "a", "text_2": images} for images in (many, one))
-    step = Engine._encode_images
-
-    def one_at_a_time(engine, flops, until):
-        pending = engine._pending_items
-        engine._pending_items = lambda: pending()[:1]
-        step(engine, flops, lambda: True)
-        del engine._pending_items
-
-    monkeypatch.setattr(Engine, "_encode_images", one_at_a_time)
+    encode_one_item_a_step(monkeypatch)
     own, whole = overtaking(monkeypatch, client, "/score", large, small)
     assert own < whole / 3
 
 
 def test_one_caller_s_requests_keep_their_order(text_folder, monkeypatch):
-    client, steps = client_of(text_folder, max_num_seqs=1), Steps(monkeypatch)
+    client, steps = new_client(text_folder, max_num_seqs=1), Steps(monkeypatch)
     prepare, names = partial(client.prompts.from_prompt, "a"), count()
     with client.stream() as stream:
         for size in (5, 1, 3):
@@ -137,13 +131,13 @@ def test_one_caller_s_requests_keep_their_order(text_folder, monkeypatch):
             stream.add(
                 [Submission(str(next(names)), prepare, params) for _ in range(size)]
             ).result()
-        wait_until(lambda: "8" in client.engines[0]._requests)
+        wait_until(lambda: "8" in requests_of(client.engines[0]))
         steps.allowed = float("inf")
         assert [output.request_id for output in stream] == [*"012345678"]
 
 
 def test_a_text_is_tokenized_while_many_lists_are(embedder_folder):
-    client, free = client_of(embedder_folder), threading.Event()
+    client, free = new_client(embedder_folder), threading.Event()
     prepare, names = partial(client.prompts.from_prompt, "a"), count()
 
     def held():

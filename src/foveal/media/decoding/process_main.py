@@ -36,11 +36,11 @@ def receive(pipe: IO[bytes]) -> Reply:
     raise EOFError
 
 
-class _Pdf:
+class PdfDecoder:
     """The PDF that the process was given last. Opening it costs time for each of its pages."""
 
     def __init__(self) -> None:
-        self._document: Any = None
+        self.document: Any = None
 
     def __call__(
         self, data: bytes, dpi: int, is_new: bool, path: str | None, number: int | None = None
@@ -52,7 +52,7 @@ class _Pdf:
         if is_new:
             self._close()
             self._source: Path | bytes = Path(path) if path else data
-        if self._document is None:
+        if self.document is None:
             self._open()
         return self._sizes(dpi) if number is None else self._draw(number, dpi)
 
@@ -66,21 +66,21 @@ class _Pdf:
 
         source = self._source
         size = source.stat().st_size if isinstance(source, Path) else len(source)
-        self._document = Document(source)
-        self._draws_left = KEPT_BYTES * len(self._document) // size
+        self.document = Document(source)
+        self._draws_left = KEPT_BYTES * len(self.document) // size
 
     def _close(self) -> None:
-        document, self._document = self._document, None
+        document, self.document = self.document, None
         if document is not None:
             document.close()
 
     def _sizes(self, dpi: int) -> Reply:
         import pypdfium2
 
-        count, sizes = len(self._document), []
+        count, sizes = len(self.document), []
         numbers = range(0 if isinstance(self._source, Path) else min(count, MAX_SIZES))
         with contextlib.suppress(pypdfium2.PdfiumError):  # Drawing the page reports this error.
-            for points in map(self._document.get_page_size, numbers):
+            for points in map(self.document.get_page_size, numbers):
                 sizes.append([math.ceil(side * _scale(points, dpi)) for side in points])
         return {"pages": count, "sizes": sizes}, b""
 
@@ -91,8 +91,8 @@ class _Pdf:
         with contextlib.ExitStack() as stack:
             if self._draws_left <= 0:
                 stack.callback(self._close)
-            self._document.init_forms()  # Without this, filled-in form fields would be blank.
-            page = stack.enter_context(contextlib.closing(self._document[number]))
+            self.document.init_forms()  # Without this, filled-in form fields would be blank.
+            page = stack.enter_context(contextlib.closing(self.document[number]))
             if font := _missing_font(page, pypdfium2.raw):
                 raise ValueError(
                     f"its text needs the font {font!a}, which is not in the file, and no font on "
@@ -147,7 +147,7 @@ def _heif(data: bytes, decodes: bool) -> Reply:
     }, pixels
 
 
-DECODERS: dict[str, Any] = {"pdf": _Pdf(), "heif": _heif}
+DECODERS: dict[str, Any] = {"pdf": PdfDecoder(), "heif": _heif}
 
 
 def _answer(fields: dict[str, Any], data: bytes) -> Reply:

@@ -95,7 +95,7 @@ class VideoFile:
         left = deque(indices)
         while left:
             with self._stream() as stream:
-                decoded, position, frame = _frames_of(self._packets(stream)), 0, None
+                decoded, position, frame = frames_of(self._packets(stream)), 0, None
                 while left:
                     key = bisect.bisect(self._keyframes, left[0], key=lambda k: k.number) - 1
                     if key > 0 and self._keyframes[key].number - position > MIN_SKIPPED_FRAMES:
@@ -121,7 +121,7 @@ class VideoFile:
             stream.container.seek(earlier, stream=stream)
             packets = dropwhile(lambda p: p.pts != stamp, self._packets(stream))
             # In an open GOP, a few frames that are shown before the keyframe are stored after it.
-            for frame in islice(decoded := _frames_of(packets), MAX_REORDERING):
+            for frame in islice(decoded := frames_of(packets), MAX_REORDERING):
                 if frame.pts == stamp:
                     return chain([frame], decoded)
         return None
@@ -217,7 +217,7 @@ def _keyframes(stamps: list[Any], are_keys: list[bool]) -> list[Keyframe]:
     ]
 
 
-def _frames_of(packets: Iterable[Any]) -> Iterator[Any]:
+def frames_of(packets: Iterable[Any]) -> Iterator[Any]:
     return (frame for packet in packets for frame in packet.decode())
 
 
