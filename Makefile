@@ -42,12 +42,12 @@ format: $(DEV)/installed
 	@$(DEV)/bin/clang-format -i $(NATIVE)
 
 bench: $(BASE)/installed
-	$(BASE)/bin/python -m benchmarks.race $(ARGS)
+	$(BASE)/bin/python -m benchmarks race $(ARGS)
 
 # On a machine with an NVIDIA GPU. It downloads no model.
 gpu: $(DEV)/installed
 	FOVEAL_TEST_GPU=1 $(DEV)/bin/pytest tests/gpu
-	$(DEV)/bin/python -m benchmarks.gpu $(CHECKPOINTS) $(ARGS)
+	$(DEV)/bin/python -m benchmarks gpu --checkpoints $(CHECKPOINTS) $(ARGS)
 
 clean:
 	rm -rf $(BASE) $(DEV) build

@@ -1,98 +1,224 @@
-"""What eight LoRA adapters and an 8-bit KV cache cost in speed, in turns with and without."""
+"""Times an option with and without, in turns. The model is SmolLM2-135M, for most.
 
-import argparse
+With --baseline, it times this Foveal against another install or other settings, over HTTP. The
+cases are then the race's workloads, and `ready`, which is the start of a server.
+"""
+
+import itertools
 import json
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
+from safetensors.numpy import save_file
 
-from benchmarks.common.workloads import LM, token_request
-from foveal import LLM, LoRARequest, SamplingParams
-from foveal.hub.download import locate
-from foveal.weights.gguf.model import read_settings
-from foveal.weights.safetensors_writer import TensorInfo, Writer
+from benchmarks.common.checkpoints import locate
+from benchmarks.common.engines import foveal_engine
+from benchmarks.common.flags import new_parser
+from benchmarks.common.measuring import heading, in_turns, per_token, ratios, row, spread, timed
+from benchmarks.common.rounds import run_round, warm_up
+from benchmarks.common.servers import NO_ACCESS_LOG, Server, foveal_server
+from benchmarks.common.workloads import LARGER_LM, LM, VLM, WORKLOADS, Workload, token_request
+from foveal import LLM, FovealError, InputError, LoRARequest, SamplingParams
+from foveal.hub import download as hub
 
+CODE = '''def read_scores(path):
+    """Reads a file of names and scores, and returns the mean score of each name."""
+    totals, counts = {}, {}
+    with open(path, encoding="utf-8") as file:
+        for number, line in enumerate(file, start=1):
+            name, _, score = line.strip().partition(",")
+            if not score:
+                raise ValueError(f"line {number} of {path} has no score")
+            totals[name] = totals.get(name, 0) + float(score)
+            counts[name] = counts.get(name, 0) + 1
+    return {name: totals[name] / counts[name] for name in totals}
+'''
+COPY = f"{CODE}\n\n# The same function, with read_scores renamed to load_scores:\n\n"
+QUESTIONS = [
+    "Explain how the tides work.",
+    "Write a Python function that merges two sorted lists.",
+    "Give me a recipe for bread.",
+    f"Add type annotations to this function:\n\n{CODE}",
+]
+NGRAM = {"method": "ngram", "prompt_lookup_min": 3, "prompt_lookup_max": 5}
 ADAPTERS, RANK, AT_ONCE = 8, 16, 16
+sampling = partial(SamplingParams, temperature=0, seed=0, max_tokens=96, ignore_eos=True)
 
 
-def save_adapter(folder: Path, model: str, seed: int) -> LoRARequest:
-    """It changes every linear layer of a decoder of Llama's kind."""
-    config, rng = read_settings(locate(model), "config.json"), np.random.default_rng(seed)
-    width, inner = config.size("hidden_size"), config.size("intermediate_size")
-    kv = width * config.size("num_key_value_heads") // config.size("num_attention_heads")
-    shapes = {
-        f"self_attn.{p}": (n, width) for p, n in zip("qkvo", (width, kv, kv, width), strict=True)
-    }
+def report(name: str, times: Sequence[Sequence[float]], pick: Callable = median) -> None:
+    without, with_ = (f"{pick(side):.4g}" for side in times)
+    print(row(name, len(times[0]), without, with_, spread(ratios(*times), ".3f")))
+
+
+def pair(without: dict[str, Any], with_: dict[str, Any], model: str = LM) -> list[LLM]:
+    return [LLM(model, device="cpu", disable_log_stats=False, **own) for own in (without, with_)]
+
+
+def check_answers(name: str, outputs: Sequence[Sequence[Any]]) -> None:
+    without, with_ = ([each.outputs[0].token_ids for each in side] for side in outputs)
+    if without != with_:
+        raise FovealError(f"{name}: the answer has changed")
+
+
+def decode(
+    name: str, llms: list[LLM], prompt: Any, rounds: int, is_exact: bool = True, **fields: Any
+) -> None:
+    def run(llm: LLM, _: int) -> Any:
+        return llm.generate([prompt], sampling(**fields), use_tqdm=False)[0]
+
+    outputs = in_turns(run, llms, 1 + rounds)  # The first warms up.
+    if is_exact:
+        check_answers(name, outputs)
+    report(f"{name}, per token", [[*map(per_token, side[1:])] for side in outputs])
+
+
+def screened_head(rounds: int) -> None:
+    llms = pair({"screened_head": False}, {})
+    decode("The screened head, on chat", llms, token_request(0, 510).prompt, rounds)
+
+
+def ngram_drafts(rounds: int) -> None:
+    llms = pair({}, {"speculative_config": NGRAM | {"num_speculative_tokens": 7}})
+    decode("Draft tokens, renaming a function", llms, COPY, rounds)
+    # So hot that no three tokens come twice.
+    chat = token_request(0, 510).prompt
+    decode("Draft tokens, when nothing matches", llms, chat, rounds, temperature=2)
+
+
+def kv_cache(rounds: int) -> None:
+    llms, prompt = pair({}, {"kv_cache_dtype": "int8"}), token_request(0, 4000).prompt
+    decode("An 8-bit KV cache, after 4,000", llms, prompt, rounds, is_exact=False, max_tokens=33)
+
+
+def draft_model(_: int) -> None:
+    """SmolLM2-135M drafts for SmolLM2-1.7B. A row is the sum over one answer to each question."""
+    llms = pair({}, {"speculative_config": {"model": LM, "num_speculative_tokens": 3}}, LARGER_LM)
+
+    def run(params: SamplingParams, llm: LLM, number: int) -> tuple[float, Any]:
+        llm.reset_prefix_cache()
+        chat = [{"role": "user", "content": QUESTIONS[number]}]
+        seconds, [output] = timed(llm.chat, chat, params, use_tqdm=False)
+        return seconds, output
+
+    def drafts() -> np.ndarray:
+        values = {metric.name: getattr(metric, "value", 0) for metric in llms[1].get_metrics()}
+        return np.array([values[f"vllm:spec_decode_num_{k}_tokens"] for k in ("accepted", "draft")])
+
+    in_turns(partial(run, sampling(max_tokens=1)), llms, 1)  # Warms up.
+    # In this order, the first pays for finding that drafts fail, and the second for their return.
+    for fields in {"temperature": 2}, {"temperature": 0}, {"temperature": 0.7, "top_p": 0.9}:
+        before, name = drafts(), f"A draft model, at temperature {fields['temperature']}"
+        sides = in_turns(partial(run, sampling(**fields)), llms, len(QUESTIONS))
+        check_answers(name, [[output for _, output in side] for side in sides])
+        name += ", {:.0f} of {:.0f} accepted".format(*drafts() - before)
+        report(name, [[seconds for seconds, _ in side] for side in sides], sum)
+
+
+def lora(rounds: int) -> None:
+    prompts = [token_request(seed, 64).prompt for seed in range(AT_ONCE)]
+
+    def run(side: tuple[LLM, list[LoRARequest] | None], _: int) -> float:
+        (llm, loras), params = side, sampling(max_tokens=64)
+        llm.reset_prefix_cache()
+        return timed(llm.generate, prompts, params, lora_request=loras, use_tqdm=False)[0]
+
+    with tempfile.TemporaryDirectory() as root:
+        loras = [save_adapter(Path(root, str(n)), n) for n in range(ADAPTERS)]
+        base, adapted = pair({}, {"enable_lora": True})
+        times = in_turns(run, [(base, None), (adapted, loras * (AT_ONCE // ADAPTERS))], 1 + rounds)
+    report(f"{ADAPTERS} adapters of rank {RANK}, {AT_ONCE} requests", [t[1:] for t in times])
+
+
+def http(rounds: int) -> None:
+    """The machine's speed changes within seconds, so the turns are short."""
+    request, tokens = token_request(0, 510), 33  # It is cached after the first round.
+
+    def run(side: LLM | Server, _: int) -> float:
+        if isinstance(side, LLM):
+            return per_token(side.generate(request.prompt, params, use_tqdm=False)[0])
+        times = [*side.token_times(request, tokens)]
+        return (times[-1] - times[0]) / (tokens - 1)
+
+    llm, params = LLM(LM, device="cpu"), sampling(max_tokens=tokens)
+    with foveal_server(LM, NO_ACCESS_LOG) as server:
+        report("HTTP, per token", in_turns(run, [llm, server], rounds))
+
+
+def ranks(rounds: int) -> None:
+    """On SmolVLM's photo, with one core for each rank."""
+    for mode in "data", "weights":
+        settings = "--num-threads 1", f"--num-threads 1 -tp 2 --mm-encoder-tp-mode {mode}"
+        race(f"Two ranks, `{mode}`", settings, WORKLOADS["photo"], hub.locate(VLM), rounds)
+
+
+def save_adapter(folder: Path, seed: int) -> LoRARequest:
+    """It changes every linear layer."""
+    config = json.loads((hub.locate(LM) / "config.json").read_text())
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    kv = width * config["num_key_value_heads"] // config["num_attention_heads"]
+    shapes = {f"self_attn.{p}": (kv if p in "kv" else width, width) for p in "qkvo"}
     shapes |= {"mlp.gate": (inner, width), "mlp.up": (inner, width), "mlp.down": (width, inner)}
+    normal = partial(np.random.default_rng(seed).standard_normal, dtype=np.float32)
     tensors = {
-        f"model.layers.{layer}.{name}_proj.lora_{half}.weight": rng.standard_normal(
-            size, np.float32
-        )
-        / 100
-        for layer in range(config.size("num_hidden_layers"))
+        f"model.layers.{layer}.{name}_proj.lora_{half}.weight": normal(size) / 100
+        for layer in range(config["num_hidden_layers"])
         for name, (outputs, inputs) in shapes.items()
         for half, size in (("A", (RANK, inputs)), ("B", (outputs, RANK)))
     }
     folder.mkdir()
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
-    with (folder / "adapter_model.safetensors").open("wb") as file:
-        writer = Writer(file, {n: TensorInfo("F32", t.shape, t.nbytes) for n, t in tensors.items()})
-        for name, tensor in tensors.items():
-            writer.append(name, tensor)
+    save_file(tensors, folder / "adapter_model.safetensors")
     return LoRARequest(folder.name, seed + 1, str(folder))
 
 
-def batch_seconds(
-    llm: LLM, prompt: int, output: int, loras: list[LoRARequest] | None = None
-) -> float:
-    prompts = [token_request(seed, prompt).prompt for seed in range(AT_ONCE)]
-    params = SamplingParams(temperature=0, max_tokens=output, ignore_eos=True)
-    llm.reset_prefix_cache()
-    start = time.perf_counter()
-    llm.generate(prompts, params, lora_request=loras, use_tqdm=False)
-    return time.perf_counter() - start
+def starts(settings: Sequence[str], rounds: int) -> None:
+    def ready(own: str, _: int) -> float:
+        with foveal_engine(settings=own).started(model, hub.locate(model)) as server:
+            return server.ready
+
+    for model in LM, VLM:
+        report(f"{model}, ready", in_turns(ready, settings, rounds))
 
 
-def token_seconds(llm: LLM, prompt: int) -> float:
-    params = SamplingParams(temperature=0, max_tokens=33, ignore_eos=True)
-    [output] = llm.generate([token_request(0, prompt).prompt], params, use_tqdm=False)
-    return (output.metrics.last_token_ts - output.metrics.first_token_ts) / 32
+def race(name: str, settings: Sequence[str], workload: Workload, path: Path, rounds: int) -> None:
+    servers, seeds = [], itertools.count()
+    with ExitStack() as stack:
+        for own in settings:
+            starting = foveal_engine(settings=own).started(workload.model, path)
+            servers.append(stack.enter_context(starting))
+            warm_up(servers[-1], [workload], seeds)
+        requests = [workload.new_round(seeds) for _ in range(rounds)]
+        sides = in_turns(lambda one, n: run_round(one, workload, requests[n]), servers, rounds)
+    for time in ["duration"] if workload.at_once > 1 else ["first_token", "per_token"]:
+        times = [[getattr(each, time) for each in side] for side in sides]
+        report(f"{name}, {time.replace('_', ' ')}", times)
 
 
-def report(name: str, rounds: int, *runs: Callable[[], float]) -> None:
-    pairs = [[run() for run in runs] for _ in range(rounds + 1)][1:]  # The first warms up.
-    before, after = (median(pair[side] for pair in pairs) for side in (0, 1))
-    share = median(old / new for old, new in pairs)
-    print(f"| {name} | {before:.4g} s | {after:.4g} s | {share:.0%} |", flush=True)
+OPTIONS = {
+    case.__name__.replace("_", "-"): case
+    for case in (screened_head, ngram_drafts, draft_model, lora, kv_cache, http, ranks)
+}
+parser = new_parser(__doc__, "--checkpoints", rounds=12)
+parser.add_argument("cases", nargs="+", choices=[*OPTIONS, "ready", *WORKLOADS], metavar="CASE")
+parser.add_argument("--baseline", metavar="SETTINGS", help="environment variables, then flags")
+parser.epilog = f"The options: {', '.join(OPTIONS)}."
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=LM)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tokens", type=int, default=64, help="of each prompt and each answer")
-    parser.add_argument("--context", type=int, default=4000, help="for the KV cache")
-    given = parser.parse_args()
-    model, size = given.model, (given.tokens, given.tokens)
-    print("| | Without | With | Speed kept, in the median pair |\n|---|---|---|---|")
-    base, adapted = LLM(model), LLM(model, enable_lora=True)
-    with tempfile.TemporaryDirectory() as root:
-        loras = [save_adapter(Path(root, str(n)), model, n) for n in range(ADAPTERS)]
-        report(
-            f"{ADAPTERS} adapters of rank {RANK}, {AT_ONCE} requests",
-            given.rounds,
-            lambda: batch_seconds(base, *size),
-            lambda: batch_seconds(adapted, *size, loras * (AT_ONCE // ADAPTERS)),
-        )
-    if given.context:
-        small = LLM(model, kv_cache_dtype="int8")
-        runs = (lambda llm=llm: token_seconds(llm, given.context) for llm in (base, small))
-        report(f"An 8-bit KV cache, a token after {given.context:,}", given.rounds, *runs)
-
-
-if __name__ == "__main__":
-    main()
+def main(cases: list[str], baseline: str | None, rounds: int, checkpoints: Path) -> None:
+    if any((case in OPTIONS) == (baseline is not None) for case in cases):
+        raise InputError("a workload or `ready` needs --baseline, and an option takes none")
+    print(heading("", "Pairs", "Without (s)", "With (s)", "Faster by: median pair (range)"))
+    for case in cases:
+        if case in OPTIONS:
+            OPTIONS[case](rounds)
+        elif case == "ready":
+            starts([baseline, ""], rounds)
+        else:
+            path = locate(WORKLOADS[case].model, checkpoints)
+            race(case, [baseline, ""], WORKLOADS[case], path, rounds)

@@ -1,17 +1,22 @@
-"""The time of SmolLM2-1.7B's decode step by its number of rows, in each weight format."""
+"""The time of SmolLM2-1.7B's decode step by its number of rows, in each weight format.
 
-import argparse
+The limit is the slower of reading the weights and multiplying, at the machine's peaks.
+"""
+
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.common.workloads import token_request
+from benchmarks.common.flags import new_parser
+from benchmarks.common.measuring import heading, in_turns, per_token, row
+from benchmarks.common.workloads import LARGER_LM, token_request
 from foveal import LLM, SamplingParams
 from foveal.bench.limits import measure_limits
-from foveal.utils import host
+from foveal.utils import system
 from foveal.worker.worker import Worker
+from tests.support.engines import settled
 
-MODEL, FLOPS_PER_ROW = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 2 * 1.711e9
+FLOPS_PER_ROW = 2 * 1.711e9
 ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
 STEPS = 12
 FORMATS: dict[str, dict[str, Any]] = {
@@ -20,46 +25,31 @@ FORMATS: dict[str, dict[str, Any]] = {
     **{name: {"quantization": name} for name in ("w4a16", "bitsandbytes", "fp8", "w8a8")},
 }
 
+parser = new_parser(__doc__, rounds=3)
+parser.add_argument("formats", nargs="*", default=FORMATS, help="names, or the model's GGUF files")
 
-def step_seconds(llm: LLM, rows: int) -> float:
-    """The time counts from the last first token, after which every step has all the rows."""
-    prompts = [token_request(seed, 4).prompt for seed in range(rows)]
+
+def measure(name: str, rounds: int) -> None:
+    model, options = (LARGER_LM, FORMATS[name]) if name in FORMATS else (name, {})
+    llm = LLM(model, max_model_len=64, screened_head=False, **options)
     params = SamplingParams(seed=0, max_tokens=STEPS + 1, ignore_eos=True)
-    outputs = llm.generate(prompts, params, use_tqdm=False)
-    last = max((output.metrics for output in outputs), key=lambda times: times.first_token_ts)
-    return (last.last_token_ts - last.first_token_ts) / STEPS
+
+    def step_seconds(rows: int, _: int) -> float:
+        """The time counts from the last first token, after which every step has all the rows."""
+        prompts = [token_request(seed, 4).prompt for seed in range(rows)]
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        return per_token(max(outputs, key=lambda output: output.metrics.first_token_ts))
+
+    times = [median(own[1:]) for own in in_turns(step_seconds, ROWS, 1 + rounds)]
+    [size] = settled(llm).executor.call_all(Worker.weight_bytes)
+    flops, bandwidth = measure_limits(system.kernel_threads())
+    flops *= 2 if name not in FORMATS or name in ("w4a16-rounded", "w8a8") else 1  # Rounded inputs.
+    limits = [max(size / bandwidth, rows * FLOPS_PER_ROW / flops) for rows in ROWS]
+    cells = (f"{t * 1e3:.0f} ({limit / t:.0%})" for t, limit in zip(times, limits, strict=True))
+    print(row(Path(name).stem, *cells, f"{bandwidth / 1e9:.0f}"))
 
 
-def report(name: str, llm: LLM, rounds: int, rounds_inputs: bool) -> None:
-    """The limit is the slower of reading the weights and multiplying, at the machine's peaks."""
-    [size] = llm._client.engines[0].executor.call_all(Worker.weight_bytes)
-    times = [[step_seconds(llm, rows) for rows in ROWS] for _ in range(rounds + 1)][1:]
-    flops, bandwidth = measure_limits(host.kernel_threads())
-    cells = []
-    for rows, column in zip(ROWS, zip(*times, strict=True), strict=True):
-        limit = max(size / bandwidth, rows * FLOPS_PER_ROW / (flops * (1 + rounds_inputs)))
-        cells.append(f"{median(column) * 1e3:.0f} ({limit / median(column):.0%})")
-    print(f"| {name} | {' | '.join(cells)} | {bandwidth / 1e9:.0f} |", flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("formats", nargs="*", default=FORMATS, help="names, or the model's GGUFs")
-    parser.add_argument("--rounds", type=int, default=3)
-    given = parser.parse_args()
-    print(f"| ms (share of the limit) | {' | '.join(map(str, ROWS))} | GB/s |")
-    print("|---" * (len(ROWS) + 2) + "|")
-    for name in given.formats:
-        is_file = name not in FORMATS
-        llm = LLM(
-            name if is_file else MODEL,
-            max_model_len=64,
-            screened_head=False,
-            **FORMATS.get(name, {}),
-        )
-        report(Path(name).stem, llm, given.rounds, is_file or name in ("w4a16-rounded", "w8a8"))
-        del llm
-
-
-if __name__ == "__main__":
-    main()
+def main(formats: list[str], rounds: int) -> None:
+    print(heading("ms (share of the limit)", *ROWS, "GB/s"))
+    for name in formats:
+        measure(name, rounds)

@@ -3,29 +3,32 @@
 Each engine runs in a process of its own, and is timed from texts to vectors, once it is warm.
 """
 
-import argparse
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
-import urllib.request
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+from huggingface_hub import hf_hub_download, snapshot_download
+from tokenizers import Tokenizer
 
-from benchmarks.common.servers import llama_server
+from benchmarks.common.flags import count, new_parser, not_skipped
+from benchmarks.common.measuring import heading, in_new_process, in_turns, row, spread, timed
+from benchmarks.common.servers import converted, llama_server
+from foveal import LLM
+from foveal.utils import system
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
 BATCH = 32  # sentence-transformers' default. ONNX Runtime gets the same batches, sorted by length.
-THREADS = len(os.sched_getaffinity(0))
-
+THREADS = system.usable_cores()
 Embed = Callable[[list[str]], object]
+
+parser = new_parser(__doc__, "--llama-cpp", "--skip", rounds=3)
+parser.add_argument("--texts", type=count, default=2000)
 
 
 def make_texts(number: int) -> list[str]:
@@ -37,29 +40,20 @@ def make_texts(number: int) -> list[str]:
     return [" ".join(words[at : at + n]) for at, n in zip(starts, lengths, strict=True)]
 
 
-@contextmanager
-def foveal(form: str, _: Path | None) -> Iterator[Embed]:
-    from foveal import LLM
-
-    llm = LLM(
-        MODEL, **{"default": {}, "float32": {"dtype": form}}.get(form, {"quantization": form})
-    )
-    yield lambda texts: [out.outputs.embedding for out in llm.embed(texts, use_tqdm=False)]
+def foveal(options: dict[str, str], *_: object) -> Embed:
+    llm = LLM(MODEL, **options)
+    return lambda texts: [out.outputs.embedding for out in llm.embed(texts, use_tqdm=False)]
 
 
-@contextmanager
-def sentence_transformers(dtype: str, _: Path | None) -> Iterator[Embed]:
+def sentence_transformers(dtype: str, *_: object) -> Embed:
     from sentence_transformers import SentenceTransformer
 
     model = SentenceTransformer(MODEL, device="cpu", model_kwargs={"dtype": dtype})
-    yield lambda texts: model.encode(texts, batch_size=BATCH)
+    return lambda texts: model.encode(texts, batch_size=BATCH)
 
 
-@contextmanager
-def onnxruntime(batch: str, _: Path | None) -> Iterator[Embed]:
+def onnxruntime(batch: int, *_: object) -> Embed:
     import onnxruntime
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
@@ -71,7 +65,7 @@ def onnxruntime(batch: str, _: Path | None) -> Iterator[Embed]:
     def embed(texts: list[str]) -> object:
         ids = [each.ids for each in tokenizer.encode_batch_fast(texts)]
         order, vectors = np.argsort([*map(len, ids)]), np.empty((len(texts), 384), np.float32)
-        for group in np.split(order, range(int(batch), len(order), int(batch))):
+        for group in np.split(order, range(batch, len(order), batch)):
             longest = len(ids[group[-1]])
             padded = np.array([ids[i] + [0] * (longest - len(ids[i])) for i in group])
             mask = (padded != 0).astype(np.int64)
@@ -79,86 +73,47 @@ def onnxruntime(batch: str, _: Path | None) -> Iterator[Embed]:
             vectors[group] = (session.run(None, inputs)[0] * mask[..., None].astype("f")).sum(1)
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
-    yield embed
+    return embed
 
 
-@contextmanager
-def llama_cpp(form: str, source: Path | None) -> Iterator[Embed]:
-    from huggingface_hub import snapshot_download
-
-    assert source
-    with tempfile.TemporaryDirectory() as folder:
-        file = f"{folder}/model.gguf"
-        model = snapshot_download(
-            MODEL, allow_patterns=["*.json", "vocab.txt", "model.safetensors"]
-        )
-        convert = [sys.executable, source / "convert_hf_to_gguf.py", model, "--outtype", form]
-        subprocess.run([*convert, "--outfile", file], check=True, capture_output=True)
-        flags = f"--embeddings -t {THREADS} -np 8 -c 4096 --cache-ram 0".split()
-
-        def embed(texts: list[str]) -> object:
-            body = json.dumps({"input": texts}).encode()
-            with urllib.request.urlopen(f"{url}/v1/embeddings", body) as reply:
-                return [row["embedding"] for row in json.load(reply)["data"]]
-
-        with llama_server(source, "-m", file, *flags) as url:
-            yield embed
+def llama_cpp(form: str, source: Path, stack: ExitStack) -> Embed:
+    model = snapshot_download(MODEL, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    file = converted(source, model, Path(folder, "model.gguf"), "--outtype", form)
+    flags = f"--embeddings -t {THREADS} -np 8 -c 4096 --cache-ram 0".split()
+    server = stack.enter_context(llama_server(source, "-m", file, *flags))
+    ask = partial(server.read, "/v1/embeddings")
+    return lambda texts: [each["embedding"] for each in json.loads(ask({"input": texts}))["data"]]
 
 
 ENGINES = {
     "sentence-transformers, float32": (sentence_transformers, "float32"),
     "sentence-transformers, bfloat16": (sentence_transformers, "bfloat16"),
-    "ONNX Runtime, batches of 32": (onnxruntime, str(BATCH)),
-    "ONNX Runtime, batches of 8": (onnxruntime, "8"),
+    "ONNX Runtime, batches of 32": (onnxruntime, BATCH),
+    "ONNX Runtime, batches of 8": (onnxruntime, 8),
     "llama.cpp, F16": (llama_cpp, "f16"),
     "llama.cpp, F32": (llama_cpp, "f32"),
-    "Foveal": (foveal, "default"),
-    "Foveal, float32": (foveal, "float32"),
-    "Foveal, w8a8": (foveal, "w8a8"),
+    "Foveal": (foveal, {}),
+    "Foveal, float32": (foveal, {"dtype": "float32"}),
+    "Foveal, w8a8": (foveal, {"quantization": "w8a8"}),
 }
 
 
-def measure(name: str, flags: argparse.Namespace) -> None:
-    (engine, form), texts = ENGINES[name], make_texts(flags.texts)
-    with engine(form, flags.llama_cpp) as embed:
+def measure(name: str, number: int, source: Path | None) -> tuple[float, np.ndarray]:
+    """The texts a second, and the vectors."""
+    (engine, form), texts = ENGINES[name], make_texts(number)
+    with ExitStack() as stack:
+        embed = engine(form, source, stack)
         embed(texts[:64])
-        start = time.perf_counter()
-        vectors = embed(texts)
-        np.savez(flags.save, seconds=time.perf_counter() - start, vectors=np.array(vectors, "f"))
+        seconds, vectors = timed(embed, texts)
+    return number / seconds, np.array(vectors, float)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--texts", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--llama-cpp", type=Path, help="its source, with build/bin/llama-server")
-    parser.add_argument("--skip", nargs="*", default=[], help="engines with these in their names")
-    parser.add_argument("--engine", help=argparse.SUPPRESS)
-    parser.add_argument("--save", help=argparse.SUPPRESS)
-    flags = parser.parse_args()
-    if flags.engine:
-        return measure(flags.engine, flags)
-    skipped = flags.skip + ["llama.cpp"] * (not flags.llama_cpp)
-    names = [name for name in ENGINES if not any(word in name for word in skipped)]
-    seconds: dict[str, list[float]] = {name: [] for name in names}
-    vectors = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for name in names * flags.rounds:
-            own = ["--engine", name, "--save", file := f"{folder}/result.npz"]
-            subprocess.run([sys.executable, *sys.argv, *own], check=True, stderr=subprocess.DEVNULL)
-            with np.load(file) as result:
-                seconds[name].append(float(result["seconds"]))
-                vectors[name] = result["vectors"]
-    print(
-        f"| Engine | Texts a second: median (range) | Least cosine to {names[0]} |\n|---|---|---|"
-    )
-    for name in names:
-        rates = flags.texts / np.array(seconds[name])
-        cosine = (vectors[name].astype(float) * vectors[names[0]]).sum(1).min()
-        spread = f"{min(rates):.0f} to {max(rates):.0f}"
-        print(f"| {name} | {np.median(rates):.0f} ({spread}) | {cosine:.5f} |")
-    return None
-
-
-if __name__ == "__main__":
-    main()
+def main(texts: int, rounds: int, llama_cpp: Path | None, skip: list[str]) -> None:
+    names = not_skipped(ENGINES, skip, llama_cpp)
+    sides = in_turns(lambda name, _: in_new_process(measure, name, texts, llama_cpp), names, rounds)
+    print(heading("Engine", "Texts a second: median (range)", f"Least cosine to {names[0]}"))
+    _, reference = sides[0][0]
+    for name, side in zip(names, sides, strict=True):
+        rates, vectors = zip(*side, strict=True)
+        print(row(name, spread(rates, ".0f"), f"{(vectors[0] * reference).sum(1).min():.5f}"))

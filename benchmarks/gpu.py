@@ -1,18 +1,15 @@
-"""Times Foveal beside transformers, and vLLM if it is installed, on one GPU. It prints Markdown.
+"""Times Foveal beside transformers, and vLLM if it is installed, on one GPU.
 
-The checkpoints are random and of full size, so nothing is downloaded. Every engine is timed the
-same way, in a process of its own: a call for one token, then a call for many.
+The checkpoints are random and of full size (22 GB), so nothing is downloaded. Every engine is
+timed the same way, in a process of its own: a call for one token, then a call for many.
 """
 
-import argparse
-import importlib
 import importlib.util
-import itertools
 import os
 import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,13 +18,15 @@ import torch
 from PIL import Image
 from safetensors import safe_open
 
-from benchmarks.common.processes import in_new_process
-from benchmarks.full_size import PHOTO, random_checkpoint
+from benchmarks.common.checkpoints import locate
+from benchmarks.common.flags import new_parser
+from benchmarks.common.measuring import heading, in_new_process, row, timed
+from benchmarks.common.workloads import PHOTO
+from foveal import FovealError
 
 MODELS = ("llava-1.5-7b", "qwen2.5-vl-3b")
 QUESTION = {"type": "text", "text": "What is this?"}
 NF4_BYTES = 0.5 + 4 / 64  # A weight's code, and its share of a scale.
-TRIAL_BYTES = 2 << 30
 
 
 class Sizes(NamedTuple):
@@ -36,13 +35,7 @@ class Sizes(NamedTuple):
     batch: int = 64
     photo: tuple[int, int] = (1024, 768)
     rounds: int = 5
-
-
-class Figures(NamedTuple):
-    first_token: float  # Seconds, as are the next two.
-    per_token: float
-    photo: float
-    batch_rate: float  # Output tokens a second.
+    trial_bytes: int = 2 << 30
 
 
 class LikeVllm:
@@ -70,7 +63,7 @@ class Transformers:
     def __init__(self, folder: Path, device: str) -> None:
         from transformers import AutoModelForImageTextToText
 
-        from foveal.verify.reference import load_processor
+        from foveal.verify.processors import load_processor
 
         model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.bfloat16)
         self._model, self._processor = model.to(device), load_processor(folder)
@@ -100,33 +93,24 @@ ENGINES: dict[str, Callable[[Path, str], LikeVllm | Transformers]] = {
 }
 
 
-def measure(name: str, folder: Path, device: str, sizes: Sizes) -> Figures:
-    """Medians. The first round only warms up, and no prompt or photo comes twice."""
+def measure(name: str, folder: Path, device: str, sizes: Sizes) -> tuple[float, ...]:
+    """Medians: seconds for a first token, a later one and a photo, then a batch's token rate."""
     engine, generator = ENGINES[name](folder, device), np.random.default_rng(0)
 
     def complete(count: int, length: int, tokens: int) -> float:
         prompts = generator.integers(20, 250, (count, length)).tolist()
-        start = time.perf_counter()
-        if (made := engine.complete(prompts, tokens)) != count * tokens:
-            raise RuntimeError(f"{name} made {made} tokens, and not {count * tokens}")
-        return time.perf_counter() - start
+        seconds, made = timed(engine.complete, prompts, tokens)
+        if made != count * tokens:
+            raise FovealError(f"{name} made {made} tokens, and not {count * tokens}")
+        return seconds
 
-    def look(image: Image.Image) -> float:
-        start = time.perf_counter()
-        engine.look(image)
-        return time.perf_counter() - start
-
-    rounds = []
-    for image in itertools.islice(photos(sizes.photo), 1 + sizes.rounds):
+    rounds, photo = [], Image.open(PHOTO).resize(sizes.photo)
+    for number in range(1 + sizes.rounds):  # The first warms up. No input comes twice.
         first, whole = (complete(1, sizes.prompt, tokens) for tokens in (1, 1 + sizes.answer))
         rate = sizes.batch * sizes.answer / complete(sizes.batch, sizes.prompt // 2, sizes.answer)
-        rounds.append((first, (whole - first) / sizes.answer, look(image), rate))
-    return Figures(*map(statistics.median, zip(*rounds[1:], strict=True)))
-
-
-def photos(size: tuple[int, int]) -> Iterator[Image.Image]:
-    photo = Image.open(PHOTO).resize(size)
-    return (photo.rotate(degrees) for degrees in itertools.count())
+        look, _ = timed(engine.look, photo.rotate(number))
+        rounds.append((first, (whole - first) / sizes.answer, look, rate))
+    return tuple(map(statistics.median, zip(*rounds[1:], strict=True)))
 
 
 def bytes_per_token(folder: Path, context: int, is_nf4: bool) -> float:
@@ -143,47 +127,35 @@ def bytes_per_token(folder: Path, context: int, is_nf4: bool) -> float:
     return weights * (NF4_BYTES if is_nf4 else 2) + 2 * (head[0] * head[1] + kv * context)
 
 
-def read_bandwidth(device: str, size: int = TRIAL_BYTES) -> float:
+def read_bandwidth(device: str, size: int) -> float:
     """The best of several trials, each of which sums a large tensor 20 times."""
-    values, seconds = torch.ones(size // 4, device=device), []
-    for _ in range(5):
-        start = time.perf_counter()
-        torch.stack([values.sum() for _ in range(20)]).cpu()
-        seconds.append(time.perf_counter() - start)
-    return 20 * size / min(seconds)
+    values = torch.ones(size // 4, device=device)
+    trials = (timed(lambda: torch.stack([values.sum() for _ in range(20)]).cpu()) for _ in range(5))
+    return 20 * size / min(seconds for seconds, _ in trials)
 
 
-def row(model: str, engine: str, figures: Figures, limit: float) -> str:
-    return (
-        f"| {model} | {engine} | {figures.first_token * 1e3:.1f} | {figures.per_token * 1e3:.2f} "
-        f"| {limit / figures.per_token:.0%} | {figures.photo * 1e3:.0f} "
-        f"| {figures.batch_rate:.0f} |"
-    )
+def report(folders: list[Path], engines: list[str], device: str, sizes: Sizes) -> None:
+    bandwidth = in_new_process(read_bandwidth, device, sizes.trial_bytes)
+    print(f"It reads {bandwidth / 1e9:.0f} GB/s.\n")
+    times = "First token (ms)", "Per token (ms)", "Photo's first token (ms)"
+    print(heading("Model", "Engine", *times, "Batch (tokens/s)", "A token, of the bandwidth"))
+    for folder, engine in product(folders, engines):
+        *seconds, rate = in_new_process(measure, engine, folder, device, sizes)
+        traffic = bytes_per_token(folder, sizes.prompt + sizes.answer // 2, "NF4" in engine)
+        share = traffic / bandwidth / seconds[1]
+        times = (f"{each * 1e3:.2f}" for each in seconds)
+        print(row(folder.name, engine, *times, f"{rate:.0f}", f"{share:.0%}"))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="keeps the checkpoints: 22 GB")
-    parser.add_argument("--model", action="append", choices=MODELS, help="default: both")
-    parser.add_argument("--engine", action="append", choices=ENGINES, help="default: all at hand")
-    arguments = parser.parse_args()
+parser = new_parser(__doc__, "--checkpoints")
+parser.add_argument("--model", action="append", choices=MODELS, help="default: both")
+parser.add_argument("--engine", action="append", choices=ENGINES, help="default: all at hand")
+
+
+def main(checkpoints: Path, model: list[str] | None, engine: list[str] | None) -> None:
     if not torch.cuda.is_available():
-        parser.error("PyTorch finds no GPU")
+        raise FovealError("PyTorch finds no GPU")
+    print(in_new_process(torch.cuda.get_device_name))
     at_hand = [name for name in ENGINES if name != "vLLM" or importlib.util.find_spec("vllm")]
-
-    sizes, bandwidth = Sizes(), in_new_process(read_bandwidth, "cuda")
-    print(
-        f"{in_new_process(torch.cuda.get_device_name)}, reading {bandwidth / 1e9:.0f} GB/s\n\n"
-        "| Model | Engine | First token (ms) | Per token (ms) | Of the bandwidth "
-        "| Photo's first token (ms) | Batch (tokens/s) |\n|---|---|---|---|---|---|---|"
-    )
-    for model in arguments.model or MODELS:
-        folder = random_checkpoint(model, arguments.folder)
-        for engine in arguments.engine or at_hand:
-            figures = in_new_process(measure, engine, folder, "cuda", sizes)
-            traffic = bytes_per_token(folder, sizes.prompt + sizes.answer // 2, "NF4" in engine)
-            print(row(model, engine, figures, traffic / bandwidth), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    folders = [locate(name, checkpoints) for name in model or MODELS]
+    report(folders, engine or at_hand, "cuda", Sizes())

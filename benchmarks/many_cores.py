@@ -1,11 +1,10 @@
-"""Predicts how busy many cores would be, from each task's time on one. It prints Markdown.
+"""Predicts how busy many cores would be, from each task's time on one.
 
 The work is cut up as for that many threads, but one thread runs and times every task. A job then
 lasts as long as its tasks would under the pool's own rules, plus a cost for starting it. All else,
 Python too, counts as serial. Contention for memory is not modelled, and would bind a decode step.
 """
 
-import argparse
 import heapq
 import time
 from collections import defaultdict, deque
@@ -17,17 +16,20 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from benchmarks.common import checkpoints  # noqa: F401  It puts `support` on the path.
+from benchmarks.common.checkpoints import locate
+from benchmarks.common.flags import count, new_parser
+from benchmarks.common.measuring import heading, row
 from benchmarks.common.workloads import PHOTO, token_request
-from benchmarks.full_size import random_checkpoint
 from foveal import SamplingParams
 from foveal.backends.native import _kernels
-from support.engines import add, drain, new_engine
+from tests.support.engines import add, drain, new_engine
 
 START_SECONDS = 3e-6  # An assumption: some twenty cache lines that pass between cores in turn.
-ROUNDS = 5
 HELPED_QUEUES = 8  # As in csrc/runtime/thread_pool.cpp.
 IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
+
+parser = new_parser(__doc__, "--checkpoints", rounds=5)
+parser.add_argument("--cores", type=count, default=64)
 
 
 def job_seconds(tasks: Sequence[float], cores: int) -> float:
@@ -57,25 +59,19 @@ def timed(device: _kernels.Device, work: Callable[[], object]) -> Timing:
     return Timing(seconds - sum(map(sum, jobs)), jobs)
 
 
-def cells(rounds: Sequence[Timing], cores: int) -> str:
+def cells(rounds: Sequence[Timing], cores: int) -> list[str]:
     """Each task counts with its median time, since other tenants slow a few in every round."""
     jobs = [np.median(job, axis=0).tolist() for job in zip(*(r.jobs for r in rounds), strict=True)]
     serial, work = median(each.serial for each in rounds), sum(map(sum, jobs))
     parallel = sum(job_seconds(tasks, cores) for tasks in jobs)
     shares = work / (cores * parallel), (work + serial) / (cores * (parallel + serial))
-    return "{:.2f} | {:.2f} | {:.0%} | {:.0%}".format(work, serial * 1000, *shares)
+    return [f"{work:.2f}", f"{serial * 1000:.2f}", *(f"{share:.0%}" for share in shares)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cores", type=int, default=64)
-    parser.add_argument("--checkpoints", type=Path, default=Path("build/checkpoints"))
-    arguments = parser.parse_args()
-    cores, folder = arguments.cores, random_checkpoint("qwen3-vl-4b", arguments.checkpoints)
+def main(cores: int, rounds: int, checkpoints: Path) -> None:
     # A screened head has other tasks for each token, so its rounds could not be compared.
-    engine = new_engine(
-        folder, device="cpu", num_threads=cores, max_model_len=4096, screened_head=False
-    )
+    options = {"num_threads": cores, "max_model_len": 4096, "screened_head": False}
+    engine = new_engine(locate("qwen3-vl-4b", checkpoints), device="cpu", **options)
     [device] = engine.executor.call_all(lambda worker: worker._ops.device)
     params = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True)
 
@@ -85,7 +81,7 @@ def main() -> None:
             engine.step()
 
     rows = defaultdict[str, list[Timing]](list)
-    for seed in range(ROUNDS):
+    for seed in range(rounds):
         add(engine, "text", {"prompt_token_ids": token_request(seed, 512).prompt}, params)
         rows["A prompt of 512 tokens"].append(timed(device, engine.step))
         rows["Four tokens after it"].append(timed(device, lambda: drain(engine)))
@@ -94,10 +90,6 @@ def main() -> None:
         rows["The tower, on a megapixel"].append(timed(device, encode))
         engine.abort("photo")
         engine.reset_prefix_cache()  # The next round then finds its blocks' pages committed.
-    print("| | Tasks (s) | Serial (ms) | Busy within jobs | Busy in all |\n" + "|---" * 5 + "|")
-    for name, rounds in rows.items():
-        print(f"| {name} | {cells(rounds, cores)} |")
-
-
-if __name__ == "__main__":
-    main()
+    print(heading("", "Tasks (s)", "Serial (ms)", "Busy within jobs", "Busy in all"))
+    for name, timings in rows.items():
+        print(row(name, *cells(timings, cores)))

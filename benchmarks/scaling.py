@@ -1,154 +1,93 @@
-"""Whether time grows faster than the work, at ten times the usual load. Reports in Markdown."""
+"""Whether time grows faster than the work, at ten times the usual load."""
 
-import argparse
 import itertools
 import tempfile
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from benchmarks.common.engines import foveal_engine
-from benchmarks.common.processes import in_new_process
-from benchmarks.common.rounds import send
-from benchmarks.common.servers import ServerProcess, started
-from benchmarks.common.workloads import (
-    LM,
-    WORKLOADS,
-    Request,
-    photo_request,
-    text_workload,
-    token_request,
-)
-from foveal.hub import download as hub
-from foveal.utils import checks, host
+from benchmarks.common import workloads
+from benchmarks.common.flags import new_parser
+from benchmarks.common.measuring import heading, in_turns, row
+from benchmarks.common.rounds import RoundFailure, send
+from benchmarks.common.servers import NO_ACCESS_LOG, Server, foveal_server
+from benchmarks.common.workloads import LM, SMOL, WORKLOADS, Request, Shape, tower_flops
+from tests.support.random_models import save_llava
 
 GROWTH = 10
-TIMEOUT_SECONDS = 600
+SEEDS = itertools.count()
 BATCH = WORKLOADS["batch"]
 QUEUED_OUTPUT_TOKENS = 32
 
 # A LLaVA so small that the engine's own overheads show.
-DECODER = {
-    "vocab_size": 49_152,
-    "hidden_size": 256,
-    "intermediate_size": 1024,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 32_768,
-}
-TOWER = {
-    "hidden_size": 384,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 6,
-    "num_attention_heads": 6,
-    "image_size": 224,
-    "patch_size": 14,
-}
+DECODER = Shape(4, 256, 1024, 4, 4, 49_152, head_size=64)
+TEXT = {"vocab_size": 49_152, "hidden_size": 256, "intermediate_size": 1024}
+TEXT |= {"num_hidden_layers": 4, "num_attention_heads": 4, "max_position_embeddings": 32_768}
+TOWER = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
+TOWER |= {"num_attention_heads": 6, "image_size": 224, "patch_size": 14}
+# LLaVA reads the last layer but one.
+IMAGE_FLOPS = tower_flops(5, 384, 1536, 256, 3 * 14 * 14 * 384 + 256 * (384 + 256))
 
-
-class Load(NamedTuple):
-    requests: list[Request]  # All are sent at once.
-    output_tokens: int = 1
+parser = new_parser(__doc__, rounds=3)
 
 
 class Axis(NamedTuple):
     label: str
     usual: int
-    make_load: Callable[[int, Iterator[int]], Load]  # From a size and a supply of seeds.
+    requests: Callable[[int], list[Request]]  # From a size. All are sent at once.
     work: Callable[[int, int], float]  # In FLOP, from a size and the tokens of a prompt.
+    output_tokens: int = 1
 
 
-def _long_prompt(tokens: int, seeds: Iterator[int]) -> Load:
-    return Load([token_request(next(seeds), tokens)])
+def _answer_flops(prompt: int) -> float:
+    head = 2 * DECODER.vocabulary * DECODER.width
+    return DECODER.flops(prompt + QUEUED_OUTPUT_TOKENS - 1) + QUEUED_OUTPUT_TOKENS * head
 
 
-def _many_images(images: int, seeds: Iterator[int]) -> Load:
-    return Load([photo_request(next(seeds), photos=images)])
+PROMPT = Axis(
+    "Prompt tokens",
+    WORKLOADS["chat"].prompt_tokens,
+    lambda tokens: [workloads.token_request(next(SEEDS), tokens)],
+    lambda _, tokens: SMOL.flops(tokens),
+)
+IMAGES = Axis(
+    "Images a request",
+    3,
+    lambda n: [workloads.photo_request(next(SEEDS), photos=n)],
+    lambda images, tokens: images * IMAGE_FLOPS + DECODER.flops(tokens),
+)
+QUEUE = Axis(
+    "Queued requests",
+    BATCH.requests,
+    lambda requests: [BATCH.make_request(next(SEEDS)) for _ in range(requests)],
+    lambda requests, tokens: requests * _answer_flops(tokens),
+    QUEUED_OUTPUT_TOKENS,
+)
 
 
-def _long_queue(requests: int, seeds: Iterator[int]) -> Load:
-    return Load([BATCH.make_request(next(seeds)) for _ in range(requests)], QUEUED_OUTPUT_TOKENS)
+def measure(server: Server, axis: Axis, rounds: int) -> None:
+    def run(size: int, _: int) -> tuple[float, float]:
+        requests = axis.requests(size)
+        replies, seconds = send(server, requests, axis.output_tokens, len(requests))
+        if any(reply.output_tokens != axis.output_tokens for reply in replies):
+            raise RoundFailure(f"an answer did not have {axis.output_tokens} tokens")
+        return seconds, axis.work(size, replies[0].input_tokens) / 1e9
+
+    run(axis.usual, 0)  # Warms up.
+    sides = in_turns(run, sizes := (axis.usual, GROWTH * axis.usual), rounds)
+    (time, work), (longer, more) = (map(median, zip(*side, strict=True)) for side in sides)
+    cells = [axis.label, "{:,} to {:,}".format(*sizes)]
+    cells += [f"{work:,.0f} to {more:,.0f} GFLOP", f"{more / work:.1f}x"]
+    cells += [f"{time:.2f} to {longer:.2f} s", f"{longer / time:.1f}x"]
+    print(row(*cells, f"{longer / time / (more / work):.2f}"))
 
 
-def _prompt_flops(_: int, tokens: int) -> float:
-    return text_workload(tokens, 1).first_token_flops
-
-
-def _images_flops(images: int, tokens: int) -> float:
-    width, inner, patch = TOWER["hidden_size"], TOWER["intermediate_size"], TOWER["patch_size"]
-    patches, out = (TOWER["image_size"] // patch) ** 2, DECODER["hidden_size"]
-    block = 2 * width * (4 * width + 2 * inner) + 4 * width * patches
-    ends = 2 * (3 * patch**2 * width + width * out + out * out)
-    layers = TOWER["num_hidden_layers"] - 1  # LLaVA reads the last but one.
-    return images * patches * (layers * block + ends) + _decoder_flops(tokens)
-
-
-def _queue_flops(requests: int, tokens: int) -> float:
-    head = 2 * DECODER["vocab_size"] * DECODER["hidden_size"]
-    each = _decoder_flops(tokens + QUEUED_OUTPUT_TOKENS - 1) + QUEUED_OUTPUT_TOKENS * head
-    return requests * each
-
-
-def _decoder_flops(tokens: int) -> float:
-    width, inner = DECODER["hidden_size"], DECODER["intermediate_size"]
-    return 2 * DECODER["num_hidden_layers"] * width * tokens * (4 * width + 3 * inner + tokens)
-
-
-PROMPT = Axis("Prompt tokens", WORKLOADS["chat"].prompt_tokens, _long_prompt, _prompt_flops)
-IMAGES = Axis("Images a request", 3, _many_images, _images_flops)
-QUEUE = Axis("Queued requests", BATCH.requests, _long_queue, _queue_flops)
-
-
-def measure(server: ServerProcess, axis: Axis, rounds: int, seeds: Iterator[int]) -> str:
-    """The two sizes take turns. Returns the table's row."""
-
-    def run(size: int) -> tuple[float, float]:
-        requests, tokens = axis.make_load(size, seeds)
-        replies, seconds = send(server, requests, tokens, len(requests), TIMEOUT_SECONDS)
-        if any(reply.output_tokens != tokens for reply in replies):
-            raise RuntimeError(f"an answer did not have {tokens} tokens")
-        return seconds, axis.work(size, replies[0].input_tokens)
-
-    run(axis.usual)  # Warms up.
-    sizes = axis.usual, GROWTH * axis.usual
-    trials = [[run(size) for size in sizes] for _ in range(rounds)]
-    (time, work), (more_time, more_work) = (
-        map(median, zip(*column, strict=True)) for column in zip(*trials, strict=True)
-    )
-    return (
-        f"| {axis.label} | {sizes[0]:,} to {sizes[1]:,} "
-        f"| {work / 1e9:,.0f} to {more_work / 1e9:,.0f} GFLOP | {more_work / work:.1f}x "
-        f"| {time:.2f} to {more_time:.2f} s | {more_time / time:.1f}x "
-        f"| {more_time / time / (more_work / work):.2f} |"
-    )
-
-
-def _write_checkpoint(folder: Path) -> Path:
-    from benchmarks.common.checkpoints import random_models
-
-    folder.mkdir()
-    return random_models.save_llava(folder, DECODER, TOWER)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="a time is their median")
-    rounds = checks.integer("--rounds", parser.parse_args().rounds, low=1)
-    engine = foveal_engine(settings=f"--max-num-seqs {BATCH.at_once}")
-    start = partial(started, engine, threads=host.kernel_threads(), timeout=TIMEOUT_SECONDS)
-    seeds = itertools.count()
-
-    print("| Load | Size | Work | Growth | Time | Growth | Time's growth over the work's |")
-    print("|---|---|---|---|---|---|---|")
-    with tempfile.TemporaryDirectory() as scratch:
-        small = in_new_process(_write_checkpoint, Path(scratch, "model"))
-        for key, model, axes in ("lm", hub.locate(LM), [PROMPT]), ("vlm", small, [IMAGES, QUEUE]):
-            with start(key, model, log=Path(scratch, "log")) as (server, _):
+def main(rounds: int) -> None:
+    print(heading("Load", "Size", "Work", "Growth", "Time", "Growth", "Over the work's growth"))
+    with tempfile.TemporaryDirectory() as folder:
+        small = save_llava(Path(folder), TEXT, TOWER)
+        for model, axes in (LM, [PROMPT]), (small, [IMAGES, QUEUE]):
+            with foveal_server(model, f"--max-num-seqs={BATCH.at_once}", NO_ACCESS_LOG) as server:
                 for axis in axes:
-                    print(measure(server, axis, rounds, seeds), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+                    measure(server, axis, rounds)

@@ -3,32 +3,27 @@
 A tenth are malformed and a tenth disconnect, under a KV pool so small that it forces preemption.
 """
 
-import argparse
-import http.client
 import io
 import json
 import random
 import re
-import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 from PIL import Image
-from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.common.checkpoints import random_models
-from foveal.bench.datasets.sample import data_url
+from benchmarks.common.flags import count, new_parser
+from benchmarks.common.servers import Server, foveal_server
+from benchmarks.common.workloads import CHAT, COMPLETIONS, asking, image_part
+from foveal import FovealError
+from tests.support import random_models
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 CLIENTS = 24
 CONTEXT = 320
 # Wide, so that the cache of image embeddings is full by the end of the warm-up.
@@ -41,6 +36,9 @@ FLAGS = (f"--max-model-len={CONTEXT}", "--num-threads=1", "--mm-processor-cache-
 WARM_UP = 0.4  # Of the requests.
 MAX_GROWTH = 0.03  # Of resident memory, after the warm-up.
 PATIENCE_SECONDS = 120
+
+parser = new_parser(__doc__)
+parser.add_argument("--requests", type=count, default=5000, help="the caches fill in 2,000")
 
 
 class Request(NamedTuple):
@@ -67,9 +65,8 @@ def make_request(number: int) -> Request:
     draw = random.Random(number)
     kind = {3: "malformed", 7: "leaving"}.get(number % 10, "good")
     # A shared start gives the prefix cache hits.
-    text = draw.choice(["", "the cat the cat the cat the cat. "]) + f"{number} " * draw.randint(
-        1, 6
-    )
+    text = draw.choice(["", "the cat the cat the cat the cat. "])
+    text += f"{number} " * draw.randint(1, 6)
     # The scheduler leaves each sequence a spare block, so only long answers cause preemption.
     length = draw.choice([draw.randint(1, 20), draw.randint(50, 100)])
     body: dict[str, Any] = {"max_tokens": length, "stream": draw.random() < 0.5}
@@ -86,13 +83,12 @@ def make_request(number: int) -> Request:
     if kind == "leaving":
         body["max_tokens"] = 100
     if kind != "malformed" and draw.random() < 0.15:
-        path, body = COMPLETIONS, body | {"prompt": text, "logprobs": 1}
+        body |= {"prompt": text, "logprobs": 1}
     else:
-        images = [_image_part(_image_file(draw)) for _ in range(draw.choice([1, 1, 2]))]
-        messages = [{"role": "user", "content": [*images, {"type": "text", "text": text}]}]
-        path, body = CHAT, body | {"messages": messages, "logprobs": True}
+        images = [image_part(_image_file(draw)) for _ in range(draw.choice([1, 1, 2]))]
+        body |= asking(*images, {"type": "text", "text": text}) | {"logprobs": True}
     data = _malformed(body, draw) if kind == "malformed" else json.dumps(body).encode()
-    return Request(kind, path, data, body["stream"])
+    return Request(kind, COMPLETIONS if "prompt" in body else CHAT, data, body["stream"])
 
 
 def _image_file(draw: random.Random) -> bytes:
@@ -102,16 +98,9 @@ def _image_file(draw: random.Random) -> bytes:
     return file.getvalue()
 
 
-def _image_part(file: bytes) -> dict[str, Any]:
-    url = data_url("image/png", file)
-    return {"type": "image_url", "image_url": {"url": url}}
-
-
 def _malformed(body: dict[str, Any], draw: random.Random) -> bytes:
     def saying(*parts: Any) -> dict[str, Any]:
-        return {
-            "messages": [{"role": "user", "content": [*body["messages"][0]["content"], *parts]}]
-        }
+        return asking(*body["messages"][0]["content"], *parts)
 
     whole, file = json.dumps(body).encode(), _image_file(draw)
     change = draw.choice(
@@ -119,13 +108,13 @@ def _malformed(body: dict[str, Any], draw: random.Random) -> bytes:
             whole[: draw.randrange(len(whole))],
             draw.randbytes(200),
             b"[" * 5000,
-            saying(_image_part(file[: len(file) // 2])),
-            saying(_image_part(b"")),
-            saying(_image_part(b"no image")),
+            saying(image_part(file[: len(file) // 2])),
+            saying(image_part(b"")),
+            saying(image_part(b"no image")),
             saying({"type": "image_url", "image_url": {"url": "data:image/png;base64,%%%"}}),
             saying({"type": "image_url", "image_url": {"url": "file:///no/such.png"}}),
             saying({"type": "hologram"}),
-            saying(*[_image_part(file)] * 6),
+            saying(*[image_part(file)] * 6),
             saying({"type": "text", "text": "far too long " * CONTEXT}),
             {"messages": []},
             {"messages": "hello"},
@@ -139,65 +128,45 @@ def _malformed(body: dict[str, Any], draw: random.Random) -> bytes:
     return change if isinstance(change, bytes) else json.dumps(body | change).encode()
 
 
-class Server(NamedTuple):
-    address: str
-    log: Path
+def ask(server: Server, request: Request) -> tuple[int, Any]:
+    """The status, and every choice's text, tokens, logprobs and end."""
+    with server.ask(request.path, request.body, status=None) as reply:
+        text = reply.read()
+    if reply.status != 200:
+        return reply.status, text
+    events = re.findall(rb"^data: (\{.*)$", text, re.M) if request.streams else [text]
+    choices: dict[int, dict[str, Any]] = {}
+    for event in map(json.loads, events):
+        if "error" in event:
+            return event["error"]["code"], event
+        for choice in event["choices"]:
+            _join(choices, choice)
+    return 200, choices
 
-    def connect(self) -> closing[http.client.HTTPConnection]:
-        return closing(http.client.HTTPConnection(self.address, timeout=PATIENCE_SECONDS))
 
-    def ask(self, request: Request) -> tuple[int, Any]:
-        """The status, and every choice's text, tokens, logprobs and end."""
-        with self.connect() as connection:
-            connection.request("POST", request.path, request.body)
-            response = connection.getresponse()
-            text = response.read()
-        if response.status != 200:
-            return response.status, text
-        events = re.findall(rb"^data: (\{.*)$", text, re.M) if request.streams else [text]
-        choices: dict[int, dict[str, Any]] = {}
-        for event in map(json.loads, events):
-            if "error" in event:
-                return event["error"]["code"], event
-            for choice in event["choices"]:
-                _join(choices, choice)
-        return 200, choices
+def leave(server: Server, request: Request, number: int) -> None:
+    """Within the body, just after it, or once the answer has begun."""
+    moment = number // 10 % 3
+    with server.connect() as connection:
+        sent = request.body[: None if moment else len(request.body) // 2]
+        connection.request("POST", request.path, sent, {"Content-Length": str(len(request.body))})
+        if moment == 2 and request.streams:
+            with connection.getresponse() as response:
+                response.readline()
+        elif moment == 2:
+            time.sleep(0.1)
 
-    def leave(self, request: Request, number: int) -> None:
-        """Within the body, just after it, or once the answer has begun."""
-        moment = number // 10 % 3
-        with self.connect() as connection:
-            sent = request.body[: None if moment else len(request.body) // 2]
-            headers = {"Content-Length": str(len(request.body))}
-            connection.request("POST", request.path, sent, headers)
-            if moment == 2 and request.streams:
-                with connection.getresponse() as response:
-                    response.readline()
-            elif moment == 2:
-                time.sleep(0.1)
 
-    def metrics(self) -> Counter[str]:
-        with self.connect() as connection:
-            connection.request("GET", "/metrics")
-            families = text_string_to_metric_families(connection.getresponse().read().decode())
-        totals: Counter[str] = Counter()
-        for sample in (sample for family in families for sample in family.samples):
-            totals[sample.name.removeprefix("vllm:")] += sample.value
-        return totals
-
-    def left_over(self) -> dict[str, float]:
-        """What is still held, once the server has had time to notice who has left."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while True:
-            with self.connect() as connection:
-                connection.request("GET", "/load")
-                held = json.load(connection.getresponse())
-            metrics = dict(self.metrics())  # A dict, so that a missing metric is an error.
-            for name in ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"):
-                held[name] = metrics[name]
-            if not any(held.values()) or time.monotonic() > deadline:
-                return {name: value for name, value in held.items() if value}
-            time.sleep(0.05)
+def left_over(server: Server) -> dict[str, float]:
+    """What is still held, once the server has had time to notice who has left."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        held, metrics = json.loads(server.read("/load")), server.metrics()
+        for name in ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"):
+            held[name] = metrics[name]
+        if not any(held.values()) or time.monotonic() > deadline:
+            return {name: value for name, value in held.items() if value}
+        time.sleep(0.05)
 
 
 def _join(choices: dict[int, dict[str, Any]], choice: dict[str, Any]) -> None:
@@ -210,33 +179,15 @@ def _join(choices: dict[int, dict[str, Any]], choice: dict[str, Any]) -> None:
     whole["end"] = choice["finish_reason"]
 
 
-@contextmanager
-def running_server(model: Path, *flags: str) -> Iterator[Server]:
-    command = [sys.executable, "-m", "foveal", "serve", str(model), "--port=0", *FLAGS, *flags]
-    with (
-        tempfile.NamedTemporaryFile() as file,
-        subprocess.Popen(command, stdout=file, stderr=file) as process,
-    ):
-        try:
-            log = Path(file.name)
-            while not (found := re.search(r"serving .* at http://(\S+)\n", log.read_text())):
-                if process.poll() is not None:
-                    raise RuntimeError(log.read_text())
-                time.sleep(0.05)
-            yield Server(found[1], log)
-        finally:
-            process.kill()
-
-
 def soak(model: Path, requests: int) -> Findings:
     findings, answers = Findings(), {}
 
     def send(number: int) -> str:
         request = make_request(number)
         if request.kind == "leaving":
-            server.leave(request, number)
+            leave(server, request, number)
             return "left"
-        status, answer = server.ask(request)
+        status, answer = ask(server, request)
         if request.kind == "good" and status == 200:
             answers[number] = answer
         elif request.kind == "good" or not 400 <= status < 500:
@@ -244,12 +195,12 @@ def soak(model: Path, requests: int) -> Findings:
         return f"{request.kind} {status}"
 
     pool = f"--kv-cache-memory-bytes={2 * CONTEXT * KV_BYTES_PER_TOKEN}"
-    with running_server(model, pool) as server, ThreadPoolExecutor(CLIENTS) as clients:
+    with foveal_server(model, *FLAGS, pool) as server, ThreadPoolExecutor(CLIENTS) as clients:
         for number, outcome in enumerate(clients.map(send, range(requests)), 1):
             findings.outcomes[outcome] += 1
             if number % max(1, requests // 50) == 0:
-                findings.resident.append(server.metrics()["process_resident_memory_bytes"])
-        if held := server.left_over():
+                findings.resident.append(server.metrics().get("process_resident_memory_bytes", 0))
+        if held := left_over(server):
             findings.faults.append(f"the idle server still holds {held}")
         findings.preemptions = int(server.metrics()["num_preemptions_total"])
         # A client that has left cannot see its 5xx.
@@ -258,9 +209,9 @@ def soak(model: Path, requests: int) -> Findings:
     if not findings.preemptions:
         findings.faults.append("nothing was preempted, so the run shows too little")
 
-    with running_server(model, "--no-enable-prefix-caching") as server:
+    with foveal_server(model, *FLAGS, "--no-enable-prefix-caching") as server:
         for number, answer in answers.items():
-            if server.ask(make_request(number)) != (200, answer):
+            if ask(server, make_request(number)) != (200, answer):
                 findings.faults.append(f"request {number} has another answer alone")
     return findings
 
@@ -271,10 +222,7 @@ def growth(resident: list[float]) -> float:
     return median(warm[-5:]) / median(warm[:5]) - 1
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=5000, help="the caches fill in 2,000")
-    requests = parser.parse_args().requests
+def main(requests: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         findings = soak(tiny_checkpoint(Path(folder)), requests)
     print(", ".join(f"{name}: {count}" for name, count in sorted(findings.outcomes.items())))
@@ -286,9 +234,6 @@ def main() -> int:
             findings.faults.append(f"resident memory grew by {grown:.1%} after the warm-up")
         tenths = " ".join(f"{size / 2**20:.0f}" for size in findings.resident[4::5])
         print(f"Resident MiB at each tenth: {tenths} ({grown:+.1%} after the warm-up)")
-    print(*findings.faults or ["No 5xx, no changed answer, no leaked block."], sep="\n")
-    return bool(findings.faults)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    if findings.faults:
+        raise FovealError("\n".join(findings.faults))
+    print("No 5xx, no changed answer, no leaked block.")

@@ -1,15 +1,17 @@
 """Whether a model whose template has no tools calls one, and then uses its result."""
 
-import argparse
 import json
 from typing import Any, NamedTuple
 
+from benchmarks.common.flags import new_parser
+from benchmarks.common.workloads import LARGER_LM
 from foveal import LLM, SamplingParams
 from foveal.parsers.calls import HermesFormat
 from foveal.parsers.reader import Piece
 from foveal.parsers.splitter import Splitter
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+parser = new_parser(__doc__)
+parser.add_argument("--model", default=LARGER_LM)
 
 
 class Case(NamedTuple):
@@ -75,16 +77,10 @@ def uses_result(llm: LLM, case: Case) -> tuple[bool, str]:
     return is_plain and case.fact in piece.content, piece.content
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
-    llm = LLM(parser.parse_args().model, max_model_len=1024)
+def main(model: str) -> None:
+    llm = LLM(model, max_model_len=1024)
     used = [uses_result(llm, case) for case in CASES]
     for case, (is_used, text) in zip(CASES, used, strict=True):
         print(f"{'used' if is_used else 'MISSED'} {case.tool}: {text!r}")
     print(f"Calls the tool: {sum(calls(llm, case) for case in CASES)} of {len(CASES)}")
     print(f"Uses its result: {sum(is_used for is_used, _ in used)} of {len(CASES)}")
-
-
-if __name__ == "__main__":
-    main()

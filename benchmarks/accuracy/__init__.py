@@ -3,23 +3,23 @@
 Run it again to resume. Without --harness, it only prints the table of what is done.
 """
 
-import argparse
-import signal
+import math
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import fmean, stdev
 
-from benchmarks.accuracy import harness
-from benchmarks.accuracy.summary import table
-from benchmarks.accuracy.task import write_task
-from benchmarks.common.engines import Engine, foveal_engine
-from benchmarks.common.servers import ServerFailure, started
-from benchmarks.common.workloads import MODEL_KEYS, VLM
-from foveal.errors import FovealError, InputError
-from foveal.utils import checks, host
+from benchmarks.accuracy.harness import Sample, evaluate, read_samples, write_task
+from benchmarks.common.flags import count, new_parser
+from benchmarks.common.measuring import heading, row
+from benchmarks.common.servers import SERVE, ServerFailure, started
+from benchmarks.common.workloads import VLM
+from foveal import FovealError, InputError
+from foveal.hub import download as hub
+from foveal.utils import checks, system
 
 LONGEST_EDGE = 1024  # Two tiles by two, and the overview.
 PART = 50  # Documents in one run of the harness, and so the most that an interruption loses.
-START_SECONDS = 600
 REFERENCE = "transformers"
 SETTINGS = {
     "bf16": "",
@@ -33,73 +33,84 @@ SETTINGS = {
     "float32": "--dtype float32",
 }
 RUNS = (REFERENCE, *SETTINGS)
+Run = Mapping[int, Sample]  # By the document's index.
+
+parser = new_parser(__doc__)
+add = parser.add_argument
+add("--harness", type=Path, metavar="PYTHON", help="an interpreter that has lmms-eval")
+add("--run", dest="runs", action="append", choices=RUNS, help="default: all")
+add("--documents", type=int, default=200, help="default: %(default)s")
+add("--seed", type=int, default=0, help="default: %(default)s")
+add("--threads", type=count, default=system.kernel_threads(), help="shared by a server's ranks")
+add("--out", type=Path, default=Path("build/accuracy"), help="default: %(default)s")
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("benchmarks/accuracy", description=__doc__, allow_abbrev=False)
-    add = parser.add_argument
-    add("--harness", type=Path, metavar="PYTHON", help="an interpreter that has lmms-eval")
-    add("--run", action="append", choices=RUNS, help="default: all")
-    add("--documents", type=int, default=200, help="default: %(default)s")
-    add("--seed", type=int, default=0, help="default: %(default)s")
-    add("--threads", type=int, default=host.kernel_threads(), help="shared by a server's ranks")
-    add("--out", type=Path, default=Path("build/accuracy"), help="default: %(default)s")
-    return parser
+def command(run: str, threads: int) -> list[object]:
+    if run == REFERENCE:
+        script = Path(__file__).parents[1] / "peers/server.py"
+        flags = f"--port {{port}} --threads {threads} --longest-edge {LONGEST_EDGE}"
+        return [sys.executable, script, "transformers", hub.locate(VLM), *flags.split()]
+    threads = max(1, threads // (2 if run == "2-ranks" else 1))
+    flags = f"--num-threads {threads} --mm-processor-kwargs.size.longest_edge {LONGEST_EDGE}"
+    return [*SERVE, VLM, *flags.split(), *SETTINGS[run].split()]
 
 
-def engine(run: str) -> Engine:
-    if run != REFERENCE:
-        size = f"--mm-processor-kwargs.size.longest_edge {LONGEST_EDGE}"
-        return foveal_engine(run, f"{size} {SETTINGS[run]}")
-    flags = f"{{model}} --port {{port}} --threads {{threads}} --longest-edge {LONGEST_EDGE}"
-    script = Path(__file__).parents[1] / "peers/transformers_server.py"
-    return Engine(run, {MODEL_KEYS[VLM]: [sys.executable, str(script), *flags.split()]}, {}, "")
-
-
-def complete(run: str, folder: Path, arguments: argparse.Namespace) -> None:
-    everything = range(arguments.documents)
-    parts = {folder / run / f"{n:05}.jsonl": everything[n : n + PART] for n in everything[::PART]}
+def complete(run: str, folder: Path, harness: Path, documents: range, threads: int) -> None:
+    parts = {folder / run / f"{n:05}.jsonl": documents[n : n + PART] for n in documents[::PART]}
     missing = {part: indices for part, indices in parts.items() if not part.exists()}
     if not missing:
         return
-    (folder / run).mkdir(exist_ok=True)
-    threads = max(1, arguments.threads // (2 if run == "2-ranks" else 1))
+    (log := folder / run / "server.log").parent.mkdir(exist_ok=True)
     # Foveal's requests share steps. transformers' would only queue, towards the client's timeout.
     at_once = 1 if run == REFERENCE else 4
-    task, log = folder / "task", folder / run / "server.log"
     try:
-        with (
-            started(engine(run), MODEL_KEYS[VLM], Path(VLM), threads, log, START_SECONDS) as up,
-            (server := up[0]).running(),
-        ):
+        with started(command(run, threads), log=log) as server:
             for part, indices in missing.items():
-                harness.evaluate(arguments.harness, task, server.url, at_once, indices, part)
-                print(f"{run}: {indices.stop} of {len(everything)}", file=sys.stderr)
+                evaluate(harness, folder / "task", server.url, at_once, indices, part)
+                print(f"{run}: {indices.stop} of {len(documents)}", file=sys.stderr)
     except ServerFailure as error:
         raise FovealError(f"{run}: {error} ({log})") from error
 
 
-def main() -> None:
-    parser = make_parser()
-    arguments = parser.parse_args()
-    # A server has a session of its own: only an orderly exit ends it.
-    for number in signal.SIGTERM, signal.SIGHUP, signal.SIGINT:
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
-    folder = arguments.out.absolute() / f"seed-{arguments.seed}-{arguments.documents}"
-    try:
-        checks.integer("--documents", arguments.documents, 2)
-        checks.integer("--threads", arguments.threads, 1)
-        if arguments.harness:
-            if not arguments.harness.is_file():
-                raise InputError(f"--harness: {arguments.harness} is not an interpreter")
-            folder.mkdir(parents=True, exist_ok=True)
-            if not (folder / "task").exists():
-                write_task(folder / "task", arguments.seed, arguments.documents)
-            for run in arguments.run or RUNS:
-                complete(run, folder, arguments)
-        runs = {run: harness.read_samples(*(folder / run).glob("*.jsonl")) for run in RUNS}
-        if not any(runs.values()):
-            raise InputError(f"{folder} has no results. Give --harness to make them")
-        print(table(runs, REFERENCE if runs[REFERENCE] else "bf16"))
-    except FovealError as error:
-        sys.exit(f"error: {error}")
+def table(runs: Mapping[str, Run], reference: str) -> str:
+    """Each run's score, and how it differs from the reference's on the same documents."""
+    lines = [heading("", "Documents", "ANLS", "Difference", "Identical answers")]
+    for name, run in runs.items():
+        if len(run) > 1:
+            comparison = _compared(name, run, runs[reference] if name != reference else {})
+            lines.append(row(name, len(run), _mean([s.anls for s in run.values()]), *comparison))
+    return "\n".join(lines)
+
+
+def _compared(name: str, run: Run, reference: Run) -> tuple[str, str]:
+    pairs = [(run[index], reference[index]) for index in run.keys() & reference.keys()]
+    if any(ours.prompt_tokens != theirs.prompt_tokens for ours, theirs in pairs):
+        raise FovealError(f"{name} and the reference had prompts of different lengths")
+    if len(pairs) < 2:
+        return "", ""
+    same = sum(ours.text == theirs.text for ours, theirs in pairs)
+    differences = [ours.anls - theirs.anls for ours, theirs in pairs]
+    return _mean(differences, sign="+"), f"{same} of {len(pairs)}"
+
+
+def _mean(values: Sequence[float], sign: str = "") -> str:
+    """With its standard error."""
+    return f"{fmean(values):{sign}.4f} ± {stdev(values) / math.sqrt(len(values)):.4f}"
+
+
+def main(
+    harness: Path | None, runs: list[str] | None, documents: int, seed: int, threads: int, out: Path
+) -> None:
+    folder = out.absolute() / f"seed-{seed}-{checks.integer('--documents', documents, 2)}"
+    if harness:
+        if not harness.is_file():
+            raise InputError(f"--harness: {harness} is not an interpreter")
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (folder / "task").exists():
+            write_task(folder / "task", seed, documents)
+        for run in runs or RUNS:
+            complete(run, folder, harness, range(documents), threads)
+    done = {run: read_samples(*(folder / run).glob("*.jsonl")) for run in RUNS}
+    if not any(done.values()):
+        raise InputError(f"{folder} has no results. Give --harness to make them")
+    print(table(done, REFERENCE if done[REFERENCE] else "bf16"))

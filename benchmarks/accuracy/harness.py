@@ -1,16 +1,21 @@
-"""Runs lmms-eval on a part of the task, and reads the samples that it logs."""
+"""Writes the documents as a task of lmms-eval, runs a part of it, and reads the samples logged."""
 
 import json
 import os
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.accuracy.task import NAME
+import yaml
+
+from benchmarks.accuracy.documents import document
 from benchmarks.common.workloads import VLM
 from foveal.errors import FovealError
 
+NAME = "synthetic_documents"
+INSTRUCTION = "Answer the question using a single word or phrase."
 CLIENT = "api_key=none,httpx_trust_env=False,max_retries=1"
 OFFLINE = {
     "HF_HUB_OFFLINE": "1",
@@ -26,6 +31,32 @@ class Sample(NamedTuple):
     text: str
     anls: float
     prompt_tokens: int
+
+
+def write_task(folder: Path, seed: int, count: int) -> None:
+    """With the prompt and the metric of DocVQA. The folder appears whole or not at all."""
+    config = {
+        "task": NAME,
+        "dataset_path": "imagefolder",
+        "dataset_kwargs": {"data_dir": str(folder.absolute() / "pages")},
+        "test_split": "test",
+        "output_type": "generate_until",
+        "doc_to_visual": "image",
+        "doc_to_text": "{{question}}\n" + INSTRUCTION,
+        "doc_to_target": "answers",
+        "generation_kwargs": {"max_new_tokens": 32, "temperature": 0, "do_sample": False},
+        "metric_list": [{"metric": "anls", "aggregation": "mean", "higher_is_better": True}],
+    }
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        (pages := Path(scratch, "task/pages/test")).mkdir(parents=True)
+        with (pages / "metadata.jsonl").open("w") as metadata:
+            for index in range(count):
+                image, question, answer = document(seed, index)
+                image.save(pages / (name := f"{index:05}.png"), compress_level=1)
+                record = {"file_name": name, "question": question, "answers": [answer]}
+                print(json.dumps(record), file=metadata)
+        Path(scratch, f"task/{NAME}.yaml").write_text(yaml.safe_dump(config))
+        Path(scratch, "task").rename(folder)
 
 
 def evaluate(python: Path, task: Path, url: str, at_once: int, indices: range, part: Path) -> None:

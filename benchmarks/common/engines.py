@@ -2,46 +2,56 @@
 
 import re
 import shlex
-import sys
 import tomllib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-import foveal
+from pydantic import BaseModel, Field
+
+from benchmarks.common.servers import NO_ACCESS_LOG, SERVE, Server, ServerFailure, filled, started
 from benchmarks.common.workloads import MODEL_KEYS
+from foveal import InputError
 from foveal.backends.native import chosen_isa
-from foveal.errors import InputError
-from foveal.utils import checks
+from foveal.utils import system
+from foveal.version import BUILD
 
 FOVEAL = "Foveal"
-SERVE = "-m foveal serve {model} --host 127.0.0.1 --port {port} --num-threads {threads}"
+FOLDER = Path(__file__).parents[1]
 SETTING = re.compile(r"[A-Z_][A-Z0-9_]*=")
 
 
-@dataclass(frozen=True)
-class Engine:
+class Engine(BaseModel, extra="forbid"):
+    """But for its name and its instruction set, it is a table in the file of peers."""
+
     name: str
-    commands: Mapping[str, list[str]]  # By the model's key. The words hold placeholders.
-    env: Mapping[str, str]
+    commands: dict[Literal[*MODEL_KEYS.values()], Annotated[str, Field(pattern=r"\{port\}")]]
+    env: dict[str, str] = {}
     version: str
     note: str = ""
     isa: str | None = None  # Only Foveal and its variants have one.
 
-    def command(self, key: str, model: Path, port: int, threads: int) -> list[str]:
-        values = {
-            "model": model,
-            "port": port,
-            "threads": threads,
-            "benchmarks": Path(__file__).parents[1],
+    def started(self, model: str, path: Path, **options: Any) -> AbstractContextManager[Server]:
+        if (command := self.commands.get(MODEL_KEYS[model])) is None:
+            raise ServerFailure("it has no command for this model")
+        values = {"{model}": path, "{threads}": system.kernel_threads(), "{benchmarks}": FOLDER}
+        return started(filled(shlex.split(command), values), self.env, **options)
+
+    def describe(self) -> dict[str, Any]:
+        """Results are made to be published, so they name no folder."""
+        return dict(self) | {
+            name: {key: re.sub(r"/[^\s:]*/", "", text) for key, text in table.items()}
+            for name, table in (("commands", self.commands), ("env", self.env))
         }
-        # Not `format`, since a flag may take JSON.
-        placeholder = re.compile(rf"\{{({'|'.join(values)})\}}")
-        return [
-            placeholder.sub(lambda found: str(values[found[1]]), word)
-            for word in self.commands[key]
-        ]
+
+
+def all_engines(variants: Sequence[str] | None, peers: Path | None) -> list[Engine]:
+    engines = [foveal_engine(), *map(_variant, variants or []), *(_peers(peers) if peers else [])]
+    names = [engine.name for engine in engines]
+    if len(set(names)) < len(names):
+        raise InputError(f"the engines' names must differ: {', '.join(names)}")
+    return engines
 
 
 def foveal_engine(name: str = FOVEAL, settings: str = "") -> Engine:
@@ -49,45 +59,22 @@ def foveal_engine(name: str = FOVEAL, settings: str = "") -> Engine:
     flags, env = shlex.split(settings), {}
     while flags and SETTING.match(flags[0]):
         variable, _, env[variable] = flags.pop(0).partition("=")
-    command = [sys.executable, *SERVE.split(), "--disable-uvicorn-access-log", *flags]
-    return Engine(
-        name,
-        dict.fromkeys(MODEL_KEYS.values(), command),
-        env,
-        foveal.__version__,
-        f"With `{settings}`." if settings else "",
-        env.get("FOVEAL_ISA") or chosen_isa(),
-    )
+    command = shlex.join([*SERVE, "{model}", "--num-threads={threads}", NO_ACCESS_LOG, *flags])
+    note, isa = f"With `{settings}`." if settings else "", env.get("FOVEAL_ISA") or chosen_isa()
+    commands = dict.fromkeys(MODEL_KEYS.values(), command)
+    return Engine(name=name, commands=commands, env=env, version=BUILD, note=note, isa=isa)
 
 
-def foveal_variant(text: str) -> Engine:
+def _variant(text: str) -> Engine:
     name, _, settings = (part.strip() for part in text.partition(":"))
     if not re.fullmatch(r"[\w.-]+", name) or not settings:
         raise InputError(f"a variant is written like 'avx2: FOVEAL_ISA=avx2', not {text!r}")
     return foveal_engine(f"{FOVEAL}-{name}", settings)
 
 
-def load_peers(path: Path) -> list[Engine]:
+def _peers(path: Path) -> list[Engine]:
     try:
         tables = tomllib.loads(path.read_text())
-    except (OSError, tomllib.TOMLDecodeError) as error:
+        return [Engine(name=name, isa=None, **table) for name, table in tables.items()]
+    except (OSError, TypeError, ValueError) as error:
         raise InputError(f"{path} cannot be read: {error}") from error
-    return [_peer(name, table) for name, table in tables.items()]
-
-
-def _peer(name: str, table: Any) -> Engine:
-    table = checks.mapping(name, table, ["commands", "env", "version", "note"])
-    commands = checks.mapping(f"{name}.commands", table.get("commands"), MODEL_KEYS.values())
-    if not commands:
-        raise InputError(f"{name} has no commands")
-    for key, command in commands.items():
-        if "{port}" not in checks.string(f"{name}.commands.{key}", command):
-            raise InputError(f"{name}.commands.{key} must listen on {{port}}")
-    env = checks.mapping(f"{name}.env", table.get("env"))
-    return Engine(
-        name,
-        {key: shlex.split(command) for key, command in commands.items()},
-        {key: checks.string(f"{name}.env.{key}", value) for key, value in env.items()},
-        checks.string(f"{name}.version", table.get("version")),
-        checks.string(f"{name}.note", table.get("note", "")),
-    )

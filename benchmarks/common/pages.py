@@ -2,6 +2,7 @@
 
 import io
 import random
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,18 +16,8 @@ from reportlab.platypus import Flowable, Frame, Paragraph, Spacer, Table
 
 KINDS = ("prose", "table", "columns", "list")
 SPECIAL = {4: "scan", 5: "blank"}  # They come early, so that a short run has every kind.
-PLACES = [
-    "North",
-    "South",
-    "East",
-    "West",
-    "Coastal",
-    "Central",
-    "Upland",
-    "Harbour",
-    "Valley",
-    "Island",
-]
+PLACES = ("North", "South", "East", "West", "Coastal")
+PLACES += ("Central", "Upland", "Harbour", "Valley", "Island")
 WHO = ("The survey team", "Each regional office", "The board", "Our auditor", "The night shift")
 DID = ("reviewed", "replaced", "measured", "postponed", "approved", "inspected", "catalogued")
 WHAT = ("the pumping stations", "every supplier's contract", "the winter timetable", "its archive")
@@ -53,6 +44,22 @@ def write_pages(path: Path, count: int) -> list[Truth]:
     truths = [_draw(canvas, kind, number) for number, kind in enumerate(kinds)]
     canvas.save()
     return truths
+
+
+def scores(pages: list[str], truths: list[Truth]) -> tuple[float, float]:
+    """The edits for each character of the text, and the share of cells right and in place."""
+    from rapidfuzz.distance import Levenshtein
+
+    edits = right = 0
+    for page, truth in zip(pages, truths, strict=True):
+        lines = [line for line in page.splitlines() if not re.fullmatch(r"[|:\- ]+", line)]
+        words = re.sub(r"(?m)^(#+|-) |\|", " ", "\n".join(lines)).split()
+        edits += Levenshtein.distance(" ".join(words), " ".join(truth.lines))
+        rows = [line.strip("|").split("|") for line in lines if line.startswith("|")]
+        for row, known in zip(rows, truth.cells, strict=False):
+            right += sum(cell.strip() == text for cell, text in zip(row, known, strict=False))
+    characters = sum(len(" ".join(truth.lines)) for truth in truths)
+    return edits / characters, right / sum(len(row) for truth in truths for row in truth.cells)
 
 
 def _draw(canvas: Canvas, kind: str, number: int) -> Truth:

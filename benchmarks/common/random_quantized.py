@@ -12,12 +12,11 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from safetensors.numpy import save_file
 
-from benchmarks.common import checkpoints  # noqa: F401  It puts `support` on the path.
-from benchmarks.common.workloads import QUANTIZED, Shape
-from foveal.weights.safetensors_writer import TensorInfo, Writer
-from support.llama_cpp import finish, random_blocks
-from support.random_checkpoint import byte_level_tokenizer, save_tokenizer
+from benchmarks.common.workloads import Shape
+from tests.support.llama_cpp import finish, random_blocks
+from tests.support.random_checkpoint import byte_level_tokenizer, save_tokenizer
 
 GROUP = 128
 CONFIGS = {
@@ -30,19 +29,7 @@ CONFIGS = {
 }
 
 
-def saved(model: str, root: Path) -> Path:
-    """Writes the model unless it is there already."""
-    shape, form = QUANTIZED[model]
-    path = root / (model if form in CONFIGS else f"{model}.gguf")
-    if not path.exists():
-        root.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f"{path.name}.partial")
-        (save_safetensors if form in CONFIGS else save_gguf)(draft, shape, form)
-        draft.rename(path)
-    return path
-
-
-def save_gguf(path: Path, shape: Shape, form: str) -> None:
+def save_gguf(path: Path, shape: Shape) -> None:
     writer = gguf.GGUFWriter(path, "qwen3moe" if shape.experts else "llama", use_temp_file=True)
     writer.add_block_count(shape.layers)
     writer.add_context_length(32_768)
@@ -50,8 +37,8 @@ def save_gguf(path: Path, shape: Shape, form: str) -> None:
     writer.add_feed_forward_length(shape.inner)
     writer.add_head_count(shape.heads)
     writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(128)
-    writer.add_value_length(128)
+    writer.add_key_length(shape.head_size)
+    writer.add_value_length(shape.head_size)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_rope_freq_base(5e5)
     if shape.experts:
@@ -59,7 +46,7 @@ def save_gguf(path: Path, shape: Shape, form: str) -> None:
         writer.add_expert_used_count(shape.chosen)
         writer.add_expert_feed_forward_length(shape.inner)
     _add_vocabulary(writer, shape.vocabulary)
-    for seed, (name, size, kind) in enumerate(shape.tensors(form)):
+    for seed, (name, size, kind) in enumerate(shape.tensors()):
         if kind != "F32":
             data = random_blocks(size, gguf.GGMLQuantizationType[kind], seed)
         elif len(size) == 1:
@@ -85,7 +72,7 @@ def _add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
     writer.add_add_bos_token(False)
 
 
-def save_safetensors(folder: Path, shape: Shape, form: str) -> None:
+def save_safetensors(folder: Path, shape: Shape) -> None:
     folder.mkdir(exist_ok=True)
     save_tokenizer(folder, byte_level_tokenizer(["<|im_end|>"]), eos_token="<|im_end|>")
     config = {
@@ -98,34 +85,23 @@ def save_safetensors(folder: Path, shape: Shape, form: str) -> None:
         "num_key_value_heads": shape.kv_heads,
         "max_position_embeddings": 32_768,
         "tie_word_embeddings": True,
-        "quantization_config": CONFIGS[form],
+        "quantization_config": CONFIGS[shape.form],
     }
     (folder / "config.json").write_text(json.dumps(config))
-    kinds = {"float16": "F16", "int32": "I32", "int64": "I64"}
-    entries = {
-        n: TensorInfo(kinds[t.dtype.name], t.shape, t.nbytes) for n, t in _tensors(shape, form)
-    }
-    with (folder / "model.safetensors").open("wb") as file:
-        writer = Writer(file, entries)
-        for name, tensor in _tensors(shape, form):
-            writer.append(name, tensor)
+    save_file(dict(_tensors(shape)), folder / "model.safetensors")
 
 
-def _tensors(shape: Shape, form: str) -> Iterator[tuple[str, np.ndarray]]:
+def _tensors(shape: Shape) -> Iterator[tuple[str, np.ndarray]]:
     rng, names = np.random.default_rng(0), gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, shape.layers)
-    parts = [f"self_attn.{p}_proj" for p in "qkvo"] + [
-        f"mlp.{p}_proj" for p in ("gate", "up", "down")
-    ]
-    parts += ["input_layernorm", "post_attention_layernorm"]
+    parts = [f"self_attn.{p}_proj" for p in "qkvo"] + ["input_layernorm"]
+    parts += [f"mlp.{p}_proj" for p in ("gate", "up", "down")] + ["post_attention_layernorm"]
     own = [f"model.layers.{layer}.{part}" for layer in range(shape.layers) for part in parts]
-    by_gguf_name = {
-        names.get_name(name): name for name in (*own, "model.embed_tokens", "model.norm")
-    }
+    by_gguf_name = {names.get_name(n): n for n in (*own, "model.embed_tokens", "model.norm")}
 
     def words(*size: int) -> np.ndarray:
         return rng.integers(-(2**31), 2**31, size, np.int32)
 
-    for gguf_name, size, _ in shape.tensors("Q8_0"):
+    for gguf_name, size, _ in shape.tensors():
         name = by_gguf_name[gguf_name]
         if not name.endswith("_proj"):
             values = np.ones(size) if len(size) == 1 else rng.standard_normal(size, np.float32) / 50
@@ -133,14 +109,12 @@ def _tensors(shape: Shape, form: str) -> Iterator[tuple[str, np.ndarray]]:
             continue
         (outputs, inputs), groups = size, size[1] // GROUP
         scales = np.full((groups, outputs), 0.1 / math.sqrt(inputs), np.float16)
-        if form == "w4a16":
+        if shape.form == "w4a16":
             yield f"{name}.weight_packed", words(outputs, inputs // 8)
             yield f"{name}.weight_scale", scales.T.copy()
             yield f"{name}.weight_shape", np.array(size, np.int64)
             continue
-        yield (
-            f"{name}.qweight",
-            words(inputs, outputs // 8) if form == "awq" else words(inputs // 8, outputs),
-        )
+        packed = (inputs, outputs // 8) if shape.form == "awq" else (inputs // 8, outputs)
+        yield f"{name}.qweight", words(*packed)
         yield f"{name}.qzeros", words(groups, outputs // 8) & 0x11111111 | 0x66666666
         yield f"{name}.scales", scales

@@ -1,111 +1,186 @@
-"""An engine's server, frozen between its turns so that its idle threads cannot spin."""
+"""Starts any engine's server on loopback, and talks to it."""
 
-import http.client
+import json
 import os
+import re
 import signal
 import socket
 import subprocess
+import sys
+import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException, HTTPResponse
 from pathlib import Path
+from typing import Any
 
-from benchmarks.common.engines import Engine
-from benchmarks.common.processes import peak_resident_of
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.common.workloads import COMPLETIONS, Request
+from foveal import FovealError
 
 HOST = "127.0.0.1"
-POLL_SECONDS = 0.02
+LISTEN = ("--host", HOST, "--port", "{port}")
+SERVE = (sys.executable, "-m", "foveal", "serve", *LISTEN)
+NO_ACCESS_LOG = "--disable-uvicorn-access-log"
+POLL_SECONDS = 0.01
 SETTLE_SECONDS = 0.1  # For the work that follows a reply, and the timers that a pause held up.
 EXIT_SECONDS = 3
 
 
-class ServerFailure(Exception):
+class ServerFailure(FovealError):
     """The server is of no further use."""
 
 
-class ServerProcess:
-    def __init__(self, process: subprocess.Popen[bytes], port: int) -> None:
-        self._process = process
-        self._port = port
-        self.url = f"http://{HOST}:{port}"
+@dataclass
+class Server:
+    process: subprocess.Popen[bytes]
+    port: int
+    log: Path
+    timeout: float
+    ready: float = 0  # The seconds that it took to answer /health.
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        self._signal(signal.SIGCONT)
+    def turn(self) -> Iterator[None]:
+        """Leaves the server frozen, so that its idle threads cannot spin during another's turn."""
+        self.signal(signal.SIGCONT)
         time.sleep(SETTLE_SECONDS)
         try:
             yield
         finally:
             time.sleep(SETTLE_SECONDS)
-            self.freeze()
+            self.signal(signal.SIGSTOP)
 
-    def freeze(self) -> None:
-        self._signal(signal.SIGSTOP)
+    def connect(self) -> closing[HTTPConnection]:
+        return closing(HTTPConnection(HOST, self.port, self.timeout))
 
-    def wait_until_ready(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        while not self._is_healthy(timeout):
-            if (status := self._process.poll()) is not None:
-                raise ServerFailure(f"the server exited with status {status}; its log says why")
+    @contextmanager
+    def ask(self, path: str, body: Any = None, status: int | None = 200) -> Iterator[HTTPResponse]:
+        """Posts the body if there is one. Any status but the one that is named is a failure."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        with self.connect() as connection:
+            method = "GET" if body is None else "POST"
+            connection.request(method, path, data, {"Content-Type": "application/json"})
+            with connection.getresponse() as reply:
+                if status not in (None, reply.status):
+                    raise ServerFailure(f"{path} answered {reply.status}: {reply.read(300)!r}")
+                yield reply
+
+    def read(self, path: str, body: Any = None, status: int = 200) -> bytes:
+        with self.ask(path, body, status) as reply:
+            return reply.read()
+
+    def events(self, path: str, body: Any) -> Iterator[dict[str, Any]]:
+        with self.ask(path, body) as lines:
+            yield from (json.loads(line[5:]) for line in lines if line.startswith(b"data: {"))
+
+    def token_times(self, request: Request, tokens: int) -> Iterator[float]:
+        events = self.events(COMPLETIONS, request.body(tokens))
+        return (time.monotonic() for event in events if event["choices"])
+
+    def metrics(self) -> dict[str, float]:
+        totals: Counter[str] = Counter()
+        for family in text_string_to_metric_families(self.read("/metrics").decode()):
+            for sample in family.samples:
+                totals[sample.name.removeprefix("vllm:")] += sample.value
+        return dict(totals)
+
+    def signal(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):  # macOS raises that for a zombie.
+            os.killpg(self.process.pid, number)
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + self.timeout
+        while (status := self.process.poll()) is None:
+            with suppress(OSError, HTTPException, ServerFailure), self.ask("/health"):
+                return
             if time.monotonic() > deadline:
-                raise ServerFailure(f"the server was not ready within {timeout:g} s")
+                raise ServerFailure(f"the server was not ready within {self.timeout:g} s")
             time.sleep(POLL_SECONDS)
-
-    def peak_resident(self) -> int | None:
-        return peak_resident_of(self._process.pid) or None
+        raise ServerFailure(f"the server exited with status {status}; its log says why")
 
     def stop(self) -> None:
-        if self._process.returncode is None:
-            self._signal(signal.SIGTERM)
-            self._signal(signal.SIGCONT)
+        if self.process.returncode is None:
+            self.signal(signal.SIGTERM)
+            self.signal(signal.SIGCONT)
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(EXIT_SECONDS)
-        self._signal(signal.SIGKILL)  # Workers may outlive their parent.
-        self._process.wait()
-
-    def _is_healthy(self, timeout: float) -> bool:
-        with closing(http.client.HTTPConnection(HOST, self._port, timeout)) as connection:
-            try:
-                connection.request("GET", "/health")
-                return connection.getresponse().status == 200
-            except (OSError, http.client.HTTPException):
-                return False
-
-    def _signal(self, number: int) -> None:
-        with suppress(ProcessLookupError, PermissionError):  # macOS raises that for a zombie.
-            os.killpg(self._process.pid, number)
+                self.process.wait(EXIT_SECONDS)
+        self.signal(signal.SIGKILL)  # Workers may outlive their parent.
+        self.process.wait()
 
 
 @contextmanager
 def started(
-    engine: Engine, key: str, model: Path, threads: int, log: Path, timeout: float
-) -> Iterator[tuple[ServerProcess, float]]:
-    """The frozen server, and the seconds that it took to answer /health."""
+    command: Iterable[object],
+    env: Mapping[str, str] | None = None,
+    log: Path | None = None,
+    timeout: float = 600,
+) -> Iterator[Server]:
+    """The command must listen on `{port}`. A log that is not kept is shown if the server ends."""
     with socket.create_server((HOST, 0)) as spare:
         port = spare.getsockname()[1]
-    command = engine.command(key, model, port, threads)
-    _fill_disk_cache(command)
-    start = time.monotonic()
-    with log.open("wb") as output:
+    _fill_disk_cache(words := filled(command, {"{port}": port}))
+    with log.open("wb") if log else tempfile.NamedTemporaryFile() as output:
+        start = time.monotonic()
         try:
             process = subprocess.Popen(
-                command,
+                words,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env={**os.environ, **engine.env},
+                env={**os.environ, **(env or {})},
                 start_new_session=True,  # Its own process group, to be signalled as one.
             )
         except OSError as error:
-            raise ServerFailure(f"{Path(command[0]).name}: {error.strerror}") from error
-    server = ServerProcess(process, port)
-    try:
-        server.wait_until_ready(timeout)
-        seconds = time.monotonic() - start
-        server.freeze()
-        yield server, seconds
-    finally:
-        server.stop()
+            raise ServerFailure(f"{Path(words[0]).name}: {error.strerror}") from error
+        server = Server(process, port, Path(output.name), timeout)
+        try:
+            server.wait_until_ready()
+            server.ready = time.monotonic() - start
+            yield server
+        finally:
+            if process.poll() is not None and not log:
+                print(server.log.read_text(errors="replace")[-3000:], file=sys.stderr)
+            server.stop()
+
+
+def foveal_server(model: object, *flags: str) -> AbstractContextManager[Server]:
+    return started([*SERVE, model, "--device=cpu", *flags])
+
+
+def llama_server(source: Path, *flags: object) -> AbstractContextManager[Server]:
+    return started([source / "build/bin/llama-server", *LISTEN, *flags])
+
+
+def converted(source: Path, model: Path, file: Path, *flags: str) -> Path:
+    """The model as a GGUF file, by the converter in llama.cpp's source tree."""
+    command = [sys.executable, source / "convert_hf_to_gguf.py", model, "--outfile", file, *flags]
+    subprocess.run(command, check=True, capture_output=True)
+    return file
+
+
+def filled(command: Iterable[object], values: Mapping[str, object]) -> list[str]:
+    """Replaces the placeholders. `format` would trip over a flag that takes JSON."""
+    return [re.sub(r"\{\w+\}", lambda m: str(values.get(m[0], m[0])), str(w)) for w in command]
+
+
+def peak_resident(pid: int) -> int:
+    """Summed over a process and those under it. Only Linux tells, and elsewhere it is 0."""
+    total = 0
+    with suppress(psutil.Error):
+        for process in (parent := psutil.Process(pid), *parent.children(recursive=True)):
+            with suppress(OSError, IndexError):
+                status = Path(f"/proc/{process.pid}/status").read_text()
+                total += 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+    return total
 
 
 def _fill_disk_cache(command: list[str]) -> None:
@@ -115,20 +190,3 @@ def _fill_disk_cache(command: list[str]) -> None:
             with file.open("rb") as contents:
                 while contents.read(1 << 24):
                     pass
-
-
-@contextmanager
-def llama_server(source: Path, *flags: object) -> Iterator[str]:
-    """The URL of the server that was built in llama.cpp's source tree. It is never frozen."""
-    with socket.create_server((HOST, 0)) as spare:
-        port = spare.getsockname()[1]
-    command = [source / "build/bin/llama-server", "--host", HOST, "--port", port, *flags]
-    process = subprocess.Popen(
-        [*map(str, command)], stderr=subprocess.DEVNULL, start_new_session=True
-    )
-    server = ServerProcess(process, port)
-    try:
-        server.wait_until_ready(60)
-        yield server.url
-    finally:
-        server.stop()

@@ -5,26 +5,31 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from foveal.bench.datasets.sample import data_url
 from foveal.bench.datasets.words import Words
 from foveal.hub import download as hub
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
 
 PHOTO = Path(__file__).parents[2] / "examples" / "cat.jpg"
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 QUESTION = "What is in this photo? Please describe it in detail."
 
 LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+LARGER_LM = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DOCLING = "ibm-granite/granite-docling-258M"
 # These are random checkpoints.
-FOUR_BIT, DYNAMIC, HYBRID, SPARSE = "gemma-2-2b", "qwen3-vl-2b", "qwen3.5-0.8b", "qwen3.6-35b-tenth"
+FOUR_BIT, DYNAMIC = "gemma-2-2b-nf4", "qwen3-vl-2b"
+HYBRID, SPARSE = "qwen3.5-0.8b", "qwen3.6-35b-tenth"
 
 
 class Shape(NamedTuple):
-    """A decoder with heads of 128. A sparse one has an untied head, and Qwen3's further norms."""
+    """A decoder. A sparse one has an untied head, and Qwen3's further norms."""
 
     layers: int
     width: int
@@ -32,13 +37,35 @@ class Shape(NamedTuple):
     heads: int
     kv_heads: int
     vocabulary: int
+    head_size: int = 128
     experts: int = 0
     chosen: int = 0
+    form: str = ""  # A type of GGUF, in upper case, or a 4-bit format of safetensors.
 
-    def tensors(self, form: str) -> Iterator[tuple[str, tuple[int, ...], str]]:
+    @property
+    def is_gguf(self) -> bool:
+        return self.form.isupper()
+
+    @property
+    def weights(self) -> int:
+        """Of a dense one's layers."""
+        attention = 2 * self.head_size * (self.heads + self.kv_heads)
+        return self.layers * self.width * (attention + 3 * self.inner)
+
+    def flops(self, tokens: int, weights: float | None = None) -> float:
+        """Matrix products only, with causal attention counted as a triangle."""
+        attention = self.layers * self.heads * self.head_size * tokens
+        return 2 * tokens * ((weights or self.weights) + attention)
+
+    def kv_bytes(self, prompt: int, output: int) -> float:
+        """In bf16, at the answer's midpoint."""
+        return 4 * self.layers * self.kv_heads * self.head_size * (prompt + output / 2)
+
+    def tensors(self) -> Iterator[tuple[str, tuple[int, ...], str]]:
         """Their names, shapes and types in GGUF. The mix of Q4_K_M is llama.cpp's."""
-        low, high = ("Q4_K", "Q6_K") if form == "Q4_K_M" else (form, form)
+        low, high = ("Q4_K", "Q6_K") if self.form == "Q4_K_M" else (self.form, self.form)
         width, eighth = self.width, self.layers // 8
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
         yield "token_embd", (self.vocabulary, width), low if self.experts else high
         yield "output_norm", (width,), "F32"
         if self.experts:
@@ -47,54 +74,52 @@ class Shape(NamedTuple):
             is_fine = i < eighth or i >= 7 * self.layers // 8 or (i - eighth) % 3 == 2
             stack, end = ((self.experts,), "_exps") if self.experts else ((), "")
             own = {
-                "attn_q": ((self.heads * 128, width), low),
-                "attn_k": ((self.kv_heads * 128, width), low),
-                "attn_v": ((self.kv_heads * 128, width), high if is_fine else low),
-                "attn_output": ((width, self.heads * 128), low),
+                "attn_q": ((queries, width), low),
+                "attn_k": ((keys, width), low),
+                "attn_v": ((keys, width), high if is_fine else low),
+                "attn_output": ((width, queries), low),
                 f"ffn_gate{end}": ((*stack, self.inner, width), low),
                 f"ffn_up{end}": ((*stack, self.inner, width), low),
                 f"ffn_down{end}": ((*stack, width, self.inner), high if is_fine else low),
             } | dict.fromkeys(("attn_norm", "ffn_norm"), ((width,), "F32"))
             if self.experts:
-                own |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), ((128,), "F32"))
+                own |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), ((self.head_size,), "F32"))
                 own["ffn_gate_inp"] = (self.experts, width), "F32"
             yield from ((f"blk.{i}.{name}", *rest) for name, rest in own.items())
 
 
+SMOL = Shape(30, 576, 1536, 9, 3, 49_152, head_size=64)
 LLAMA_3B = Shape(28, 3072, 8192, 24, 8, 128_256)
 EIGHTH_OF_QWEN3_30B = Shape(6, 2048, 768, 32, 4, 18_992, experts=128, chosen=8)
-QUANTIZED = {
-    **{form.lower(): (LLAMA_3B, form) for form in ("Q4_K_M", "Q8_0", "awq", "gptq", "w4a16")},
-    **{f"sparse-{form.lower()}": (EIGHTH_OF_QWEN3_30B, form) for form in ("Q4_K_M", "Q8_0")},
-}
-BITS = {
-    "F32": 32,
-    "Q4_K": 4.5,
-    "Q6_K": 6.5625,
-    "Q8_0": 8.5,
-    "awq": 4.156,
-    "gptq": 4.156,
-    "w4a16": 4.125,
-}
+GGUF_TYPES = ("Q4_K_M", "Q8_0")
+QUANTIZED = {f.lower(): LLAMA_3B._replace(form=f) for f in (*GGUF_TYPES, "awq", "gptq", "w4a16")}
+QUANTIZED |= {f"sparse-{f.lower()}": EIGHTH_OF_QWEN3_30B._replace(form=f) for f in GGUF_TYPES}
+BITS = {"F32": 32, "Q4_K": 4.5, "Q6_K": 6.5625, "Q8_0": 8.5}
+BITS |= {"awq": 4.156, "gptq": 4.156, "w4a16": 4.125}
 # As the file of peers names them.
-MODEL_KEYS = {
-    LM: "lm",
-    VLM: "vlm",
-    FOUR_BIT: "4-bit",
-    DYNAMIC: "megapixel",
-    HYBRID: "hybrid",
-    SPARSE: "sparse",
-} | {name: name for name in QUANTIZED}
-
-# Both small models have this decoder, but for the vocabulary.
-LAYERS, WIDTH, INNER, KV_WIDTH = 30, 576, 1536, 192
-DECODER_WEIGHTS = LAYERS * WIDTH * (2 * WIDTH + 2 * KV_WIDTH + 3 * INNER)
-VOCABULARY = {LM: 49_152, VLM: 49_280}
+MODEL_KEYS = {LM: "lm", VLM: "vlm", FOUR_BIT: "4-bit", DYNAMIC: "megapixel", HYBRID: "hybrid"}
+MODEL_KEYS |= {SPARSE: "sparse"} | {name: name for name in QUANTIZED}
 
 
 class Request(NamedTuple):
     prompt: str | list[int]  # Text follows the photos in a chat. Tokens are a completion.
     jpegs: Sequence[bytes] = ()
+
+    def body(self, tokens: int) -> dict[str, Any]:
+        """For exactly that many greedy tokens, as a stream."""
+        body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+        body["stream_options"] = {"include_usage": True}
+        if not self.jpegs:
+            return body | {"prompt": self.prompt}
+        return body | asking(*map(image_part, self.jpegs), {"type": "text", "text": self.prompt})
+
+
+def asking(*parts: object) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": [*parts]}]}
+
+
+def image_part(file: bytes) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": data_url("image/jpeg", file)}}
 
 
 class Workload(NamedTuple):
@@ -107,92 +132,69 @@ class Workload(NamedTuple):
     requests: int = 1  # In one round.
     at_once: int = 1
 
-
-def _smol(
-    model: str,
-    make_request: Callable[[int], Request],
-    prompt: int,
-    output: int,
-    tiles: int = 0,
-    requests: int = 1,
-    at_once: int = 1,
-) -> Workload:
-    # Matrix products only, with causal attention counted as a triangle.
-    flops = 2 * DECODER_WEIGHTS * prompt + 2 * LAYERS * WIDTH * prompt**2 + tiles * _tile_flops()
-    # The weights once a step, and the keys and values at the answer's midpoint, in bf16.
-    weights = (DECODER_WEIGHTS + VOCABULARY[model] * WIDTH) / at_once
-    size = 2 * (weights + 2 * LAYERS * KV_WIDTH * (prompt + output / 2))
-    return Workload(model, make_request, prompt, output, flops, size, requests, at_once)
+    def new_round(self, seeds: Iterator[int]) -> list[Request]:
+        return [self.make_request(next(seeds)) for _ in range(self.requests)]
 
 
-def text_workload(prompt: int, output: int, requests: int = 1, at_once: int = 1) -> Workload:
-    return _smol(LM, partial(token_request, count=prompt), prompt, output, 0, requests, at_once)
+def tower_flops(layers: int, width: int, inner: int, patches: int, ends: float) -> float:
+    """`ends` counts the weights outside of the layers that one patch goes through."""
+    return 2 * patches * (layers * width * (4 * width + 2 * inner + 2 * patches) + ends)
+
+
+def _dense(model: str, shape: Shape, prompt: int, output: int, at_once: int = 1) -> Workload:
+    size = 2 * (shape.weights + shape.vocabulary * shape.width) / at_once
+    work = shape.flops(prompt), size + shape.kv_bytes(prompt, output)
+    return Workload(model, partial(token_request, count=prompt), prompt, output, *work, 1, at_once)
+
+
+def _with_photos(text: Workload, request: Callable[[int], Request], flops: float) -> Workload:
+    return text._replace(make_request=request, first_token_flops=text.first_token_flops + flops)
+
+
+def _smol_vlm(request: Callable[[int], Request], prompt: int, tiles: int) -> Workload:
+    text = _dense(VLM, SMOL._replace(vocabulary=49_280), prompt, 64)
+    return _with_photos(text, request, tiles * tower_flops(12, 768, 3072, 1024, 768 * (768 + 576)))
 
 
 def _four_bit(prompt: int = 512) -> Workload:
     """Gemma-2-2B's weights alone: NF4 with a float32 scale for every 64, and a bf16 head."""
-    quantized, head = 26 * 2304 * (2 * 2048 + 2 * 1024 + 3 * 9216), 256_000 * 2304
-    size = quantized * (1 / 2 + 4 / 64) + 2 * head
-    request = partial(token_request, count=prompt)
-    return Workload(FOUR_BIT, request, prompt, 32, 2 * quantized * prompt, size)
+    quantized, head = Shape(26, 2304, 9216, 8, 4, 0, head_size=256).weights, 256_000 * 2304
+    work = 2 * quantized * prompt, quantized * (1 / 2 + 4 / 64) + 2 * head
+    return Workload(FOUR_BIT, partial(token_request, count=prompt), prompt, 32, *work)
 
 
-def _megapixel(prompt: int = 1080, output: int = 32) -> Workload:
-    """Qwen3-VL-2B on 4,096 patches. Its tower has four mergers."""
-    patches, merged = 4096, 4096
-    tower = 24 * (2 * 1024 * (4 * 1024 + 2 * 4096) + 4 * 1024 * patches) + 2 * 1536 * 1024
-    mergers = 4 * 2 * merged * (merged + 2048)
-    decoder = 28 * 2048 * (2 * 2048 + 2 * 1024 + 3 * 6144)
-    flops = (
-        patches * tower + patches // 4 * mergers + 2 * decoder * prompt + 2 * 28 * 2048 * prompt**2
-    )
-    size = 2 * (decoder + 151_936 * 2048 + 2 * 28 * 1024 * (prompt + output / 2))
-    return Workload(DYNAMIC, partial(photo_request, size=(1024, 1024)), prompt, output, flops, size)
+def _megapixel() -> Workload:
+    """Qwen3-VL-2B on 4,096 patches. Its tower has four mergers, which take four patches at once."""
+    text = _dense(DYNAMIC, Shape(28, 2048, 6144, 16, 8, 151_936), 1080, 32)
+    tower = tower_flops(24, 1024, 4096, 4096, 1536 * 1024 + 4096 * (4096 + 2048))
+    return _with_photos(text, partial(photo_request, size=(1024, 1024)), tower)
 
 
-def _qwen3_5(
-    model: str,
-    prompt: int,
-    layers: int,
-    width: int,
-    heads: int,
-    values: int,
-    mlp: int,
-    vocabulary: int,
-) -> Workload:
-    """`values` counts DeltaNet's value heads, and `mlp` the weights that one token goes through."""
-    output, full, linear, state = 32, layers // 4, layers * 3 // 4, values * 128 * 128
-    weights = layers * mlp + full * width * 256 * (3 * heads + 4)
-    weights += linear * width * (2 * 2048 + 3 * values * 128 + 2 * values)
-    flops = (2 * weights + 6 * linear * state) * prompt + 2 * full * heads * 256 * prompt**2
-    # A state is in float32, and is both read and written.
-    size = (
-        2 * (weights + vocabulary * width + full * 1024 * (prompt + output / 2))
-        + 8 * linear * state
-    )
-    request = partial(token_request, count=prompt, end=min(vocabulary, 49_000))
-    return Workload(model, request, prompt, output, flops, size)
+def _qwen3_5(model: str, shape: Shape, values: int, prompt: int) -> Workload:
+    """`values` counts DeltaNet's value heads. Every fourth layer has attention, with a gate."""
+    full, linear = shape._replace(layers=shape.layers // 4), shape.layers * 3 // 4
+    weights = full.weights + full.layers * shape.width * shape.heads * shape.head_size
+    weights += linear * shape.width * (3 * shape.inner + 2 * 2048 + 3 * values * 128 + 2 * values)
+    weights += shape.layers * shape.width * shape.experts
+    states = linear * values * 128 * 128  # They are in float32, and are both read and written.
+    size = 2 * (weights + shape.vocabulary * shape.width) + full.kv_bytes(prompt, 32) + 8 * states
+    request = partial(token_request, count=prompt, end=min(shape.vocabulary, 49_000))
+    return Workload(model, request, prompt, 32, full.flops(prompt, weights + 3 * states), size)
 
 
 def _quantized(model: str, prompt: int = 512, output: int = 32, at_once: int = 1) -> Workload:
-    shape, form = QUANTIZED[model]
-    flops, size = 2 * shape.layers * shape.heads * 128 * prompt**2, 0.0
-    for name, sizes, kind in shape.tensors(form):
+    shape = QUANTIZED[model]
+    weights, size = 0.0, shape.kv_bytes(prompt, output)
+    for name, sizes, kind in shape.tensors():
         # A step reads the experts that any of its rows chose.
         chosen = shape.chosen / shape.experts if name.endswith("_exps") else 1
-        bits = 16 if name == "token_embd" and form.islower() else BITS[kind]
+        bits = 16 if name == "token_embd" and not shape.is_gguf else BITS[kind]
         if name != "token_embd" or not shape.experts:
             size += math.prod(sizes) * bits / 8 * (1 - (1 - chosen) ** at_once) / at_once
-        flops += 2 * math.prod(sizes) * chosen * prompt * name.startswith("blk")
-    size += 4 * shape.layers * shape.kv_heads * 128 * (prompt + output / 2)
+        weights += math.prod(sizes) * chosen * name.startswith("blk")
     request = partial(token_request, count=prompt, end=min(shape.vocabulary - 1, 49_000))
+    flops = shape.flops(prompt, weights)
     return Workload(model, request, prompt, output, flops, size, at_once, at_once)
-
-
-def _tile_flops() -> float:
-    patches, layers, width, inner = 1024, 12, 768, 3072
-    block = 2 * width * (4 * width + 2 * inner) + 4 * width * patches
-    return patches * (layers * block + 2 * width * width + 2 * width * WIDTH)
 
 
 def token_request(seed: int, count: int, end: int = 49_000) -> Request:
@@ -224,24 +226,22 @@ def warm_up_request(model: str, seed: int) -> Request:
     """OpenVINO is slow at its first photo of each size, so a photo has the workload's size."""
     if model == VLM:
         return photo_request(seed)
-    return (
-        photo_request(seed, (1024, 128))
-        if model == DYNAMIC
-        else token_request(seed, 64 if model not in QUANTIZED else 8, 18_000)
-    )
+    if model == DYNAMIC:
+        return photo_request(seed, (1024, 128))
+    return token_request(seed, 8 if model in QUANTIZED else 64, 18_000)
 
 
 WORKLOADS = {
-    "photo": _smol(VLM, photo_request, 882, 64, tiles=13),
-    "three-photos": _smol(VLM, _three_photos_request, 3594, 64, tiles=39),
-    "chat": text_workload(510, 128),
-    "long": text_workload(4030, 64),
-    "batch": text_workload(270, 128, requests=32, at_once=16),
+    "photo": _smol_vlm(photo_request, 882, tiles=13),
+    "three-photos": _smol_vlm(_three_photos_request, 3594, tiles=39),
+    "chat": _dense(LM, SMOL, 510, 128),
+    "long": _dense(LM, SMOL, 4030, 64),
+    "batch": _dense(LM, SMOL, 270, 128, at_once=16)._replace(requests=32),
     "4-bit": _four_bit(),
     "megapixel": _megapixel(),
-    "hybrid": _qwen3_5(HYBRID, 2000, 24, 1024, 8, 16, 3 * 1024 * 3584, 248_320),
-    # Eight experts, the shared one, and the router.
-    "sparse": _qwen3_5(SPARSE, 512, 4, 2048, 16, 32, 2048 * (9 * 3 * 512 + 257), 24_832),
+    "hybrid": _qwen3_5(HYBRID, Shape(24, 1024, 3584, 8, 2, 248_320, 256), 16, 2000),
+    # A token goes through eight experts and the shared one, which has a gate beside the router.
+    "sparse": _qwen3_5(SPARSE, Shape(4, 2048, 9 * 512, 16, 2, 24_832, 256, 256 + 1), 32, 512),
     **{name: _quantized(name) for name in QUANTIZED},
     **{f"{name}-batch": _quantized(name, 16, 32, 16) for name in QUANTIZED},
 }

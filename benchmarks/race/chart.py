@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from xml.sax.saxutils import escape
 
 from benchmarks.common.engines import FOVEAL
-from benchmarks.race.results import Results
-from benchmarks.race.scores import Score, describe_limits, scores
+from benchmarks.race.results import Results, Score, describe_limits, scores
 
 WIDTH, MARGIN, GUTTER, COLUMNS = 860, 28, 44, 2
 PANEL_WIDTH = (WIDTH - 2 * MARGIN - (COLUMNS - 1) * GUTTER) // COLUMNS

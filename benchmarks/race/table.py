@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import median
 
 from benchmarks.common.engines import FOVEAL
+from benchmarks.common.measuring import heading, row
 from benchmarks.common.workloads import MODEL_KEYS
-from benchmarks.race.results import Results
-from benchmarks.race.scores import Score, describe_limits, digits, peer_names, scores
+from benchmarks.race.results import Results, Score, describe_limits, digits, peer_names, scores
 
 
 def markdown(results: Results) -> str:
@@ -72,5 +72,4 @@ def _notes(results: Results) -> Iterator[str]:
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    first, *rest = (f"| {' | '.join(row)} |" for row in (header, *rows))
-    return "\n".join([first, "|---" * len(header) + "|", *rest])
+    return "\n".join([heading(*header), *(row(*cells) for cells in rows)])

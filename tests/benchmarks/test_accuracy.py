@@ -8,11 +8,10 @@ import pytest
 import yaml
 from PIL import Image, ImageDraw
 
-from benchmarks import accuracy as command
-from benchmarks.accuracy import documents
-from benchmarks.accuracy.harness import Sample, evaluate
-from benchmarks.accuracy.summary import table
-from benchmarks.accuracy.task import NAME, write_task
+from benchmarks import accuracy
+from benchmarks.__main__ import run
+from benchmarks.accuracy import documents, table
+from benchmarks.accuracy.harness import NAME, Sample, evaluate, write_task
 from benchmarks.common.workloads import VLM
 from foveal import LLM
 from foveal.errors import FovealError
@@ -85,7 +84,7 @@ def test_the_task_holds_each_page_with_its_answer(tmp_path):
 @pytest.mark.real
 def test_a_page_is_five_views():
     prompts = LLM(VLM)._client.prompts
-    size = {"size": {"longest_edge": command.LONGEST_EDGE}}
+    size = {"size": {"longest_edge": accuracy.LONGEST_EDGE}}
     page = {"prompt": "<image>", "multi_modal_data": {"image": documents.document(0, 0).image}}
     [placed] = prompts.from_prompt(page, size).media
     assert (len(placed.item.views), placed.num_embeddings) == (5, 320)
@@ -123,15 +122,13 @@ def test_a_failed_request_is_not_scored_as_a_wrong_answer(tmp_path):
 def test_only_an_unfinished_part_runs_again(vision_folder, tmp_path, monkeypatch, capsys):
     python = fake_harness(tmp_path, anls=1, fault="sys.exit()")
     flags = f"--harness {python} --out {tmp_path} --run bf16 --documents 4 --threads 1"
-    monkeypatch.setattr(sys, "argv", ["accuracy", *flags.split()])
-    monkeypatch.setattr(command.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(command, "PART", 2)
-    monkeypatch.setattr(command, "LONGEST_EDGE", 48)
+    monkeypatch.setattr(accuracy, "PART", 2)
+    monkeypatch.setattr(accuracy, "LONGEST_EDGE", 48)
     monkeypatch.chdir(tmp_path)
     (tmp_path / VLM).parent.mkdir()
     (tmp_path / VLM).symlink_to(vision_folder)
-    with pytest.raises(SystemExit, match="did not finish"):
-        command.main()
+    with pytest.raises(FovealError, match="did not finish"):
+        run(["accuracy", *flags.split()])
     fake_harness(tmp_path, anls=0, fault="pass")
-    command.main()
+    run(["accuracy", *flags.split()])
     assert "| bf16 | 4 | 0.5000 " in capsys.readouterr().out

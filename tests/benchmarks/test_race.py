@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import race as run
-from benchmarks.common.workloads import WORKLOADS
-from benchmarks.race import comparison
+from benchmarks import race
+from benchmarks.common import engines
+from benchmarks.common.workloads import LM, WORKLOADS
 from benchmarks.race.chart import svg
 from benchmarks.race.results import Results
 from benchmarks.race.table import markdown
@@ -123,12 +123,12 @@ def test_peers_take_turns_and_a_faulty_one_leaves_a_blank(tmp_path, monkeypatch)
     (peers := tmp_path / "peers.toml").write_text(
         "".join(f"[{name}]\nversion='1'\ncommands.lm='{c}'\n" for name, c in commands.items())
     )
-    monkeypatch.setattr(comparison.hub, "locate", lambda _: tmp_path)
-    monkeypatch.setattr(comparison, "in_new_process", lambda *_: HardwareLimits(1e12, 1e10))
+    monkeypatch.setattr(race, "locate", lambda *_: tmp_path)
+    monkeypatch.setattr(race, "in_new_process", lambda *_: HardwareLimits(1e12, 1e10))
     monkeypatch.setattr("benchmarks.common.servers.SETTLE_SECONDS", 0)
     flags = [f"--peers={peers}", f"--out={tmp_path}", "--workload=chat", "--rounds=2"]
     flags += [f"--engine={name}" for name in commands]
-    run.plan(run.make_parser().parse_args(flags)).run()
+    race.Race(race.parser.parse_args(flags)).run()
 
     saved = json.loads((tmp_path / "results.json").read_text())
     assert [round_["engine"] for round_ in saved["rounds"]] == ["a", "b", "b", "a"]
@@ -153,11 +153,28 @@ def test_peers_take_turns_and_a_faulty_one_leaves_a_blank(tmp_path, monkeypatch)
 )
 def test_an_option_that_cannot_be_honoured_is_refused(flags, message):
     with pytest.raises(InputError, match=message):
-        run.plan(run.make_parser().parse_args(flags))
+        race.Race(race.parser.parse_args(flags))
 
 
-def test_a_variant_has_its_own_environment_flags_and_limit():
+def test_a_variant_has_its_own_environment_flags_and_limit(monkeypatch):
     flags = ["--variant=x: FOVEAL_ISA=portable --seed 1", "--engine=Foveal-x"]
-    [engine] = run.plan(run.make_parser().parse_args(flags)).engines
+    [engine] = race.Race(race.parser.parse_args(flags)).engines
     assert (engine.isa, engine.env) == ("portable", {"FOVEAL_ISA": "portable"})
-    assert engine.command("lm", Path("model"), 1, 2)[-2:] == ["--seed", "1"]
+    monkeypatch.setattr(engines, "started", lambda command, env: (command[-2:], env))
+    assert engine.started(LM, Path("model")) == (["--seed", "1"], engine.env)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("commands.lm = 'serve {port}'", "version"),
+        ("version = '1'\ncommands.lm = 'serve'", "port"),
+        ("version = '1'\ncommands.llm = 'serve {port}'", "llm"),
+        ("version = '1'\ncommands.lm = 'serve {port}'\nenvs.A = '1'", "envs"),
+        ("version = '1'\ncommands.lm = 'serve {port}'\nisa = 'avx2'", "isa"),
+    ],
+)
+def test_a_faulty_file_of_peers_is_refused(tmp_path, table, message):
+    (peers := tmp_path / "peers.toml").write_text(f"[peer]\n{table}")
+    with pytest.raises(InputError, match=f"(?s)cannot be read.*{message}"):
+        engines.all_engines([], peers)

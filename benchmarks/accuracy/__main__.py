@@ -1,3 +1,0 @@
-from benchmarks.accuracy import main
-
-main()

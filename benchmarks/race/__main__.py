@@ -1,3 +1,0 @@
-from benchmarks.race import main
-
-main()
