@@ -136,18 +136,6 @@ def test_no_table_of_the_user_s_is_overwritten(batch, archive):
     assert kept == [b"a,b", b"edited", made]
 
 
-def test_a_job_of_the_first_release_goes_on_as_it_was(batch, archive):
-    batch("photos", output="old.jsonl")
-    job = json.loads(Path("old.jsonl.job.json").read_text())
-    del job["rules"]
-    write("old.csv.job.json", json.dumps(job).encode())
-    Path("old.jsonl").rename("old.csv")
-    for added in (4, 0):
-        summary = batch("photos", output="old.csv")
-        assert f"added {added} in" in summary and "4 answered and 3 failed" in summary
-    assert len([*map(json.loads, Path("old.csv").read_text().splitlines())]) == 7
-
-
 def test_a_page_is_an_item(batch):
     write("a.pdf", pdf_of(3))
     pages = [picture(seed=seed) for seed in range(2)]
@@ -217,7 +205,7 @@ def test_a_file_is_read_whole_only_when_its_stat_is_new(
 
     def run():
         hashed.clear()
-        changes._content_digest.cache_clear()
+        changes.content_digest.cache_clear()
         inputs = ["in/a.pdf", "in/b.jpg"] if is_iterable else "in"
         options = {"output": "out.jsonl", "per_page": True, "prompt": "x", "max_tokens": 1}
         return len([*run_batch(vision_folder, inputs, **options)]), [*hashed]

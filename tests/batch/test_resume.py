@@ -1,6 +1,7 @@
 """A job's output: it resumes with no row lost or doubled, and never mixes two jobs."""
 
 import errno
+import fcntl
 import hashlib
 import json
 import os
@@ -69,6 +70,13 @@ def test_after_kill_9_and_a_half_written_line(job, tmp_path):
     assert job.rows == sorted(unbroken, key=lambda row: row["id"])
 
 
+def test_a_job_that_an_earlier_release_is_running_is_locked(job):
+    with job.output.open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        with pytest.raises(InputError, match="another job is writing"):
+            job.run()
+
+
 def test_after_a_full_disk(job, monkeypatch):
     write, room = os.write, 200
 
@@ -127,7 +135,7 @@ CHANGES = {
     "json_schema": {"type": "object"},
     "dtype": "float32",
     "chat_template": "{{ messages }}",
-    "max_image_tokens": 64,
+    "seed": 64,
 }
 
 
@@ -157,6 +165,8 @@ def test_an_item_that_changed_after_its_answer_is_refused(job, vision_folder, tm
     picture().save(tmp_path / "a.bmp")
     job.write({"image": "a.bmp", "prompt": "x"})
     assert run() == ["item-1"]
+    with pytest.raises(InputError, match=r"cannot be mixed .*: max_image_tokens was"):
+        job.run(vision_folder, max_image_tokens=64)
     picture(seed=1).save(tmp_path / "a.bmp")
     with pytest.raises(InputError, match="'item-1' has changed"):
         run()
@@ -179,7 +189,7 @@ def test_a_job_with_only_errors_can_change_its_settings(job):
         ("", lambda text: "junk\n" + text, "line 1: this is not one of the job's rows"),
         ("", lambda text: text + text, "line 5: an earlier row has the id"),
         (".job.json", lambda text: text[:20], "is damaged"),
-        (".job.json", lambda text: text.replace('"format": 1', '"format": 2'), "has format 2"),
+        (".job.json", lambda text: text.replace('"format": 2', '"format": 3'), "has format 3"),
     ],
 )
 def test_damage_is_named_and_left_alone(job, suffix, damage, message):
@@ -198,7 +208,8 @@ def test_a_file_that_is_no_jobs_output_is_left_alone(job):
     assert job.input.read_bytes() == before
 
 
-def test_a_job_of_format_1_resumes(job):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_job_of_each_format_resumes(job, version):
     """Written from docs/batch.md. If this fails, users' jobs fail too: raise the version."""
 
     def short(data):
@@ -208,7 +219,7 @@ def test_a_job_of_format_1_resumes(job):
     files = [(job.model / name).read_bytes() for name in names]  # Small, so all is sampled.
     model = short(json.dumps([short(b"%d:" % len(file) + file) for file in files]).encode())
     job.output.with_name("out.jsonl.job.json").write_text(
-        '{"format": 1, "foveal": "0.1.0", "model": "old/name",'
+        f'{{"format": {version}, "foveal": "0.1.0", "model": "old/name",'
         f' "settings": {{"model_digest": "{model}", "max_tokens": 3}}}}'
     )
     asked, problem = b'["b", [], null]', b'"it has no prompt, image, file, video or messages"'

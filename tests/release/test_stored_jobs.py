@@ -1,15 +1,20 @@
 """The jobs, tables and folders of documents that release 0.2.0 wrote go on."""
 
+import csv
 import json
 import os
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import openpyxl
+import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from foveal.batch import changes
+from foveal.batch import changes, migration
 from foveal.cli import main
 from release.running import INPUTS, JOBS
 
@@ -34,6 +39,10 @@ def rows(path):
     return {row["id"]: row for row in map(json.loads, Path(path).read_text().splitlines())}
 
 
+def draw_otherwise(*_, **__):
+    return Image.new("1", (9, 9))
+
+
 def keeps_its_rows(name):
     now = rows(name)
     return all(row.items() <= now[id_].items() for id_, row in rows(STORED / name).items())
@@ -42,8 +51,9 @@ def keeps_its_rows(name):
 def test_a_job_resumes_and_then_reads_no_file_again(run, monkeypatch):
     assert "3 answered and 1 failed, of 4 in rows.jsonl. This run added 1 in" in run("rows")
     assert keeps_its_rows("rows.jsonl")
-    for name in ("_content_digest", "pixel_digest_of"):
+    for name in ("content_digest", "pixel_digest_of"):
         monkeypatch.setattr(changes, name, lambda *_: pytest.fail("a file was read"))
+    monkeypatch.setattr(migration, "pixel_digest_of", changes.pixel_digest_of)
     assert "added 0 in" in run("rows")
 
 
@@ -58,21 +68,95 @@ def test_an_edit_that_the_stored_digest_misses_is_noticed(run, job):
 
 def test_a_pdf_that_predates_the_job_is_not_drawn_to_compare(run, monkeypatch):
     """Another PDFium may draw other pixels."""
-    monkeypatch.setattr(
-        "foveal.media.decoding.pdf.draw_page", lambda *_, **k: Image.new("1", (9, 9))
-    )
+    monkeypatch.setattr("foveal.media.decoding.pdf.draw_page", draw_otherwise)
     assert "added 0 in" in run("pages", "--pages", "1", "--include", "*.pdf")
 
 
-def test_a_table_goes_on_with_the_prompt_that_it_began_with(run):
-    """Its rules did not fill {shop} from `Shop`, so the same row must get the same prompt."""
+def cells(path):
+    if path.suffix == ".parquet":
+        return pyarrow.parquet.read_table(path).to_pylist()
+    if path.suffix == ".csv":
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return [*csv.DictReader(file)]
+    header, *rest = openpyxl.load_workbook(path).active.values
+    return [dict(zip(header, row, strict=True)) for row in rest]
+
+
+@pytest.mark.parametrize("kind", ["xlsx", "csv", "parquet"])
+def test_a_table_keeps_its_rows_and_asks_new_ones_by_today_s_rules(run, kind, caplog):
+    """That release did not fill {shop} from `Shop`, nor {question} at all."""
     with open("shops.csv", "a") as file:
         file.write("Aldi,2001,Why?,\n")
-    assert "3 answered and 0 failed, of 3 in table.xlsx. This run added 1 in" in run("xlsx")
-    now = rows("table.xlsx.jsonl")
-    assert keeps_its_rows("table.xlsx.jsonl") and now["item-3"]["usage"] == now["item-2"]["usage"]
-    old, new = ([*openpyxl.load_workbook(f / "table.xlsx").active.values] for f in (STORED, Path()))
-    assert (new[:3], len(new)) == (old, 4) and not [*Path().glob("*edited*")]
+    name = f"table.{kind}"
+    assert f"3 answered and 0 failed, of 3 in {name}. This run added 1 in" in run(kind)
+    assert "by other rules" in caplog.text
+    *kept, new = cells(Path(name))
+    assert kept == cells(STORED / name) and not [*Path().glob("*edited*")]
+    run(kind, "-o", f"afresh.{kind}")
+    assert new == cells(Path(f"afresh.{kind}"))[-1]
+    caplog.clear()
+    assert "added 0 in" in run(kind) and "by other rules" not in caplog.text
+
+
+@pytest.mark.parametrize(("old", "new"), [("1999", "1998"), ("Why?", "How?")])
+def test_a_change_that_the_job_could_tell_is_noticed(run, old, new):
+    before = Path("table.csv.jsonl.job.json").read_bytes()
+    Path("shops.csv").write_text(Path("shops.csv").read_text().replace(old, new))
+    assert "has changed since it was answered" in run("csv", status=1)
+    assert Path("table.csv.jsonl.job.json").read_bytes() == before  # That release can go on.
+
+
+def test_once_it_is_migrated_any_change_is_noticed_and_a_new_file_date_is_none(run):
+    assert "added 0 in" in run("csv")
+    with Image.open("scans/a.bmp") as scan:
+        scan.save("scans/a.bmp", dpi=(300, 300))
+    assert "1 had changed only in their metadata" in run("csv")
+    Path("shops.csv").write_text(Path("shops.csv").read_text().replace("Aldi", "Spar"))
+    assert "'item-2' has changed since it was answered" in run("csv", status=1)
+
+
+def test_a_row_whose_item_comes_back_later_is_migrated_then(run):
+    whole = Path("shops.csv").read_text()
+    Path("shops.csv").write_text(whole.partition("Aldi")[0])
+    assert "1 answered" in run("csv")
+    Path("shops.csv").write_text(whole)
+    assert "2 answered and 0 failed, of 2 in table.csv. This run added 0 in" in run("csv")
+
+
+def test_other_settings_and_models_are_refused(run):
+    assert "max_tokens was 4, and is now 5" in run("rows", "--max-tokens", "5", status=1)
+    Path("model/additional_chat_templates").mkdir()
+    Path("model/additional_chat_templates/a.jinja").write_text("a")  # Its second digest's.
+    assert "another model" in run("rows", status=1)
+    shutil.rmtree("model/additional_chat_templates")
+    with open("model/config.json", "a") as file:
+        file.write("\n")
+    assert "another model" in run("rows", status=1)
+
+
+@pytest.mark.parametrize("renames", [0, 1])
+def test_kill_9_in_the_middle_of_the_migration_loses_nothing(run, renames):
+    """The rows are replaced first, and then the job file."""
+    program = f"""
+import os, pathlib, sys, foveal.cli
+steps = [pathlib.Path.replace] * {renames} + [lambda *_: os.kill(os.getpid(), 9)]
+pathlib.Path.replace = lambda *paths: steps.pop(0)(*paths)
+foveal.cli.main(sys.argv[1:])
+"""
+    killed = subprocess.run([sys.executable, "-c", program, *JOBS["csv"]])
+    assert killed.returncode == -signal.SIGKILL
+    assert (rows("table.csv.jsonl") != rows(STORED / "table.csv.jsonl")) == bool(renames)
+    assert "2 answered and 0 failed, of 2 in table.csv. This run added 0 in" in run("csv")
+    assert cells(Path("table.csv")) == cells(STORED / "table.csv")
+    assert not [*Path().glob("*draft")]
+
+
+def test_a_pdf_that_was_edited_before_the_migration_is_not_trusted_after_it(run, monkeypatch):
+    os.utime("pages/.foveal/pages.jsonl.job.json", (1, 1))
+    os.utime("scans/a.pdf", (2, 2))
+    assert "added 0 in" in run("pages", "--include", "*.bmp")
+    monkeypatch.setattr("foveal.media.decoding.pdf.draw_page", draw_otherwise)
+    assert "'a.pdf#page=1' has changed" in run("pages", status=1)
 
 
 def test_documents_keep_their_names_and_pages(run):

@@ -21,6 +21,7 @@ from foveal.media.urls import Reach
 from foveal.options import EngineOptions
 from foveal.outputs import MediaReport
 from foveal.pooling_params import PoolingParams
+from foveal.prompts.modalities import IMAGE
 from foveal.prompts.processor import Prompt
 from foveal.protocols.bodies import ChatBody
 from foveal.protocols.chat_completions.chat import Chat
@@ -33,15 +34,13 @@ from foveal.protocols.routes import CHAT, COMPLETIONS, EMBEDDINGS, ROUTES
 from foveal.protocols.served import ServedModel
 from foveal.serving.client import EngineClient, Stream
 from foveal.serving.inbox import Event, output_of
+from foveal.serving.pools import URLS
 from foveal.structured_outputs import StructuredOutputsParams
 from foveal.utils import checks
 
 logger = logging.getLogger("foveal")
 
-CONSTRAINTS = {
-    *("response_format", "structured_outputs"),
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-}
+CONSTRAINTS = {"response_format", "structured_outputs", "json_schema", "regex", "grammar"}
 MAX_HELD_BYTES = 256 << 20  # Documents, and lines that carry their images, wait in memory.
 HEALTH_SECONDS = 1
 SLOW_SECONDS = 1
@@ -231,9 +230,7 @@ class Answerer:
         if item.messages is not None:
             self._refuse_prompts("messages")
             return checks.items("messages", item.messages)  # They may not be JSON.
-        system = self._asked.system_prompt
-        if not self._template.is_exact:
-            system = self._template.filled(system, item.columns)
+        system = self._template.filled(self._asked.system_prompt, item.columns)
         content = [{"type": "text", "text": text}] if text else []
         opening = [{"role": "system", "content": system}] if system else []
         return [*opening, {"role": "user", "content": content}]
@@ -248,7 +245,7 @@ class Answerer:
 
         if item.media:
             has_url = any(isinstance(source, str) for _, source in item.media)
-            endpoint.prepares, endpoint.pool = [read_and_prepare], "urls" if has_url else "images"
+            endpoint.prepares, endpoint.pool = [read_and_prepare], URLS if has_url else IMAGE.pool
         return endpoint
 
     def _refuse_prompts(self, what: str) -> None:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from foveal.batch.digests import digest, whole_digest
 from foveal.batch.items import BatchItem
-from foveal.batch.output import Entry, Output, Row
+from foveal.batch.migration import carried_over
+from foveal.batch.output import Amendment, Entry, Output, Row
 from foveal.batch.parts import pixel_digest_of
 from foveal.media.documents import PageInFile
 from foveal.media.urls import path_in
@@ -27,11 +28,6 @@ class Stat(NamedTuple):
     inode: int
 
 
-class Amendment(NamedTuple):
-    fields: Row  # These bring the row up to date, and most rows need none.
-    is_touched: bool = False  # Whether the file has changed, though not its pixels.
-
-
 def file_fields(item: BatchItem) -> Row:
     """What a row records of its item's files. They are hashed before the model sees them."""
     if not (stats := _stats(item)):
@@ -39,34 +35,22 @@ def file_fields(item: BatchItem) -> Row:
     digests = []
     for file in stats:
         with suppress(OSError):  # The item's row will say why.
-            digests.append(_content_digest(*file))
+            digests.append(content_digest(*file))
     return {"file_digest": digest(digests), "file_stat": _stat_digest(stats)}
 
 
 def amendment(item: BatchItem, entry: Entry, output: Output) -> Amendment | None:
     """Returns None if the item has changed in a way that bears on its row."""
-    stats = _stats(item)
-    if entry.digest == item.digest and entry.file_stat == _stat_digest(stats):
+    if entry.digest == item.digest and entry.file_stat == _stat_digest(_stats(item)):
         return Amendment({})
     row, now = output.row(item.id) or {}, {"digest": item.digest, **file_fields(item)}
-    seems_same = all(row[key] == now.get(key) for key in ("digest", "file_digest") if key in row)
-    if seems_same and ("file_digest" in row or not _needs_pixels(item, row, stats, output)):
+    if "migrated" in output.job and "file_digest" not in row:
+        return carried_over(row, item, now, output.job)
+    if all(row.get(key) == now.get(key) for key in ("digest", "file_digest")):
         return Amendment(now)
     if "pixel_digest" in row and row["pixel_digest"] == pixel_digest_of(item):
-        return Amendment(now, is_touched=not seems_same)
+        return Amendment(now, is_touched=True)
     return None
-
-
-def _needs_pixels(
-    item: BatchItem, row: Row, stats: list[tuple[Path, Stat]], output: Output
-) -> bool:
-    """Is asked of a row with no hash of its whole file, of which only the pixels can tell more.
-
-    Another PDFium or other fonts give other pixels, so a PDF that predates the job is trusted.
-    """
-    is_drawn = any(isinstance(page, PageInFile) and page.drawn_from for _, page in item.media)
-    is_trusted = is_drawn and all(each.modified < output.job_written_ns for _, each in stats)
-    return "pixel_digest" in row and not is_trusted
 
 
 def _stat_digest(stats: list[tuple[Path, Stat]]) -> str | None:
@@ -100,7 +84,7 @@ def _paths(item: BatchItem) -> Iterator[Path]:
 
 
 @lru_cache(64)  # Each page of a document, and each question about a video, has the same file.
-def _content_digest(path: Path, status: Stat) -> str | None:
+def content_digest(path: Path, status: Stat) -> str | None:
     tick = TICK_NS if status.changed % 10**9 else COARSE_TICK_NS
     if 0 <= (age := time.time_ns() - status.changed) < tick:
         time.sleep((tick - age) / 1e9)

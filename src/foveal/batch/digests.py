@@ -9,6 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 from foveal.media.images import is_array, to_array
+from foveal.utils.system import read_at
 
 SAMPLE_BYTES = 4096
 
@@ -26,7 +27,7 @@ def file_digest(path: Path, samples: int = 2) -> str | None:
         with path.open("rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             starts = range(0, size, max(SAMPLE_BYTES, -(-size // samples)))
-            pieces = [os.pread(file.fileno(), SAMPLE_BYTES, start) for start in starts]
+            pieces = [read_at(file.fileno(), SAMPLE_BYTES, start) for start in starts]
     except (OSError, ValueError):
         return None
     return _hash(b"%d:" % size + b"".join(pieces))

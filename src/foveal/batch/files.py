@@ -44,7 +44,6 @@ class Finder:
         """`own` are the job's files, which may lie in the folder."""
         self._include, self._exclude = (_compiled(each) for each in (include, exclude))
         self._own, self._own_names = own, {path.name for path in own}
-        self.skips_sidecars = True
         self.wanted_suffixes: Collection[str] = ()  # These are content, and no sidecars.
         self.passed_over = Counter[str]()  # By the reason.
 
@@ -54,7 +53,7 @@ class Finder:
             if file.name in self._own_names and Path(os.path.realpath(file)) in self._own:
                 continue
             name = file.relative_to(root)
-            if not is_named and self.skips_sidecars and self._is_sidecar(name):
+            if not is_named and self._is_sidecar(name):
                 self.passed_over["sidecar and system files"] += 1
             elif not self._is_chosen(name):
                 self.passed_over["files by --include or --exclude"] += 1

@@ -147,11 +147,11 @@ def by_page(
         for number, page in enumerate(split_pages(file, heads[0], dpi), 1):
             id_, place = f"{item.id}#page={number}", f"{item.place}, page {number}"
             if any(number in each for each in ranges) or id_ in earlier:
-                part = replace(
-                    item, id=id_, place=place, size=0, media=[("file", page)], page=number
-                )
-                part.digest = item.digest_with([[file_digest, page.index]])
-                yield part
+                own: dict[str, Any] = {
+                    "media": [("file", page)],
+                    "digested": [[file_digest, page.index]],
+                }
+                yield replace(item, id=id_, place=place, size=0, page=number, **own)
         if number < min(each.start for each in ranges):
             raise InputError(f"it has {number} page(s), and so none of {chosen or 'any'}")
     except InputError as error:

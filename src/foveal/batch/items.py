@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 from foveal.batch.digests import digest
 from foveal.errors import InputError
 from foveal.media.urls import is_url
+from foveal.prompts.modalities import MODALITIES
 from foveal.utils import checks
 from foveal.utils.notices import warn_once
 
-MEDIA_ROLES = ("image", "file", "video")
+MEDIA_ROLES = ("file", *MODALITIES)
 ROLES = {
     "id": r"(custom_)?id",
     "prompt": r"prompt|question",
@@ -41,6 +42,13 @@ class Record(NamedTuple):
     is_from_python: bool = False
 
 
+class Given(NamedTuple):
+    """An entry's fields before the job's prompt has taken any."""
+
+    prompt: Any
+    metadata: dict[str, Any]
+
+
 @dataclass
 class BatchItem:
     id: str
@@ -53,6 +61,8 @@ class BatchItem:
     request: dict[str, Any] | None = None  # A line of OpenAI's format.
     metadata: dict[str, Any] = field(default_factory=dict)
     columns: dict[str, Any] = field(default_factory=dict)  # What fills each place of the prompt.
+    given: Given | None = None
+    digested: list[Any] | None = None  # What the digest covers in the place of a page's pixels.
     page: int | None = None  # From 1, if it is one page of a document.
     file_fields: dict[str, Any] = field(default_factory=dict)  # For its row, if that is stored.
     preparation: Future[None] | None = None  # This is set when it starts.
@@ -65,7 +75,7 @@ class BatchItem:
             return digest(self.problem)
         if self.request is not None:
             return digest([self.request.get("url"), self.request.get("body")])
-        return self.digest_with([source for _, source in self.media])
+        return self.digest_with(self.digested or [source for _, source in self.media])
 
     def digest_with(self, media: list[Any]) -> str:
         return digest([self.prompt, media, self.messages, *filter(None, [self.columns])])
@@ -74,16 +84,13 @@ class BatchItem:
 class Template:
     """Braces that name no item's column stay as they are, as in an example of JSON."""
 
-    def __init__(self, *prompts: str | None, is_exact: bool = False) -> None:
-        """`is_exact` is for jobs of rules 2, whose places are metadata, spelled as in the list."""
-        self.is_exact = is_exact
-        found = dict.fromkeys(PLACE.findall("\n".join(filter(None, prompts))))
-        self._places = [place for place in found if not is_exact or NAME.fullmatch(place)]
+    def __init__(self, *prompts: str | None) -> None:
+        self._places = [*dict.fromkeys(PLACE.findall("\n".join(filter(None, prompts))))]
         self._used: set[str] = set()
 
     def columns(self, names: Iterable[Any]) -> dict[str, Any]:
         """Maps each place to the column that it names, in the order of the columns."""
-        pairs = [(p, name) for name in names for p in self._places if self._is_named(name, p)]
+        pairs = [(p, name) for name in names for p in self._places if _names(p, name)]
         exact = {place for place, name in pairs if place == name}
         found: dict[str, Any] = {}
         for place, name in pairs:
@@ -92,7 +99,7 @@ class Template:
         return found
 
     def uses(self, name: str) -> bool:
-        return any(self._is_named(name, place) for place in self._places)
+        return any(_names(place, name) for place in self._places)
 
     def note(self, values: Mapping[str, Any]) -> None:
         self._used.update(values)
@@ -107,12 +114,13 @@ class Template:
                 warn_once("no column is named %a, so the prompt keeps those braces", place)
         return PLACE.sub(lambda m: _text(values[m[1]]) if m[1] in values else m[0], prompt or "")
 
-    def _is_named(self, name: object, place: str) -> bool:
-        return name == place or (not self.is_exact and plain_name(name) == plain_name(place))
+
+def _names(place: str, column: object) -> bool:
+    return _plain_name(column) == _plain_name(place)
 
 
 @lru_cache(1024)
-def plain_name(name: object) -> str:
+def _plain_name(name: object) -> str:
     """People spell a column in any case, and with spaces, dashes or underscores."""
     return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFC", str(name)).strip().lower())
 
@@ -125,7 +133,7 @@ def _text(value: object) -> str:
 
 @lru_cache(256)
 def role_of(name: object) -> str | None:
-    plain = plain_name(name)
+    plain = _plain_name(name)
     return next((role for role, pattern in ROLES.items() if re.fullmatch(pattern, plain)), None)
 
 
@@ -176,22 +184,22 @@ def _read_fields(
 
     item.id = _id(only("id")) or item.id
     item.metadata = _as_json({name: fields[name] for name in fields if not roles[name]})
-    named = template.columns(name for name in fields if not (template.is_exact and roles[name]))
-    if blank := [name for name in named.values() if roles[name] and name not in given]:
-        raise InputError(f"it has no {blank[0]!r}, which the prompt uses")
-    item.columns = _as_json({place: _wording(name, fields[name]) for place, name in named.items()})
-    is_placed = "prompt" in map(given.get, named.values())
-    if (prompt := only("prompt")) is not None and not is_placed:
-        item.prompt = checks.string("prompt", prompt)
-    item.messages = only("messages")
+    prompt, item.messages = only("prompt"), only("messages")
     for name, role in given.items():
         if role in MEDIA_ROLES:
             item.media += [(role, _source(each, folder)) for each in _listed(fields[name])]
     item.size += sum(_document_size(source) for _, source in item.media)
+    item.given = Given(prompt, dict(item.metadata))
+
+    named = template.columns(fields)
+    if blank := [name for name in named.values() if roles[name] and name not in given]:
+        raise InputError(f"it has no {blank[0]!r}, which the prompt uses")
+    item.columns = _as_json({place: _wording(name, fields[name]) for place, name in named.items()})
+    if prompt is not None and "prompt" not in map(given.get, named.values()):
+        item.prompt = checks.string("prompt", prompt)
     if item.messages is not None and (item.prompt or item.media):
         raise InputError("it has messages, so its prompt and media must be within them")
-    has_own = item.messages is not None or prompt is not None or item.media
-    if not has_own and not (template.is_exact and item.columns):
+    if item.messages is None and prompt is None and not item.media:
         # Beside a prompt or an image, a column of this name is metadata.
         name = next(filter(is_text_column, item.metadata), "")
         if name and not template.uses(name) and not _is_blank(fields[name]):

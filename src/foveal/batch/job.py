@@ -7,27 +7,27 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from foveal.batch.answers import Answerer, Plan
-from foveal.batch.changes import Amendment, amendment, file_fields
+from foveal.batch.changes import amendment, file_fields
 from foveal.batch.index import Index
 from foveal.batch.inputs import Inputs, page_ranges
 from foveal.batch.items import BatchItem, Template
+from foveal.batch.migration import migrated
 from foveal.batch.options import BatchOptions, InputOptions
-from foveal.batch.output import RULES, Entry, Output, Paths, Row
+from foveal.batch.output import Amendment, Entry, Output, Paths, Row
 from foveal.batch.parts import TEXT_SUFFIXES
 from foveal.batch.settings import job_settings
 from foveal.batch.tables import Table
 from foveal.errors import InputError
-from foveal.models.pooling import read_pooling
 from foveal.options import EngineOptions
 from foveal.protocols.options import ProtocolOptions
 from foveal.serving.client import EngineClient
-from foveal.utils import checks
-from foveal.worker.model_spec import locate_base, read_config
+from foveal.worker.model_spec import ModelSpec
 
 logger = logging.getLogger("foveal")
 
@@ -40,7 +40,6 @@ def run_batch(
     inputs: str | os.PathLike[str] | Iterable[Any],
     *,
     output: str | os.PathLike[str] | None = None,
-    retry_errors: bool = False,
     **options: Any,
 ) -> Generator[dict[str, Any], None, None]:
     """Yields a row for each item as it finishes. The keywords are the flags of `foveal batch`.
@@ -53,7 +52,7 @@ def run_batch(
 
     asked, chosen, protocol = taken(BatchOptions), taken(InputOptions), taken(ProtocolOptions)
     engine = EngineOptions.from_keywords(model, **options)
-    return Job(inputs, output, retry_errors, asked, engine, protocol, chosen).rows()
+    return Job(inputs, output, asked, engine, protocol, chosen).rows()
 
 
 @dataclass
@@ -72,7 +71,6 @@ class Survey:
 class Job:
     source: object
     output: str | os.PathLike[str] | None
-    retry_errors: bool
     asked: BatchOptions
     engine: EngineOptions
     protocol: ProtocolOptions
@@ -80,7 +78,7 @@ class Job:
     plan: Plan = field(default_factory=Plan)
 
     def __post_init__(self) -> None:
-        if checks.boolean("retry_errors", self.retry_errors) and self.output is None:
+        if self.chosen.retry_errors and self.output is None:
             raise InputError("retry_errors needs an output")
         page_ranges(self.chosen.pages or "1")
         path = None if self.output is None else Path(os.path.expanduser(self.output))
@@ -88,12 +86,16 @@ class Job:
         self._paths = path and Paths.of(self._table.journal if self._table else path)
         own = [*(self._paths or ()), *([self._table.path.resolve()] if self._table else ())]
         self.inputs = Inputs(self.source, own, self.chosen)
-        self.inputs.dpi = self.plan.dpi
         if self.chosen.redo_changed and not (self._paths and self.inputs.paths):
             raise InputError(
                 "redo_changed needs an output, and inputs that are given by their paths"
             )
         self.journal: Output | None = None  # It is open while `rows` runs.
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        """It is resolved late, so that no download delays the news of a bad input."""
+        return ModelSpec.resolve(self.engine)
 
     def rows(
         self,
@@ -108,7 +110,7 @@ class Job:
             output = self.journal = (
                 stack.enter_context(Output(self._paths)) if self._paths else None
             )
-            self._choose_rules(output.rules if output else RULES)
+            self._prepare_inputs()
             self._amendments = stack.enter_context(closing(Index()))
             if output and self.chosen.pages:
                 self.inputs.earlier = earlier = stack.enter_context(closing(Index()))
@@ -129,27 +131,18 @@ class Job:
                 if self._table:
                     self._table.write(lambda: self._current_rows(output), output)
 
-    def _choose_rules(self, rules: int) -> None:
-        finder, asked = self.inputs.finder, self.asked
-        finder.skips_sidecars = rules > 1
-        if self.inputs.are_files and self._embeds():
-            finder.wanted_suffixes = TEXT_SUFFIXES
-        elif self.inputs.are_files and asked.prompt is None:
+    def _prepare_inputs(self) -> None:
+        inputs, asked = self.inputs, self.asked
+        inputs.dpi = self.plan.dpi
+        if not inputs.are_files:
+            inputs.template = Template(asked.prompt, asked.system_prompt)
+        elif self.spec.pooling:
+            inputs.finder.wanted_suffixes = TEXT_SUFFIXES
+        elif asked.prompt is None:
             asked.prompt = DEFAULT_PROMPT
-        if rules == 2 and not self.inputs.are_files:
-            self.inputs.template = Template(asked.prompt, is_exact=True)
-        elif rules > 2 and not self.inputs.are_files:
-            self.inputs.template = Template(asked.prompt, asked.system_prompt)
-        self._running_engine = self.engine
-        if rules == 1 and self.engine.skip_special_tokens is None:
-            self._running_engine = replace(self.engine, skip_special_tokens=True)
-
-    def _embeds(self) -> bool:
-        options, folder, _ = locate_base(self.engine)
-        return read_pooling(folder, *read_config(folder, options), options) is not None
 
     def _start(self, stack: ExitStack, groups: Iterable[list[BatchItem]]) -> Iterator[Row]:
-        client = EngineClient(self._running_engine)
+        client = EngineClient(self.spec)
         stack.callback(client.stop)
         answerer = Answerer(
             client, self.asked, self.engine, self.protocol, self.inputs.template, self.plan
@@ -157,9 +150,14 @@ class Job:
         return stack.enter_context(closing(answerer.rows(groups)))
 
     def _resume(self, output: Output) -> Survey:
-        settings = job_settings(self.asked, self.engine, self.protocol)
-        settings |= {"dpi": self.plan.dpi} if self.plan.dpi else {}
-        keeps_errors = output.accepts(settings) and not self.retry_errors
+        spec = self.spec
+        output.job = migrated(output, spec)
+        if output.answers and spec.options.skip_special_tokens is None:
+            # The default has changed between releases, so a job keeps the choice that it has.
+            skips = output.job["settings"].get("skip_special_tokens")
+            spec.options = replace(spec.options, skip_special_tokens=skips)
+        settings = job_settings(self.asked, spec, self.protocol, self.plan.dpi)
+        keeps_errors = output.accepts(settings) and not self.chosen.retry_errors
         with closing(Index()) as standing:
             survey = self._survey(output, standing if keeps_errors else None)
             output.begin(

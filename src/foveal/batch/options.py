@@ -31,7 +31,7 @@ class BatchOptions(AnswerOptions):
 
 @dataclass
 class InputOptions(Options):
-    """Which items a job has. None of these bears on an item's answer."""
+    """Which items a run answers. None of these bears on an item's answer."""
 
     per_page: bool = option(False, bool, "make an item of each page of a PDF or a TIFF")
     pages: str | None = option(None, str, "only these pages of each, such as 3-7 or 1,4,10-")
@@ -40,6 +40,7 @@ class InputOptions(Options):
     )
     exclude: list[str] | None = option(None, list, "no files or folders that match", repeats=True)
     redo_changed: bool = option(False, bool, "answer again an item that has changed")
+    retry_errors: bool = option(False, bool, "run the failed items again")
 
     def __post_init__(self) -> None:
         self.include, self.exclude = (

@@ -1,6 +1,5 @@
 """The file of rows, and the job file beside it. docs/batch.md describes both."""
 
-import fcntl
 import json
 import os
 import reprlib
@@ -10,17 +9,16 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
+from filelock import lock_descriptor
+
 from foveal.batch.index import Index
 from foveal.errors import FovealError, InputError
+from foveal.utils.system import read_at
 from foveal.version import __version__
 
 Row: TypeAlias = dict[str, Any]
 
-FORMAT_VERSION = 1
-# A job file from before these were stored is taken as it is.
-NEWER_SETTINGS = {"token_files_digest", "side_files_digest"}
-# A job keeps the rules that it began with, which docs/batch.md lists. The first have no number.
-RULES = 3
+FORMAT_VERSION = 2  # migration.py converts format 1.
 SYNC_SECONDS = 1  # About the most work that a power cut loses.
 
 
@@ -41,6 +39,11 @@ class Entry(NamedTuple):
         return cls(row["digest"], row.get("file_stat"), _is_error(row), offset)
 
 
+class Amendment(NamedTuple):
+    fields: Row  # These bring a row up to date, and most rows need none.
+    is_touched: bool = False  # Whether the file has changed, though not its pixels.
+
+
 class Paths(NamedTuple):
     rows: Path
     job: Path
@@ -59,20 +62,19 @@ class Output:
     """The output is locked while it is open. Nothing in it changes before `begin`."""
 
     def __init__(self, paths: Paths) -> None:
-        self._paths = paths
+        self.paths = paths
         self._synced = time.monotonic()
-        self._answers = self._errors = 0
+        self.answers = self._errors = 0
         self._end = 0  # The offset at which the last whole row ends.
         with ExitStack() as self._open, self._reporting():
             self._index = Index()
             self._open.callback(self._index.close)
             self._is_new = not paths.rows.exists()
             self._file = self._open.enter_context(_locked(paths.rows))
-            self._job = self._read_job() if os.fstat(self._file.fileno()).st_size else {}
+            self.job = self._stored = (
+                self._read_job() if os.fstat(self._file.fileno()).st_size else {}
+            )
             self._read_rows()
-            self._was_begun = bool(self._answers)
-            self.rules: int = self._job.get("rules", 1) if self._was_begun else RULES
-            self.job_written_ns = paths.job.stat().st_mtime_ns if self._job else 0
             self._open = self._open.pop_all()
 
     def get(self, id_: str) -> Entry | None:
@@ -88,30 +90,29 @@ class Output:
     def rows(self) -> Iterator[Row]:
         return (row for _, row in self._rows())
 
-    def note(self, key: str) -> Any:
-        """What was put in the job file beside the settings."""
-        return self._job.get(key)
-
-    def set_note(self, key: str, value: object) -> None:
-        with self._reporting():
-            self._write_job(self._job | {key: value})
+    def update_job(self, **fields: object) -> None:
+        self.job = self.job | fields
+        if json.dumps(self.job) != json.dumps(self._stored):  # The order of keys matters too.
+            with self._reporting(), self._replacing(self.paths.job) as draft:
+                draft.write(json.dumps(self.job, indent=2).encode() + b"\n")
+            self._stored = self.job
 
     def accepts(self, settings: Mapping[str, Any]) -> bool:
         """Whether the rows were made with these settings. If not, any answer makes this raise."""
-        before = self._job.get("settings", {})
+        before = self.job.get("settings", {})
         # Settings are compared as text, since a schema's order of properties shapes the answer.
-        names = sorted(before.keys() | (settings.keys() - NEWER_SETTINGS))
+        names = sorted(before.keys() | settings.keys())
         changed = [k for k in names if json.dumps(before.get(k)) != json.dumps(settings.get(k))]
-        if changed and self._answers:
+        if changed and self.answers:
             name, show = changed[0], reprlib.Repr()
             show.maxstring = 200
             change = f"{name} was {show.repr(before.get(name))}"
             change += f", and is now {show.repr(settings.get(name))}"
             if any(name.endswith("_digest") for name in changed):
-                change = f"they came from another model, {show.repr(self._job.get('model'))}"
+                change = f"they came from another model, {show.repr(self.job.get('model'))}"
                 change += ", or its files have changed"
             raise InputError(
-                f"{self._paths.rows} has answers that cannot be mixed with this job's: {change}. "
+                f"{self.paths.rows} has answers that cannot be mixed with this job's: {change}. "
                 "Choose another output"
             )
         return not changed
@@ -134,12 +135,9 @@ class Output:
                 self._rewrite(keeps, amendments)
             else:
                 self._file.truncate(self._end)
-                if self._end and os.pread(self._file.fileno(), 1, self._end - 1) != b"\n":
+                if self._end and read_at(self._file.fileno(), 1, self._end - 1) != b"\n":
                     self._write(b"\n")
-            if self._job.get("settings") != settings or not self._was_begun:
-                job = {"format": FORMAT_VERSION, "foveal": __version__, "model": model}
-                rules = {"rules": self.rules} if self.rules > 1 else {}
-                self._write_job(self._job | job | rules | {"settings": settings})
+        self.update_job(format=FORMAT_VERSION, foveal=__version__, model=model, settings=settings)
 
     def amend(self, amendments: Index) -> None:
         if amendments.count:
@@ -168,9 +166,9 @@ class Output:
     def __exit__(self, error: object, *_: object) -> None:
         """A job that fails before its first row leaves nothing behind."""
         with closing(self), suppress(OSError):
-            if error and self._is_new and not self._paths.rows.stat().st_size:
-                self._paths.job.unlink(missing_ok=True)
-                self._paths.rows.unlink()
+            if error and self._is_new and not self.paths.rows.stat().st_size:
+                self.paths.job.unlink(missing_ok=True)
+                self.paths.rows.unlink()
 
     def close(self) -> None:
         self._open.close()
@@ -179,10 +177,10 @@ class Output:
         """Rows that went to a file which has lost its name would vanish with the job."""
         ours = os.fstat(self._file.fileno())
         with suppress(FileNotFoundError):
-            if os.path.samestat(ours, self._paths.rows.stat()) and ours.st_size == self._end:
+            if os.path.samestat(ours, self.paths.rows.stat()) and ours.st_size == self._end:
                 return
         raise OutputChanged(
-            f"another program has changed, moved or replaced {self._paths.rows}, so the job has "
+            f"another program has changed, moved or replaced {self.paths.rows}, so the job has "
             "stopped. The same command resumes it from the rows that the file has now"
         )
 
@@ -198,38 +196,32 @@ class Output:
         self._end += len(line)
 
     def _read_job(self) -> dict[str, Any]:
-        rows, path, _ = self._paths
+        rows, path, _ = self.paths
         if not path.exists():
             raise InputError(
                 f"{rows} is not empty, and has no {path.name} to say how it was made. "
                 "Choose another output"
             )
         job = _parsed(path.read_bytes())
-        if isinstance(job.get("format"), int) and job["format"] != FORMAT_VERSION:
+        if isinstance(job.get("format"), int) and job["format"] > FORMAT_VERSION:
             raise InputError(
                 f"{path} has format {job['format']}, and this Foveal reads {FORMAT_VERSION}"
             )
-        is_whole = isinstance(job.get("settings"), dict) and isinstance(job.get("rules", 1), int)
-        if job.get("format") != FORMAT_VERSION or not is_whole:
+        if job.get("format") not in (1, FORMAT_VERSION) or type(job.get("settings")) is not dict:
             raise InputError(f"{path} is damaged, so the job cannot resume. Choose another output")
         return job
 
-    def _write_job(self, job: dict[str, Any]) -> None:
-        with self._replacing(self._paths.job) as draft:
-            draft.write(json.dumps(job, indent=2).encode() + b"\n")
-        self._job = job
-
     def _read_rows(self) -> None:
         self._index.clear()
-        self._answers = self._errors = self._end = 0
+        self.answers = self._errors = self._end = 0
         for line, row in self._rows():
             if not self._index.add(row["id"], Entry.of(row, line.end - len(line.text))):
                 raise InputError(
-                    f"{self._paths.rows}, line {line.number}: an earlier row has the id "
+                    f"{self.paths.rows}, line {line.number}: an earlier row has the id "
                     f"{row['id'][:200]!r}. Delete one of them"
                 )
             self._errors += _is_error(row)
-            self._answers += not _is_error(row)
+            self.answers += not _is_error(row)
             self._end = line.end
 
     def _rows(self) -> Iterator[tuple["_Line", Row]]:
@@ -243,12 +235,12 @@ class Output:
                     yield _Line(number, text, end), row
                 elif text.endswith(b"\n") and text.strip():
                     raise InputError(
-                        f"{self._paths.rows}, line {number}: this is not one of the job's rows. "
+                        f"{self.paths.rows}, line {number}: this is not one of the job's rows. "
                         "Delete the line, and its item will run again"
                     )
 
     def _rewrite(self, keeps: Callable[[str], bool], amendments: Index | None) -> None:
-        with self._replacing(self._paths.rows, stays_open=True) as draft:
+        with self._replacing(self.paths.rows, stays_open=True) as draft:
             os.fchmod(draft.fileno(), os.fstat(self._file.fileno()).st_mode)
             for line, row in self._rows():
                 fields = amendments.get(row["id"], {}) if amendments else {}
@@ -261,17 +253,17 @@ class Output:
     @contextmanager
     def _replacing(self, path: Path, stays_open: bool = False) -> Iterator[BinaryIO]:
         """Replaces a file atomically. The new file is locked before another job can see it."""
-        self._paths.draft.unlink(missing_ok=True)
+        self.paths.draft.unlink(missing_ok=True)
         with ExitStack() as stack:
-            draft = stack.enter_context(_locked(self._paths.draft))
+            draft = stack.enter_context(_locked(self.paths.draft))
             try:
                 yield draft
                 draft.flush()
                 os.fsync(draft.fileno())
             except BaseException:
-                self._paths.draft.unlink()  # The disk may be full.
+                self.paths.draft.unlink()  # The disk may be full.
                 raise
-            self._paths.draft.replace(path)
+            self.paths.draft.replace(path)
             if stays_open:
                 self._open.push(stack.pop_all())
         _sync_folder(path.parent)
@@ -282,7 +274,7 @@ class Output:
             yield
         except OSError as error:
             raise FovealError(
-                f"{self._paths.rows} cannot be written: {error}. "
+                f"{self.paths.rows} cannot be written: {error}. "
                 "Once it can, the same command resumes the job"
             ) from error
 
@@ -298,13 +290,9 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
     """The system frees the lock when its process dies, in whatever way."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # Another job may have replaced the file since it was opened.
-            is_ours = os.path.samestat(os.fstat(file.fileno()), path.stat())
-        except BlockingIOError:
-            is_ours = False
-        if not is_ours:
+        is_locked = lock_descriptor(file.fileno(), blocking=False)
+        # Another job may have replaced the file since it was opened.
+        if not (is_locked and os.path.samestat(os.fstat(file.fileno()), path.stat())):
             raise InputError(f"another job is writing to {path}")
         yield file
 

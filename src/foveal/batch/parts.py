@@ -15,9 +15,10 @@ from foveal.errors import InputError
 from foveal.media.decoding.image_file import open_image
 from foveal.media.documents import Page, PageInFile, first_frame, split_pages
 from foveal.media.images import load_image, pixel_digest
-from foveal.media.kinds import HEAD_BYTES, has_pages, is_pdf, is_video
+from foveal.media.kinds import HEAD_BYTES, has_pages, is_pdf
 from foveal.media.limits import FILE_BYTES
 from foveal.media.urls import Reach, read_url
+from foveal.prompts.modalities import IMAGE, modality_of_file
 from foveal.utils.text_file import decode_text
 
 TEXT_SUFFIXES = (".txt", ".md", ".rst")
@@ -28,7 +29,7 @@ def media_parts(item: BatchItem, reach: Reach, skips_blank: bool) -> list[dict[s
     """An item with one picture gets its `pixel_digest` too, as the engine decodes that."""
     parts = [_part(role, source, reach) for role, source in item.media]
     source, kind = _only_file(item), parts[0]["type"]
-    if not isinstance(source, Path | PageInFile) or kind in ("video", "text"):
+    if not isinstance(source, Path | PageInFile) or kind not in (IMAGE.name, "file"):
         return parts
     if kind == "file":
         item.pixel_digest = pixel_digest_of(item)
@@ -58,7 +59,7 @@ def pixel_digest_of(item: BatchItem) -> str | None:
     with suppress(InputError):
         if isinstance(source, PageInFile):
             return item.digest_with([pixel_digest(source.load())])
-        if isinstance(source, Path) and not (is_pdf(head := head_of(source)) or is_video(head)):
+        if isinstance(source, Path) and _is_picture(head := head_of(source)):
             loads = (
                 [page.load for page in split_pages(source, head)]
                 if has_pages(head)
@@ -81,6 +82,10 @@ def text_in(source: object) -> str | None:
     return decode_text(_read(source, whole=True)).strip()
 
 
+def _is_picture(head: bytes) -> bool:
+    return modality_of_file(head) is IMAGE and not is_pdf(head)
+
+
 def _is_blank(image: Image.Image) -> bool:
     return all(
         int(np.ptp(band)) <= BLANK_CONTRAST for band in map(np.asarray, image.reduce(2).split())
@@ -98,16 +103,16 @@ def _part(role: str, source: Any, reach: Reach) -> dict[str, Any]:
     if role == "file" and (text := text_in(source)):
         return {"type": "text", "text": f"{text}\n\n"}
     head = head_of(source)
-    if role == "video" or is_video(head):
-        return {"type": "video", "video": source}
-    if has_pages(head):
+    # An image's column often holds other files too.
+    kind = modality_of_file(head).name if role in (IMAGE.name, "file") else role
+    if kind == IMAGE.name and has_pages(head):
         name, data = (
             (source.name, _read(source, whole=True))
             if isinstance(source, Path)
             else ("document", source)
         )
         return {"type": "file", "file": {"file_data": data, "filename": name}}
-    return {"type": "image", "image": source}
+    return {"type": kind, kind: source}
 
 
 def _read(path: Path, whole: bool) -> bytes:

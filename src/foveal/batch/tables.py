@@ -48,7 +48,7 @@ class Table:
 
     @staticmethod
     def suits(path: Path) -> bool:
-        """The first release wrote JSONL under any name, and such a job goes on so."""
+        """A file with a job file beside it holds that job's rows, whatever it is called."""
         return path.suffix.lower() in WRITERS and not Path(f"{path.resolve()}.job.json").exists()
 
     def require_room(self, rows: int) -> None:
@@ -71,7 +71,7 @@ class Table:
         columns = dict(sorted(columns.items(), key=lambda column: places.get(column[0], 0)))
         try:
             self._write(self.draft, columns, map(self._cells, rows()))
-            set_aside(self.path, output.note("table_digest"))
+            set_aside(self.path, output.job.get("table_digest"))
             self.draft.replace(self.path)
         except OSError as error:
             problem = f"{self.path} cannot be written: {error}"
@@ -80,7 +80,7 @@ class Table:
             ) from error
         finally:
             self.draft.unlink(missing_ok=True)
-        output.set_note("table_digest", whole_digest(self.path))
+        output.update_job(table_digest=whole_digest(self.path))
 
     def _cells(self, row: Row) -> Cells:
         """An answer that is no whole JSON object, or is nested too deeply, stays under `text`."""

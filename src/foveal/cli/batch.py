@@ -28,7 +28,6 @@ def parser() -> Parser:
         metavar="FILE",
         help="a .csv, .xlsx or .parquet table, else JSONL; - is standard output",
     )
-    parser.add_argument("--retry-errors", action="store_true", help="run the failed items again")
     add_flags(parser, "items", InputOptions)
     add_flags(parser, "request", BatchOptions)
     add_flags(parser, "as for the server", ProtocolOptions)
@@ -43,13 +42,10 @@ def run(arguments: argparse.Namespace) -> None:
     from foveal.batch.job import Job
     from foveal.batch.output import OutputChanged
 
-    # To the first release, "-" was a file's name.
-    output = (
-        None if arguments.output == "-" and not os.path.exists("-.job.json") else arguments.output
-    )
-    job = Job(
-        Several(arguments.input), output, arguments.retry_errors, asked, engine, protocol, chosen
-    )
+    # A file with a job file beside it holds that job's rows, whatever it is called.
+    is_piped = arguments.output == "-" and not os.path.exists("-.job.json")
+    output = None if is_piped else arguments.output
+    job = Job(Several(arguments.input), output, asked, engine, protocol, chosen)
     with closing(Report(output)) as report, closing(job.rows(report.start)) as rows:
         try:
             for row in rows:

@@ -3,7 +3,6 @@
 import argparse
 import os
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 from foveal.batch.options import BatchOptions, InputOptions
@@ -12,6 +11,8 @@ from foveal.errors import FovealError
 from foveal.flags import Parser, add_engine_flags, add_flags, engine_options, options_from
 from foveal.utils import checks
 
+PAGE_FLAGS = ("pages", "include", "exclude", "redo_changed", "retry_errors")
+REQUEST_FLAGS = ("prompt", "max_tokens", "temperature", "no_repeat_ngram_size")
 SHOWN_PROBLEMS = 20
 
 
@@ -39,14 +40,8 @@ def parser() -> Parser:
     parser.add_argument(
         "--dpi", type=int, metavar="N", help="of a PDF's pages (default: the model's)"
     )
-    parser.add_argument("--retry-errors", action="store_true", help="run the failed pages again")
-    add_flags(parser, "pages", InputOptions, ("pages", "include", "exclude", "redo_changed"))
-    add_flags(
-        parser,
-        "request",
-        BatchOptions,
-        ("prompt", "max_tokens", "temperature", "no_repeat_ngram_size"),
-    )
+    add_flags(parser, "pages", InputOptions, PAGE_FLAGS)
+    add_flags(parser, "request", BatchOptions, REQUEST_FLAGS)
     add_engine_flags(parser)
     return parser
 
@@ -58,16 +53,12 @@ def run(arguments: argparse.Namespace) -> None:
     from foveal.batch.items import BatchItem
     from foveal.ocr.documents import Documents
     from foveal.ocr.formats import FORMATS
-    from foveal.ocr.job import find_recipe, make_job
+    from foveal.ocr.job import make_job
     from foveal.ocr.page import require_libraries
 
-    recipe = find_recipe(engine)
-    if arguments.dpi is not None:
-        recipe = replace(recipe, dpi=checks.integer("--dpi", arguments.dpi, 10, 1200))
+    dpi = None if arguments.dpi is None else checks.integer("--dpi", arguments.dpi, 10, 1200)
+    job, recipe = make_job(Several(arguments.input), folder, dpi, asked, engine, chosen)
     require_libraries(recipe, needs_html=arguments.format == "html")
-    job = make_job(
-        Several(arguments.input), folder, recipe, arguments.retry_errors, asked, engine, chosen
-    )
     documents = Documents(folder, recipe, FORMATS[arguments.format])
 
     def add(pages: list[BatchItem]) -> None:

@@ -40,17 +40,16 @@ def parser() -> Parser:
 def run(arguments: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    from foveal.batch.inputs import Inputs
     from foveal.batch.job import Job
 
     protocol, engine = options_from(arguments, ProtocolOptions), engine_options(arguments)
     output = Path(os.path.expanduser(arguments.output_file))
-    job = Job(arguments.input_file, None, False, BatchOptions(), engine, protocol)
+    job = Job(arguments.input_file, None, BatchOptions(), engine, protocol)
     if not output.parent.is_dir() or output.is_dir():
         raise InputError(f"{output} is a folder, or is in a folder that does not exist")
     if output.exists() and output.samefile(os.path.expanduser(arguments.input_file)):
         raise InputError("the output would replace the input")
-    lines = {item.id: "" for item in Inputs(arguments.input_file)}
+    lines = {item.id: "" for item in job.inputs}
     has_answer = False
     for row in tqdm(job.rows(), total=len(lines), unit="request", disable=not sys.stderr.isatty()):
         lines[row["id"]] = json.dumps({k: v for k, v in row.items() if k != "digest"}) + "\n"

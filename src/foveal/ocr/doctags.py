@@ -18,16 +18,13 @@ from docling_core.types.doc.document import DocTagsDocument
 from PIL import Image
 from pydantic import AnyUrl
 
-from foveal.ocr.page import FIGURE
-
 TAG = re.compile(r"</?\w+>")
 
 
 class DocTagsPage:
     def __init__(
-        self, text: str, load: Callable[[], Image.Image | None], save: Callable[[Image.Image], str]
+        self, text: str, image: Image.Image | None, save: Callable[[Image.Image], str]
     ) -> None:
-        image = load() if FIGURE.search(text) else None
         self._size = image.size if image else (1, 1)
         self.problem: str | None = None
         try:

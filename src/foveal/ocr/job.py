@@ -10,15 +10,12 @@ from foveal.batch.inputs import Several
 from foveal.batch.job import Job
 from foveal.batch.options import BatchOptions, InputOptions
 from foveal.batch.output import Row
-from foveal.engine.generation_config import own_recipe
 from foveal.errors import InputError
 from foveal.models.ocr_recipe import TRANSCRIPTION, OcrRecipe
 from foveal.ocr.documents import PROBLEMS, STATE
 from foveal.ocr.page import EMPTY_TABLE
 from foveal.options import EngineOptions
 from foveal.protocols.options import ProtocolOptions
-from foveal.worker.devices import choose_device
-from foveal.worker.model_spec import locate_base, read_small_files
 
 MAX_TOKENS = 8192
 CPU_PAGES = 8  # More at once would take memory, and a CPU would decode them little faster.
@@ -31,44 +28,39 @@ NO_EMPTY_TABLE = {"bad_words": ["></otsl>"]}
 CELLS_FIRST = {"bad_words": ["></otsl>", "><caption>"]}
 
 
-def find_recipe(engine: EngineOptions) -> OcrRecipe:
-    options, folder, _ = locate_base(engine)
-    _, family, tokenizer, processor = read_small_files(folder, options)
-    if processor is None:
-        raise InputError("this model takes no images, so it cannot read a page")
-    return own_recipe(family, tokenizer) or TRANSCRIPTION
-
-
 def make_job(
     inputs: Several,
     folder: Path,
-    recipe: OcrRecipe,
-    retry_errors: bool,
+    dpi: int | None,
     asked: BatchOptions,
     engine: EngineOptions,
     chosen: InputOptions,
-) -> Job:
+) -> tuple[Job, OcrRecipe]:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"the output must be a folder, and {folder} is not")
+    journal, chosen = folder / STATE / "pages.jsonl", replace(chosen, per_page=True)
+    job = Job(inputs, journal, asked, engine, ProtocolOptions(), chosen)
+    if not job.inputs.are_files:
+        raise InputError(
+            "the inputs must be documents, images or folders; `foveal batch` takes a list"
+        )
+    if (spec := job.spec).processor is None:
+        raise InputError("this model takes no images, so it cannot read a page")
+    recipe = spec.recipe or TRANSCRIPTION
     if recipe.keeps_special_tokens and engine.skip_special_tokens:
         raise InputError("this model's pages are made of special tokens, so they cannot be skipped")
-    asked = replace(
+    if engine.max_num_seqs is None and spec.options.device == "cpu":
+        spec.options = replace(spec.options, max_num_seqs=CPU_PAGES)
+    job.asked = replace(
         asked,
         prompt=recipe.prompt if asked.prompt is None else asked.prompt,
         max_tokens=asked.max_tokens or MAX_TOKENS,
         temperature=asked.temperature or 0,
     )
-    if engine.max_num_seqs is None and choose_device(engine) == "cpu":
-        engine = replace(engine, max_num_seqs=CPU_PAGES)
     fields = LOOP | (NO_EMPTY_TABLE if recipe.output == "doctags" else {})
-    plan = Plan(fields, partial(_retry, fields), recipe.dpi, starts_slowly=True, skips_blank=True)
-    journal, chosen = folder / STATE / "pages.jsonl", replace(chosen, per_page=True)
-    job = Job(inputs, journal, retry_errors, asked, engine, ProtocolOptions(), chosen, plan)
-    if not job.inputs.are_files:
-        raise InputError(
-            "the inputs must be documents, images or folders; `foveal batch` takes a list"
-        )
-    return job
+    retry = partial(_retry, fields)
+    job.plan = Plan(fields, retry, dpi or recipe.dpi, starts_slowly=True, skips_blank=True)
+    return job, recipe
 
 
 def _retry(fields: dict[str, Any], row: Row) -> dict[str, Any] | None:

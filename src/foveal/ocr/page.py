@@ -71,7 +71,7 @@ def read_page(
         return MarkdownPage(text)
     from foveal.ocr.doctags import DocTagsPage
 
-    return DocTagsPage(text, load, save)
+    return DocTagsPage(text, load() if FIGURE.search(text) else None, save)
 
 
 def sanitized(html: str) -> str:
