@@ -6,38 +6,30 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequenc
 from functools import partial
 from typing import Any
 
-from foveal.engine_args import AsyncEngineArgs
 from foveal.errors import EngineError
+from foveal.frontend import Frontend
 from foveal.inputs import Message, PromptType
 from foveal.lora_request import LoRARequest, checked
-from foveal.options import EngineOptions
 from foveal.outputs import EmbeddingRequestOutput, RequestOutput
 from foveal.pooling_params import PoolingParams
 from foveal.prompts.chat import ChatOptions
 from foveal.prompts.processor import Prompt
-from foveal.prompts.tokenizer import Tokenizer
 from foveal.requests.builder import Params
 from foveal.requests.pooling import as_embedding
 from foveal.sampling_params import SamplingParams
-from foveal.serving.client import EngineClient, Submission
+from foveal.serving.client import Submission
 from foveal.serving.coroutines import running
 from foveal.serving.pools import Pool, pool_of_chat, pool_of_prompt
 from foveal.utils import checks
-from foveal.worker.model_spec import ModelSpec
 
 
-class AsyncLLM:
+class AsyncLLM(Frontend):
     """A loaded model, stepped by a thread of its own. The keywords are those of `LLM`."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         # `AsyncEngineArgs` has this field, but this class logs no request.
         checks.one_of("enable_log_requests", options.pop("enable_log_requests", False), [False])
-        spec = ModelSpec.resolve(EngineOptions.from_keywords(model, **options))
-        self._client = EngineClient(spec)
-
-    @classmethod
-    def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
-        return cls(**vars(engine_args))
+        super().__init__(model, **options)
 
     @property
     def is_running(self) -> bool:
@@ -127,9 +119,6 @@ class AsyncLLM:
     async def reset_prefix_cache(self) -> None:
         """Takes effect before any later request."""
         self._client.reset_prefix_cache()
-
-    def get_tokenizer(self) -> Tokenizer:
-        return self._client.prompts.tokenizer
 
     def shutdown(self) -> None:
         """Stops after the current step. Unfinished streams raise EngineError."""

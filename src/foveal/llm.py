@@ -7,46 +7,36 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from foveal.errors import InputError
+from foveal.frontend import Frontend
 from foveal.inputs import Message, PromptType
 from foveal.lora_request import LoRARequest, checked
-from foveal.options import EngineOptions
 from foveal.outputs import EmbeddingRequestOutput, RequestOutput, ScoringRequestOutput
 from foveal.pooling_params import PoolingParams
 from foveal.progress import Progress
 from foveal.prompts.chat import ChatOptions
 from foveal.prompts.processor import Prompt
-from foveal.prompts.tokenizer import Tokenizer
 from foveal.removed import refusing_parameters
 from foveal.requests.pooling import as_embedding
 from foveal.sampling_params import SamplingParams
 from foveal.serving.bulk import run_all
-from foveal.serving.client import EngineClient, Submission
+from foveal.serving.client import Submission
 from foveal.serving.pools import Pool, pool_of_chat, pool_of_prompt
 from foveal.serving.readings import Metric, Readings
 from foveal.serving.scoring import Pairs
 from foveal.utils import checks
-from foveal.worker.model_spec import ModelSpec
-
-if TYPE_CHECKING:
-    from foveal.engine_args import EngineArgs
 
 
-class LLM:
+class LLM(Frontend):
     """A loaded model. The keywords are the engine's options; see docs/options.md."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        spec = ModelSpec.resolve(EngineOptions.from_keywords(model, **options))
-        self._client = EngineClient(spec)
+        super().__init__(model, **options)
         self._readings = Readings(self._client, options.get("disable_log_stats"))
         self._ids = itertools.count()
         self._lock = threading.Lock()
-
-    @classmethod
-    def from_engine_args(cls, engine_args: "EngineArgs") -> "LLM":
-        return cls(**dict[str, Any](disable_log_stats=False) | vars(engine_args))
 
     def generate(
         self,
@@ -133,15 +123,13 @@ class LLM:
         """Scores each document of `data_2` against the query in `data_1`, or against its own."""
         prompts = self._client.pooling_prompts(embeds=False)
         pairs = Pairs(prompts, data_1, data_2, tokenization_kwargs)
-        pools, lora = [pairs.pool] * len(pairs.prepares), checked(lora_request)
-        return pairs.scores(self._run(pairs.prepares, pools, pooling_params, lora, use_tqdm))
+        work, params = pairs.prepares, pooling_params or PoolingParams()
+        each = [pairs.pool] * len(work), [params] * len(work), [lora_request] * len(work)
+        return pairs.scores(self._run(work, *each, use_tqdm))
 
     def get_metrics(self) -> list[Metric]:
         """The series of a server's /metrics. It needs `disable_log_stats=False`."""
         return self._readings()
-
-    def get_tokenizer(self) -> Tokenizer:
-        return self._client.prompts.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What applies when no parameters are passed: the model's generation_config.json."""

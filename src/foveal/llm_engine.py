@@ -5,36 +5,28 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from foveal.engine_args import EngineArgs
+from foveal.frontend import Frontend
 from foveal.inputs import PromptType
 from foveal.lora_request import LoRARequest, checked
-from foveal.options import EngineOptions
 from foveal.outputs import EmbeddingRequestOutput, RequestOutput
 from foveal.pooling_params import PoolingParams
-from foveal.prompts.tokenizer import Tokenizer
 from foveal.requests.pooling import PooledOutput, as_embedding
 from foveal.sampling_params import SamplingParams
-from foveal.serving.client import EngineClient, Stream, Submission
+from foveal.serving.client import Stream, Submission
 from foveal.serving.inbox import Event, Failure
 from foveal.serving.pools import pool_of_prompt
 from foveal.serving.readings import Metric, Readings
 from foveal.utils import checks
-from foveal.worker.model_spec import ModelSpec
 
 
-class LLMEngine:
+class LLMEngine(Frontend):
     """As in vLLM, the model works on by itself, and `step` collects what it has done."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        spec = ModelSpec.resolve(EngineOptions.from_keywords(model, **options))
-        self._client = EngineClient(spec)
+        super().__init__(model, **options)
         self._readings = Readings(self._client, options.get("disable_log_stats", False))
         self._stream = Stream(self._client)
         self._events: list[Event] = []  # These have left the stream, and wait for `step`.
-
-    @classmethod
-    def from_engine_args(cls, engine_args: EngineArgs) -> "LLMEngine":
-        return cls(**vars(engine_args))
 
     def add_request(
         self,
@@ -82,9 +74,6 @@ class LLMEngine:
 
     def get_metrics(self) -> list[Metric]:
         return self._readings()
-
-    def get_tokenizer(self) -> Tokenizer:
-        return self._client.prompts.tokenizer
 
     def reset_prefix_cache(self) -> None:
         self._client.reset_prefix_cache()

@@ -68,10 +68,9 @@ def translated(fields: dict[str, Any]) -> dict[str, Any]:
     for name, value in given:
         if value is not None and (message := removed.complaint("field", name)):
             raise APIError(message, name)
-        own = SYNONYMS.get(name, name)
         value = _our_value(name, value) if name in SYNONYMS else value
-        if value is not None and value not in [ours.setdefault(own, value)]:  # `in` lets NaN match.
-            raise APIError(f"{own} is given twice with different values, once as {name}", own)
+        if value is not None:
+            set_once(ours, SYNONYMS.get(name, name), value, name)
     if ours.pop("do_sample", True) is False:
         ours["temperature"] = 0
     if ours.get("best_of") == ours.get("n", 1):  # OpenAI's field then asks for nothing.
@@ -79,6 +78,11 @@ def translated(fields: dict[str, Any]) -> dict[str, Any]:
     if ours.get("repetition_penalty", 1) == 1:
         ours.pop("repeat_last_n", None)  # llama.cpp's clients always send the penalty's window.
     return ours
+
+
+def set_once(ours: dict[str, Any], own: str, value: object, given_as: str) -> None:
+    if value not in [ours.setdefault(own, value)]:  # `in` lets NaN match.
+        raise APIError(f"{own} is given twice with different values, once as {given_as}", own)
 
 
 def require_nothing_asked(name: str, value: object, generates: bool) -> None:

@@ -19,7 +19,7 @@ from foveal.protocols.bodies import Body, Text
 from foveal.protocols.errors import APIError
 from foveal.protocols.served import ServedModel
 from foveal.protocols.tokenizing import tokenizer_info
-from foveal.server.middleware import HEADER, RequestIds, RequireHost, RequireKey
+from foveal.server.middleware import REQUEST_ID, RequestIds, RequireHost, RequireKey
 from foveal.server.model_routes import ModelRoutes
 from foveal.server.options import ServerOptions
 from foveal.server.playground_routes import add_playground
@@ -28,8 +28,19 @@ from foveal.serving import coroutines
 from foveal.serving.metrics import observe
 from foveal.version import COMMIT, __version__
 
-SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
-MAX_BODY_BYTES = 1 << 16
+ADAPTERS_SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
+ADAPTER_BODY_BYTES = 1 << 16
+
+
+class UnloadBody(Body):
+    lora_name: Text
+    lora_int_id: int | None = None
+
+
+class LoadBody(Body):
+    lora_name: Text
+    lora_path: Text
+    load_inplace: bool = False
 
 
 def make_app(served: ServedModel, flags: ServerOptions, is_on_loopback: bool) -> ASGIApp:
@@ -46,7 +57,7 @@ def make_app(served: ServedModel, flags: ServerOptions, is_on_loopback: bool) ->
     app.openapi = cache(lambda: routes.describe(outline()))  # type: ignore[method-assign]
     _add_response_routes(app, served)
     _add_status_routes(app, served)
-    add_adapter_routes(app, served)
+    _add_adapter_routes(app, served)
     add_playground(app, served, flags)
     for kind in (APIError, FovealError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -59,7 +70,7 @@ def make_app(served: ServedModel, flags: ServerOptions, is_on_loopback: bool) ->
             allow_methods=flags.allowed_methods or ["*"],
             allow_headers=flags.allowed_headers or ["*"],
             allow_credentials=flags.allow_credentials,
-            expose_headers=["Retry-After", HEADER],
+            expose_headers=["Retry-After", REQUEST_ID],
         )
     if flags.allowed_hosts or (is_on_loopback and not flags.api_key):
         app.add_middleware(RequireHost, names=[flags.host, *(flags.allowed_hosts or ())])
@@ -94,15 +105,11 @@ def _add_status_routes(app: FastAPI, served: ServedModel) -> None:
     }
 
     def cards() -> dict[str, dict[str, Any]]:
-        return {name: {"id": name, **card} for name in served.names} | {
-            name: {
-                "id": name,
-                **card,
-                "root": lora.path,
-                "parent": lora.base_model_name or served.names[0],
-            }
-            for name, lora in served.adapters.items()
-        }
+        found = {name: {"id": name, **card} for name in served.names}
+        for name, lora in served.adapters.items():
+            parent = lora.base_model_name or served.names[0]
+            found[name] = {"id": name, **card, "root": lora.path, "parent": parent}
+        return found
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -141,6 +148,29 @@ def _add_status_routes(app: FastAPI, served: ServedModel) -> None:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
+def _add_adapter_routes(app: FastAPI, served: ServedModel) -> None:
+    """These are off by default, since they let a client read the server's disk and the hub."""
+    if os.environ.get(ADAPTERS_SWITCH, "").strip().lower() not in ("1", "true"):
+        return
+
+    @app.post("/v1/load_lora_adapter")
+    async def load(request: Request) -> Response:
+        body = await read_body(request, LoadBody, ADAPTER_BODY_BYTES)
+        lora = LoRARequest(body.lora_name, len(served.adapters) + 1, body.lora_path)
+        await coroutines.aside(
+            served.client, "urls", lambda: served.client.builder.adapters.find(lora)
+        )
+        served.offer(lora, body.load_inplace)
+        return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} added successfully.")
+
+    @app.post("/v1/unload_lora_adapter")
+    async def unload(request: Request) -> Response:
+        name = (await read_body(request, UnloadBody, ADAPTER_BODY_BYTES)).lora_name
+        if not served.adapters.pop(name, None):
+            raise APIError(f"the adapter {name[:200]!r} is not loaded", "lora_name", 404)
+        return PlainTextResponse(f"Success: LoRA adapter {name!r} removed successfully.")
+
+
 async def _error_response(request: Request, error: Exception) -> Response:
     sent = _no_route(request, error) if isinstance(error, HTTPException) else APIError.of(error)
     return error_response(request.scope, sent)
@@ -153,37 +183,3 @@ def _no_route(request: Request, error: HTTPException) -> APIError:
     else:
         remedy = "the base URL ends in /v1 for OpenAI's clients, but not for Anthropic's"
     return APIError(f"there is no route {asked}; {remedy}", status=error.status_code)
-
-
-class UnloadBody(Body):
-    lora_name: Text
-    lora_int_id: int | None = None
-
-
-class LoadBody(Body):
-    lora_name: Text
-    lora_path: Text
-    load_inplace: bool = False
-
-
-def add_adapter_routes(app: FastAPI, served: ServedModel) -> None:
-    """They are off by default, since they let a client read the server's disk and the hub."""
-    if os.environ.get(SWITCH, "").strip().lower() not in ("1", "true"):
-        return
-
-    @app.post("/v1/load_lora_adapter")
-    async def load(request: Request) -> Response:
-        body = await read_body(request, LoadBody, MAX_BODY_BYTES)
-        lora = LoRARequest(body.lora_name, len(served.adapters) + 1, body.lora_path)
-        await coroutines.aside(
-            served.client, "urls", lambda: served.client.builder.adapters.find(lora)
-        )
-        served.offer(lora, body.load_inplace)
-        return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} added successfully.")
-
-    @app.post("/v1/unload_lora_adapter")
-    async def unload(request: Request) -> Response:
-        name = (await read_body(request, UnloadBody, MAX_BODY_BYTES)).lora_name
-        if not served.adapters.pop(name, None):
-            raise APIError(f"the adapter {name[:200]!r} is not loaded", "lora_name", 404)
-        return PlainTextResponse(f"Success: LoRA adapter {name!r} removed successfully.")

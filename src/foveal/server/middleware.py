@@ -22,7 +22,7 @@ GUIDANCE = (
 )
 # No public name server can answer for these. Containers reach their host by an internal name.
 LOCAL_NAMES = ("localhost", "*.localhost", "host.docker.internal", "host.containers.internal")
-HEADER = "x-request-id"
+REQUEST_ID = "x-request-id"
 
 
 class RequireKey:
@@ -110,11 +110,11 @@ class RequestIds:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # A new id goes into the request too, so that the reply's body has the same one.
-        id_ = MutableHeaders(scope=scope).setdefault(HEADER, uuid.uuid4().hex)
+        id_ = MutableHeaders(scope=scope).setdefault(REQUEST_ID, uuid.uuid4().hex)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message)[HEADER] = id_
+                MutableHeaders(scope=message)[REQUEST_ID] = id_
             await send(message)
 
         await self._app(scope, receive, send_with_id)

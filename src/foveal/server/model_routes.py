@@ -25,20 +25,20 @@ from foveal.protocols.routes import ROUTES, Route, route_by_fields
 from foveal.protocols.served import ServedModel
 from foveal.protocols.tokenizing import detokenize, tokenize
 from foveal.requests.pooling import PooledOutput
-from foveal.server.middleware import HEADER
+from foveal.server.middleware import REQUEST_ID
 from foveal.server.options import ServerOptions
 from foveal.server.transport import (
     ResponseWriter,
     WhileConnected,
     owner_of,
     read_body,
+    reply_aside,
     to_json,
     to_json_in_pieces,
 )
-from foveal.serving import coroutines
 from foveal.serving.client import EngineClient
 from foveal.serving.coroutines import Outputs, running
-from foveal.serving.pools import Pool, pool_of_chat, pool_of_text
+from foveal.serving.pools import pool_of_chat, pool_of_text
 
 logger = logging.getLogger("foveal")
 
@@ -48,6 +48,7 @@ COUNTERS = (
 )
 # It gets the model as the request's key sees it, the body, and the request's id.
 Handler = Callable[[ServedModel, Any, str | None], Response]
+Counter = Callable[[ServedModel, Any, str | None], Blocks]
 # A reply with more tokens and logprobs is written on a thread, or every stream would wait for it.
 LARGE_REPLY = 4096
 
@@ -60,9 +61,9 @@ class ModelRoutes:
             self._add(path, route.body, partial(self._run, route), route.summary)
         self._add("/invocations", Envelope, self._invoke, "Take any of those bodies, for SageMaker")
         for path, body, kind in COUNTERS:
-            self._add(path, body, partial(self._count, kind), "Count a prompt's tokens")
-        self._add("/tokenize", TokenizeBody, self._tokenize, "Tokenize a prompt or a chat")
-        self._add("/detokenize", DetokenizeBody, self._detokenize, "Turn token ids into text")
+            self._add(path, body, partial(_count, kind), "Count a prompt's tokens")
+        self._add("/tokenize", TokenizeBody, _tokenize, "Tokenize a prompt or a chat")
+        self._add("/detokenize", DetokenizeBody, _detokenize, "Turn token ids into text")
 
     def describe(self, openapi: dict[str, Any]) -> dict[str, Any]:
         """FastAPI does not read these bodies, so it knows nothing of them."""
@@ -81,7 +82,7 @@ class ModelRoutes:
             body = await read_body(request, kind, self._flags.max_body_bytes)
             self._served.require_model(body.model)
             served = self._served.for_owner(owner_of(request.scope))
-            return handler(served, body, request.headers.get(HEADER))
+            return handler(served, body, request.headers.get(REQUEST_ID))
 
         self._bodies[path] = kind
         self._app.post(path, summary=summary)(handle)
@@ -109,33 +110,20 @@ class ModelRoutes:
         route = route_by_fields(served, fields := dict(body))
         return self._run(route, served, route.body.of(fields), request_id)
 
-    def _count(
-        self,
-        kind: Callable[..., Blocks],
-        served: ServedModel,
-        body: Envelope,
-        request_id: str | None,
-    ) -> Response:
-        endpoint = kind(served, body, request_id)
-        return self._aside(endpoint.pool, endpoint.count)
 
-    def _tokenize(self, served: ServedModel, body: TokenizeBody, _: str | None) -> Response:
-        pool = (
-            pool_of_chat(body.messages) if body.prompt is None else pool_of_text(len(body.prompt))
-        )
-        return self._aside(pool, partial(tokenize, served, body))
+def _count(kind: Counter, served: ServedModel, body: Envelope, id_: str | None) -> Response:
+    endpoint = kind(served, body, id_)
+    return reply_aside(served.client, endpoint.pool, endpoint.count)
 
-    def _detokenize(self, served: ServedModel, body: DetokenizeBody, _: str | None) -> Response:
-        return self._aside(pool_of_text(len(body.tokens)), partial(detokenize, served, body))
 
-    def _aside(self, pool: Pool, work: Callable[[], object]) -> Response:
-        async def reply(writer: ResponseWriter) -> None:
-            client = self._served.client
-            await writer.reply(
-                await coroutines.aside(client, pool, lambda: to_json_in_pieces(work()))
-            )
+def _tokenize(served: ServedModel, body: TokenizeBody, _: str | None) -> Response:
+    pool = pool_of_chat(body.messages) if body.prompt is None else pool_of_text(len(body.prompt))
+    return reply_aside(served.client, pool, partial(tokenize, served, body))
 
-        return WhileConnected(reply)
+
+def _detokenize(served: ServedModel, body: DetokenizeBody, _: str | None) -> Response:
+    pool = pool_of_text(len(body.tokens))
+    return reply_aside(served.client, pool, partial(detokenize, served, body))
 
 
 async def respond(client: EngineClient, endpoint: Endpoint, writer: ResponseWriter) -> None:

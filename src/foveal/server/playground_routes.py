@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Callable
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
@@ -22,8 +23,7 @@ from foveal.prompts.modalities import IMAGE, modality_of_file, require_modality
 from foveal.protocols.bodies import Envelope
 from foveal.protocols.served import ServedModel
 from foveal.server.options import ServerOptions
-from foveal.server.transport import ResponseWriter, WhileConnected, read_body, to_json_in_pieces
-from foveal.serving import coroutines
+from foveal.server.transport import read_body, reply_aside
 
 TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 HEADERS = {
@@ -60,15 +60,7 @@ def add_playground(app: FastAPI, served: ServedModel, flags: ServerOptions) -> N
         @app.post(path, include_in_schema=False)
         async def handle(request: Request) -> Response:
             body = await read_body(request, PageBody, flags.max_body_bytes)
-
-            async def reply(writer: ResponseWriter) -> None:
-                await writer.reply(
-                    await coroutines.aside(
-                        served.client, IMAGE.pool, lambda: to_json_in_pieces(work(served, body))
-                    )
-                )
-
-            return WhileConnected(reply)
+            return reply_aside(served.client, IMAGE.pool, partial(work, served, body))
 
     add("/playground/preview", _preview)
     add("/playground/render", _render)

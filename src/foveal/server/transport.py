@@ -16,6 +16,9 @@ from foveal.errors import EngineError, FovealError
 from foveal.protocols.bodies import Envelope
 from foveal.protocols.endpoint import Endpoint
 from foveal.protocols.errors import APIError
+from foveal.serving.client import EngineClient
+from foveal.serving.coroutines import aside
+from foveal.serving.pools import Pool
 
 logger = logging.getLogger("foveal")
 
@@ -192,3 +195,12 @@ class WhileConnected(Response):
                 await writer.fail(APIError(SHUTTING_DOWN, status=503))
         finally:
             watch.cancel()
+
+
+def reply_aside(client: EngineClient, pool: Pool, work: Callable[[], object]) -> Response:
+    """Replies with the result of work that needs no engine, such as tokenizing."""
+
+    async def reply(writer: ResponseWriter) -> None:
+        await writer.reply(await aside(client, pool, lambda: to_json_in_pieces(work())))
+
+    return WhileConnected(reply)

@@ -8,10 +8,10 @@ from typing import Any
 from foveal.constraints.schemas import SchemaRules, alternatives
 from foveal.constraints.translation import lark_string
 from foveal.parsers.arguments import escaped
-from foveal.parsers.calls.base import CallFormat, close
-from foveal.parsers.calls.json_calls import read_objects
+from foveal.parsers.calls.base import close
+from foveal.parsers.calls.json_calls import HermesFormat, read_objects
 from foveal.parsers.reader import Parser, Reader, Sink
-from foveal.prompts.tools import CALL_CLOSE, CALL_OPEN
+from foveal.prompts.tools import CALL_CLOSE
 
 FUNCTION, FUNCTION_END = "<function=", "</function>"
 PARAMETER, PARAMETER_END = "<parameter=", "</parameter>"
@@ -27,10 +27,8 @@ TYPES = {
 }
 
 
-class XmlFormat(CallFormat):
+class XmlFormat(HermesFormat):
     """<tool_call> <function=NAME> <parameter=KEY> value </parameter> </function> </tool_call>"""
-
-    opener, other_markers = CALL_OPEN, (CALL_CLOSE,)
 
     def _read_calls(self, reader: Reader) -> Parser[None]:
         if not (yield from reader.accept(FUNCTION)):  # These models sometimes fall back on JSON.
@@ -56,10 +54,6 @@ class XmlFormat(CallFormat):
             )
             tag, comma = (yield from _read_value(reader, kinds)), ", "
         reader.arguments("}" * bool(tag))
-
-    def _calls(self, parallel: bool) -> str:
-        body = rf'"\n" call "\n" {self._literal(CALL_CLOSE)}'
-        return rf'{body} ("\n" {self._literal(self.opener)} {body})*' if parallel else body
 
     def _call(self, name: str, schema: dict[str, Any], rules: SchemaRules) -> str:
         end = f"\n{PARAMETER_END}\n"

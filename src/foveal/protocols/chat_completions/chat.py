@@ -35,7 +35,7 @@ class Chat(Choices):
         builder = served.client.builder
         self._reasoning = builder.rules.grammars.reasoning
         self._splitters: dict[int, Splitter] = {}
-        self._calls, asked = plan_tools(served, body, constraint(body))
+        self._calls, asked = _plan_tools(served, body, constraint(body))
         if body.tool_choice == "none" and served.options.exclude_tools_when_tool_choice_none:
             body.tools = None
         self.prepares = [partial(prepare_chat, served, body, builder.prompts)]
@@ -143,7 +143,7 @@ def _as_json(call: Call, is_streamed: bool) -> dict[str, Any]:
     return place | {"id": id_, "type": "function", "function": function}
 
 
-def plan_tools(
+def _plan_tools(
     served: ServedModel, body: ChatBody, content: Constraint | None
 ) -> tuple[CallFormat | None, Constraint | None]:
     """Returns the format of the answer's calls, if it may have any, and its constraint."""

@@ -29,6 +29,7 @@ class Choices(Endpoint):
     body: Generation
     params: SamplingParams
     constraint_field: str | None = None
+    only_reads = False  # It asks for no token. The engine must sample one, which is dropped.
 
     def __init__(self, served: ServedModel, body: Generation, request_id: str | None) -> None:
         served.client.builder.require_generation()
@@ -56,9 +57,6 @@ class Choices(Endpoint):
     def about_prompt(self, output: RequestOutput) -> dict[str, Any]:
         """Returns the fields about the prompt that go in a reply, or in the first chunk."""
         return {}
-
-    def completion_tokens(self, delta: CompletionOutput) -> int:
-        return len(delta.token_ids)
 
     def blamed(self, error: Exception) -> Exception:
         """Rewords a constraint's error to name the field that the client sent."""
@@ -97,7 +95,9 @@ class Choices(Endpoint):
             index = place * self.params.n + delta.index
             if self.body.stream and (opening := self.opening(index)):
                 yield opening
-            self._completion_tokens += self.completion_tokens(delta)
+            if self.only_reads:
+                delta = CompletionOutput(delta.index, "", [], None, [], "length")
+            self._completion_tokens += len(delta.token_ids)
             yield self.choice(index, output, delta)
 
     def _no_token(self) -> APIError:

@@ -36,16 +36,12 @@ class Completions(Choices):
             self.constraint_field, settled["structured_outputs"] = asked
         if body.echo and body.logprobs is not None and body.prompt_logprobs is None:
             settled["prompt_logprobs"] = body.logprobs
-        # Eval harnesses score text this way. The engine must sample one token, which is dropped.
-        self._only_echoes = body.echo and body.max_tokens == 0
-        if self._only_echoes:
-            settled["max_tokens"] = 1
+        if body.echo and body.max_tokens == 0:  # Eval harnesses score text this way.
+            self.only_reads, settled["max_tokens"] = True, 1
         self.params = sampling_params(body, served.client.builder, DEFAULT_MAX_TOKENS, **settled)
 
     def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
         body, is_first = self.body, index not in self._offsets
-        if self._only_echoes:
-            delta = CompletionOutput(delta.index, "", [], None, [], "length")
         text, ids = delta.text, delta.token_ids
         rows: list[Logprobs | None] = list(delta.logprobs or ())
         if body.echo and is_first:
@@ -70,9 +66,6 @@ class Completions(Choices):
             "prompt_token_ids": output.prompt_token_ids if has_ids and is_first else None,
             "prompt_logprobs": scores,
         }
-
-    def completion_tokens(self, delta: CompletionOutput) -> int:
-        return 0 if self._only_echoes else super().completion_tokens(delta)
 
     def _prepare(self, prompt: str | list[int]) -> Prompt:
         key = "prompt" if isinstance(prompt, str) else "prompt_token_ids"

@@ -3,14 +3,11 @@
 import re
 import uuid
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from pydantic_core import from_json
 
-from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.protocols.blocks import Block, Blocks, Events
-from foveal.protocols.chat_completions.choices import Choice
 from foveal.protocols.errors import APIError
 from foveal.protocols.messages.body import CountBody
 from foveal.protocols.served import ServedModel
@@ -29,15 +26,7 @@ class Messages(Blocks):
         thinks = served.client.builder.rules.grammars.thinking is not None
         super().__init__(served, asked.for_chat(thinks))
         self.id = f"msg_{request_id or uuid.uuid4().hex}"
-        self._only_reads = asked.max_tokens == 0  # That fills the prefix cache.
-
-    def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
-        if self._only_reads:  # The engine has drawn one token all the same.
-            delta = replace(delta, text="", finish_reason="length", stop_reason=None)
-        return super().choice(index, output, delta)
-
-    def completion_tokens(self, delta: CompletionOutput) -> int:
-        return 0 if self._only_reads else super().completion_tokens(delta)
+        self.only_reads = asked.max_tokens == 0  # That fills the prefix cache.
 
     def blamed(self, error: Exception) -> Exception:
         """Claude Code shortens its conversation when it reads Anthropic's words for an overflow."""
@@ -130,8 +119,7 @@ def _delta(block: Block, delta: dict[str, Any]) -> dict[str, Any]:
 def _input(arguments: str) -> dict[str, Any]:
     """Of arguments that were cut off, the whole values remain, as they do in a client's stream."""
     with suppress(ValueError):
-        if isinstance(
-            value := from_json(arguments or "{}", allow_partial=True, allow_inf_nan=False), dict
-        ):
+        value = from_json(arguments or "{}", allow_partial=True, allow_inf_nan=False)
+        if isinstance(value, dict):
             return value
     return {"arguments": arguments}

@@ -15,6 +15,10 @@ from foveal.protocols.responses.tools import custom_input
 from foveal.protocols.served import ServedModel
 
 ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
+ECHOED = {
+    *("instructions", "previous_response_id", "max_output_tokens", "metadata", "truncation"),
+    *("parallel_tool_calls", "store", "reasoning", "top_logprobs"),
+}
 # A chat's fields, by the names that they have here.
 FIELDS = {
     "messages": "input",
@@ -113,16 +117,6 @@ class Responses(Blocks):
         return self.end["finish_reason"] in ("length", "repetition")
 
     def _response(self, status: str) -> dict[str, Any]:
-        echoed = (
-            *(
-                "instructions",
-                "previous_response_id",
-                "max_output_tokens",
-                "metadata",
-                "truncation",
-            ),
-            *("parallel_tool_calls", "store", "reasoning", "top_logprobs"),
-        )
         asked, choice = self._asked, self._asked.tool_choice
         return {
             "id": self.id,
@@ -132,7 +126,7 @@ class Responses(Blocks):
             "status": status,
             "output": [],
             **dict.fromkeys(("error", "incomplete_details", "usage")),
-            **asked.model_dump(include=set(echoed)),
+            **asked.model_dump(include=ECHOED),
             "tools": [tool.echoed() for tool in asked.tools if not tool.is_hosted],
             "tool_choice": choice
             if isinstance(choice, str)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field
 
 from foveal.protocols.bodies import Conversation, Items, Queued
+from foveal.protocols.dialects import set_once
 from foveal.protocols.errors import APIError
 
 Scored = str | dict[str, Any]
@@ -108,9 +109,8 @@ def _translated(fields: dict[str, Any], known: Collection[str]) -> dict[str, Any
             value = VALUES.get(name, {}).get(value, value)
         if own == "truncate" and value == "START":
             raise APIError("truncate cannot be START: a text that is cut loses its end", name)
-        if own in REFUSED and own not in known:
-            if value not in ("", [], {}, *REFUSED[own]):
-                raise APIError(f"{name} is not supported on this route", name)
-        elif value not in [ours.setdefault(own, value)]:
-            raise APIError(f"{own} is given twice with different values, once as {name}", own)
+        if own in known or own not in REFUSED:
+            set_once(ours, own, value, name)
+        elif value not in ("", [], {}, *REFUSED[own]):
+            raise APIError(f"{name} is not supported on this route", name)
     return ours

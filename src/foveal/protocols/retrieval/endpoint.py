@@ -115,10 +115,10 @@ class Embeddings(Pooled):
         body = self.body
         if isinstance(self._inputs[0], str) or body.add_special_tokens is False:
             return False
-        return self._served.options.openai_token_ids or are_openai_ids(body.input, self._prompts)
+        return self._served.options.openai_token_ids or _are_openai_ids(body.input, self._prompts)
 
     def _prepare(self, given: Any, is_openai: Callable[[], bool]) -> Prompt:
-        given = text_of(given) if is_openai() else given
+        given = _text_of_openai_ids(given) if is_openai() else given
         key = "prompt" if isinstance(given, str) else "prompt_token_ids"
         fields = {key: given, "cache_salt": self.body.cache_salt}
         return self._prompts.from_prompt(fields, None, self.body.tokenization)
@@ -193,9 +193,10 @@ class CohereRerank(Rerank):
         return [min(max((1 + cosine) / 2, 0.0), 1.0) for cosine in scores]
 
 
-def are_openai_ids(given: Any, prompts: PoolingPrompts) -> bool:
+def _are_openai_ids(given: Any, prompts: PoolingPrompts) -> bool:
     """`given` is a list of ids, or of such lists. Raises unless it is certain whose they are.
 
+    LangChain sends OpenAI's token ids in the place of a text to embed.
     Special tokens show that they are the model's, and an id that it lacks shows that they are not.
     A request has one tokenizer, so one such id tells for all its inputs.
     """
@@ -214,7 +215,7 @@ def are_openai_ids(given: Any, prompts: PoolingPrompts) -> bool:
     return bool(doubtful)
 
 
-def text_of(ids: list[int]) -> str:
+def _text_of_openai_ids(ids: list[int]) -> str:
     """Raises unless OpenAI's tokenizer gives just these ids for some text."""
     encoding = _encoding()
     try:
