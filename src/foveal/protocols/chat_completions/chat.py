@@ -16,8 +16,13 @@ from foveal.parsers.calls import CallFormat, HermesFormat
 from foveal.parsers.reader import Call, Piece
 from foveal.parsers.splitter import Splitter, hides_markers
 from foveal.protocols.bodies import ChatBody, Function, Tool, Tools, ToolSubset
-from foveal.protocols.chat_completions.choices import Choice, Choices
-from foveal.protocols.chat_completions.sampling import Constraint, constraint, sampling_params
+from foveal.protocols.chat_completions.choices import (
+    Choice,
+    Choices,
+    Constraint,
+    constraint,
+    sampling_params,
+)
 from foveal.protocols.conversations import budget_of_effort, prepare_chat
 from foveal.protocols.errors import APIError
 from foveal.protocols.served import ServedModel

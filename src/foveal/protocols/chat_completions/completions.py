@@ -6,8 +6,7 @@ from typing import Any
 from foveal.outputs import CompletionOutput, Logprobs, RequestOutput
 from foveal.prompts.processor import Prompt
 from foveal.protocols.bodies import CompletionBody
-from foveal.protocols.chat_completions.choices import Choice, Choices
-from foveal.protocols.chat_completions.sampling import constraint, sampling_params
+from foveal.protocols.chat_completions.choices import Choice, Choices, constraint, sampling_params
 from foveal.protocols.errors import APIError
 from foveal.protocols.served import ServedModel
 from foveal.serving.pools import pool_of_text
