@@ -17,6 +17,7 @@ from foveal.models.ocr_recipe import OcrRecipe
 from foveal.models.processor import Item, Placeholder, Processor
 from foveal.models.towers.clip import Clip, Siglip
 from foveal.models.towers.pixtral import Pixtral
+from foveal.weights.precision import Role
 from foveal.weights.source import Heads, Weights
 
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "Placeholder",
     "Processor",
     "RMSNorm",
+    "Role",
     "Scoring",
     "Settings",
     "Siglip",

@@ -9,7 +9,7 @@ from foveal import LLM
 from foveal.backends.native import NativeOps, open_device
 from foveal.backends.native.ops import Screening
 from support import checkpoints
-from support.engines import count_screens
+from support.engines import count_screens, engine_of
 from support.helpers import InMemory, answer, greedy, token_ids
 
 
@@ -75,7 +75,7 @@ def test_greedy_answers_are_those_of_the_whole_head(tmp_path, monkeypatch, chang
 
     def run(**more):
         llm = LLM(folder, **options, **more)
-        ranks = llm._client.engines[0].executor
+        ranks = engine_of(llm).executor
         outputs = llm.generate(prompts, params, use_tqdm=False)
         screens = ranks.call_all(count_screens)
         return [*map(answer, outputs)], screens

@@ -8,7 +8,7 @@ from foveal import LLM, ModelError
 from foveal.backends.native import NativeOps, open_device
 from foveal.backends.torch import TorchOps
 from foveal.weights.checkpoint import Checkpoint
-from foveal.weights.quant.nearest import W8A8
+from foveal.weights.quant.in_flight import W8A8
 from foveal.weights.quant.rounding import with_rounded_inputs
 from support import families
 from support.families.quantized import four_bit, quantize

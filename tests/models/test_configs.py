@@ -166,7 +166,11 @@ def test_no_number_in_a_config_costs_much_memory_or_gives_a_raw_error(family, na
 
 def test_a_context_has_a_limit_whatever_its_factor(text_folder):
     with pytest.raises(InputError, match="the model's context is 16777216 tokens"):
-        LLM(text_folder, rope_scaling=YARN | {"factor": 1e8}, max_model_len=1 << 25)
+        LLM(
+            text_folder,
+            hf_overrides={"rope_scaling": YARN | {"factor": 1e8}},
+            max_model_len=1 << 25,
+        )
 
 
 def test_a_config_with_no_weights_to_contradict_it_has_limits_too(family, monkeypatch):

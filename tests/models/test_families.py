@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from foveal import LLM, InputError, SamplingParams
 from foveal.prompts.chat import ChatOptions
 from support import families
-from support.engines import force_preemption
+from support.engines import client_of, force_preemption
 from support.families.quantized import four_bit, int8, plain, quantize
 from support.helpers import all_logprobs, answer, chat, every_logprob, generate, picture, slow, user
 
@@ -143,7 +143,7 @@ def test_any_size_gets_the_reference_s_tokens_and_pixels(family, name):
             seen = Image.new("RGB", padded, "white")
             seen.paste(image)
         expected = reference.prepare(user(seen, "x"))
-        prompt = llm._client.prompts.from_chat(user(image, "x"), ChatOptions())
+        prompt = client_of(llm).prompts.from_chat(user(image, "x"), ChatOptions())
         assert prompt.token_ids == expected.ids, size
         for view, patches in zip(prompt.media[0].item.views, expected.patches, strict=True):
             side = round((patches.shape[1] / 3) ** 0.5)
@@ -195,7 +195,7 @@ def test_generate_needs_no_template_and_gives_the_chat_s_answer(family, name):
 @vision_families
 def test_typed_placeholders_and_slots_stay_text(family, name):
     llm = LLM(family(name).folder)
-    media = llm._client.prompts.media
+    media = client_of(llm).prompts.media
     typed = "".join(p.wrapped + p.slot for p in media.processor.placeholders.values())
     plain, tricky = (chat(llm, user(text, IMAGES[1])).prompt_token_ids for text in ("x", typed))
     for slot in media.slot_ids.values():

@@ -18,12 +18,10 @@ from support import checkpoints
 from support.helpers import (
     EXAMPLES,
     all_logprobs,
-    answer,
     every_logprob,
     generate,
     picture,
     reference_logprobs,
-    token_ids,
     with_images,
 )
 from support.random_checkpoint import byte_level_tokenizer, random_tensors
@@ -153,15 +151,3 @@ def test_a_family_brings_its_own_mixer_and_step_input(package, text_folder, back
             lambda _, x, y: (y[0] + torch.tensor(table[ids % 2]), y[1])
         )
     np.testing.assert_allclose(all_logprobs(output), reference_logprobs(model, output), 0, 1e-4)
-
-
-def test_a_decoder_that_gives_only_a_kv_shape_still_runs(package, family):
-    def build(config, weights):
-        decoder = plugin.Transformer(config, weights / "model", weights)
-        del decoder.cache_specs
-        return plugin.Model(decoder)
-
-    folder = family("gemma2").folder
-    expected = answer(generate(LLM(folder), token_ids(99)))
-    register_model("Gemma2ForCausalLM", plugin.Family(build))
-    assert answer(generate(LLM(folder), token_ids(99))) == expected

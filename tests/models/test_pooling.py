@@ -56,7 +56,7 @@ def test_an_encoder_embeds(tmp_path, architecture, method, normalizes, backend):
     folder = encoders.add_modules(encoders.save_encoder(tmp_path, architecture), method, normalizes)
     llm, texts = LLM(folder, dtype="float32", backend=backend), [*TEXTS, "a <pad> [PAD] b", LONG]
     theirs = SentenceTransformer(str(folder), **FLOAT32).encode(texts)
-    close(embed(llm, texts, truncate_prompt_tokens=-1), theirs)
+    close(embed(llm, texts, tokenization_kwargs={"truncate_prompt_tokens": -1}), theirs)
 
 
 def test_the_files_of_today_s_version_are_read(bert, tmp_path):
@@ -65,7 +65,9 @@ def test_the_files_of_today_s_version_are_read(bert, tmp_path):
     )
     model.max_seq_length = 20
     model.save(str(tmp_path))
-    ours = embed(LLM(tmp_path, dtype="float32"), TEXTS, truncate_prompt_tokens=-1)
+    ours = embed(
+        LLM(tmp_path, dtype="float32"), TEXTS, tokenization_kwargs={"truncate_prompt_tokens": -1}
+    )
     close(ours, SentenceTransformer(str(tmp_path), **FLOAT32).encode(TEXTS))
 
 
@@ -76,7 +78,10 @@ def test_a_cross_encoder_scores(tmp_path, name):
     documents = [text for text in [*TEXTS, LONG] if text]
     for query in ("the cat?", LONG, LONG + "why not?"):
         pairs = [(query, document) for document in documents]
-        close(score(llm, query, documents, truncate_prompt_tokens=-1), model.predict(pairs))
+        close(
+            score(llm, query, documents, tokenization_kwargs={"truncate_prompt_tokens": -1}),
+            model.predict(pairs),
+        )
     pairs = [("why?", "the cat"), ("the cat", "a dog")]
     raw = score(llm, *zip(*pairs, strict=True), pooling_params=PoolingParams(use_activation=False))
     close(raw, model.predict(pairs, activation_fn=torch.nn.Identity()))
@@ -143,7 +148,11 @@ def test_a_vision_model_embeds_images_and_texts_through_its_template(family, tmp
     # As in sentence-transformers, a text that is cut keeps the template's end, which is pooled.
     [short] = llm.embed("the cat", use_tqdm=False)
     close(
-        embed(llm, "the cat" + " why" * 9, truncate_prompt_tokens=len(short.prompt_token_ids)),
+        embed(
+            llm,
+            "the cat" + " why" * 9,
+            tokenization_kwargs={"truncate_prompt_tokens": len(short.prompt_token_ids)},
+        ),
         [text],
     )
 
@@ -176,7 +185,7 @@ def test_ranks_give_the_same_scores(cross_encoder, options):
 
 
 def test_dimensions_and_the_pooler_s_config_are_honoured(bert):
-    raw = embed(LLM(bert, override_pooler_config={"normalize": False}), TEXTS)[:, :8]
+    raw = embed(LLM(bert, pooler_config={"use_activation": False}), TEXTS)[:, :8]
     expected = raw / np.linalg.norm(raw, axis=1, keepdims=True)
     close(embed(LLM(bert), TEXTS, pooling_params=PoolingParams(dimensions=8)), expected)
     close(embed(LLM(bert, pooler_config={"dimensions": 8}), TEXTS), expected)
@@ -193,7 +202,7 @@ def test_bad_input_names_its_cause(bert, cross_encoder):
     assert len(llm.embed("a " * 126, use_tqdm=False)[0].prompt_token_ids) == 128
     for call, words in (
         (lambda: llm.embed(["a", "a " * 127]), "prompt 1: .* 129 tokens.*truncate_prompt_tokens"),
-        (lambda: llm.embed("a b", truncate_prompt_tokens=2), "at least 3"),
+        (lambda: llm.embed("a b", tokenization_kwargs={"truncate_prompt_tokens": 2}), "at least 3"),
         (lambda: llm.embed("a", pooling_params=PoolingParams(dimensions=61)), "at most 60"),
         (lambda: llm.score(["a", "b"], ["a", "b", "c"]), "2 queries for 3 documents"),
         (lambda: llm.chat([{"role": "user", "content": "a"}]), "generates no text"),
@@ -243,8 +252,15 @@ REAL_TEXTS = [
 @pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
 def test_real_embeddings(name):
     theirs = SentenceTransformer(name, **FLOAT32).encode(REAL_TEXTS)
-    close(embed(LLM(name, dtype="float32"), REAL_TEXTS, truncate_prompt_tokens=-1), theirs)
-    usual = embed(LLM(name), REAL_TEXTS, truncate_prompt_tokens=-1)
+    close(
+        embed(
+            LLM(name, dtype="float32"),
+            REAL_TEXTS,
+            tokenization_kwargs={"truncate_prompt_tokens": -1},
+        ),
+        theirs,
+    )
+    usual = embed(LLM(name), REAL_TEXTS, tokenization_kwargs={"truncate_prompt_tokens": -1})
     assert (usual * theirs).sum(1).min() >= 0.9995
 
 
@@ -253,5 +269,18 @@ def test_real_scores():
     name, query = "cross-encoder/ms-marco-MiniLM-L6-v2", "Where does the cat sleep?"
     documents = [text.replace("[SEP]", "") for text in REAL_TEXTS if text]
     theirs = CrossEncoder(name, **FLOAT32).predict([(query, text) for text in documents])
-    close(score(LLM(name, dtype="float32"), query, documents, truncate_prompt_tokens=-1), theirs)
-    assert score(LLM(name), query, documents, truncate_prompt_tokens=-1).argmax() == 0
+    close(
+        score(
+            LLM(name, dtype="float32"),
+            query,
+            documents,
+            tokenization_kwargs={"truncate_prompt_tokens": -1},
+        ),
+        theirs,
+    )
+    assert (
+        score(
+            LLM(name), query, documents, tokenization_kwargs={"truncate_prompt_tokens": -1}
+        ).argmax()
+        == 0
+    )

@@ -28,7 +28,7 @@ from foveal.prompts.tokenizer import load_tokenizer
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.dry_run import BlankCheckpoint, BlankTensor, blank_weights
 from foveal.weights.experts import unstacked
-from foveal.worker import model_spec
+from foveal.worker.model_spec import ModelSpec
 from support import random_checkpoint, random_models
 from support.helpers import picture, user
 
@@ -78,15 +78,16 @@ class Listed(BlankCheckpoint):
 
     def __init__(self, shapes=None):
         super().__init__()
-        self._folder, self._listed = "the index", shapes
-        self._unused = {name: self._empty(name, shape) for name, shape in (shapes or {}).items()}
-        self.taken = {}
+        self.unused = {name: self._empty(name, shape) for name, shape in (shapes or {}).items()}
+        self._listed = shapes
 
     def take(self, name, shape):
         if self._listed is None or self._listed.get(name, ()) is None:
-            self._unused[name] = self._empty(name, shape)
+            self.unused[name] = self._empty(name, shape)
         self.taken[name] = shape
         return Checkpoint.take(self, name, shape)
+
+    tie = Checkpoint.tie
 
     def _empty(self, name, shape):
         return BlankTensor(name, "F32", shape, Path(), 0, 0)
@@ -105,7 +106,7 @@ def build(name, checkpoint):
 def test_every_published_checkpoint_of_our_families_is_covered():
     """Each builds with the parameters that transformers gives it. Its format has a reader."""
     for path in sorted(ROOT.glob("*/config.json")):
-        model_spec.read_config(path.parent, EngineOptions(""))
+        assert ModelSpec(path.parent, EngineOptions("")).family
         if path.parent.name not in GEOMETRY:
             stored = {
                 name: BlankTensor(name, "F32", shape, Path(), 0, 0)

@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw
 
 from foveal import LLM
 from foveal.hub.download import locate
+from support.engines import engine_of
 from support.families.reference import TransformersReference
 from support.helpers import EXAMPLES, ISAS, answer, chat, generate, greedy, slow, user
 from support.media_files import encoded_video
@@ -173,7 +174,7 @@ def test_real_weights_give_the_same_bits_under_pressure():
     )
     outputs = tight.generate(prompts * 2, params, use_tqdm=False)
     assert list(map(answer, outputs)) == [answer(generate(calm, p, params)) for p in prompts] * 2
-    assert tight._client.engines[0].scheduler.preemptions > 0
+    assert engine_of(tight).scheduler.preemptions > 0
     assert any(output.num_cached_tokens for output in outputs)
 
 

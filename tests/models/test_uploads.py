@@ -11,18 +11,18 @@ import numpy as np
 import peft
 import pytest
 import torch
+from foveal.lora.request import LoRARequest
 
 from foveal import LLM, ModelError
-from foveal.engine.generation_config import read_eos_ids
 from foveal.hub.settings import Settings, merged
-from foveal.lora.request import LoRARequest
 from foveal.options import EngineOptions
 from foveal.verify.processors import load_config
 from foveal.verify.reference import fold_attn_factor
 from foveal.weights.dry_run import blank_weights
 from foveal.weights.safetensors_file import read_header
-from foveal.worker import model_spec
+from foveal.worker.model_spec import ModelSpec
 from support import checkpoints, gguf_headers, uploads
+from support.engines import model_of
 from support.families.reference import TransformersReference
 from support.gguf_headers import CONTROL
 from support.helpers import all_logprobs, chat, every_logprob, picture, user
@@ -102,7 +102,7 @@ def test_a_checkpoint_answers_as_in_transformers(name, tmp_path, family):
     assert_answers_alike(llm, reference)
     # Each of these configs gives its context as it is after any scaling.
     context = reference.config.get_text_config().max_position_embeddings
-    assert llm._client.engines[0].executor.rank._model.decoder.context_length == context
+    assert model_of(llm).decoder.context_length == context
 
 
 @pytest.mark.parametrize("name", named("layout"))
@@ -131,11 +131,8 @@ def test_an_adapter_answers_as_in_peft(name, tmp_path, family):
 
 @pytest.mark.parametrize("name", named("config-only"))
 def test_mistral_s_own_config_gives_its_sizes(name):
-    params, (config, family) = (
-        read(ROOT / name / "params.json"),
-        model_spec.read_config(ROOT / name, EngineOptions("")),
-    )
-    model = family.build(config, blank_weights())
+    params, spec = read(ROOT / name / "params.json"), ModelSpec(ROOT / name, EngineOptions(""))
+    model = spec.family.build(spec.config, blank_weights())
     c, heads = model.decoder.config, tuple(params[k] for k in ("n_heads", "n_kv_heads", "head_dim"))
     assert (c.width, c.layers, c.heads) == (params["dim"], params["n_layers"], heads)
     assert (c.rope.theta, c.epsilon) == (params["rope_theta"], params["norm_eps"])
@@ -154,7 +151,7 @@ def test_a_template_is_read_whole(name, text_folder, tmp_path):
     """tests/prompts/ has what each does with a chat."""
     folder = checkpoints.copy_with(text_folder, tmp_path)
     source = shutil.copyfile(ROOT / name / "chat_template.jinja", folder / "chat_template.jinja")
-    tokenizer = model_spec.open_tokenizer(folder, EngineOptions(""))
+    tokenizer = ModelSpec(folder, EngineOptions("")).tokenizer
     assert tokenizer.chat_template == source.read_text()
     assert tokenizer.template()
 
@@ -216,8 +213,8 @@ def test_a_gguf_has_the_decoder_of_its_original(name, tmp_path):
             LLM(path)
         return
     gguf_headers.assert_decoder_is_like(path, like)
-    config, family, tokenizer, _ = model_spec.read_small_files(path, EngineOptions(""))
-    keys, stops = header["metadata"], read_eos_ids(path, config, tokenizer, family)
+    spec = ModelSpec(path, EngineOptions(""))
+    keys, stops, tokenizer = header["metadata"], spec.eos_ids, spec.tokenizer
     usual = {keys["tokenizer.ggml.eos_token_id"], *END_TOKENS.get(keys["general.architecture"], ())}
     assert stops == {ids[id_] for id_ in CASES[name].get("stops", usual)}
     # Of these families' own tokenizers, only Llama 2's puts a space before a text.

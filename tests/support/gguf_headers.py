@@ -17,7 +17,7 @@ from foveal.models import find_family
 from foveal.options import EngineOptions
 from foveal.weights.dry_run import blank_weights
 from foveal.weights.gguf.header import read_header
-from foveal.worker import model_spec
+from foveal.worker.model_spec import ModelSpec
 from support.random_checkpoint import hub_shapes, write_json
 
 NORMAL, CONTROL, UNUSED = 1, 3, 5
@@ -132,10 +132,9 @@ def _attributes(value):
 
 def assert_decoder_is_like(path, like):
     """Builds both with no arithmetic. The file's takes each of its tensors, in its own shape."""
-    options = EngineOptions(str(path))
-    config, family = model_spec.read_config(path, options)
-    checkpoint, theirs = model_spec.open_checkpoint(path, options), Settings(like, "like")
-    ours = family.build(config, blank_weights(checkpoint)).decoder
+    spec = ModelSpec(path, EngineOptions(str(path)))
+    checkpoint, theirs = spec.open_checkpoint(), Settings(like, "like")
+    ours = spec.family.build(spec.config, blank_weights(checkpoint)).decoder
     checkpoint.require_all_used()
     theirs = find_family(theirs).build(theirs, blank_weights()).decoder
     for name in ("context_length", "default_length", "embedding_scale", "norm", "blocks"):

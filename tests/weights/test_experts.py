@@ -9,6 +9,7 @@ from foveal import LLM, ModelError
 from foveal.cli import main
 from foveal.worker.worker import Worker
 from support.checkpoints import copy_with
+from support.engines import engine_of
 from support.families import expert_layouts
 from support.families.formats import FORMATS
 from support.families.quantized import four_bit, int8, plain
@@ -121,7 +122,7 @@ def test_an_expert_whose_gate_and_up_part_differ_in_format_is_refused(family, tm
 def test_the_per_layer_table_is_read_on_demand_even_from_a_deleted_file(family, tmp_path):
     folder = copy_with(family("gemma4-small").folder, tmp_path)
     llm, stored = LLM(folder), load_file(folder / "model.safetensors")
-    held = llm._client.engines[0].executor.call_all(Worker.weight_bytes)[0]
+    held = engine_of(llm).executor.call_all(Worker.weight_bytes)[0]
     kept = [t for n, t in stored.items() if "audio" not in n and "tokens_per_layer" not in n]
     assert held <= sum(tensor.nbytes for tensor in kept)
     (folder / "model.safetensors").unlink()

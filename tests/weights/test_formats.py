@@ -8,7 +8,7 @@ import torch
 
 from foveal import LLM, InputError, ModelError
 from foveal.options import EngineOptions
-from foveal.worker.model_spec import open_checkpoint
+from foveal.worker.model_spec import ModelSpec
 from support import checkpoints, families
 from support.families.formats import FORMATS, add_zero_biases
 from support.families.quantized import plain, quantize
@@ -83,7 +83,7 @@ def test_inputs_are_rounded_where_declared_or_asked(saved, name):
 @pytest.mark.parametrize("name", FORMATS)
 def test_integer_products_are_their_definition(saved, name, isa):
     quantized, decoded = (
-        open_checkpoint(folder, EngineOptions("")).take(f"{DOWN}.weight", (192, 224))
+        ModelSpec(folder, EngineOptions("")).open_checkpoint().take(f"{DOWN}.weight", (192, 224))
         for folder in saved(name)
     )
     assert_integer_products(quantized, decoded.read())

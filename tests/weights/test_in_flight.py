@@ -1,5 +1,7 @@
 """Quantization with no calibration data, while loading and by `foveal quantize`."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -7,11 +9,12 @@ import transformers
 
 from foveal import LLM, cli
 from foveal.backends.native import NativeOps, open_device
+from foveal.backends.quantized import QuantizedMatrix
 from foveal.backends.torch import TorchOps
 from foveal.options import EngineOptions
 from foveal.utils.arrays import to_float32
 from foveal.weights.quant.layers import values_of
-from foveal.worker.model_spec import open_checkpoint
+from foveal.worker.model_spec import ModelSpec
 from support import checkpoints, families
 from support.helpers import (
     all_logprobs,
@@ -21,6 +24,7 @@ from support.helpers import (
     generate,
     picture,
     reference_logprobs,
+    slow,
     token_ids,
     user,
 )
@@ -37,6 +41,15 @@ def source(tmp_path_factory):
 def saved(source, folder, method):
     cli.main(["quantize", str(source), str(folder), "-q", method])
     return folder
+
+
+def checkpoint_in(folder):
+    return ModelSpec(folder, EngineOptions("")).open_checkpoint()
+
+
+def bits_in(folder):
+    tensors = checkpoint_in(folder).unused.items()
+    return {name: t.scheme.bits for name, t in tensors if isinstance(t, QuantizedMatrix)}
 
 
 def run(folder, **options):
@@ -67,10 +80,7 @@ def test_a_saved_model_is_near_its_source_and_has_the_bits_that_it_has_in_flight
     assert answer(run(folder, **exact_inputs)) == answer(
         run(source, quantization=method, **exact_inputs)
     )
-    ours, exact = (
-        values_of(open_checkpoint(f, EngineOptions("")).take(name, (107, 96)))
-        for f in (folder, source)
-    )
+    ours, exact = (values_of(checkpoint_in(f).take(name, (107, 96))) for f in (folder, source))
     assert (
         METHODS[method] / 3 < np.linalg.norm(ours - exact) / np.linalg.norm(exact) < METHODS[method]
     )
@@ -88,10 +98,62 @@ def test_transformers_opens_it(tmp_path, method):
     np.testing.assert_allclose(all_logprobs(output), reference_logprobs(model, output), 0, 1e-4)
 
 
+def test_a_tower_keeps_8_bits_and_so_do_the_keys_and_values(family, tmp_path):
+    """A row that is not whole groups gets 8 bits anyway. This family has others, of each kind."""
+    folder = saved(family("qwen2.5-vl").folder, tmp_path, "w4a16")
+    bits, stored = bits_in(folder), checkpoint_in(folder)
+    found = {"tower": set(), "keys and values": set(), "rest": set()}
+    for layer in (layer for layer in bits if stored.unused[layer].shape[1] % 32 == 0):
+        is_tower, is_cached = "visual" in layer, re.search(r"[kv]_proj", layer)
+        found["tower" if is_tower else "keys and values" if is_cached else "rest"].add(bits[layer])
+    assert found == {"tower": {8}, "keys and values": {8}, "rest": {4}}
+
+
+@pytest.mark.parametrize("method", ["w4a16", "bitsandbytes"])
+@pytest.mark.parametrize("name", ["gemma4-sparse", *map(slow, ["gpt-oss", "qwen3.5-moe"])])
+def test_a_router_is_never_quantized(family, tmp_path, name, method):
+    folder = saved(family(name).folder, tmp_path, method)
+    is_router = re.compile(r".*\.(router|router\.proj|gate)\.weight").fullmatch
+    assert any(map(is_router, checkpoint_in(folder).unused))
+    assert any(".experts." in layer for layer in bits_in(folder))
+    assert not any(map(is_router, bits_in(folder)))
+    assert answer(run(folder)) == answer(run(family(name).folder, quantization=method))
+
+
+def test_layers_that_the_model_skips_are_saved_as_their_namesakes_are(family, tmp_path):
+    def add_a_draft_head(tensors):
+        for name in ("embed_tokens", "self_attn.k_proj", "self_attn.q_proj", "eh_proj"):
+            tensors[f"model.language_model.layers.2.{name}.weight"] = torch.ones(8, 64)
+
+    source = checkpoints.copy_with(family("glm-ocr").folder, tmp_path / "in", add_a_draft_head)
+    bits = bits_in(saved(source, tmp_path / "out", "w4a16"))
+    own = {name.split(".")[-2]: bits[name] for name in bits if "language_model.layers.2." in name}
+    assert own == {"k_proj": 8, "q_proj": 4, "eh_proj": 4}
+
+
+@pytest.mark.parametrize("backend", ["native", "torch"])
+@pytest.mark.parametrize("name", families.tiered(["qwen3", "qwen3-moe"]))
+def test_float32_rounds_the_inputs_of_w8a8_too(family, name, backend):
+    def logprobs(**options):
+        return all_logprobs(run(family(name).folder, backend=backend, **options))
+
+    exact = logprobs(dtype="float32")
+    rounded, unrounded, in_bf16 = (
+        np.median(abs(logprobs(quantization="w8a8", **options) - exact))
+        for options in (
+            {"dtype": "float32"},
+            {"dtype": "float32", "quantize_activations": False},
+            {},
+        )
+    )
+    assert 1.1 * unrounded < rounded < 1.2 * in_bf16
+
+
 @pytest.mark.parametrize(
-    "name", families.tiered(["idefics3", "qwen3.5-moe", "gemma4-small", "minicpmv-2.6"])
+    "name",
+    families.tiered(["idefics3", "qwen2.5-vl", "qwen3.5-moe", "gemma4-small", "minicpmv-2.6"]),
 )
-def test_a_tower_keeps_8_bits_and_every_kind_of_layer_is_saved(family, tmp_path, name):
+def test_every_kind_of_layer_is_saved_as_it_is_quantized_in_flight(family, tmp_path, name):
     folder = saved(family(name).folder, tmp_path, "w4a16")
     messages = user(picture(), "The cat sat")
     ours, theirs = (

@@ -8,12 +8,13 @@ import numpy as np
 import peft
 import pytest
 import torch
+from foveal.lora.request import LoRARequest
 from safetensors.torch import load_file, save_file
 
 from foveal import LLM, InputError, ModelError, cli
-from foveal.lora.request import LoRARequest
 from foveal.weights.adapter import Adapter
 from support import checkpoints, families
+from support.engines import client_of
 from support.families.formats import FORMATS
 from support.families.quantized import quantize
 from support.families.reference import TransformersReference
@@ -233,7 +234,7 @@ def test_a_bad_adapter_is_named_and_harms_nothing(text_folder, adapter, tmp_path
 
 def test_one_that_fails_as_it_loads_harms_no_other_request(text_folder, adapter, monkeypatch):
     llm, (good, bad) = LLM(text_folder, enable_lora=True), (adapter(seed)[0] for seed in range(2))
-    llm._client.builder.adapters.find(bad)
+    client_of(llm).builder.adapters.find(bad)
     expected, read = answer(generate(llm, "Hi", greedy(), lora_request=good)), Adapter.read
     monkeypatch.setattr(
         Adapter, "read", lambda own: 1 / 0 if str(own.folder) == bad.path else read(own)

@@ -288,6 +288,3 @@ class OverlappingBackend(Backend, Protocol):
 
 def opaque(backend: GenericBackend[T, M]) -> Backend:
     return cast(Backend, backend)
-
-
-OverlappingBackend = OverlappingBackend  # Only until the last importer has switched.

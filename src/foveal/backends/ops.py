@@ -206,13 +206,3 @@ class GenericOps(Protocol[T, M_contra]):
 
 class Ops(GenericOps[Tensor, Matrix], Protocol):
     """A back end as models see it, with its tensors and matrices opaque."""
-
-
-def __getattr__(name: str) -> Any:  # Only until the last importer has switched.
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return getattr(
-        __import__("sys").modules.get("foveal.backends.backend")
-        or __import__("importlib").import_module("foveal.backends.backend"),
-        name,
-    )

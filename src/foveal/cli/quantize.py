@@ -2,11 +2,11 @@
 
 import argparse
 import os
+from functools import partial
 from pathlib import Path
 
-from foveal.cli.flags import add_engine_flags, engine_options
-from foveal.cli.parsing import Parser
 from foveal.errors import InputError, ModelError
+from foveal.flags import Parser, add_engine_flags, engine_options
 from foveal.options import IN_FLIGHT
 
 FLAGS = ("revision", "download_dir", "hf_token", "num_threads", "bundled_adapter")
@@ -34,16 +34,16 @@ def parser() -> Parser:
 
 def run(arguments: argparse.Namespace) -> None:
     from foveal.weights.adapter import MERGE
+    from foveal.weights.dry_run import find_roles
     from foveal.weights.quant.saving import save
     from foveal.worker.devices import open_ops
-    from foveal.worker.model_spec import locate_model, open_checkpoint, read_config
+    from foveal.worker.model_spec import ModelSpec
 
     options = engine_options(arguments)
     if options.bundled_adapter == "apply":
         raise InputError(f"an adapter cannot be applied while quantizing. {MERGE}")
-    folder = locate_model(options, weights_only=True)
-    read_config(folder, options)
-    checkpoint = open_checkpoint(folder, options)
+    spec = ModelSpec.locate(options, will_run=False)
+    folder, family, checkpoint = spec.path, spec.family, spec.open_checkpoint()
     if checkpoint.is_quantized:
         raise ModelError(f"{folder} is quantized already")
     if folder.is_file():
@@ -54,5 +54,6 @@ def run(arguments: argparse.Namespace) -> None:
             "Hugging Face's, or load this one with --quantization bitsandbytes"
         )
     out = Path(os.path.expanduser(arguments.out))
-    save(folder, checkpoint.plain_tensors(), out, open_ops(options), arguments.method)
+    roles = find_roles(partial(family.build, spec.config), checkpoint)
+    save(folder, checkpoint.plain_tensors(), roles, out, open_ops(options), arguments.method)
     print(f"{out}: {(out / 'model.safetensors').stat().st_size / 1e9:.2f} GB")

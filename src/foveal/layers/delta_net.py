@@ -7,6 +7,7 @@ import numpy as np
 from foveal.backends.ops import Ops, StateShape, Tensor
 from foveal.layers.block import LayerCache, Step
 from foveal.layers.norm import RMSNorm
+from foveal.weights.precision import Role
 from foveal.weights.source import Outputs, Weights, features, shifted
 
 L2_EPSILON = 1e-6
@@ -31,10 +32,10 @@ class GatedDeltaNet:
         all_keys, all_values = key_heads * key_dim, heads * value_dim
         channels = [keys, shifted(keys, all_keys), shifted(values, 2 * all_keys)]
         projections = [
-            Outputs("in_proj_qkv", 2 * all_keys + all_values, channels),
-            Outputs("in_proj_z", all_values, [values]),
-            Outputs("in_proj_a", heads, [own.query]),
-            Outputs("in_proj_b", heads, [own.query]),
+            Outputs("in_proj_qkv", 2 * all_keys + all_values, channels, Role.ATTENTION),
+            Outputs("in_proj_z", all_values, [values], Role.ATTENTION),
+            Outputs("in_proj_a", heads, [own.query], Role.ATTENTION),
+            Outputs("in_proj_b", heads, [own.query], Role.ATTENTION),
         ]
         self.projection = weights.stacked(projections, width)
         self.widths = [sum(map(len, projection.own)) for projection in projections]
@@ -47,7 +48,9 @@ class GatedDeltaNet:
         self.q_norm = RMSNorm.constant(ops, key_dim, L2_EPSILON / key_dim, 1 / key_dim)
         self.k_norm = RMSNorm.constant(ops, key_dim, L2_EPSILON / key_dim, key_dim**-0.5)
         self.norm = RMSNorm(weights / "norm", value_dim, epsilon)
-        self.out = weights.by_inputs("out_proj", width, all_values, values, False, own.is_spare)
+        self.out = weights.by_inputs(
+            "out_proj", width, all_values, values, False, Role.ATTENTION, own.is_spare
+        )
         self.cache_spec: LayerCache = StateShape(
             1, taps, self.widths[0], len(own.query), key_dim, value_dim
         )

@@ -8,6 +8,7 @@ from foveal.backends.ops import Activation, Ops, Routing, Tensor
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.utils.arrays import Floats
+from foveal.weights.precision import Role
 from foveal.weights.source import Weights
 
 
@@ -50,7 +51,7 @@ class SparseMLP:
     ) -> None:
         """`scales` has a factor for each expert's output."""
         self.config, scope = config, weights / "experts"
-        self.router = weights.linear(router, config.experts, width, bias)
+        self.router = weights.linear(router, config.experts, width, bias, Role.ROUTER)
         scales = np.ones(config.experts, np.float32) if scales is None else scales
         self.experts = scope.experts(width, config.inner, bias, scales)
 

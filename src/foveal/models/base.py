@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from foveal.backends.ops import Ops, Paging, Tensor
 from foveal.hub.settings import Settings
 from foveal.layers.block import LayerCache
-from foveal.media.views import View
 from foveal.models.files import ModelFiles
 from foveal.models.ocr_recipe import OcrRecipe
 from foveal.models.processor import Processor
@@ -86,8 +85,8 @@ class TokenInput(NamedTuple):
 @dataclass(frozen=True)
 class Model:
     decoder: Decoder
-    # A tower with its projector: from a view to that view's embeddings.
-    encode: Callable[[Ops, View], Tensor] | None = None
+    # A tower with its projector: from a view, as the family's processor makes it, to embeddings.
+    encode: Callable[[Ops, Any], Tensor] | None = None
     inputs: Mapping[str, TokenInput] = field(default_factory=dict)  # Beside `positions`.
     # An embedding is followed by this many more, one to add after each of the first layers.
     deepstack: int = 0

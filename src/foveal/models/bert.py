@@ -28,7 +28,7 @@ class Layer:
         width, own = heads.query * heads.size, weights / "attention"
         qkv = ("self.query", "self.key", "self.value")
         self.heads, self.qkv, self.out = own.attention(
-            qkv, "output.dense", heads, width, qkv_bias=True, out_bias=True, is_cached=True
+            qkv, "output.dense", heads, width, qkv_bias=True, out_bias=True, is_cached=False
         )
         self.attention_norm = LayerNorm(own / "output.LayerNorm", width, epsilon)
         inner, activation = config.width("intermediate_size"), read_activation(config, "hidden_act")
@@ -80,7 +80,7 @@ class Encoder:
         self.has_types = types > 1
         self.norm = LayerNorm(tables / "LayerNorm", width, epsilon)
 
-        shape, blocks = Heads(heads, heads, width // heads), body.of_decoder() / "encoder.layer"
+        shape, blocks = Heads(heads, heads, width // heads), body / "encoder.layer"
         depth = config.count("num_hidden_layers")
         self.layers = [Layer(config, blocks / i, shape, epsilon) for i in range(depth)]
         own = blocks.own_heads(heads, heads)
@@ -148,7 +148,7 @@ def _lookahead(parts: Sequence[Tokens]) -> Indices:
 
 
 def _build(is_roberta: bool, scores: bool, config: Settings, weights: Weights) -> Model:
-    encoder = Encoder(config, weights, is_roberta, scores)
+    encoder = Encoder(config, weights.of_decoder(), is_roberta, scores)
     return Model(encoder, two_way_tokens=encoder.context_length)
 
 

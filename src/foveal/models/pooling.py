@@ -24,10 +24,7 @@ METHODS: dict[str, Method] = {
     **dict.fromkeys(("max", "pooling_mode_max_tokens"), "max"),
     **dict.fromkeys(("lasttoken", "pooling_mode_lasttoken"), "last"),
 }
-CONFIG_KEYS = (
-    *("pooling_type", "seq_pooling_type", "use_activation", "normalize"),
-    *("dimensions", "prompts"),
-)
+CONFIG_KEYS = ("pooling_type", "seq_pooling_type", "use_activation", "dimensions", "prompts")
 UNBOUNDED = 1 << 30  # A tokenizer's config has a larger number where it means no limit.
 
 

@@ -7,13 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.backends.backend import Part, loaded_bytes
-from foveal.backends.ops import Precision
 from foveal.errors import ModelError
 from foveal.hub.layout import MISTRAL_WEIGHTS
 from foveal.weights import mistral
 from foveal.weights.gguf.blocks import Blocks
-from foveal.weights.quant.in_flight import Quantizer
 from foveal.weights.quant.layers import Reader, Stored, values_of
 from foveal.weights.safetensors_file import RowReader, StoredTensor, read_header, require_shape
 
@@ -26,7 +23,7 @@ class Checkpoint:
     def __init__(
         self, source: Path, tensors: dict[str, Stored], rotates_neighbours: bool = False
     ) -> None:
-        self._folder, self._unused = source, tensors
+        self._folder, self.unused = source, tensors
         # Whether queries and keys are stored for a rotation of channels (2j, 2j + 1).
         self.rotates_neighbours = rotates_neighbours
         self.skipped: list[str] = []
@@ -59,25 +56,13 @@ class Checkpoint:
 
     def plain_tensors(self) -> dict[str, StoredTensor]:
         """Returns the tensors that are neither used yet nor quantized."""
-        return {name: t for name, t in self._unused.items() if isinstance(t, StoredTensor)}
-
-    def memory_bytes(
-        self, precision: Precision, quantizer: Quantizer | None = None, not_held: Sequence[str] = ()
-    ) -> int:
-        """What the unused tensors will take once they are loaded, but for those of some globs."""
-        loaded: dict[str, Part] = dict(self._unused)
-        if quantizer:
-            loaded = {name: quantizer(name, t) for name, t in self.plain_tensors().items()}
-        held = (
-            part for name, part in loaded.items() if not any(fnmatchcase(name, p) for p in not_held)
-        )
-        return sum(loaded_bytes(part, precision) for part in held)
+        return {name: t for name, t in self.unused.items() if isinstance(t, StoredTensor)}
 
     def has_prefix(self, prefix: str) -> bool:
-        return any(name.startswith(prefix) for name in self._unused)
+        return any(name.startswith(prefix) for name in self.unused)
 
     def take(self, name: str, shape: tuple[int, ...]) -> Stored:
-        tensor = self._unused.pop(name, None)
+        tensor = self.unused.pop(name, None)
         if tensor is None:
             raise ModelError(f"tensor {name} is missing from {self._folder}")
         require_shape(tensor.name, tensor.shape, shape)
@@ -92,25 +77,25 @@ class Checkpoint:
 
     def tie(self, name: str, twin: str) -> bool:
         """Keeps two tensors as one, under `name`, unless both are stored and they differ."""
-        first, second = self._unused.get(name), self._unused.get(twin)
+        first, second = self.unused.get(name), self.unused.get(twin)
         if first and second and not _are_equal(first, second):
             return False
         if second:
-            self._unused.setdefault(name, self._unused.pop(twin))
+            self.unused.setdefault(name, self.unused.pop(twin))
         return True
 
     def set_aside(self, prefix: str) -> "Checkpoint":
         """Moves the tensors under a prefix into a checkpoint of their own."""
-        own = {name: self._unused.pop(name) for name in [*self._unused] if name.startswith(prefix)}
+        own = {name: self.unused.pop(name) for name in [*self.unused] if name.startswith(prefix)}
         return Checkpoint(self._folder, own, self.rotates_neighbours)
 
     def skip(self, pattern: str) -> None:
-        self.skipped += [name for name in self._unused if fnmatchcase(name, pattern)]
-        self._unused = {k: v for k, v in self._unused.items() if not fnmatchcase(k, pattern)}
+        self.skipped += [name for name in self.unused if fnmatchcase(name, pattern)]
+        self.unused = {k: v for k, v in self.unused.items() if not fnmatchcase(k, pattern)}
 
     def require_all_used(self) -> None:
         """AutoGPTQ gives a bias of zeros to each layer that has none, which changes nothing."""
-        if left := [t for name, t in self._unused.items() if not _is_zero_bias(name, t)]:
+        if left := [t for name, t in self.unused.items() if not _is_zero_bias(name, t)]:
             raise ModelError(
                 f"{self._folder} has tensors that the model has no place for: "
                 + _first_few(tensor.name for tensor in left)

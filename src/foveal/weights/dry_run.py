@@ -1,6 +1,8 @@
-"""Builds a model on tensors that hold nothing, to find what its config would be refused for."""
+"""Builds a model with no arithmetic, to learn its tensors' names, shapes and roles, and what its
+config would be refused for."""
 
 import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,6 +13,9 @@ from foveal.backends.ops import Precision
 from foveal.errors import ModelError
 from foveal.utils.arrays import Floats
 from foveal.weights.checkpoint import Checkpoint
+from foveal.weights.precision import Loader, PrecisionPlan, Role
+from foveal.weights.quant.in_flight import Quantizer
+from foveal.weights.quant.layers import Stored
 from foveal.weights.safetensors_file import RowReader, StoredTensor
 from foveal.weights.source import Weights
 
@@ -26,23 +31,31 @@ class BlankTensor(StoredTensor):
 
 
 class BlankCheckpoint(Checkpoint):
-    """Has any tensor that is asked for, in any shape."""
+    """Beside the tensors that it is given, it has any that is asked for, in any shape."""
 
-    def __init__(self) -> None:
-        super().__init__(Path(), {})
-        self._taken = 0
+    def __init__(self, tensors: Mapping[str, Stored] | None = None) -> None:
+        super().__init__(Path(), dict(tensors or {}))
+        self.taken: dict[str, tuple[int, ...]] = {}
 
-    def take(self, name: str, shape: tuple[int, ...]) -> Any:
-        self._taken += 1
-        if self._taken > MAX_TENSORS:
+    def take(self, name: str, shape: tuple[int, ...]) -> Stored:
+        self.taken[name] = shape
+        if len(self.taken) > MAX_TENSORS:
             raise ModelError(f"the config implies more than {MAX_TENSORS:,} tensors")
+        if name in self.unused:
+            return super().take(name, shape)
         return BlankTensor(name, "F32", shape, Path(), 0, 0)
 
-    def row_reader(self, table: object) -> RowReader:
+    def row_reader(self, table: Stored) -> RowReader:
         return cast(RowReader, None)
+
+    def tie(self, name: str, twin: str) -> bool:
+        """A stored twin is asked for by its own name, and is not compared."""
+        return twin not in self.unused
 
 
 class NoOps:
+    has_int16 = False
+
     def __init__(self, precision: Precision = "bfloat16") -> None:
         self.precision = precision
 
@@ -51,4 +64,12 @@ class NoOps:
 
 
 def blank_weights(checkpoint: Checkpoint | None = None) -> Weights:
-    return Weights(checkpoint or BlankCheckpoint(), cast(Backend, NoOps()))
+    ops = cast(Backend, NoOps())
+    return Weights(checkpoint or BlankCheckpoint(), Loader(ops, PrecisionPlan(), Quantizer(ops)))
+
+
+def find_roles(build: Callable[[Weights], object], checkpoint: Checkpoint) -> dict[str, Role]:
+    """The role of each tensor that the model would take. Only the small ones are read."""
+    build(weights := blank_weights(own := BlankCheckpoint(checkpoint.unused)))
+    roles = weights.loader.roles
+    return {name: roles.get(name, Role.OTHER) for name in own.taken if name in checkpoint.unused}

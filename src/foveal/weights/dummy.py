@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -46,15 +46,11 @@ class DummyCheckpoint(Checkpoint):
 
 def dummy_checkpoint(build: Callable[[Weights], object]) -> Checkpoint:
     """Builds the model once on blank tensors, to learn their names and shapes."""
-    tensors: dict[str, Stored] = {}
-
-    class Listing(BlankCheckpoint):
-        def take(self, name: str, shape: tuple[int, ...]) -> Any:
-            offset, size = 2 * 7919 * len(tensors), 2 * math.prod(shape)
-            tensors[name] = DummyTensor(name, "BF16", shape, Path(), offset, size)
-            return super().take(name, shape)
-
-    build(blank_weights(Listing()))
+    build(blank_weights(blank := BlankCheckpoint()))
+    tensors: dict[str, Stored] = {
+        name: DummyTensor(name, "BF16", shape, Path(), 2 * 7919 * number, 2 * math.prod(shape))
+        for number, (name, shape) in enumerate(blank.taken.items())
+    }
     return DummyCheckpoint(Path("the dummy weights"), tensors)
 
 

@@ -1,27 +1,25 @@
 """How layers get their weights: by checkpoint name, from a source that knows storage and ranks."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, cast
 
 import numpy as np
 
-from foveal.backends.backend import Backend, Part, loaded_bytes
-from foveal.backends.ops import Experts, Matrix, Tensor
+from foveal.backends.backend import Part
+from foveal.backends.ops import Experts, Matrix, Ops, Tensor
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.errors import ModelError
 from foveal.parallel.sharded_ops import SplitByInputs, SplitByVocabulary, SplitExperts
 from foveal.parallel.shares import HeadShare, feature_share, head_share
-from foveal.utils.arrays import Array, Floats
+from foveal.utils.arrays import Floats
 from foveal.weights.adaptable import AdaptableLayers, Place
 from foveal.weights.adapter import LayerShape
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.cuts import Whole, cut_columns, cut_rows
 from foveal.weights.mistral import HalfSplit
-from foveal.weights.quant.in_flight import Quantizer
+from foveal.weights.precision import InMemory, Loader, Role
 from foveal.weights.quant.layers import Stored, values_of
-from foveal.weights.quant.rounding import with_rounded_inputs
 from foveal.weights.safetensors_file import RowReader, StoredTensor
 
 
@@ -36,15 +34,12 @@ class Heads(NamedTuple):
         return self.query * self.size, self.kv * self.size, self.kv * self.size
 
 
-@dataclass
-class Sharding:
-    """This rank's place among those that split the model, and what it has been given so far."""
+class Sharding(NamedTuple):
+    """This rank's place among those that split the model."""
 
     rank: int = 0
     size: int = 1
     splits_towers: bool = False
-    kv_heads: int | None = None
-    held_bytes: int = 0
 
 
 class Outputs(NamedTuple):
@@ -53,6 +48,7 @@ class Outputs(NamedTuple):
     name: str
     total: int
     own: Sequence[range]  # The runs of outputs that this rank takes.
+    role: Role = Role.MLP
     rotated_head_dim: int = 0
 
 
@@ -63,25 +59,26 @@ class Weights:
     A layer says how ranks split it by the method that it calls: `attention` by heads,
     `feed_forward` and `experts` by inner features, and `vocabulary` by tokens. A layer of another
     shape asks for its `own_heads` or `own_features`, and cuts with `stacked` and `by_inputs`.
+    Those methods know their layers' roles too, and the others take one.
     """
 
     checkpoint: Checkpoint
-    ops: Backend
-    quantizer: Quantizer | None = None
-    sharding: Sharding = field(default_factory=Sharding)
+    loader: Loader
+    sharding: Sharding = Sharding()
+    adaptable: AdaptableLayers | None = None
+    is_headless: bool = False  # Whether the model will only be pooled, and needs no output head.
     is_decoder: bool = False
     prefix: str = ""
-    rounds_inputs: bool | None = False  # Of quantized layers. None leaves it to each one's format.
-    adaptable: AdaptableLayers | None = None
-    may_round: bool = True  # Experts, embedding tables and the head stay in bf16.
-    has_int8_towers: bool = False  # For the layers that ranks could split: nearly all of the work.
-    is_headless: bool = False  # Whether the model will only be pooled, and needs no output head.
+
+    @property
+    def ops(self) -> Ops:
+        return self.loader.ops
 
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def of_decoder(self) -> "Weights":
-        """Marks these as a decoder's blocks, which ranks split even if they keep towers whole."""
+        """Marks these as a decoder's. All other layers are a tower's."""
         return replace(self, is_decoder=True)
 
     def first_of(self, *names: str) -> "Weights":
@@ -97,23 +94,30 @@ class Weights:
         return self.ops.tensor(self.array(name, size))
 
     def linear(
-        self, name: str, outputs: int, inputs: int | tuple[int, ...], bias: bool = False
+        self,
+        name: str,
+        outputs: int,
+        inputs: int | tuple[int, ...],
+        bias: bool = False,
+        role: Role | None = None,
     ) -> Matrix:
         """A linear layer, or a patch convolution's kernel. Every rank has the whole of it."""
-        whole = [Outputs(name, outputs, [range(outputs)])]
-        return replace(self, has_int8_towers=False).stacked(whole, inputs, bias)
+        usual = Role.MLP if self.is_decoder else Role.CONNECTOR
+        role = role or usual if isinstance(inputs, int) else Role.OTHER
+        return self.stacked([Outputs(name, outputs, [range(outputs)], role)], inputs, bias)
 
     def on_demand(self, name: str, rows: int, width: int) -> RowReader:
         """A table that is too large to hold for the few rows that a step reads."""
         table = self.checkpoint.take(f"{self.prefix}{name}.weight", (rows, width))
         return self.checkpoint.row_reader(table)
 
-    def vocabulary(self, name: str, tokens: int, width: int) -> Matrix:
+    def vocabulary(self, name: str, tokens: int, width: int, role: Role = Role.EMBEDDING) -> Matrix:
         """An embedding table or an output head."""
         rank, size = self.sharding.rank, self.sharding.size
         shares = [feature_share(tokens, each, size) for each in range(size)]
-        scope = replace(self, may_round=False)
-        own = scope._load(*scope._parts([Outputs(name, tokens, [shares[rank]])], width, bias=False))
+        own = replace(self, adaptable=None).stacked(
+            [Outputs(name, tokens, [shares[rank]], role)], width
+        )
         return SplitByVocabulary(own, shares) if size > 1 else own
 
     def feed_forward(
@@ -139,16 +143,16 @@ class Weights:
     def experts(self, width: int, inner: int, bias: bool, scales: Floats) -> Experts:
         """Numbered gated MLPs, one for each of the factors in `scales`."""
         own, ups, downs = self.own_features(inner), [], []
-        layers = [Outputs(name, inner, [own]) for name in ("gate_proj", "up_proj")]
+        layers = [Outputs(name, inner, [own], Role.EXPERT) for name in ("gate_proj", "up_proj")]
         for number in range(len(scales)):
-            scope = replace(self / number, adaptable=None, may_round=False)
+            scope = replace(self / number, adaptable=None)
             parts, biases = scope._parts(layers, width, bias)
-            if len({p.scheme if isinstance(p, QuantizedMatrix) else None for p in parts}) > 1:
+            if len({p.scheme if isinstance(p, QuantizedMatrix) else None for _, p in parts}) > 1:
                 raise ModelError(f"{scope.prefix}gate_proj and up_proj are in different formats")
-            ups.append(scope._load(parts, biases, gated=True))
-            down = scope.by_inputs("down_proj", width, inner, own, bias)
+            ups.append(self.loader.load_matrix(parts, biases, gated=True))
+            down = scope.by_inputs("down_proj", width, inner, own, bias, Role.EXPERT)
             downs.append(down.own if isinstance(down, SplitByInputs) else down)
-        experts: Experts = self.ops.load_experts(ups, downs, scales)
+        experts: Experts = self.loader.ops.load_experts(ups, downs, scales)
         return SplitExperts(experts) if self.sharding.size > 1 else experts
 
     def attention(
@@ -166,6 +170,7 @@ class Weights:
 
         `qkv` names one layer that stacks them, or three, of which the later ones may be "" for
         none. If it `is_gated`, the first has a gate after each head. Gates follow the queries.
+        Its keys and values have a role of their own if it `is_cached` for later steps.
         """
         scope = self.of_decoder() if is_cached else self
         size, (wide, narrow, _) = heads.size, heads.widths
@@ -173,18 +178,18 @@ class Weights:
         query, kv = features(own.query, size), features(own.kv, size)
         if len(qkv) == 1:
             runs = [query, shifted(kv, wide), shifted(kv, wide + narrow)]
-            layers = [Outputs(qkv[0], wide + 2 * narrow, runs)]
+            layers = [Outputs(qkv[0], wide + 2 * narrow, runs, Role.ATTENTION)]
         else:
             pairs = [shifted(range(size), (2 * h + i) * size) for i in (0, 1) for h in own.query]
+            queries = pairs if is_gated else [query]
+            role = Role.KEYS_AND_VALUES if is_cached else Role.ATTENTION
             layers = [
-                Outputs(qkv[0], wide * (1 + is_gated), pairs if is_gated else [query], size),
-                Outputs(qkv[1], narrow, [kv], rotated_head_dim=size),
-                Outputs(qkv[2], narrow, [kv]),
+                Outputs(qkv[0], wide * (1 + is_gated), queries, Role.ATTENTION, size),
+                Outputs(qkv[1], narrow, [kv], role, rotated_head_dim=size),
+                Outputs(qkv[2], narrow, [kv], role),
             ]
         stacked = scope.stacked([layer for layer in layers if layer.name], width, qkv_bias)
-        if is_cached and self.sharding.size > 1:
-            self.sharding.kv_heads = len(own.kv)
-        back = scope.by_inputs(out, width, wide, query, out_bias, own.is_spare)
+        back = scope.by_inputs(out, width, wide, query, out_bias, Role.ATTENTION, own.is_spare)
         return Heads(len(own.query), len(own.kv), size), stacked, back
 
     def own_heads(self, query: int, kv: int) -> HeadShare:
@@ -201,50 +206,55 @@ class Weights:
         gated: bool = False,
     ) -> Matrix:
         parts, biases = self._parts(layers, inputs, bias)
-        matrix = self._load_layer(layers[0].name, parts, biases, gated)
+        matrix = self._load(layers[0].name, parts, biases, gated)
         if not (self.adaptable and isinstance(inputs, int)):
             return matrix
         places, first = [], 0
-        for name, outputs, runs, _ in layers:
+        for name, outputs, runs, *_ in layers:
             shape, rows = LayerShape(outputs, inputs, self.is_decoder), np.concatenate(runs)
             places.append(Place(self.prefix + name, shape, rows, range(inputs), first))
             first += len(rows)
         return self.adaptable.add(matrix, places)
 
     def by_inputs(
-        self, name: str, outputs: int, inputs: int, own: range, bias: bool, is_spare: bool = False
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        own: range,
+        bias: bool,
+        role: Role = Role.MLP,
+        is_spare: bool = False,
     ) -> Matrix:
         """A layer that takes each rank's `own` features. A spare rank adds zeros to the sum."""
+        whole = Outputs(name, outputs, [range(outputs)], role)
         if self._place()[1] == 1:
-            return self.stacked([Outputs(name, outputs, [range(outputs)])], inputs, bias)
-        part = cut_columns(cast(Stored, self._weight(name, (outputs, inputs))), own)
+            return self.stacked([whole], inputs, bias)
+        role, stored = self._take(whole, (inputs,))
+        part = cut_columns(cast(Stored, stored), own)
         if is_spare:
-            part = _InMemory(np.zeros(part.shape, np.float32))
+            part, own = InMemory(np.zeros(part.shape, np.float32)), range(0)
         biases = self.array(f"{name}.bias", outputs) if bias else None
-        matrix = self._load_layer(name, [part], None if self.sharding.rank else biases)
+        matrix = self._load(name, [(role, part)], None if self.sharding.rank else biases)
         if self.adaptable:
-            shape, columns = (
-                LayerShape(outputs, inputs, self.is_decoder),
-                range(0) if is_spare else own,
-            )
-            matrix = self.adaptable.add(
-                matrix, [Place(self.prefix + name, shape, np.arange(outputs), columns)]
-            )
+            shape = LayerShape(outputs, inputs, self.is_decoder)
+            place = Place(self.prefix + name, shape, np.arange(outputs), own)
+            matrix = self.adaptable.add(matrix, [place])
         return SplitByInputs(matrix)
 
     def unstacked(self, weight: str, bias: str, count: int, size: int) -> list[Matrix]:
         """Square layers on different inputs, which one weight and one bias tensor stack."""
         stored = self.checkpoint.take(self.prefix + weight, (count * size, size))
         biases = self.array(bias, count * size)
+        runs = (range(start, start + size) for start in range(0, count * size, size))
         return [
-            self._load([cut_rows(stored, range(start, start + size))], biases[start : start + size])
-            for start in range(0, count * size, size)
+            self.loader.load_matrix([(Role.OTHER, cut_rows(stored, r))], biases[r]) for r in runs
         ]
 
     def transposed(self, name: str, outputs: int, inputs: int) -> Matrix:
         """A bare tensor that is stored inputs by outputs."""
         values = np.ascontiguousarray(self.array(name, inputs, outputs).T)
-        return self._load([_InMemory(values)])
+        return self.loader.load_matrix([(Role.OTHER, InMemory(values))])
 
     def tie(self, name: str, scope: "Weights", twin: str) -> bool:
         """Whether a layer here can also serve as `twin` in `scope`, as a config asks.
@@ -263,64 +273,42 @@ class Weights:
         own = self.sharding
         return (own.rank, own.size) if self.is_decoder or own.splits_towers else (0, 1)
 
-    def _is_int8(self, layer: str) -> bool:
-        """Whether the layer is multiplied in rotated bytes, for either option that asks for it."""
-        name, quantizer = f"{self.prefix}{layer}.weight", self.quantizer
-        is_w8a8 = quantizer and self.rounds_inputs is not False and quantizer.wants_int8(name)
-        return self.may_round and bool(is_w8a8 or (self.has_int8_towers and not self.is_decoder))
-
-    def _weight(self, layer: str, shape: tuple[int, ...], rotated_head_dim: int = 0) -> Whole:
-        name = f"{self.prefix}{layer}.weight"
-        tensor = self.checkpoint.take(name, shape)
+    def _take(self, layer: Outputs, row: tuple[int, ...]) -> tuple[Role, Whole]:
+        """A layer's role, and its weight. That is quantized whole, so all ranks agree on it."""
+        name, loader = f"{self.prefix}{layer.name}.weight", self.loader
+        is_tower = not self.is_decoder and layer.role in (Role.ATTENTION, Role.MLP)
+        loader.roles[name] = role = Role.TOWER if is_tower else layer.role
+        tensor = self.checkpoint.take(name, (layer.total, *row))
         if not isinstance(tensor, StoredTensor):
-            return tensor
-        reorders = rotated_head_dim and self.checkpoint.rotates_neighbours
-        ordered = HalfSplit(tensor, rotated_head_dim) if reorders else tensor
-        if self.quantizer and not self._is_int8(layer):
-            return self.quantizer(name, ordered)
-        return ordered
+            return role, tensor
+        reorders = layer.rotated_head_dim and self.checkpoint.rotates_neighbours
+        ordered = HalfSplit(tensor, layer.rotated_head_dim) if reorders else tensor
+        method, rounding, _ = loader.plan[role]
+        if method and rounding != "int8":
+            return role, loader.quantizer(name, ordered, method)
+        return role, ordered
 
     def _parts(
         self, layers: Sequence[Outputs], inputs: int | tuple[int, ...], bias: bool
-    ) -> tuple[list[Part], Floats | None]:
-        row = (inputs,) if isinstance(inputs, int) else inputs
+    ) -> tuple[list[tuple[Role, Part]], Floats | None]:
         parts, biases = [], []
-        for name, outputs, runs, rotated_head_dim in layers:
-            whole = self._weight(name, (outputs, *row), rotated_head_dim)
-            parts += [cut_rows(whole, run) for run in runs]
+        for layer in layers:
+            role, whole = self._take(layer, (inputs,) if isinstance(inputs, int) else inputs)
+            parts += [(role, cut_rows(whole, run)) for run in layer.own]
             if bias:
-                biases.append(self.array(f"{name}.bias", outputs)[np.concatenate(runs)])
+                values = self.array(f"{layer.name}.bias", layer.total)
+                biases.append(values[np.concatenate(layer.own)])
         return parts, np.concatenate(biases) if bias else None
 
-    def _load_layer(
-        self, layer: str, parts: Sequence[Part], bias: Floats | None, gated: bool = False
+    def _load(
+        self, first: str, parts: list[tuple[Role, Part]], bias: Floats | None, gated: bool = False
     ) -> Matrix:
-        """`layer` names the first of the parts."""
-        if not self._is_int8(layer):
-            return self._load(parts, bias, gated)
-        plain = [_InMemory(values_of(p)) if isinstance(p, QuantizedMatrix) else p for p in parts]
-        self.sharding.held_bytes += sum(math.prod(part.shape) for part in parts)
         try:
-            return self.ops.load_matrix(plain, bias, gated, "int8")
+            return self.loader.load_matrix(parts, bias, gated)
         except FloatingPointError:
             others = " or one stacked with it" * (len(parts) > 1)
-            name = f"{self.prefix}{layer}.weight{others}"
+            name = f"{self.prefix}{first}.weight{others}"
             raise ModelError(f"tensor {name} holds NaN or infinity") from None
-
-    def _load(
-        self, parts: Sequence[Part], bias: Floats | None = None, gated: bool = False
-    ) -> Matrix:
-        parts = [self._for_product(part) for part in parts]
-        self.sharding.held_bytes += sum(loaded_bytes(part, self.ops.precision) for part in parts)
-        return self.ops.load_matrix(
-            parts, bias, gated, "int16" if self.may_round and self.ops.has_int16 else None
-        )
-
-    def _for_product(self, part: Part) -> Part:
-        if not isinstance(part, QuantizedMatrix):
-            return part
-        rounds = part.expects_rounded_inputs if self.rounds_inputs is None else self.rounds_inputs
-        return with_rounded_inputs(part) if rounds else part
 
 
 def features(heads: range, size: int) -> range:
@@ -329,15 +317,3 @@ def features(heads: range, size: int) -> range:
 
 def shifted(run: range, by: int) -> range:
     return range(run.start + by, run.stop + by)
-
-
-@dataclass(frozen=True)
-class _InMemory:
-    values: Floats
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
-
-    def pieces(self) -> Iterator[Array]:
-        yield self.values

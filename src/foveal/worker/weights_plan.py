@@ -2,24 +2,29 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import cache, partial
 from pathlib import Path
+from typing import cast
 
-from foveal.backends.backend import Backend
-from foveal.backends.ops import Precision
+from foveal.backends.backend import Backend, Part, loaded_bytes
 from foveal.backends.quantized import QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.hub.download import Remote
 from foveal.hub.settings import Settings
 from foveal.options import EngineOptions
 from foveal.weights.checkpoint import Checkpoint
+from foveal.weights.dry_run import NoOps, find_roles
 from foveal.weights.dummy import dummy_checkpoint
 from foveal.weights.gguf.header import read_remote_header
 from foveal.weights.gguf.text_config import architecture_of
 from foveal.weights.gguf.views import loadable
+from foveal.weights.precision import NEVER_QUANTIZED, PrecisionPlan, Role
 from foveal.weights.quant import least_bits, read_method
-from foveal.weights.quant.in_flight import METHODS, Quantizer, linear_weights
-from foveal.weights.quant.layers import Stored
+from foveal.weights.quant.in_flight import METHODS, Quantizer
 from foveal.weights.source import Weights
-from foveal.worker.memory import MemoryBudget
+from foveal.worker.devices import choose_device, gpu_bytes
+from foveal.worker.memory import MemoryBudget, UnopenedGpuBudget
 
 
 class WeightsPlan:
@@ -29,30 +34,40 @@ class WeightsPlan:
         self,
         checkpoint: Checkpoint,
         not_held: Sequence[str],
-        ops: Backend,
+        find_roles: Callable[[], Mapping[str, Role]],
+        plan: PrecisionPlan,
         budget: MemoryBudget,
-        options: EngineOptions,
         ranks: int,
     ) -> None:
-        # A quantized checkpoint has left its other layers in 16 bits on purpose.
-        methods = () if checkpoint.is_quantized else METHODS
-        shapes = {name: tensor.shape for name, tensor in checkpoint.plain_tensors().items()}
-        method = options.quantization or ""
-        self.quantizer = Quantizer(ops, shapes, method) if method in methods else None
-        self.is_quantized = bool(self.quantizer or checkpoint.is_quantized)
+        """Finding the roles takes a dry run, which only quantizing in flight needs."""
+        roles, quantize = cache(find_roles), Quantizer(cast(Backend, NoOps()))
+        tensors = checkpoint.unused.items()
+        held = {n: t for n, t in tensors if not any(fnmatchcase(n, glob) for glob in not_held)}
 
-        def size(precision: Precision, quantizer: Quantizer | None) -> int:
-            return checkpoint.memory_bytes(precision, quantizer, not_held) // ranks
+        def parts(plan: PrecisionPlan) -> Iterator[Part]:
+            if not plan.method:
+                yield from held.values()
+                return
+            for name, tensor in checkpoint.plain_tensors().items():
+                if name in held and (role := roles().get(name)):
+                    method = plan[role].method
+                    yield quantize(name, tensor, method) if method else tensor
 
-        self._share, self.remedy = size(ops.precision, self.quantizer), "Use a smaller model"
+        def size(plan: PrecisionPlan) -> int:
+            return sum(loaded_bytes(part, plan.precision) for part in parts(plan)) // ranks
+
+        self._share, self.remedy = size(plan), "Use a smaller model"
         if self._share > budget.left:
-            forms = {"dtype='bfloat16'": size("bfloat16", self.quantizer)} | {
-                f"quantization={each!r}": size("bfloat16", Quantizer(ops, shapes, each))
-                for each in methods
+            in_bf16 = replace(plan, precision="bfloat16")
+            forms = {"dtype='bfloat16'": size(in_bf16)} | {
+                f"quantization={each!r}": size(replace(in_bf16, method=each))
+                for each in (() if checkpoint.is_quantized else METHODS)
             }
             smaller = {form: n for form, n in forms.items() if n < self._share}
             self.remedy = budget.advise(smaller) + self.remedy
-        form = "their quantized form" if self.is_quantized else ops.precision
+        quantized = (part for part in parts(plan) if isinstance(part, QuantizedMatrix))
+        self.quantized_weights = sum(math.prod(part.shape) for part in quantized)
+        form = "their quantized form" if self.quantized_weights else plan.precision
         share = "a rank's share of " if ranks > 1 else ""
         self._purpose = f"{share}the model's {checkpoint.parameters:,} weights in {form}"
         self._budget = budget
@@ -73,19 +88,25 @@ class _Codes(QuantizedMatrix):
         raise NotImplementedError
 
 
-def checkpoint_of_config(config: Settings, build: Callable[[Weights], object]) -> Checkpoint:
-    """The tensors that a config implies. The real ones take no less memory."""
+def require_memory_for_config(
+    config: Settings,
+    build: Callable[[Weights], object],
+    not_held: Sequence[str],
+    options: EngineOptions,
+) -> None:
+    """Goes by the tensors that a config implies. The real ones take no less memory."""
     checkpoint = dummy_checkpoint(build)
-    if not read_method(config):
-        return checkpoint
-    tensors: dict[str, Stored] = {**checkpoint.plain_tensors()}
-    shapes, bits = {name: tensor.shape for name, tensor in tensors.items()}, least_bits(config)
-    codes = {name: _Codes(name, shapes[name], bits) for name in linear_weights(shapes)}
-    return Checkpoint(Path(), tensors | codes)
+    roles = partial(find_roles, build, checkpoint)
+    if read_method(config):
+        bits, tensors = least_bits(config), checkpoint.unused
+        linear = (name for name, role in roles().items() if role not in NEVER_QUANTIZED)
+        codes = {name: _Codes(name, tensors[name].shape, bits) for name in linear}
+        checkpoint = Checkpoint(Path(), tensors | codes)
+    _require_memory(checkpoint, not_held, roles, options)
 
 
-def checkpoint_of_gguf(parts: Mapping[str, Remote]) -> Checkpoint:
-    """The tensors that will be held, from the headers of files on the hub."""
+def require_memory_for_gguf(parts: Mapping[str, Remote], options: EngineOptions) -> None:
+    """Goes by the headers of files on the hub."""
     headers = [read_remote_header(Path(name), *remote) for name, remote in parts.items()]
     stored = (tensor for header in headers if header for tensor in header.tensors.values())
     tensors = {t.name: loadable(t.reshaped(math.prod(t.shape[:-1]), t.shape[-1])) for t in stored}
@@ -96,4 +117,21 @@ def checkpoint_of_gguf(parts: Mapping[str, Remote]) -> Checkpoint:
         blocks = own.count("block_count")
         for layer in range(blocks)[blocks - own.get("nextn_predict_layers", 0) :]:
             checkpoint.skip(f"blk.{layer}.*")
-    return checkpoint
+    # No model is built from a header, so each tensor counts as one that could be quantized.
+    _require_memory(checkpoint, (), partial(dict.fromkeys, tensors, Role.MLP), options)
+
+
+def _require_memory(
+    checkpoint: Checkpoint,
+    not_held: Sequence[str],
+    roles: Callable[[], Mapping[str, Role]],
+    options: EngineOptions,
+) -> None:
+    if options.distributed_executor_backend == "ray":  # Its ranks may be on larger hosts.
+        return
+    on_gpu = choose_device(options) == "cuda"
+    budget = UnopenedGpuBudget(options, gpu_bytes()) if on_gpu else MemoryBudget(options)
+    ops = cast(Backend, NoOps("float32" if options.dtype == "float32" else "bfloat16"))
+    plan = PrecisionPlan.resolve(options, ops, checkpoint.is_quantized)
+    WeightsPlan(checkpoint, not_held, roles, plan, budget, options.tensor_parallel_size)
+    budget.spend_on_asked_kv()

@@ -28,7 +28,7 @@ class DraftHead:
             )
         c.settings.require("mtp_num_hidden_layers", 1)
         c.settings.require("mtp_use_dedicated_embeddings", False)
-        self.target = target
+        self.target, weights = target, weights.of_decoder()
         self.width, self.vocab_size = c.width, c.vocab_size
         self.context_length, self.default_length = target.context_length, target.default_length
         self.position_axes = target.position_axes
@@ -36,7 +36,7 @@ class DraftHead:
         self.embedding_norm = c.norm(weights / "pre_fc_norm_embedding")
         self.hidden_norm = c.norm(weights / "pre_fc_norm_hidden")
         self.fc = weights.linear("fc", c.width, 2 * c.width)
-        self.block = c.block(weights.of_decoder() / "layers.0", c.layer_types.index(FULL))
+        self.block = c.block(weights / "layers.0", c.layer_types.index(FULL))
         assert isinstance(self.block.mixer, CausalAttention)
         self.block.mixer.layer = 0  # Its cache has no other.
         self.cache_specs: list[LayerCache] = [self.block.mixer.cache_spec]

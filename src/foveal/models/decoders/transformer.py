@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from foveal.backends.backend import KVShape
 from foveal.backends.ops import Ops, Paging, Tensor
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
@@ -16,6 +15,7 @@ from foveal.models.decoders.mistral import Ministral3, Mistral
 from foveal.models.decoders.qwen import Qwen2, Qwen3, Qwen3Moe
 from foveal.models.decoders.qwen3_5 import Qwen3_5, Qwen3_5Moe
 from foveal.utils.arrays import round_to_bfloat16
+from foveal.weights.precision import Role
 from foveal.weights.source import Weights
 
 DRAFT_HEAD = "mtp.*"
@@ -50,6 +50,7 @@ class Transformer:
         self.context_length, self.default_length = c.rope.context_length, c.rope.default_length
         self.position_axes = int(c.rope.axes.max()) + 1
 
+        body = body.of_decoder()
         body.skip("*rotary_emb.inv_freq")
         if head.is_headless:
             head.skip("lm_head.*")
@@ -58,18 +59,17 @@ class Transformer:
         self.embedding_scale = c.embedding_scale
         if body.ops.precision == "bfloat16":  # Training rounded it too: Gemma 2 9b's is 59.75.
             self.embedding_scale = float(round_to_bfloat16(self.embedding_scale))
-        self.blocks = [c.block(body.of_decoder() / "layers" / i, i) for i in range(c.layers)]
+        self.blocks = [c.block(body / "layers" / i, i) for i in range(c.layers)]
         self.cache_specs = [block.mixer.cache_spec for block in self.blocks]
         self.per_layer = c.per_layer_embeddings(body)
         self.inputs = c.inputs | (self.per_layer.inputs if self.per_layer else {})
         # After the last layer that fills a cache, only the kept rows need go on.
         caching = [i for i, spec in enumerate(self.cache_specs) if spec or c.inputs]
         self._last_whole = caching[-1]
-        self.kv_shape = KVShape(c.layers, c.heads.kv, c.heads.size)
         self.norm = c.norm(body / "norm")
-        self.head = (
-            self.embeddings if is_tied else head.vocabulary("lm_head", c.vocab_size, c.width)
-        )
+        self.head = self.embeddings
+        if not is_tied:
+            self.head = head.vocabulary("lm_head", c.vocab_size, c.width, Role.HEAD)
 
     def set_max_length(self, ops: Ops, length: int) -> None:
         self.frequencies = ops.tensor(self.config.rope.table(length))

@@ -73,7 +73,7 @@ class VisionBlock:
         def narrowing(
             scope: Weights, total: int, own: range, is_spare: bool = False
         ) -> ClippedLinear:
-            matrix = scope.by_inputs("linear", c.width, total, own, False, is_spare)
+            matrix = scope.by_inputs("linear", c.width, total, own, False, is_spare=is_spare)
             return ClippedLinear(scope, matrix, is_clipped)
 
         attention, mlp, self.config = weights / "self_attn", weights / "mlp", c

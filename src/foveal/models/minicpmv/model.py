@@ -13,6 +13,7 @@ from foveal.models.decoders.transformer import Transformer
 from foveal.models.minicpmv.versions import read_version
 from foveal.models.towers.clip import SIGLIP_DEFAULTS, Siglip
 from foveal.utils.arrays import Array, Floats, Indices
+from foveal.weights.precision import Role
 from foveal.weights.source import Weights
 
 VISION_DEFAULTS = SIGLIP_DEFAULTS | {
@@ -46,7 +47,7 @@ class Resampler:
         self.q, self.k, self.v = weights.unstacked(
             "attn.in_proj_weight", "attn.in_proj_bias", 3, width
         )
-        self.out = weights.linear("attn.out_proj", width, width, bias=True)
+        self.out = weights.linear("attn.out_proj", width, width, bias=True, role=Role.OTHER)
         self.projection = weights.transposed("proj", width, width)
 
     def __call__(

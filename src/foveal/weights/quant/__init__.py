@@ -10,6 +10,7 @@ from foveal.weights.experts import read_by_expert
 from foveal.weights.other_names import with_usual_names
 from foveal.weights.quant import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from foveal.weights.quant.bitsandbytes.stored import gather_layers
+from foveal.weights.quant.in_flight import METHODS
 from foveal.weights.quant.layers import Reader
 
 
@@ -52,6 +53,22 @@ def read_method(config: Settings) -> str | None:
     unnamed = "modelopt" if "quant_algo" in quantization.values else "an unknown method"
     is_early = {"load_in_4bit", "load_in_8bit"} & {*quantization.values}
     return quantization.get("quant_method", "bitsandbytes" if is_early else unnamed).lower()
+
+
+def check_quantization(config: Settings, asked: str | None, stored: str | None) -> None:
+    if stored is None and asked not in (None, *METHODS):
+        raise ModelError(
+            f"quantization={asked!r} needs a checkpoint in that format, and {config.origin} names "
+            f"none. To quantize while loading, choose from {', '.join(METHODS)}"
+        )
+    # vLLM runs all three with the same kernels, and its users mix their names.
+    are_akin = {asked, stored} <= {"awq", "gptq", "auto-round"}
+    if stored and asked not in (None, stored) and not are_akin:
+        needs = "16-bit weights" if asked in METHODS else "a checkpoint in that format"
+        raise ModelError(
+            f"{config.origin} is quantized with {stored} already, and quantization={asked!r} needs "
+            f"{needs}: drop quantization"
+        )
 
 
 def find_reader(config: Settings) -> Reader:

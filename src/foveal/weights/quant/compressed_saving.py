@@ -4,23 +4,24 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from foveal.utils.arrays import Array
-from foveal.weights.quant.in_flight import ROUTER, TOWER, attention_outputs
-from foveal.weights.quant.nearest import W8A8, Fp8, Nearest
+from foveal.weights.quant.in_flight import W8A8, Fp8, Nearest
 from foveal.weights.safetensors_file import StoredTensor
 from foveal.weights.safetensors_writer import TensorInfo
 
 ITEM_BYTES = {"I64": 8, "I32": 4, "F32": 4, "BF16": 2, "I8": 1, "F8_E4M3": 1}
+# How a library that reads the config can tell a tower's layers from a decoder's with the same end.
+IN_TOWER = re.compile(r".*(vision|visual|vpm|resampler|connector|projector|merger).*")
 BY_TOKEN = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "token", "dynamic": True}
 
 
 def describe(
-    tensors: Mapping[str, StoredTensor], matrices: Mapping[str, Nearest]
+    matrices: Mapping[str, Nearest], uncalled: Sequence[str], routers: Sequence[str]
 ) -> dict[str, object]:
     """The commonest scheme is that of every linear layer that no other names."""
     schemes = {name: json.dumps(_scheme(matrix)) for name, matrix in matrices.items()}
@@ -33,7 +34,7 @@ def describe(
         own = _target(name, any_block=len(alike[_target(name, any_block=True)]) == 1)
         targets[scheme].add("Linear" if scheme == ranked[0] else own)
     groups = [json.loads(scheme) | {"targets": sorted(own)} for scheme, own in targets.items()]
-    kept = [*attention_outputs(tensors), *filter(ROUTER.fullmatch, tensors)]
+    kept = [*uncalled, *routers]
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
@@ -101,7 +102,7 @@ def _target(name: str, any_block: bool) -> str:
     end = r"\.".join(
         r"\d+" if any_block and part.isdecimal() else re.escape(part) for part in parts[start:]
     )
-    return rf"re:(?{'=' if TOWER.match(name) else '!'}{TOWER.pattern})(.*\.)?{end}$"
+    return rf"re:(?{'=' if IN_TOWER.match(name) else '!'}{IN_TOWER.pattern})(.*\.)?{end}$"
 
 
 def _words(codes: Array, bits: int) -> Array:

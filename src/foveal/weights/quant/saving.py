@@ -1,10 +1,11 @@
 """Writes a checkpoint with the weights that in-flight quantization makes."""
 
 import json
+import math
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from foveal.errors import InputError, ModelError
 from foveal.hub.layout import NAMED_TEMPLATES
 from foveal.hub.settings import Settings
 from foveal.utils.arrays import Array
+from foveal.weights.precision import PrecisionPlan, Role
 from foveal.weights.quant import compressed_saving
 from foveal.weights.quant.bitsandbytes import saving as nf4_saving
 from foveal.weights.quant.in_flight import Quantizer
@@ -38,7 +40,10 @@ NOT_COPIED = (
 class Form(Protocol):
     """A module that saves quantized weights. It names their tensors by what follows `.weight`."""
 
-    def describe(self, tensors: Mapping[str, StoredTensor], matrices: Any) -> dict[str, object]: ...
+    def describe(
+        self, matrices: Any, uncalled: Sequence[str], routers: Sequence[str]
+    ) -> dict[str, object]:
+        """The last two name weights of linear layers that have stayed plain."""
 
     def entries(self, matrix: Any, tensor: StoredTensor) -> dict[str, TensorInfo]: ...
 
@@ -46,16 +51,27 @@ class Form(Protocol):
 
 
 def save(
-    source: Path, tensors: Mapping[str, StoredTensor], out: Path, ops: Backend, method: str
+    source: Path,
+    tensors: Mapping[str, StoredTensor],
+    roles: Mapping[str, Role],
+    out: Path,
+    ops: Backend,
+    method: str,
 ) -> None:
     """`out` appears whole, or not at all."""
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} exists already, and is not an empty folder")
     form: Form = nf4_saving if method == "bitsandbytes" else compressed_saving
-    quantizer = Quantizer(ops, {name: tensor.shape for name, tensor in tensors.items()}, method)
-    matrices = {
-        n: m for n, t in tensors.items() if isinstance(m := quantizer(n, t), QuantizedMatrix)
-    }
+    # PyTorch's own multi-head attention reads these without calling their layers.
+    stacked = "in_proj_weight"
+    uncalled = [f"{n.removesuffix(stacked)}out_proj.weight" for n in tensors if n.endswith(stacked)]
+    linear = [n for n, t in tensors.items() if n.endswith(".weight") and len(t.shape) == 2]
+    roles = _with_unused([name for name in linear if name not in uncalled], roles)
+    plan = PrecisionPlan(method=method)
+    methods = {name: own for name, role in roles.items() if (own := plan[role].method)}
+    quantizer = Quantizer(ops, method, sum(math.prod(tensors[name].shape) for name in methods))
+    matrices = {name: quantizer(name, tensors[name], own) for name, own in methods.items()}
+    routers = [name for name, role in roles.items() if role is Role.ROUTER]
     out = out.resolve()
     draft = out.with_name(f".{out.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -67,7 +83,7 @@ def save(
                 (copy := draft / path.relative_to(source)).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, copy)
         config = Settings.read(source / "config.json").values
-        config = {**config, "quantization_config": form.describe(tensors, matrices)}
+        config = {**config, "quantization_config": form.describe(matrices, uncalled, routers)}
         (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
         for path in filter(Path.is_file, draft.rglob("*")):
             with path.open("rb") as file:
@@ -77,6 +93,20 @@ def save(
         raise ModelError(f"{out} cannot be written: {error}") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _with_unused(names: Sequence[str], roles: Mapping[str, Role]) -> dict[str, Role]:
+    """Other libraries load layers that Foveal skips, such as a tower's last block or a draft head.
+    Each of those is saved as its namesakes are that do load."""
+
+    def kind(name: str) -> tuple[str, bool]:
+        return name.split(".")[-2], bool(compressed_saving.IN_TOWER.match(name))
+
+    known = {kind(name): roles[name] for name in names if name in roles}
+    return {
+        name: roles.get(name) or known.get(kind(name), Role.TOWER if kind(name)[1] else Role.MLP)
+        for name in names
+    }
 
 
 def _write_weights(

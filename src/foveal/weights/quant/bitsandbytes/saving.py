@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from foveal.utils.arrays import Array
 from foveal.weights.quant.bitsandbytes import nf4
 from foveal.weights.quant.bitsandbytes.blocks import pack_nibbles
 from foveal.weights.quant.bitsandbytes.stored import STATE
-from foveal.weights.quant.in_flight import attention_outputs
 from foveal.weights.safetensors_file import StoredTensor
 from foveal.weights.safetensors_writer import TensorInfo
 
@@ -18,8 +17,8 @@ TORCH_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 ZERO_CODE = int(np.argmin(np.abs(nf4.TABLE)))
 
 
-def describe(tensors: Mapping[str, StoredTensor], matrices: object) -> dict[str, object]:
-    skipped = [name.removesuffix(".weight") for name in attention_outputs(tensors)]
+def describe(matrices: object, uncalled: Sequence[str], routers: object) -> dict[str, object]:
+    skipped = [name.removesuffix(".weight") for name in uncalled]
     return {
         "quant_method": "bitsandbytes",
         "load_in_4bit": True,
