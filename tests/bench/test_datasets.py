@@ -8,8 +8,7 @@ import pytest
 from PIL import Image
 
 from foveal import InputError
-from foveal.bench.datasets.custom import Custom
-from foveal.bench.datasets.synthetic import RandomMultimodal, RandomText
+from foveal.bench.datasets import Custom, RandomMultimodal, RandomText
 from foveal.media.urls import read_url
 from foveal.prompts.modalities import MODALITIES
 from foveal.prompts.tokenizer import load_tokenizer

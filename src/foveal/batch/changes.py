@@ -1,5 +1,10 @@
-"""Tells whether a row is still its item's. As in git, a file is read only if its stat is new."""
+"""Tells whether a row is still its item's, and whether a result is as the job left it.
 
+As in git, an item's file is read only if its stat is new.
+"""
+
+import itertools
+import logging
 import os
 import stat
 import time
@@ -19,6 +24,7 @@ from foveal.media.urls import path_in
 
 # Two writes within one tick of a file system's clock leave the same times. FAT's is the longest.
 TICK_NS, COARSE_TICK_NS = 20 * 10**6, 2 * 10**9
+logger = logging.getLogger("foveal")
 
 
 class Stat(NamedTuple):
@@ -51,6 +57,25 @@ def amendment(item: BatchItem, entry: Entry, output: Output) -> Amendment | None
     if "pixel_digest" in row and row["pixel_digest"] == pixel_digest_of(item):
         return Amendment(now, is_touched=True)
     return None
+
+
+def fitting_path(folder: Path, stem: str, ending: str) -> Path:
+    """A stem that would make the name too long is cut, and ends in a hash that keeps it apart."""
+    most = os.pathconf(folder, "PC_NAME_MAX")
+    if 0 < most < len(os.fsencode(stem + ending)):
+        ending = f"~{digest(stem)[:8]}{ending}"
+        while stem and len(os.fsencode(stem + ending)) > most:
+            stem = stem[:-1]
+    return folder / (stem + ending)
+
+
+def set_aside(path: Path, written: str | None) -> None:
+    """Renames the file, unless it is still what the job has `written`, so that no edit is lost."""
+    if whole_digest(path) not in (None, written):
+        endings = (f".edited-{n}{path.suffix}" for n in itertools.count(1))
+        names = (fitting_path(path.parent, path.stem, ending) for ending in endings)
+        kept = path.rename(next(name for name in names if not name.exists()))
+        logger.warning("%a is not as the job left it, and is kept as %a", str(path), kept.name)
 
 
 def _stat_digest(stats: list[tuple[Path, Stat]]) -> str | None:

@@ -10,10 +10,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
+from foveal.batch.changes import set_aside
 from foveal.batch.digests import whole_digest
 from foveal.batch.lists import parse_json
 from foveal.batch.output import Output, Row
-from foveal.batch.results import set_aside
 from foveal.errors import FovealError, InputError
 from foveal.utils.extras import needs_extra
 

@@ -1,9 +1,16 @@
-"""The report of `bench serve`. Scripts search it for vLLM's labels, so they must not change."""
+"""What a benchmark leaves: the report of `bench serve`, and a file of JSON."""
 
+import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+from foveal.errors import InputError
+
 WIDTH = 50
+# Scripts search a report for vLLM's labels, so they must not change.
 TOTALS = {
     "completed": "Successful requests",
     "failed": "Failed requests",
@@ -25,6 +32,8 @@ HEADINGS = {
     "itl": "Inter-token Latency",
     "e2el": "End-to-end Latency",
 }
+# Keys may be added within a version. Removing a key or changing its meaning raises the version.
+FORMAT_VERSION = 1
 
 
 def report(
@@ -43,3 +52,33 @@ def report(
 
 def _row(label: str, value: float) -> str:
     return f"{label + ':':<40} {value:{'.2f' if isinstance(value, float) else 'd'}}"
+
+
+class ResultFile:
+    """A path is tried before the run, so that a bad one wastes no run. None saves nothing."""
+
+    def __init__(self, path: Path | None, append: bool = False) -> None:
+        self.path, self._append = path, append
+        if path:
+            with _writing(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                existed = os.path.lexists(path)
+                path.open("a").close()
+                if not existed:
+                    path.unlink()
+
+    def save(self, result: Mapping[str, Any]) -> None:
+        if path := self.path:
+            line = json.dumps({"format_version": FORMAT_VERSION, **result}, allow_nan=False) + "\n"
+            with _writing(path), path.open("a" if self._append else "w") as file:
+                # vLLM leaves its last line open.
+                kept = path.read_bytes() if self._append and path.is_file() else b""
+                file.write(line if kept[-1:] in b"\n" else "\n" + line)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}") from error

@@ -15,7 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from foveal.bench.client import Client, Reply, SpooledBody, spooled
-from foveal.bench.datasets.sample import Sample
+from foveal.bench.datasets import Sample
 from foveal.bench.options import Load, Server
 from foveal.errors import FovealError
 from foveal.prompts.tokenizer import Tokenizer

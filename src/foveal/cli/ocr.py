@@ -51,8 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     engine, folder = engine_options(arguments), Path(os.path.expanduser(arguments.output))
     from foveal.batch.inputs import Several
     from foveal.batch.items import BatchItem
-    from foveal.ocr.documents import Documents
-    from foveal.ocr.formats import FORMATS
+    from foveal.ocr.documents import FORMATS, Documents
     from foveal.ocr.job import make_job
     from foveal.ocr.page import require_libraries
 

@@ -11,8 +11,7 @@ from typing import Any
 from foveal.bench import figures
 from foveal.bench.datasets import open_dataset
 from foveal.bench.options import Load, Reporting, Sampling, Saving, Server
-from foveal.bench.report import report
-from foveal.bench.result_file import ResultFile
+from foveal.bench.report import ResultFile, report
 from foveal.bench.serving import Benchmark, first_model
 from foveal.errors import InputError, ModelError
 from foveal.flags import options_from
