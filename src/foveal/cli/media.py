@@ -6,12 +6,11 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foveal.errors import InputError
+from foveal.utils.checks import naming
 
 if TYPE_CHECKING:
     from PIL import Image
@@ -28,13 +27,13 @@ def read_image(source: str) -> "Image.Image":
     """Reads an image from a path or a URL."""
     from foveal.media.images import load_image
 
-    with _named(source):
+    with naming(source[:200]):
         return load_image(_read(source))
 
 
 def read_part(source: str, takes_text: bool) -> dict[str, Any]:
     """Reads a file as a part of a message. A text comes after its file's name."""
-    with _named(source):
+    with naming(source[:200]):
         part = _part(_read(source), source, takes_text and not MEDIA_NAME.fullmatch(source))
     if part["type"] == "text" and not source.startswith("data:"):
         name = os.fsencode(os.path.basename(source)).decode(errors="replace")
@@ -60,7 +59,7 @@ def piped_parts() -> list[dict[str, Any]]:
         return []
     finally:
         notice.cancel()
-    with _named(STDIN):
+    with naming(STDIN):
         FILE_BYTES.require(len(data), f"it has over {len(data) - 1} bytes")
         return [_part(data, STDIN, takes_text=True)] if data.strip() else []
 
@@ -97,11 +96,3 @@ def _read(source: str) -> bytes:
         return Path(os.path.expanduser(source)).read_bytes()
     except (OSError, ValueError) as error:
         raise InputError(f"it cannot be read: {getattr(error, 'strerror', error)}") from error
-
-
-@contextmanager
-def _named(source: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{source[:200]}: {error}") from error

@@ -3,11 +3,11 @@
 import io
 import itertools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from PIL import ExifTags, Image
 
@@ -16,7 +16,7 @@ from foveal.media.decoding import pdf
 from foveal.media.decoding.image_file import FILE_TYPES, Opened, decoding, open_image
 from foveal.media.images import as_shown, load_image, square_size
 from foveal.media.kinds import is_pdf
-from foveal.media.limits import PAGES, SEPARATE_PAGES, Ceiling
+from foveal.media.limits import PAGES, PDF_DPI, SEPARATE_PAGES, Ceiling
 from foveal.media.resizing import Size
 
 THUMBNAIL_OR_MASK = 0b101  # Bits of NewSubfileType.
@@ -39,16 +39,13 @@ class PageInFile(Page):
     index: int  # Among a PDF's pages, or among all of a TIFF's frames.
 
 
-def pages_of(data: bytes) -> list[Page]:
-    if is_pdf(data):
-        sizes = enumerate(pdf.page_sizes(document := pdf.Pdf(data)))
-        return [Page(partial(pdf.draw_page, document, n), size, document) for n, size in sizes]
-    with open_image(data) as image:
-        if image.format == "TIFF":
-            return [
-                Page(partial(_load_tiff_page, data, f.offset), f.size) for f in _tiff_pages(image)
-            ]
-        return [first_frame(image, data)]
+def pages_of(data: bytes) -> Sequence[Page]:
+    """The pages of a file that goes into one prompt."""
+    if not is_pdf(data):
+        with open_image(data) as image:
+            is_tiff = image.format == "TIFF"
+            return _tiff_pages(image, data, PAGES) if is_tiff else [first_frame(image, data)]
+    return split_pages(data, data, limit=PAGES)
 
 
 def first_frame(image: Opened, file: Path | bytes) -> Page:
@@ -57,18 +54,20 @@ def first_frame(image: Opened, file: Path | bytes) -> Page:
     return Page(partial(load_image, file), size, omitted_frames=omitted)
 
 
-def split_pages(file: Path | bytes, head: bytes, dpi: int | None = None) -> list[PageInFile]:
+def split_pages(
+    file: Path | bytes, head: bytes, dpi: int | None = None, limit: Ceiling = SEPARATE_PAGES
+) -> list[PageInFile]:
     """The pages of a PDF or a TIFF that begins with `head`. It may be longer than a prompt's."""
-    page = partial(PageInFile, file=file)
-    if is_pdf(head):
-        with decoding():
-            count = pdf.count_pages(document := pdf.Pdf(file))
-        SEPARATE_PAGES.require(count, f"it has {count} pages")
-        draw = partial(pdf.draw_page, document, dpi=dpi)
-        return [page(partial(draw, n), drawn_from=document, index=n) for n in range(count)]
-    with open_image(file) as image:
-        frames = _tiff_pages(image, SEPARATE_PAGES)
-    return [page(partial(_load_tiff_page, file, f.offset), f.size, index=f.number) for f in frames]
+    if not is_pdf(head):
+        with open_image(file) as image:
+            return _tiff_pages(image, file, limit)
+    document, dpi = pdf.Pdf(file), dpi or PDF_DPI.value
+    with decoding():
+        sizes = pdf.page_sizes(document, dpi, limit)
+    return [
+        PageInFile(partial(pdf.draw_page, document, n, dpi), size, document, file=file, index=n)
+        for n, size in enumerate(sizes)
+    ]
 
 
 def header_size(source: object) -> Size | None:
@@ -100,20 +99,14 @@ def _count_frames(image: Any) -> int:
             return 1
         place = image.tell()
         try:
-            return len(_tiff_pages(image))
+            return len(_tiff_pages(image, b"", PAGES))  # None of them is loaded.
         finally:
             image.seek(place)
     except Exception:  # A later frame is damaged or over the limit, but the first is usable.
         return 2
 
 
-class Frame(NamedTuple):
-    number: int
-    offset: int  # Of its image file directory.
-    size: Size
-
-
-def _tiff_pages(image: Any, limit: Ceiling = PAGES) -> list[Frame]:
+def _tiff_pages(image: Any, file: Path | bytes, limit: Ceiling) -> list[PageInFile]:
     """The frames that are pages, and not thumbnails or masks. With no such frame, the first."""
     frames, pages = [], []
     for number in itertools.count():
@@ -124,7 +117,8 @@ def _tiff_pages(image: Any, limit: Ceiling = PAGES) -> list[Frame]:
         except (TypeError, SyntaxError, ValueError) as error:
             raise InputError(f"it is cut off or damaged at page {number + 1}: {error}") from error
         limit.require(number + 1, f"it has over {number} pages")
-        frames.append(Frame(number, image.tag_v2.offset, square_size(image)))
+        load = partial(_load_tiff_page, file, image.tag_v2.offset)
+        frames.append(PageInFile(load, square_size(image), file=file, index=number))
         if not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & THUMBNAIL_OR_MASK:
             pages.append(frames[-1])
     return pages or frames[:1]

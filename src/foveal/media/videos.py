@@ -154,10 +154,8 @@ def _from_array(frames: Array) -> list[Array]:
 
 
 def _frame(number: int, source: object, count: int) -> Image.Image:
-    try:
+    with checks.naming(f"frame {number}"):
         frame = load_image(source)
-    except InputError as error:
-        raise InputError(f"frame {number}: {error}") from error
     # All frames get one size, so each is checked as if all had its size, and the first fails early.
     pixels = count * frame.width * frame.height
     problem = f"{count} frames of {frame.width}x{frame.height} have {pixels} pixels"

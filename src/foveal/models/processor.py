@@ -1,4 +1,4 @@
-"""The interface of a family's processor, which turns an image or a video into views and tokens."""
+"""The interface of a family's processor, which turns media into an encoder's inputs and tokens."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from foveal.utils.arrays import Floats, Indices
 
 @dataclass(frozen=True)
 class Placeholder:
-    """The text that stands for an image or a video in a prompt."""
+    """The text that stands for an item of media in a prompt."""
 
     text: str  # A prompt has this once for each item.
     slot: str = ""  # The token that takes an embedding, if it is not `text`.
@@ -29,7 +29,7 @@ class Placeholder:
 
 @dataclass(frozen=True)
 class Item:
-    """One image or video, ready for the model: its prompt tokens, and the views to encode."""
+    """One item of media, ready for the model: its prompt tokens, and the views to encode."""
 
     # The layout, which replaces the placeholder. Each slot token in it takes one embedding.
     text: str

@@ -112,10 +112,8 @@ class ChatRenderer:
         sources: Sources = defaultdict(list)
         conversation = []
         for number, message in enumerate(messages):
-            try:
+            with checks.naming(f"message {number}"):
                 conversation.append(self._message(message, sources))
-            except InputError as error:
-                raise InputError(f"message {number}: {error}") from error
         require_bounded([conversation, options.tools, options.template_kwargs])
 
         tokenizer = self._tokenizer

@@ -2,10 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from itertools import groupby
 
-from foveal.errors import InputError
 from foveal.outputs import RequestOutput
 from foveal.prompts.processor import Prompt
 from foveal.sampling_params import RequestOutputKind, SamplingParams
@@ -22,14 +21,8 @@ def run_all(
     """A request whose own work fails ends with the reason `error`, or raises if it is alone."""
     numbers = {submission.id: number for number, submission in enumerate(submissions)}
 
-    @contextmanager
-    def blaming(request_id: str) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            if len(submissions) == 1:
-                raise
-            raise InputError(f"prompt {numbers[request_id]}: {error}") from error
+    def blaming(request_id: str) -> AbstractContextManager[None]:
+        return checks.naming(f"prompt {numbers[request_id]}") if len(numbers) > 1 else nullcontext()
 
     for submission in submissions:
         with blaming(submission.id):

@@ -14,7 +14,6 @@ from typing import cast
 from foveal.engine.startup import open_engines
 from foveal.errors import InputError, OverloadedError
 from foveal.lora_request import LoRARequest
-from foveal.options import EngineOptions
 from foveal.outputs import RequestOutput
 from foveal.prompts.multimodal.decode_queue import Claim, DecodeQueue
 from foveal.prompts.pooling import PoolingPrompts
@@ -58,8 +57,7 @@ class Submission:
 class EngineClient:
     """Any thread may call these methods. Nothing slow runs on the caller's thread."""
 
-    def __init__(self, spec: ModelSpec | EngineOptions) -> None:
-        spec = spec if isinstance(spec, ModelSpec) else ModelSpec.resolve(spec)
+    def __init__(self, spec: ModelSpec) -> None:
         self.model = spec.name
         self.engines = open_engines(spec)
         self.builder = self.engines[0].builder

@@ -2,12 +2,14 @@
 
 import importlib.util
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 from PIL import Image
 
 from foveal.errors import InputError, ModelError
 from foveal.inputs import Message
+from foveal.media.views import View
 from foveal.options import EngineOptions
 from foveal.prompts.chat import ChatOptions
 from foveal.prompts.tokenizer import TekkenTokenizer
@@ -86,7 +88,8 @@ def run_foveal(options: EngineOptions, question: str, image: Image.Image | None)
 
     pixels, slots, embeddings = [], [], np.empty((0, 0), np.float32)
     for placeholder in prompt.media:
-        pixels = [view.patches(1).reshape(*view.grid(1), 3) for view in placeholder.item.views]
+        views = cast(tuple[View, ...], placeholder.item.views)
+        pixels = [view.patches(1).reshape(*view.grid(1), 3) for view in views]
         slots = (placeholder.start + np.flatnonzero(placeholder.is_embedding)).tolist()
         embeddings = client.engines[0].embeddings(placeholder)
     rows = dict(enumerate([*(output.prompt_logprobs or [])[1:], *(choice.logprobs or [])]))

@@ -1,4 +1,4 @@
-"""The embeddings of images and videos, on each rank, where its decoder will read them."""
+"""The embeddings of media, on each rank, where its decoder will read them."""
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol

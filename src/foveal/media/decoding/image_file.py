@@ -43,7 +43,8 @@ class Heif:
     def __init__(self, data: bytes) -> None:
         header, _ = heif_decoder.ask(data, decodes=False)
         self.data, self.size, self.n_frames = data, tuple(header["size"]), header["images"]
-        self.info = {"icc_profile": bytes.fromhex(header["profile"]), "cicp": header["cicp"]}
+        profile = bytes.fromhex(header["profile"])
+        self.info: dict[Any, Any] = {"icc_profile": profile, "cicp": header["cicp"]}
 
     def decoded(self) -> Image.Image:
         header, pixels = heif_decoder.ask(self.data, decodes=True)

@@ -4,14 +4,13 @@ import mmap
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from PIL import Image
 
 from foveal.errors import InputError
 from foveal.media.decoding.process import DecoderPool
 from foveal.media.decoding.process_main import Reply
-from foveal.media.limits import PAGES, PDF_DPI
+from foveal.media.limits import Ceiling
 from foveal.media.resizing import Size
 
 OBJECT = re.compile(rb"\d\s+obj\b|endobj")
@@ -26,24 +25,8 @@ class Pdf:
     file: Path | bytes
 
 
-def page_sizes(pdf: Pdf) -> list[Size | None]:
-    """Returns each page's size in pixels, without drawing it. An unreadable size is None."""
-    found = _outline(pdf)
-    PAGES.require(count := found["pages"], f"it has {count} pages")
-    sizes: list[Size | None] = [(width, height) for width, height in found["sizes"]]
-    return sizes + [None] * (count - len(sizes))
-
-
-def count_pages(pdf: Pdf) -> int:
-    return int(_outline(pdf)["pages"])
-
-
-def draw_page(pdf: Pdf, number: int, dpi: int | None = None) -> Image.Image:
-    page, pixels = _ask(pdf, number=number, dpi=dpi or PDF_DPI.value)
-    return Image.frombytes(page["mode"], tuple(page["size"]), pixels)
-
-
-def _outline(pdf: Pdf) -> dict[str, Any]:
+def page_sizes(pdf: Pdf, dpi: int, limit: Ceiling) -> list[Size | None]:
+    """Returns each page's size in pixels, without drawing it. An unknown size is None."""
     if isinstance(pdf.file, bytes):
         _require_end(pdf.file)
     else:
@@ -52,7 +35,15 @@ def _outline(pdf: Pdf) -> dict[str, Any]:
             mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
         ):
             _require_end(mapped)
-    return _ask(pdf, dpi=PDF_DPI.value)[0]
+    found, _ = _ask(pdf, dpi=dpi)
+    limit.require(count := found["pages"], f"it has {count} pages")
+    sizes: list[Size | None] = [(width, height) for width, height in found["sizes"]]
+    return sizes + [None] * (count - len(sizes))
+
+
+def draw_page(pdf: Pdf, number: int, dpi: int) -> Image.Image:
+    page, pixels = _ask(pdf, number=number, dpi=dpi)
+    return Image.frombytes(page["mode"], tuple(page["size"]), pixels)
 
 
 def _ask(pdf: Pdf, **arguments: int) -> Reply:

@@ -130,15 +130,13 @@ def _pages(part: Mapping[str, Any]) -> list[Source]:
     name = "the file"
     if (filename := fields.get("filename")) is not None:
         name += f" {checks.string('filename', filename)[:200]!r}"
-    try:
+    with checks.naming(name):
         # Pages are counted before the prompt is rendered, so the content itself must be here.
         for key in ("file_id", "file_url", "uuid"):
             if fields.get(key) is not None:
                 raise InputError(f"{key} is not supported; send its content as file_data")
         blank = Source().labelled(None, fields.get("detail"))
         pages = pages_of(_file_bytes(fields.get("file_data")))
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from error
     return [
         replace(blank, data=page, origin=f"page {number} of {name}")
         for number, page in enumerate(pages, 1)
@@ -201,7 +199,5 @@ def _one_per_image(key: str, value: object) -> list[Any]:
 def _decoded(value: object) -> object:
     if not isinstance(value, str):
         return value
-    try:
+    with checks.naming("image_embeds"):
         return read_tensor(decode_base64(value))
-    except InputError as error:
-        raise InputError(f"image_embeds: {error}") from error

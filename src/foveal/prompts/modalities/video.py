@@ -107,10 +107,8 @@ def _fetched_frames(frames: list[object], reach: Reach) -> list[object]:
     total = 0
     for number, frame in enumerate(frames):
         if isinstance(frame, str):
-            try:
+            with checks.naming(f"frame {number}"):
                 frames[number] = data = read_url(frame, reach)
-            except InputError as error:
-                raise InputError(f"frame {number}: {error}") from error
             total += len(data)
             FILE_BYTES.require(total, f"up to frame {number}, it has {total} bytes")
     return frames

@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -228,13 +228,8 @@ def _require_room(modality: Modality, taken: int, max_length: int, tokens: int) 
         )
 
 
-@contextmanager
-def _blaming(modality: str, number: int, source: Source) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        origin = f", {source.origin}" if source.origin else ""
-        raise InputError(f"{modality} {number}{origin}: {error}") from error
+def _blaming(modality: str, number: int, source: Source) -> AbstractContextManager[None]:
+    return checks.naming(f"{modality} {number}" + (source.origin and f", {source.origin}"))
 
 
 def _budget(options: dict[str, Any], most: int | None) -> int | None:

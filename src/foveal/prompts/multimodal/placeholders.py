@@ -1,4 +1,4 @@
-"""The placeholder ranges of a prompt's images and videos, and the positions of its tokens."""
+"""The placeholder ranges of a prompt's media, and the positions of its tokens."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from foveal.utils.arrays import Indices
 
 
 class LoadedItem(NamedTuple):
-    """A processed image or video of a prompt, before its placeholder range is known."""
+    """A processed item of a prompt, before its placeholder range is known."""
 
     modality: str
     key: str
