@@ -150,8 +150,7 @@ def add_flags(
 
 def add_engine_flags(parser: argparse.ArgumentParser, only: Sequence[str] = ()) -> None:
     engine = add_flags(parser, "engine", EngineOptions, only)
-    hidden = {name: kind for name, (kind, _, _) in SYNONYMS.items()}
-    hidden |= {name: each.kind for name, each in (ACCEPTED_FLAGS | REFUSED_FLAGS).items()}
+    hidden = SYNONYMS | {name: each.kind for name, each in (ACCEPTED_FLAGS | REFUSED_FLAGS).items()}
     for name, kind in () if only else hidden.items():
         _add(parser, engine, name, Declaration(kind, argparse.SUPPRESS))
 

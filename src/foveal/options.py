@@ -3,7 +3,7 @@
 import difflib
 import os
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from itertools import chain
 from pathlib import Path
@@ -45,17 +45,10 @@ QUANTIZATION_ALIASES = {
 }
 MAX_RANKS = 256
 
-# vLLM options that another option expresses: their type, that option, and how to get its value.
-SYNONYMS: dict[str, tuple[type, str, Callable[[Any, Any], Any]]] = {
-    "data_parallel_backend": (str, "distributed_executor_backend", lambda *both: _same(*both)),
-    "convert": (str, "runner", lambda *both: _runner(*both)),
-    "spec_method": (str, "speculative_config", lambda new, old: {**(old or {}), "method": new}),
-    "spec_model": (str, "speculative_config", lambda new, old: {**(old or {}), "model": new}),
-    "spec_tokens": (
-        int,
-        "speculative_config",
-        lambda new, old: {**(old or {}), "num_speculative_tokens": new},
-    ),
+# vLLM's options that one of ours expresses, with their types. `_fold_synonyms` tells how.
+SYNONYMS: dict[str, type] = {
+    **dict.fromkeys(("convert", "data_parallel_backend", "spec_method", "spec_model"), str),
+    "spec_tokens": int,
 }
 # Each method of speculation, with the keys that only it takes.
 SPECULATION_KEYS = {
@@ -173,9 +166,7 @@ class EngineOptions(Options):
     @classmethod
     def from_keywords(cls, model: str | os.PathLike[str], **keywords: Any) -> "EngineOptions":
         own = [entry.name for entry in fields(cls)]
-        for name, (_, other, convert) in SYNONYMS.items():
-            if value := keywords.pop(name, None):
-                keywords[other] = convert(value, keywords.get(other))
+        _fold_synonyms(keywords)
         cls.require_known(keywords)
         for name, value in keywords.items():
             if (refused := REFUSED_FLAGS.get(name)) and value not in refused.idle:
@@ -307,15 +298,16 @@ def _speculation(config: object) -> Speculation | None:
     return Speculation(tokens, shortest, longest)
 
 
-def _runner(convert: str, runner: str | None) -> str | None:
+def _fold_synonyms(keywords: dict[str, Any]) -> None:
+    convert = keywords.get("convert") or "auto"
     checks.one_of("convert", convert, ("auto", "none", "embed"))
-    if convert != "embed":
-        return runner
-    checks.one_of("with convert='embed', runner", runner, (None, "auto", "pooling"))
-    return "pooling"
-
-
-def _same(replicas: str, ranks: str | None) -> str:
-    if ranks not in (None, replicas):
-        raise InputError("data_parallel_backend and distributed_executor_backend must be the same")
-    return replicas
+    if convert == "embed":
+        checks.one_of("with convert, runner", keywords.get("runner"), (None, "auto", "pooling"))
+        keywords["runner"] = "pooling"
+    if backend := keywords.get("data_parallel_backend"):
+        name = "distributed_executor_backend"
+        checks.one_of(f"with data_parallel_backend, {name}", keywords.get(name), (None, backend))
+        keywords[name] = backend
+    keys = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+    if short := {key: keywords[name] for name, key in keys.items() if keywords.get(name)}:
+        keywords["speculative_config"] = {**(keywords.get("speculative_config") or {}), **short}

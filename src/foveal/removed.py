@@ -22,7 +22,7 @@ LEAVE_OUT = "leave it out, since it had no effect"
 REMEDIES: dict[Kind, dict[str, str]] = {
     "option": {
         **dict.fromkeys(NEVER_USED.split(), LEAVE_OUT),
-        "disable_log_requests": "leave it out, since only enable_log_requests logs them",
+        "disable_log_requests": "leave it out, or use enable_log_requests to log each request",
         "disable_mm_preprocessor_cache": "set mm_processor_cache_gb to 0",
         "override_pooler_config": "use pooler_config",
         "rope_scaling": 'use hf_overrides, as in {"rope_scaling": {...}}',

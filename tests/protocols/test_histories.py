@@ -114,13 +114,13 @@ def test_what_a_template_would_drop_is_refused(vlm, messages, cause):
 
 
 def test_a_huge_chat_is_refused_without_being_tokenized(llm, monkeypatch):
-    lengths, encode = [], HFTokenizer._encode
+    lengths, encode = [], HFTokenizer.encode
 
-    def counted(self, text, *rest):
+    def counted(self, text, *rest, **named):
         lengths.append(len(text))
-        return encode(self, text, *rest)
+        return encode(self, text, *rest, **named)
 
-    monkeypatch.setattr(HFTokenizer, "_encode", counted)
+    monkeypatch.setattr(HFTokenizer, "encode", counted)
     with pytest.raises(InputError, match="This model's maximum context length is 1024 tokens"):
         chat(llm, said("The cat sat. " * 600_000))
     assert 0 < sum(lengths) < 100_000

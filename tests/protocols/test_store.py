@@ -12,6 +12,7 @@ from foveal.protocols.responses.body import ResponsesBody
 from foveal.protocols.responses.endpoint import Responses
 from foveal.protocols.responses.store import OVERHEAD, ResponseStore, Stored, Turn
 from foveal.protocols.served import ServedModel
+from support.engines import client_of
 
 
 def stored(size, previous=None):
@@ -55,7 +56,7 @@ def test_an_owner_neither_sees_nor_crowds_out_another():
 
 def test_what_is_kept_is_what_is_counted(text_folder):
     """Many small items take the most as objects. This counts allocations, and times nothing."""
-    served = ServedModel(LLM(text_folder)._client, ProtocolOptions(), store_bytes=200_000)
+    served = ServedModel(client_of(LLM(text_folder)), ProtocolOptions(), store_bytes=200_000)
 
     def answer():
         body = ResponsesBody.of({"input": [{"role": "user", "content": [{"text": "a"}]}] * 100})

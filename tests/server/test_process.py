@@ -148,7 +148,7 @@ FAULTY = """
 import os, sys, torch
 sys.path.append(sys.argv.pop(1))
 from foveal.cli import main
-from foveal.worker.runner import Runner
+from foveal.worker.inputs import StepInputs
 from gpu.stand_in import StandIn
 
 def fail_if(condition):
@@ -157,7 +157,8 @@ def fail_if(condition):
 
 with StandIn().installed():
     torch.cuda.synchronize = lambda _: fail_if(os.path.exists(sys.argv[1]))
-    Runner._replay = lambda *_, run=Runner._replay: fail_if(_[1][0].token_ids == [77]) or run(*_)
+    values = StepInputs.values
+    StepInputs.values = lambda *_: fail_if(_[1][0].token_ids == [77]) or values(*_)
     sys.exit(main(["serve", *sys.argv[2:]]))
 """
 
@@ -453,22 +454,20 @@ def test_a_bad_start_names_its_cause_before_any_model_loads(tmp_path, capsys, co
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, the second bind fails")
 def test_a_port_that_is_taken_while_the_model_loads(text_folder):
     program = """
-import sys
+import socket, sys
 from foveal.cli import main
-from foveal.server import launch as serving
+from foveal.worker.model_spec import ModelSpec
 
-def listen(listener, *rest, listen=serving._listen):
-    with serving._bind(*listener.getsockname()) as rival:
-        rival.listen()
-        listen(listener, *rest)
-
-serving._listen = listen
-sys.exit(main(["serve", sys.argv[1], "--port=0"]))
+rival = socket.socket()
+rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+rival.bind(("127.0.0.1", 0))
+ModelSpec.resolve = lambda options, resolve=ModelSpec.resolve: rival.listen() or resolve(options)
+sys.exit(main(["serve", sys.argv[1], f"--port={rival.getsockname()[1]}"]))
 """
     command = [sys.executable, "-c", program, text_folder]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
-    assert "Choose another --port" in done.stderr
+    loaded, refusal = done.stderr.splitlines()
+    assert done.returncode == 1 and " loaded " in loaded and "Choose another --port" in refusal
 
 
 def test_more_clients_than_the_shell_allows_files(text_folder):

@@ -260,8 +260,8 @@ def test_cohere_s_route_reads_4096_tokens_of_a_document(text_folder):
 def tokenized(model, monkeypatch):
     """The texts that its tokenizer is given from now on."""
     tokenizer, texts = model.client.prompts.tokenizer, []
-    encode = tokenizer._encode
-    monkeypatch.setattr(tokenizer, "_encode", lambda t, add: texts.append(t) or encode(t, add))
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda t, *add: texts.append(t) or encode(t, *add))
     return texts
 
 

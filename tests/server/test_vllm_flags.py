@@ -19,6 +19,7 @@ from foveal.utils.options import flag
 from foveal.vllm_flags import ACCEPTED_FLAGS, REFUSED_FLAGS
 from support.helpers import greedy, picture, user
 from support.servers import image_part, running_server, said, wait_until
+from support.vllm_flags import HONOURED
 
 CHAT, ASK = (
     "/v1/chat/completions",
@@ -35,7 +36,7 @@ USUAL = EngineOptions("M", public_media_only=True)
 
 
 def test_each_flag_is_in_one_class():
-    groups = [vllm_flags.HONOURED, *vllm_flags.ACCEPTED.values(), *vllm_flags.REFUSED.values()]
+    groups = [HONOURED, *vllm_flags.ACCEPTED.values(), *vllm_flags.REFUSED.values()]
     names = [word.partition("=")[0] for words in groups for word in words.split()]
     assert len(names) == len(set(names)) and set(vllm_flags.SHORT.values()) <= set(names)
     parser = serve.parser()
@@ -58,12 +59,11 @@ def test_a_removed_flag_says_what_to_use(tmp_path, capsys):
             assert f"the option {name} has been removed; {remedy}" in capsys.readouterr().err
 
 
-def test_an_accepted_flag_changes_nothing_and_says_so(caplog, monkeypatch):
-    for name, entry in ACCEPTED_FLAGS.items():
-        monkeypatch.setattr("foveal.utils.notices._given", set())
-        caplog.clear()
-        assert options(shlex.join([flag(name), *VALUES[entry.kind]])) == USUAL
-        assert caplog.messages == [f"{name} has no effect: {entry.reason}"]
+@pytest.mark.parametrize("name", ACCEPTED_FLAGS)
+def test_an_accepted_flag_changes_nothing_and_says_so(name, caplog):
+    entry = ACCEPTED_FLAGS[name]
+    assert options(shlex.join([flag(name), *VALUES[entry.kind]])) == USUAL
+    assert caplog.messages == [f"{name} has no effect: {entry.reason}"]
 
 
 def test_a_refused_flag_says_what_to_use_unless_it_asks_for_nothing():
@@ -93,6 +93,9 @@ def test_other_spellings_reach_their_options():
     assert options("--convert embed").runner == "pooling"
     with pytest.raises(InputError, match="runner='generate' is not supported"):
         options("--runner generate --convert embed")
+    assert options("-dp 2 -dpb ray").distributed_executor_backend == "ray"
+    with pytest.raises(InputError, match="with data_parallel_backend, distributed_executor_back"):
+        options("-dp 2 -dpb ray --distributed-executor-backend mp")
 
 
 def test_the_server_s_flags_are_honoured(text_folder):
