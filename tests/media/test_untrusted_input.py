@@ -12,7 +12,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from foveal import InputError
-from foveal.bench.datasets.custom import Custom
+from foveal.bench.datasets import Custom
 from foveal.cli.config_file import flags_from_file
 from foveal.errors import ModelError
 from foveal.media.tensors import read_tensor
