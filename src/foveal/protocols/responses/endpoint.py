@@ -9,9 +9,8 @@ from pydantic_core import from_json, to_json
 from foveal.errors import InputError
 from foveal.protocols.blocks import Block, Blocks, Events
 from foveal.protocols.errors import APIError
-from foveal.protocols.responses.body import Reference, ResponsesBody
+from foveal.protocols.responses.body import Reference, ResponsesBody, custom_input
 from foveal.protocols.responses.store import Stored, Turn
-from foveal.protocols.responses.tools import custom_input
 from foveal.protocols.served import ServedModel
 
 ITEM_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
