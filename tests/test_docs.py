@@ -12,6 +12,7 @@ from foveal.protocols.dialects import REFUSED
 from support import examples
 from support.examples import FENCE, reader, server  # noqa: F401
 from support.helpers import EXAMPLES
+from support.vllm_flags import HONOURED
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -108,9 +109,7 @@ def test_every_option_and_field_that_differs_from_vllm_s_is_listed():
 
 def test_the_page_of_vllm_s_flags_has_each_in_its_class_and_with_its_reason():
     _, honoured, *tables = PAGES["docs/vllm-flags.md"].split("\n## ")
-    assert set(re.findall(r"`--([\w-]+)`", honoured)) == set(
-        vllm_flags.HONOURED.replace("_", "-").split()
-    )
+    assert set(re.findall(r"`--([\w-]+)`", honoured)) == set(HONOURED.replace("_", "-").split())
     for text, flags in zip(
         tables, (vllm_flags.ACCEPTED_FLAGS, vllm_flags.REFUSED_FLAGS), strict=True
     ):
