@@ -11,8 +11,7 @@ from foveal.backends.bit_packing import BYTES, fields_of
 from foveal.backends.native import NativeOps, _kernels, open_device
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.backends.torch import TorchOps
-from foveal.weights.quant.bitsandbytes.blocks import unpack_nibbles
-from foveal.weights.quant.bitsandbytes.nf4 import TABLE
+from foveal.weights.quant.bitsandbytes.nf4 import TABLE, unpack_nibbles
 from support.helpers import InMemory
 from support.ops import normal, run
 from support.quantized_matrices import FORMATS, Nibbles, every_format, quantized

@@ -8,9 +8,8 @@ from foveal.backends.native import NativeOps, open_device
 from foveal.backends.quantized import NUMBERS, Factor, QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.backends.torch import TorchOps
 from foveal.weights.gguf.blocks import TYPES
-from foveal.weights.quant.bitsandbytes.blocks import FourBit
-from foveal.weights.quant.bitsandbytes.nf4 import TABLE
-from foveal.weights.quant.fp4 import FP4
+from foveal.weights.quant.bitsandbytes.nf4 import TABLE, FourBit
+from foveal.weights.quant.floats import FP4
 from foveal.weights.quant.rounding import with_rounded_inputs
 from support.ops import normal, run
 

@@ -14,8 +14,7 @@ from foveal.hub.download import Remote
 from foveal.hub.settings import Settings
 from foveal.options import EngineOptions
 from foveal.weights.checkpoint import Checkpoint
-from foveal.weights.dry_run import NoOps, find_roles
-from foveal.weights.dummy import dummy_checkpoint
+from foveal.weights.dry_run import NoOps, dummy_checkpoint, find_roles
 from foveal.weights.gguf.header import read_remote_header
 from foveal.weights.gguf.text_config import architecture_of
 from foveal.weights.gguf.views import loadable

@@ -12,8 +12,7 @@ from foveal.backends.cuda.kernels import experts, rowwise
 from foveal.backends.cuda.kernels.grouping import Groups, group
 from foveal.backends.cuda.kernels.packed import Arrays, Format, Packed
 from foveal.backends.cuda.kernels.quantized import Tile
-from foveal.backends.cuda.matrices import Held, Plain
-from foveal.backends.cuda.packing import stacked
+from foveal.backends.cuda.matrices import Held, Plain, stacked
 from foveal.backends.ops import Activation, Routing
 from foveal.backends.torch.ops import Matrix
 

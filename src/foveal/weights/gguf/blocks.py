@@ -16,7 +16,7 @@ from foveal.backends.quantized import (
 )
 from foveal.errors import ModelError
 from foveal.utils.arrays import Array, Floats
-from foveal.weights.quant.fp4 import FP4
+from foveal.weights.quant.floats import FP4
 from foveal.weights.safetensors_file import StoredTensor
 
 PIECE_BYTES = 4 << 20  # Two threads then fault in different huge pages.

@@ -1,38 +1,41 @@
 """Quantized formats. Each is a reader, which turns a file's tensors into `QuantizedMatrix`es."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from foveal.errors import ModelError
 from foveal.hub.layout import QUANTIZATION_FILES
 from foveal.hub.settings import Settings
 from foveal.weights.experts import read_by_expert
-from foveal.weights.other_names import with_usual_names
-from foveal.weights.quant import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
+from foveal.weights.quant import compressed_tensors, floats, gptq
 from foveal.weights.quant.bitsandbytes.stored import gather_layers
 from foveal.weights.quant.in_flight import METHODS
 from foveal.weights.quant.layers import Reader
-
-
-def _auto_round(config: Settings) -> Reader:
-    """auto-round writes the layouts of others."""
-    config.require("data_type", "int")
-    packing = config.get("packing_format", config.get("backend", "auto_round:auto_gptq"))
-    if "awq" in packing:
-        return awq.reader(config)
-    return gptq.reader(config, zeros_are_exact="gptq" not in packing or "gptqmodel" in packing)
-
+from foveal.weights.safetensors_file import StoredTensor
 
 # By `quant_method`. Each takes the config's `quantization_config`.
 READERS: dict[str, Callable[[Settings], Reader]] = {
-    "auto-round": _auto_round,
-    "awq": awq.reader,
+    "auto-round": gptq.auto_round_reader,
+    "awq": gptq.awq_reader,
     "bitsandbytes": lambda _: gather_layers,
     "compressed-tensors": compressed_tensors.reader,
-    "fp8": fp8.reader,
-    "gptq": gptq.reader,
-    "modelopt": modelopt.reader,
-    "mxfp4": mxfp4.reader,
+    "fp8": floats.fp8_reader,
+    "gptq": gptq.gptq_reader,
+    "modelopt": floats.modelopt_reader,
+    "mxfp4": floats.mxfp4_reader,
+}
+# A tool that quantizes only linear layers makes one of each expert, and names them its own way.
+_GEMMA4 = {r"\.moe\.experts\.": ".experts."}
+# By `model_type`, what some uploads call the tensors that transformers saves under other names.
+OTHER_NAMES = {
+    "bert": {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"},
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
+    "gpt_oss": {
+        r"\.(gate_up|down)_projs\.(\d+)\.": r".\2.\1_proj.",
+        r"\.router\.linear\.": ".router.",
+    },
 }
 
 
@@ -78,7 +81,7 @@ def find_reader(config: Settings) -> Reader:
         raise ModelError(f"{config.origin} is quantized with {method}; only {known} are supported")
     read = READERS[method](config.section("quantization_config"))
     kind = config.get("model_type", "")
-    return lambda stored: read_by_expert(read, with_usual_names(stored, kind), kind == "gpt_oss")
+    return lambda stored: read_by_expert(read, _with_usual_names(stored, kind), kind == "gpt_oss")
 
 
 def least_bits(config: Settings) -> int:
@@ -89,3 +92,16 @@ def least_bits(config: Settings) -> int:
     has_bytes = read_method(config) == "fp8" or own.get("load_in_8bit", False)
     usual = 8 if has_bytes or own.get("quant_algo", "").startswith("FP8") else 4
     return min(widths, default=own.get("bits", usual))
+
+
+def _with_usual_names(
+    stored: Mapping[str, StoredTensor], model_type: str
+) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for name, tensor in stored.items():
+        usual = name
+        for pattern, replacement in OTHER_NAMES.get(model_type, {}).items():
+            usual = re.sub(pattern, replacement, usual)
+        if (other := tensors.setdefault(usual, tensor)) is not tensor:
+            raise ModelError(f"tensors {other.name} and {tensor.name} are the same layer's")
+    return tensors

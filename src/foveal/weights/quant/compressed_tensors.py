@@ -9,7 +9,7 @@ from foveal.backends.bit_packing import SIGNED_BYTES, BitPacking
 from foveal.backends.quantized import QuantizedMatrix, QuantScheme
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
-from foveal.weights.quant import fp4, fp8
+from foveal.weights.quant import floats
 from foveal.weights.quant.layers import (
     INTEGER_BITS,
     Grid,
@@ -57,14 +57,14 @@ def reader(config: Settings) -> Reader:
 def _read_layer(layer: Layer, widths: Sequence[int], sizes: Collection[int]) -> QuantizedMatrix:
     if ".weight_packed" not in layer.tensors:
         is_fp8 = (weight := layer.tensors.get(".weight")) and weight.dtype == "F8_E4M3"
-        return fp8.read_layer(layer, sizes) if is_fp8 else _bytes(layer, sizes)
+        return floats.fp8(layer, sizes) if is_fp8 else _bytes(layer, sizes)
     codes = layer.matrix(".weight_packed", "I32", "U8")
     if codes.dtype == "I32":
         return _packed(layer, codes, widths, sizes)
     layer.tensors.pop(".weight_shape", None)
     if ".weight_global_scale" in layer.tensors:
-        return fp4.nvfp4(layer, codes, ".weight_global_scale", power=-1)
-    return fp4.mxfp4(layer, codes, ".weight_scale")
+        return floats.nvfp4(layer, codes, ".weight_global_scale", power=-1)
+    return floats.mxfp4(layer, codes, ".weight_scale")
 
 
 def _bytes(layer: Layer, sizes: Collection[int]) -> QuantizedMatrix:

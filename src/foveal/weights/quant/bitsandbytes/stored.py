@@ -13,7 +13,7 @@ from foveal.backends.quantized import Factor, QuantizedMatrix, QuantizedRows, Qu
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.utils.arrays import Array, Floats
-from foveal.weights.quant.bitsandbytes.blocks import FourBit, unpack_nibbles
+from foveal.weights.quant.bitsandbytes.nf4 import FourBit, unpack_nibbles
 from foveal.weights.quant.layers import Layer, checked
 from foveal.weights.safetensors_file import PIECE_BYTES, StoredTensor
 
