@@ -244,7 +244,7 @@ def test_an_output_cut_anywhere_resumes_whole(tmp_path_factory, ids, cut, zeros)
 
     def finish():
         with closing(Output(paths)) as output:
-            output.begin("model", {}, lambda _: True)
+            output.begin("model", {})
             for row in rows:
                 if not output.get(row["id"]):
                     output.append(row)

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from typing import Any
+from typing import Any, Self
 
 from foveal.errors import FovealError
 
@@ -34,7 +34,10 @@ class Index:
         self._run("DELETE FROM ids")
         self.count = 0
 
-    def close(self) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
         self._database.close()
 
     def _run(self, statement: str, *values: Any) -> sqlite3.Cursor:

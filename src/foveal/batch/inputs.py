@@ -1,12 +1,10 @@
 """A job's inputs, as items with distinct ids."""
 
-import logging
 import os
 import re
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +18,9 @@ from foveal.batch.parts import head_of
 from foveal.errors import InputError
 from foveal.media.documents import split_pages
 from foveal.media.kinds import has_pages
-
-logger = logging.getLogger("foveal")
+from foveal.utils.notices import warn_once
 
 JSONL_SUFFIXES, CSV_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
-MAX_WARNINGS = 20
 
 
 class Several(tuple[str, ...]):
@@ -39,10 +35,10 @@ class Inputs:
     ) -> None:
         self._options = options = options or InputOptions()
         self.finder = Finder(options.include or (), options.exclude or (), own)
+        self._ranges = _page_ranges(options.pages or "1-")
         self.template = Template()
         self.earlier: Container[str] = ()  # The ids that had rows when the run began.
         self.dpi: int | None = None
-        self._warned: set[str] = set()
         self._objects: Iterable[Any] = ()
         self.paths: list[Path] = []  # Only items that come from paths can be read twice.
         if isinstance(source, str | os.PathLike | Several):
@@ -73,11 +69,13 @@ class Inputs:
     def groups(self) -> Iterator[list[BatchItem]]:
         """The items of each file or line. Only a document that goes page by page has several."""
         self.finder.passed_over.clear()
-        with closing(Index()) as seen:
+        with Index() as seen:
             for number, whole in self._items():
-                self._warn_of_metadata(whole)
-                pages, group = by_page(whole, self._options.pages, self.dpi, self.earlier), []
-                for item in pages if self._options.per_page else [whole]:
+                # Without this warning, a misspelled column would silently give wrong answers.
+                for name in filterfalse(self.template.uses, whole.metadata):
+                    warn_once("the model does not see %a, which is copied as metadata", name)
+                group = []
+                for item in self._pages(whole) if self._options.per_page else [whole]:
                     while not (is_new := seen.add(item.id)) and not self.are_files:
                         problem = f"an earlier item has the id {item.id[:200]!r}"
                         item = BatchItem(
@@ -106,56 +104,46 @@ class Inputs:
                 record = Record(name, {"id": name, "file": found})
                 yield number, read_item(record, name, Path(), self.template)
 
+    def _pages(self, item: BatchItem) -> Iterator[BatchItem]:
+        """An item with no document stays as it is. One that cannot be split gets a problem.
+
+        A page whose id is among the `earlier` ones stays an item, whichever are chosen now.
+        """
+        ranges, chosen = self._ranges, self._options.pages
+        try:
+            heads = [head_of(source) for _, source in item.media]
+            has_url = any(role == "file" and isinstance(source, str) for role, source in item.media)
+            if item.problem or not (has_url or any(map(has_pages, heads))):
+                yield item
+                return
+            if has_url or len(heads) > 1:
+                raise InputError(
+                    "to go page by page, an item must have one document, in a local file"
+                )
+            source, number = item.media[0][1], 0
+            file = source if isinstance(source, Path) else bytes(source)
+            file_digest = stand_in(file)
+            for number, page in enumerate(split_pages(file, heads[0], self.dpi), 1):
+                id_, place = f"{item.id}#page={number}", f"{item.place}, page {number}"
+                if any(number in each for each in ranges) or id_ in self.earlier:
+                    part = replace(item, id=id_, place=place, size=0, page=number)
+                    part.media, part.digested = [("file", page)], [[file_digest, page.index]]
+                    yield part
+            if number < min(each.start for each in ranges):
+                raise InputError(f"it has {number} page(s), and so none of {chosen or 'any'}")
+        except InputError as error:
+            yield replace(item, problem=str(error))
+
     def _name(self, file: Path) -> str:
         return os.path.relpath(file, self._root)
 
-    def _warn_of_metadata(self, item: BatchItem) -> None:
-        """Without this warning, a misspelled column would silently give wrong answers."""
-        for name in (name for name in item.metadata if not self.template.uses(name)):
-            if name[:80] not in self._warned and len(self._warned) < MAX_WARNINGS:
-                self._warned.add(name[:80])
-                logger.warning("the model does not see %a, which is copied as metadata", name[:80])
 
-
-def page_ranges(text: str) -> list[range]:
+def _page_ranges(text: str) -> list[range]:
     """Reads pages as a print dialog does: 3-7, or 1,4,10-."""
     ranges = [*map(_range, text.replace(" ", "").replace("\u2013", "-").split(","))]
     if not all(ranges):
         raise InputError(f"pages must be like 3-7 or 1,4,10-, counted from 1, not {text[:80]!r}")
     return ranges
-
-
-def by_page(
-    item: BatchItem, chosen: str | None, dpi: int | None, earlier: Container[str]
-) -> Iterator[BatchItem]:
-    """An item with no document stays as it is. One that cannot be split gets a problem.
-
-    A page whose id is among the `earlier` ones stays an item, whichever are chosen now.
-    """
-    ranges = page_ranges(chosen or "1-")
-    try:
-        heads = [head_of(source) for _, source in item.media]
-        has_url = any(role == "file" and isinstance(source, str) for role, source in item.media)
-        if item.problem or not (has_url or any(map(has_pages, heads))):
-            yield item
-            return
-        if has_url or len(heads) > 1:
-            raise InputError("to go page by page, an item must have one document, in a local file")
-        source, number = item.media[0][1], 0
-        file = source if isinstance(source, Path) else bytes(source)
-        file_digest = stand_in(file)
-        for number, page in enumerate(split_pages(file, heads[0], dpi), 1):
-            id_, place = f"{item.id}#page={number}", f"{item.place}, page {number}"
-            if any(number in each for each in ranges) or id_ in earlier:
-                own: dict[str, Any] = {
-                    "media": [("file", page)],
-                    "digested": [[file_digest, page.index]],
-                }
-                yield replace(item, id=id_, place=place, size=0, page=number, **own)
-        if number < min(each.start for each in ranges):
-            raise InputError(f"it has {number} page(s), and so none of {chosen or 'any'}")
-    except InputError as error:
-        yield replace(item, problem=str(error))
 
 
 def _range(text: str) -> range:

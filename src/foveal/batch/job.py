@@ -15,7 +15,7 @@ from typing import Any
 from foveal.batch.answers import Answerer, Plan
 from foveal.batch.changes import amendment, file_fields
 from foveal.batch.index import Index
-from foveal.batch.inputs import Inputs, page_ranges
+from foveal.batch.inputs import Inputs
 from foveal.batch.items import BatchItem, Template
 from foveal.batch.migration import migrated
 from foveal.batch.options import BatchOptions, InputOptions
@@ -30,6 +30,8 @@ from foveal.serving.client import EngineClient
 from foveal.worker.model_spec import ModelSpec
 
 logger = logging.getLogger("foveal")
+
+OnGroup = Callable[[list[BatchItem], Output], object]
 
 DEFAULT_PROMPT = "Describe this image."  # For a folder or a glob.
 QUIET_SECONDS = 30  # A survey that takes longer says how far it is.
@@ -80,7 +82,6 @@ class Job:
     def __post_init__(self) -> None:
         if self.chosen.retry_errors and self.output is None:
             raise InputError("retry_errors needs an output")
-        page_ranges(self.chosen.pages or "1")
         path = None if self.output is None else Path(os.path.expanduser(self.output))
         self._table = Table(path, self.asked.json_schema) if path and Table.suits(path) else None
         self._paths = path and Paths.of(self._table.journal if self._table else path)
@@ -90,7 +91,6 @@ class Job:
             raise InputError(
                 "redo_changed needs an output, and inputs that are given by their paths"
             )
-        self.journal: Output | None = None  # It is open while `rows` runs.
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -100,20 +100,17 @@ class Job:
     def rows(
         self,
         on_start: Callable[[Survey], object] = lambda _: None,
-        on_group: Callable[[list[BatchItem]], object] = lambda _: None,
+        on_group: OnGroup = lambda *_: None,
     ) -> Generator[Row, None, None]:
         """`on_start` is called once the model has loaded, or has turned out not to be needed.
 
-        `on_group` gets the items of each file or line when the job reaches it, done or not.
+        `on_group` gets the items of each file or line, done or not, and the output for their rows.
         """
         with ExitStack() as stack:
-            output = self.journal = (
-                stack.enter_context(Output(self._paths)) if self._paths else None
-            )
+            output = stack.enter_context(Output(self._paths)) if self._paths else None
             self._prepare_inputs()
-            self._amendments = stack.enter_context(closing(Index()))
             if output and self.chosen.pages:
-                self.inputs.earlier = earlier = stack.enter_context(closing(Index()))
+                self.inputs.earlier = earlier = stack.enter_context(Index())
                 for row in output.rows():
                     earlier.add(row["id"])
             survey = self._resume(output) if output else self._survey(None, None)
@@ -127,7 +124,7 @@ class Job:
                 yield row
             if output:
                 output.sync()
-                output.amend(self._amendments)
+                output.settle()
                 if self._table:
                     self._table.write(lambda: self._current_rows(output), output)
 
@@ -158,15 +155,14 @@ class Job:
             spec.options = replace(spec.options, skip_special_tokens=skips)
         settings = job_settings(self.asked, spec, self.protocol, self.plan.dpi)
         keeps_errors = output.accepts(settings) and not self.chosen.retry_errors
-        with closing(Index()) as standing:
+        with Index() as standing:
             survey = self._survey(output, standing if keeps_errors else None)
-            output.begin(
-                self.engine.model,
-                settings,
-                lambda id_: keeps_errors and (not self.inputs.paths or id_ in standing),
-                self._amendments,
-            )
-        self._amendments.clear()
+            # An iterable has no survey, so its errors stand until they are retried.
+            if output.errors and (self.inputs.paths or not keeps_errors):
+                for row in output.rows():
+                    if row.get("error") and row["id"] not in standing:
+                        output.amend(row["id"], None)
+        output.begin(self.engine.model, settings)
         return survey
 
     def _survey(self, output: Output | None, standing: Index | None) -> Survey:
@@ -189,7 +185,8 @@ class Job:
                 survey.answers += 1
                 survey.touched += found.is_touched
             else:
-                survey.changed += self._amendments.add(item.id, None)
+                survey.changed += 1
+                output.amend(item.id, None)
         survey.passed_over = self.inputs.finder.passed_over.copy()
         if not survey.items:
             others = " and ".join(f"{count} {what}" for what, count in survey.passed_over.items())
@@ -200,13 +197,15 @@ class Job:
         return survey
 
     def _left(
-        self, output: Output | None, on_group: Callable[[list[BatchItem]], object]
+        self, output: Output | None, on_group: OnGroup
     ) -> Generator[list[BatchItem], None, None]:
         for group in self.inputs.groups():
-            left = [item for item in group if not output or self._needs_row(item, output)]
-            for item in left if output else ():
-                item.file_fields = file_fields(item)
-            on_group(group)
+            left = group
+            if output:
+                left = [item for item in group if self._needs_row(item, output)]
+                for item in left:
+                    item.file_fields = file_fields(item)
+                on_group(group, output)
             if left:
                 yield left
 
@@ -219,7 +218,7 @@ class Job:
         """Notes what the row needs. An answer whose item has changed raises, unless that may be."""
         found = amendment(item, entry, output)
         if found and found.fields:
-            self._amendments.add(item.id, found.fields)
+            output.amend(item.id, found.fields)
         if found or entry.is_error or self.chosen.redo_changed:
             return found
         raise InputError(

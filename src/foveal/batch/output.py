@@ -4,7 +4,7 @@ import json
 import os
 import reprlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
@@ -64,16 +64,14 @@ class Output:
     def __init__(self, paths: Paths) -> None:
         self.paths = paths
         self._synced = time.monotonic()
-        self.answers = self._errors = 0
+        self.answers = self.errors = 0  # The rows that it had when it was last read.
         self._end = 0  # The offset at which the last whole row ends.
         with ExitStack() as self._open, self._reporting():
-            self._index = Index()
-            self._open.callback(self._index.close)
+            self._index = self._open.enter_context(Index())
+            self._amendments = self._open.enter_context(Index())
             self._is_new = not paths.rows.exists()
             self._file = self._open.enter_context(_locked(paths.rows))
-            self.job = self._stored = (
-                self._read_job() if os.fstat(self._file.fileno()).st_size else {}
-            )
+            self.job = self._stored = self._read_job() if paths.rows.stat().st_size else {}
             self._read_rows()
             self._open = self._open.pop_all()
 
@@ -88,7 +86,7 @@ class Output:
             return _parsed(file.readline())
 
     def rows(self) -> Iterator[Row]:
-        return (row for _, row in self._rows())
+        return (row for *_, row in self._lines())
 
     def update_job(self, **fields: object) -> None:
         self.job = self.job | fields
@@ -117,32 +115,23 @@ class Output:
             )
         return not changed
 
-    def begin(
-        self,
-        model: str,
-        settings: Mapping[str, Any],
-        keeps: Callable[[str], bool],
-        amendments: Index | None = None,
-    ) -> None:
-        """Removes a half-written line, and each error row whose id `keeps` rejects.
+    def amend(self, id_: str, fields: Row | None) -> None:
+        """That row will get these fields, or with None be removed, at the next `settle`."""
+        self._amendments.add(id_, fields)
 
-        A row whose id is in `amendments` gets the fields there, or is removed if those are None.
-        """
+    def begin(self, model: str, settings: Mapping[str, Any]) -> None:
+        self.settle()
+        self.update_job(format=FORMAT_VERSION, foveal=__version__, model=model, settings=settings)
+
+    def settle(self) -> None:
+        """Makes the amendments, and removes a half-written line."""
         with self._reporting():
-            if (amendments and amendments.count) or (
-                self._errors and any(_is_error(r) and not keeps(r["id"]) for r in self.rows())
-            ):
-                self._rewrite(keeps, amendments)
+            if self._amendments.count:
+                self._rewrite()
             else:
                 self._file.truncate(self._end)
                 if self._end and read_at(self._file.fileno(), 1, self._end - 1) != b"\n":
                     self._write(b"\n")
-        self.update_job(format=FORMAT_VERSION, foveal=__version__, model=model, settings=settings)
-
-    def amend(self, amendments: Index) -> None:
-        if amendments.count:
-            with self._reporting():
-                self._rewrite(lambda _: True, amendments)
 
     def append(self, row: Row) -> None:
         with self._reporting():
@@ -213,39 +202,40 @@ class Output:
 
     def _read_rows(self) -> None:
         self._index.clear()
-        self.answers = self._errors = self._end = 0
-        for line, row in self._rows():
-            if not self._index.add(row["id"], Entry.of(row, line.end - len(line.text))):
+        self.answers = self.errors = self._end = 0
+        for number, offset, text, row in self._lines():
+            if not self._index.add(row["id"], Entry.of(row, offset)):
                 raise InputError(
-                    f"{self.paths.rows}, line {line.number}: an earlier row has the id "
+                    f"{self.paths.rows}, line {number}: an earlier row has the id "
                     f"{row['id'][:200]!r}. Delete one of them"
                 )
-            self._errors += _is_error(row)
+            self.errors += _is_error(row)
             self.answers += not _is_error(row)
-            self._end = line.end
+            self._end = offset + len(text)
 
-    def _rows(self) -> Iterator[tuple["_Line", Row]]:
-        end = 0
+    def _lines(self) -> Iterator[tuple[int, int, bytes, Row]]:
+        """Yields each row after its line's number, offset and text."""
+        offset = 0
         with open(os.dup(self._file.fileno()), "rb") as file:
             file.seek(0)
             for number, text in enumerate(file, 1):
-                end += len(text)
                 row = _parsed(text)
                 if isinstance(row.get("id"), str) and isinstance(row.get("digest"), str):
-                    yield _Line(number, text, end), row
+                    yield number, offset, text, row
                 elif text.endswith(b"\n") and text.strip():
                     raise InputError(
                         f"{self.paths.rows}, line {number}: this is not one of the job's rows. "
                         "Delete the line, and its item will run again"
                     )
+                offset += len(text)
 
-    def _rewrite(self, keeps: Callable[[str], bool], amendments: Index | None) -> None:
+    def _rewrite(self) -> None:
         with self._replacing(self.paths.rows, stays_open=True) as draft:
             os.fchmod(draft.fileno(), os.fstat(self._file.fileno()).st_mode)
-            for line, row in self._rows():
-                fields = amendments.get(row["id"], {}) if amendments else {}
-                if fields is not None and (not _is_error(row) or keeps(row["id"])):
-                    draft.write(_line(row | fields) if fields else line.text.rstrip() + b"\n")
+            for _, _, text, row in self._lines():
+                if (fields := self._amendments.get(row["id"], {})) is not None:
+                    draft.write(_line(row | fields) if fields else text.rstrip() + b"\n")
+        self._amendments.clear()
         self._file.close()
         self._file = draft
         self._read_rows()
@@ -277,12 +267,6 @@ class Output:
                 f"{self.paths.rows} cannot be written: {error}. "
                 "Once it can, the same command resumes the job"
             ) from error
-
-
-class _Line(NamedTuple):
-    number: int
-    text: bytes
-    end: int
 
 
 @contextmanager

@@ -50,7 +50,6 @@ def run(arguments: argparse.Namespace) -> None:
     asked, chosen = options_from(arguments, BatchOptions), options_from(arguments, InputOptions)
     engine, folder = engine_options(arguments), Path(os.path.expanduser(arguments.output))
     from foveal.batch.inputs import Several
-    from foveal.batch.items import BatchItem
     from foveal.ocr.documents import FORMATS, Documents
     from foveal.ocr.job import make_job
     from foveal.ocr.page import require_libraries
@@ -60,14 +59,10 @@ def run(arguments: argparse.Namespace) -> None:
     require_libraries(recipe, needs_html=arguments.format == "html")
     documents = Documents(folder, recipe, FORMATS[arguments.format])
 
-    def add(pages: list[BatchItem]) -> None:
-        assert job.journal
-        documents.add(pages, job.journal)
-
     with (
         closing(Report(arguments.output, "page")) as report,
         closing(documents),
-        closing(job.rows(report.start, add)) as rows,
+        closing(job.rows(report.start, documents.add)) as rows,
     ):
         blank = 0
         try:

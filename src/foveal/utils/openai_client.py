@@ -1,7 +1,7 @@
 """A client of any server with OpenAI's API, for `foveal bench serve` and `foveal chat --url`.
 
-It is built on aiohttp. httpx takes twice the processor time for a chunk and three times for a
-request, which would show in a benchmark's latencies at the rate at which one GPU streams.
+It is built on aiohttp. httpx takes over twice the processor time for a chunk or a request, which
+would show in a benchmark's latencies at the rate at which one GPU streams.
 """
 
 import ipaddress
