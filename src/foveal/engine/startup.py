@@ -23,8 +23,7 @@ from foveal.pooling_params import PoolingParams
 from foveal.prompts.multimodal.media import PromptMedia
 from foveal.prompts.pooling import PoolingPrompts
 from foveal.prompts.processor import PromptProcessor
-from foveal.requests.adapters import Adapters
-from foveal.requests.builder import RequestBuilder
+from foveal.requests.builder import Adapters, RequestBuilder
 from foveal.requests.pooling import PoolingRules
 from foveal.requests.rules import Rules
 from foveal.scheduler.encoder_cache import SMALL_SHARE

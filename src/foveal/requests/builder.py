@@ -3,24 +3,55 @@
 import itertools
 import random
 import time
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from typing import TypeAlias, TypeVar, cast
 
-from foveal.errors import InputError
+from foveal.errors import InputError, ModelError
 from foveal.lora_request import LoRARequest
 from foveal.pooling_params import PoolingParams
 from foveal.prompts.processor import Prompt, PromptProcessor
-from foveal.requests.adapters import Adapters
 from foveal.requests.generation import GenerationRequest
 from foveal.requests.pooling import PoolingRequest, PoolingRules
 from foveal.requests.request import Arrival, Request
 from foveal.requests.rules import Rules
 from foveal.sampling_params import SamplingParams
 from foveal.utils import checks
+from foveal.weights.adapter import Adapter, LayerShape, version_of
 from foveal.worker.model_spec import ModelSpec
 
 Params: TypeAlias = SamplingParams | PoolingParams
 P = TypeVar("P", bound=Params)
+
+KNOWN_ADAPTERS = 256  # Only their headers are kept.
+
+
+class Adapters:
+    """Finds and checks the adapter that a request asks for."""
+
+    def __init__(
+        self,
+        shapes: Mapping[str, LayerShape | None] | None,
+        locate: Callable[[str], Path],
+        default: Path | None,
+    ) -> None:
+        """`shapes` is None unless LoRA is enabled. `default` was named as the model."""
+        self._locate, self._default = locate, default
+        self.is_enabled = shapes is not None
+        self._opened = lru_cache(KNOWN_ADAPTERS)(lambda path, _: Adapter.open(path, shapes or {}))
+        if default:
+            self._opened(default, version_of(default))
+
+    def find(self, asked: LoRARequest | None) -> Adapter | None:
+        if asked and not self.is_enabled:
+            raise InputError("an adapter needs an engine that was started with enable_lora")
+        try:
+            folder = self._locate(asked.lora_path) if asked else self._default
+            return self._opened(folder, version_of(folder)) if folder else None
+        except ModelError as error:
+            raise InputError(str(error)) from error
 
 
 class RequestBuilder:

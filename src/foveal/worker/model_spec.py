@@ -21,17 +21,23 @@ from foveal.models.processor import Processor
 from foveal.options import EngineOptions
 from foveal.prompts.modalities import MODALITIES
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
+from foveal.sampling_params import SamplingParams
+from foveal.utils import checks
 from foveal.weights import mistral
 from foveal.weights.adapter import MERGE
 from foveal.weights.checkpoint import Checkpoint
-from foveal.weights.dummy import dummy_checkpoint
-from foveal.weights.gguf.model import is_gguf, open_gguf, read_settings
+from foveal.weights.dry_run import dummy_checkpoint
+from foveal.weights.gguf.model import END_TOKENS, is_gguf, open_gguf, read_settings
 from foveal.weights.quant import check_quantization, find_reader, read_method, with_side_file
 from foveal.weights.source import Weights
 from foveal.worker.devices import choose_device
-from foveal.worker.generation_config import own_recipe, read_eos_ids, read_sampling_defaults
 from foveal.worker.weights_plan import require_memory_for_config, require_memory_for_gguf
 
+GENERATION_CONFIG = "generation_config.json"
+SAMPLING_DEFAULTS = (
+    *("temperature", "top_p", "top_k", "min_p", "max_new_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 SAMPLE_TEXT = "The cat sat at a café in 1912.\n    return 猫"  # It tells tokenizers apart.
 
 
@@ -57,13 +63,13 @@ class ModelSpec:
     def locate(cls, options: EngineOptions, will_run: bool = True) -> "ModelSpec":
         """Downloads the model's files. One that `will_run` must fit in memory, and be whole."""
         at = cache(partial(cls, options=options))
-        checks = hub.Checks(
+        vetting = hub.Checks(
             small_files=lambda path: at(path)._vet() if will_run else at(path).config,
             gguf_parts=partial(require_memory_for_gguf, options=options),
             files_read=lambda path: at(path)._files_read(),
         )
         weights = options.load_format != "dummy"
-        return at(_locate(options.model, options.revision, options, weights, checks))
+        return at(_locate(options.model, options.revision, options, weights, vetting))
 
     @property
     def layout(self) -> Layout:
@@ -115,16 +121,43 @@ class ModelSpec:
 
     @property
     def recipe(self) -> OcrRecipe | None:
-        return own_recipe(self.family, self.tokenizer)
+        """The family's recipe for documents, if this checkpoint is one that it is for."""
+        token = self.family.ocr and self.family.ocr.needs_token
+        return None if token and self.tokenizer.added_token_id(token) is None else self.family.ocr
 
     @property
     def eos_ids(self) -> set[int]:
-        return read_eos_ids(self.path, self.config, self.tokenizer, self.family)
+        """Checkpoints scatter end tokens over several files, and any of them ends an answer."""
+        named = (*self.family.stop_tokens, *END_TOKENS * is_gguf(self.path))
+        ids = {self.tokenizer.eos_token_id, *map(self.tokenizer.added_token_id, named)}
+        for settings in (self.config, self.config.section("text_config"), self._generation_config):
+            value = settings.values.get("eos_token_id")
+            ids.update(value if isinstance(value, list) else [value])
+        return {id_ for id_ in ids if isinstance(id_, int)}
 
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:
         """Keywords for SamplingParams, from generation_config.json and its overrides."""
-        return read_sampling_defaults(self.path, self.options)
+        values: dict[str, Any] = {}
+        if (source := self.options.generation_config) == "auto":
+            values |= self._generation_config.values
+        elif source != "vllm":
+            values |= Settings.read(Path(source) / GENERATION_CONFIG).values
+        values |= checks.mapping(
+            "override_generation_config", self.options.override_generation_config, SAMPLING_DEFAULTS
+        )
+        defaults = {
+            name: values[name] for name in SAMPLING_DEFAULTS if values.get(name) is not None
+        }
+        if "max_new_tokens" in defaults:
+            defaults["max_tokens"] = defaults.pop("max_new_tokens")
+        if suppressed := Settings(values, GENERATION_CONFIG).sizes("suppress_tokens", []):
+            defaults["logit_bias"] = dict.fromkeys(suppressed, -100)
+        try:
+            SamplingParams(**defaults)
+        except InputError as error:
+            raise ModelError(f"{GENERATION_CONFIG}, with its overrides: {error}") from error
+        return defaults
 
     def max_length(self, context: int, default: int) -> int:
         """The context to plan for, given the most that the model has and its usual one."""
@@ -182,6 +215,10 @@ class ModelSpec:
     @property
     def _executor(self) -> str | None:
         return self.options.distributed_executor_backend
+
+    @cached_property
+    def _generation_config(self) -> Settings:
+        return read_settings(self.path, GENERATION_CONFIG, required=False)
 
     def _folder_config(self) -> Settings:
         path = self.layout.config_file(self.path)
@@ -258,7 +295,7 @@ class ModelSpec:
     def _files_read(self) -> list[str]:
         """Of the optional files, those that transformers asks for when it loads such a model."""
         if self.layout.tokenizer_file(self.path).name == MISTRAL_TOKENIZER:
-            return ["generation_config.json"]
+            return [GENERATION_CONFIG]
         own = layout.POOLING_FILES if self.pooling else layout.GENERATION_FILES
         names = [*layout.TOKENIZER_FILES, *own]
         if self.tokenizer.chat_template and not self.pooling:
@@ -276,10 +313,10 @@ def _layout(options: EngineOptions) -> Layout:
 
 
 def _locate(
-    name: str, revision: str | None, options: EngineOptions, weights: bool, checks: hub.Checks
+    name: str, revision: str | None, options: EngineOptions, weights: bool, vetting: hub.Checks
 ) -> Path:
     folder, token = options.download_dir, options.hf_token
-    return hub.locate(name, revision, folder, token, weights, _layout(options), checks)
+    return hub.locate(name, revision, folder, token, weights, _layout(options), vetting)
 
 
 def _on_rank(
@@ -288,33 +325,3 @@ def _on_rank(
     """With no path, the rank finds the model on its own host."""
     FAMILIES.update(families)
     return ModelSpec(path, options) if path else ModelSpec.locate(options)
-
-
-# TEMPORARY: these go once their callers use ModelSpec.
-def locate_model(options: EngineOptions, weights_only: bool = False) -> Path:
-    return ModelSpec.locate(options, not weights_only).path
-
-
-def locate_base(options: EngineOptions) -> tuple[EngineOptions, Path, Path | None]:
-    spec = ModelSpec.locate(options)._with_adapter()
-    return spec.options, spec.path, spec.adapter
-
-
-def read_small_files(
-    folder: Path, options: EngineOptions
-) -> tuple[Settings, Family, Tokenizer, Processor | None]:
-    spec = ModelSpec(folder, options)
-    return spec.config, spec.family, spec.tokenizer, spec.processor
-
-
-def open_tokenizer(folder: Path, options: EngineOptions) -> Tokenizer:
-    return ModelSpec(folder, options).tokenizer
-
-
-def open_checkpoint(folder: Path, options: EngineOptions) -> Checkpoint:
-    return ModelSpec(folder, options).open_checkpoint()
-
-
-def read_config(folder: Path, options: EngineOptions) -> tuple[Settings, Family]:
-    spec = ModelSpec(folder, options)
-    return spec.config, spec.family
