@@ -9,7 +9,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import MISSING, fields
-from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -45,15 +44,13 @@ class Parser(argparse.ArgumentParser):
     """`surplus` is the advice that the user gets for an argument too many."""
 
     def __init__(self, command: str, usage: str, description: str, surplus: str = "") -> None:
-        self.flags: list[str] = []  # Those that --help hides are here too.
+        self.flags: list[str] = []  # To suggest. Those that --help hides are here too.
         super().__init__(f"foveal {command}", f"%(prog)s {usage}", description, allow_abbrev=False)
         self._surplus = surplus or "--help lists what it takes"
         self.origin = ""  # The file and line that the words came from. It starts each error.
 
-    def add_argument(self, *names: str, group: Any = None, **how: Any) -> argparse.Action:
-        """Also remembers the flag, to suggest it. A group's own `add_argument` would not."""
-        add = group.add_argument if group else super().add_argument
-        action: argparse.Action = add(*names, **how)
+    def add_argument(self, *names: str, **how: Any) -> argparse.Action:
+        action = super().add_argument(*names, **how)
         self.flags += action.option_strings
         return action
 
@@ -203,12 +200,9 @@ def _add(parser: argparse.ArgumentParser, group: Any, name: str, declared: Decla
         how = {"action": "extend", "nargs": "+", "metavar": f"KEY{declared.separator}VALUE"}
     elif declared.kind is object and name in REFUSED_FLAGS:
         how = {"type": json_or_text}
-    add = (
-        partial(parser.add_argument, group=group)
-        if isinstance(parser, Parser)
-        else group.add_argument
-    )
-    add(*spellings, help=declared.meaning, **how)
+    action = group.add_argument(*spellings, help=declared.meaning, **how)
+    if isinstance(parser, Parser):
+        parser.flags += action.option_strings
 
 
 def _integer(text: str) -> int | str:
