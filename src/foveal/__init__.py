@@ -23,8 +23,9 @@ _EXPORTS = {
         PoolingRequestOutput RequestOutput ScoringOutput ScoringRequestOutput
     """,
     "pooling_params": "PoolingParams",
-    "sampling_params": "RepetitionDetectionParams RequestOutputKind SamplingParams",
-    "structured_outputs": "StructuredOutputsParams",
+    "sampling_params": """
+        RepetitionDetectionParams RequestOutputKind SamplingParams StructuredOutputsParams
+    """,
 }
 
 # Not typing's, whose import would lengthen the time in which Ctrl-C prints a traceback.
@@ -59,7 +60,7 @@ if TYPE_CHECKING:
     from foveal.sampling_params import RepetitionDetectionParams as RepetitionDetectionParams
     from foveal.sampling_params import RequestOutputKind as RequestOutputKind
     from foveal.sampling_params import SamplingParams as SamplingParams
-    from foveal.structured_outputs import StructuredOutputsParams as StructuredOutputsParams
+    from foveal.sampling_params import StructuredOutputsParams as StructuredOutputsParams
 else:
     __all__ = [name for names in _EXPORTS.values() for name in names.split()]
 

@@ -1,20 +1,20 @@
-"""How a request's tokens are chosen, and when it stops."""
+"""How a request's tokens are chosen, what they must match, and when it stops."""
 
 import copy
 import enum
 import reprlib
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from foveal.errors import InputError
 from foveal.removed import missing_attribute, refusing_parameters
-from foveal.structured_outputs import StructuredOutputsParams as StructuredOutputsParams
 from foveal.utils import checks
 
 if not TYPE_CHECKING:  # A type checker would take every name for one of this module's.
     __getattr__ = partial(missing_attribute, __name__)
 
+FORMS = ("json", "regex", "choice", "grammar", "json_object", "structural_tag")
 MAX_CHOICES = 16384
 MAX_LOGPROB_IDS = 128
 MIN_TEMPERATURE = 0.01
@@ -38,6 +38,50 @@ class RepetitionDetectionParams:
         checks.integer("max_pattern_size", self.max_pattern_size, low=0)
         checks.integer("min_pattern_size", self.min_pattern_size, 0, self.max_pattern_size)
         checks.integer("min_count", self.min_count, low=2 if self.max_pattern_size else 0)
+
+
+@dataclass
+class StructuredOutputsParams:
+    """A constraint. Set exactly one of the first six fields; see docs/structured-output.md."""
+
+    json: Any = None  # A JSON schema: a dict, its text, or a pydantic model.
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    structural_tag: Any = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        self.json_object = checks.boolean("json_object", self.json_object or False) or None
+        given = [form for form in FORMS if getattr(self, form) is not None]
+        if len(given) != 1:
+            raise InputError(
+                f"structured_outputs takes exactly one of {', '.join(FORMS)}, "
+                f"but has {' and '.join(given) or 'none'}"
+            )
+        if hasattr(self.json, "model_json_schema"):
+            self.json = self.json.model_json_schema()
+        for name in ("regex", "grammar", "whitespace_pattern"):
+            if getattr(self, name) is not None:
+                checks.string(name, getattr(self, name))
+        if self.choice is not None:
+            self.choice = [
+                checks.string("a choice", c) for c in checks.items("choice", self.choice)
+            ]
+            if not self.choice:
+                raise InputError("choice is empty")
+        for name in ("disable_any_whitespace", "disable_additional_properties"):
+            checks.boolean(name, getattr(self, name))
+        if self.disable_any_whitespace and self.whitespace_pattern:
+            raise InputError("whitespace_pattern cannot go with disable_any_whitespace")
+
+    @classmethod
+    def from_mapping(cls, name: str, value: object) -> "StructuredOutputsParams":
+        given = checks.mapping(name, value, [field.name for field in fields(cls)])
+        return cls(**{key: item for key, item in given.items() if item is not None})
 
 
 @dataclass
@@ -86,9 +130,9 @@ class SamplingParams:
         self._check_reporting()
 
     @classmethod
-    def from_optional(cls, **fields: Any) -> "SamplingParams":
+    def from_optional(cls, **given: Any) -> "SamplingParams":
         """Like the constructor, but None stands for a field's default."""
-        kept = {k: v for k, v in fields.items() if v is not None or k == "max_tokens"}
+        kept = {k: v for k, v in given.items() if v is not None or k == "max_tokens"}
         return cls(**kept)
 
     def clone(self) -> "SamplingParams":

@@ -16,7 +16,7 @@ from foveal.constraints.reasoning import GEMMA, HARMONY, THINK, find_markers
 from foveal.parsers.calls import FORMATS, call_format
 from foveal.prompts.chat import ChatOptions, ChatRenderer
 from foveal.prompts.tokenizer import load_tokenizer
-from foveal.structured_outputs import StructuredOutputsParams
+from foveal.sampling_params import StructuredOutputsParams
 from support import checkpoints
 from support.engines import client_of
 from support.helpers import answer, generate, greedy, slow

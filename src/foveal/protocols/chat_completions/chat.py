@@ -26,8 +26,8 @@ from foveal.protocols.chat_completions.choices import (
 from foveal.protocols.conversations import budget_of_effort, prepare_chat
 from foveal.protocols.errors import APIError
 from foveal.protocols.served import ServedModel
+from foveal.sampling_params import StructuredOutputsParams
 from foveal.serving.pools import pool_of_chat
-from foveal.structured_outputs import StructuredOutputsParams
 
 
 class Chat(Choices):

@@ -14,8 +14,12 @@ from foveal.protocols.endpoint import Endpoint, place_of
 from foveal.protocols.errors import APIError
 from foveal.protocols.served import ServedModel
 from foveal.requests.builder import RequestBuilder
-from foveal.sampling_params import RepetitionDetectionParams, RequestOutputKind, SamplingParams
-from foveal.structured_outputs import StructuredOutputsParams
+from foveal.sampling_params import (
+    RepetitionDetectionParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 from foveal.utils import checks
 
 Choice: TypeAlias = dict[str, Any]
