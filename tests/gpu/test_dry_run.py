@@ -132,9 +132,9 @@ def test_the_cache_gets_what_the_weights_and_a_step_leave(
 
 
 def test_the_tower_is_tried_on_the_processor_s_largest_view(family, stand_in, monkeypatch):
-    sizes, record = [], Tower._record
+    sizes, rehearse = [], Tower.rehearse
     monkeypatch.setattr(
-        Tower, "_record", lambda t, view: sizes.append(view.size) or record(t, view)
+        Tower, "rehearse", lambda t, view: sizes.append(view.blank().size) or rehearse(t, view)
     )
     options = {"mm_processor_kwargs": {"max_pixels": 280**2}, "limit_mm_per_prompt": {"video": 0}}
     stand_in.peak = 90 * MIB

@@ -5,7 +5,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from foveal import LLM, InputError, ModelError
-from foveal.backends.native.matrices import Packer
+from foveal.backends.native import NativeOps
 from foveal.cli import main
 from support import checkpoints, families
 from support.helpers import (
@@ -35,11 +35,11 @@ def error(found, exact):
 def test_every_tower_changes_but_far_less_than_in_nf4(family, name, monkeypatch):
     folder, loaded = family(name).folder, []
 
-    def pack(*arguments, pack=Packer.pack_int8):
-        loaded.append(arguments)
-        return pack(*arguments)
+    def load(ops, parts, bias, gated, rounding, load=NativeOps.load_matrix):
+        loaded.extend([parts] * (rounding == "int8"))
+        return load(ops, parts, bias, gated, rounding)
 
-    monkeypatch.setattr(Packer, "pack_int8", pack)
+    monkeypatch.setattr(NativeOps, "load_matrix", load)
     exact = logprobs(folder, dtype="float32")
     assert not loaded
     ours = error(logprobs(folder, dtype="float32", **INT8), exact)

@@ -16,7 +16,6 @@ import numpy as np
 import pytest
 import tokenizers
 
-from foveal.engine.generation_config import read_eos_ids, read_sampling_defaults
 from foveal.hub.settings import Settings
 from foveal.models import find_family
 from foveal.models.files import ModelFiles
@@ -289,7 +288,9 @@ def test_a_template_renders_a_photo_s_tokens(tmp_path, name, slot, count, expect
         == expected
     )
     assert "Hi" in prompts.from_chat([{"role": "user", "content": "Hi"}], ChatOptions()).text
-    assert read_eos_ids(tmp_path, config, tokenizer, find_family(config)) == stops
+    spec = ModelSpec(tmp_path, EngineOptions(""))
+    spec.config = config  # Some of these folders have it under another name.
+    assert spec.eos_ids == stops
 
 
 def test_qwen_s_template_places_a_video_and_its_sampling_defaults_load(tmp_path):
@@ -298,4 +299,4 @@ def test_qwen_s_template_places_a_video_and_its_sampling_defaults_load(tmp_path)
     [span] = prompt.media
     assert prompt.token_ids[span.start - 1 : span.end + 1] == [151_652, *[151_656] * 8, 151_653]
     assert span.item.positions[:, 0].tolist() == [0] * 4 + [2] * 4
-    assert read_sampling_defaults(ROOT / QWEN, EngineOptions(""))["repetition_penalty"] == 1.05
+    assert ModelSpec(ROOT / QWEN, EngineOptions("")).sampling_defaults["repetition_penalty"] == 1.05

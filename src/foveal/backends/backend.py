@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar,
 import numpy as np
 
 from foveal.backends.ops import GenericOps, KVCache, Matrix, Precision, StateShape, Tensor
-from foveal.backends.quantized import QuantizedMatrix
+from foveal.backends.quantized import QuantizedMatrix, QuantScheme
 from foveal.utils.arrays import Array, Floats, Indices
 
 T = TypeVar("T")  # What a back end really uses as a Tensor,
@@ -35,6 +35,10 @@ class StoredMatrix(Protocol):
 
 
 Part: TypeAlias = StoredMatrix | QuantizedMatrix
+
+
+def scheme_of(part: Part) -> QuantScheme | None:
+    return part.scheme if isinstance(part, QuantizedMatrix) else None
 
 
 def loaded_bytes(part: Part, precision: Precision) -> int:
@@ -231,16 +235,16 @@ class Sampling(Protocol[T_contra]):
     def score(self, logits: T_contra, rows: Indices, tokens: Indices, top: int) -> Scores: ...
 
 
-class Recording(Protocol[T]):
+class Recording(Protocol[T_contra]):
     """Runs many ops at once. `function` gets the back end to call, and may not read any value."""
 
-    def record(self, function: Callable[..., Sequence[T]], *inputs: Input) -> Replay:
+    def record(self, function: Callable[..., Sequence[T_contra]], *inputs: Input) -> Replay:
         """Prepares `function(ops, *inputs)` to be run many times."""
 
-    def defer(self, function: Callable[[Any], T]) -> Deferred:
+    def defer(self, function: Callable[[Any], T_contra]) -> Deferred:
         """Prepares `function(ops)` to be run once, in pieces."""
 
-    def use_adapters(self, ids: Sequence[tuple[T, T]] | int) -> None:
+    def use_adapters(self, ids: Sequence[tuple[T_contra, T_contra]] | int) -> None:
         """Gives the adapter of all rows from here on, where 0 is none.
 
         In a recording, each input that rows come from is paired with the adapter of each row.

@@ -42,7 +42,7 @@ class MLP:
         return ops.linear(ops.linear(x, self.fc1, self.activation), self.fc2, residual=residual)
 
 
-class GatedMLP:
+class GatedMLP(MLP):
     def __init__(
         self,
         weights: Weights,
@@ -53,11 +53,7 @@ class GatedMLP:
         is_fused: bool = False,
     ) -> None:
         ups = ["gate_up_proj"] if is_fused else ["gate_proj", "up_proj"]
-        self.gate_up, self.down = weights.feed_forward(
+        self.fc1, self.fc2 = weights.feed_forward(
             ups, "down_proj", width, inner, width, bias, is_fused
         )
         self.activation = activation
-
-    def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        inner = ops.linear(x, self.gate_up, self.activation)
-        return ops.linear(inner, self.down, residual=residual)

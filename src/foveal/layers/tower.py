@@ -6,7 +6,7 @@ from foveal.backends.ops import Activation, Ops, Tensor
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.layers.attention import Patches, TowerAttention
-from foveal.layers.mlp import MLP, GatedMLP, read_activation
+from foveal.layers.mlp import MLP, read_activation
 from foveal.layers.norm import LayerNorm, RMSNorm
 from foveal.utils.arrays import Indices
 
@@ -51,7 +51,7 @@ class TowerBlock:
     attention_norm: LayerNorm | RMSNorm
     attention: TowerAttention
     mlp_norm: LayerNorm | RMSNorm
-    mlp: MLP | GatedMLP
+    mlp: MLP
 
     def __call__(self, ops: Ops, x: Tensor, patches: Patches) -> Tensor:
         x = self.attention(ops, self.attention_norm(ops, x), patches, residual=x)

@@ -67,10 +67,8 @@ class Encoder:
 
         # RoBERTa's positions begin after its padding token's id, which is that token's position.
         self.padding = config.get("pad_token_id", 1) if is_roberta else -1
-        self.positions, types = (
-            config.width("max_position_embeddings"),
-            config.count("type_vocab_size", 2),
-        )
+        self.positions = config.width("max_position_embeddings")
+        types = config.count("type_vocab_size", 2)
         self.context_length = self.default_length = self.positions - self.padding - 1
         tables = body / "embeddings"
         self.embeddings = tables.vocabulary("word_embeddings", self.vocab_size, width)

@@ -2,7 +2,6 @@
 
 from foveal.backends.ops import Ops, Tensor
 from foveal.hub.settings import Settings
-from foveal.layers.attention import TowerAttention
 from foveal.layers.block import Block
 from foveal.layers.mlp import GatedMLP
 from foveal.layers.norm import LayerNorm, RMSNorm
@@ -81,10 +80,12 @@ class GlmOcr(Architecture):
 
 
 class Tower(DynamicTower):
+    Norm = RMSNorm
+
     def __init__(self, vision: Settings, weights: Weights, outputs: int) -> None:
+        self.has_bias = vision.get("attention_bias", True)
         super().__init__(config := DynamicConfig.read(vision, VISION_DEFAULTS), weights, bias=True)
-        c, bias, merger = config.tower, vision.get("attention_bias", True), weights / "merger"
-        self.blocks = [_block(c, weights / "blocks" / i, bias) for i in range(c.layers)]
+        c, merger = config.tower, weights / "merger"
         self.norm = RMSNorm(weights / "post_layernorm", c.width, c.epsilon)
         kernel = c.width, config.merge, config.merge
         self.downsample = weights.linear("downsample", outputs, kernel, bias=True)
@@ -100,17 +101,14 @@ class Tower(DynamicTower):
         x = ops.linear(ops.linear(x, self.downsample), self.projection)
         return self.merger(ops, ops.elementwise(self.merger_norm(ops, x), "gelu"))
 
+    def block(self, c: TowerConfig, weights: Weights) -> TowerBlock:
+        block = super().block(c, weights)
+        block.attention.q_norm = RMSNorm(weights / "attn.q_norm", c.head_dim, c.epsilon)
+        block.attention.k_norm = RMSNorm(weights / "attn.k_norm", c.head_dim, c.epsilon)
+        return block
 
-def _block(c: TowerConfig, weights: Weights, bias: bool) -> TowerBlock:
-    attention = TowerAttention(weights / "attn", c.width, c.heads, "proj", ["qkv"], bias)
-    attention.q_norm = RMSNorm(weights / "attn.q_norm", c.head_dim, c.epsilon)
-    attention.k_norm = RMSNorm(weights / "attn.k_norm", c.head_dim, c.epsilon)
-    return TowerBlock(
-        RMSNorm(weights / "norm1", c.width, c.epsilon),
-        attention,
-        RMSNorm(weights / "norm2", c.width, c.epsilon),
-        GatedMLP(weights / "mlp", c.width, c.inner, c.activation, bias),
-    )
+    def mlp(self, c: TowerConfig, weights: Weights) -> GatedMLP:
+        return GatedMLP(weights, c.width, c.inner, c.activation, self.has_bias)
 
 
 def build(config: Settings, weights: Weights) -> Model:

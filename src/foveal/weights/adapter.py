@@ -75,10 +75,8 @@ class Adapter:
     @classmethod
     def open(cls, folder: Path, shapes: Mapping[str, LayerShape | None]) -> "Adapter":
         """`shapes` are the model's, by common name. A layer that it never runs has None."""
-        key, config = (
-            version_of(folder),
-            Settings(Settings.read(folder / ADAPTER_CONFIG).values, str(folder / ADAPTER_CONFIG)),
-        )
+        key, path = version_of(folder), folder / ADAPTER_CONFIG
+        config = Settings(Settings.read(path).values, str(path))
         for name, plain in PLAIN.items():
             config.require(name, *plain)
         layers, base = {}, config.get("base_model_name_or_path", "") or "another model"

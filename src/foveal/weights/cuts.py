@@ -3,26 +3,21 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import numpy as np
 
 from foveal.backends.backend import Part
 from foveal.backends.quantized import MIN_GROUP, Factor, QuantizedMatrix, QuantizedRows
 from foveal.utils.arrays import Array, Indices
-from foveal.weights.mistral import Plain
 from foveal.weights.safetensors_file import StoredTensor
 
-# Each can give its `rows` from one multiple of its `period` to another, or to its end.
-Whole: TypeAlias = Plain | QuantizedMatrix
 
-
-def cut_rows(whole: Whole, rows: range) -> Part:
+def cut_rows(whole: StoredTensor | QuantizedMatrix, rows: range) -> Part:
     if len(rows) == whole.shape[0]:
         return whole
     if isinstance(whole, QuantizedMatrix):
         return _QuantizedRows(whole, rows)
-    return whole.rows(rows.start, len(rows))  # Reordered heads are only ever cut between heads.
+    return whole.rows(rows.start, len(rows))
 
 
 def cut_columns(whole: StoredTensor | QuantizedMatrix, columns: range) -> Part:

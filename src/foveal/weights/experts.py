@@ -50,8 +50,7 @@ class Rearranged(StoredTensor):
         return values.ravel().view(np.uint8)[start:][:count]
 
     def _values(self, flat: Array) -> Array:
-        if len(flat) != math.prod(self.whole.shape):
-            raise ModelError(f"{self.path} is damaged: the size of {self.name} belies its shape")
+        self.require_size(len(flat) == math.prod(self.whole.shape))
         matrix, rows = flat.reshape(self.whole.shape[0], -1), self.picked
         return (matrix.T if self.is_transposed else matrix)[rows.start : rows.stop : rows.step]
 

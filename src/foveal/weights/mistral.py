@@ -1,15 +1,9 @@
 """Mistral's own layout, translated into Hugging Face's so that one model serves both."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from foveal.hub.settings import Settings
-from foveal.utils.arrays import Array
-from foveal.weights.safetensors_file import StoredTensor
 
 TEXT_SIZES = {
     "dim": "hidden_size",
@@ -49,14 +43,12 @@ VISION_KEYS = (
     "image_end_token_id",
 )
 
-_BLOCK_NAMES = {
+# Applied in order.
+NAMES = {
     r"\.attention\.w([qkvo])\.": r".attention.\1_proj.",
     r"\.feed_forward\.w1\.": ".feed_forward.gate_proj.",
     r"\.feed_forward\.w2\.": ".feed_forward.down_proj.",
     r"\.feed_forward\.w3\.": ".feed_forward.up_proj.",
-}
-# Applied in order.
-NAMES = _BLOCK_NAMES | {
     r"^(layers\.\d+)\.attention\.": r"model.\1.self_attn.",
     r"^(layers\.\d+)\.feed_forward\.": r"model.\1.mlp.",
     r"^(layers\.\d+)\.attention_norm\.": r"model.\1.input_layernorm.",
@@ -106,31 +98,3 @@ def hf_name(name: str) -> str:
     for pattern, replacement in NAMES.items():
         name = re.sub(pattern, replacement, name)
     return name
-
-
-@dataclass(frozen=True)
-class HalfSplit:
-    """A query or key weight, permuted from RoPE pairs (2j, 2j + 1) to pairs (j, j + d / 2)."""
-
-    stored: StoredTensor
-    head_dim: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.stored.shape
-
-    @property
-    def period(self) -> int:
-        return self.head_dim
-
-    def rows(self, start: int, count: int) -> "HalfSplit":
-        return HalfSplit(self.stored.rows(start, count), self.head_dim)
-
-    def pieces(self) -> Iterator[Array]:
-        for start in range(0, self.shape[0], self.head_dim):
-            head = self.stored.rows(start, self.head_dim)
-            rows = np.concatenate([piece.copy() for piece in head.pieces()])
-            yield np.concatenate([rows[0::2], rows[1::2]])
-
-
-Plain = StoredTensor | HalfSplit

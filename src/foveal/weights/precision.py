@@ -38,7 +38,7 @@ NEVER_QUANTIZED = {Role.ROUTER, Role.EMBEDDING, Role.HEAD, Role.OTHER}
 # A tower is small beside the decoder, and reads text badly in 4 bits. Keys and values are a small
 # part of most decoders, and cause a third of their error in 4 bits.
 DELICATE = {Role.TOWER, Role.CONNECTOR, Role.KEYS_AND_VALUES}
-# The ops that read these take none of the forms that `Rounding` names.
+# `embed`, `experts` and the head's screen read none of the forms that `Rounding` names.
 NEVER_ROUNDED = {Role.EXPERT, Role.EMBEDDING, Role.HEAD}
 ROUNDED = " with 8-bit inputs"
 
@@ -67,12 +67,12 @@ class PrecisionPlan:
         is_in_flight = options.quantization in METHODS and not is_quantized
         asked, on_gpu = options.quantize_activations, options.device == "cuda"
         # float32 overrides what a checkpoint's format prefers, but nothing that the user asks for.
-        is_by_format = is_quantized and ops.precision != "float32"
-        usual = None if is_by_format else options.quantization == "w8a8"
+        by_format = is_quantized and ops.precision != "float32"
+        rounds = (None if by_format else options.quantization == "w8a8") if asked is None else asked
         return cls(
             ops.precision,
             options.quantization if is_in_flight else None,
-            rounds_inputs=False if on_gpu else usual if asked is None else asked,
+            rounds_inputs=False if on_gpu else rounds,
             has_int8_tower=bool(options.mm_encoder_quantization),
             has_int16=ops.has_int16,
             has_fp8_inputs=on_gpu and bool(asked),
@@ -84,9 +84,8 @@ class PrecisionPlan:
             method = "w8a16"
         if role in NEVER_ROUNDED:
             return Format(method, None, self.rounds_inputs)
-        if (method == "w8a8" and self.rounds_inputs) or (
-            self.has_int8_tower and role is Role.TOWER
-        ):
+        is_w8a8 = method == "w8a8" and self.rounds_inputs
+        if is_w8a8 or (self.has_int8_tower and role is Role.TOWER):
             return Format("w8a8", "int8", True)
         return Format(method, "int16" if self.has_int16 else None, self.rounds_inputs)
 

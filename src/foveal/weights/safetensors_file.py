@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from foveal.errors import ModelError
 from foveal.utils import system
@@ -28,7 +28,6 @@ class StoredTensor:
     path: Path
     offset: int
     size: int
-    period: ClassVar[int] = 1
 
     @property
     def stored_type(self) -> np.dtype[np.generic]:
@@ -40,7 +39,7 @@ class StoredTensor:
         """Yields runs of rows, cut to `columns` if given. Each piece overwrites the last one."""
         dtype = self.stored_type
         rows, width = math.prod(self.shape[:1]), math.prod(self.shape[1:])
-        self._require_items_of(dtype.type)
+        self.require_items_of(dtype)
         columns = columns or range(width)
         count = min(rows, PIECE_BYTES // (width * dtype.itemsize) + 1)
         buffer = np.empty((count, len(columns)), dtype)
@@ -58,28 +57,24 @@ class StoredTensor:
         offset = self.offset + start * row_bytes
         return replace(self, shape=(count, *self.shape[1:]), offset=offset, size=count * row_bytes)
 
-    def flattened(self) -> "StoredTensor":
-        return self.reshaped(math.prod(self.shape))
-
     def reshaped(self, *shape: int) -> "StoredTensor":
         return replace(self, shape=shape)
 
     def read_as(self, dtype: type[np.generic]) -> Array:
         """Reads the values as they are stored."""
-        self._require_items_of(dtype)
+        self.require_items_of(dtype)
         return self.read_bytes().view(dtype).reshape(self.shape)
 
     def read_columns(self, dtype: type[np.generic], columns: range) -> Array:
         """Maps a matrix for a moment, which is quicker than a read for each of its rows."""
-        self._require_items_of(dtype)
+        self.require_items_of(dtype)
         matrix = np.memmap(self.path, dtype, "r", self.offset, self.shape)
         return np.array(matrix[:, columns.start : columns.stop])
 
     def read_bytes(self, start: int = 0, count: int | None = None) -> Array:
         """Reads the tensor's raw bytes, whatever its type."""
         data = np.empty(self.size - start if count is None else count, np.uint8)
-        if start + len(data) > self.size:
-            raise ModelError(f"{self.path} is damaged: the size of {self.name} belies its shape")
+        self.require_size(start + len(data) <= self.size)
         with self.path.open("rb") as file:
             file.seek(self.offset + start)
             if file.readinto(data.data) != len(data):
@@ -89,8 +84,11 @@ class StoredTensor:
     def read(self) -> Floats:
         return np.concatenate([to_float32(piece) for piece in self.pieces()]).reshape(self.shape)
 
-    def _require_items_of(self, dtype: type[np.generic]) -> None:
-        if math.prod(self.shape) * np.dtype(dtype).itemsize != self.size:
+    def require_items_of(self, dtype: DTypeLike) -> None:
+        self.require_size(math.prod(self.shape) * np.dtype(dtype).itemsize == self.size)
+
+    def require_size(self, is_right: bool) -> None:
+        if not is_right:
             raise ModelError(f"{self.path} is damaged: the size of {self.name} belies its shape")
 
 
@@ -101,8 +99,8 @@ class RowReader:
         self, table: StoredTensor, decode: Callable[[Array], Floats] | None = None
     ) -> None:
         """`decode` takes the bytes of some rows, if they are not plain numbers."""
-        if not decode and math.prod(table.shape) * table.stored_type.itemsize != table.size:
-            raise ModelError(f"{table.path} is damaged: the size of {table.name} belies its shape")
+        if not decode:
+            table.require_items_of(table.stored_type)
         self._table = table
         self._decode = decode or (lambda data: to_float32(data.view(table.stored_type)))
         self._file = table.path.open("rb", buffering=0)  # It outlives a deleted or replaced file.

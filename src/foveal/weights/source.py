@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
-from foveal.backends.backend import Part
+from foveal.backends.backend import Part, scheme_of
 from foveal.backends.ops import Experts, Matrix, Ops, Tensor
-from foveal.backends.quantized import QuantizedMatrix
 from foveal.errors import ModelError
 from foveal.parallel.sharded_ops import SplitByInputs, SplitByVocabulary, SplitExperts
 from foveal.parallel.shares import HeadShare, feature_share, head_share
@@ -16,8 +15,8 @@ from foveal.utils.arrays import Floats
 from foveal.weights.adaptable import AdaptableLayers, Place
 from foveal.weights.adapter import LayerShape
 from foveal.weights.checkpoint import Checkpoint
-from foveal.weights.cuts import Whole, cut_columns, cut_rows
-from foveal.weights.mistral import HalfSplit
+from foveal.weights.cuts import cut_columns, cut_rows
+from foveal.weights.gguf.views import half_split
 from foveal.weights.precision import InMemory, Loader, Role
 from foveal.weights.quant.layers import Stored, values_of
 from foveal.weights.safetensors_file import RowReader, StoredTensor
@@ -59,7 +58,7 @@ class Weights:
     A layer says how ranks split it by the method that it calls: `attention` by heads,
     `feed_forward` and `experts` by inner features, and `vocabulary` by tokens. A layer of another
     shape asks for its `own_heads` or `own_features`, and cuts with `stacked` and `by_inputs`.
-    Those methods know their layers' roles too, and the others take one.
+    The method also implies the layer's role, and so its precision, unless one is given.
     """
 
     checkpoint: Checkpoint
@@ -103,7 +102,7 @@ class Weights:
     ) -> Matrix:
         """A linear layer, or a patch convolution's kernel. Every rank has the whole of it."""
         usual = Role.MLP if self.is_decoder else Role.CONNECTOR
-        role = role or usual if isinstance(inputs, int) else Role.OTHER
+        role = (role or usual) if isinstance(inputs, int) else Role.OTHER
         return self.stacked([Outputs(name, outputs, [range(outputs)], role)], inputs, bias)
 
     def on_demand(self, name: str, rows: int, width: int) -> RowReader:
@@ -115,9 +114,8 @@ class Weights:
         """An embedding table or an output head."""
         rank, size = self.sharding.rank, self.sharding.size
         shares = [feature_share(tokens, each, size) for each in range(size)]
-        own = replace(self, adaptable=None).stacked(
-            [Outputs(name, tokens, [shares[rank]], role)], width
-        )
+        layer = Outputs(name, tokens, [shares[rank]], role)
+        own = self._load(name, *self._parts([layer], width, bias=False))
         return SplitByVocabulary(own, shares) if size > 1 else own
 
     def feed_forward(
@@ -147,7 +145,7 @@ class Weights:
         for number in range(len(scales)):
             scope = replace(self / number, adaptable=None)
             parts, biases = scope._parts(layers, width, bias)
-            if len({p.scheme if isinstance(p, QuantizedMatrix) else None for _, p in parts}) > 1:
+            if len({scheme_of(part) for _, part in parts}) > 1:
                 raise ModelError(f"{scope.prefix}gate_proj and up_proj are in different formats")
             ups.append(self.loader.load_matrix(parts, biases, gated=True))
             down = scope.by_inputs("down_proj", width, inner, own, bias, Role.EXPERT)
@@ -231,7 +229,7 @@ class Weights:
         if self._place()[1] == 1:
             return self.stacked([whole], inputs, bias)
         role, stored = self._take(whole, (inputs,))
-        part = cut_columns(cast(Stored, stored), own)
+        part = cut_columns(stored, own)
         if is_spare:
             part, own = InMemory(np.zeros(part.shape, np.float32)), range(0)
         biases = self.array(f"{name}.bias", outputs) if bias else None
@@ -246,10 +244,8 @@ class Weights:
         """Square layers on different inputs, which one weight and one bias tensor stack."""
         stored = self.checkpoint.take(self.prefix + weight, (count * size, size))
         biases = self.array(bias, count * size)
-        runs = (range(start, start + size) for start in range(0, count * size, size))
-        return [
-            self.loader.load_matrix([(Role.OTHER, cut_rows(stored, r))], biases[r]) for r in runs
-        ]
+        runs = [shifted(range(size), number * size) for number in range(count)]
+        return [self._load(weight, [(Role.OTHER, cut_rows(stored, r))], biases[r]) for r in runs]
 
     def transposed(self, name: str, outputs: int, inputs: int) -> Matrix:
         """A bare tensor that is stored inputs by outputs."""
@@ -273,20 +269,19 @@ class Weights:
         own = self.sharding
         return (own.rank, own.size) if self.is_decoder or own.splits_towers else (0, 1)
 
-    def _take(self, layer: Outputs, row: tuple[int, ...]) -> tuple[Role, Whole]:
+    def _take(self, layer: Outputs, row: tuple[int, ...]) -> tuple[Role, Stored]:
         """A layer's role, and its weight. That is quantized whole, so all ranks agree on it."""
         name, loader = f"{self.prefix}{layer.name}.weight", self.loader
         is_tower = not self.is_decoder and layer.role in (Role.ATTENTION, Role.MLP)
         loader.roles[name] = role = Role.TOWER if is_tower else layer.role
         tensor = self.checkpoint.take(name, (layer.total, *row))
-        if not isinstance(tensor, StoredTensor):
-            return role, tensor
-        reorders = layer.rotated_head_dim and self.checkpoint.rotates_neighbours
-        ordered = HalfSplit(tensor, layer.rotated_head_dim) if reorders else tensor
-        method, rounding, _ = loader.plan[role]
-        if method and rounding != "int8":
-            return role, loader.quantizer(name, ordered, method)
-        return role, ordered
+        if isinstance(tensor, StoredTensor):
+            if layer.rotated_head_dim and self.checkpoint.rotates_neighbours:
+                tensor = half_split(tensor, layer.rotated_head_dim)
+            method, rounding, _ = loader.plan[role]
+            if method and rounding != "int8":
+                return role, loader.quantizer(name, tensor, method)
+        return role, tensor
 
     def _parts(
         self, layers: Sequence[Outputs], inputs: int | tuple[int, ...], bias: bool

@@ -117,7 +117,7 @@ def require_memory_for_gguf(parts: Mapping[str, Remote], options: EngineOptions)
         for layer in range(blocks)[blocks - own.get("nextn_predict_layers", 0) :]:
             checkpoint.skip(f"blk.{layer}.*")
     # No model is built from a header, so each tensor counts as one that could be quantized.
-    _require_memory(checkpoint, (), partial(dict.fromkeys, tensors, Role.MLP), options)
+    _require_memory(checkpoint, (), lambda: dict.fromkeys(tensors, Role.MLP), options)
 
 
 def _require_memory(

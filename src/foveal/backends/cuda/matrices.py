@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.backends.backend import Part, StoredMatrix
+from foveal.backends.backend import Part, StoredMatrix, scheme_of
 from foveal.backends.bit_packing import QUAD, fields_of
 from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.cuda.kernels.lookup import lookup_ptx
@@ -58,12 +58,11 @@ def load_parts(
     gpu: Gpu, parts: Sequence[Part], dtype: torch.dtype, rounds_inputs: bool
 ) -> list[Held]:
     """Loads a layer's parts. Adjacent parts of one format are fused, and so take one GEMM."""
-    runs = groupby(parts, lambda part: part.scheme if isinstance(part, QuantizedMatrix) else None)
     return [
         _load_packed(gpu, cast(list[QuantizedMatrix], [*run]), dtype, rounds_inputs)
         if scheme
         else _load_plain(gpu, cast(list[StoredMatrix], [*run]), dtype)
-        for scheme, run in runs
+        for scheme, run in groupby(parts, scheme_of)
     ]
 
 

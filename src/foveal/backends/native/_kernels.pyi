@@ -1,7 +1,7 @@
 import enum
 from collections.abc import Callable, Sequence
 
-from foveal.backends.ops import Draw
+from foveal.backends.backend import Draw
 from foveal.utils.arrays import Array, Floats, Indices
 
 PANEL: int

@@ -9,7 +9,7 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from foveal.backends.backend import Part, StoredMatrix
+from foveal.backends.backend import Part, Rounding, StoredMatrix, scheme_of
 from foveal.backends.bit_packing import fields_of
 from foveal.backends.native import _kernels, memory
 from foveal.backends.quantized import Factor, QuantizedMatrix, QuantScheme
@@ -65,12 +65,10 @@ class Packer:
         self._device, self._dtype, self._slabs = device, dtype, memory.Slabs()
 
     def pack(
-        self, parts: Sequence[Part], bias: Floats | None, gated: bool, in_int16: bool
+        self, parts: Sequence[Part], bias: Floats | None, gated: bool, rounding: Rounding
     ) -> Matrix:
         inputs, segments, start = math.prod(parts[0].shape[1:]), [], 0
-        for scheme, run in groupby(
-            parts, lambda p: p.scheme if isinstance(p, QuantizedMatrix) else None
-        ):
+        for scheme, run in groupby(parts, scheme_of):
             alike = list(run)
             stacks = [[part] for part in alike] if gated else [alike]
             outputs = sum(part.shape[0] for part in stacks[0])
@@ -78,32 +76,12 @@ class Packer:
             if scheme:
                 weights: Packed = self._quantized(stacks, panels, inputs, scheme)
             else:
-                shape = panels, (inputs + inputs % 2) * PANEL
-                weights = plain = self._plain(stacks, self._slabs.take(shape, self._dtype))
-                if in_int16:
-                    count = panels * self._device.int16_scales(inputs)
-                    scales = self._slabs.take((count,), np.float32)
-                    weights = self._device.round_to_int16(plain, inputs, scales)
+                weights = self._plain(stacks, panels, inputs, rounding)
             end = start + outputs * len(stacks)
             own_bias = None if bias is None else _in_panels(bias[start:end].reshape(-1, outputs))
             segments.append(Segment(weights, own_bias, outputs, gated=len(stacks) == 2))
             start = end
         return Matrix(tuple(segments), inputs, start // 2 if gated else start, gated)
-
-    def pack_int8(self, parts: Sequence[Part], bias: Floats | None, gated: bool) -> Matrix:
-        stacks = [[part] for part in parts] if gated else [list(parts)]
-        inputs, outputs = math.prod(parts[0].shape[1:]), sum(part.shape[0] for part in stacks[0])
-        panels, depth = -(-outputs // PANEL) * len(stacks), inputs + -inputs % _kernels.Int8.GRAIN
-        shape = panels, (inputs + inputs % 2) * PANEL
-        exact = memory.view(memory.reserve(memory.size_of(shape, np.float32)), shape, np.float32)
-        codes = self._slabs.take((panels * PANEL * depth,), np.uint8)
-        scales, factors = (self._slabs.take((n,), np.float32) for n in (panels * PANEL, depth))
-        self._plain(stacks, exact)
-        weights = self._device.round_to_int8(exact, inputs, codes, scales, factors)
-        if not (np.isfinite(scales).all() and np.isfinite(factors).all()):
-            raise FloatingPointError
-        own_bias = None if bias is None else _in_panels(bias.reshape(-1, outputs))
-        return Matrix((Segment(weights, own_bias, outputs, gated),), inputs, outputs, gated)
 
     def pack_alone(self, values: Floats) -> Array:
         """Packs a small matrix outside the slabs, so that it can be freed."""
@@ -130,13 +108,31 @@ class Packer:
         self._device.make_screen(screened)
         return screened
 
-    def _plain(self, stacks: Stacks, packed: Array) -> Array:
+    def _plain(self, stacks: Stacks, panels: int, inputs: int, rounding: Rounding) -> Packed:
+        shape, device = (panels, (inputs + inputs % 2) * PANEL), self._device
+        if rounding == "int8":  # The exact values are needed only for a moment.
+            exact = memory.reserve(memory.size_of(shape, np.float32))
+            packed = memory.view(exact, shape, np.float32)
+        else:
+            packed = self._slabs.take(shape, self._dtype)
         for first_panel, stack in enumerate(stacks):
             output = 0
             for piece in (piece for part in stack for piece in cast(StoredMatrix, part).pieces()):
-                self._device.pack(packed, piece, (output, first_panel, len(stacks)))
+                device.pack(packed, piece, (output, first_panel, len(stacks)))
                 output += len(piece)
-        return packed
+        if rounding == "int16":
+            scales = self._slabs.take((panels * device.int16_scales(inputs),), np.float32)
+            return device.round_to_int16(packed, inputs, scales)
+        return self._in_int8(packed, inputs) if rounding else packed
+
+    def _in_int8(self, exact: Array, inputs: int) -> _kernels.Int8:
+        outputs, depth = len(exact) * PANEL, inputs + -inputs % _kernels.Int8.GRAIN
+        codes = self._slabs.take((outputs * depth,), np.uint8)
+        scales, factors = (self._slabs.take((n,), np.float32) for n in (outputs, depth))
+        weights = self._device.round_to_int8(exact, inputs, codes, scales, factors)
+        if not (np.isfinite(scales).all() and np.isfinite(factors).all()):
+            raise FloatingPointError
+        return weights
 
     def _quantized(
         self, stacks: Stacks, panels: int, inputs: int, scheme: QuantScheme

@@ -73,9 +73,7 @@ class NativeOps:
         gated: bool = False,
         rounding: Rounding = None,
     ) -> Matrix:
-        if rounding == "int8":
-            return self._packer.pack_int8(parts, bias, gated)
-        return self._packer.pack(parts, bias, gated, in_int16=rounding == "int16")
+        return self._packer.pack(parts, bias, gated, rounding)
 
     def load_experts(
         self, ups: Sequence[Matrix], downs: Sequence[Matrix], scales: Floats

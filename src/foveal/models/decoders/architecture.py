@@ -64,10 +64,8 @@ class Architecture:
         self.vocab_size, self.layers = config.width("vocab_size"), config.count("num_hidden_layers")
         self.width, self.inner = config.width("hidden_size"), config.width("intermediate_size")
         query = config.count("num_attention_heads")
-        kv, size = (
-            config.count("num_key_value_heads", query),
-            config.count("head_dim", self.width // query),
-        )
+        kv = config.count("num_key_value_heads", query)
+        size = config.count("head_dim", self.width // query)
         if query % kv or size % 2:
             raise ModelError(
                 f"{config.origin}: {query} heads of size {size} on {kv} KV heads cannot work"

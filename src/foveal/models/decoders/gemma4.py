@@ -75,10 +75,8 @@ class Gemma4(Gemma3):
             and {int(k): v for k, v in listed.values.items() if k.isdecimal()} != expected
         ):
             raise ModelError(f"{listed.origin} must give the global layers, and one shape for all")
-        kv, size = (
-            own.count("num_key_value_heads", self.heads.kv),
-            own.count("head_dim", self.heads.size),
-        )
+        kv = own.count("num_key_value_heads", self.heads.kv)
+        size = own.count("head_dim", self.heads.size)
         return Heads(self.heads.query, kv, size)
 
     def layer_type(self, layer: int) -> str:
@@ -174,11 +172,8 @@ class PerLayerTable:
 
 class PerLayerBranch:
     def __init__(self, weights: Weights, c: Gemma4, layer: int) -> None:
-        self.layer, self.widths, self.activation = (
-            layer,
-            [c.per_layer_width] * c.layers,
-            c.activation,
-        )
+        self.layer, self.activation = layer, c.activation
+        self.widths = [c.per_layer_width] * c.layers
         self.gate = weights.linear("per_layer_input_gate", c.per_layer_width, c.width)
         self.projection = weights.linear("per_layer_projection", c.width, c.per_layer_width)
         self.norm = c.norm(weights / "post_per_layer_input_norm")

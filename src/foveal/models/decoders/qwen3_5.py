@@ -13,6 +13,7 @@ from foveal.models.decoders.qwen import with_sections
 from foveal.weights.source import Weights
 
 LINEAR = "linear_attention"
+SIZES = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
 MAX_TAPS = 8  # As in csrc/kernels.h.
 
 
@@ -46,19 +47,10 @@ class Qwen3_5(Architecture):
     def mixer(self, weights: Weights, layer: int) -> Mixer:
         if self.layer_types[layer] == FULL:
             return super().mixer(weights, layer)
-        config, keys = (
-            self.settings,
-            (
-                "num_key_heads",
-                "num_value_heads",
-                "key_head_dim",
-                "value_head_dim",
-                "conv_kernel_dim",
-            ),
-        )
+        config = self.settings
         config.require("hidden_act", "silu")
         config.require("linear_conv_kernel_dim", *range(2, MAX_TAPS + 1))
-        sizes = DeltaNetConfig(*(config.count(f"linear_{key}") for key in keys))
+        sizes = DeltaNetConfig(*(config.count(f"linear_{key}") for key in SIZES))
         if sizes.value_heads % sizes.key_heads:
             raise ModelError(f"{config.origin}: linear_num_key_heads must divide the value heads")
         return GatedDeltaNet(weights / "linear_attn", self.width, sizes, layer, self.epsilon)

@@ -117,10 +117,8 @@ class VisionEncoder:
         self.patch_embedding = tower.linear(
             "patch_embedder.input_proj", c.width, 3 * c.patch_size**2
         )
-        self.pool, shape = (
-            vision.count("pooling_kernel_size"),
-            (2, vision.width("position_embedding_size"), c.width),
-        )
+        self.pool = vision.count("pooling_kernel_size")
+        shape = 2, vision.width("position_embedding_size"), c.width
         # No view has a longer side than a strip at the largest budget.
         tables = tower.array("patch_embedder.position_embedding_table", *shape)
         self.tables = [ops.tensor(table[: BUDGETS[-1] * self.pool].copy()) for table in tables]

@@ -10,7 +10,7 @@ from foveal.hub.settings import Settings
 from foveal.layers.mlp import MLP, read_activation
 from foveal.media.views import View
 from foveal.models.base import Model
-from foveal.models.decoders.transformer import Transformer
+from foveal.models.decoders.transformer import Transformer, read_text
 from foveal.models.towers.clip import CLIP_DEFAULTS, SIGLIP_DEFAULTS, Clip, Siglip
 from foveal.models.towers.pixtral import PIXTRAL_DEFAULTS, Pixtral
 from foveal.weights.source import Weights
@@ -82,9 +82,7 @@ class VisionEncoder:
 
 
 def build(config: Settings, weights: Weights) -> Model:
-    text = config.section("text_config")
-    if config.get("tie_word_embeddings", False):
-        text = text.overridden({"tie_word_embeddings": True})
+    text = read_text(config)
     if Features.read(config).tower is Pixtral:  # Mistral's default window is not Pixtral's.
         text = text.with_defaults({"sliding_window": None})
     body = weights.first_of("language_model.model", "model.language_model", "model")

@@ -7,10 +7,10 @@ import numpy as np
 from foveal.backends.ops import Ops, Tensor
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
-from foveal.layers.attention import Patches, TowerAttention
+from foveal.layers.attention import Patches
 from foveal.layers.mlp import MLP, GatedMLP
-from foveal.layers.norm import LayerNorm, RMSNorm
-from foveal.layers.tower import TowerBlock, TowerConfig
+from foveal.layers.norm import RMSNorm
+from foveal.layers.tower import TowerConfig
 from foveal.media.views import View, coordinates, squares
 from foveal.models.base import Model
 from foveal.models.decoders.qwen import with_sections
@@ -32,12 +32,9 @@ TEXT_DEFAULTS: dict[str, Any] = {
 
 
 class Tower(DynamicTower):
-    Norm: type[LayerNorm | RMSNorm] = LayerNorm
-
     def __init__(self, config: Settings, weights: Weights, text_width: int) -> None:
         super().__init__(self.read(config), weights, bias=False)
         c = self.config.tower
-        self.blocks = [self._block(c, weights / "blocks" / i) for i in range(c.layers)]
         self.norm = self.Norm(weights / "merger.ln_q", c.width, c.epsilon)
         merged = c.width * self.config.merge**2
         self.merger = MLP(weights / "merger.mlp", merged, merged, "gelu", text_width, ("0", "2"))
@@ -58,17 +55,6 @@ class Tower(DynamicTower):
         for block in self.blocks:
             x = block(ops, x, patches)
         return self.merger(ops, ops.gather_rows(self.norm(ops, x), self.squares(ops, view)))
-
-    def _block(self, c: TowerConfig, weights: Weights) -> TowerBlock:
-        return TowerBlock(
-            self.Norm(weights / "norm1", c.width, c.epsilon),
-            TowerAttention(weights / "attn", c.width, c.heads, out="proj", qkv=["qkv"]),
-            self.Norm(weights / "norm2", c.width, c.epsilon),
-            self._mlp(c, weights / "mlp"),
-        )
-
-    def _mlp(self, c: TowerConfig, weights: Weights) -> MLP | GatedMLP:
-        return MLP(weights, c.width, c.inner, c.activation)
 
 
 class WindowedTower(Tower):
@@ -103,7 +89,7 @@ class WindowedTower(Tower):
         tokens = np.argsort(order).astype(np.int32)[squares(rows, columns, self.config.merge)]
         return self.merger(ops, ops.gather_rows(self.norm(ops, x), ops.tensor(tokens)))
 
-    def _mlp(self, c: TowerConfig, weights: Weights) -> MLP | GatedMLP:
+    def mlp(self, c: TowerConfig, weights: Weights) -> MLP:
         return GatedMLP(weights, c.width, c.inner, c.activation, bias=True)
 
 

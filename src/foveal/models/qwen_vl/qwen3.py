@@ -7,10 +7,9 @@ import numpy as np
 from foveal.backends.ops import Ops, Tensor
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
-from foveal.layers.attention import TowerAttention
 from foveal.layers.mlp import MLP
 from foveal.layers.norm import LayerNorm
-from foveal.layers.tower import TowerBlock, TowerConfig
+from foveal.layers.tower import TowerConfig
 from foveal.media.views import View
 from foveal.models.base import Model
 from foveal.models.decoders.architecture import Architecture
@@ -55,7 +54,6 @@ class Tower(DynamicTower):
         rows = vision.width("num_position_embeddings", 2304)
         self.side = int(rows**0.5)
         self.table = weights.ops.tensor(weights.array("pos_embed.weight", rows, c.tower.width))
-        self.blocks = [_block(c.tower, weights / "blocks" / i) for i in range(c.tower.layers)]
         self.merger = Merger(c, weights / "merger", outputs, norms_squares=False)
         if tapped != sorted(set(tapped) & set(range(c.tower.layers))):
             raise ModelError(
@@ -75,6 +73,9 @@ class Tower(DynamicTower):
                 deep.append(self.deepstack[number](ops, x, squares))
         return ops.join([self.merger(ops, x, squares), *deep])
 
+    def mlp(self, c: TowerConfig, weights: Weights) -> MLP:
+        return MLP(weights, c.width, c.inner, c.activation, names=LINEARS)
+
     def _positions(self, ops: Ops, view: View) -> Tensor | None:
         """Resizes the square table of positions to the view's grid, bilinearly."""
         total, neighbours = None, (_neighbours(count, self.side) for count in self.grid(view))
@@ -92,15 +93,6 @@ def _neighbours(count: int, side: int) -> list[tuple[Indices, Floats]]:
     below = places.astype(np.int32)
     beyond = (places - below).astype(np.float32)
     return [(below, 1 - beyond), (np.minimum(below + 1, side - 1), beyond)]
-
-
-def _block(c: TowerConfig, weights: Weights) -> TowerBlock:
-    return TowerBlock(
-        LayerNorm(weights / "norm1", c.width, c.epsilon),
-        TowerAttention(weights / "attn", c.width, c.heads, out="proj", qkv=["qkv"]),
-        LayerNorm(weights / "norm2", c.width, c.epsilon),
-        MLP(weights / "mlp", c.width, c.inner, c.activation, names=LINEARS),
-    )
 
 
 def build(

@@ -5,9 +5,11 @@ from typing import Any
 
 from foveal.backends.ops import Ops, Tensor
 from foveal.hub.settings import Settings
-from foveal.layers.attention import Patches
+from foveal.layers.attention import Patches, TowerAttention
+from foveal.layers.mlp import MLP
+from foveal.layers.norm import LayerNorm, RMSNorm
 from foveal.layers.rotary import base_frequencies, grid_frequencies, read_tower_theta
-from foveal.layers.tower import TowerConfig
+from foveal.layers.tower import TowerBlock, TowerConfig
 from foveal.media.views import Patching, View, coordinates, squares
 from foveal.weights.source import Weights
 
@@ -30,15 +32,15 @@ class DynamicConfig:
             "layer_norm_eps": vision.positive("rms_norm_eps", 1e-6),
         }
         tower, theta = TowerConfig.read(vision.with_defaults(usual)), read_tower_theta(vision)
-        frames, merge = (
-            vision.count("temporal_patch_size", 2),
-            vision.count("spatial_merge_size", 2),
-        )
-        return cls(tower, theta, frames, merge)
+        frames = vision.count("temporal_patch_size", 2)
+        return cls(tower, theta, frames, vision.count("spatial_merge_size", 2))
 
 
 class DynamicTower:
-    """A subclass adds the blocks, and the merger that makes one token of each square."""
+    """A subclass gives the blocks their MLP, and adds the merger that makes each square a token."""
+
+    Norm: type[LayerNorm | RMSNorm] = LayerNorm
+    has_bias = True  # In its blocks.
 
     def __init__(self, config: DynamicConfig, weights: Weights, bias: bool) -> None:
         self.config, c = config, config.tower
@@ -46,6 +48,18 @@ class DynamicTower:
         self.frequencies = weights.ops.tensor(grid_frequencies(frequencies, frequencies))
         kernel = (3, config.frames, c.patch_size, c.patch_size)
         self.patch_embedding = weights.linear("patch_embed.proj", c.width, kernel, bias)
+        self.blocks = [self.block(c, weights / "blocks" / i) for i in range(c.layers)]
+
+    def block(self, c: TowerConfig, weights: Weights) -> TowerBlock:
+        return TowerBlock(
+            self.Norm(weights / "norm1", c.width, c.epsilon),
+            TowerAttention(weights / "attn", c.width, c.heads, "proj", ["qkv"], self.has_bias),
+            self.Norm(weights / "norm2", c.width, c.epsilon),
+            self.mlp(c, weights / "mlp"),
+        )
+
+    def mlp(self, c: TowerConfig, weights: Weights) -> MLP:
+        return MLP(weights, c.width, c.inner, c.activation)
 
     def grid(self, view: View) -> tuple[int, int]:
         return view.grid(self.config.tower.patch_size)

@@ -21,6 +21,7 @@ class Gathered(StoredTensor):
     offsets: Array
 
     def pieces(self, columns: range | None = None) -> Iterator[Array]:
+        self.require_items_of(self.stored_type)
         step = PIECE_BYTES * self.shape[0] // self.size + 1
         for start in range(0, self.shape[0], step):
             rows = self.rows(start, min(step, self.shape[0] - start))
@@ -66,17 +67,10 @@ def computed(
 
 
 def joined(*tensors: StoredTensor) -> Gathered:
-    first = tensors[0]
-    for tensor in tensors:
-        if (tensor.dtype, tensor.shape[1:], tensor.path) != (
-            first.dtype,
-            first.shape[1:],
-            first.path,
-        ):
-            raise ModelError(
-                f"tensors {first.name} and {tensor.name} differ in their type or width"
-            )
-    return _gathered(first, np.concatenate([*map(_offsets, tensors)]))
+    if len({(tensor.dtype, tensor.shape[1:], tensor.path) for tensor in tensors}) > 1:
+        names = " and ".join(tensor.name for tensor in tensors)
+        raise ModelError(f"tensors {names} differ in their type or width")
+    return _gathered(tensors[0], np.concatenate([*map(_offsets, tensors)]))
 
 
 def reordered(tensor: StoredTensor, rows: Indices) -> Gathered:

@@ -11,17 +11,17 @@ from foveal.backends.bit_packing import SIGNED_BYTES
 from foveal.backends.quantized import Factor, QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.errors import ModelError
 from foveal.utils.arrays import Array, Floats, to_float32
-from foveal.weights.mistral import Plain
 from foveal.weights.quant.bitsandbytes.nf4 import NF4
+from foveal.weights.safetensors_file import StoredTensor
 
 GROUP = 32
 
 
 class Nearest(QuantizedMatrix):
     def __init__(
-        self, name: str, stored: Plain, ops: Backend, count: Callable[[int], None]
+        self, name: str, stored: StoredTensor, ops: Backend, count: Callable[[int], None]
     ) -> None:
-        self.name, self.shape, self.period = name, stored.shape, stored.period
+        self.name, self.shape = name, stored.shape
         self.scheme, self._stored, self._ops, self._count = self._scheme(), stored, ops, count
 
     def quantized_pieces(self) -> Iterator[QuantizedRows]:
@@ -116,7 +116,7 @@ class Quantizer:
         self._bar: Any = None
         self._title = f"Quantizing to {METHODS[method][1]}" if method else ""
 
-    def __call__(self, name: str, stored: Plain, method: str) -> QuantizedMatrix:
+    def __call__(self, name: str, stored: StoredTensor, method: str) -> QuantizedMatrix:
         needs_bytes = method == "w4a16" and stored.shape[1] % GROUP
         return (W8A16 if needs_bytes else METHODS[method][0])(name, stored, self._ops, self._count)
 

@@ -48,7 +48,7 @@ class Layer:
         tensor = self._pop(suffix)
         if math.prod(tensor.shape) != count or tensor.dtype not in (dtypes or FLOATS):
             raise _misfit(tensor, f"{count} values", dtypes)
-        return tensor.flattened()
+        return tensor.reshaped(count)
 
     def matrix(self, suffix: str, *dtypes: str, shape: Sequence[int] = ()) -> StoredTensor:
         tensor = self._pop(suffix)

@@ -113,7 +113,8 @@ def _write_weights(
     tensors: Mapping[str, StoredTensor], matrices: Mapping[str, QuantizedMatrix], path: Path
 ) -> None:
     """A quantized weight becomes several tensors, which are named by what follows `.weight`."""
-    entries, pieces = {}, {}
+    entries: dict[str, TensorInfo] = {}
+    pieces = {}
     for name, tensor in tensors.items():
         if isinstance(matrix := matrices.get(name), nf4.NF4):
             own, pieces[name] = _nf4_entries(matrix, tensor), _nf4_pieces(matrix, tensor)

@@ -10,7 +10,7 @@ from foveal.backends.backend import Backend
 from foveal.backends.quantized import MIN_GROUP, Factor, QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.errors import ModelError
 from foveal.utils.arrays import Array, Floats, to_float32
-from foveal.weights.mistral import Plain
+from foveal.weights.safetensors_file import StoredTensor
 
 BLOCKSIZE = 64
 # Quantiles of the normal distribution, from the QLoRA paper (Dettmers et al., 2023).
@@ -66,11 +66,10 @@ def pack_nibbles(codes: Array, padding: int) -> Array:
 
 class NF4(FourBit):
     def __init__(
-        self, name: str, stored: Plain, ops: Backend, count: Callable[[int], None]
+        self, name: str, stored: StoredTensor, ops: Backend, count: Callable[[int], None]
     ) -> None:
         super().__init__(stored.shape, TABLE, BLOCKSIZE)
         self.name, self._stored, self._ops, self._count = name, stored, ops, count
-        self.period = math.lcm(self.period, stored.period)
 
     def flat_pieces(self) -> Iterator[tuple[Array, Floats]]:
         for rows in self._whole_periods():

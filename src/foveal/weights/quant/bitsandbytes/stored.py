@@ -9,12 +9,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from foveal.backends.bit_packing import SIGNED_BYTES
-from foveal.backends.quantized import Factor, QuantizedMatrix, QuantizedRows, QuantScheme
+from foveal.backends.quantized import Factor, QuantizedMatrix, QuantScheme
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.utils.arrays import Array, Floats
 from foveal.weights.quant.bitsandbytes.nf4 import FourBit, unpack_nibbles
-from foveal.weights.quant.layers import Layer, checked
+from foveal.weights.quant.layers import Grid, Layer, RowMajor, Stored, checked
 from foveal.weights.safetensors_file import PIECE_BYTES, StoredTensor
 
 STATE = ".quant_state.bitsandbytes__"
@@ -76,38 +76,21 @@ class Stored4Bit(FourBit):
         return checked(scales + np.float32(offset), self._absmax.name)
 
 
-class StoredInt8(QuantizedMatrix):
+def _int8(layer: Layer) -> QuantizedMatrix:
     """LLM.int8. Only its weights are quantized here, so a result does not depend on its batch."""
-
-    def __init__(self, layer: Layer) -> None:
-        self.name = f"{layer.name}.weight"
-        self.shape = layer.tensors[".weight"].shape
-        if len(self.shape) != 2:
-            raise ModelError(
-                f"tensor {self.name}: {list(self.shape)} is not a linear layer's shape"
-            )
-        self.scheme = QuantScheme(8, (Factor("F32", self.shape[1]),))
-        self._codes = layer.take(".weight", math.prod(self.shape), "I8")
-        self._largest = layer.take(".SCB", self.shape[0])
-        order = layer.tensors.pop(".weight_format", None)
-        if order and order.read_bytes().any():
-            raise ModelError(
-                f"tensor {order.name} is not 0: only weights in row order are supported"
-            )
-
-    def quantized_pieces(self) -> Iterator[QuantizedRows]:
-        (outputs, inputs), scales = self.shape, _finite(self._largest)[:, None] / np.float32(127)
-        step = PIECE_BYTES // inputs + 1
-        end = self.first_row + outputs
-        for start in range(self.first_row, end, step):
-            own = scales[start : min(start + step, end)]
-            codes = self._codes.read_bytes(start * inputs, len(own) * inputs)
-            yield QuantizedRows(codes.reshape(-1, inputs), (own,), SIGNED_BYTES)
+    codes = layer.matrix(".weight", "I8")
+    (outputs, inputs), largest = codes.shape, layer.take(".SCB", codes.shape[0])
+    order = layer.tensors.pop(".weight_format", None)
+    if order and order.read_bytes().any():
+        raise ModelError(f"tensor {order.name} is not 0: only weights in row order are supported")
+    scales = Grid(Factor("F32", inputs), lambda: _finite(largest)[:, None] / np.float32(127))
+    matrix = RowMajor(layer, (outputs, inputs), QuantScheme(8, ()), [scales])
+    return matrix.stored_in(codes, SIGNED_BYTES)
 
 
-def gather_layers(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor | QuantizedMatrix]:
+def gather_layers(tensors: dict[str, StoredTensor]) -> dict[str, Stored]:
     """The tensors, with each quantized weight and its side tensors made into one matrix."""
-    gathered: dict[str, StoredTensor | QuantizedMatrix] = dict(tensors)
+    gathered: dict[str, Stored] = dict(tensors)
     layers: dict[str, Layer] = {}
     for name, tensor in tensors.items():
         if side := SIDE_TENSORS.fullmatch(name):
@@ -122,7 +105,7 @@ def gather_layers(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor | 
         is_int8 = weight.dtype == "I8" and not any(
             key.startswith(".weight.") for key in layer.tensors
         )
-        gathered[f"{prefix}.weight"] = StoredInt8(layer) if is_int8 else Stored4Bit(layer)
+        gathered[f"{prefix}.weight"] = _int8(layer) if is_int8 else Stored4Bit(layer)
         for extra in layer.tensors.values():
             raise ModelError(f"tensor {extra.name} does not go with its layer's quant state")
     return gathered
