@@ -9,7 +9,7 @@ import tokenizers
 
 from foveal import InputError, run_batch
 from support.checkpoints import copy_with, move_to_files
-from support.documents import PAGE, save_reader
+from support.documents import PAGE, pdf_of, save_reader
 from support.helpers import picture
 
 ANSWER = {"text": "old", "finish_reason": "stop"}
@@ -90,6 +90,17 @@ def test_an_answer_stays_though_its_item_is_now_read_otherwise(text_folder, rule
         run(changed)
     assert run(item, {"shop": "Aldi", "question": "How?"}) == ["item-2"]
     assert texts("out")["item-1"] == "old"
+
+
+def test_a_table_keeps_pages_whose_item_today_s_prompt_would_refuse(vision_folder):
+    Path("a.pdf").write_bytes(pdf_of(1))
+    Path("in.csv").write_text("id,file,question\na,a.pdf,\n")
+    digest = short([None, [[sampled("a.pdf", 2), 0]], None])
+    row = {"id": "a#page=1", "page": 1, "digest": digest} | ANSWER
+    store("out.csv.jsonl", vision_folder, {"prompt": "{question}"}, [row], rules=2)
+    options = {"output": "out.csv", "prompt": "{question}", "per_page": True}
+    assert [*run_batch(vision_folder, "in.csv", **options)] == []
+    assert "a#page=1,1,old" in Path("out.csv").read_text()
 
 
 def test_a_column_that_a_later_row_s_item_gains_is_a_change(text_folder):

@@ -32,10 +32,10 @@ from foveal.protocols.retrieval.body import EmbeddingBody
 from foveal.protocols.retrieval.endpoint import Embeddings
 from foveal.protocols.routes import CHAT, COMPLETIONS, EMBEDDINGS, ROUTES
 from foveal.protocols.served import ServedModel
+from foveal.sampling_params import StructuredOutputsParams
 from foveal.serving.client import EngineClient, Stream
 from foveal.serving.inbox import Event, output_of
 from foveal.serving.pools import URLS
-from foveal.structured_outputs import StructuredOutputsParams
 from foveal.utils import checks
 
 logger = logging.getLogger("foveal")

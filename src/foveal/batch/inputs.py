@@ -113,7 +113,8 @@ class Inputs:
         try:
             heads = [head_of(source) for _, source in item.media]
             has_url = any(role == "file" and isinstance(source, str) for role, source in item.media)
-            if item.problem or not (has_url or any(map(has_pages, heads))):
+            # Pages that only the job's prompt fails on keep their ids, and so their rows.
+            if not item.given or not (has_url or any(map(has_pages, heads))):
                 yield item
                 return
             if has_url or len(heads) > 1:

@@ -61,7 +61,7 @@ class BatchItem:
     request: dict[str, Any] | None = None  # A line of OpenAI's format.
     metadata: dict[str, Any] = field(default_factory=dict)
     columns: dict[str, Any] = field(default_factory=dict)  # What fills each place of the prompt.
-    given: Given | None = None
+    given: Given | None = None  # None for a request, or if the fields could not be read.
     digested: list[Any] | None = None  # What the digest covers in the place of a page's pixels.
     page: int | None = None  # From 1, if it is one page of a document.
     file_fields: dict[str, Any] = field(default_factory=dict)  # For its row, if that is stored.

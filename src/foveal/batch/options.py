@@ -8,7 +8,7 @@ from typing import Any
 
 from foveal.errors import InputError
 from foveal.protocols.options import AnswerOptions
-from foveal.structured_outputs import StructuredOutputsParams
+from foveal.sampling_params import StructuredOutputsParams
 from foveal.utils import checks
 from foveal.utils.options import Options, option
 

@@ -142,8 +142,11 @@ class ChatSession:
 
         try:
             reason = self._answer(messages, show)
-        finally:
-            print(flush=True)
+        except BaseException:
+            if answer or was_thinking:
+                print(flush=True)
+            raise
+        print(flush=True)
         if reason == "error":
             raise FovealError("the model's logits are not finite, so its weights may be damaged")
         if reason == "length":
