@@ -44,9 +44,13 @@ def model_of(llm):
     return engine_of(llm).executor.rank._model
 
 
+def kv_cache_of(llm):
+    return engine_of(llm).executor.rank._runner._caches[0]
+
+
 def kv_blocks_of(llm):
     """The native KV cache's memory, by block."""
-    return engine_of(llm).executor.rank._runner._caches[0].blocks
+    return kv_cache_of(llm).blocks
 
 
 def items_in_progress(engine):

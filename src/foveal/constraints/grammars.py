@@ -20,7 +20,7 @@ from foveal.constraints.reasoning import (
 from foveal.errors import InputError, OverloadedError
 from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import Tokenizer
-from foveal.structured_outputs import StructuredOutputsParams
+from foveal.sampling_params import StructuredOutputsParams
 from foveal.utils import checks, system
 from foveal.utils.notices import warn_once
 
