@@ -1,4 +1,4 @@
-"""Turns items into their rows, through the endpoints that the server uses."""
+"""Starts items in a fair order, and makes their rows, through the server's own endpoints."""
 
 import json
 import logging
@@ -43,7 +43,7 @@ logger = logging.getLogger("foveal")
 CONSTRAINTS = {"response_format", "structured_outputs", "json_schema", "regex", "grammar"}
 MAX_HELD_BYTES = 256 << 20  # Documents, and lines that carry their images, wait in memory.
 HEALTH_SECONDS = 1
-SLOW_SECONDS = 1
+SLOW_SECONDS = 1  # A document whose next page takes longer to draw holds up no other.
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Turns the fields of a line into an item of work."""
+"""Turns the fields of a line into an item of work, and fills the job's prompts from them."""
 
 import json
 import os
@@ -174,10 +174,10 @@ def _read_fields(
     item: BatchItem, fields: Mapping[str, Any], folder: Path, template: Template
 ) -> None:
     roles = {name: role_of(name) for name in fields}
-    given = {name: role for name, role in roles.items() if role and not _is_blank(fields[name])}
+    filled = {name: role for name, role in roles.items() if role and not _is_blank(fields[name])}
 
     def only(role: str) -> Any:
-        names = [name for name in given if given[name] == role]
+        names = [name for name in filled if filled[name] == role]
         if len(names) > 1:
             raise InputError(f"it has both {names[0]!r} and {names[1]!r}")
         return fields[names[0]] if names else None
@@ -185,17 +185,17 @@ def _read_fields(
     item.id = _id(only("id")) or item.id
     item.metadata = _as_json({name: fields[name] for name in fields if not roles[name]})
     prompt, item.messages = only("prompt"), only("messages")
-    for name, role in given.items():
+    for name, role in filled.items():
         if role in MEDIA_ROLES:
             item.media += [(role, _source(each, folder)) for each in _listed(fields[name])]
     item.size += sum(_document_size(source) for _, source in item.media)
     item.given = Given(prompt, dict(item.metadata))
 
     named = template.columns(fields)
-    if blank := [name for name in named.values() if roles[name] and name not in given]:
+    if blank := [name for name in named.values() if roles[name] and name not in filled]:
         raise InputError(f"it has no {blank[0]!r}, which the prompt uses")
     item.columns = _as_json({place: _wording(name, fields[name]) for place, name in named.items()})
-    if prompt is not None and "prompt" not in map(given.get, named.values()):
+    if prompt is not None and "prompt" not in map(filled.get, named.values()):
         item.prompt = checks.string("prompt", prompt)
     if item.messages is not None and (item.prompt or item.media):
         raise InputError("it has messages, so its prompt and media must be within them")

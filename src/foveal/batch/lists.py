@@ -21,7 +21,10 @@ RUN_CHARACTERS = 1 << 16
 
 
 class ListFile:
-    """Every reading gives the lines of the first one, or raises. The file may only grow."""
+    """A job reads a list to count its items, and again to run them. The file may only grow.
+
+    Every reading gives the lines of the first one, or raises.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -71,6 +71,8 @@ class StreamReader:
 
 
 class SpooledBody(NamedTuple):
+    """It is made before the clock starts, and waits on disk until it is sent."""
+
     descriptor: int
     offset: int
     size: int

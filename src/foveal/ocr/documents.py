@@ -1,4 +1,4 @@
-"""Writes each document from a job's rows, a page at a time and in order."""
+"""Writes each document from a job's rows, a page at a time, under a name that lasts."""
 
 import html
 import json
@@ -45,6 +45,8 @@ img {{ max-width: 100%; }}
 
 
 class Format(NamedTuple):
+    """A document's text is valid after every page, with its `ending`."""
+
     suffix: str
     opening: Callable[[str], str]  # From the source's name.
     page: Callable[[int, Page, str | None], str]  # From its number, its content and any problem.
@@ -212,7 +214,7 @@ class Documents:
 
 
 class Names:
-    """Maps sources to stems. The file has a line for each, and only grows."""
+    """Maps sources to stems, in every run and format. The file has a line for each, and only grows."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
