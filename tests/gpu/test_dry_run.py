@@ -14,7 +14,7 @@ from foveal.worker.runner import Runner
 from foveal.worker.tower import Tower
 from gpu.stand_in import MIB, StandIn, Traffic
 from support import families
-from support.engines import engine_of
+from support.engines import kv_cache_of
 from support.environment import ON_GPU
 from support.helpers import chat, greedy, picture, slow, token_ids, user
 
@@ -107,7 +107,7 @@ def test_that_check_catches_a_fault(traffic, fault):
 
 
 def cache_bytes(llm):
-    return engine_of(llm).executor.rank._runner._caches[0].nbytes
+    return kv_cache_of(llm).nbytes
 
 
 @pytest.mark.parametrize(

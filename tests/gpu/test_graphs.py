@@ -10,7 +10,7 @@ from foveal.backends.cuda.graphs import buckets
 from foveal.backends.cuda.ops import CudaOps
 from foveal.worker.chunk import Chunk
 from foveal.worker.worker import Worker
-from support.engines import engine_of
+from support.engines import engine_of, kv_cache_of
 from support.helpers import InMemory
 from support.ops import indices
 
@@ -93,7 +93,7 @@ def test_padded_rows_touch_no_live_keys(text_folder, stand_in):
         kv_cache_memory_bytes=1 << 20,
     )
     executor = engine_of(llm).executor
-    cache = executor.rank._runner._caches[0].normal_()
+    cache = kv_cache_of(llm).normal_()
     before, replays = cache.clone(), stand_in and stand_in.replays
     executor.call_all(Worker.run, [Chunk([7], 16, [[3, 1]]), Chunk([8, 9], 2, [[2]])])
     changed = torch.nonzero((cache != before).flatten(3).any(3).flatten(0, 1).any(0))
