@@ -1,1 +1,0 @@
-from foveal.sampling_params import StructuredOutputsParams as StructuredOutputsParams
