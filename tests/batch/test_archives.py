@@ -5,12 +5,12 @@ import errno
 import json
 import os
 import tempfile
+import zipfile
 from pathlib import Path
 
 import openpyxl
 import pyarrow.parquet
 import pytest
-import xlsxwriter
 from PIL import Image
 
 from foveal import run_batch
@@ -289,7 +289,7 @@ def test_a_workbook_needs_no_tmpdir_and_names_a_full_disk(batch, monkeypatch, tm
     def fail(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(xlsxwriter.packager.Packager, "_create_package", fail)
+    monkeypatch.setattr(zipfile.ZipFile, "write", fail)
     assert "No space left on device. The answers are safe" in batch(
         "a.jpg", output="out.xlsx", status=1
     )

@@ -1,15 +1,18 @@
 """The arithmetic of `foveal bench serve`, on made-up times."""
 
+import asyncio
 import json
 import math
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
-from foveal.bench.client import Reply, StreamReader
+from foveal.bench.client import Client, Reply, SpooledBody
 from foveal.bench.figures import details, summary
+from foveal.bench.options import Server
 from foveal.bench.serving import arrival_times
-from foveal.utils.openai_client import ServerError
 
 REPLIES = [
     Reply(0.0, 0.0, [0.25, 0.5, 1.25], input_tokens=10, output_tokens=3),
@@ -76,12 +79,20 @@ def event(**chunk):
 
 def read(*pieces):
     """Each piece comes at the time of its index."""
-    reply = Reply(start=0)
-    reader = StreamReader(reply)
-    for now, piece in enumerate(pieces):
-        reader.feed(piece, now)
-    reader.close(len(pieces))
-    return reply
+    clock = SimpleNamespace(perf_counter=lambda: 0)
+
+    async def request(path, on_data, *_):
+        for now, piece in enumerate(pieces):
+            clock.perf_counter = lambda now=now: now
+            on_data(piece)
+
+    async def send():
+        async with Client(Server()) as client:
+            client.request = request
+            return await client.send(SpooledBody(0, 0, 0), origin=0)
+
+    with mock.patch("foveal.bench.client.time", clock):
+        return asyncio.run(send())
 
 
 STREAM = [
@@ -118,5 +129,4 @@ def test_a_stream_may_be_cut_anywhere():
     ],
 )
 def test_a_stream_that_goes_wrong_is_a_failure(ending, cause):
-    with pytest.raises(ServerError, match=cause):
-        read(event(choices=[{"text": "a"}]), ending)
+    assert cause in read(event(choices=[{"text": "a"}]), ending).error

@@ -46,30 +46,6 @@ class Reply:
         return [later - earlier for earlier, later in pairwise(self.chunk_times)]
 
 
-class StreamReader:
-    """Fills in a reply from the bytes of its stream, as they come."""
-
-    def __init__(self, reply: Reply) -> None:
-        self._reply, self._chunks, self._now = reply, ChunkReader(self._take), 0.0
-        self._texts: list[str] = []
-
-    def feed(self, received: bytes, now: float) -> None:
-        self._now = now
-        self._chunks.feed(received)
-
-    def close(self, now: float) -> None:
-        self._now = now
-        self._chunks.close()
-        self._reply.text = "".join(self._texts)
-        self._reply.input_tokens, self._reply.output_tokens = self._chunks.usage
-
-    def _take(self, thought: str, text: str) -> None:
-        self._reply.chunk_times.append(self._now)
-        self._texts.append(thought + text)
-        if (reason := self._chunks.finish_reason) in ("error", "abort"):
-            raise ServerError(f"the finish_reason is {reason}")
-
-
 class SpooledBody(NamedTuple):
     """It is made before the clock starts, and waits on disk until it is sent."""
 
@@ -111,14 +87,19 @@ class Client(OpenAIClient):
     async def send(self, body: SpooledBody, origin: float) -> Reply:
         """The reply's times count from `origin`, a `perf_counter`. A failure is a reply too."""
         reply = Reply(start=time.perf_counter() - origin)
-        reader = StreamReader(reply)
+        texts = []
 
-        def take(received: bytes) -> None:
-            reader.feed(received, time.perf_counter() - origin)
+        def take(thought: str, text: str) -> None:
+            reply.chunk_times.append(time.perf_counter() - origin)
+            texts.append(thought + text)
 
+        chunks = ChunkReader(take)
         try:
-            await self.request(self._endpoint, take, body.pieces(), body.size)
-            reader.close(time.perf_counter() - origin)
+            await self.request(self._endpoint, chunks.feed, body.pieces(), body.size)
+            chunks.close()
+            if chunks.finish_reason in ("error", "abort"):
+                raise ServerError(f"the finish_reason is {chunks.finish_reason}")
+            reply.text, (reply.input_tokens, reply.output_tokens) = "".join(texts), chunks.usage
         except ServerError as error:
             reply.error = str(error)
         return reply

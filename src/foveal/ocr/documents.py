@@ -214,7 +214,7 @@ class Documents:
 
 
 class Names:
-    """Maps sources to stems, in every run and format. The file has a line for each, and only grows."""
+    """Maps sources to stems, for all runs and formats. The file gains a line for each."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
