@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from foveal import InputError
 from foveal.bench.datasets import Custom
-from foveal.cli.config_file import flags_from_file
+from foveal.cli.serve import flags_from_file
 from foveal.errors import ModelError
 from foveal.media.tensors import read_tensor
 from foveal.media.urls import Reach, read_data_url
