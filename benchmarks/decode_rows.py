@@ -14,7 +14,7 @@ from foveal import LLM, SamplingParams
 from foveal.bench.limits import measure_limits
 from foveal.utils import system
 from foveal.worker.worker import Worker
-from tests.support.engines import settled
+from tests.support.engines import engine_of
 
 FLOPS_PER_ROW = 2 * 1.711e9
 ROWS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 32)
@@ -41,7 +41,7 @@ def measure(name: str, rounds: int) -> None:
         return per_token(max(outputs, key=lambda output: output.metrics.first_token_ts))
 
     times = [median(own[1:]) for own in in_turns(step_seconds, ROWS, 1 + rounds)]
-    [size] = settled(llm).executor.call_all(Worker.weight_bytes)
+    [size] = engine_of(llm).executor.call_all(Worker.weight_bytes)
     flops, bandwidth = measure_limits(system.kernel_threads())
     flops *= 2 if name not in FORMATS or name in ("w4a16-rounded", "w8a8") else 1  # Rounded inputs.
     limits = [max(size / bandwidth, rows * FLOPS_PER_ROW / flops) for rows in ROWS]

@@ -21,7 +21,7 @@ from benchmarks.common.flags import count, new_parser
 from benchmarks.common.measuring import heading, row
 from benchmarks.common.workloads import PHOTO, token_request
 from foveal import SamplingParams
-from foveal.backends.native import _kernels
+from foveal.backends.native import _kernels, open_device
 from tests.support.engines import add, drain, new_engine
 
 START_SECONDS = 3e-6  # An assumption: some twenty cache lines that pass between cores in turn.
@@ -72,7 +72,7 @@ def main(cores: int, rounds: int, checkpoints: Path) -> None:
     # A screened head has other tasks for each token, so its rounds could not be compared.
     options = {"num_threads": cores, "max_model_len": 4096, "screened_head": False}
     engine = new_engine(locate("qwen3-vl-4b", checkpoints), device="cpu", **options)
-    [device] = engine.executor.call_all(lambda worker: worker._ops.device)
+    device = open_device(cores)  # The engine's own, since a process shares its threads.
     params = SamplingParams(temperature=0, max_tokens=5, ignore_eos=True)
 
     def encode() -> None:

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from foveal.bench.datasets.sample import data_url
-from foveal.bench.datasets.words import Words
+from foveal.bench.datasets import Words, data_url
 from foveal.hub import download as hub
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
 

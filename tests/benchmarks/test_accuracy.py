@@ -15,6 +15,7 @@ from benchmarks.accuracy.harness import NAME, Sample, evaluate, write_task
 from benchmarks.common.workloads import VLM
 from foveal import LLM
 from foveal.errors import FovealError
+from support.engines import client_of
 
 # Logs its samples as lmms-eval does, and exits with 0 whatever happens. It fails at one document.
 FAKE_HARNESS = """#!{python}
@@ -83,7 +84,7 @@ def test_the_task_holds_each_page_with_its_answer(tmp_path):
 
 @pytest.mark.real
 def test_a_page_is_five_views():
-    prompts = LLM(VLM)._client.prompts
+    prompts = client_of(LLM(VLM)).prompts
     size = {"size": {"longest_edge": accuracy.LONGEST_EDGE}}
     page = {"prompt": "<image>", "multi_modal_data": {"image": documents.document(0, 0).image}}
     [placed] = prompts.from_prompt(page, size).media

@@ -53,7 +53,10 @@ def rows(toy_folder, vision_folder, tmp_path, monkeypatch, capfd):
 def test_every_command_imports_from_the_root_alone():
     """pytest has tests/ on its path, which would hide an import that needs it."""
     script = """
-import importlib
+import importlib, sys
+import benchmarks.race
+
+assert not {"safetensors", "tests", "torch"} & sys.modules.keys(), "make bench has a bare install"
 from benchmarks.__main__ import MODULES
 from benchmarks.common import checkpoints, random_quantized
 

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+from transformers import AutoConfig
 
 from benchmarks import gpu
 from benchmarks.common import measuring
@@ -34,7 +35,7 @@ def test_each_engine_does_every_workload(family, name, engine, monkeypatch):
 @pytest.mark.parametrize("name", ["llava-1.5", "qwen2.5-vl"])
 def test_a_token_s_bytes_are_the_decoder_s(family, name):
     folder = family(name).folder
-    config = gpu.Transformers(folder, "cpu")._model.config.text_config
+    config = AutoConfig.from_pretrained(folder).text_config
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kv = 2 * config.num_key_value_heads * size
     layer = config.hidden_size * (

@@ -1,4 +1,4 @@
-"""A short run of benchmarks/soak.py. Its caches never fill, so memory is left to the long one."""
+"""A short run of the soak. Its caches never fill, so memory is left to the long one."""
 
 from benchmarks import soak
 
