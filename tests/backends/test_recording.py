@@ -100,7 +100,7 @@ SHORT_OF_MEMORY = """
 import resource, numpy as np
 from foveal import ModelError
 from foveal.backends.native import NativeOps, open_device
-from foveal.backends.ops import Draw
+from foveal.backends.backend import Draw
 
 ops = NativeOps(open_device(3), "float32")
 logits = ops.tensor(np.zeros((4, 40_000_000), np.float32))

@@ -5,12 +5,12 @@ import json
 import numpy as np
 import pytest
 import torch
+from foveal.lora.request import LoRARequest
 from safetensors.numpy import save_file
 
 from foveal import LLM, SamplingParams, cli
 from foveal.engine import startup
-from foveal.engine.draft_payoff import DraftPayoff
-from foveal.lora.request import LoRARequest
+from foveal.engine.speculation.payoff import DraftPayoff
 from support import checkpoints, families, gguf_llama
 from support.environment import ON_GPU
 from support.helpers import all_logprobs, chat, every_logprob, generate, greedy, picture, slow, user

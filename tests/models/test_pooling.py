@@ -161,7 +161,7 @@ def test_any_decoder_embeds_if_it_is_asked_to(text_folder):
     with pytest.raises(InputError, match="runner='pooling'"):
         LLM(text_folder).embed("a")
     theirs = SentenceTransformer(str(text_folder), **FLOAT32)[0].auto_model
-    for options in ({"runner": "pooling"}, {"task": "embed"}, {"convert": "embed"}):
+    for options in ({"runner": "pooling"}, {"convert": "embed"}):
         llm = LLM(text_folder, dtype="float32", **options)
         [output] = llm.embed("the cat", use_tqdm=False)
         last = theirs(torch.tensor([output.prompt_token_ids])).last_hidden_state[0, -1].detach()

@@ -54,6 +54,6 @@ def run(arguments: argparse.Namespace) -> None:
             "Hugging Face's, or load this one with --quantization bitsandbytes"
         )
     out = Path(os.path.expanduser(arguments.out))
-    roles = find_roles(partial(family.build, spec.config), checkpoint)
+    roles = find_roles(partial(family.build, spec.config), checkpoint.unused)
     save(folder, checkpoint.plain_tensors(), roles, out, open_ops(options), arguments.method)
     print(f"{out}: {(out / 'model.safetensors').stat().st_size / 1e9:.2f} GB")

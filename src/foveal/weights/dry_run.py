@@ -71,11 +71,12 @@ def blank_weights(checkpoint: Checkpoint | None = None) -> Weights:
     return Weights(checkpoint or BlankCheckpoint(), Loader(ops, PrecisionPlan(), Quantizer(ops)))
 
 
-def find_roles(build: Callable[[Weights], object], checkpoint: Checkpoint) -> dict[str, Role]:
-    """The role of each tensor that the model would take. Only the small ones are read."""
-    build(weights := blank_weights(own := BlankCheckpoint(checkpoint.unused)))
-    roles = weights.loader.roles
-    return {name: roles.get(name, Role.OTHER) for name in own.taken if name in checkpoint.unused}
+def find_roles(
+    build: Callable[[Weights], object], tensors: Mapping[str, Stored] | None = None
+) -> dict[str, Role]:
+    """The role of each tensor that the model would take. Of `tensors`, only small ones are read."""
+    build(weights := blank_weights(blank := BlankCheckpoint(tensors)))
+    return dict.fromkeys(blank.taken, Role.OTHER) | weights.loader.roles
 
 
 class DummyTensor(StoredTensor):

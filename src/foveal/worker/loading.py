@@ -50,7 +50,7 @@ def load_model(
     def build(weights: Weights) -> Model:
         return spec.family.build(spec.config, replace(weights, is_headless=is_headless))
 
-    roles = partial(find_roles, build, checkpoint)
+    roles = partial(find_roles, build, checkpoint.unused)
     memory = WeightsPlan(checkpoint, spec.family.not_held, roles, plan, budget, sharding.size)
     remedy = memory.remedy + ("" if memory.quantized_weights else ", or quantization='w4a16'")
     loader = Loader(ops, plan, Quantizer(ops, plan.method, memory.quantized_weights))

@@ -94,8 +94,7 @@ def require_memory_for_config(
     options: EngineOptions,
 ) -> None:
     """Goes by the tensors that a config implies. The real ones take no less memory."""
-    checkpoint = dummy_checkpoint(build)
-    roles = partial(find_roles, build, checkpoint)
+    checkpoint, roles = dummy_checkpoint(build), partial(find_roles, build)
     if read_method(config):
         bits, tensors = least_bits(config), checkpoint.unused
         linear = (name for name, role in roles().items() if role not in NEVER_QUANTIZED)
