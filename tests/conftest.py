@@ -1,5 +1,6 @@
 import functools
 import http.server
+import logging
 import os
 import threading
 from pathlib import Path
@@ -26,6 +27,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # The other test processes have the oth
 def fresh_notices(monkeypatch):
     """A warning that is given once is given once in each test, whichever ran before it."""
     monkeypatch.setattr("foveal.utils.notices._given", set())
+    logging.getLogger("foveal").setLevel(logging.NOTSET)  # `foveal serve` raises it.
 
 
 @pytest.fixture(autouse=True)
