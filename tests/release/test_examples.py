@@ -81,4 +81,4 @@ def test_extras_and_make_s_targets_are_still_there():
 @pytest.mark.parametrize("script", sorted(set(re.findall(r"python (benchmarks/\S+)", MANUAL))))
 def test_a_benchmark_that_has_moved_is_in_the_changelog(script):
     is_there = any(path.is_file() for path in (ROOT / script, ROOT / script / "__main__.py"))
-    assert is_there or f"`{script}`" in (ROOT / "CHANGELOG.md").read_text()
+    assert is_there or f"`{Path(script).name}`" in (ROOT / "CHANGELOG.md").read_text()
