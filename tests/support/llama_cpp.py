@@ -1,4 +1,4 @@
-"""llama.cpp's own tools, from a source tree that FOVEAL_LLAMA_CPP names."""
+"""llama.cpp's own tools, from the source tree and the programs that the environment names."""
 
 import json
 import os
@@ -12,6 +12,35 @@ import pytest
 
 TREE = Path(os.environ.get("FOVEAL_LLAMA_CPP", "/nonexistent"))
 needs_tree = pytest.mark.skipif(not TREE.is_dir(), reason="FOVEAL_LLAMA_CPP names no source tree")
+PROGRAMS = Path(os.environ.get("FOVEAL_LLAMA_CPP_BIN", "/nonexistent"))
+needs_programs = pytest.mark.skipif(
+    not PROGRAMS.is_dir(), reason="FOVEAL_LLAMA_CPP_BIN names no folder of programs"
+)
+
+
+def run(program, *arguments):
+    done = subprocess.run([PROGRAMS / program, *map(str, arguments)], capture_output=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def score(model, text, passages, length):
+    """Yields each passage's token ids, and llama.cpp's logprobs of every token at each position
+    of its second half, but for the first. They are exact to 2^-12, down to 16 below the largest."""
+    saved = text.with_suffix(".logprobs")
+    sizes = ["--ctx-size", length, "--batch-size", length, "--chunks", passages]
+    # From 32 rows on, a build with BLAS would decode the weights, and skip llama.cpp's own kernels.
+    sizes += ["--ubatch-size", 16, "--threads", 1]  # Its threads would spin beside other tests.
+    run("llama-perplexity", "--model", model, "--file", text, "--save-all-logits", saved, *sizes)
+    with saved.open("rb") as file:
+        assert file.read(8) == b"_logits_"
+        length, vocabulary, passages = np.fromfile(file, np.int32, 3)
+        row = np.dtype(
+            [("step", "f4"), ("least", "f4"), ("steps", "u2", vocabulary + vocabulary % 2)]
+        )
+        for ids in np.fromfile(file, np.int32, passages * length).reshape(passages, length):
+            rows = np.fromfile(file, row, length - 1 - length // 2)
+            yield ids.tolist(), rows["least"][:, None] + rows["step"][:, None] * rows["steps"]
+    saved.unlink()
 
 
 def convert(*commands):
