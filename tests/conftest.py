@@ -12,7 +12,7 @@ from hypothesis import settings
 from foveal import LLM
 from foveal.backends.native import NativeOps, open_device
 from foveal.engine.speculation import speculator
-from foveal.engine.speculation.payoff import DraftPayoff
+from foveal.engine.speculation.estimates import StepTimes
 from foveal.host import HOST
 from support.helpers import ISAS
 
@@ -38,13 +38,20 @@ def own_memory(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def steady_drafts(monkeypatch):
-    """Draft tokens stay on, though by the clock they seldom pay with models so small."""
+    """The judge of drafts keeps to its first guess of the costs, so the clock decides nothing."""
 
-    class AlwaysPays(DraftPayoff):
-        def allows(self, sequences):
-            return True
+    class Fixed(StepTimes):
+        def record(self, rows, seconds):
+            pass
 
-    monkeypatch.setattr(speculator, "DraftPayoff", AlwaysPays)
+    monkeypatch.setattr(speculator, "StepTimes", Fixed)
+
+
+@pytest.fixture
+def cheap_models(monkeypatch):
+    """The judge takes a draft model's runs, and rows for drafts, to cost next to nothing."""
+    monkeypatch.setattr(speculator, "FIRST_MODEL_COST", 1e-6)
+    monkeypatch.setattr("foveal.engine.speculation.estimates.KNEE_ROWS", 1e6)
 
 
 @pytest.fixture(params=ISAS)

@@ -17,6 +17,7 @@ from foveal.utils import system
 
 T = TypeVar("T")
 
+AMPLE_SHARE = 0.25  # What only makes things faster may take this share of the memory that is left.
 SHARE_OF_FREE = 0.9  # What KV caches may take of the memory that is left, if no size was asked for.
 
 
@@ -30,6 +31,7 @@ class Claim:
     most_blocks: int
     allowed_blocks: int = 0  # The host sets this, between the least and the most,
     touched_blocks: int = 0  # and the engine this.
+    give_back: Callable[[], object] = bool  # Frees what only makes the engine faster.
 
     @property
     def kept_blocks(self) -> int:
@@ -58,6 +60,7 @@ class Host:
         with self._planning_lock:
             if self._owed_bytes() > system.available_memory() / 2:
                 gc.collect()  # A model that is no longer used may be held by a cycle.
+            self._take_back()
             yield self._owed_bytes()
 
     def admit(self, claims: Sequence[Claim]) -> None:
@@ -65,19 +68,29 @@ class Host:
         others = self._live_claims()
         for claim in claims:
             claim.allowed_blocks = claim.most_blocks
-            weakref.finalize(claim, self._divide_spare_memory).atexit = False
+            weakref.finalize(claim, self.divide_spare_memory).atexit = False
         self.claims = [*map(weakref.ref, [*others, *claims])]
         if others:
-            self._divide_spare_memory()
+            self.divide_spare_memory()
 
-    def _divide_spare_memory(self) -> None:
+    def spare_bytes(self) -> int:
+        return max(0, system.available_memory() - self._owed_bytes())
+
+    def is_ample_for(self, size: int) -> bool:
+        return size < self.spare_bytes() * AMPLE_SHARE
+
+    def divide_spare_memory(self) -> None:
         """If not all KV caches can reach their ceilings, each may go an equal share of the way."""
         claims = self._live_claims()
         if wanted := sum((c.most_blocks - c.kept_blocks) * c.block_bytes for c in claims):
-            spare = max(0, system.available_memory() - self._owed_bytes()) * SHARE_OF_FREE
+            spare = self.spare_bytes() * SHARE_OF_FREE
             for claim in claims:
                 growth = (claim.most_blocks - claim.kept_blocks) * min(1, spare / wanted)
                 claim.allowed_blocks = claim.kept_blocks + int(growth)
+
+    def _take_back(self) -> None:
+        for claim in self._live_claims():
+            claim.give_back()
 
     def _live_claims(self) -> list[Claim]:
         return [claim for reference in self.claims if (claim := reference())]

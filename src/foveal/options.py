@@ -52,19 +52,23 @@ SYNONYMS: dict[str, type] = {
 }
 # Each method of speculation, with the keys that only it takes.
 SPECULATION_KEYS = {
+    "auto": (),
+    "none": (),
+    "suffix": (),
     "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+    "self_draft": (),
     "mtp": (),
     "draft_model": ("revision", "quantization"),
 }
+MOST_DRAFTS = 31  # For one sequence in one step, unless a number is given.
 SPECULATION_ALIASES = {"[ngram]": "ngram", "qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp"}
 JSON_SWITCHES = ("disable_any_whitespace", "disable_additional_properties")
 
 
 class Speculation(NamedTuple):
-    tokens: int
-    shortest: int = 0  # The n-grams that are looked up have lengths between these two.
-    longest: int = 0
-    method: str = "ngram"
+    method: str = "auto"
+    tokens: int = MOST_DRAFTS
+    sizes: range = range(0)  # The lengths of the n-grams that the method ngram looks up.
     # These three are a draft model's.
     model: str = ""
     revision: str | None = None
@@ -129,7 +133,7 @@ class EngineOptions(Options):
     cpu_offload_gb: float = option(0, float, "on a GPU, only 0 is supported", low=0)
     enable_prefix_caching: bool = option(True, bool, "reuse the KV of a prompt's known start")
     speculative_config: dict[str, Any] | None = option(
-        None, dict, "draft tokens: ngram, mtp or draft_model"
+        None, dict, 'drafts are on; {"method": "none"} turns them off'
     )
     screened_head: bool = option(True, bool, "find greedy tokens by an 8-bit copy of the head")
     enable_lora: bool = option(False, bool, "let a request ask for a LoRA adapter")
@@ -215,6 +219,9 @@ class EngineOptions(Options):
         where = "" if ranks == 1 else f"with {ranks} ranks, "
         checks.one_of(f"{where}distributed_executor_backend", backend, backends)
         self.speculation = _speculation(self.speculative_config)
+        # Elsewhere a row's bits depend on the others, so drafts would let the clock change answers.
+        if self.speculation.method == "auto" and (self.device == "cuda" or self.backend == "torch"):
+            self.speculation = Speculation("none")
 
     @property
     def needs_cpu(self) -> str | None:
@@ -229,17 +236,14 @@ class EngineOptions(Options):
         }
         return next((f"{name} is not supported on a GPU" for name in asked if asked[name]), None)
 
-    @property
-    def has_draft_head(self) -> bool:
-        return bool(self.speculation and self.speculation.method == "mtp")
-
     def for_draft_model(self) -> "EngineOptions | None":
         """The options that load the draft model, if there is one."""
-        if not (draft := self.speculation) or not draft.model:
+        if not (draft := self.speculation).model:
             return None
         shared = ("download_dir", "hf_token", "dtype", "device", "backend", "num_threads")
         options = {name: getattr(self, name) for name in shared}
         options |= {"revision": draft.revision, "quantization": draft.quantization}
+        options["speculative_config"] = {"method": "none"}
         # Whatever a draft model proposes, the answers are the same.
         return EngineOptions(draft.model, bundled_adapter="ignore", **options)
 
@@ -267,35 +271,34 @@ class EngineOptions(Options):
         self.reasoning_parser = self.reasoning_parser or given.get("reasoning_parser") or None
 
 
-def _speculation(config: object) -> Speculation | None:
+def _speculation(config: object) -> Speculation:
     name, common = "speculative_config", ("method", "model", "num_speculative_tokens")
     known = checks.mapping(name, config, [*common, *chain(*SPECULATION_KEYS.values())])
     given = {key: value for key, value in known.items() if value is not None}
-    if not given:
-        return None
     model = given.get("model", "")
     model = checks.string(f"{name}'s model", str(model) if isinstance(model, Path) else model)
     model = SPECULATION_ALIASES.get(model, model)
     implied = model if model in ("", *SPECULATION_KEYS) else "draft_model"
-    method = checks.string(f"{name}'s method", given.get("method", implied))
+    method = checks.string(f"{name}'s method", given.get("method", implied or "auto"))
     method = SPECULATION_ALIASES.get(method, method)
     checks.one_of(f"{name}'s method", method, SPECULATION_KEYS)
     checks.mapping(f"with the method {method}, {name}", given, [*common, *SPECULATION_KEYS[method]])
     if implied not in ("", method):
         raise InputError(f"{name}'s model={model!r} does not go with the method {method}")
-    tokens = given.get("num_speculative_tokens", 1 if method == "mtp" else None)
-    tokens = checks.integer("num_speculative_tokens", tokens, 1, 64)
+    tokens = checks.integer("num_speculative_tokens", given.get(common[-1], MOST_DRAFTS), 1, 64)
     if method == "draft_model":
         if implied != method or model == method:
             raise InputError(f"{name} needs the name of the draft model, as its model")
-        return Speculation(tokens, 0, 0, method, model, *map(given.get, SPECULATION_KEYS[method]))
-    if method == "mtp":
-        return Speculation(tokens, method=method)
+        return Speculation(
+            method, tokens, range(0), model, *map(given.get, SPECULATION_KEYS[method])
+        )
+    if method != "ngram":
+        return Speculation(method, tokens)
     # As in vLLM, either bound alone is both, and with neither they are 5.
     longest = given.get("prompt_lookup_max", given.get("prompt_lookup_min", 5))
     shortest = checks.integer("prompt_lookup_min", given.get("prompt_lookup_min", longest), low=1)
     longest = checks.integer("prompt_lookup_max", longest, low=shortest, high=256)
-    return Speculation(tokens, shortest, longest)
+    return Speculation(method, tokens, range(shortest, longest + 1))
 
 
 def _fold_synonyms(keywords: dict[str, Any]) -> None:

@@ -119,10 +119,13 @@ class SamplingParams:
     thinking_token_budget: int | None = None
     extra_args: dict[str, Any] | None = None  # It is declared only to be refused clearly.
     no_repeat_ngram_size: int = 0  # As in transformers, which counts the prompt too. 0 is off.
+    prediction: str | None = None  # Text that much of the answer is expected to repeat.
 
     def __post_init__(self) -> None:
         if self.extra_args:
             raise InputError("extra_args is not supported")
+        if self.prediction is not None:
+            checks.string("prediction", self.prediction)
         self._check_distribution()
         self._check_token_rules()
         self._check_constraint()

@@ -8,13 +8,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from foveal import LLM, InputError, ModelError, SamplingParams
-from foveal.engine.speculation.draft_model import ModelProposer
-from foveal.engine.speculation.payoff import DraftPayoff
-from foveal.requests.observer import Observer
+from foveal.engine.speculation.speculator import Speculator
 from foveal.scheduler.kv_cache import KVCacheManager
 from foveal.worker.worker import Worker
 from support import checkpoints
-from support.engines import force_preemption, settled
+from support.engines import counting, force_preemption, settled
 from support.helpers import answer, chat, generate, greedy, picture, slow, token_ids, user
 
 FEW = [60, 61, 62]  # Among so few tokens, even a random draft is often right.
@@ -26,19 +24,12 @@ PARAMS = [
 HEAD = {"method": "mtp", "num_speculative_tokens": 2}
 
 
-class Counts(Observer):
-    drafted = accepted = 0
-
-    def draft(self, tokens, accepted):
-        self.drafted += tokens
-        self.accepted += accepted
+pytestmark = pytest.mark.usefixtures("cheap_models")
 
 
 def drafting(folder, config, **options):
     config = config if isinstance(config, dict) else {"model": config, "num_speculative_tokens": 3}
-    llm = LLM(folder, speculative_config=config, **options)
-    settled(llm).observer = counts = Counts()
-    return llm, counts
+    return counting(LLM(folder, speculative_config=config, **options))
 
 
 @pytest.fixture(scope="module")
@@ -109,14 +100,14 @@ def test_a_second_turn_finds_the_first_in_the_draft_s_cache(text_folder, small, 
 def test_with_little_room_preemption_and_images(vision_folder):
     chats = [user(picture(), "The cat"), user("A"), user("The cat sat. " * 20)]
     fast, counts = drafting(vision_folder, vision_folder, max_model_len=512)
-    scheduler, proposer = force_preemption(fast, 32), settled(fast).proposer
+    scheduler, proposer = force_preemption(fast, 32), settled(fast).speculator.model
     proposer.kv = KVCacheManager(5, proposer.kv.windows)
     found, expected = (
         llm.chat(chats, PARAMS[0], use_tqdm=False) for llm in (fast, LLM(vision_folder))
     )
     assert [*map(answer, found)] == [*map(answer, expected)]
     assert scheduler.preemptions and counts.accepted
-    assert settled(fast).proposer.kv.pool.free == 5
+    assert settled(fast).speculator.model.kv.pool.free == 5
 
 
 @pytest.mark.parametrize(
@@ -161,63 +152,17 @@ def reference_drafts(folder, token_ids):
 def test_a_head_drafts_what_its_definition_does(with_head, monkeypatch):
     proposals = []
 
-    def propose(proposer, *arguments, propose=ModelProposer.propose):
+    def propose(proposer, *arguments, propose=Speculator.drafts):
         drafts = propose(proposer, *arguments)
         proposals.extend(([*s.token_ids], own) for s, own in drafts.items() if len(own) == 2)
         return drafts
 
-    monkeypatch.setattr(ModelProposer, "propose", propose)
+    monkeypatch.setattr(Speculator, "drafts", propose)
     fast, _ = drafting(with_head, HEAD, dtype="float32", max_num_batched_tokens=50)
     generate(fast, token_ids(170), greedy(9))
     assert len(proposals) > 2
     for ids, drafts in proposals:
         assert drafts == reference_drafts(with_head, ids)
-
-
-@pytest.mark.parametrize(("accepted", "least", "most"), [(0, 1, 1.02), (2, 0, 0.52)])
-def test_drafts_stay_on_only_while_they_pay(accepted, least, most):
-    """A plain step takes one second, and a step with drafts one and a half."""
-    payoff, seconds, tokens = DraftPayoff(), 0.0, 0
-    while tokens < 3000:
-        if payoff.allows(1):
-            payoff.record_drafted(1, accepted, 0.4, 1.1)
-            seconds, tokens = seconds + 1.5, tokens + 1 + accepted
-        else:
-            payoff.record_plain(1, 1.0)
-            seconds, tokens = seconds + 1, tokens + 1
-    assert least < seconds / tokens < most
-
-
-def test_drafts_come_back_once_they_pay_again():
-    payoff = DraftPayoff()
-    payoff.record_plain(1, 1.0)
-    while payoff.allows(1):
-        payoff.record_drafted(1, 0, 0.4, 1.1)
-    for _ in range(60):
-        payoff.record_drafted(1, 2, 0.4, 1.1) if payoff.allows(1) else payoff.record_plain(1, 1.0)
-    payoff.charge(100)  # The draft has read a long prompt.
-    assert not payoff.allows(2)
-    assert payoff.allows(1)
-
-
-def test_a_slow_first_step_does_not_make_failing_drafts_look_good():
-    payoff = DraftPayoff()
-    payoff.record_plain(1, 2.0)
-    for _ in range(20):
-        payoff.record_drafted(1, 0, 0.4, 1.1)
-    assert not payoff.allows(1)
-
-
-def test_trials_soon_follow_the_end_of_a_long_success():
-    payoff = DraftPayoff()
-    payoff.record_plain(1, 1.0)
-    for _ in range(200):
-        payoff.record_drafted(1, 3, 0.4, 1.1)
-    while payoff.allows(1):
-        payoff.record_drafted(1, 0, 0.4, 1.1)
-    for _ in range(60):
-        payoff.record_plain(1, 1.0)
-    assert payoff.allows(1)
 
 
 @pytest.mark.parametrize(
@@ -227,6 +172,7 @@ def test_trials_soon_follow_the_end_of_a_long_success():
         ("qwen3.5", {"method": "mtp"}, ModelError, r"tensors mtp\.\*, which are missing"),
         ("qwen3.5", {"model": "qwen3.5"}, ModelError, "recurrent layers"),
         ("qwen3", {"model": "gemma2"}, InputError, "needs the tokenizer"),
+        ("qwen3", {"method": "self_draft", "revision": "a"}, InputError, "revision"),
         ("qwen3", {"method": "draft_model"}, InputError, "the name of the draft model"),
         ("qwen3", {"method": "mtp", "prompt_lookup_max": 2}, InputError, "prompt_lookup_max"),
     ],
@@ -237,3 +183,13 @@ def test_what_cannot_draft_is_refused(family, target, config, error, cause):
         LLM(
             family(target).folder, speculative_config=config | draft | {"num_speculative_tokens": 2}
         )
+
+
+def test_a_head_is_used_unasked_unless_it_cannot_be_run(with_head, tmp_path):
+    plain = LLM(with_head, speculative_config={"method": "none"})
+    expected = answer(generate(plain, token_ids(300), PARAMS[0]))
+    other = checkpoints.copy_with(with_head, tmp_path, lambda t: t.pop("mtp.fc.weight"))
+    for folder, has_head in ((with_head, True), (other, False)):
+        llm = LLM(folder)
+        assert answer(generate(llm, token_ids(300), PARAMS[0])) == expected
+        assert settled(llm).speculator.model.reads_states == has_head

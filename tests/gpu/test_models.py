@@ -10,7 +10,6 @@ from safetensors.numpy import save_file
 
 from foveal import LLM, SamplingParams, cli
 from foveal.engine import startup
-from foveal.engine.speculation.payoff import DraftPayoff
 from support import checkpoints, families, gguf_llama
 from support.environment import ON_GPU
 from support.helpers import all_logprobs, chat, every_logprob, generate, greedy, picture, slow, user
@@ -122,7 +121,6 @@ def test_a_gguf_file_of_every_type_matches_the_cpu(tmp_path):
 
 
 def test_a_draft_model_changes_no_token(text_folder, monkeypatch):
-    monkeypatch.setattr(DraftPayoff, "allows", lambda *_: True)
     drafts = {"model": text_folder, "num_speculative_tokens": 2}
     llm = load(text_folder, dtype="float32", speculative_config=drafts, disable_log_stats=False)
     found, expected = (

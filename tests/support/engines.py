@@ -6,6 +6,7 @@ from dataclasses import replace
 from foveal.backends.ops import BLOCK_TOKENS
 from foveal.engine.startup import open_engines
 from foveal.options import EngineOptions
+from foveal.requests.observer import Observer
 from foveal.scheduler.scheduler import Scheduler
 from foveal.worker.model_spec import ModelSpec
 
@@ -64,6 +65,22 @@ def settled(llm):
     loop.call(done.set)
     assert done.wait(60)
     return loop.engine
+
+
+class Counts(Observer):
+    steps = drafted = accepted = 0
+
+    def step(self, tokens):
+        self.steps += 1
+
+    def draft(self, tokens, accepted):
+        self.drafted += tokens
+        self.accepted += accepted
+
+
+def counting(llm):
+    settled(llm).observer = counts = Counts()
+    return llm, counts
 
 
 def shrink(llm, blocks, **changes):

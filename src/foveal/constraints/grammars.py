@@ -50,9 +50,29 @@ class Matcher:
     def copy(self) -> "Matcher":
         return Matcher(self._matcher.deep_copy())
 
-    def allowed(self) -> bytes:
-        """Returns a mask of the tokens that may come next: one bit per id, lowest first."""
-        return self._matcher.compute_bitmask()
+    def masks(self, drafts: list[int]) -> list[bytes]:
+        """The tokens that may come next, and after each draft: one bit per id, lowest first.
+
+        The list ends early if llguidance gives up after a draft, which the answer may never reach.
+        """
+        masks = [self._matcher.compute_bitmask()]
+        ahead = self._matcher.deep_copy() if drafts else self._matcher
+        for token in drafts:
+            ahead.consume_token(token)
+            mask = ahead.compute_bitmask()
+            if ahead.is_error():
+                break
+            masks.append(mask)
+        return masks
+
+    def count_allowed(self, tokens: list[int]) -> int:
+        """How many of these could come next, one after the other."""
+        return self._matcher.deep_copy().try_consume_tokens(tokens)
+
+    def forced_after(self, tokens: list[int]) -> list[int]:
+        ahead = self._matcher.deep_copy()
+        ahead.consume_tokens(tokens)
+        return ahead.compute_ff_tokens()
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)

@@ -58,12 +58,12 @@ class Engine:
         self.slice_flops = parts.slice_flops
         self._step_budget = StepBudget()
         self.claim = parts.claim
-        self._speculator = parts.speculator
-        self.proposer = parts.speculator.proposer if parts.speculator else None
+        self.speculator = parts.speculator
+        self._proposers = parts.speculator.proposers if parts.speculator else []
+        self._draft_model = parts.speculator.model if parts.speculator else None
         self._prefaulter = Prefaulter(
             lambda block: parts.executor.call_all(Worker.commit_block, block)[0]
         )
-        self._accepted = 0  # The draft tokens that the latest step kept.
         self._requests: dict[str, Request] = {}
         self._owners: dict[Sequence, Request] = {}
         self._changed: dict[str, Request] = {}  # This outlives a step that fails.
@@ -75,7 +75,7 @@ class Engine:
     @property
     def has_chores(self) -> bool:
         """Whether a step with no request would make the next one faster."""
-        return not self.busy and self._prefaulter.is_short(self.scheduler.pool)
+        return not self.busy and self._next_chore() is not None
 
     def submit(self, request: Request) -> None:
         if request.id in self._requests:
@@ -105,8 +105,8 @@ class Engine:
         A StepError names the requests whose work failed, which the caller must abort. The others
         keep their keys and values. The tower stops early once `has_news`, so that no order waits.
         """
-        if self.has_chores:
-            self._prefaulter.extend()
+        if not self.busy and (chore := self._next_chore()):
+            chore()
             return []
         try:
             self._step(has_news)
@@ -137,10 +137,16 @@ class Engine:
     def reset_prefix_cache(self) -> None:
         """Forgets the cached keys and values, and the cached image embeddings."""
         self.scheduler.forget_prefixes()
-        if self.proposer:
-            self.proposer.forget_prefixes()
+        for proposer in self._proposers:
+            proposer.forget_prefixes()
         self.scheduler.images.drop_unpinned()
         self._drop_embeddings()
+
+    def _next_chore(self) -> Callable[[], None] | None:
+        if self._prefaulter.is_short(self.scheduler.pool):
+            return self._prefaulter.extend
+        model = self._draft_model
+        return model.do_chore if model and model.has_chores else None
 
     def _step(self, has_news: Callable[[], object]) -> None:
         batch, chunks = self._prepare(has_news)
@@ -154,10 +160,9 @@ class Engine:
             raise
         self._record(chunks, seconds := time.monotonic() - start)
         self.scheduler.complete(batch)
-        self._accepted = 0
         errors = self._accept(zip(sequences, chunks, results, strict=True))
-        if self._speculator:
-            self._speculator.record(chunks, self._accepted, seconds)
+        if self.speculator:
+            self.speculator.record(len(chunks), seconds)
         self._blame(errors)
 
     def _prepare(self, has_news: Callable[[], object]) -> tuple[Batch, list[Chunk]]:
@@ -188,8 +193,8 @@ class Engine:
 
     def _restart(self) -> None:
         self.scheduler.restart(self._owners)
-        if self.proposer:
-            self.proposer.restart()
+        for proposer in self._proposers:
+            proposer.restart()
         if self._views:
             self._views.clear()
 
@@ -206,20 +211,17 @@ class Engine:
 
     def _chunks(self, batch: Batch) -> list[Chunk]:
         chunks = []
-        spare = self.scheduler.capacity.draft_rows - sum(count for _, count in batch)
-        owners = cast(dict[Sequence, GenerationRequest], self._owners)  # If there is a proposer.
-        proposed = self._speculator.drafts(batch, owners, spare) if self._speculator else {}
+        owners = cast(dict[Sequence, GenerationRequest], self._owners)  # If there are drafts.
+        drafts = self.speculator and self.speculator.drafts(batch, owners, self.scheduler.reserve)
         for sequence, count in batch:
             request = self._owners[sequence]
             try:
-                drafts = proposed[sequence][:spare] if sequence in proposed else []
-                drafts = drafts and drafts[: self.scheduler.reserve(sequence, len(drafts))]
-                spare -= len(drafts)
-                chunks.append(request.chunk(sequence, count, drafts))
-                if self.proposer and self.proposer.reads_states:
-                    chunks[-1].hidden_rows = count + len(drafts)
+                chunk = request.chunk(sequence, count, drafts.get(sequence, []) if drafts else [])
+                if self._draft_model:
+                    chunk.hidden_rows = self._draft_model.wanted_states(sequence, chunk)
+                chunks.append(chunk)
                 if request.adapter:
-                    chunks[-1].adapter = self._adapters.id_of(request.adapter)
+                    chunk.adapter = self._adapters.id_of(request.adapter)
             except Exception as error:
                 raise StepError([request.id]) from error
         return chunks
@@ -233,10 +235,10 @@ class Engine:
             try:
                 if accepted := request.accept(sequence, chunk, result):
                     self.scheduler.confirm(sequence, accepted)
-                    self._accepted += accepted
-                if self.proposer and result.hidden is not None:
-                    states = result.hidden[: sequence.num_computed - chunk.start]
-                    self.proposer.keep_states(sequence, chunk.start, states)
+                if self._draft_model and result.hidden is not None:
+                    start = chunk.start + len(chunk.token_ids) - chunk.hidden_rows
+                    states = result.hidden[: sequence.num_computed - start]
+                    self._draft_model.keep_states(sequence, start, states)
             except Exception as error:
                 errors[request.id] = error
             if request.has_ended(sequence):
@@ -302,7 +304,7 @@ class Engine:
             self._views.drop(self.scheduler.images.take_dropped())
 
     def _retire(self, sequence: Sequence) -> None:
-        if self._owners.pop(sequence, None):
+        if request := self._owners.pop(sequence, None):
             self.scheduler.remove(sequence)
-            if self.proposer:
-                self.proposer.remove(sequence)
+            if self.speculator:
+                self.speculator.remove(sequence, len(request.prompt.token_ids))

@@ -10,10 +10,13 @@ from typing import Any, TypeVar
 from foveal.constraints.grammars import Grammars
 from foveal.engine.engine import Engine, Parts
 from foveal.engine.overlapping import OverlappingEngine
-from foveal.engine.speculation.draft_model import DraftPlan, ModelProposer
-from foveal.engine.speculation.ngram import NgramProposer
+from foveal.engine.speculation.draft_model import MOST_PENDING, DraftModelProposer, DraftPlan
+from foveal.engine.speculation.lookup import LookupProposer
+from foveal.engine.speculation.own_copy import OwnCopyProposer
+from foveal.engine.speculation.proposer import ModelProposer
 from foveal.engine.speculation.speculator import Speculator
 from foveal.engine.view_dispatcher import ViewDispatcher
+from foveal.errors import InputError
 from foveal.host import HOST, Claim
 from foveal.hub import download as hub
 from foveal.options import EngineOptions
@@ -44,7 +47,7 @@ SEQUENCES = {"cpu": 64, "cuda": 256}
 EMBEDDING_CACHE_BYTES = 128 << 20
 WORKING_ITEMS = 4  # With the other caches off, no image is expected again, and this many suffice.
 SLICE_FLOPS_PER_THREAD = 2e9  # 5 to 40 ms.
-DRAFT_ROWS = 16  # A larger step is bound by its products, and a rejected draft is no longer free.
+DRAFT_ROWS = 32  # A larger step is bound by its products, in every format.
 
 
 def open_engines(spec: ModelSpec) -> list[Engine]:
@@ -59,7 +62,7 @@ def open_engines(spec: ModelSpec) -> list[Engine]:
             needs, embeddings = _media_needs(media, model, options)
 
         asked = _asked_config(spec, model)
-        draft = _open_draft(replicas, options, draft_spec, model, asked)
+        draft = _open_draft(replicas, spec, draft_spec, model, asked)
         config = _least(_on_every_rank(replicas, Worker.plan, asked, needs))
         _on_every_rank(replicas, Worker.open, config)
 
@@ -70,7 +73,6 @@ def open_engines(spec: ModelSpec) -> list[Engine]:
             blocks=config.blocks,
             embeddings=embeddings,
             caches_prefixes=options.enable_prefix_caching and not spec.is_encoder,
-            draft_rows=_draft_rows(options),
             windows=config.windows,
             states=config.states,
             two_way_tokens=model.two_way_tokens,
@@ -78,6 +80,7 @@ def open_engines(spec: ModelSpec) -> list[Engine]:
         ranks, engines = options.tensor_parallel_size, []
         towers = ranks if options.mm_encoder_tp_mode == "data" else 1
         for executor in replicas:
+            claim = _claim(executor, options, capacity, config.length) if uses_host else None
             parts = Parts(
                 builder=builder,
                 capacity=capacity,
@@ -87,8 +90,8 @@ def open_engines(spec: ModelSpec) -> list[Engine]:
                 encoder_flops=capacity.step_tokens * model.flops_per_token / ranks,
                 slice_flops=SLICE_FLOPS_PER_THREAD * model.threads,
                 most_adapters=options.max_cpu_loras,
-                speculator=_speculator(options, draft, executor),
-                claim=_claim(executor, options, capacity, config.length) if uses_host else None,
+                speculator=_speculator(spec, model, draft, executor, claim),
+                claim=claim,
             )
             engines.append(OverlappingEngine(parts) if model.overlaps else Engine(parts))
         HOST.admit([engine.claim for engine in engines if engine.claim])
@@ -100,10 +103,9 @@ def _step_tokens(options: EngineOptions) -> int:
     return options.max_num_batched_tokens or STEP_TOKENS[options.device]
 
 
-def _draft_rows(options: EngineOptions) -> int:
-    if not options.speculation:
-        return 0
-    return min(_step_tokens(options), max(DRAFT_ROWS, options.speculation.tokens + 1))
+def _draft_rows(spec: ModelSpec) -> int:
+    method, tokens, *_ = spec.speculation
+    return 0 if method == "none" else min(_step_tokens(spec.options), max(DRAFT_ROWS, tokens + 1))
 
 
 def _asked_config(spec: ModelSpec, model: ModelInfo) -> RunnerConfig:
@@ -113,7 +115,7 @@ def _asked_config(spec: ModelSpec, model: ModelInfo) -> RunnerConfig:
         step_tokens=tokens + model.two_way_tokens,
         sequences=sequences,
         length=spec.max_length(model.context_length, model.default_length),
-        draws=max(sequences, _draft_rows(options)),
+        draws=max(sequences, _draft_rows(spec)),
         screens_head=options.screened_head and not spec.pooling,
         has_adapters=options.enable_lora,
     )
@@ -139,33 +141,52 @@ def _media_needs(
 
 def _open_draft(
     replicas: Sequence[Executor],
-    options: EngineOptions,
-    spec: ModelSpec | None,
+    spec: ModelSpec,
+    draft: ModelSpec | None,
     model: ModelInfo,
     target: RunnerConfig,
 ) -> DraftPlan | None:
     """Loads the draft model or the draft head, if there is one, and gives it a KV cache."""
-    if not (spec or options.has_draft_head):
+    if not (draft or model.has_draft_head):
         return None
-    vocab_size = _on_every_rank(replicas, Worker.load_draft, spec and spec.for_ranks())[0]
+    vocab_size = _on_every_rank(replicas, Worker.load_draft, draft and draft.for_ranks())[0]
     # A sequence with a draft takes two of a step's rows at least.
-    sequences = max(1, min(target.sequences, _draft_rows(options) // 2))
+    rows = _draft_rows(spec)
+    sequences = max(1, min(target.sequences, rows // 2))
+    tokens = max(_step_tokens(spec.options), sequences * MOST_PENDING + rows)
     asked = target._replace(
-        step_tokens=_step_tokens(options), sequences=sequences, draws=sequences, has_adapters=False
+        step_tokens=tokens, sequences=sequences, draws=sequences, has_adapters=False
     )
     config = _least(_on_every_rank(replicas, Worker.plan_draft, asked))
     _on_every_rank(replicas, Worker.open_draft, config)
-    return DraftPlan(not spec, config, vocab_size, model.vocab_size, options.enable_prefix_caching)
+    caches = spec.options.enable_prefix_caching
+    return DraftPlan(not draft, config, vocab_size, model.vocab_size, caches)
 
 
 def _speculator(
-    options: EngineOptions, draft: DraftPlan | None, executor: Executor
+    spec: ModelSpec,
+    model: ModelInfo,
+    draft: DraftPlan | None,
+    executor: Executor,
+    claim: Claim | None,
 ) -> Speculator | None:
-    if not (asked := options.speculation):
+    (method, tokens, sizes, *_), options = spec.speculation, spec.options
+    if not (rows := _draft_rows(spec)):
         return None
+    proposer: ModelProposer | None = None
     if draft:
-        return Speculator(ModelProposer(draft, asked.tokens, executor), asked.tokens)
-    return Speculator(NgramProposer(asked.shortest, asked.longest), asked.tokens)
+        proposer = DraftModelProposer(draft, executor)
+    elif method == "self_draft":
+        if not model.copy_bytes or options.device == "cuda":
+            raise InputError("the method self_draft needs a model that is not quantized, on a CPU")
+        proposer = OwnCopyProposer(executor, rows, size=None)
+    elif method == "auto" and model.copy_bytes and claim:
+        proposer = own = OwnCopyProposer(executor, rows, model.copy_bytes * executor.size)
+        claim.give_back = own.give_back
+    lookup = LookupProposer(sizes, keeps_answers=False)
+    if method in ("auto", "suffix"):
+        lookup = LookupProposer(keeps_answers=options.enable_prefix_caching)
+    return Speculator(lookup, proposer, tokens, rows)
 
 
 def _request_builder(

@@ -134,6 +134,21 @@ class ToolSubset(Part):
     allowed_tools: AllowedTools
 
 
+class TextPart(Part):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Part):
+    type: Literal["content"]
+    content: str | Items[TextPart]
+
+    @property
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+
 class Sampling(Part):
     """The fields that go to SamplingParams as they are."""
 
@@ -203,6 +218,7 @@ class Generation(Queued, Sampling):
     return_tokens_as_token_ids: bool | None = None
     repetition_detection: dict[str, int] | None = None
     response_format: ResponseFormat | None = None
+    prediction: Prediction | None = None
     structured_outputs: dict[str, Any] | None = None
     # These are llama.cpp's and SGLang's constraints.
     json_schema: dict[str, Any] | str | None = None

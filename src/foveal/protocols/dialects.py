@@ -53,7 +53,7 @@ REFUSED: dict[str, tuple[object, ...]] = {
 OF_ANOTHER_ENDPOINT = ("prompt", "messages", "tools", "top_logprobs", "documents")
 # These are labels and hints that cannot affect the answer, so they are ignored without a warning.
 HARMLESS = {
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("user", "metadata", "store", "service_tier", "safety_identifier"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     *("cache_control", "include", "client_metadata"),
 }

@@ -54,8 +54,7 @@ class Choice:
 
     @property
     def draft_room(self) -> int:
-        """How many draft tokens it can take. A grammar knows what it allows for one token only."""
-        return self.tokens_left - 1 if self.num_tokens and not self.matcher else 0
+        return self.tokens_left - 1 if self.num_tokens else 0
 
     def append(self, token: int, logprobs: Logprobs | None) -> None:
         params = self._params

@@ -3,6 +3,7 @@
 import time
 
 from foveal.backends.backend import Draw
+from foveal.constraints.grammars import Matcher
 from foveal.lora_request import LoRARequest
 from foveal.outputs import FinishReason, Logprob, Logprobs, RequestOutput
 from foveal.prompts.processor import Prompt
@@ -40,16 +41,20 @@ class GenerationRequest(Request):
 
         length = len(prompt.token_ids)
         eos_ids = frozenset[int]() if params.ignore_eos else rules.eos_ids
-        stop_ids = eos_ids.union(params.stop_token_ids or ())
+        self.stop_ids = eos_ids.union(params.stop_token_ids or ())
         self._sampler = Sampler(
             params,
             arrival.seed,
             prompt.token_ids,
-            stop_ids,
+            self.stop_ids,
             rules.bad_word_ids(params),
             rules.thinking_budget(params, prompt),
         )
         max_tokens = min(params.max_tokens or rules.max_length, rules.max_length - length)
+        self.is_sampled, self.prediction = (
+            params.temperature > 0,
+            rules.prediction(params, max_tokens),
+        )
         start = rules.matcher(params, prompt)
         self._choices: dict[Sequence, Choice] = {}
         for i, sequence in enumerate(self.sequences):
@@ -78,8 +83,12 @@ class GenerationRequest(Request):
     def draft_room(self, sequence: Sequence) -> int:
         return self._choices[sequence].draft_room
 
-    def draw_after(self, sequence: Sequence, drafts: list[int]) -> Draw:
-        return self._sampler.draws(self._choices[sequence].index, sequence.token_ids, drafts)[-1]
+    def matcher_of(self, sequence: Sequence) -> Matcher | None:
+        return self._choices[sequence].matcher
+
+    def count_prediction(self, accepted: int, rejected: int) -> None:
+        self._metrics.accepted_prediction_tokens += accepted
+        self._metrics.rejected_prediction_tokens += rejected
 
     def goes_on(self, sequence: Sequence) -> bool:
         """Whether the length allows another token after the one that is being drawn."""
@@ -99,10 +108,14 @@ class GenerationRequest(Request):
 
     def set_draws(self, sequence: Sequence, chunk: Chunk, drafts: list[int]) -> None:
         choice = self._choices[sequence]
+        if choice.matcher:
+            chunk.masks = choice.matcher.masks(drafts)
+            if unmasked := len(drafts) + 1 - len(chunk.masks):
+                drafts, chunk.token_ids = drafts[:-unmasked], chunk.token_ids[:-unmasked]
+                chunk.positions = None if chunk.positions is None else chunk.positions[:-unmasked]
         chunk.draws = self._sampler.draws(choice.index, sequence.token_ids, drafts)
         chunk.scored_ids = self._params.logprob_token_ids or ()
         chunk.top_logprobs = 0 if chunk.scored_ids else self._params.logprobs
-        chunk.allowed = choice.matcher.allowed() if choice.matcher else None
 
     def accept(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> int:
         """Takes tokens up to the first that differs from its draft."""

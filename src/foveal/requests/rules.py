@@ -9,6 +9,8 @@ from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 
+PREDICTED_CHARACTERS = 16  # For each token.
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -45,6 +47,12 @@ class Rules:
         words = (word.lstrip() or word for word in params.bad_words or ())
         spellings = (self.tokenizer.encode(s + word, False) for word in words for s in ("", " "))
         return [ids for ids in spellings if ids and max(ids) < self.vocab_size]
+
+    def prediction(self, params: SamplingParams, max_tokens: int) -> list[int]:
+        """It can only save time, so what lies far beyond the longest answer is not read."""
+        text = params.prediction and params.prediction[: PREDICTED_CHARACTERS * (max_tokens + 256)]
+        ids = self.tokenizer.encode(text, False) if text else []
+        return [id_ for id_ in ids if id_ < self.vocab_size]
 
     def matcher(self, params: SamplingParams, prompt: Prompt) -> Matcher | None:
         if not (constraint := params.structured_outputs):

@@ -27,7 +27,6 @@ class Capacity:
     blocks: int  # Enough for the longest sequence, so the first in line can always go on.
     embeddings: int
     caches_prefixes: bool = True
-    draft_rows: int = 0  # Draft tokens may fill a step up to this size.
     windows: tuple[int, ...] = (0,)  # For each group of layers. 0 is full attention.
     states: int = 1  # The slots for recurrent layers. A model without them has only slot 0.
     # If an image's tokens see each other, this is the longest run of them. A run goes into one step

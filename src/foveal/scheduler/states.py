@@ -16,8 +16,8 @@ SPARE_SLOTS = 16  # For one step's snapshots and draft tokens.
 LEAST_SLOTS = 4
 
 
-def slots_for(sequences: int, draft_rows: int) -> int:
-    return 1 + 2 * sequences + max(SPARE_SLOTS, draft_rows)
+def slots_for(sequences: int) -> int:
+    return 1 + 2 * sequences + SPARE_SLOTS
 
 
 def sequences_for(slots: int) -> int:
@@ -50,7 +50,8 @@ class StateManager:
     def reserve(self, sequence: Sequence, drafts: int) -> int:
         """Finds a slot for the state after each draft token, and returns for how many."""
         length = len(sequence.token_ids)
-        return sum(self._save(sequence, length + 1 + draft) for draft in range(drafts))
+        ends = range(length + 1, length + 1 + drafts)
+        return sum(end in sequence.saves or self._save(sequence, end) for end in ends)
 
     def awaits(self, sequence: Sequence) -> bool:
         """Whether this step saves a snapshot that the sequence can take after it."""

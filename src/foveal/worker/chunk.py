@@ -25,7 +25,8 @@ class Chunk:
     draws: Sequence[Draw] = ()
     top_logprobs: int | None = None
     scored_ids: Sequence[int] = ()  # These get logprobs, however unlikely.
-    allowed: bytes | None = None  # A grammar's bit for each token. Logprobs are taken after it.
+    # For each draw, a grammar's bit for each token. Logprobs are taken after it.
+    masks: Sequence[bytes] = ()
     # For prompt logprobs: the token that follows each of the chunk's first tokens.
     following_ids: Sequence[int] = ()
     top_prompt_logprobs: int = 0
@@ -41,10 +42,24 @@ class Chunk:
         count, wanted = len(self.token_ids), self.hidden_rows or len(self.draws) or 1
         return self.pooled or range(0 if self.following_ids else count - wanted, count)
 
+    def after(self, count: int) -> "Chunk":
+        """The tokens after the first few, of a chunk that saves each state, with the last draw."""
+        start = self.start + count
+        return Chunk(
+            self.token_ids[count:],
+            start,
+            self.tables,
+            self.saves.get(start, self.state),
+            {n: slot for n, slot in self.saves.items() if n > start},
+            None if self.positions is None else self.positions[count:],
+            draws=self.draws[-1:],
+            masks=self.masks[-1:],
+        )
+
     @property
     def wants_only_the_largest(self) -> bool:
         is_greedy = not any(draw.temperature or draw.edits for draw in self.draws)
-        return is_greedy and self.top_logprobs is None and self.allowed is None
+        return is_greedy and self.top_logprobs is None and not self.masks
 
 
 class TokenScore(NamedTuple):

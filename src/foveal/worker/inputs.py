@@ -100,6 +100,7 @@ def _state_slots(chunks: Sequence[Chunk]) -> Indices:
     for chunk in chunks:
         slots[row, 0] = chunk.state
         for length, slot in chunk.saves.items():
-            slots[row + length - 1 - chunk.start, 1] = slot
+            if length <= chunk.start + len(chunk.token_ids):  # A draft may have lost its row.
+                slots[row + length - 1 - chunk.start, 1] = slot
         row += len(chunk.token_ids)
     return slots

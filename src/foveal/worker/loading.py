@@ -1,5 +1,6 @@
 """From a checkpoint's tensors to a model."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -26,6 +27,7 @@ class LoadedModel(NamedTuple):
     weight_bytes: int  # Those of this rank's matrices.
     precision: str  # What each role got, in words.
     skipped: list[str]  # The checkpoint's tensors that the model has no use for.
+    is_quantized: bool
 
 
 def load_model(
@@ -55,18 +57,28 @@ def load_model(
     remedy = memory.remedy + ("" if memory.quantized_weights else ", or quantization='w4a16'")
     loader = Loader(ops, plan, Quantizer(ops, plan.method, memory.quantized_weights))
     # The family would skip a draft head's tensors.
-    drafting = checkpoint.set_aside("mtp.") if options.has_draft_head else None
+    method = spec.speculation.method
+    wants_head = method == "mtp" or (method == "auto" and checkpoint.has_prefix("mtp."))
+    drafting = checkpoint.set_aside("mtp.") if wants_head else None
     with budget.guard("the weights", remedy), loader.quantizer:
         model = build(Weights(checkpoint, loader, sharding, adaptable))
-        if drafting:
-            head = DraftHead(model.decoder, Weights(drafting, loader, sharding) / "mtp")
-            model = replace(model, draft_head=head)
-            drafting.require_all_used()
+        # A head that nobody asked for is left out if it is not one that we can run.
+        with suppress(*[ModelError] * (method == "auto")):
+            if drafting:
+                head = DraftHead(model.decoder, Weights(drafting, loader, sharding) / "mtp")
+                drafting.require_all_used()
+                model = replace(model, draft_head=head)
     checkpoint.require_all_used()
     memory.settle(loader.held_bytes)
     if plan.has_int8_tower and (encode := model.encode):
         model = replace(model, encode=lambda ops, view: encode(cast(Ops, _Int8Scores(ops)), view))
-    return LoadedModel(model, loader.held_bytes, loader.summary(), checkpoint.skipped)
+    return LoadedModel(
+        model,
+        loader.held_bytes,
+        loader.summary(),
+        checkpoint.skipped,
+        bool(memory.quantized_weights),
+    )
 
 
 class _Int8Scores:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from foveal.errors import InputError, ModelError
-from foveal.host import SHARE_OF_FREE
+from foveal.host import AMPLE_SHARE, SHARE_OF_FREE
 from foveal.options import EngineOptions
 from foveal.parallel.placement import Placement
 from foveal.scheduler.states import LEAST_SLOTS
@@ -24,7 +24,6 @@ logger = logging.getLogger("foveal")
 
 GIB = 1 << 30
 DEFAULT_KV_BYTES = 4 * GIB
-AMPLE_SHARE = 0.25
 DEFAULT_SHARE_OF_GPU = 0.92  # As in vLLM.
 GPU_HEADROOM = GIB // 2  # For kernels that load later, even if the whole GPU was asked for.
 

@@ -18,7 +18,7 @@ from foveal.models.files import ModelFiles
 from foveal.models.ocr_recipe import OcrRecipe
 from foveal.models.pooling import Pooling, read_pooling
 from foveal.models.processor import Processor
-from foveal.options import EngineOptions
+from foveal.options import EngineOptions, Speculation
 from foveal.prompts.modalities import MODALITIES
 from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
 from foveal.sampling_params import SamplingParams
@@ -159,6 +159,10 @@ class ModelSpec:
             raise ModelError(f"{GENERATION_CONFIG}, with its overrides: {error}") from error
         return defaults
 
+    @property
+    def speculation(self) -> Speculation:
+        return Speculation("none") if self.pooling else self.options.speculation
+
     def max_length(self, context: int, default: int) -> int:
         """The context to plan for, given the most that the model has and its usual one."""
         if not isinstance(asked := self.options.max_model_len, int):
@@ -274,7 +278,7 @@ class ModelSpec:
     def _check_options(self) -> None:
         """Reads every small file, too, so that a damaged one is found before the weights load."""
         processor, pooling, _ = self.processor, self.pooling, self.sampling_defaults
-        if pooling and self.options.speculation:
+        if pooling and self.options.speculation.method not in ("auto", "none"):
             raise InputError("speculative_config is for a model that generates")
         for name in ("mm_processor_kwargs", "media_io_kwargs", "max_image_tokens"):
             if processor is None and getattr(self.options, name):

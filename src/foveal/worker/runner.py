@@ -6,7 +6,7 @@ from typing import cast
 import numpy as np
 
 from foveal.backends.backend import Backend, Draw
-from foveal.backends.ops import BLOCK_TOKENS, Paging, Tensor
+from foveal.backends.ops import BLOCK_TOKENS, KVCache, Paging, Tensor
 from foveal.models.base import Model, Pooled
 from foveal.parallel.shares import share
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig, TokenScore
@@ -28,13 +28,19 @@ class Runner:
         layout: KVLayout,
         config: RunnerConfig,
         embeddings: Embeddings,
+        shared: "Runner | None" = None,
     ) -> None:
+        """If another runner is `shared`, this one uses its KV cache and its states."""
         self._ops, self._decoder, self._model = ops, model.decoder, model
-        self._layout, self._config = layout, config
+        self._layout, self._config, self._embeddings = layout, config, embeddings
         self._screening = ops.screening() if config.screens_head else None
         self._logits_bytes = 4 * config.draws * model.decoder.vocab_size
-        self._caches = layout.new_caches(ops, config.blocks)
-        self._states = layout.states and ops.new_states(layout.states, config.states)
+        self._caches: list[KVCache] = (
+            shared._caches if shared else layout.new_caches(ops, config.blocks)
+        )
+        self._states: KVCache = layout.states and (
+            shared._states if shared else ops.new_states(layout.states, config.states)
+        )
         self._inputs = StepInputs(model.step_inputs, config, embeddings, bool(layout.states))
         self._step = ops.record(self._forward, *self._inputs.specs.values())
 
@@ -42,6 +48,12 @@ class Runner:
     def memory_bytes(self) -> int:
         """What a step of the largest size takes, the KV cache aside."""
         return self._step.memory_bytes + 2 * self._logits_bytes  # They may be capped or gathered.
+
+    def for_copy(self, ops: Backend, model: Model, rows: int) -> "Runner":
+        """A runner for a few rows of a copy of the model, on this one's caches."""
+        config = self._config._replace(step_tokens=rows, sequences=rows, draws=rows)
+        config = config._replace(screens_head=False, has_adapters=False)
+        return Runner(ops, model, self._layout, config, self._embeddings, shared=self)
 
     def commit_block(self, block: int) -> int:
         return self._ops.commit_kv_block(self._caches[0], block)
@@ -78,7 +90,7 @@ class Runner:
             if chunk.following_ids:
                 result.prompt_scores = self._score_prompt(hidden, first_row, chunk)
             first_row += len(chunk.kept)
-            if states is not None:
+            if states is not None and chunk.hidden_rows:
                 result.hidden = states[first_row - chunk.hidden_rows : first_row]
         return results
 
@@ -133,9 +145,9 @@ class Runner:
         """Returns what grammars leave of the logits, and their draws. Each row has its chunk."""
         logits, draws = self._decoder.logits(self._ops, hidden), list[Draw]()
         for row, chunk in enumerate(chunks):
-            if chunk.allowed is not None:
-                self._ops.keep_only(logits, row, chunk.allowed)
             if row == len(draws):
+                for offset, mask in enumerate(chunk.masks):
+                    self._ops.keep_only(logits, row + offset, mask)
                 draws += chunk.draws
         return logits, draws
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, cast
 from foveal.backends.backend import Backend
 from foveal.media.views import EncoderInput
 from foveal.models.base import Model
+from foveal.models.decoders.transformer import Transformer
 from foveal.options import EngineOptions
 from foveal.parallel.rank import Rank, portable
 from foveal.parallel.sharded_ops import sharded
@@ -26,6 +27,7 @@ from foveal.worker.loading import load_model
 from foveal.worker.memory import GpuBudget, MediaNeeds, MemoryBudget
 from foveal.worker.model_spec import ModelSpec
 from foveal.worker.overlapping_runner import OverlappingRunner
+from foveal.worker.own_copy import SHARE_OF_16_BITS, Stepwise, copy_model
 from foveal.worker.pooling_runner import PoolingRunner
 from foveal.worker.runner import Runner
 from foveal.worker.tower import PASSING_RATIO, Tower, ViewTask
@@ -58,6 +60,8 @@ class ModelInfo(NamedTuple):
     adaptable: Mapping[str, LayerShape | None] | None
     overlaps: bool  # Whether a step can start before the last one's tokens are known.
     precision: str  # What each role got, in words.
+    has_draft_head: bool
+    copy_bytes: int  # What a rank's 4-bit copy would take. 0 if the model cannot have one.
 
 
 class ViewProgress(NamedTuple):
@@ -70,6 +74,8 @@ class Worker(Rank):
     """Start-up calls `load`, `plan` and `open`, in that order."""
 
     _ops: Backend | None = None
+    _draft_runner: Runner | None = None
+    _copying: tuple[Stepwise[Model], Backend] | None = None
     _find_fault: Callable[[], str | None] | None = None
 
     def progress(self) -> int:
@@ -81,7 +87,7 @@ class Worker(Rank):
 
     def load(self, find_spec: Callable[[], ModelSpec], owed: int) -> ModelInfo:
         """`owed` is the host's memory that other models have planned."""
-        spec = find_spec()
+        self._spec = spec = find_spec()
         options, pooling = spec.options, spec.pooling
         own, self._memory, self._budget = self._open_device(options, owed)
         self._ops = ops = sharded(own, self.group)
@@ -97,8 +103,11 @@ class Worker(Rank):
         self._embeddings = Embeddings(self._memory, model.embedding_width, partners)
         if model.encode:
             self.tower = Tower(ops, model.encode)
-        needs_ids = options.speculation or any(i.reads_ids for i in model.step_inputs.values())
+        needs_ids = spec.speculation.method != "none" or any(
+            i.reads_ids for i in model.step_inputs.values()
+        )
         self._overlaps = may_overlap(options) and not (pooling or needs_ids)
+        can_copy = isinstance(model.decoder, Transformer) and not loaded.is_quantized
         return ModelInfo(
             width=model.embedding_width,
             hidden_size=model.decoder.width,
@@ -112,6 +121,8 @@ class Worker(Rank):
             adaptable=self._adaptable.shapes(loaded.skipped) if self._adaptable else None,
             overlaps=self._overlaps,
             precision=loaded.precision,
+            has_draft_head=bool(model.draft_head),
+            copy_bytes=int(loaded.weight_bytes * SHARE_OF_16_BITS) * can_copy,
         )
 
     def weight_bytes(self) -> int:
@@ -122,6 +133,7 @@ class Worker(Rank):
         assert self._ops
         budget, decoder = self._budget, self._model.decoder
         decoder.set_max_length(self._ops, config.length)
+        self._asked_length = config.length
         self._layout = layout = KVLayout.of(decoder.cache_specs, config.length)
         config = config._replace(windows=layout.windows)
         with budget.guard(*MEDIA):
@@ -133,7 +145,7 @@ class Worker(Rank):
         # A thread that draws a token works on up to three copies of its row of logits.
         budget.spend(step_bytes + 12 * decoder.vocab_size * min(self._threads, config.draws), *STEP)
         if layout.states:
-            wanted = slots_for(config.sequences, config.draws - config.sequences)
+            wanted = slots_for(config.sequences)
             slots = budget.plan_states(self._ops.state_bytes(layout.states), wanted)
             sequences = min(config.sequences, sequences_for(slots))
             config = config._replace(states=slots, sequences=sequences)
@@ -195,7 +207,24 @@ class Worker(Rank):
         with self._budget.guard(*CACHE):
             self._draft_runner = self._draft.new_runner(config)
 
+    def advance_own_copy(self, rows: int) -> bool:
+        """Makes a piece of the copy, and returns whether `run_draft` can now run that many rows."""
+        if not (self._copying or self._draft_runner):
+            # It has a back end of its own, so that all of its memory can be freed.
+            ops = sharded(open_ops(self._spec.options), self.group)
+            parts = self._spec, self._model, ops, self._sharding()
+            self._copying = Stepwise(partial(copy_model, *parts)), ops
+        if self._copying and (model := self._copying[0].advance()):
+            ops, self._copying = self._copying[1], None
+            model.decoder.set_max_length(ops, self._asked_length)
+            self._draft_runner = self._runner.for_copy(ops, model, rows)
+        return not self._copying
+
+    def drop_own_copy(self) -> None:
+        self._copying = self._draft_runner = None
+
     def run_draft(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        assert self._draft_runner
         results = self._draft_runner.run(chunks)
         return [] if self.group and self.group.rank else results
 

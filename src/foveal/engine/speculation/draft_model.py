@@ -5,12 +5,13 @@ so a draft that is switched off costs next to nothing.
 """
 
 from array import array
+from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from foveal.engine.speculation.speculator import Counts, Drafts, DrawAfter, Proposer
+from foveal.engine.speculation.proposer import Draft, ModelProposer
 from foveal.parallel.executor import Executor
 from foveal.scheduler.kv_cache import KVCacheManager, blocks_for
 from foveal.scheduler.sequence import Sequence
@@ -18,7 +19,10 @@ from foveal.utils.arrays import Floats
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig
 from foveal.worker.worker import Worker
 
-MOST_WAITING_STATES = 64  # A draft head reads them once there are more, to bound their memory.
+# A head gets the states of this many of the latest tokens. Those of a whole prompt would delay the
+# first token, and take much memory.
+KEPT_STATES = 256
+MOST_PENDING = 8  # A shadow that lacks more tokens catches up in steps of its own.
 
 
 class DraftPlan(NamedTuple):
@@ -35,6 +39,7 @@ class Shadow(Sequence):
 
     states: list[Floats] = field(default_factory=list)  # The target's, up to `states_end`.
     states_end: int = 0
+    drafted_state: Floats | None = None  # The head's own, from its latest draft.
 
     def states_between(self, start: int, end: int) -> Floats | None:
         """The first few may be missing, since a hit in the prefix cache leaves no states."""
@@ -43,67 +48,55 @@ class Shadow(Sequence):
         return np.stack(rows) if rows else None
 
 
-class ModelProposer(Proposer):
-    def __init__(self, plan: DraftPlan, tokens: int, executor: Executor) -> None:
+class DraftModelProposer(ModelProposer):
+    def __init__(self, plan: DraftPlan, executor: Executor) -> None:
         self._plan, self._executor, self.reads_states = plan, executor, plan.is_head
-        # A shadow that lacks more tokens than this catches up in steps of its own.
-        self._most_pending = min(tokens + 1, plan.config.step_tokens // plan.config.sequences)
         self.restart()
 
-    def restart(self) -> None:
-        self.kv = KVCacheManager(self._plan.config.blocks, self._plan.config.windows)
-        self._shadows: dict[Sequence, Shadow] = {}
+    def extend(self, drafts: Items[Draft]) -> None:
+        """A token is drawn as the real one will be, with the same random number."""
+        chunks = {draft: chunk for draft in drafts if (chunk := self._draft_chunk(draft))}
+        results = self._run([*chunks.values()]) if chunks else []
+        for draft, result in zip(chunks, results, strict=True):
+            shadow = self._shadows[draft.sequence]
+            self._advance(shadow, len(shadow.token_ids))
+            shadow.drafted_state = result.hidden
+            if 0 <= (token := result.tokens[0]) < self._plan.target_vocab_size:
+                draft.extend([(token, self.kind)])
 
-    def remove(self, sequence: Sequence) -> None:
+    def backlog(self, sequence: Sequence) -> int:
+        shadow = self._shadow(sequence)
+        is_new = not shadow.num_computed
+        return max(0, shadow.num_pending - 1 - (is_new and self.kv.cached_tokens(shadow)))
+
+    def prepare(self, drafts: Items[Draft]) -> None:
+        for draft in drafts:
+            if (shadow := self._shadow(draft.sequence)).num_pending > MOST_PENDING:
+                self._catch_up(shadow, len(shadow.token_ids) - 1)
+
+    def wanted_states(self, sequence: Sequence, chunk: Chunk) -> int:
+        rows = len(chunk.token_ids)
+        too_early = len(sequence.token_ids) - KEPT_STATES - chunk.start
+        return max(0, rows - max(0, too_early)) if self.reads_states else 0
+
+    def keep_states(self, sequence: Sequence, start: int, states: Floats) -> None:
+        shadow = self._shadow(sequence)
+        if start != shadow.states_end:
+            shadow.states.clear()
+        shadow.states.extend(states.copy())
+        shadow.states_end = start + len(states)
+        del shadow.states[:-KEPT_STATES]
+
+    def remove(self, sequence: Sequence, prompt_tokens: int) -> None:
         if shadow := self._shadows.pop(sequence, None):
             self.kv.release(shadow)
 
     def forget_prefixes(self) -> None:
         self.kv.pool.forget_contents()
 
-    def prepare(self, most: Counts, spare: int) -> Counts:
-        """The sequences share the step's room evenly, since their drafts are made together."""
-        for sequence, shadow in self._shadows.items():
-            if len(shadow.states) > MOST_WAITING_STATES:
-                self._catch_up(self._shadow(sequence), shadow.states_end - 1)
-        counts = {}
-        for sequence, count in most.items():
-            room = self._plan.config.length - len(sequence.token_ids)
-            count = min(count, room, spare // len(most))
-            if count > 0 and self._make_room(self._shadow(sequence), count):
-                counts[sequence] = count
-        return counts
-
-    def propose(self, counts: Counts, draw_after: DrawAfter) -> Drafts:
-        """A draft is drawn as the token itself will be, with the same random number."""
-        plan, drafts = self._plan, {sequence: list[int]() for sequence in counts}
-        shadows = {sequence: self._shadows[sequence] for sequence in counts}
-        chunks = {s: self._next_chunk(own, len(own.token_ids)) for s, own in shadows.items()}
-        while chunks:
-            for sequence, chunk in chunks.items():
-                draw = draw_after(sequence, drafts[sequence])
-                fits = plan.vocab_size >= plan.target_vocab_size  # Edits may name any token.
-                chunk.draws = [draw if fits else draw._replace(edits=None)]
-                chunk.hidden_rows = int(plan.is_head)
-            done, chunks = zip(chunks.items(), self._run([*chunks.values()]), strict=True), {}
-            for (sequence, chunk), result in done:
-                if 0 <= (token := result.tokens[0]) < plan.target_vocab_size:
-                    drafts[sequence].append(token)
-                    if len(drafts[sequence]) < counts[sequence]:
-                        start = chunk.start + len(chunk.token_ids)
-                        chunks[sequence] = _chunk(shadows[sequence], [token], start, result.hidden)
-        for shadow in shadows.values():
-            self._advance(shadow, len(shadow.token_ids))
-            shadow.states.clear()
-        return drafts
-
-    def keep_states(self, sequence: Sequence, start: int, states: Floats) -> None:
-        """Takes the target's last hidden states of the tokens from `start` on."""
-        shadow = self._shadow(sequence)
-        if start != shadow.states_end:
-            shadow.states.clear()
-        shadow.states.extend(states.copy())
-        shadow.states_end = start + len(states)
+    def restart(self) -> None:
+        self.kv = KVCacheManager(self._plan.config.blocks, self._plan.config.windows)
+        self._shadows: dict[Sequence, Shadow] = {}
 
     def _shadow(self, sequence: Sequence) -> Shadow:
         """Returns the sequence's shadow, with all of its tokens so far."""
@@ -116,28 +109,42 @@ class ModelProposer(Proposer):
         shadow.token_ids += (min(token, last) for token in new)
         return shadow
 
-    def _make_room(self, shadow: Shadow, count: int) -> bool:
-        """Finds blocks for this many drafts, and leaves only a few tokens to compute."""
+    def _draft_chunk(self, draft: Draft) -> Chunk | None:
+        """What it has yet to read of the sequence and of the draft, if there is room for that."""
+        plan, shadow = self._plan, self._shadows[draft.sequence]
         length = len(shadow.token_ids)
-        if shadow.num_pending > self._most_pending:
-            self._catch_up(shadow, length - 1)
-        is_new = shadow.num_pending > 0  # Otherwise the step with its last drafts has failed.
-        return is_new and self.kv.allocate(shadow, length + count) == length + count
+        end = length + len(draft.tokens)
+        # None is pending if the step with its last drafts has failed.
+        is_behind = not (draft.modelled or 0 < shadow.num_pending <= MOST_PENDING)
+        if is_behind or end > plan.config.length or self.kv.allocate(shadow, end) < end:
+            return None
+        drafted = [min(token, plan.vocab_size - 1) for token in draft.tokens]
+        if read := draft.modelled:
+            chunk = _chunk(shadow, drafted[read - 1 :], length + read - 1, shadow.drafted_state)
+        else:
+            start = shadow.num_computed
+            states = shadow.states_between(start, length)
+            chunk = _chunk(shadow, shadow.token_ids[start:] + drafted, start, states)
+        real = draft.request.chunk(draft.sequence, 1, draft.tokens)
+        chunk.draws, chunk.hidden_rows = [real.draws[-1]._replace(edits=None)], int(plan.is_head)
+        if (
+            plan.vocab_size >= plan.target_vocab_size
+        ):  # An edit may name any of the target's tokens.
+            chunk.draws = real.draws[-1:]
+        if plan.vocab_size == plan.target_vocab_size:
+            chunk.masks = real.masks[-1:]
+        return chunk
 
     def _catch_up(self, shadow: Shadow, end: int) -> None:
         if (cached := self.kv.cached_tokens(shadow)) > shadow.num_computed:
             self.kv.adopt(shadow, cached)
             shadow.num_computed = cached
         if end <= self._plan.config.length and self.kv.allocate(shadow, end) == end:
-            while shadow.num_computed < end:
-                stop = min(end, shadow.num_computed + self._plan.config.step_tokens)
-                self._run([self._next_chunk(shadow, stop)])
+            while (start := shadow.num_computed) < end:
+                stop = min(end, start + self._plan.config.step_tokens)
+                states = shadow.states_between(start, stop)
+                self._run([_chunk(shadow, shadow.token_ids[start:stop], start, states)])
                 self._advance(shadow, stop)
-        del shadow.states[: max(0, len(shadow.states) - (shadow.states_end - end))]
-
-    def _next_chunk(self, shadow: Shadow, end: int) -> Chunk:
-        start = shadow.num_computed
-        return _chunk(shadow, shadow.token_ids[start:end], start, shadow.states_between(start, end))
 
     def _run(self, chunks: list[Chunk]) -> list[ChunkResult]:
         return self._executor.call_all(Worker.run_draft, chunks)[0]

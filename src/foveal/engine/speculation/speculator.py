@@ -1,77 +1,190 @@
-"""Asks a proposer for draft tokens, for as long as they pay."""
+"""The judge of drafts. For each step it asks the proposers, and keeps the tokens that pay.
+
+It seeks the most tokens a second, from the chance of each token and the time of each row. No answer
+depends on what it decides.
+"""
 
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from functools import lru_cache
+from operator import itemgetter
 
-from foveal.backends.backend import Draw
-from foveal.engine.speculation.payoff import DraftPayoff
+from foveal.engine.speculation.estimates import Acceptance, StepTimes
+from foveal.engine.speculation.lookup import MOST_CLIENTS, PREDICTION
+from foveal.engine.speculation.proposer import Draft, ModelProposer, Proposer
 from foveal.requests.generation import GenerationRequest
 from foveal.scheduler.scheduler import Batch
 from foveal.scheduler.sequence import Sequence
-from foveal.utils.arrays import Floats
-from foveal.worker.chunk import Chunk
 
-Counts: TypeAlias = Mapping[Sequence, int]
-Drafts: TypeAlias = dict[Sequence, list[int]]
-# How a sequence will draw the token that follows these drafts.
-DrawAfter: TypeAlias = Callable[[Sequence, list[int]], Draw]
-
-
-class Proposer:
-    """A source of draft tokens. Whatever it proposes, the answers are the same."""
-
-    reads_states = False  # Whether it needs the model's last hidden states.
-
-    def prepare(self, most: Counts, spare: int) -> Counts:
-        """Reads what it has yet to read, and says how many drafts to ask it for.
-
-        It is called before every step. `spare` is the room that the step has for all drafts.
-        """
-        return most
-
-    def propose(self, counts: Counts, draw_after: DrawAfter) -> Drafts:
-        """A sequence may get fewer than its count, or none."""
-        raise NotImplementedError
-
-    def keep_states(self, sequence: Sequence, start: int, states: Floats) -> None:
-        """Takes the states of the sequence's tokens from `start` on."""
-
-    def remove(self, sequence: Sequence) -> None: ...
-
-    def forget_prefixes(self) -> None:
-        """Keeps nothing of the sequences that have ended."""
-
-    def restart(self) -> None:
-        """Forgets every sequence, after a fault."""
+MOST_CHANCE = 0.9  # If a row pays only at a higher chance, the step is bound by its arithmetic.
+FIRST_MODEL_COST = 0.25  # In steps of one row.
+BACKLOG_STEPS = 32  # A model's reading of a prompt must be repaid within this many.
+KEPT_PER_TOKEN = 0.998  # Of what has been learned.
+FADING_STEPS = 32
 
 
 class Speculator:
-    def __init__(self, proposer: Proposer, tokens: int) -> None:
-        """`tokens` is the most drafts for one sequence in one step."""
-        self.proposer, self._tokens = proposer, tokens
-        self._payoff = DraftPayoff()
-        self._seconds: float | None = None  # What this step's drafts took, if it has any.
+    def __init__(
+        self, lookup: Proposer, model: ModelProposer | None, tokens: int, rows: int
+    ) -> None:
+        """A sequence gets at most so many `tokens`, in a step of at most so many `rows`."""
+        self.model, self._lookup, self._tokens, self._rows = model, lookup, tokens, rows
+        self.proposers = [lookup, model] if model else [lookup]
+        self._times = StepTimes(rows)
+        self._model_costs = StepTimes(rows, FIRST_MODEL_COST)  # In steps of one row.
+        # What is learned under one salt is not used under another.
+        self._by_client = lru_cache(2 * MOST_CLIENTS)(lambda salt, is_sampled: Acceptance())
+        self._by_sequence: dict[Sequence, tuple[Acceptance, Acceptance]] = {}
+        self._drafts: list[Draft] = []
+        self._steps = 0  # Those that have been timed.
+        self._step_rows = 0  # Those of this step, if it is one to learn from.
+        self._sequences, self._has_changed = 0, False  # Since the latest step that was timed.
 
     def drafts(
-        self, batch: Batch, owners: Mapping[Sequence, GenerationRequest], spare: int
-    ) -> Drafts:
-        """A step that reads a prompt gets none, since its time would say nothing about them."""
-        most = {}
-        if spare > 0 and all(s.is_decoding for s, _ in batch) and self._payoff.allows(len(batch)):
-            most = {s: min(self._tokens, spare, owners[s].draft_room(s)) for s, _ in batch}
-        start = time.monotonic()
-        counts = {s: count for s, count in self.proposer.prepare(most, spare).items() if count > 0}
-        ready = time.monotonic()
-        self._payoff.charge(ready - start)
-        drafts = self.proposer.propose(counts, lambda s, before: owners[s].draw_after(s, before))
-        self._seconds = time.monotonic() - ready if any(drafts.values()) else None
-        return drafts
+        self,
+        batch: Batch,
+        owners: Mapping[Sequence, GenerationRequest],
+        reserve: Callable[[Sequence, int], int],
+    ) -> dict[Sequence, list[int]]:
+        """`reserve` finds room in the caches for a sequence's drafts, and says for how many."""
+        self._drafts, self._step_rows, rows = [], 0, len(batch)
+        if not 0 < rows < self._rows or not all(each.is_decoding for each, _ in batch):
+            return {}
+        seconds, self._step_rows = self._times.seconds, rows
+        if (least_chance := rows * (seconds[rows + 1] / seconds[rows] - 1)) > MOST_CHANCE or not self._steps:
+            return {}
+        for sequence, _ in batch:
+            request = owners[sequence]
+            if room := min(self._tokens, self._rows - rows, request.draft_room(sequence)):
+                acceptance = self._acceptance(sequence, request)
+                self._drafts.append(Draft(sequence, request, acceptance, room, least_chance))
+        self._lookup.extend(self._drafts)
+        spent, rate = 0.0, self._share_rows(rows, 0)
+        while self.model and self.model.is_ready and (takers := self._takers(rows, rate)):
+            spent += self._run_model(self.model, takers, reserve)
+            rate = self._share_rows(rows, spent)
+        for draft in self._drafts:
+            draft.sent = draft.sent and reserve(draft.sequence, draft.sent)
+            self._step_rows += draft.sent
+        return {draft.sequence: draft.tokens[: draft.sent] for draft in self._drafts}
 
-    def record(self, chunks: list[Chunk], accepted: int, seconds: float) -> None:
-        if self._seconds is not None:
-            self._payoff.record_drafted(len(chunks), accepted, self._seconds, seconds)
-        elif all(len(chunk.token_ids) == 1 for chunk in chunks):
-            self._payoff.record_plain(len(chunks), seconds)
-        else:
-            self._payoff.record_prompt(seconds)
+    def record(self, sequences: int, seconds: float) -> None:
+        """Learns from the step, once its tokens have been accepted. It took this long."""
+        if sequences != self._sequences or not self._step_rows:
+            self._sequences, self._has_changed = sequences, True
+        if not self._step_rows:
+            return
+        if self._has_changed:
+            self._has_changed = False
+            self._times.expect_jump()
+        self._times.record(self._step_rows, seconds)
+        self._steps += 1
+        for each in (self._times, self._model_costs) if self._steps % FADING_STEPS == 0 else ():
+            each.fade(KEPT_PER_TOKEN**FADING_STEPS)
+        for draft in self._drafts:
+            self._learn(draft)
+        times = self._times.seconds
+        is_memory_bound = (
+            2 * sequences <= self._rows and times[2 * sequences] < 1.2 * times[sequences]
+        )
+        if self.model and not self.model.is_ready and is_memory_bound:
+            self.model.count_missed_step(seconds)
+
+    def remove(self, sequence: Sequence, prompt_tokens: int) -> None:
+        if both := self._by_sequence.pop(sequence, None):
+            both[1].fade(KEPT_PER_TOKEN ** (len(sequence.token_ids) - prompt_tokens))
+        for proposer in self.proposers:
+            proposer.remove(sequence, prompt_tokens)
+
+    def _acceptance(self, sequence: Sequence, request: GenerationRequest) -> Acceptance:
+        """A sequence starts from what its client's other sequences have shown."""
+        if sequence not in self._by_sequence:
+            client = self._by_client(sequence.salt, request.is_sampled)
+            self._by_sequence[sequence] = Acceptance(client), client
+        return self._by_sequence[sequence][0]
+
+    def _share_rows(self, rows: int, spent: float) -> float:
+        """Gives rows to the likeliest tokens, as many as make the step quickest for each token.
+
+        Returns the tokens a second that it expects, with `spent` seconds gone already.
+        """
+        guesses = [(chance, draft) for draft in self._drafts for chance in draft.chances]
+        guesses.sort(key=itemgetter(0), reverse=True)
+        seconds, tokens = self._times.seconds, float(rows)
+        rate, count = tokens / (spent + seconds[rows]), 0
+        for more, (chance, _) in enumerate(guesses[: self._rows - rows], 1):
+            tokens += chance
+            if (own := tokens / (spent + seconds[rows + more])) > rate:
+                rate, count = own, more
+        for draft in self._drafts:
+            draft.sent = 0
+        for _, draft in guesses[:count]:
+            draft.sent += 1
+        return rate
+
+    def _takers(self, rows: int, rate: float) -> list[tuple[Draft, int]]:
+        """The drafts that a run of the model would repay, each with the tokens that it keeps.
+
+        The model takes over where it is likelier to be right than the lookup.
+        """
+        assert self.model
+        seconds, costs = self._times.seconds, self._model_costs.seconds
+        used = min(rows + sum(draft.sent for draft in self._drafts), self._rows - 1)
+        row_cost = rate * (seconds[used + 1] - seconds[used])  # Costs and gains are in tokens.
+        backlog_cost = rate * seconds[1] * costs[-1] / self._rows / BACKLOG_STEPS
+        takers, gains, read = [], 0.0, 0
+        for draft in self._drafts:
+            chance, kept = draft.acceptance(self.model.kind), draft.modelled
+            chances = [*map(draft.acceptance, draft.kinds), 0]
+            while chances[kept] >= chance and not self.model.reads_states:
+                kept += 1
+            gain = draft.chance_of(kept) * (chance - chances[kept])
+            gain -= row_cost * (kept >= draft.sent) + backlog_cost * self.model.backlog(
+                draft.sequence
+            )
+            if gain > 0 and kept < min(draft.room, self._rows // rows - 1):
+                takers.append((draft, kept))
+                gains, read = gains + gain, read + kept + 1 - draft.modelled
+        return takers if takers and gains > rate * seconds[1] * costs[read] else []
+
+    def _run_model(
+        self,
+        model: ModelProposer,
+        takers: list[tuple[Draft, int]],
+        reserve: Callable[[Sequence, int], int],
+    ) -> float:
+        """Has the model add a token to each draft, and the lookup go on. Returns the seconds."""
+        drafts, read = [], 0
+        for draft, kept in takers:
+            draft.cut(kept)
+            if reserve(draft.sequence, kept + 1) > kept:
+                drafts.append(draft)
+                read += kept + 1 - draft.modelled
+        model.prepare(drafts)
+        start = time.monotonic()
+        if drafts:
+            model.extend(drafts)
+        for draft, kept in takers:
+            if len(draft.tokens) > kept:
+                draft.modelled = kept + 1
+            else:  # It has come to the end of the answer, or of some room.
+                draft.room = draft.modelled = len(draft.tokens)
+        self._lookup.extend(drafts)
+        seconds = time.monotonic() - start
+        if drafts:
+            self._model_costs.record(read, seconds / self._times.seconds[1])
+        return seconds
+
+    def _learn(self, draft: Draft) -> None:
+        """Each token that was drawn is a trial of its guess, even of one that had no row."""
+        drawn, both = draft.sequence.token_ids[draft.start :], self._by_sequence.get(draft.sequence)
+        right = 0
+        for token, guess, kind in zip(drawn, draft.tokens, draft.kinds, strict=False):
+            right += token == guess
+            for acceptance in both or ():
+                acceptance.record(kind, token == guess)
+                if kind.source == ModelProposer.kind.source and kind != ModelProposer.kind:
+                    acceptance.record(ModelProposer.kind, token == guess)
+        if draft.request.prediction:
+            predicted = [kind.source == PREDICTION for kind in draft.kinds[: draft.sent]]
+            draft.request.count_prediction(sum(predicted[:right]), sum(predicted[right:]))

@@ -134,12 +134,18 @@ class Choices(Endpoint):
         prompt = sum(len(output.prompt_token_ids) for output in outputs)
         completion = self._completion_tokens
         cached = {"cached_tokens": sum(output.num_cached_tokens for output in outputs)}
-        return {
+        usage: dict[str, Any] = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": cached if self._served.shows_cache else None,
         }
+        if self.body.prediction:
+            usage["completion_tokens_details"] = {
+                name: sum(getattr(output.metrics, name) for output in outputs)
+                for name in ("accepted_prediction_tokens", "rejected_prediction_tokens")
+            }
+        return usage
 
 
 class LogprobWriter:
@@ -207,6 +213,8 @@ def sampling_params(
     given = {k: v for k in Sampling.model_fields if (v := getattr(body, k)) not in (None, "", [])}
     if body.allowed_token_ids is not None:
         given["allowed_token_ids"] = body.allowed_token_ids
+    if body.prediction:
+        given["prediction"] = body.prediction.text
     if body.max_completion_tokens:
         given["max_tokens"] = body.max_completion_tokens
     if body.logprob_token_ids:

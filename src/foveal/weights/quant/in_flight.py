@@ -118,7 +118,7 @@ class Quantizer:
 
     def __call__(self, name: str, stored: StoredTensor, method: str) -> QuantizedMatrix:
         needs_bytes = method == "w4a16" and stored.shape[1] % GROUP
-        return (W8A16 if needs_bytes else METHODS[method][0])(name, stored, self._ops, self._count)
+        return (W8A16 if needs_bytes else METHODS[method][0])(name, stored, self._ops, self.count)
 
     def __enter__(self) -> Self:
         return self
@@ -129,7 +129,7 @@ class Quantizer:
                 self._bar.total = self._bar.n
             self._bar.close()
 
-    def _count(self, weights: int) -> None:
+    def count(self, weights: int) -> None:
         if self._bar is None:
             from tqdm.auto import tqdm
 
