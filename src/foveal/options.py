@@ -61,7 +61,9 @@ SPECULATION_KEYS = {
     "draft_model": ("revision", "quantization"),
 }
 MOST_DRAFTS = 31  # For one sequence in one step, unless a number is given.
-SPECULATION_ALIASES = {"[ngram]": "ngram", "qwen3_5_mtp": "mtp", "qwen3_next_mtp": "mtp"}
+SPECULATION_ALIASES = {"[ngram]": "ngram"} | {
+    f"{family}_mtp": "mtp" for family in ("qwen3_5", "qwen3_next", "glm_ocr", "gemma4")
+}
 JSON_SWITCHES = ("disable_any_whitespace", "disable_additional_properties")
 
 
@@ -73,6 +75,11 @@ class Speculation(NamedTuple):
     model: str = ""
     revision: str | None = None
     quantization: str | None = None
+
+    @property
+    def wants_head(self) -> bool:
+        """Whether a draft head that comes with the model is loaded."""
+        return self.method in ("auto", "mtp") and not self.model
 
 
 @dataclass
@@ -282,16 +289,16 @@ def _speculation(config: object) -> Speculation:
     method = checks.string(f"{name}'s method", given.get("method", implied or "auto"))
     method = SPECULATION_ALIASES.get(method, method)
     checks.one_of(f"{name}'s method", method, SPECULATION_KEYS)
-    checks.mapping(f"with the method {method}, {name}", given, [*common, *SPECULATION_KEYS[method]])
-    if implied not in ("", method):
+    names_assistant = (method, implied) == ("mtp", "draft_model")
+    own = SPECULATION_KEYS[implied if names_assistant else method]
+    checks.mapping(f"with the method {method}, {name}", given, [*common, *own])
+    if implied not in ("", method) and not names_assistant:
         raise InputError(f"{name}'s model={model!r} does not go with the method {method}")
     tokens = checks.integer("num_speculative_tokens", given.get(common[-1], MOST_DRAFTS), 1, 64)
-    if method == "draft_model":
-        if implied != method or model == method:
+    if method == "draft_model" or names_assistant:
+        if model in ("", "draft_model"):
             raise InputError(f"{name} needs the name of the draft model, as its model")
-        return Speculation(
-            method, tokens, range(0), model, *map(given.get, SPECULATION_KEYS[method])
-        )
+        return Speculation(method, tokens, range(0), model, *map(given.get, own))
     if method != "ngram":
         return Speculation(method, tokens)
     # As in vLLM, either bound alone is both, and with neither they are 5.

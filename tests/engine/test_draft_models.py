@@ -1,19 +1,16 @@
 """Draft models and draft heads change how many steps an answer takes, and nothing else."""
 
-import math
-
 import pytest
-import torch
-import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from foveal import LLM, InputError, ModelError, SamplingParams
-from foveal.engine.speculation.speculator import Speculator
 from foveal.scheduler.kv_cache import KVCacheManager
 from foveal.worker.worker import Worker
-from support import checkpoints
+from support import checkpoints, random_heads
 from support.engines import counting, force_preemption, settled
+from support.families import gemma
 from support.helpers import answer, chat, generate, greedy, picture, slow, token_ids, user
+from support.random_heads import CLUSTERS, proposals_of
 
 FEW = [60, 61, 62]  # Among so few tokens, even a random draft is often right.
 PARAMS = [
@@ -37,22 +34,9 @@ def small(tmp_path_factory):
     return checkpoints.save_llama(tmp_path_factory.mktemp("small"), num_hidden_layers=1)
 
 
-@pytest.fixture(scope="module", params=["qwen3.5", slow("qwen3.5-moe")])
+@pytest.fixture(scope="module", params=["qwen3.5", "glm-ocr", slow("qwen3.5-moe")])
 def with_head(request, family, tmp_path_factory):
-    """The head's block is a copy of the first layer with full attention, in another order."""
-    folder = checkpoints.copy_with(family(request.param).folder, tmp_path_factory.mktemp("mtp"))
-    tensors = load_file(path := folder / "model.safetensors")
-    query = min(name for name in tensors if name.endswith("self_attn.q_proj.weight"))
-    layer, width = query.removesuffix("self_attn.q_proj.weight"), tensors[query].shape[1]
-    for name in [name for name in tensors if name.startswith(layer)]:
-        tensors[name.replace(layer, "mtp.layers.0.")] = tensors[name].flip(0)
-    random = torch.Generator().manual_seed(0)
-    tensors["mtp.fc.weight"] = torch.randn(width, 2 * width, generator=random) * width**-0.5
-    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
-        tensors[f"mtp.{name}.weight"] = torch.randn(width, generator=random) / 2
-    path.unlink()
-    save_file(tensors, path)
-    return folder
+    return random_heads.add_head(family(request.param).folder, tmp_path_factory.mktemp("mtp"))
 
 
 @pytest.mark.parametrize("params", PARAMS)
@@ -114,55 +98,21 @@ def test_with_little_room_preemption_and_images(vision_folder):
     "options", [{"max_num_batched_tokens": 40}, slow({"tensor_parallel_size": 2})]
 )
 def test_a_head_s_drafts_change_no_bit(with_head, options):
-    (fast, counts), plain = drafting(with_head, HEAD, **options), LLM(with_head, **options)
+    fast, counts = drafting(with_head, HEAD, **options)
+    plain = LLM(with_head, speculative_config={"method": "none"}, **options)
     messages = user(picture(), "The cat sat. " * 30)
     for params in PARAMS:
         assert answer(chat(fast, messages, params)) == answer(chat(plain, messages, params))
     assert 0 < counts.accepted < counts.drafted
 
 
-@torch.no_grad()
-def reference_drafts(folder, token_ids):
-    """Two drafts, from transformers' own layers."""
-    model = transformers.AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager"
-    )
-    text, tensors = model.model.language_model, load_file(folder / "model.safetensors")
-    own = {n.removeprefix("mtp."): t.float() for n, t in tensors.items() if n.startswith("mtp.")}
-    block = type(text.layers[0])(text.config, text.config.layer_types.index("full_attention"))
-    block.load_state_dict({n[9:]: t for n, t in own.items() if n.startswith("layers.0.")})
-
-    def norm(x, name):
-        return torch.rms_norm(x, x.shape[-1:], 1 + own[f"{name}.weight"], text.config.rms_norm_eps)
-
-    ids, drafts = torch.tensor([token_ids]), []
-    states = text(ids[:, :-1], use_cache=False).last_hidden_state
-    for _ in range(2):
-        embedded = norm(text.embed_tokens(ids[:, 1:]), "pre_fc_norm_embedding")
-        x = torch.cat([embedded, norm(states, "pre_fc_norm_hidden")], 2) @ own["fc.weight"].T
-        count = x.shape[1]
-        angles = text.rotary_emb(x, torch.arange(count).expand(3, 1, count))
-        mask = torch.full((1, 1, count, count), -math.inf).triu(1)
-        last = norm(block(x, position_embeddings=angles, attention_mask=mask), "norm")[:, -1:]
-        drafts.append(int(model.lm_head(last).argmax()))
-        ids, states = torch.tensor([token_ids + drafts]), torch.cat([states, last], 1)
-    return drafts
-
-
 def test_a_head_drafts_what_its_definition_does(with_head, monkeypatch):
-    proposals = []
-
-    def propose(proposer, *arguments, propose=Speculator.drafts):
-        drafts = propose(proposer, *arguments)
-        proposals.extend(([*s.token_ids], own) for s, own in drafts.items() if len(own) == 2)
-        return drafts
-
-    monkeypatch.setattr(Speculator, "drafts", propose)
+    proposals, reference = proposals_of(monkeypatch), random_heads.head_reference(with_head)
     fast, _ = drafting(with_head, HEAD, dtype="float32", max_num_batched_tokens=50)
     generate(fast, token_ids(170), greedy(9))
     assert len(proposals) > 2
     for ids, drafts in proposals:
-        assert drafts == reference_drafts(with_head, ids)
+        assert drafts == reference(ids)
 
 
 @pytest.mark.parametrize(
@@ -170,6 +120,7 @@ def test_a_head_drafts_what_its_definition_does(with_head, monkeypatch):
     [
         ("qwen3", {"method": "mtp"}, ModelError, "needs Qwen3.5"),
         ("qwen3.5", {"method": "mtp"}, ModelError, r"tensors mtp\.\*, which are missing"),
+        ("glm-ocr", {"method": "glm_ocr_mtp"}, ModelError, r"layers\.2\.\*, which are missing"),
         ("qwen3.5", {"model": "qwen3.5"}, ModelError, "recurrent layers"),
         ("qwen3", {"model": "gemma2"}, InputError, "needs the tokenizer"),
         ("qwen3", {"method": "self_draft", "revision": "a"}, InputError, "revision"),
@@ -188,8 +139,62 @@ def test_what_cannot_draft_is_refused(family, target, config, error, cause):
 def test_a_head_is_used_unasked_unless_it_cannot_be_run(with_head, tmp_path):
     plain = LLM(with_head, speculative_config={"method": "none"})
     expected = answer(generate(plain, token_ids(300), PARAMS[0]))
-    other = checkpoints.copy_with(with_head, tmp_path, lambda t: t.pop("mtp.fc.weight"))
+    names = load_file(with_head / "model.safetensors")
+    (lost,) = (name for name in names if name.endswith(("mtp.fc.weight", "eh_proj.weight")))
+    other = checkpoints.copy_with(with_head, tmp_path, lambda t: t.pop(lost))
     for folder, has_head in ((with_head, True), (other, False)):
         llm = LLM(folder)
         assert answer(generate(llm, token_ids(300), PARAMS[0])) == expected
         assert settled(llm).speculator.model.reads_states == has_head
+    with pytest.raises(ModelError, match=f"{lost} is missing"):
+        LLM(other, speculative_config=HEAD)
+
+
+def test_a_head_is_read_from_the_side_file_that_an_index_names(family, tmp_path):
+    folder = random_heads.add_head(family("qwen3.5").folder, tmp_path)
+    checkpoints.move_to_files(folder, {"mtp.": "model_mtp.safetensors"})
+    assert settled(LLM(folder)).speculator.model.reads_states
+    (folder / "model_mtp.safetensors").unlink()
+    assert not settled(LLM(folder)).speculator.model.reads_states
+
+
+@pytest.fixture(scope="module", params=["gemma4-small", slow("gemma4-sparse")])
+def assisted(request, family, tmp_path_factory):
+    target, folder = map(tmp_path_factory.mktemp, ("target", "assistant"))
+    if is_ordered := request.param == "gemma4-small":  # Its vocabulary must be whole clusters.
+        size = -(-checkpoints.SIZES["vocab_size"] // CLUSTERS) * CLUSTERS
+        gemma.save_4_small(target, vocab_size=size, vocab_size_per_layer_input=size)
+    else:
+        target = family(request.param).folder
+    return target, random_heads.save_assistant(target, folder, is_ordered)
+
+
+def test_an_assistant_drafts_what_its_definition_does(assisted, monkeypatch):
+    proposals, reference = proposals_of(monkeypatch), random_heads.assistant_reference(*assisted)
+    config = HEAD | {"model": assisted[1]}
+    fast, _ = drafting(assisted[0], config, dtype="float32", max_num_batched_tokens=50)
+    generate(fast, token_ids(75), greedy(20))
+    assert len(proposals) > 8
+    for ids, drafts in proposals:
+        assert drafts == reference(ids)
+
+
+@pytest.mark.parametrize("options", [{}, slow({"tensor_parallel_size": 2})])
+def test_an_assistant_s_drafts_change_no_bit(assisted, options):
+    fast, counts = drafting(*assisted, **options)
+    plain = LLM(assisted[0], speculative_config={"method": "none"}, **options)
+    messages = user(picture(), "The cat sat. " * 10)
+    for params in PARAMS:
+        assert answer(chat(fast, messages, params)) == answer(chat(plain, messages, params))
+    assert 0 < counts.accepted < counts.drafted
+
+
+def test_an_assistant_serves_only_the_model_that_it_was_made_for(assisted, tmp_path):
+    target, assistant = assisted
+    other = checkpoints.copy_with(assistant, tmp_path, config={"backbone_hidden_size": 8})
+    with pytest.raises(ModelError, match="for a Gemma 4 model with a hidden size of 8"):
+        LLM(target, speculative_config={"model": other})
+    with pytest.raises(ModelError, match="name it as the model in speculative_config"):
+        LLM(assistant)
+    with pytest.raises(InputError, match="is no assistant model"):
+        LLM(target, speculative_config={"method": "mtp", "model": target})

@@ -1,6 +1,7 @@
 """Every family as llama.cpp's converter writes it, against the checkpoint that it came from."""
 
 import json
+import re
 import unicodedata
 from pathlib import Path
 
@@ -10,17 +11,32 @@ import pytest
 from foveal import LLM
 from foveal.hub.settings import merged
 from foveal.models.files import CENTRED_NORMALIZATION, CLIP_NORMALIZATION
+from foveal.options import EngineOptions
 from foveal.prompts.tokenizer import load_tokenizer
 from foveal.prompts.tokenizer.gguf import build_tokenizer
 from foveal.weights.gguf.header import read_header
-from support import checkpoints, families, llama_cpp, random_gemma, random_qwen
+from foveal.worker import weights_plan
+from foveal.worker.memory import MemoryBudget
+from support import checkpoints, families, llama_cpp, random_gemma, random_heads, random_qwen
+from support.engines import settled
 from support.families import gemma, qwen
-from support.helpers import all_logprobs, chat, every_logprob, picture, user
+from support.helpers import (
+    all_logprobs,
+    answer,
+    chat,
+    every_logprob,
+    generate,
+    greedy,
+    picture,
+    token_ids,
+    user,
+)
 
 pytestmark = [pytest.mark.slow, llama_cpp.needs_tree]
 
 NOT_CONVERTED = ("llava", "minicpmv-", "pixtral-mistral", "llama-longrope")
 NAMES = [name for name in families.ALL if not name.startswith(NOT_CONVERTED)]
+HEADS = [("qwen3.5", "f32"), ("glm-ocr", "f32"), ("qwen3.5-moe", "q8_0")]
 _LLAMA = {"text_config": {"architectures": ["LlamaForCausalLM"]}}
 _GEMMA3 = {"query_pre_attn_scalar": 20, "sliding_window_pattern": 6}
 _PIXELS = {"size": {"shortest_edge": 65_536, "longest_edge": 16_777_216}}
@@ -67,9 +83,10 @@ def prepared(source, folder, name):
     return folder
 
 
-def conversions(source, out, name, form="f32"):
-    common, has_draft_head = [source, "--outtype", form], name.startswith(("qwen3.5", "minicpm"))
-    yield [*common, *["--no-mtp"] * has_draft_head, "--outfile", out / "model.gguf"]
+def conversions(source, out, name, form="f32", has_head=False):
+    common = [source, "--outtype", form]
+    lacks_head = name.startswith(("qwen3.5", "minicpm")) and not has_head
+    yield [*common, *["--no-mtp"] * lacks_head, "--outfile", out / "model.gguf"]
     if name in families.VISION:
         yield [*common, "--mmproj", "--outfile", out / "mmproj.gguf"]
 
@@ -152,6 +169,52 @@ def test_quantized_tensors_are_restored_as_plain_ones_are(tmp_path, name):
     for ranks in (1, 2):
         np.testing.assert_allclose(logprobs("q8_0", tensor_parallel_size=ranks), exact, 0, 2e-4)
     assert np.median(np.abs(logprobs("q8_0", dtype="bfloat16") - exact)) < 0.15
+
+
+@pytest.fixture(scope="module")
+def with_heads(family, tmp_path_factory):
+    root, commands = tmp_path_factory.mktemp("heads"), []
+    for name, form in HEADS:
+        for part in ("raw", "out"):
+            (root / name / part).mkdir(parents=True)
+        raw = EVEN[name](root / name / "raw") if form == "q8_0" else family(name).folder
+        source = prepared(raw, root / name / "source", name)
+        random_heads.add_head(source, source)
+        commands += conversions(source, root / name / "out", name, form, has_head=True)
+    llama_cpp.convert(*commands)
+    return lambda name: (root / name / "source", root / name / "out" / "model.gguf")
+
+
+@pytest.mark.usefixtures("cheap_models")
+@pytest.mark.parametrize(("name", "form"), HEADS)
+def test_a_converted_head_drafts_as_its_original(with_heads, name, form, monkeypatch):
+    (source, path), proposals = with_heads(name), random_heads.proposals_of(monkeypatch)
+    params = greedy(30, logprobs=2)
+    plain, fast = (
+        generate(LLM(path, dtype="float32", speculative_config=config), token_ids(70), params)
+        for config in ({"method": "none"}, {"method": "mtp", "num_speculative_tokens": 2})
+    )
+    assert answer(fast) == answer(plain) and len(proposals) > 2
+    reference = random_heads.head_reference(source)
+    same = np.mean([drafts == reference(ids) for ids, drafts in proposals])
+    assert same >= (1 if form == "f32" else 0.5)  # Rounding to 8 bits changes some.
+    assert settled(LLM(path)).speculator.model.reads_states
+
+
+def test_a_head_counts_before_a_download_unless_it_will_not_be_used(with_heads, monkeypatch):
+    path, sizes = with_heads("glm-ocr")[1], []
+    monkeypatch.setattr(weights_plan, "read_remote_header", lambda *_: read_header(path))
+    monkeypatch.setattr(MemoryBudget, "spend", lambda _, size, *__: sizes.append(size))
+
+    def planned(method):
+        options = EngineOptions("", dtype="float32", speculative_config={"method": method})
+        sizes.clear()
+        weights_plan.require_memory_for_gguf({path.name: ()}, options)
+        return sum(sizes)
+
+    head = [t for name, t in read_header(path).tensors.items() if name.startswith("blk.2.")]
+    own = sum(t.size for t in head if not re.search("embed_tokens|head_head", t.name))
+    assert planned("auto") == planned("mtp") == planned("none") + own > own > 0
 
 
 @pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "qwen35", "gemma-4", "gpt-2"])

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from foveal.constraints.grammars import Grammars
 from foveal.engine.engine import Engine, Parts
 from foveal.engine.overlapping import OverlappingEngine
+from foveal.engine.speculation.assistant import AssistantProposer
 from foveal.engine.speculation.draft_model import MOST_PENDING, DraftModelProposer, DraftPlan
 from foveal.engine.speculation.lookup import LookupProposer
 from foveal.engine.speculation.own_copy import OwnCopyProposer
@@ -55,14 +56,20 @@ def open_engines(spec: ModelSpec) -> list[Engine]:
     # A GPU's memory is taken at once, and Ray's ranks may be on other hosts.
     uses_host = options.device == "cpu" and options.distributed_executor_backend != "ray"
     with HOST.planning() as owed, launched(Worker, options, requested_threads(options)) as replicas:
-        model = _on_every_rank(replicas, Worker.load, spec.for_ranks(), owed * uses_host)[0]
+        loaded = _on_every_rank(replicas, Worker.load, spec.for_ranks(), owed * uses_host)
+        # One rank's share of a head may be damaged.
+        model = loaded[0]._replace(has_draft_head=all(each.has_draft_head for each in loaded))
         media, needs, embeddings = None, None, 0
         if spec.processor and model.has_tower:
             media = PromptMedia(spec.processor, spec.tokenizer, model.width, options)
             needs, embeddings = _media_needs(media, model, options)
 
         asked = _asked_config(spec, model)
-        draft = _open_draft(replicas, spec, draft_spec, model, asked)
+        draft = None
+        if draft_spec and draft_spec.family.assistant:
+            _on_every_rank(replicas, Worker.load_assistant, draft_spec.for_ranks())
+        else:
+            draft = _open_draft(replicas, spec, draft_spec, model, asked)
         config = _least(_on_every_rank(replicas, Worker.plan, asked, needs))
         _on_every_rank(replicas, Worker.open, config)
 
@@ -176,6 +183,9 @@ def _speculator(
     proposer: ModelProposer | None = None
     if draft:
         proposer = DraftModelProposer(draft, executor)
+    elif spec.speculation.model:  # Only an assistant needs no cache of its own.
+        executor.call_all(Worker.open_assistant, rows)
+        proposer = AssistantProposer(executor)
     elif method == "self_draft":
         if not model.copy_bytes or options.device == "cuda":
             raise InputError("the method self_draft needs a model that is not quantized, on a CPU")

@@ -57,7 +57,8 @@ BUILT_IN = {
     "Qwen3_5MoeForConditionalGeneration": "foveal.models.qwen_vl:QWEN3_5_MOE",
     "SmolVLMForConditionalGeneration": "foveal.models.idefics3:SMOLVLM2",
 }
-FAMILIES: dict[str, Family | str] = {**BUILT_IN, **HEADLESS, **ENCODERS}
+ASSISTANTS = {"Gemma4AssistantForCausalLM": "foveal.models.gemma4.assistant:FAMILY"}
+FAMILIES: dict[str, Family | str] = {**BUILT_IN, **HEADLESS, **ENCODERS, **ASSISTANTS}
 
 
 def register_model(architecture: str, family: Family | str) -> None:

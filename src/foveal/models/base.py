@@ -151,3 +151,5 @@ class Family:
     splits_reasoning: bool = False  # Whether a chat's reply has the thought apart, with no flag.
     task: Literal["generate", "embed", "score"] = "generate"  # The last two are for encoders.
     ocr: OcrRecipe | None = None  # For a model that was made to read documents.
+    # For a model that only drafts for another: builds it, given that one's decoder.
+    assistant: Callable[[Settings, Weights, Decoder], Decoder] | None = None

@@ -10,7 +10,7 @@ from foveal.layers.tower import TowerBlock, TowerConfig
 from foveal.media.resizing import Size
 from foveal.media.views import View
 from foveal.models.base import Family, Model
-from foveal.models.decoders.architecture import Architecture
+from foveal.models.decoders.architecture import Architecture, HeadLayout
 from foveal.models.decoders.qwen import with_sections
 from foveal.models.decoders.transformer import Transformer, read_text
 from foveal.models.files import ModelFiles
@@ -20,6 +20,7 @@ from foveal.models.qwen_vl.processor import DynamicProcessor
 from foveal.models.towers.dynamic import DynamicConfig, DynamicTower
 from foveal.weights.source import Weights
 
+BODY = "model.language_model"
 VISION_DEFAULTS = {
     "depth": 24,
     "hidden_size": 1024,
@@ -63,6 +64,12 @@ class GlmOcr(Architecture):
 
     def read_rope(self) -> Rope:
         return read_rope(with_sections(self.settings, [8, 12, 12]), self.heads.size, True)
+
+    def head_layout(self) -> HeadLayout:
+        """The head is stored as one more layer."""
+        scope, copies = f"{BODY}.layers.{self.layers}", ("embed_tokens", "shared_head.head")
+        names = "enorm", "hnorm", "eh_proj", "", "shared_head.norm"
+        return HeadLayout(scope, *names, copies, passes_normed=False)
 
     def block(self, weights: Weights, layer: int) -> Block:
         attention = self.attention(weights / "self_attn", layer)
@@ -112,7 +119,7 @@ class Tower(DynamicTower):
 
 
 def build(config: Settings, weights: Weights) -> Model:
-    body = weights / "model.language_model"
+    body = weights / BODY
     decoder = Transformer(read_text(config), body, weights, GlmOcr)
     body.skip(f"layers.{len(decoder.blocks)}.*")  # A draft head.
     vision = config.section("vision_config")

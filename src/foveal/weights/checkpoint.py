@@ -26,7 +26,7 @@ class Checkpoint:
         self._folder, self.unused = source, tensors
         # Whether queries and keys are stored for a rotation of channels (2j, 2j + 1).
         self.rotates_neighbours = rotates_neighbours
-        self.skipped: list[str] = []
+        self.skipped: dict[str, Stored] = {}
         self.parameters = sum(math.prod(tensor.shape) for tensor in tensors.values())
         quantized = tensors.keys() - self.plain_tensors().keys()
         self.is_quantized = bool(quantized)
@@ -84,18 +84,17 @@ class Checkpoint:
             self.unused.setdefault(name, self.unused.pop(twin))
         return True
 
-    def set_aside(self, prefix: str) -> "Checkpoint":
-        """Moves the tensors under a prefix into a checkpoint of their own."""
-        own = {name: self.unused.pop(name) for name in [*self.unused] if name.startswith(prefix)}
-        return Checkpoint(self._folder, own, self.rotates_neighbours)
-
     def skip(self, pattern: str) -> None:
-        self.skipped += [name for name in self.unused if fnmatchcase(name, pattern)]
-        self.unused = {k: v for k, v in self.unused.items() if not fnmatchcase(k, pattern)}
+        self.skipped |= {k: v for k, v in self.unused.items() if fnmatchcase(k, pattern)}
+        self.unused = {k: v for k, v in self.unused.items() if k not in self.skipped}
 
-    def require_all_used(self) -> None:
+    def of_skipped(self) -> "Checkpoint":
+        return Checkpoint(self._folder, dict(self.skipped), self.rotates_neighbours)
+
+    def require_all_used(self, prefix: str = "") -> None:
         """AutoGPTQ gives a bias of zeros to each layer that has none, which changes nothing."""
-        if left := [t for name, t in self.unused.items() if not _is_zero_bias(name, t)]:
+        own = {name: t for name, t in self.unused.items() if name.startswith(prefix)}
+        if left := [t for name, t in own.items() if not _is_zero_bias(name, t)]:
             raise ModelError(
                 f"{self._folder} has tensors that the model has no place for: "
                 + _first_few(tensor.name for tensor in left)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 from foveal.backends.backend import Backend
 from foveal.backends.ops import Ops
 from foveal.errors import ModelError
-from foveal.models.base import Model
+from foveal.models.base import Decoder, Model
 from foveal.models.decoders.draft_head import DraftHead
 from foveal.utils.notices import warn_once
 from foveal.weights.adaptable import AdaptableLayers
@@ -37,7 +37,9 @@ def load_model(
     sharding: Sharding,
     adaptable: AdaptableLayers | None = None,
     is_headless: bool = False,
+    target: Decoder | None = None,
 ) -> LoadedModel:
+    """An assistant is built on its `target`."""
     options, checkpoint = spec.options, spec.open_checkpoint()
     quantization = None if options.quantization == "gguf" else options.quantization
     if checkpoint.is_quantized:  # Its config may not have said so.
@@ -50,25 +52,22 @@ def load_model(
         plan = replace(plan, has_int8_tower=False)
 
     def build(weights: Weights) -> Model:
+        if target and spec.family.assistant:
+            return Model(spec.family.assistant(spec.config, weights, target))
         return spec.family.build(spec.config, replace(weights, is_headless=is_headless))
 
     roles = partial(find_roles, build, checkpoint.unused)
     memory = WeightsPlan(checkpoint, spec.family.not_held, roles, plan, budget, sharding.size)
     remedy = memory.remedy + ("" if memory.quantized_weights else ", or quantization='w4a16'")
     loader = Loader(ops, plan, Quantizer(ops, plan.method, memory.quantized_weights))
-    # The family would skip a draft head's tensors.
-    method = spec.speculation.method
-    wants_head = method == "mtp" or (method == "auto" and checkpoint.has_prefix("mtp."))
-    drafting = checkpoint.set_aside("mtp.") if wants_head else None
     with budget.guard("the weights", remedy), loader.quantizer:
         model = build(Weights(checkpoint, loader, sharding, adaptable))
-        # A head that nobody asked for is left out if it is not one that we can run.
-        with suppress(*[ModelError] * (method == "auto")):
-            if drafting:
-                head = DraftHead(model.decoder, Weights(drafting, loader, sharding) / "mtp")
-                drafting.require_all_used()
+        checkpoint.require_all_used()
+        if spec.speculation.wants_head:
+            # A head that nobody asked for is left out if it is not one that we can run.
+            with suppress(*[ModelError] * (spec.speculation.method == "auto")):
+                head = DraftHead(model.decoder, Weights(checkpoint.of_skipped(), loader, sharding))
                 model = replace(model, draft_head=head)
-    checkpoint.require_all_used()
     memory.settle(loader.held_bytes)
     if plan.has_int8_tower and (encode := model.encode):
         model = replace(model, encode=lambda ops, view: encode(cast(Ops, _Int8Scores(ops)), view))
@@ -76,7 +75,7 @@ def load_model(
         model,
         loader.held_bytes,
         loader.summary(),
-        checkpoint.skipped,
+        [*checkpoint.skipped],
         bool(memory.quantized_weights),
     )
 

@@ -191,6 +191,8 @@ class ModelSpec:
         draft = ModelSpec.locate(options)
         if draft.is_encoder:
             raise InputError(f"the draft model {options.model} cannot generate")
+        if self.speculation.method == "mtp" and not draft.family.assistant:
+            raise InputError(f"{options.model} is no assistant model: try the method draft_model")
         if draft.tokenizer.encode(SAMPLE_TEXT, False) != self.tokenizer.encode(SAMPLE_TEXT, False):
             raise InputError(
                 f"the draft model {options.model} needs the tokenizer of {self.options.model}"

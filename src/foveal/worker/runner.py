@@ -50,7 +50,7 @@ class Runner:
         return self._step.memory_bytes + 2 * self._logits_bytes  # They may be capped or gathered.
 
     def for_copy(self, ops: Backend, model: Model, rows: int) -> "Runner":
-        """A runner for a few rows of a copy of the model, on this one's caches."""
+        """A runner for a few rows of the model's copy or assistant, on this one's caches."""
         config = self._config._replace(step_tokens=rows, sequences=rows, draws=rows)
         config = config._replace(screens_head=False, has_adapters=False)
         return Runner(ops, model, self._layout, config, self._embeddings, shared=self)

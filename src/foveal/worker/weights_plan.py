@@ -113,8 +113,11 @@ def require_memory_for_gguf(parts: Mapping[str, Remote], options: EngineOptions)
     if headers and headers[0]:
         own = headers[0].section(architecture_of(headers[0]))
         blocks = own.count("block_count")
-        for layer in range(blocks)[blocks - own.get("nextn_predict_layers", 0) :]:
+        heads = range(blocks)[blocks - own.get("nextn_predict_layers", 0) :]
+        for layer in heads[options.speculation.wants_head :]:
             checkpoint.skip(f"blk.{layer}.*")
+        checkpoint.skip("*.nextn.embed_tokens.*")  # A draft head uses the model's own two tables.
+        checkpoint.skip("*.nextn.shared_head_head.*")
     # No model is built from a header, so each tensor counts as one that could be quantized.
     _require_memory(checkpoint, (), lambda: dict.fromkeys(tensors, Role.MLP), options)
 

@@ -207,6 +207,19 @@ class Worker(Rank):
         with self._budget.guard(*CACHE):
             self._draft_runner = self._draft.new_runner(config)
 
+    def load_assistant(self, find_spec: Callable[[], ModelSpec]) -> None:
+        assert self._ops
+        parts = find_spec(), self._ops, self._budget, self._sharding()
+        self._assistant = load_model(*parts, target=self._model.decoder).model
+        self._left_by_weights = self._budget.left
+
+    def open_assistant(self, rows: int) -> None:
+        """Lets `run_draft` run that many rows of it, on the model's own KV cache."""
+        assert self._ops
+        with self._budget.guard(*STEP):
+            self._assistant.decoder.set_max_length(self._ops, self._asked_length)
+            self._draft_runner = self._runner.for_copy(self._ops, self._assistant, rows)
+
     def advance_own_copy(self, rows: int) -> bool:
         """Makes a piece of the copy, and returns whether `run_draft` can now run that many rows."""
         if not (self._copying or self._draft_runner):

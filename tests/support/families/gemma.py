@@ -32,11 +32,11 @@ def save_3(folder):
     return random_gemma.save_gemma3(folder, TEXT_3, TOWER | {"image_size": 48}, tokens=36)
 
 
-def save_4_small(folder):
+def save_4_small(folder, **changes):
     """As E2B and E4B: shared caches, an embedding for each layer, a clipped tower, and audio."""
     layers = {"num_hidden_layers": 6, "layer_types": [LOCAL, LOCAL, GLOBAL] * 2}
     text = TEXT_4 | layers | {"num_kv_shared_layers": 3, "hidden_size_per_layer_input": 44}
-    return random_gemma.save_gemma4(folder, text, TOWER_4, AUDIO, tokens=70)
+    return random_gemma.save_gemma4(folder, text | changes, TOWER_4, AUDIO, tokens=70)
 
 
 def save_4_sparse(folder):

@@ -1,7 +1,7 @@
 """What a decoder is made of. Llama is the plain case, and another family overrides what differs."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from foveal.backends.ops import Ops, Scoring, Tensor
 from foveal.errors import ModelError
@@ -33,6 +33,19 @@ class PerLayerEmbeddings(Protocol):
 
     def __call__(self, ops: Ops, x: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
         """Makes `Step.per_layer` from the decoder's input."""
+
+
+class HeadLayout(NamedTuple):
+    """Where a checkpoint has its draft head. The other names are those under `scope`."""
+
+    scope: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    block: str  # It is empty if the block's tensors are beside the others.
+    norm: str
+    copies: tuple[str, ...] = ()  # Of the model's embeddings and head, which serve in their place.
+    passes_normed: bool = True  # Whether a further draft reads the head's state after `norm`.
 
 
 class Architecture:
@@ -106,6 +119,10 @@ class Architecture:
         self.inputs[LOOKAHEAD] = TokenInput(1, lookahead, reads_ids=False)
 
     def per_layer_embeddings(self, weights: Weights) -> PerLayerEmbeddings | None:
+        return None
+
+    def head_layout(self) -> HeadLayout | None:
+        """For an architecture whose checkpoints may come with a draft head."""
         return None
 
     def block(self, weights: Weights, layer: int) -> DecoderLayer:

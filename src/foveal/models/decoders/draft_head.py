@@ -1,4 +1,4 @@
-"""Qwen3.5's head for multi-token prediction: one more block, which guesses a token further."""
+"""A head for multi-token prediction: one more block, which guesses a token further."""
 
 from collections.abc import Sequence
 
@@ -10,38 +10,50 @@ from foveal.layers.attention import CausalAttention
 from foveal.layers.block import LayerCache, Step
 from foveal.models.base import Decoder, TokenInput, Tokens
 from foveal.models.decoders.architecture import FULL
-from foveal.models.decoders.qwen3_5 import Qwen3_5
 from foveal.models.decoders.transformer import Transformer
 from foveal.utils.arrays import Floats
 from foveal.weights.source import Weights
 
+TARGET_HIDDEN = "target_hidden"
+
 
 class DraftHead:
-    """A decoder whose row i reads the target's last hidden state at i, and the token at i + 1."""
+    """A decoder whose row i reads the target's last hidden state at i, and the token at i + 1.
+
+    Its positions are its rows' indices, also after an image, where the target's fall behind.
+    """
 
     def __init__(self, target: Decoder, weights: Weights) -> None:
-        if not (isinstance(target, Transformer) and isinstance(c := target.config, Qwen3_5)):
-            raise ModelError("the method mtp needs Qwen3.5 or 3.6: try ngram or draft_model")
+        """`weights` has the tensors that the target had no use for."""
+        if not (isinstance(target, Transformer) and (layout := target.config.head_layout())):
+            raise ModelError(
+                "the method mtp needs Qwen3.5, Qwen3.6 or GLM-OCR: try ngram or draft_model"
+            )
+        c, weights = target.config, weights.of_decoder() / layout.scope
         if not weights.checkpoint.has_prefix(weights.prefix):
             raise ModelError(
                 f"the method mtp needs the tensors {weights.prefix}*, which are missing"
             )
         c.settings.require("mtp_num_hidden_layers", 1)
         c.settings.require("mtp_use_dedicated_embeddings", False)
-        self.target, weights = target, weights.of_decoder()
+        for name in layout.copies:
+            weights.skip(f"{name}.*")
+        self.target, self.passes_normed = target, layout.passes_normed
         self.width, self.vocab_size = c.width, c.vocab_size
         self.context_length, self.default_length = target.context_length, target.default_length
         self.position_axes = target.position_axes
         self.flops_per_token = c.flops_per_token / c.layers
-        self.embedding_norm = c.norm(weights / "pre_fc_norm_embedding")
-        self.hidden_norm = c.norm(weights / "pre_fc_norm_hidden")
-        self.fc = weights.linear("fc", c.width, 2 * c.width)
-        self.block = c.block(weights / "layers.0", c.layer_types.index(FULL))
+        self.embedding_norm = c.norm(weights / layout.embedding_norm)
+        self.hidden_norm = c.norm(weights / layout.hidden_norm)
+        self.fc = weights.linear(layout.projection, c.width, 2 * c.width)
+        scope = weights / layout.block if layout.block else weights
+        self.block = c.block(scope, c.layer_types.index(FULL) if FULL in c.layer_types else 0)
         assert isinstance(self.block.mixer, CausalAttention)
         self.block.mixer.layer = 0  # Its cache has no other.
         self.cache_specs: list[LayerCache] = [self.block.mixer.cache_spec]
-        self.norm = c.norm(weights / "norm")
-        self.inputs = {"target_hidden": TokenInput(c.width, self._target_hidden, np.float32)}
+        self.norm = c.norm(weights / layout.norm)
+        self.inputs = {TARGET_HIDDEN: target_hidden(c.width)}
+        weights.checkpoint.require_all_used(weights.prefix)
 
     def set_max_length(self, ops: Ops, length: int) -> None:
         self.frequencies = ops.tensor(self.target.config.rope.table(length))
@@ -58,21 +70,26 @@ class DraftHead:
         kept_rows: Tensor,
         **inputs: Tensor,
     ) -> Tensor:
-        pair = self.embedding_norm(ops, hidden), self.hidden_norm(ops, inputs["target_hidden"])
+        pair = self.embedding_norm(ops, hidden), self.hidden_norm(ops, inputs[TARGET_HIDDEN])
         step = Step(ops.rotary_angles(positions, self.frequencies), paging, {}, kept_rows)
         return self.block(ops, ops.linear(ops.join(pair), self.fc), step)
 
     def last_hidden_state(self, ops: Ops, hidden: Tensor) -> Tensor:
-        return self.norm(ops, hidden)
+        return self.norm(ops, hidden) if self.passes_normed else hidden
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
         return ops.linear(self.norm(ops, hidden), self.target.head)
 
-    def _target_hidden(self, parts: Sequence[Tokens]) -> Floats:
-        """A part may have states for its last tokens only. The others get zeros."""
-        values, end = np.zeros((sum(len(p.token_ids) for p in parts), self.width), np.float32), 0
+
+def target_hidden(width: int) -> TokenInput:
+    """A part may have states for its last tokens only. The others get zeros."""
+
+    def values(parts: Sequence[Tokens]) -> Floats:
+        states, end = np.zeros((sum(len(p.token_ids) for p in parts), width), np.float32), 0
         for part in parts:
             end += len(part.token_ids)
             if (known := part.target_hidden) is not None:
-                values[end - len(known) : end] = known
-        return values
+                states[end - len(known) : end] = known
+        return states
+
+    return TokenInput(width, values, np.float32)

@@ -8,7 +8,7 @@ from foveal.layers.delta_net import DeltaNetConfig, GatedDeltaNet
 from foveal.layers.experts import ExpertsConfig, SparseMLP
 from foveal.layers.mlp import GatedMLP
 from foveal.layers.rotary import Rope, read_rope
-from foveal.models.decoders.architecture import FULL, Architecture
+from foveal.models.decoders.architecture import FULL, Architecture, HeadLayout
 from foveal.models.decoders.qwen import with_sections
 from foveal.weights.source import Weights
 
@@ -43,6 +43,10 @@ class Qwen3_5(Architecture):
 
     def layer_type(self, layer: int) -> str:
         return LINEAR if (layer + 1) % self.settings.size("full_attention_interval") else FULL
+
+    def head_layout(self) -> HeadLayout:
+        norms = "pre_fc_norm_embedding", "pre_fc_norm_hidden"
+        return HeadLayout("mtp", *norms, "fc", "layers.0", "norm")
 
     def mixer(self, weights: Weights, layer: int) -> Mixer:
         if self.layer_types[layer] == FULL:

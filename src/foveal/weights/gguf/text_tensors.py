@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -68,10 +69,19 @@ OWN_NAMES = {
         "post_attention_norm": "post_self_attn_layernorm",
         "post_ffw_norm": "post_mlp_layernorm",
         "ffn_up": "mlp.gate_up_proj",
+        **{f"nextn.{name}": name for name in ("enorm", "hnorm", "eh_proj", "embed_tokens")},
+        **{f"nextn.shared_head_{name}": f"shared_head.{name}" for name in ("norm", "head")},
     },
     "gpt-oss": {"ffn_gate_inp": "mlp.router"},
 }
-NORMS_INCLUDE_ONE = ("gemma2", "gemma3", "qwen35", "qwen35moe")
+QWEN3_5 = ("qwen35", "qwen35moe")
+QWEN3_5_HEAD = {
+    "mtp.layers.0.nextn.enorm": "mtp.pre_fc_norm_embedding",
+    "mtp.layers.0.nextn.hnorm": "mtp.pre_fc_norm_hidden",
+    "mtp.layers.0.nextn.eh_proj": "mtp.fc",
+    "mtp.layers.0.nextn.shared_head_norm": "mtp.norm",
+}
+NORMS_INCLUDE_ONE = ("gemma2", "gemma3", *QWEN3_5)
 
 
 def renamed(name: str, names: Mapping[str, str]) -> str:
@@ -92,7 +102,7 @@ def text_tensors(
     blocks: dict[int, Tensors] = {}
     for name, tensor in stored.items():
         own = tensor
-        if architecture in NORMS_INCLUDE_ONE and re.search(r"(?<!ssm)_norm\.weight$", name):
+        if architecture in NORMS_INCLUDE_ONE and re.search(r"(?<!ssm_)norm\.weight$", name):
             own = computed(lambda weight: weight - 1, tensor)
         if name == "per_layer_token_embd.weight":  # The converter may have trimmed only the other.
             own = tensor.rows(0, min(tensor.shape[0], config["vocab_size"]))
@@ -100,12 +110,21 @@ def text_tensors(
             blocks.setdefault(int(match[1]), {})[match[2]] = own
         elif name != DIVISORS or not DECODERS[architecture].reads_divisors:
             tensors[renamed(name, outer)] = loadable(own)
+
+    def under(scope: str, block: Tensors) -> dict[str, Stored]:
+        restored = _restored(block, architecture, config)
+        return {f"{scope}.{renamed(n, names)}": t for n, t in restored.items()}
+
+    layers = config["num_hidden_layers"]
     for layer, block in blocks.items():
-        if layer < config["num_hidden_layers"]:  # The others are a draft head.
-            restored = _restored(block, architecture, config)
-            tensors |= {
-                f"{body}.layers.{layer}.{renamed(n, names)}": t for n, t in restored.items()
-            }
+        if layer < layers:
+            tensors |= under(f"{body}.layers.{layer}", block)
+    with suppress(ModelError):  # The next block is a draft head, which the model can do without.
+        if architecture in QWEN3_5:
+            head = under("mtp.layers.0", blocks.get(layers, {}))
+            tensors |= {renamed(n, QWEN3_5_HEAD): t for n, t in head.items()}
+        elif architecture == "glm4":
+            tensors |= under(f"{body}.layers.{layers}", blocks.get(layers, {}))
     return tensors
 
 
