@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from benchmarks.common.engines import foveal_engine
 from benchmarks.common.flags import new_parser
 from benchmarks.common.measuring import heading, in_turns, per_token, ratios, row, spread, timed
 from benchmarks.common.rounds import run_round, warm_up
-from benchmarks.common.servers import NO_ACCESS_LOG, Server, foveal_server
+from benchmarks.common.servers import NO_ACCESS_LOG, NO_DRAFTS, Server, foveal_server
 from benchmarks.common.workloads import LARGER_LM, LM, VLM, WORKLOADS, Workload, token_request
 from foveal import LLM, FovealError, InputError, LoRARequest, SamplingParams
 from foveal.hub import download as hub
@@ -39,14 +39,13 @@ CODE = '''def read_scores(path):
             counts[name] = counts.get(name, 0) + 1
     return {name: totals[name] / counts[name] for name in totals}
 '''
-COPY = f"{CODE}\n\n# The same function, with read_scores renamed to load_scores:\n\n"
 QUESTIONS = [
     "Explain how the tides work.",
     "Write a Python function that merges two sorted lists.",
     "Give me a recipe for bread.",
     f"Add type annotations to this function:\n\n{CODE}",
 ]
-NGRAM = {"method": "ngram", "prompt_lookup_min": 3, "prompt_lookup_max": 5}
+PLAIN = {"device": "cpu", "speculative_config": {"method": "none"}}
 ADAPTERS, RANK, AT_ONCE = 8, 16, 16
 sampling = partial(SamplingParams, temperature=0, seed=0, max_tokens=96, ignore_eos=True)
 
@@ -57,7 +56,7 @@ def report(name: str, times: Sequence[Sequence[float]], pick: Callable = median)
 
 
 def pair(without: dict[str, Any], with_: dict[str, Any], model: str = LM) -> list[LLM]:
-    return [LLM(model, device="cpu", disable_log_stats=False, **own) for own in (without, with_)]
+    return [LLM(model, disable_log_stats=False, **PLAIN | own) for own in (without, with_)]
 
 
 def check_answers(name: str, outputs: Sequence[Sequence[Any]]) -> None:
@@ -83,12 +82,19 @@ def screened_head(rounds: int) -> None:
     decode("The screened head, on chat", llms, token_request(0, 510).prompt, rounds)
 
 
-def ngram_drafts(rounds: int) -> None:
-    llms = pair({}, {"speculative_config": NGRAM | {"num_speculative_tokens": 7}})
-    decode("Draft tokens, renaming a function", llms, COPY, rounds)
-    # So hot that no three tokens come twice.
-    chat = token_request(0, 510).prompt
-    decode("Draft tokens, when nothing matches", llms, chat, rounds, temperature=2)
+def failing_drafts(rounds: int) -> None:
+    """It is so hot that the answer is noise, for one stream and for many."""
+    llms = pair({}, {"speculative_config": None})
+    for streams in 1, 4, AT_ONCE:
+        prompts = [token_request(seed, 510).prompt for seed in range(streams)]
+
+        def run(llm: LLM, seed: int, prompts: list[Any] = prompts) -> list[Any]:
+            return llm.generate(prompts, sampling(temperature=2, seed=seed), use_tqdm=False)
+
+        sides = [side[1:] for side in in_turns(run, llms, 1 + rounds)]
+        check_answers("Drafts", [[*itertools.chain(*side)] for side in sides])
+        times = [[fmean(map(per_token, outputs)) for outputs in side] for side in sides]
+        report(f"Drafts that fail, {streams} at once, per token", times)
 
 
 def kv_cache(rounds: int) -> None:
@@ -145,8 +151,8 @@ def http(rounds: int) -> None:
         times = [*side.token_times(request, tokens)]
         return (times[-1] - times[0]) / (tokens - 1)
 
-    llm, params = LLM(LM, device="cpu"), sampling(max_tokens=tokens)
-    with foveal_server(LM, NO_ACCESS_LOG) as server:
+    llm, params = LLM(LM, **PLAIN), sampling(max_tokens=tokens)
+    with foveal_server(LM, NO_ACCESS_LOG, NO_DRAFTS) as server:
         report("HTTP, per token", in_turns(run, [llm, server], rounds))
 
 
@@ -202,7 +208,7 @@ def race(name: str, settings: Sequence[str], workload: Workload, path: Path, rou
 
 OPTIONS = {
     case.__name__.replace("_", "-"): case
-    for case in (screened_head, ngram_drafts, draft_model, lora, kv_cache, http, ranks)
+    for case in (screened_head, failing_drafts, draft_model, lora, kv_cache, http, ranks)
 }
 parser = new_parser(__doc__, "--checkpoints", rounds=12)
 parser.add_argument("cases", nargs="+", choices=[*OPTIONS, "ready", *WORKLOADS], metavar="CASE")

@@ -31,7 +31,13 @@ parser.add_argument("formats", nargs="*", default=FORMATS, help="names, or the m
 
 def measure(name: str, rounds: int) -> None:
     model, options = (LARGER_LM, FORMATS[name]) if name in FORMATS else (name, {})
-    llm = LLM(model, max_model_len=64, screened_head=False, **options)
+    llm = LLM(
+        model,
+        max_model_len=64,
+        screened_head=False,
+        speculative_config={"method": "none"},
+        **options,
+    )
     params = SamplingParams(seed=0, max_tokens=STEPS + 1, ignore_eos=True)
 
     def step_seconds(rows: int, _: int) -> float:

@@ -36,7 +36,9 @@ parser.add_argument("--photo", action="append", type=size, metavar="WxH", help="
 
 def answer(folder: Path, photo: Size | None, quantization: str | None) -> list[str]:
     """With default settings. Returns the cells of a row."""
-    load, llm = timed(LLM, folder, device="cpu", quantization=quantization)
+    load, llm = timed(
+        LLM, folder, device="cpu", quantization=quantization, speculative_config={"method": "none"}
+    )
     images = [{"image_pil": Image.open(PHOTO).resize(photo)}] if photo else []
     params = SamplingParams(temperature=0, max_tokens=ANSWER_TOKENS, ignore_eos=True)
     [output] = llm.chat(asking(*images, "What is this?")["messages"], params, use_tqdm=False)

@@ -24,7 +24,7 @@ from PIL import ExifTags, Image
 from benchmarks.common.checkpoints import locate
 from benchmarks.common.flags import new_parser
 from benchmarks.common.measuring import in_new_process, timed
-from benchmarks.common.servers import HOST, NO_ACCESS_LOG, foveal_server, peak_resident
+from benchmarks.common.servers import HOST, NO_ACCESS_LOG, NO_DRAFTS, foveal_server, peak_resident
 from benchmarks.common.workloads import CHAT, PHOTO, Request, asking, image_part
 from foveal import LLM, FovealError, SamplingParams
 from foveal.utils import system
@@ -133,7 +133,7 @@ def stream(model: Path, _: Path) -> None:
     """A text stream's gaps, until the first token about a photo of 12 megapixels."""
     Image.open(PHOTO).resize((4032, 3024)).save(jpeg := io.BytesIO(), "JPEG", quality=90)
     question = Request("What is this?", [jpeg.getvalue()]).body(1)
-    with ThreadPoolExecutor(1) as pool, foveal_server(model, NO_ACCESS_LOG) as server:
+    with ThreadPoolExecutor(1) as pool, foveal_server(model, NO_ACCESS_LOG, NO_DRAFTS) as server:
         tokens = server.token_times(Request("Once"), 8000)
         times, answer = [next(tokens)], pool.submit(server.read, CHAT, question)
         for now in tokens:

@@ -11,7 +11,7 @@ from benchmarks.common import workloads
 from benchmarks.common.flags import new_parser
 from benchmarks.common.measuring import heading, in_turns, row
 from benchmarks.common.rounds import RoundFailure, send
-from benchmarks.common.servers import NO_ACCESS_LOG, Server, foveal_server
+from benchmarks.common.servers import NO_ACCESS_LOG, NO_DRAFTS, Server, foveal_server
 from benchmarks.common.workloads import LM, SMOL, WORKLOADS, Request, Shape, tower_flops
 from tests.support.random_models import save_llava
 
@@ -88,6 +88,8 @@ def main(rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         small = save_llava(Path(folder), TEXT, TOWER)
         for model, axes in (LM, [PROMPT]), (small, [IMAGES, QUEUE]):
-            with foveal_server(model, f"--max-num-seqs={BATCH.at_once}", NO_ACCESS_LOG) as server:
+            with foveal_server(
+                model, f"--max-num-seqs={BATCH.at_once}", NO_ACCESS_LOG, NO_DRAFTS
+            ) as server:
                 for axis in axes:
                     measure(server, axis, rounds)

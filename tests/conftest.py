@@ -5,6 +5,7 @@ import os
 import threading
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -36,15 +37,16 @@ def own_memory(monkeypatch):
     monkeypatch.setattr(HOST, "claims", ())
 
 
-@pytest.fixture(autouse=True)
-def steady_drafts(monkeypatch):
+@pytest.fixture(autouse=True, scope="session")
+def steady_drafts():
     """The judge of drafts keeps to its first guess of the costs, so the clock decides nothing."""
 
     class Fixed(StepTimes):
         def record(self, rows, seconds):
             pass
 
-    monkeypatch.setattr(speculator, "StepTimes", Fixed)
+    with mock.patch.object(speculator, "StepTimes", Fixed):
+        yield
 
 
 @pytest.fixture

@@ -10,7 +10,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from benchmarks.common.servers import NO_ACCESS_LOG, SERVE, Server, ServerFailure, filled, started
+from benchmarks.common.servers import (
+    NO_ACCESS_LOG,
+    NO_DRAFTS,
+    SERVE,
+    Server,
+    ServerFailure,
+    filled,
+    started,
+)
 from benchmarks.common.workloads import MODEL_KEYS
 from foveal import InputError
 from foveal.backends.native import chosen_isa
@@ -47,18 +55,26 @@ class Engine(BaseModel, extra="forbid"):
 
 
 def all_engines(variants: Sequence[str] | None, peers: Path | None) -> list[Engine]:
-    engines = [foveal_engine(), *map(_variant, variants or []), *(_peers(peers) if peers else [])]
+    engines = [
+        foveal_engine(),
+        *map(_variant, variants or []),
+        *(read_peers(peers) if peers else []),
+    ]
     names = [engine.name for engine in engines]
     if len(set(names)) < len(names):
         raise InputError(f"the engines' names must differ: {', '.join(names)}")
     return engines
 
 
-def foveal_engine(name: str = FOVEAL, settings: str = "") -> Engine:
-    """As in a shell, the settings are environment variables and then flags."""
+def foveal_engine(name: str = FOVEAL, settings: str = "", drafts: bool = False) -> Engine:
+    """As in a shell, the settings are environment variables and then flags.
+
+    Drafts are off unless asked for, since the answer to a random prompt soon repeats itself.
+    """
     flags, env = shlex.split(settings), {}
     while flags and SETTING.match(flags[0]):
         variable, _, env[variable] = flags.pop(0).partition("=")
+    flags = flags if drafts else [NO_DRAFTS, *flags]
     command = shlex.join([*SERVE, "{model}", "--num-threads={threads}", NO_ACCESS_LOG, *flags])
     note, isa = f"With `{settings}`." if settings else "", env.get("FOVEAL_ISA") or chosen_isa()
     commands = dict.fromkeys(MODEL_KEYS.values(), command)
@@ -72,7 +88,7 @@ def _variant(text: str) -> Engine:
     return foveal_engine(f"{FOVEAL}-{name}", settings)
 
 
-def _peers(path: Path) -> list[Engine]:
+def read_peers(path: Path) -> list[Engine]:
     try:
         tables = tomllib.loads(path.read_text())
         return [Engine(name=name, isa=None, **table) for name, table in tables.items()]

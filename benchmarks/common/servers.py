@@ -27,6 +27,7 @@ HOST = "127.0.0.1"
 LISTEN = ("--host", HOST, "--port", "{port}")
 SERVE = (sys.executable, "-m", "foveal", "serve", *LISTEN)
 NO_ACCESS_LOG = "--disable-uvicorn-access-log"
+NO_DRAFTS = "--speculative-config.method=none"
 POLL_SECONDS = 0.01
 SETTLE_SECONDS = 0.1  # For the work that follows a reply, and the timers that a pause held up.
 EXIT_SECONDS = 3

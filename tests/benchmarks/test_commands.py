@@ -85,7 +85,7 @@ def test_turns_go_back_and_forth():
 @pytest.mark.parametrize(
     ("command", "count"),
     [
-        ("compare ngram-drafts lora kv-cache --rounds 1", 4),
+        ("compare failing-drafts lora kv-cache --rounds 1", 5),
         ("compare draft-model", 3),
         slow("compare http --rounds 1", 1),
         slow("compare ready chat batch --baseline=--no-screened-head --rounds 1", 5),

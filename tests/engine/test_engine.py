@@ -11,6 +11,7 @@ from foveal.engine.view_dispatcher import ViewDispatcher
 from foveal.worker.runner import Runner
 from support.engines import add, drain, items_in_progress, new_engine, settled
 from support.helpers import answer, generate, greedy, picture, token_ids, with_images
+from support.servers import NO_DRAFTS
 
 LARGE_IMAGE = with_images("<image>", picture(), mm_processor_kwargs={"size": {"longest_edge": 200}})
 
@@ -22,7 +23,7 @@ def llm(vision_folder):
 
 @pytest.fixture
 def engine(vision_folder):
-    return new_engine(vision_folder, max_num_batched_tokens=16)
+    return new_engine(vision_folder, max_num_batched_tokens=16, speculative_config=NO_DRAFTS)
 
 
 def assert_holds_nothing(engine):

@@ -10,6 +10,7 @@ from foveal.requests.observer import Observer
 from foveal.worker.runner import Runner
 from support.engines import force_preemption, settled
 from support.helpers import ISAS, answer, chat, generate, greedy, picture, slow, token_ids, user
+from support.servers import NO_DRAFTS
 
 FEW = [60, 61, 62]  # Among so few tokens, a random model soon repeats itself.
 NGRAM = {
@@ -72,7 +73,8 @@ def load(request, family, name, isa):
 def check(load, name, isa, known={}):  # noqa: B006
     """Compares with each request by itself, on one thread, in one chunk, with nothing cached."""
     if (key := (name, isa, load.keywords["dtype"])) not in known:
-        llm = load(num_threads=1, max_num_batched_tokens=1024, enable_prefix_caching=False)
+        plain = {"enable_prefix_caching": False, "speculative_config": NO_DRAFTS}
+        llm = load(num_threads=1, max_num_batched_tokens=1024, **plain)
         known[key] = [answer(chat(llm, *pair)) for pair in zip(CHATS, PARAMS, strict=True)]
 
     def compare(llm):
@@ -98,7 +100,8 @@ def test_after_preemption(load, check):
     assert scheduler.preemptions > 0
 
 
-def test_when_steps_fail_after_their_work_and_run_again(load, check, monkeypatch):
+@pytest.mark.parametrize(("drafts", "least"), [(NO_DRAFTS, 30), slow(None, 10)])
+def test_when_steps_fail_after_their_work_and_run_again(load, check, monkeypatch, drafts, least):
     failures = []
 
     def run(runner, chunks, run=Runner.run):
@@ -108,10 +111,10 @@ def test_when_steps_fail_after_their_work_and_run_again(load, check, monkeypatch
             raise MemoryError
         return results
 
-    llm = load(max_num_batched_tokens=100)
+    llm = load(max_num_batched_tokens=100, speculative_config=drafts)
     monkeypatch.setattr(Runner, "run", run)
     check(llm)
-    assert len(failures) > 30
+    assert len(failures) > least
 
 
 def test_with_draft_tokens_accepted_and_rejected(load, check):
@@ -160,7 +163,8 @@ def test_the_choices_of_a_request_share_its_prompt(hybrid):
     assert counts.tokens == 200 + 7 * 8
 
 
-def test_an_answer_leaves_one_snapshot_however_long_it_is(hybrid):
+def test_an_answer_leaves_one_snapshot_however_long_it_is(family):
+    hybrid = LLM(family("qwen3.5").folder, speculative_config=NO_DRAFTS)
     generate(hybrid, token_ids(5), greedy(300))
     assert settled(hybrid).scheduler.states.pool.untouched <= 5
 

@@ -140,7 +140,7 @@ def capacity_of(windows, tokens, sequences, spare_blocks, spare_states, two_way,
     blocks = peak_blocks(MAX_LENGTH, windows, tokens + two_way) + spare_blocks
     is_hybrid = windows == (0,) and spare_states is not None
     states = 1 + 2 * sequences + spare_states if is_hybrid else 1
-    return Capacity(tokens, min(tokens, sequences), blocks, *rest, 0, windows, states, two_way)
+    return Capacity(tokens, min(tokens, sequences), blocks, *rest, windows, states, two_way)
 
 
 capacities = st.builds(

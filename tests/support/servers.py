@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support.helpers import saved
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+NO_DRAFTS = {"method": "none"}
 
 
 def wait_until(condition, seconds=60):
@@ -72,7 +73,9 @@ class Server:
 
 @contextmanager
 def running_server(model, *flags, program=("-m", "foveal", "serve"), prefix=()):
-    command = [*prefix, sys.executable, *program, str(model), "--port", "0", *map(str, flags)]
+    """Unless a flag turns drafts on, each token is a chunk, whatever the clock says."""
+    flags = ["--port", "0", "--speculative-config", json.dumps(NO_DRAFTS), *map(str, flags)]
+    command = [*prefix, sys.executable, *program, str(model), *flags]
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stdout=log, stderr=log) as process,

@@ -8,6 +8,7 @@ from foveal.errors import InputError
 from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
+from foveal.utils import checks
 
 PREDICTED_CHARACTERS = 16  # For each token.
 
@@ -51,7 +52,8 @@ class Rules:
     def prediction(self, params: SamplingParams, max_tokens: int) -> list[int]:
         """It can only save time, so what lies far beyond the longest answer is not read."""
         text = params.prediction and params.prediction[: PREDICTED_CHARACTERS * (max_tokens + 256)]
-        ids = self.tokenizer.encode(text, False) if text else []
+        with checks.about("prediction"):
+            ids = self.tokenizer.encode(text, False) if text else []
         return [id_ for id_ in ids if id_ < self.vocab_size]
 
     def matcher(self, params: SamplingParams, prompt: Prompt) -> Matcher | None:
