@@ -5,10 +5,9 @@ import json
 import numpy as np
 import pytest
 import torch
-from foveal.lora.request import LoRARequest
 from safetensors.numpy import save_file
 
-from foveal import LLM, SamplingParams, cli
+from foveal import LLM, LoRARequest, SamplingParams, cli
 from foveal.engine import startup
 from support import checkpoints, families, gguf_llama
 from support.environment import ON_GPU
@@ -120,11 +119,11 @@ def test_a_gguf_file_of_every_type_matches_the_cpu(tmp_path):
     np.testing.assert_allclose(all_logprobs(on_gpu), all_logprobs(on_cpu), 0, 1e-4)
 
 
-def test_a_draft_model_changes_no_token(text_folder, monkeypatch):
+def test_a_draft_model_changes_no_token(text_folder, cheap_models):
     drafts = {"model": text_folder, "num_speculative_tokens": 2}
     llm = load(text_folder, dtype="float32", speculative_config=drafts, disable_log_stats=False)
     found, expected = (
-        generate(each, [60, 61, 62], greedy(4)).outputs[0].token_ids
+        generate(each, [60, 61, 62], greedy(5)).outputs[0].token_ids
         for each in (llm, load(text_folder, device="cpu", dtype="float32"))
     )
     assert found == expected

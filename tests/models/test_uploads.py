@@ -11,9 +11,8 @@ import numpy as np
 import peft
 import pytest
 import torch
-from foveal.lora.request import LoRARequest
 
-from foveal import LLM, ModelError
+from foveal import LLM, LoRARequest, ModelError
 from foveal.hub.settings import Settings, merged
 from foveal.options import EngineOptions
 from foveal.verify.processors import load_config

@@ -8,10 +8,9 @@ import numpy as np
 import peft
 import pytest
 import torch
-from foveal.lora.request import LoRARequest
 from safetensors.torch import load_file, save_file
 
-from foveal import LLM, InputError, ModelError, cli
+from foveal import LLM, InputError, LoRARequest, ModelError, cli
 from foveal.weights.adapter import Adapter
 from support import checkpoints, families
 from support.engines import client_of
