@@ -88,8 +88,10 @@ def failing_drafts(rounds: int) -> None:
     for streams in 1, 4, AT_ONCE:
         prompts = [token_request(seed, 510).prompt for seed in range(streams)]
 
-        def run(llm: LLM, seed: int, prompts: list[Any] = prompts) -> list[Any]:
-            return llm.generate(prompts, sampling(temperature=2, seed=seed), use_tqdm=False)
+        def run(llm: LLM, turn: int, prompts: list[Any] = prompts) -> list[Any]:
+            seeds = (hash((len(prompts), turn, stream)) for stream in range(len(prompts)))
+            params = [sampling(temperature=2, seed=seed) for seed in seeds]
+            return llm.generate(prompts, params, use_tqdm=False)
 
         sides = [side[1:] for side in in_turns(run, llms, 1 + rounds)]
         check_answers("Drafts", [[*itertools.chain(*side)] for side in sides])

@@ -21,7 +21,7 @@ LEAST_STEPS, LEAST_ANSWERS = 256, 2
 BUSY_SHARE = 0.02  # An engine that is never idle gives this share of its time to the making.
 # The copy's probability for its token tells how likely the model is to draw that token too.
 CONFIDENCES = (0.2, 0.4, 0.6, 0.8, 0.95)
-KINDS = [Kind("model", n, p) for n, p in enumerate((0.6, 0.7, 0.82, 0.9, 0.95, 0.98), 1)]
+KINDS = [Kind("model", n, p) for n, p in enumerate((0.5, 0.7, 0.8, 0.93, 0.97, 0.99), 1)]
 
 
 class OwnCopyProposer(ModelProposer):

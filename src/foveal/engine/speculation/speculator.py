@@ -51,9 +51,8 @@ class Speculator:
         if not 0 < rows < self._rows or not all(each.is_decoding for each, _ in batch):
             return {}
         seconds, self._step_rows = self._times.seconds, rows
-        if (
-            least_chance := rows * (seconds[rows + 1] / seconds[rows] - 1)
-        ) > MOST_CHANCE or not self._steps:
+        least_chance = rows * (seconds[rows + 1] / seconds[rows] - 1)
+        if least_chance > MOST_CHANCE or not self._steps:
             return {}
         for sequence, _ in batch:
             request = owners[sequence]
