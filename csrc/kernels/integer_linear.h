@@ -15,8 +15,8 @@ constexpr Index kRoundedBytes = 192 << 10;  // A task's inputs stay in the secon
 constexpr Index kAheadBytes = 4096;         // How far ahead few rows prefetch their codes.
 // The tallest tile that unpacks in registers, a third of which it needs for that.
 constexpr int kUnpackingRows = std::min(8, 2 * kTileVectors / 3 / kPanelVectors);
-// Two such tiles still beat a strip if they are tall, though each unpacks for itself.
-constexpr Index kMostUnpackingRows = kUnpackingRows < 8 ? kUnpackingRows : 2 * kUnpackingRows;
+// A few such tiles still beat a strip if they are tall, though each unpacks for itself.
+constexpr Index kMostUnpackingRows = kUnpackingRows < 8 ? kUnpackingRows : 4 * kUnpackingRows;
 
 constexpr Index kMaxInputBlock = 256;
 
@@ -83,19 +83,24 @@ void round_inputs(const QuantizedMatrix& w, Index group, const float* from, Inde
   }
 }
 
+template <int R, int V, class Visit>
+FOVEAL_INLINE void for_each_sum(F32 (&sums)[R][V], Visit visit) {
+  FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
+    FOVEAL_UNROLL for (int v = 0; v < V; ++v) visit(sums[r][v], r, v);
+  }
+}
+
 // Changes every sum before the next change begins, so that no step waits for the one before it.
 template <int R, int V, class Change>
 FOVEAL_INLINE void in_lockstep(F32 (&sums)[R][V], Change change) {
-  FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
-    FOVEAL_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = change(sums[r][v], r, v);
-  }
+  for_each_sum(sums, [&](F32& sum, int r, int v) { sum = change(sum, r, v); });
   keep_in_registers(sums);
 }
 
-// Adds a group's integer sums to the outputs.
-template <class Dot, bool kMinima, int R, int V>
+// Turns a group's integer sums into the outputs with that group added. `before(r, v)` is an output.
+template <class Dot, bool kMinima, int R, int V, class Before>
 FOVEAL_INLINE void add_group(F32 (&sums)[R][V], const InputGroup* inputs, const float* scales,
-                             float* const (&c)[R]) {
+                             Before before) {
   const auto scale = [&](int v, Index first) {
     return load(scales + first + StripScales::offset(v));
   };
@@ -103,15 +108,12 @@ FOVEAL_INLINE void add_group(F32 (&sums)[R][V], const InputGroup* inputs, const 
   in_lockstep(sums, [&](F32 sum, int, int) { return to_floats((I32)sum); });
   in_lockstep(sums, [&](F32 sum, int, int v) { return sum * scale(v, 0); });
   in_lockstep(sums, [&](F32 sum, int r, int v) {
-    return fmadd(sum, splat(inputs[r].scale), load(c[r] + v * kLanes));
+    return fmadd(sum, splat(inputs[r].scale), before(r, v));
   });
   if constexpr (kMinima) {
     in_lockstep(sums, [&](F32 sum, int r, int v) {
       return fmadd(scale(v, StripScales::kMinima), splat(inputs[r].sum), sum);
     });
-  }
-  FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
-    FOVEAL_UNROLL for (int v = 0; v < V; ++v) store(c[r] + v * kLanes, sums[r][v]);
   }
 }
 
@@ -125,7 +127,10 @@ void unpacking_tile(const QuantizedMatrix& w, Index panel, Range steps, RoundedR
   const Index group = strip.group;
   float* c[R];
   FOVEAL_UNROLL for (int r = 0; r < R; ++r) c[r] = tile[r];
-  F32 sums[R][kPanelVectors] = {};
+  // The outputs stay in registers between groups, if there are enough for that.
+  constexpr bool kHolds = 3 * R * kPanelVectors <= kTileVectors;
+  F32 sums[R][kPanelVectors] = {}, held[R][kPanelVectors];
+  for_each_sum(held, [&](F32& output, int r, int v) { output = load(c[r] + v * kLanes); });
   const auto begin_group = [&] {
     in_lockstep(
         sums, [&](F32, int r, int) { return kMinima ? F32{} : splat_word(&rows.groups[r].start); });
@@ -150,7 +155,13 @@ void unpacking_tile(const QuantizedMatrix& w, Index panel, Range steps, RoundedR
       if ((quad + 1) * kQuadSteps % kMinGroup) continue;
       rows.inputs += R * kMinGroup;
       if ((done += kMinGroup) & (group - 1) && done < count) continue;
-      add_group<Dot, kMinima>(sums, rows.groups, scales, c);
+      add_group<Dot, kMinima>(sums, rows.groups, scales, [&](int r, int v) {
+        return kHolds ? held[r][v] : load(c[r] + v * kLanes);
+      });
+      for_each_sum(sums, [&](F32 sum, int r, int v) {
+        held[r][v] = sum;
+        if (!kHolds || done >= count) store(c[r] + v * kLanes, sum);
+      });
       if (done >= count) return;
       scales += kPanel;
       rows.groups += R;
@@ -214,7 +225,9 @@ void integer_tile(RoundedRows<Dot> rows, const std::uint8_t* codes, const StripS
     for (Index k = kMinGroup; k < group; k += kMinGroup) {
       multiply_sixteen<Dot, false>(x, codes, sums, fetch);
     }
-    add_group<Dot, kMinima>(sums, inputs, scales, c);
+    add_group<Dot, kMinima>(sums, inputs, scales,
+                            [&](int r, int v) { return load(c[r] + v * kLanes); });
+    for_each_sum(sums, [&](F32 sum, int r, int v) { store(c[r] + v * kLanes, sum); });
   }
 }
 

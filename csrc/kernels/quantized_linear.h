@@ -364,9 +364,16 @@ inline void multiply_quantized(const Linear& op, const QuantizedMatrix& w, const
   }
 }
 
+// Each task rounds its inputs, which costs about as much as three panels do. It is therefore as
+// wide as its sums allow: processors with AVX-512 have a second-level cache of a megabyte or more.
+inline TaskShape integer_shape(const ThreadPool& pool, Range rows) {
+  if (rows.size() <= 32) return {kTallTask.rows, 4 * kTallTask.panels};
+  return {kTallTask.rows, (1 + (kLanes == 16 && pool.size() <= 8)) * kTallTask.panels};
+}
+
 inline void quantized_linear(ThreadPool& pool, const Linear& op, const QuantizedMatrix& w,
                              Range rows) {
-  for_each_task(pool, op, w.panels, rows, kTallTask,
+  for_each_task(pool, op, w.panels, rows, w.input_block ? integer_shape(pool, rows) : kTallTask,
                 [&](const Task& task) { multiply_quantized(op, w, task); });
 }
 
