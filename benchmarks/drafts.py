@@ -5,11 +5,11 @@ took. Every engine first answers some other questions, and is then left idle for
 A peer is started by its `commands.lm`.
 """
 
+import calendar
 import colorsys
 import fnmatch
 import inspect
 import json
-import posixpath
 import shlex
 import textwrap
 import time
@@ -41,10 +41,18 @@ QUESTIONS = [
 # Functions of Python's own library, each with a change to make.
 EDITS = [
     (colorsys.rgb_to_hsv, "Rename the variable maxc to brightest"),
-    (posixpath.basename, "Rename the parameter p to path"),
+    (calendar.monthrange, "Rename the variable ndays to length"),
     (fnmatch.filter, "Rename the variable result to kept"),
     (textwrap.indent, "Add type annotations to the parameters"),
     (shlex.quote, "Rename the parameter s to word"),
+]
+# These are others, since a peer's drafts would remember the answers to those.
+PREDICTED_EDITS = [
+    (colorsys.rgb_to_hls, "Rename the variable minc to darkest"),
+    (calendar.leapdays, "Rename the parameter y1 to first"),
+    (fnmatch.fnmatch, "Rename the parameter pat to pattern"),
+    (textwrap.shorten, "Add type annotations to the parameters"),
+    (shlex.split, "Rename the variable lex to lexer"),
 ]
 LISTINGS = [
     "Harbor View Apartments at 18 Quay Street in Portsmouth has a bright two-bedroom flat for "
@@ -103,7 +111,7 @@ def chat(text: str, system: str = "You are a helpful assistant.", **fields: Any)
 
 
 def edits(predicts: bool) -> Iterator[Body]:
-    for function, change in EDITS:
+    for function, change in PREDICTED_EDITS if predicts else EDITS:
         code = inspect.getsource(function)
         body = chat(
             f"```python\n{code}```\n\n{change}. Reply with the whole function, and no more."

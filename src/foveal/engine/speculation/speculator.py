@@ -17,6 +17,7 @@ from foveal.scheduler.scheduler import Batch
 from foveal.scheduler.sequence import Sequence
 
 MOST_CHANCE = 0.9  # If a row pays only at a higher chance, the step is bound by its arithmetic.
+MEMORY_BOUND = 1.2  # Such a step takes less than this much longer with twice the rows.
 FIRST_MODEL_COST = 0.25  # In steps of one row.
 BACKLOG_STEPS = 32  # A model's reading of a prompt must be repaid within this many.
 KEPT_PER_TOKEN = 0.998  # Of what has been learned.
@@ -38,7 +39,7 @@ class Speculator:
         self._drafts: list[Draft] = []
         self._steps = 0  # Those that have been timed.
         self._step_rows = 0  # Those of this step, if it is one to learn from.
-        self._sequences, self._has_changed = 0, False  # Since the latest step that was timed.
+        self._timed_sequences = 0  # Those of the step before, if it was timed.
 
     def drafts(
         self,
@@ -71,23 +72,20 @@ class Speculator:
 
     def record(self, sequences: int, seconds: float) -> None:
         """Learns from the step, once its tokens have been accepted. It took this long."""
-        if sequences != self._sequences or not self._step_rows:
-            self._sequences, self._has_changed = sequences, True
         if not self._step_rows:
+            self._timed_sequences = 0
             return
-        if self._has_changed:
-            self._has_changed = False
+        if sequences != self._timed_sequences:
             self._times.expect_jump()
         self._times.record(self._step_rows, seconds)
-        self._steps += 1
-        for each in (self._times, self._model_costs) if self._steps % FADING_STEPS == 0 else ():
-            each.fade(KEPT_PER_TOKEN**FADING_STEPS)
-        for draft in self._drafts:
-            self._learn(draft)
-        times = self._times.seconds
-        is_memory_bound = (
-            2 * sequences <= self._rows and times[2 * sequences] < 1.2 * times[sequences]
-        )
+        self._steps, self._timed_sequences = self._steps + 1, sequences
+        if self._steps % FADING_STEPS == 0:
+            self._times.fade(KEPT_PER_TOKEN**FADING_STEPS)
+            self._model_costs.fade(KEPT_PER_TOKEN**FADING_STEPS)
+        while self._drafts:  # An idle engine should hold no request.
+            self._learn(self._drafts.pop())
+        times, twice = self._times.seconds, 2 * sequences
+        is_memory_bound = twice <= self._rows and times[twice] < MEMORY_BOUND * times[sequences]
         if self.model and not self.model.is_ready and is_memory_bound:
             self.model.count_missed_step(seconds)
 
@@ -140,9 +138,8 @@ class Speculator:
             while chances[kept] >= chance and not self.model.reads_states:
                 kept += 1
             gain = draft.chance_of(kept) * (chance - chances[kept])
-            gain -= row_cost * (kept >= draft.sent) + backlog_cost * self.model.backlog(
-                draft.sequence
-            )
+            gain -= row_cost * (kept >= draft.sent)
+            gain -= backlog_cost * self.model.backlog(draft.sequence)
             if gain > 0 and kept < min(draft.room, self._rows // rows - 1):
                 takers.append((draft, kept))
                 gains, read = gains + gain, read + kept + 1 - draft.modelled
