@@ -83,20 +83,21 @@ def screened_head(rounds: int) -> None:
 
 
 def failing_drafts(rounds: int) -> None:
-    """It is so hot that the answer is noise, for one stream and for many."""
-    llms = pair({}, {"speculative_config": None})
-    for streams in 1, 4, AT_ONCE:
+    """The answer is noise. One engine runs both sides, as two differ by more than drafts cost."""
+    from tests.support.engines import engine_of
+
+    engine, seeds = engine_of(llm := LLM(LM, device="cpu")), itertools.count()
+
+    def run(streams: int, speculator: Any, _: int) -> float:
+        engine.speculator = speculator
         prompts = [token_request(seed, 510).prompt for seed in range(streams)]
+        params = [sampling(temperature=2, seed=next(seeds), max_tokens=48) for _ in prompts]
+        return fmean(map(per_token, llm.generate(prompts, params, use_tqdm=False)))
 
-        def run(llm: LLM, turn: int, prompts: list[Any] = prompts) -> list[Any]:
-            seeds = (hash((len(prompts), turn, stream)) for stream in range(len(prompts)))
-            params = [sampling(temperature=2, seed=seed) for seed in seeds]
-            return llm.generate(prompts, params, use_tqdm=False)
-
-        sides = [side[1:] for side in in_turns(run, llms, 1 + rounds)]
-        check_answers("Drafts", [[*itertools.chain(*side)] for side in sides])
-        times = [[fmean(map(per_token, outputs)) for outputs in side] for side in sides]
-        report(f"Drafts that fail, {streams} at once, per token", times)
+    sides = None, engine.speculator
+    for streams in 1, 4, AT_ONCE:
+        times = in_turns(partial(run, streams), sides, 1 + rounds)
+        report(f"Drafts that fail, {streams} at once, per token", [side[1:] for side in times])
 
 
 def kv_cache(rounds: int) -> None:

@@ -45,7 +45,8 @@ def steady_drafts():
         def record(self, rows, seconds):
             pass
 
-    with mock.patch.object(speculator, "StepTimes", Fixed):
+    stopped = mock.Mock(monotonic=float)
+    with mock.patch.multiple(speculator, StepTimes=Fixed, time=stopped):
         yield
 
 

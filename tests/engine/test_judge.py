@@ -141,3 +141,15 @@ def test_a_model_is_tried_again_after_it_has_failed(monkeypatch):
     bench.right = 0.9
     bench.speedup(new_text, 2)
     assert bench.speedup(new_text, 3) > 1.5
+
+
+def test_lookups_that_are_slow_beside_a_step_are_made_only_while_they_pay(monkeypatch):
+    bench, extend = Bench(monkeypatch, memory_bound), LookupProposer.extend
+
+    def slowly(*arguments):
+        bench.now += 0.1
+        extend(*arguments)
+
+    monkeypatch.setattr(LookupProposer, "extend", slowly)
+    assert bench.speedup(new_text, 3) > 0.98
+    assert bench.speedup(copied_text, 3) > 3

@@ -22,6 +22,9 @@ FIRST_MODEL_COST = 0.25  # In steps of one row.
 BACKLOG_STEPS = 32  # A model's reading of a prompt must be repaid within this many.
 KEPT_PER_TOKEN = 0.998  # Of what has been learned.
 FADING_STEPS = 32
+# Beside a small model's step, judging is not free. It may take this share of the time, and as much
+# more as drafts have lately saved, up to this many steps.
+JUDGING_SHARE, MOST_CREDIT = 0.01, 1
 
 
 class Speculator:
@@ -37,9 +40,10 @@ class Speculator:
         self._by_client = lru_cache(2 * MOST_CLIENTS)(lambda salt, is_sampled: Acceptance())
         self._by_sequence: dict[Sequence, tuple[Acceptance, Acceptance]] = {}
         self._drafts: list[Draft] = []
+        self._credit = 0.0  # The seconds that judging may still take.
         self._steps = 0  # Those that have been timed.
         self._step_rows = 0  # Those of this step, if it is one to learn from.
-        self._timed_sequences = 0  # Those of the step before, if it was timed.
+        self._timed_sequences = 0  # Those of the latest timed step, or 0 after a prompt.
 
     def drafts(
         self,
@@ -49,7 +53,11 @@ class Speculator:
     ) -> dict[Sequence, list[int]]:
         """`reserve` finds room in the caches for a sequence's drafts, and says for how many."""
         self._drafts, self._step_rows, rows = [], 0, len(batch)
-        if not 0 < rows < self._rows or not all(each.is_decoding for each, _ in batch):
+        start = time.monotonic()
+        if self._credit < 0 or not 0 < rows < self._rows:
+            return {}
+        if not all(each.is_decoding for each, _ in batch):
+            self._timed_sequences = 0
             return {}
         seconds, self._step_rows = self._times.seconds, rows
         least_chance = rows * (seconds[rows + 1] / seconds[rows] - 1)
@@ -62,6 +70,7 @@ class Speculator:
                 self._drafts.append(Draft(sequence, request, acceptance, room, least_chance))
         self._lookup.extend(self._drafts)
         spent, rate = 0.0, self._share_rows(rows, 0)
+        self._credit -= time.monotonic() - start
         while self.model and self.model.is_ready and (takers := self._takers(rows, rate)):
             spent += self._run_model(self.model, takers, reserve)
             rate = self._share_rows(rows, spent)
@@ -72,9 +81,10 @@ class Speculator:
 
     def record(self, sequences: int, seconds: float) -> None:
         """Learns from the step, once its tokens have been accepted. It took this long."""
+        self._credit = min(self._credit + JUDGING_SHARE * seconds, MOST_CREDIT * seconds)
         if not self._step_rows:
-            self._timed_sequences = 0
             return
+        start = time.monotonic()
         if sequences != self._timed_sequences:
             self._times.expect_jump()
         self._times.record(self._step_rows, seconds)
@@ -82,9 +92,10 @@ class Speculator:
         if self._steps % FADING_STEPS == 0:
             self._times.fade(KEPT_PER_TOKEN**FADING_STEPS)
             self._model_costs.fade(KEPT_PER_TOKEN**FADING_STEPS)
-        while self._drafts:  # An idle engine should hold no request.
-            self._learn(self._drafts.pop())
         times, twice = self._times.seconds, 2 * sequences
+        while self._drafts:  # An idle engine should hold no request.
+            self._credit += self._learn(self._drafts.pop()) * times[sequences] / sequences
+        self._credit -= time.monotonic() - start
         is_memory_bound = twice <= self._rows and times[twice] < MEMORY_BOUND * times[sequences]
         if self.model and not self.model.is_ready and is_memory_bound:
             self.model.count_missed_step(seconds)
@@ -173,8 +184,8 @@ class Speculator:
             self._model_costs.record(read, seconds / self._times.seconds[1])
         return seconds
 
-    def _learn(self, draft: Draft) -> None:
-        """Each token that was drawn is a trial of its guess, even of one that had no row."""
+    def _learn(self, draft: Draft) -> int:
+        """Returns the drafts that were kept. A guess that had no row is a trial too."""
         drawn, both = draft.sequence.token_ids[draft.start :], self._by_sequence.get(draft.sequence)
         right = 0
         for token, guess, kind in zip(drawn, draft.tokens, draft.kinds, strict=False):
@@ -186,3 +197,4 @@ class Speculator:
         if draft.request.prediction:
             predicted = [kind.source == PREDICTION for kind in draft.kinds[: draft.sent]]
             draft.request.count_prediction(sum(predicted[:right]), sum(predicted[right:]))
+        return min(right, draft.sent)
