@@ -10,10 +10,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from foveal import LLM, InputError, LoRARequest, ModelError, cli
+from foveal import LLM, InputError, LoRARequest, ModelError, SamplingParams, cli
 from foveal.weights.adapter import Adapter
 from support import checkpoints, families
-from support.engines import client_of
+from support.engines import client_of, counting
 from support.families.formats import FORMATS
 from support.families.quantized import quantize
 from support.families.reference import TransformersReference
@@ -282,3 +282,24 @@ def test_a_server_offers_adapters_as_models_and_loads_more_if_allowed(
     monkeypatch.delenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
     with running_server(text_folder, "--enable-lora") as server:
         assert server.request("/v1/load_lora_adapter", load)[0] == 404
+
+
+@pytest.mark.parametrize("method", ["auto", "self_draft", "draft_model"])
+def test_drafts_change_no_bit_of_an_adapter_s_answers(text_folder, adapter, cheap_models, method):
+    loras = [adapter(0)[0], None, adapter(1)[0]]
+    params = [
+        greedy(60, logprobs=1, allowed_token_ids=[60, 61, 62]),
+        greedy(60, logprobs=1, structured_outputs={"regex": "([01]{3} and then ){8}"}),
+        SamplingParams(
+            seed=0, max_tokens=60, logprobs=1, structured_outputs={"regex": "(a[bc] ){30}"}
+        ),
+    ]
+    config = {"method": method} | ({"model": text_folder} if method == "draft_model" else {})
+    plain = LLM(text_folder, enable_lora=True, speculative_config={"method": "none"})
+    fast, counts = counting(LLM(text_folder, enable_lora=True, speculative_config=config))
+    expected, found = (
+        llm.generate([token_ids(30)] * 3, params, lora_request=loras, use_tqdm=False)
+        for llm in (plain, fast)
+    )
+    assert [*map(answer, found)] == [*map(answer, expected)]
+    assert 0 < counts.accepted < counts.drafted
