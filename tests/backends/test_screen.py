@@ -74,7 +74,7 @@ def test_greedy_answers_are_those_of_the_whole_head(tmp_path, monkeypatch, chang
     params = [greedy(90), greedy(60), greedy(30, logit_bias={70: 3}, repetition_penalty=1.5)]
 
     def run(**more):
-        llm = LLM(folder, **options, **more)
+        llm = LLM(folder, speculative_config={"method": "none"}, **options, **more)
         ranks = engine_of(llm).executor
         outputs = llm.generate(prompts, params, use_tqdm=False)
         screens = ranks.call_all(count_screens)

@@ -84,7 +84,7 @@ def test_a_video_s_positions_survive_the_cache_and_preemption_and_follow_its_rat
     params, folder = greedy(60, logprobs=3), family("qwen2.5-vl").folder
     alone = [generate(LLM(folder), prompt, params) for prompt in prompts]
     assert answer(alone[0]) != answer(alone[1])
-    llm = LLM(folder, max_num_batched_tokens=19)
+    llm = LLM(folder, max_num_batched_tokens=19, speculative_config={"method": "none"})
     blocks = 2 * (len(alone[0].prompt_token_ids) // 16 + 2)
     scheduler = shrink(llm, blocks)
     for order in (1, -1):
