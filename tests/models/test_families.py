@@ -12,7 +12,7 @@ from foveal import LLM, InputError, SamplingParams
 from foveal.prompts.chat import ChatOptions
 from support import families
 from support.engines import client_of, force_preemption
-from support.families.quantized import four_bit, int8, plain, quantize
+from support.families.quantized import four_bit, int8, is_linear, plain, quantize
 from support.helpers import all_logprobs, answer, chat, every_logprob, generate, picture, slow, user
 
 every_family = pytest.mark.parametrize("name", families.ALL)
@@ -114,7 +114,12 @@ def test_quantized_weights_match_the_reference_on_their_decoded_values(
     folder, reference = family(name)
     nested = four_bit(nested=True)
     formats = [four_bit()] if in_flight else [nested, nested, int8, nested, plain]
-    quantized, decoded = quantize(reference.folder, tmp_path, formats)
+
+    def applies(name, tensor):
+        """A stored checkpoint may have quantized Gemma 4's router, which loading never does."""
+        return is_linear(name, tensor) and not (in_flight and ".router.proj." in name)
+
+    quantized, decoded = quantize(reference.folder, tmp_path, formats, applies)
     reference = copy.copy(reference)
     reference.folder = decoded
     saved = (folder if in_flight else quantized), reference
