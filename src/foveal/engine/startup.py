@@ -193,9 +193,10 @@ def _speculator(
     elif method == "auto" and model.copy_bytes and claim:
         proposer = own = OwnCopyProposer(executor, rows, model.copy_bytes * executor.size)
         claim.give_back = own.give_back
-    lookup = LookupProposer(sizes, keeps_answers=False)
     if method in ("auto", "suffix"):
         lookup = LookupProposer(keeps_answers=options.enable_prefix_caching)
+    else:
+        lookup = LookupProposer(sizes, keeps_answers=False)
     return Speculator(lookup, proposer, tokens, rows)
 
 

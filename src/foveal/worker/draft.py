@@ -12,7 +12,7 @@ from foveal.worker.memory import MemoryBudget
 from foveal.worker.runner import Runner
 
 SHARE_OF_MEMORY = 1 / 8  # The most that its cache takes. A sequence with no room gets no drafts.
-PURPOSE = "draft tokens", "Use a smaller draft model, or drop speculative_config"
+PURPOSE = "draft tokens", "Use a smaller draft model, or set speculative_config's method to none"
 
 
 class Draft:
