@@ -52,7 +52,7 @@ class RequestMetrics:
 
 @dataclass(frozen=True)
 class MediaReport:
-    """What the model saw of one image or video. Sizes are width and height, in pixels."""
+    """What the model got of one item of media. Sizes are width and height, in pixels."""
 
     modality: str
     original_size: tuple[int, int] | None  # Both sizes are None for precomputed embeddings.
@@ -62,7 +62,8 @@ class MediaReport:
     num_tokens: int  # The number of prompt tokens that hold its embeddings.
     offset: int  # The index of the first of those tokens in the prompt.
     omitted_frames: int = 0  # The further pages or frames of a file that was sent as one image.
-    omitted_audio: bool = False  # Whether a video has a soundtrack, which no model hears.
+    omitted_audio: bool = False  # Whether a video has a soundtrack that the model did not get.
+    seconds: float | None = None  # The length of the sound that the model heard.
 
 
 @dataclass

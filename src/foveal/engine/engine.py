@@ -117,6 +117,9 @@ class Engine:
             raise
         return self._take_outputs()
 
+    def close(self) -> None:
+        self.executor.close()
+
     def fault(self) -> str | None:
         """Tells, after a step has failed, why no other can succeed, if that is so."""
         return next(filter(None, self.executor.call_all(Worker.fault)), None)

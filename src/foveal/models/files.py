@@ -50,6 +50,10 @@ class ModelFiles:
         name = "video_preprocessor_config.json"
         return nested if nested.values else read_settings(self.folder, name, required=False)
 
+    @cached_property
+    def generation(self) -> Settings:
+        return read_settings(self.folder, "generation_config.json", required=False)
+
     def token(self, *keys: str, default: str) -> str:
         """The token whose id the config gives under one of these keys."""
         for key in keys:
