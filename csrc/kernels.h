@@ -251,6 +251,9 @@ struct LogitEdits {
   const float* bias;
   std::span<const std::int32_t> repeated;
   float repetition_penalty;
+  // Last of all, if the tokens from this id on are together likelier than each other token, only
+  // they remain. 0 is off.
+  std::int32_t pooled_from;
   std::span<const std::int32_t> penalized;
   const float* penalty;
 };

@@ -51,6 +51,15 @@ inline double keep_from(std::span<float> weights, float least) {
   return total;
 }
 
+inline void prefer_pool(std::span<float> others, std::span<const float> pool) {
+  const float rival = largest(others);
+  F32 total{};
+  for (Index i = 0, count = std::ssize(pool); i < count; i += kLanes) {
+    total += exp2(min(splat(1), (load_up_to(&pool[i], count - i, -kInfinity) - rival) * kLog2E));
+  }
+  if (sum_lanes(total) > 1) std::ranges::fill(others, -kInfinity);
+}
+
 // Returns an edited copy, since the logprobs are taken from the row as it is.
 inline const float* edited(std::span<const float> logits, const LogitEdits& edits,
                            Scratch& scratch) {
@@ -69,6 +78,9 @@ inline const float* edited(std::span<const float> logits, const LogitEdits& edit
   }
   for (Index i = 0; i < std::ssize(edits.penalized); ++i) {
     row[edits.penalized[i]] -= edits.penalty[i];
+  }
+  if (const Index first = edits.pooled_from) {
+    prefer_pool({row, row + first}, {row + first, row + logits.size()});
   }
   return row;
 }

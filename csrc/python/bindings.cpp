@@ -18,8 +18,9 @@ namespace {
 using namespace nb::literals;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 // These are the fields of `LogitEdits` and `Draw` in backends/ops.py.
-using EditArguments = std::tuple<std::optional<Device::Indices>, Device::Indices, Device::Vector,
-                                 Device::Indices, float, Device::Indices, Device::Vector>;
+using EditArguments =
+    std::tuple<std::optional<Device::Indices>, Device::Indices, Device::Vector, Device::Indices,
+               float, Device::Indices, Device::Vector, std::int32_t>;
 using DrawArguments = std::tuple<float, float, Index, double, double, std::optional<EditArguments>>;
 
 void quantize(const Device& device, Device::Vector values, Index block, Device::Vector table,
@@ -92,7 +93,9 @@ Int8 round_to_int8(const Device& device, Packed panels, Index inputs, Array1<std
 }
 
 LogitEdits edits_of(const EditArguments& arguments, Index vocabulary) {
-  const auto& [allowed, biased, bias, repeated, repetition_penalty, penalized, penalty] = arguments;
+  const auto& [allowed, biased, bias, repeated, repetition_penalty, penalized, penalty,
+               pooled_from] = arguments;
+  require_indices(&pooled_from, {0, 1}, vocabulary);
   require(bias.size() == biased.size() && penalty.size() == penalized.size(),
           "each edited id needs one value");
   const auto ids = [&](const Device::Indices& array) {
@@ -104,6 +107,7 @@ LogitEdits edits_of(const EditArguments& arguments, Index vocabulary) {
           bias.data(),
           ids(repeated),
           repetition_penalty,
+          pooled_from,
           ids(penalized),
           penalty.data()};
 }
@@ -254,6 +258,8 @@ NB_MODULE(_kernels, module) {
       .def("attend", &Device::attend, exact("q"), exact("cache"), exact("sequences"),
            exact("block_ids"), "head_dim"_a, "has_int8_keys"_a, "scale"_a, "cap"_a, "causal"_a,
            "window"_a, exact("lookahead").none(), exact("sinks").none(), exact("out"))
+      .def("local_attention", &Device::local_attention, exact("q"), exact("k"), exact("v"),
+           exact("relative_keys"), "head_dim"_a, "cap"_a, exact("out"))
       .def("causal_conv", &Device::causal_conv, exact("x"), exact("weight"), exact("states"),
            exact("sequences"), exact("slots"), exact("out"))
       .def("delta_rule", &Device::delta_rule, exact("q"), exact("k"), exact("v"), exact("a"),

@@ -55,6 +55,9 @@ class Device {
   Op attend(In q, Packed cache, Table sequences, Indices block_ids, Index head_dim,
             bool has_int8_keys, float scale, float cap, bool causal, Index window,
             std::optional<Table> lookahead, std::optional<Vector> sinks, Out out) const;
+  // A row attends to itself and the rows before it, one for each row of `relative_keys`, which is
+  // added to the key that many rows back.
+  Op local_attention(In q, In k, In v, In relative_keys, Index head_dim, float cap, Out out) const;
   Op causal_conv(In x, In weight, Out states, Table sequences, Table slots, Out out) const;
   Op delta_rule(In q, In k, In v, In a, In b, Index key_dim, Vector rates, Vector dt_bias,
                 Out states, Table sequences, Table slots, Out out) const;

@@ -1,5 +1,6 @@
 // The Device's ops that mix the tokens of a sequence: attention, and the recurrent layers.
 #include <algorithm>
+#include <cmath>
 #include <tuple>
 
 #include "python/device.h"
@@ -156,6 +157,47 @@ Op Device::attend(In q, Packed cache, Table sequences, Indices block_ids, Index 
                                                                                      args, rows);
           },
           extent(out), 4 * pairs * extent(q, 1) / std::max<Index>(1, extent(out))};
+}
+
+// Its windows are so short that it needs no vector code.
+Op Device::local_attention(In q, In k, In v, In relative_keys, Index head_dim, float cap,
+                           Out out) const {
+  const Index width = extent(out, 1), window = extent(relative_keys);
+  require(same_shape(q, out) && same_shape(k, out) && same_shape(v, out) && window > 0 &&
+              extent(relative_keys, 1) == width && head_dim > 0 && width % head_dim == 0 && cap > 0,
+          "the queries, keys and values do not match");
+  const auto attend_head = [=, queries = rows_of(q), keys = rows_of(k), values = rows_of(v),
+                            relative = rows_of(relative_keys),
+                            to = rows_of(out)](Index row, Range head, std::span<float> weights) {
+    for (Index back = 0; float& weight : weights) {
+      float score = 0;
+      for (Index i = head.begin; i < head.end; ++i) {
+        score += queries[row][i] * (keys[row - back][i] + relative[back][i]);
+      }
+      weight = cap * std::tanh(score / cap), ++back;
+    }
+    const float peak = std::ranges::max(weights);
+    float total = 0;
+    for (float& weight : weights) total += weight = std::exp(weight - peak);
+    std::fill(to[row] + head.begin, to[row] + head.end, 0.0f);
+    for (Index back = 0; back < std::ssize(weights); ++back) {
+      const float share = weights[back] / total;
+      for (Index i = head.begin; i < head.end; ++i) to[row][i] += share * values[row - back][i];
+    }
+  };
+  return {[=, device = *this, held = std::tuple(q, k, v, relative_keys, out)](Range all) {
+            device.pool().for_each_row_range(
+                all, window * width, [&](Range rows, Scratch& scratch) {
+                  float* weights = scratch.take<float>(window);
+                  for (Index row = rows.begin; row < rows.end; ++row) {
+                    for (Index first = 0; first < width; first += head_dim) {
+                      attend_head(row, {first, first + head_dim},
+                                  {weights, weights + std::min(window, row + 1)});
+                    }
+                  }
+                });
+          },
+          extent(out), kFlopsPerMove * window * width};
 }
 
 Op Device::causal_conv(In x, In weight, Out states, Table sequences, Table slots, Out out) const {

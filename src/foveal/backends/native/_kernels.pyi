@@ -218,6 +218,16 @@ class Device:
         sinks: Floats | None,
         out: Floats,
     ) -> Op: ...
+    def local_attention(
+        self,
+        q: Floats,
+        k: Floats,
+        v: Floats,
+        relative_keys: Floats,
+        head_dim: int,
+        cap: float,
+        out: Floats,
+    ) -> Op: ...
     def causal_conv(
         self,
         x: Floats,
