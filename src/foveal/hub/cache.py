@@ -1,17 +1,28 @@
 """The hub's cache, read by its documented layout. The hub's client is slow to import."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from foveal.hub.settings import Settings
 
 
-def find_snapshot(name: str, revision: str | None, cache_dir: str | None) -> Path:
-    """The folder of a revision's files, which need not exist."""
+def root(cache_dir: str | None) -> Path:
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    cache, revision = Path(os.path.expanduser(cache_dir or HF_HUB_CACHE)), revision or "main"
-    repository = cache / f"models--{name.replace('/', '--')}"
+    return Path(os.path.expanduser(cache_dir or HF_HUB_CACHE))
+
+
+def repositories(cache_dir: str | None) -> list[str]:
+    return ["/".join(folder.name.split("--")[1:]) for folder in root(cache_dir).glob("models--*")]
+
+
+def find_snapshot(name: str, revision: str | None, cache_dir: str | None) -> Path:
+    """The folder of a revision's files, which need not exist."""
+    repository, revision = (
+        root(cache_dir) / f"models--{name.replace('/', '--')}",
+        revision or "main",
+    )
     reference = repository / "refs" / revision
     commit = reference.read_text().strip() if reference.is_file() else revision
     return repository / "snapshots" / commit
@@ -24,6 +35,12 @@ def listing(snapshot: Path) -> dict[str, int]:
         return {}
     files = Settings.read(path, required=False).section("files")
     return {name: files.section(name).get("size", 0) for name in files.values}
+
+
+def missing(snapshot: Path, names: Iterable[str]) -> dict[str, int]:
+    """The sizes of those of the files that the commit has and the snapshot lacks."""
+    sizes = listing(snapshot)
+    return {n: sizes[n] for n in names if n in sizes and not (snapshot / n).is_file()}
 
 
 def has(file: Path) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from foveal.errors import ModelError
-from foveal.hub import cache, gguf_names
+from foveal.hub import cache, gguf_names, names, stores
 from foveal.hub.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -33,10 +33,13 @@ class Remote(NamedTuple):
 
 
 class Checks(NamedTuple):
-    """What the caller knows of models. The first two raise, to avoid a useless download."""
+    """What the caller knows of models. The first two raise, to avoid a useless download.
 
-    small_files: Callable[[Path], object] = lambda _: None
-    gguf_parts: Callable[[Mapping[str, Remote]], object] = lambda _: None
+    Both are told the bytes that are about to be downloaded.
+    """
+
+    small_files: Callable[[Path, int], object] = lambda *_: None
+    gguf_parts: Callable[[Mapping[str, Remote], int], object] = lambda *_: None
     # The optional files that this kind of model would differ without.
     files_read: Callable[[Path], Iterable[str]] = lambda _: ()
 
@@ -49,21 +52,44 @@ def locate(
     weights: bool = True,
     layout: Layout = Layout(),  # noqa: B008
     checks: Checks = Checks(),  # noqa: B008
+    offline: bool = False,
 ) -> Path:
-    """Returns a local folder or GGUF file as it is, else the hub's cache, else a download.
+    """Returns a local folder or GGUF file as it is, else a stored model, else a download.
 
     A download has no code. A cache that is whole needs no network.
     """
-    name, tag = _split_tag(name)
+    asked = name if is_local(name) else names.without_address(name)
+    name, tag = _split_tag(asked)
     wants_gguf = bool(tag) or (weights and layout.weights == "gguf")
-    if os.path.exists(path := os.path.expanduser(name)):
-        return _local(Path(path), tag, wants_gguf, layout)
+    if is_local(name):
+        return _local(Path(os.path.expanduser(name)), tag, wants_gguf, layout)
+    if not revision and (copy := stores.find_elsewhere(asked, cache_dir)):
+        return copy
     if name.endswith(gguf_names.SUFFIX) and not HUB_NAME.fullmatch(name):
         raise ModelError(f"there is no file {name!r}")
     if not HUB_NAME.fullmatch(name):
         raise ModelError(f"{name!r} is neither a folder nor a name on the hub, such as owner/model")
-    repository = Repository(name, cache_dir, token)
-    snapshot = cache.find_snapshot(name, revision, cache_dir)
+    repository = Repository(name, cache_dir, token, offline)
+    try:
+        return _locate_on_hub(repository, revision, tag, wants_gguf, weights, layout, checks)
+    except DownloadError as error:
+        known = {each.name for each in (*stores.stored_models(cache_dir), *names.SUGGESTIONS)}
+        if name not in known and (hint := names.did_you_mean(asked, known)):
+            error.args = (f"{error}{hint}",)
+        raise
+
+
+def _locate_on_hub(
+    repository: Repository,
+    revision: str | None,
+    tag: str | None,
+    wants_gguf: bool,
+    weights: bool,
+    layout: Layout,
+    checks: Checks,
+) -> Path:
+    name = repository.name
+    snapshot = cache.find_snapshot(name, revision, repository.cache_dir)
     is_usable = _has_essentials(snapshot, weights, layout)
     is_named_gguf = name.lower().endswith("gguf") and layout.weights == "auto"
     if wants_gguf or (not is_usable and (is_named_gguf or cache.gguf_files(snapshot))):
@@ -81,19 +107,25 @@ def locate(
     if layout.is_adapter(snapshot):
         repository.download(snapshot, [ADAPTER_WEIGHTS])
     elif not all(map(Path.is_file, files := layout.weight_files(snapshot, cache.has))):
-        checks.small_files(snapshot)
-        repository.download(snapshot, [file.name for file in files])
+        missing = cache.missing(snapshot, [file.name for file in files])
+        checks.small_files(snapshot, sum(missing.values()))
+        repository.download(snapshot, missing)
     return snapshot
 
 
 def locate_adapter(
-    name: str, cache_dir: str | None, token: str | bool | None, revision: str | None = None
+    name: str,
+    cache_dir: str | None,
+    token: str | bool | None,
+    revision: str | None = None,
+    offline: bool = False,
 ) -> Path:
     if os.path.isdir(path := os.path.expanduser(name)):
         return Path(path)
-    if not HUB_NAME.fullmatch(name):
+    if not HUB_NAME.fullmatch(name := names.without_address(name)):
         raise ModelError(f"the adapter {name[:200]!r} is neither a folder nor a name on the hub")
-    files, repository = [ADAPTER_CONFIG, ADAPTER_WEIGHTS], Repository(name, cache_dir, token)
+    files = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+    repository = Repository(name, cache_dir, token, offline)
     snapshot = cache.find_snapshot(name, revision, cache_dir)
     if not all((snapshot / file).is_file() for file in files):
         repository.download(snapshot := repository.snapshot(revision), files)
@@ -108,14 +140,16 @@ def _split_tag(name: str) -> tuple[str, str | None]:
     """As in owner/model:Q4_K_M."""
     place, _, tag = name.rpartition(":")
     has_tag = place and "/" not in tag and not os.path.exists(os.path.expanduser(name))
-    return (place, tag) if has_tag else (name, None)
+    if not has_tag:
+        return name, None
+    return place, None if name.endswith(names.LATEST) else tag
 
 
 def _local(path: Path, tag: str | None, wants_gguf: bool, layout: Layout) -> Path:
     if path.is_dir():
-        names = cache.gguf_files(path)
-        if wants_gguf or (names and not any(path.glob("*.safetensors"))):
-            return path / gguf_names.choose_model(names, tag, str(path))
+        files = cache.gguf_files(path)
+        if wants_gguf or (files and not any(path.glob("*.safetensors"))):
+            return path / gguf_names.choose_model(files, tag, str(path))
         return path
     if (
         tag
@@ -177,9 +211,9 @@ def _locate_gguf(
     """Downloads one mmproj and one quantization, which comes last to show that all is there."""
 
     def choose(folder: Path) -> tuple[list[str], list[str]]:
-        names = [*cache.listing(folder)] or cache.gguf_files(folder)
-        model = gguf_names.choose_model(names, tag, repository.name, gguf_names.USUAL_TAG)
-        return gguf_names.parts_of(model), gguf_names.mmprojs(names, model)[:1]
+        files = [*cache.listing(folder)] or cache.gguf_files(folder)
+        model = gguf_names.choose_model(files, tag, repository.name, gguf_names.USUAL_TAG)
+        return gguf_names.parts_of(model), gguf_names.mmprojs(files, model)[:1]
 
     with contextlib.suppress(ModelError):
         parts, tower = choose(snapshot)
@@ -190,6 +224,8 @@ def _locate_gguf(
             return snapshot / parts[0]
     parts, tower = choose(snapshot := repository.snapshot(revision))
     sizes, read = cache.listing(snapshot), partial(repository.read_start, snapshot)
-    checks.gguf_parts({p: Remote(sizes[p], partial(read, p)) for p in parts if p in sizes})
-    repository.download(snapshot, [*tower, *parts])
+    remote = {p: Remote(sizes[p], partial(read, p)) for p in parts if p in sizes}
+    missing = cache.missing(snapshot, [*tower, *parts])
+    checks.gguf_parts(remote, sum(missing.values()))
+    repository.download(snapshot, missing)
     return snapshot / parts[0]

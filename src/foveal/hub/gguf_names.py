@@ -1,7 +1,7 @@
 """Which GGUF files of a folder or a repository make one model, going by their names."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import PurePosixPath
 
 from foveal.errors import ModelError
@@ -14,6 +14,9 @@ TOWER_TYPES = ("bf16", "f16", "f32", "q8_0")  # In order of preference.
 # The words of a file's name that tell its role or its quantization, and not its model.
 NOT_NAME = re.compile(
     r"\b(mmproj|ggml|model|ud|i1|t?i?q\d\w*|b?f(p?16|32)|mxfp4\w*|gguf)\b|^mmproj_"
+)
+QUANTIZATION = re.compile(
+    r"(?<![a-z\d])(ud-)?(t?i?q\d\w*|b?f(16|32)|mxfp4\w*)(?=[-.])", re.IGNORECASE
 )
 
 
@@ -41,16 +44,20 @@ def choose_model(names: Iterable[str], tag: str | None, place: str, usual: str =
     if not (found := models(names)):
         raise ModelError(f"{place} has no GGUF file of a model")
     wanted = tag or usual * (len(found) > 1)
-    tagged = [name for name in found if not wanted or _has_tag(name, wanted)]
-    # One model may have both "Q4_K_M" and "UD-Q4_K_M".
-    tagged = [name for name in tagged if not _has_tag(name, f"UD-{wanted}")] or tagged
-    if len(tagged) != 1:
+    if len(tagged := _tagged(found, wanted) if wanted else found) != 1:
         problem = "several GGUF models" if tagged else f"no GGUF file for {wanted}"
         raise ModelError(
             f"{place} has {problem}. Add a colon and the name or the quantization of one of "
             + ", ".join(tagged or found)
         )
     return tagged[0]
+
+
+def tag_of(model: str, names: Collection[str]) -> str:
+    """What chooses this model among the files: its quantization if that suffices, or its name."""
+    file = PurePosixPath(model).name
+    tags = [found[0] for found in QUANTIZATION.finditer(file)][-1:]
+    return next((tag for tag in tags if _tagged(models(names), tag) == [model]), file)
 
 
 def mmprojs(names: Iterable[str], model: str = "") -> list[str]:
@@ -62,6 +69,13 @@ def mmprojs(names: Iterable[str], model: str = "") -> list[str]:
 
     own = (name for name in names if "mmproj" in PurePosixPath(name).name.lower())
     return sorted((name for name in own if name.endswith(SUFFIX)), key=rank)
+
+
+def _tagged(models: list[str], tag: str) -> list[str]:
+    tagged = [name for name in models if _has_tag(name, tag)]
+    whole = [name for name in tagged if PurePosixPath(name).name == tag]
+    # One model may have both "Q4_K_M" and "UD-Q4_K_M".
+    return whole or [name for name in tagged if not _has_tag(name, f"UD-{tag}")] or tagged
 
 
 def _has_tag(name: str, tag: str) -> bool:

@@ -20,9 +20,11 @@ class Repository:
     name: str
     cache_dir: str | None
     token: str | bool | None
+    offline: bool = False  # Whatever would need the hub fails.
 
     def snapshot(self, revision: str | None) -> Path:
         """Has the client cache the revision's commit and its listing, and none of its files."""
+        self._require_online()
         from huggingface_hub import snapshot_download
         from tqdm import tqdm
 
@@ -43,10 +45,8 @@ class Repository:
         The caller's thread does it, where Ctrl-C ends it and the client removes the partial file.
         The client's own pool of threads would first finish every file that it had begun.
         """
-        listed = cache.listing(snapshot)
-        if missing := [
-            name for name in names if name in listed and not (snapshot / name).is_file()
-        ]:
+        if missing := cache.missing(snapshot, names):
+            self._require_online()
             from huggingface_hub import hf_hub_download
 
             with self._explained(snapshot.name):
@@ -71,6 +71,18 @@ class Repository:
             hf_raise_for_status(response)
             return bytes(next(response.iter_bytes(count), b""))  # A mirror may send all the file.
 
+    def _require_online(self) -> None:
+        if self.offline:
+            raise self._failure("a download is not allowed here; `foveal pull` makes one")
+
+    def _failure(self, reason: str) -> DownloadError:
+        failure = DownloadError(
+            f"{self.name!r} is not a folder, is not in the cache, and could not be downloaded: "
+            f"{reason}"
+        )
+        failure.reason = reason
+        return failure
+
     def _where(self, revision: str | None) -> dict[str, Any]:
         own = {"repo_id": self.name, "cache_dir": self.cache_dir, "token": self.token}
         return {**own, "revision": revision}
@@ -80,13 +92,7 @@ class Repository:
         try:
             yield
         except Exception as error:  # The client raises its HTTP library's errors beside its own.
-            reason = _reason(error, revision)
-            failure = DownloadError(
-                f"{self.name!r} is not a folder, is not in the cache, and could not be downloaded: "
-                f"{reason}"
-            )
-            failure.reason = reason
-            raise failure from error
+            raise self._failure(_reason(error, revision)) from error
 
 
 @contextlib.contextmanager

@@ -20,18 +20,19 @@ from foveal.models.pooling import Pooling, read_pooling
 from foveal.models.processor import Processor
 from foveal.options import EngineOptions, Speculation
 from foveal.prompts.modalities import MODALITIES
-from foveal.prompts.tokenizer import Tokenizer, load_tokenizer
+from foveal.prompts.template import DEFAULT, read_templates
+from foveal.prompts.tokenizer import Tokenizer, gguf, load_tokenizer
 from foveal.sampling_params import SamplingParams
 from foveal.utils import checks
 from foveal.weights import mistral
 from foveal.weights.adapter import MERGE
 from foveal.weights.checkpoint import Checkpoint
-from foveal.weights.dry_run import dummy_checkpoint
+from foveal.weights.dry_run import dummy_checkpoint, find_roles
 from foveal.weights.gguf.model import END_TOKENS, is_gguf, open_gguf, read_settings
 from foveal.weights.quant import check_quantization, find_reader, read_method, with_side_file
 from foveal.weights.source import Weights
 from foveal.worker.devices import choose_device
-from foveal.worker.weights_plan import require_memory_for_config, require_memory_for_gguf
+from foveal.worker.weights_plan import Outline
 
 GENERATION_CONFIG = "generation_config.json"
 SAMPLING_DEFAULTS = (
@@ -49,27 +50,40 @@ class ModelSpec:
     options: EngineOptions
     adapter: Path | None = None  # Every request gets this one.
     name: str = ""  # What the user called the model. If that is an adapter, `options` has its base.
+    offline: bool = False  # Whether this model, and any that it names, must not be downloaded.
 
     @classmethod
-    def resolve(cls, options: EngineOptions) -> "ModelSpec":
+    def resolve(cls, options: EngineOptions, offline: bool = False) -> "ModelSpec":
         """Finds all that an engine needs, and refuses what it could not run."""
         # A missing GPU is reported before any download.
-        spec = cls.locate(replace(options, device=choose_device(options)))._with_adapter()
+        on_device = replace(options, device=choose_device(options))
+        spec = cls.locate(on_device, offline=offline).with_adapter()
         spec.name = options.model
         spec._check_options()
         return spec
 
     @classmethod
-    def locate(cls, options: EngineOptions, will_run: bool = True) -> "ModelSpec":
-        """Downloads the model's files. One that `will_run` must fit in memory, and be whole."""
-        at = cache(partial(cls, options=options))
+    def locate(
+        cls,
+        options: EngineOptions,
+        will_run: bool = True,
+        offline: bool = False,
+        approve: Callable[[Outline, int], object] | None = None,
+    ) -> "ModelSpec":
+        """Downloads the model's files. One that `will_run` must be whole, and fit in memory.
+
+        `approve` replaces the check of memory. It also gets the bytes that are to be downloaded.
+        """
+        at = cache(partial(cls, options=options, offline=offline))
+        vet = approve or (lambda outline, _: outline.require_memory(options))
+        of_gguf = partial(Outline.of_remote_gguf, wants_head=options.speculation.wants_head)
         vetting = hub.Checks(
-            small_files=lambda path: at(path)._vet() if will_run else at(path).config,
-            gguf_parts=partial(require_memory_for_gguf, options=options),
-            files_read=lambda path: at(path)._files_read(),
+            lambda path, size: vet(at(path)._vetted(), size) if will_run else at(path).config,
+            lambda parts, size: vet(of_gguf(parts), size),
+            lambda path: at(path)._files_read(),
         )
         weights = options.load_format != "dummy"
-        return at(_locate(options.model, options.revision, options, weights, vetting))
+        return at(_locate(options.model, options.revision, options, weights, vetting, offline))
 
     @property
     def layout(self) -> Layout:
@@ -102,8 +116,19 @@ class ModelSpec:
         if options.tokenizer_revision or options.tokenizer not in (None, "", options.model):
             name, revision = options.tokenizer or options.model, options.tokenizer_revision
             files = [*layout.TOKENIZER_FILES, "chat_template.jinja"]
-            path = _locate(name, revision, options, False, hub.Checks(files_read=lambda _: files))
+            vetting = hub.Checks(files_read=lambda _: files)
+            path = _locate(name, revision, options, False, vetting, self.offline)
         return load_tokenizer(path, options.tokenizer_mode, options.chat_template)
+
+    @property
+    def chat_templates(self) -> Mapping[str, str]:
+        """By their names. This is far quicker than to load the tokenizer."""
+        if self.options.chat_template:
+            return {DEFAULT: self.tokenizer.template().source}
+        if is_gguf(self.path):
+            return gguf.read_templates(open_gguf(self.path).header)
+        own = Settings.read(self.path / "tokenizer_config.json", required=False)
+        return read_templates(self.path, own, self.config)
 
     @cached_property
     def processor(self) -> Processor | None:
@@ -185,10 +210,18 @@ class ModelSpec:
         reader = find_reader(self.config)
         return Checkpoint.of_safetensors(self.layout.weight_files(self.path), reader)
 
+    def outline(self) -> Outline:
+        """Of weights that are here already. Only their headers are read."""
+        if is_gguf(self.path):
+            return Outline.of_gguf(open_gguf(self.path).headers, self.speculation.wants_head)
+        checkpoint = self.open_checkpoint()
+        roles = partial(find_roles, self._build, checkpoint.unused)
+        return Outline(checkpoint, self.family.not_held, roles)
+
     def draft_model(self) -> "ModelSpec | None":
         if not (options := self.options.for_draft_model()):
             return None
-        draft = ModelSpec.locate(options)
+        draft = ModelSpec.locate(options, offline=self.offline)
         if draft.is_encoder:
             raise InputError(f"the draft model {options.model} cannot generate")
         if self.speculation.method == "mtp" and not draft.family.assistant:
@@ -237,7 +270,7 @@ class ModelSpec:
             config = mistral.hf_config(config)
         return with_side_file(config, self.path)
 
-    def _with_adapter(self) -> "ModelSpec":
+    def with_adapter(self) -> "ModelSpec":
         """The spec of the base model, if this one is an adapter or comes with one."""
         options, folder, base = self.options, self.path, self
         if self.layout.is_adapter(folder):
@@ -245,7 +278,8 @@ class ModelSpec:
         elif not self._applies_bundled_adapter():
             return self
         elif not hub.is_local(options.model):
-            hub.locate_adapter(options.model, options.download_dir, options.hf_token, folder.name)
+            where = options.model, options.download_dir, options.hf_token
+            hub.locate_adapter(*where, folder.name, self.offline)
         base.options, base.adapter = replace(base.options, enable_lora=True), folder
         return base
 
@@ -257,7 +291,8 @@ class ModelSpec:
             )
         revision = config.get("revision", "") or None
         try:
-            base = self.locate(replace(self.options, model=name, revision=revision))
+            options = replace(self.options, model=name, revision=revision)
+            base = self.locate(options, offline=self.offline)
         except ModelError as error:
             raise ModelError(
                 f"the base model of the adapter {self.path} cannot be loaded: {error}"
@@ -286,17 +321,16 @@ class ModelSpec:
             if processor is None and getattr(self.options, name):
                 raise InputError(f"{name} was given, but this model takes no images")
 
-    def _vet(self) -> None:
+    def _vetted(self) -> Outline:
         """Finds whatever the model would be refused for, so that no download is wasted."""
         self._check_options()
         if not registered(self.config).items() & (BUILT_IN | HEADLESS | ENCODERS).items():
-            return  # A plug-in may need its tensors' values.
+            return Outline(Checkpoint(self.path, {}), (), dict)  # A plug-in may need real tensors.
+        return Outline.of_config(self.config, self._build, self.family.not_held)
 
-        def build(weights: Weights) -> None:
-            model = self.family.build(self.config, replace(weights, is_headless=bool(self.pooling)))
-            self.max_length(model.decoder.context_length, model.decoder.default_length)
-
-        require_memory_for_config(self.config, build, self.family.not_held, self.options)
+    def _build(self, weights: Weights) -> None:
+        model = self.family.build(self.config, replace(weights, is_headless=bool(self.pooling)))
+        self.max_length(model.decoder.context_length, model.decoder.default_length)
 
     def _files_read(self) -> list[str]:
         """Of the optional files, those that transformers asks for when it loads such a model."""
@@ -319,10 +353,15 @@ def _layout(options: EngineOptions) -> Layout:
 
 
 def _locate(
-    name: str, revision: str | None, options: EngineOptions, weights: bool, vetting: hub.Checks
+    name: str,
+    revision: str | None,
+    options: EngineOptions,
+    weights: bool,
+    vetting: hub.Checks,
+    offline: bool,
 ) -> Path:
     folder, token = options.download_dir, options.hf_token
-    return hub.locate(name, revision, folder, token, weights, _layout(options), vetting)
+    return hub.locate(name, revision, folder, token, weights, _layout(options), vetting, offline)
 
 
 def _on_rank(

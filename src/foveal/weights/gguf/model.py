@@ -26,6 +26,8 @@ SAMPLING = {
 }
 POOLING = (None, "mean", "cls", "lasttoken")  # By `pooling_type`, in sentence-transformers' names.
 RANK = 4  # The `pooling_type` of a reranker.
+# By `general.file_type`, the names of the mixes of types. Any other file goes by its usual type.
+MIXES = dict(enumerate(("Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M"), 11))
 # A file names one or two end tokens. llama.cpp knows the others by their text.
 END_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
@@ -74,9 +76,16 @@ class GgufModel:
             self.small_files["processor_config.json"] = self.tower.processor()
 
     @property
+    def headers(self) -> list[Header]:
+        return [self.header, *([self.tower.header] if self.tower else [])]
+
+    @property
     def is_quantized(self) -> bool:
-        headers = [self.header, *([self.tower.header] if self.tower else [])]
-        return any(t.dtype in TYPES for header in headers for t in header.tensors.values())
+        return any(t.dtype in TYPES for header in self.headers for t in header.tensors.values())
+
+    @property
+    def mix(self) -> str:
+        return MIXES.get(self.header.section("general").get("file_type", 0), "")
 
     @property
     def why_no_images(self) -> str:
