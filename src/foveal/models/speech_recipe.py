@@ -1,6 +1,6 @@
 """How a model is asked to transcribe, and how its answer is read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 
@@ -19,3 +19,6 @@ class SpeechRecipe:
     frame_seconds: float | None = None
     # Its probability as an answer's first token says that the window holds no speech.
     no_speech_token: str | None = None
+    # The ids that each of an answer's first tokens may have, from the languages that may be
+    # spoken, and whether to translate. It is for a model whose prompt says neither.
+    opening: Callable[[Sequence[str], bool], list[list[int]]] | None = None
