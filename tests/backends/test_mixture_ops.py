@@ -165,3 +165,24 @@ def test_the_delta_rule_gives_the_same_bits_however_it_is_cut(native, threads, c
 def test_a_slot_that_does_not_exist_is_refused(native):
     with pytest.raises(ValueError, match="out of range"):
         recur(native, native.new_states(SHAPE, 2), TOKENS, [(77, 0, {5: 2})])
+
+
+@pytest.mark.parametrize(("rows", "head_dim", "window"), [(1, 8, 3), (5, 8, 12), (70, 128, 12)])
+def test_local_attention(native, rows, head_dim, window):
+    def attend(ops, qkv, relative_keys):
+        return ops.local_attention(*ops.split(qkv, [3 * head_dim] * 3), relative_keys, head_dim, 5)
+
+    arrays = normal(rows, 9 * head_dim, scale=0.5), normal(window, 3 * head_dim, seed=1)
+    assert_matches(native, attend, *arrays, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kv_type", "error"), [(np.float32, 0), (np.uint16, 0.02), (np.int8, 0.02)]
+)
+def test_stored_keys_are_read_back(kv_type, error):
+    ops, blocks, keys = NativeOps(open_device(1), "float32"), indices([3, 0, 2]), normal(40, 60)
+    ops.kv_type = kv_type
+    cache = ops.new_kv_cache(KVShape(2, 3, 20), 4)
+    paging = Paging(cache, ops.tensor(indices([(0, 40, 40, 0)])), ops.tensor(blocks))
+    ops.store_kv(ops.tensor(keys), ops.tensor(-keys), paging, 1)
+    np.testing.assert_allclose(ops.read_keys(cache, 1, blocks)[:40].reshape(40, 60), keys, 0, error)

@@ -7,6 +7,7 @@ import torch
 from foveal.backends.backend import Draw, LogitEdits
 from foveal.backends.native import NativeOps, open_device
 from foveal.backends.torch import TorchOps
+from foveal.requests.sampler import NO_EDITS
 
 EDITS = LogitEdits(
     allowed=np.arange(0, 30, dtype=np.int32),
@@ -34,6 +35,8 @@ def sample(ops, logits, draws):
     [
         Draw(),
         Draw(edits=EDITS),
+        Draw(edits=EDITS._replace(pooled_from=20)),
+        Draw(1, edits=EDITS._replace(allowed=None, pooled_from=11)),
         Draw(temperature=1),
         Draw(temperature=0.01),
         Draw(temperature=2, top_k=1),
@@ -83,3 +86,8 @@ def test_scores(ops, size, top):
     expected = TorchOps("float32").score(torch.from_numpy(logits).double(), rows, tokens, top)
     for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-5)
+
+
+def test_pooled_tokens_win_only_if_together_they_are_likelier(ops):
+    draws = [Draw(edits=NO_EDITS._replace(pooled_from=first)) for first in (0, 1, 2)]
+    assert sample(ops, np.log(np.float32([0.4, 0.21, 0.19, 0.2])), draws) == [0, 1, 0]

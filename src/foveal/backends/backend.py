@@ -71,6 +71,8 @@ class LogitEdits(NamedTuple):
     repetition_penalty: float
     penalized: Indices
     penalty: Floats
+    # If the tokens from this id on are together likelier than each other one, only they remain.
+    pooled_from: int = 0  # 0 is off.
 
 
 class Draw(NamedTuple):
@@ -202,6 +204,9 @@ class Caches(Protocol):
 
     def reshape_kv_cache(self, cache: KVCache, shape: KVShape) -> KVCache:
         """The same blocks, for narrower layers, of which a whole number fits in each of `cache`."""
+
+    def read_keys(self, cache: KVCache, layer: int, blocks: Indices) -> Floats:
+        """Returns one layer's keys in these blocks: [token, head, channel]."""
 
     def state_bytes(self, shape: StateShape) -> int: ...
 

@@ -67,6 +67,7 @@ class Paging(NamedTuple):
     # Where layers differ: each layer's cache, its table, and its place within a block.
     layers: Sequence[tuple[KVCache, Any, int]] = ()
     kept_sequences: Any = None  # The same sequences, if only the step's kept rows go on.
+    cross: "Paging | None" = None  # The same rows, with the blocks of their encoders' keys.
 
     def of_layer(self, layer: int) -> tuple["Paging", int]:
         if not self.layers:
@@ -172,6 +173,9 @@ class GenericOps(Protocol[T, M_contra]):
         Each head's sink is one more score in the softmax, which has no value.
         """
 
+    def store_kv(self, k: T, v: T, paging: Paging, layer: int) -> None:
+        """Stores keys and values as `paged_attention` does, for later queries to attend to."""
+
     def causal_conv(self, x: T, weight: T, paging: Paging, layer: int) -> T:
         """silu of each channel's convolution. `weight` is [tap, channel], from the oldest row's."""
 
@@ -190,6 +194,12 @@ class GenericOps(Protocol[T, M_contra]):
 
     def cross_attention(self, q: T, k: T, v: T, head_dim: int, scale: float) -> T:
         """Every query attends to every key, and their numbers may differ."""
+
+    def local_attention(self, q: T, k: T, v: T, relative_keys: T, head_dim: int, cap: float) -> T:
+        """A row attends to itself and the rows before it, one for each row of `relative_keys`.
+
+        For the row d places back, the score is cap * tanh(q . (k + relative_keys[d]) / cap).
+        """
 
     def split(self, x: T, widths: Sequence[int]) -> Sequence[T]:
         """Cuts the features into consecutive groups."""

@@ -49,7 +49,7 @@ class MemoryBudget:
         available = placement.host_info.available_memory if placement else system.available_memory()
         self._left = max(0, available - owed) // ranks
         self._origin = "are available" + (f" to each of {ranks} ranks" if ranks > 1 else "")
-        if owed:
+        if owed > 0:
             self._origin += (
                 f", beside {_gib(owed)} that other models of this process have planned for their "
                 "max_model_len"

@@ -211,6 +211,10 @@ class CudaOps(TorchOps):
         programs = self.gpu.programs
         return attention.paged_attention(q, paging, layer, scoring, lookahead, sinks, programs)
 
+    def store_kv(self, k: Value, v: Value, paging: Paging, layer: int) -> None:
+        k = self.finished(k)  # The kernel wants queries too, so the keys stand in for them.
+        rotary.rotate_and_store(k, k, self.finished(v), None, *paging.of_layer(layer))
+
     def ragged_attention(
         self, q: Value, k: Value, v: Value, lengths: Sequence[int], head_dim: int, scale: float
     ) -> Tensor:
@@ -220,6 +224,12 @@ class CudaOps(TorchOps):
     def cross_attention(self, q: Value, k: Value, v: Value, head_dim: int, scale: float) -> Tensor:
         q, k = self._rounded(q), self._rounded(k)
         return self._attend(q, k, v, [(0, len(q))], [(0, len(k))], head_dim, scale)
+
+    def local_attention(
+        self, q: Value, k: Value, v: Value, relative_keys: Value, head_dim: int, cap: float
+    ) -> Tensor:
+        q, k, v, relative_keys = (self.finished(x).float() for x in (q, k, v, relative_keys))
+        return super().local_attention(q, k, v, relative_keys, head_dim, cap)
 
     def split(self, x: Value, widths: Sequence[int]) -> Sequence[Tensor]:
         return super().split(self.finished(x), widths)

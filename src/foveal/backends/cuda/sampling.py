@@ -11,6 +11,7 @@ from torch import Tensor
 from foveal.backends.backend import Draw, LogitEdits
 from foveal.backends.cuda.gpu import Gpu
 from foveal.backends.cuda.kernels import drawing
+from foveal.backends.torch.sampling import pool
 from foveal.utils.arrays import Array
 
 TEMPERATURES = 1e-30, 1e30  # Between these, float32 holds a temperature and its floor.
@@ -63,4 +64,7 @@ def _edited(gpu: Gpu, logits: Tensor, edits: dict[int, LogitEdits]) -> Tensor:
         flat[at] = torch.where(old > 0, old / penalty, old * penalty)
     if penalized := {row: e.penalized for row, e in edits.items() if len(e.penalized)}:
         flat[places(penalized)] -= values([e.penalty for e in edits.values()])
+    for row, each in edits.items():
+        if each.pooled_from:
+            pool(edited[row], each.pooled_from)
     return edited

@@ -114,6 +114,9 @@ class NativeOps:
     def reshape_kv_cache(self, cache: KVCache, shape: KVShape) -> KVCache:
         return KVCache(shape, cache.blocks)
 
+    def read_keys(self, cache: KVCache, layer: int, blocks: Indices) -> Floats:
+        return cache.keys(layer, blocks)
+
     def state_bytes(self, shape: StateShape) -> int:
         return States.slot_bytes(shape)
 
@@ -230,15 +233,15 @@ class NativeOps:
         lookahead: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        paging, layer = paging.of_layer(layer)
-        cache, (scale, cap, window) = paging.cache, scoring
-        tables = paging.sequences.array, paging.block_ids.array
-        blocks = cache.layers[layer], *tables, cache.head_dim, False
+        blocks, (scale, cap, window) = _blocks(paging, layer), scoring
         if k is not None and v is not None:
-            self._launch(self.device.store_kv(k.array, v.array, *blocks), k)
+            self.store_kv(k, v, paging, layer)
         out, mask = self._rows_like(q), (True, window, _array(lookahead))
         op = self.device.attend(q.array, *blocks, scale, cap, *mask, _array(sinks), out.array)
         return self._launch(op, out)
+
+    def store_kv(self, k: Tensor, v: Tensor, paging: Paging, layer: int) -> None:
+        self._launch(self.device.store_kv(k.array, v.array, *_blocks(paging, layer)), k)
 
     def causal_conv(self, x: Tensor, weight: Tensor, paging: Paging, layer: int) -> Tensor:
         (paging, layer), out = paging.of_layer(layer), self._rows_like(x)
@@ -278,6 +281,12 @@ class NativeOps:
         self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, scale: float
     ) -> Tensor:
         return self._attend_in_runs(q, k, v, [len(q.array)], [len(k.array)], head_dim, scale)
+
+    def local_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, relative_keys: Tensor, head_dim: int, cap: float
+    ) -> Tensor:
+        out, inputs = self._rows_like(q), (q.array, k.array, v.array, relative_keys.array)
+        return self._launch(self.device.local_attention(*inputs, head_dim, cap, out.array), out)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         edges = pairwise(accumulate(widths, initial=0))
@@ -478,6 +487,12 @@ class Recorder(NativeOps):
 
     def _values(self, x: Tensor) -> Array:
         raise RuntimeError("a tensor has no values while ops are being recorded")
+
+
+def _blocks(paging: Paging, layer: int) -> tuple[Array, Indices, Indices, int, bool]:
+    """How the attention kernels are told of one layer's cache."""
+    (cache, sequences, block_ids, *_), place = paging.of_layer(layer)
+    return cache.layers[place], sequences.array, block_ids.array, cache.head_dim, False
 
 
 def _array(x: Tensor | None) -> Array | None:

@@ -6,9 +6,9 @@ import numpy as np
 
 from foveal.backends.backend import KVShape
 from foveal.backends.native import _kernels, memory
-from foveal.backends.ops import Precision, StateShape
+from foveal.backends.ops import BLOCK_TOKENS, Precision, StateShape
 from foveal.errors import ModelError
-from foveal.utils.arrays import Array
+from foveal.utils.arrays import Array, Floats, Indices, to_float32
 
 STORAGE: dict[Precision, type[np.generic]] = {"bfloat16": np.uint16, "float32": np.float32}
 
@@ -28,9 +28,20 @@ class KVCache:
     """A block holds all layers, so a lightly used cache touches only the start of its memory."""
 
     def __init__(self, shape: KVShape, blocks: Array) -> None:
-        self.head_dim, self.blocks = shape.head_dim, blocks
+        self.kv_heads, self.head_dim, self.blocks = shape.kv_heads, shape.head_dim, blocks
         width = shape.kv_heads * _kernels.kv_block_size(shape.head_dim, blocks.dtype == np.int8)
         self.layers = [blocks[:, i * width : (i + 1) * width] for i in range(shape.layers)]
+
+    def keys(self, layer: int, blocks: Indices) -> Floats:
+        """Undoes the order of a panel, in which a token has 32 bits of channels at a time."""
+        heads = self.layers[layer][blocks].reshape(len(blocks), self.kv_heads, -1)
+        panels = heads[..., : self.head_dim * BLOCK_TOKENS].view(np.uint32)
+        words = panels.reshape(*heads.shape[:2], -1, BLOCK_TOKENS).transpose(0, 3, 1, 2)
+        keys = words.copy().view(heads.dtype).reshape(-1, self.kv_heads, self.head_dim)
+        if heads.dtype != np.int8:
+            return to_float32(keys)
+        scales = heads[..., _kernels.kv_block_size(self.head_dim) :].view(np.float32)
+        return keys * scales[..., :BLOCK_TOKENS].swapaxes(1, 2).reshape(len(keys), -1, 1)
 
     @classmethod
     def new(cls, shape: KVShape, blocks: int, dtype: type[np.generic]) -> "KVCache":

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,6 +140,10 @@ class TorchOps:
         places = [place.flatten(2).split(width, dim=2)[:count] for place in cache]
         return [torch.unflatten(layer, 2, shape[1:]) for layers in places for layer in layers]
 
+    def read_keys(self, cache: Tensor, layer: int, blocks: Indices) -> Floats:
+        keys = torch.unflatten(cache[layer][0], 0, (-1, BLOCK_TOKENS))[self.tensor(blocks)]
+        return self.to_numpy(keys.flatten(0, 1).float())
+
     def state_bytes(self, shape: StateShape) -> int:
         return recurrent.States.slot_bytes(shape)
 
@@ -255,24 +259,25 @@ class TorchOps:
         lookahead: Tensor | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
+        if k is not None and v is not None:
+            self.store_kv(k, v, paging, layer)
         paging, layer = paging.of_layer(layer)
-        keys, values = paging.cache[layer]
-        size, sequences, outputs = keys.shape[2], [], []
-        for first_row, count, length, first_block in paging.sequences.tolist():
-            rows = slice(first_row, first_row + count)
-            positions = torch.arange(length, device=q.device)
-            blocks = paging.block_ids[first_block + positions // BLOCK_TOKENS]
-            slots = blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
-            if k is not None and v is not None:
-                keys[slots[-count:]] = _heads(k[rows], size).to(self._dtype)
-                values[slots[-count:]] = _heads(v[rows], size).to(self._dtype)
-            sequences.append((rows, slots, positions[-count:, None] - positions))
-        for rows, slots, age in sequences:
+        (keys, values), outputs = paging.cache[layer], []
+        for rows, slots in _slots(paging):
+            positions = torch.arange(len(slots), device=q.device)
+            age = positions[rows.start - rows.stop :, None] - positions
             hidden = age < (0 if lookahead is None else -lookahead[rows])
             hidden |= age >= (scoring.window or len(slots))
-            own = _heads(q[rows], size), keys[slots], values[slots]
+            own = _heads(q[rows], keys.shape[2]), keys[slots], values[slots]
             outputs.append(self._attend_masked(*own, hidden, scoring, sinks))
         return torch.cat(outputs)
+
+    def store_kv(self, k: Tensor, v: Tensor, paging: Paging, layer: int) -> None:
+        paging, layer = paging.of_layer(layer)
+        for rows, slots in _slots(paging):
+            for x, cache in zip((k, v), paging.cache[layer], strict=True):
+                new = slots[rows.start - rows.stop :]
+                cache[new] = _heads(x[rows], cache.shape[2]).to(self._dtype)
 
     def causal_conv(self, x: Tensor, weight: Tensor, paging: Paging, layer: int) -> Tensor:
         return recurrent.causal_conv(x, weight, paging, layer)
@@ -312,6 +317,16 @@ class TorchOps:
         # The fused form never holds all the scores, which a large photo could not afford.
         out = functional.scaled_dot_product_attention(q, k, v, scale=scale)
         return out[0].transpose(0, 1).flatten(1)
+
+    def local_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, relative_keys: Tensor, head_dim: int, cap: float
+    ) -> Tensor:
+        rows, distances = (torch.arange(len(x), device=q.device) for x in (q, relative_keys))
+        seen = rows[:, None] - distances
+        q, k, v, relative_keys = (_heads(x, head_dim) for x in (q, k, v, relative_keys))
+        scores = torch.einsum("rhc,rdhc->rdh", q, k[seen.clamp(min=0)] + relative_keys)
+        weights = self.soft_cap(scores, cap).masked_fill(seen[..., None] < 0, -torch.inf).softmax(1)
+        return torch.einsum("rdh,rdhc->rhc", weights, v[seen.clamp(min=0)]).flatten(1)
 
     def split(self, x: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         return torch.split(x, list(widths), dim=1)
@@ -427,6 +442,14 @@ def _activated(y: Tensor, activation: Activation, gated: bool) -> Tensor:
     if activation == "clamped_swiglu":
         up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
     return ACTIVATIONS[activation](gate) * up
+
+
+def _slots(paging: Paging) -> Iterator[tuple[slice, Tensor]]:
+    """Each sequence's rows, and the slots of all its tokens in the cache."""
+    for first_row, count, length, first_block in paging.sequences.tolist():
+        positions = torch.arange(length, device=paging.block_ids.device)
+        blocks = paging.block_ids[first_block + positions // BLOCK_TOKENS]
+        yield slice(first_row, first_row + count), blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
 
 
 def _heads(x: Tensor, head_dim: int) -> Tensor:

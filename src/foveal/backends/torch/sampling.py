@@ -36,6 +36,12 @@ def score(logits: Tensor, tokens: Tensor, top: int) -> Scores:
     )
 
 
+def pool(logits: Tensor, first: int) -> None:
+    """Applies `LogitEdits.pooled_from` to one row, in place."""
+    others = logits[:first]
+    others.masked_fill_(logits[first:].logsumexp(0) > others.max(), -torch.inf)
+
+
 def _edited(logits: Tensor, edits: LogitEdits) -> Tensor:
     allowed = slice(None) if edits.allowed is None else torch.from_numpy(edits.allowed)
     edited = torch.full_like(logits, -torch.inf)
@@ -44,4 +50,6 @@ def _edited(logits: Tensor, edits: LogitEdits) -> Tensor:
     repeated, penalty = torch.from_numpy(edits.repeated), edits.repetition_penalty
     edited[repeated] *= torch.where(edited[repeated] > 0, 1 / penalty, penalty)
     edited[torch.from_numpy(edits.penalized)] -= torch.from_numpy(edits.penalty)
+    if edits.pooled_from:
+        pool(edited, edits.pooled_from)
     return edited
