@@ -19,6 +19,14 @@ class TokensPrompt(_Extras):
     prompt_token_ids: Sequence[int]
 
 
+class ExplicitEncoderDecoderPrompt(TypedDict, total=False):
+    encoder_prompt: TextPrompt  # It holds the audio, and no text.
+    decoder_prompt: str | TextPrompt | TokensPrompt | None
+    mm_processor_kwargs: Mapping[str, Any] | None
+
+
 PROMPT_KEYS = ("prompt", "prompt_token_ids", *_Extras.__annotations__)
-PromptType: TypeAlias = str | Sequence[int] | TextPrompt | TokensPrompt
+PromptType: TypeAlias = (
+    str | Sequence[int] | TextPrompt | TokensPrompt | ExplicitEncoderDecoderPrompt
+)
 Message: TypeAlias = Mapping[str, Any]

@@ -1,4 +1,4 @@
-"""No model hears yet. Audio is refused by name, and a video's sender is told of its soundtrack."""
+"""Audio is no image or video, and a sender is told of a soundtrack that the model cannot hear."""
 
 import csv
 import json
@@ -18,11 +18,11 @@ FRAMES = [picture(64, 64, seed) for seed in range(4)]
 
 
 @pytest.mark.parametrize("container", CODECS)
-def test_audio_is_refused_by_name(container, tmp_path):
+def test_audio_is_known_by_its_content(container, tmp_path):
     (path := tmp_path / "note").write_bytes(data := recording(container))
-    readers = [load_video, lambda _: read_part(str(path), True)]
-    for read in readers + [load_image] * (container not in ("webm", "mp4", "mov")):
-        with pytest.raises(InputError, match="it is audio, and audio input is not supported"):
+    assert read_part(str(path), True) == {"type": "audio", "audio": data}
+    for read in [load_video] + [load_image] * (container not in ("webm", "mp4", "mov")):
+        with pytest.raises(InputError, match="it is audio, which goes in a chat's `audio_url`"):
             read(data)
 
 

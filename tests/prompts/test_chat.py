@@ -159,7 +159,7 @@ def test_generate_needs_no_template(text_folder, tmp_path):
         ([{"content": "x"}], {}, "role must be a string"),
         ([{"role": "user"}], {}, "no content"),
         ([{"role": "user", "content": 5}], {}, "content must be a list"),
-        (user({"type": "input_audio"}), {}, "audio input is not supported"),
+        (user({"type": "input_audio"}), {}, "this model takes no audio"),
         (user({"type": "text"}), {}, "text must be a string"),
         (user("\ud800"), {}, "lone surrogate"),
         (user(picture()), {}, "takes no images"),

@@ -256,7 +256,8 @@ def test_embeddings_that_overflow_harm_no_other_request(vision_folder, vlm):
         (with_images(PROMPT, np.full((5, 5, 3), 2.0)), {}, "from 0 to 1"),
         (with_images(PROMPT, np.zeros((5, 5, 5), np.uint8)), {}, "channels"),
         (with_images(PROMPT, 5), {}, "not int"),
-        ({"prompt": PROMPT, "multi_modal_data": {"audio": []}}, {}, "does not support 'audio'"),
+        ({"prompt": PROMPT, "multi_modal_data": {"smell": []}}, {}, "does not support 'smell'"),
+        ({"prompt": PROMPT, "multi_modal_data": {"audio": [0.0]}}, {}, "takes no audio"),
         (
             with_images(PROMPT, IMAGE, mm_processor_kwargs={"crop": 1}),
             {},

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 # A file with such a name that holds text, as a failed download does, is not what was meant.
 MEDIA_NAME = re.compile(
-    r".*\.(jpe?g|png|webp|avif|gif|bmp|tiff?|hei[cf]|pdf|mp4|mov|mkv|webm)", re.I
+    r".*\.(jpe?g|png|webp|avif|gif|bmp|tiff?|hei[cf]|pdf|mp4|mov|mkv|webm|wav|mp3|m4a|flac|ogg|opus)",
+    re.I,
 )
 STDIN = "standard input"
 SILENT_SECONDS = 2  # A pipe that is open for longer is told of, since nobody may ever close it.
@@ -72,7 +73,7 @@ def _part(data: bytes, name: str, takes_text: bool) -> dict[str, Any]:
 
     head = data[:HEAD_BYTES]
     try:
-        part, notice = modality_of_file(head).read_file(data, name)
+        part, notice = modality_of_file(head, data).read_file(data, name)
     except InputError:
         is_media = head.lstrip().startswith(b"%PDF-") or is_audio(head)
         if is_media or not (takes_text and data and is_text(head)):

@@ -20,14 +20,16 @@ VIDEO_START = re.compile(
 )
 AUDIO_START = re.compile(
     rb"""
-    (?:RIFF|RF64)....WAVE | FORM....AIF[FC] | fLaC[\x00\x80] | caff\x00 | \#!AMR
+    (?:RIF[FX]|RF64|BW64)....WAVE | FORM....AIF[FC] | fLaC[\x00\x80] | caff\x00 | \#!AMR
+    | riff\x2e\x91 | \.snd\x00 | wvpk | MAC\x20.\x0f | TTA1 | NIST_1A
+    | \x0b\x77  # AC-3.
     | ....ftypM4[ABP]
     | ID3[\x02-\x04] | \xff[\xe2\xe3\xf0-\xf3\xf8-\xfb]  # MP3 and AAC.
     | OggS.{24}(?: OpusHead | \x01vorbis | \x7fFLAC | Speex )
     """,
     re.DOTALL | re.VERBOSE,
 )
-NO_AUDIO = "it is audio, and audio input is not supported"
+IS_AUDIO = "it is audio, which goes in a chat's `audio_url` or `input_audio` part"
 
 
 def is_pdf(head: bytes) -> bool:

@@ -10,6 +10,7 @@ from foveal.errors import InputError
 from foveal.media.resizing import Size
 from foveal.media.videos import Video
 from foveal.media.views import EncoderInput
+from foveal.models.speech_recipe import SpeechRecipe
 from foveal.utils import checks
 from foveal.utils.arrays import Floats, Indices
 
@@ -45,6 +46,7 @@ class Item:
     frames: int = 1
     omitted_frames: int = 0  # The modality sets this too.
     omitted_audio: bool = False  # And this, for a video with a soundtrack.
+    seconds: float | None = None  # And this, the length of the sound that the model hears.
 
     @property
     def nbytes(self) -> int:
@@ -60,6 +62,9 @@ class Processor:
 
     placeholders: Mapping[str, Placeholder]  # By modality.
     template_variables: Mapping[str, Any] = {}  # Defaults for chat_template_kwargs.
+    speech: SpeechRecipe | None = None  # For a model that can transcribe.
+    # An encoder-decoder reads its one item by cross-attention, so the item takes no token.
+    cross_attends = False
 
     def options(self, overrides: Mapping[str, Any]) -> Any:
         """Checks `mm_processor_kwargs`. The result's repr is part of every cache key."""
@@ -80,6 +85,10 @@ class Processor:
     def slots(self, modality: str, item: Item) -> int:
         return item.text.count(self.placeholders[modality].slot)
 
+    def decoder_prompt(self, ids: list[int]) -> list[int]:
+        """Adds what an encoder-decoder's prompt must have, and lacks."""
+        return ids
+
     def from_embeddings(self, embeddings: Floats, extras: Mapping[str, Any], options: Any) -> Item:
         """Lays out precomputed embeddings. If they came in a dict, `extras` is the rest of it."""
         raise InputError("this model takes no embeddings in place of an image")
@@ -89,6 +98,14 @@ class Processor:
 
     def dummy_video(self, options: Any, size: Size, frames: int) -> Item:
         """Makes a cheap blank item for a video of this many frames of this size."""
+        raise NotImplementedError
+
+    def process_audio(self, samples: Floats, options: Any) -> Item:
+        """Takes one channel at 16 kHz."""
+        raise NotImplementedError
+
+    def dummy_audio(self, options: Any, length: int | None) -> Item:
+        """Makes a cheap blank item for this many samples, or with None for a full window."""
         raise NotImplementedError
 
 

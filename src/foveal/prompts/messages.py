@@ -13,7 +13,6 @@ from foveal.utils.json_text import without_half_pairs
 
 # Each type of part that holds text, with the key of that text.
 TEXT_PARTS = {**dict.fromkeys(("text", "input_text", "output_text"), "text"), "refusal": "refusal"}
-AUDIO_PARTS = ("input_audio", "audio", "audio_url", "audio_embeds")
 # Clients and templates each use one of these names for an earlier turn's thought.
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 # Other servers read these keys of a message. A template would drop them, so they are refused.
@@ -106,9 +105,7 @@ def _checked_part(part: object) -> dict[str, Any]:
         {"text": part} if isinstance(part, str) else checks.mapping("a part", part)
     )
     kinds = [*TEXT_PARTS, *(kind for each in MODALITIES.values() for kind in each.parts)]
-    if (kind := part_type(fields)) in AUDIO_PARTS and kind not in kinds:
-        raise InputError(f"audio input is not supported, and this part is of type {kind}")
-    checks.one_of("a content part's type", kind, kinds)
+    checks.one_of("a content part's type", kind := part_type(fields), kinds)
     for name in own_keys(fields := fields | {"type": kind}):
         if name in kinds:
             raise InputError(f"a part of type {kind} also has {name}; give each its own part")

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from foveal.errors import InputError
-from foveal.inputs import PROMPT_KEYS, Message
+from foveal.inputs import PROMPT_KEYS, ExplicitEncoderDecoderPrompt, Message
 from foveal.media import limits
 from foveal.prompts.chat import ChatOptions, ChatRenderer
 from foveal.prompts.guard import unmarked
@@ -58,6 +58,7 @@ class PromptProcessor:
         self._vocab_size = vocab_size
         self._max_length = max_length
         self._must_fit = True
+        self._cross_attends = bool(media and media.processor.cross_attends)
         limits.read_all()  # A malformed limit should fail at start-up, not in each request.
 
     def for_counting(self) -> "PromptProcessor":
@@ -73,9 +74,10 @@ class PromptProcessor:
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> Prompt:
         """Processes a raw prompt, in which typed special tokens and placeholders take effect."""
-        if not isinstance(prompt, Mapping):
-            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        fields = checks.mapping("a prompt", prompt, PROMPT_KEYS)
+        is_explicit = isinstance(prompt, Mapping) and "encoder_prompt" in prompt
+        if is_explicit and not self._cross_attends:
+            raise InputError("encoder_prompt is for an encoder-decoder model, such as Whisper")
+        fields = _joined(prompt) if is_explicit else _fields(prompt)
         text, ids = fields.get("prompt"), fields.get("prompt_token_ids")
         if text is None and ids is None:
             raise InputError("a prompt needs either prompt or prompt_token_ids")
@@ -102,6 +104,11 @@ class PromptProcessor:
         cache_salt: str = "",
     ) -> Prompt:
         """Processes a chat, in which typed special tokens and placeholders stay plain text."""
+        if self._cross_attends:
+            raise InputError(
+                "this model transcribes, and takes no chat. "
+                "Use /v1/audio/transcriptions, `foveal transcribe` or LLM.generate"
+            )
         body, sources = self._chat.render(messages, options)
         # As in transformers, a text model's template writes all its special tokens, and a vision
         # model's may leave BOS to the tokenizer.
@@ -130,7 +137,14 @@ class PromptProcessor:
         if isinstance(body, str) and self._must_fit and tokenization.keep is None:
             self._require_may_fit(body)
         items: list[LoadedItem] = []
-        if self.media:
+        attended: list[PlaceholderRange] = []
+        if self.media and self._cross_attends:
+            if isinstance(body, str):  # The tokenizer's own special tokens would end the text.
+                body = self._encode(body, bool(tokenization.add_special_tokens))
+            body = self.media.processor.decoder_prompt(body)
+            if sources or self._must_fit:
+                attended.append(self.media.attended(sources, overrides, salt))
+        elif self.media:
             body, items = self.media.expand(body, sources, overrides, self._max_length, salt)
         elif overrides:
             raise InputError(
@@ -140,15 +154,15 @@ class PromptProcessor:
             body = self._encode(body, tokenization.add_special_tokens)
         body = self._checked_ids(body)
         if tokenization.keep is not None and len(body) > tokenization.keep:
-            if items:
-                raise InputError("a prompt with images or videos cannot be truncated")
+            if items or attended:
+                raise InputError("a prompt with images, videos or audio cannot be truncated")
             body = self._truncated(body, tokenization.keep)
         if self._must_fit and not body:
             raise InputError("the prompt is empty")
         if self._must_fit and len(body) + self.ANSWER_TOKENS > self._max_length:
             raise self._too_long(len(body))
         ranges = locate(body, items, self.media.slot_ids.values()) if self.media and items else []
-        return body, ranges
+        return body, ranges or attended
 
     def _require_may_fit(self, text: str) -> None:
         """Refuses a huge text early, if it surely cannot fit."""
@@ -186,3 +200,23 @@ class PromptProcessor:
         if all(type(id_) is int and 0 <= id_ < self._vocab_size for id_ in listed):
             return listed
         return [checks.integer("a token id", id_, 0, self._vocab_size - 1) for id_ in listed]
+
+
+def _fields(prompt: object) -> dict[str, Any]:
+    if not isinstance(prompt, Mapping):
+        prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+    return checks.mapping("a prompt", prompt, PROMPT_KEYS)
+
+
+def _joined(prompt: object) -> dict[str, Any]:
+    """Makes one prompt of the encoder's media and the decoder's text."""
+    given = checks.mapping("a prompt", prompt, ExplicitEncoderDecoderPrompt.__annotations__)
+    encoder, decoder = _fields(given.pop("encoder_prompt")), given.pop("decoder_prompt", None)
+    if encoder.pop("prompt", None) or encoder.pop("prompt_token_ids", None):
+        raise InputError("encoder_prompt takes no text; that goes in decoder_prompt")
+    fields = _fields("" if decoder is None else decoder)
+    for key, value in [*encoder.items(), *given.items()]:
+        if value and fields.get(key):
+            raise InputError(f"the prompt has {key} twice")
+        fields[key] = value or fields.get(key)
+    return fields

@@ -13,7 +13,7 @@ from PIL import Image, JpegImagePlugin, UnidentifiedImageError
 from foveal.errors import InputError
 from foveal.media import limits
 from foveal.media.decoding.process import DecoderProcess
-from foveal.media.kinds import HEAD_BYTES, NO_AUDIO, is_audio, is_heif, is_pdf, is_text, is_video
+from foveal.media.kinds import HEAD_BYTES, IS_AUDIO, is_audio, is_heif, is_pdf, is_text, is_video
 from foveal.utils.extras import needs_extra
 
 File: TypeAlias = bytes | bytearray | str | os.PathLike[str]
@@ -162,7 +162,7 @@ def _identified(file: IO[bytes]) -> Opened:
     if is_video(head):
         raise InputError("it is a video, which goes in a chat's `video_url` part")
     if is_audio(head):
-        raise InputError(NO_AUDIO)
+        raise InputError(IS_AUDIO)
     other = "but looks like text" if is_text(head) else "or it is damaged"
     raise InputError(f"it is not an image in one of {', '.join(FORMATS)}, HEIC, {other}")
 

@@ -2,7 +2,6 @@
 
 import bisect
 import hashlib
-import io
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,15 +15,13 @@ from PIL import Image
 from foveal.errors import InputError
 from foveal.media import limits
 from foveal.media.decoding.colour import CodePoints, convert_code_points
-from foveal.media.decoding.image_file import File, import_av, open_file
-from foveal.media.kinds import HEAD_BYTES, NO_AUDIO, is_audio
+from foveal.media.decoding.container import BROADCAST_FORMATS, moving_pictures, open_container
+from foveal.media.decoding.image_file import File, open_file
+from foveal.media.kinds import IS_AUDIO
 from foveal.media.resizing import Size, with_square_pixels
 from foveal.utils import system
 from foveal.utils.arrays import Array
 
-# FFmpeg's other formats include playlists, which would open further files and addresses.
-FORMATS = "mov,matroska,avi,mpegts,mpeg,ogg,flv,asf,gif"
-BROADCAST_FORMATS = ("mpegts", "mpeg")  # Their timestamps jump where recordings are joined.
 MAX_STEADY_RATE = 60
 MAX_REORDERING = 32  # No codec shows a frame further than this from its place in the file.
 MIN_SKIPPED_FRAMES = 8  # A seek flushes the decoder, which costs about this many frames.
@@ -161,47 +158,28 @@ class VideoFile:
 
     @contextmanager
     def _stream(self) -> Iterator[Any]:
-        av = import_av("a video file")
         # The decoder's own limit also holds while the file is probed, and if the size changes.
         bounded = {"max_pixels": str(min(limits.PIXELS.value, 2**31 - 1))}
-        options, cause = {"format_whitelist": FORMATS} | bounded, ""
-        try:
-            with (
-                open_file(self._source) as file,
-                av.open(
-                    _unless_audio(file), "r", options=options, metadata_errors="replace"
-                ) as container,
-            ):
-                cover = av.stream.Disposition.attached_pic
-                streams = [
-                    each for each in container.streams.video if cover not in each.disposition
-                ]
-                if not streams:
-                    is_sound = container.streams.audio
-                    raise InputError(NO_AUDIO if is_sound else "it has no video stream")
-                stream = streams[0]
-                if stream.codec_context is None:
-                    raise InputError("its codec is not supported")
-                stream.codec_context.options = bounded
-                stream.codec_context.thread_type = "AUTO"
-                stream.codec_context.thread_count = min(system.usable_cores(), MAX_THREADS)
-                if not stream.width:  # The decoder reports a refused size only as a width of 0.
-                    limit = f"{limits.PIXELS.variable} is {limits.PIXELS.value}"
-                    cause = f"its frames are damaged, or have too many pixels: {limit}"
+        with open_container(self._source, "a video file", bounded) as container:
+            import av
+
+            if not (streams := moving_pictures(container)):
+                raise InputError(IS_AUDIO if container.streams.audio else "it has no video stream")
+            stream = streams[0]
+            if stream.codec_context is None:
+                raise InputError("its codec is not supported")
+            stream.codec_context.options = bounded
+            stream.codec_context.thread_type = "AUTO"
+            stream.codec_context.thread_count = min(system.usable_cores(), MAX_THREADS)
+            has_size = stream.width > 0  # The decoder reports a refused size only as a width of 0.
+            try:
                 yield stream
-        except av.FFmpegError as error:
-            cause = cause or f"it is not a video that can be read: {error.strerror}"
-            raise InputError(cause) from error
-        except OSError as error:
-            raise InputError(f"it cannot be read: {error}") from error
-
-
-def _unless_audio(file: io.BytesIO | io.BufferedReader) -> io.BytesIO | io.BufferedReader:
-    """FFmpeg is not allowed audio's own formats, and would call such a file damaged."""
-    if is_audio(file.read(HEAD_BYTES)):
-        raise InputError(NO_AUDIO)
-    file.seek(0)
-    return file
+            except av.FFmpegError as error:
+                if has_size:
+                    raise
+                limit = f"{limits.PIXELS.variable} is {limits.PIXELS.value}"
+                cause = f"its frames are damaged, or have too many pixels: {limit}"
+                raise InputError(cause) from error
 
 
 def _keyframes(stamps: list[Any], are_keys: list[bool]) -> list[Keyframe]:

@@ -4,14 +4,17 @@ from collections.abc import Collection
 from typing import Any
 
 from foveal.errors import InputError
+from foveal.media.decoding.container import has_only_sound
+from foveal.media.decoding.image_file import File
+from foveal.prompts.modalities.audio import Recordings
 from foveal.prompts.modalities.base import Modality, Source, Sources
 from foveal.prompts.modalities.image import Images
 from foveal.prompts.modalities.video import Videos
 from foveal.utils import checks
 
-IMAGE = Images()
+IMAGE, AUDIO, VIDEO = Images(), Recordings(), Videos()
 # The quickest to prepare comes first.
-MODALITIES: dict[str, Modality] = {each.name: each for each in (IMAGE, Videos())}
+MODALITIES: dict[str, Modality] = {each.name: each for each in (IMAGE, AUDIO, VIDEO)}
 
 
 def modality_of_part(kind: object) -> Modality | None:
@@ -19,15 +22,20 @@ def modality_of_part(kind: object) -> Modality | None:
     return next((each for each in MODALITIES.values() if str(kind) in each.parts), None)
 
 
-def modality_of_file(head: bytes) -> Modality:
-    """A file that no other modality knows is an image, whose decoder says what is wrong with it."""
-    return next((each for each in MODALITIES.values() if each.recognizes(head)), IMAGE)
+def modality_of_file(head: bytes, file: File | None = None) -> Modality:
+    """A file that no other modality knows is an image, whose decoder says what is wrong with it.
+
+    Only the whole `file` can show that an MP4 or a WebM has no pictures.
+    """
+    found = next((each for each in MODALITIES.values() if each.recognizes(head)), IMAGE)
+    return AUDIO if found is VIDEO and file is not None and has_only_sound(file) else found
 
 
 def require_modality(modality: str, taken: Collection[str], why: str = "") -> None:
     if modality not in taken:
-        only = f", only {' and '.join(f'{name}s' for name in taken)}" if taken else ""
-        raise InputError(f"this model takes no {modality}s{only}" + (why and f": {why}"))
+        refused, *others = (MODALITIES[name].plural for name in (modality, *taken))
+        only = f", only {' and '.join(others)}" if others else ""
+        raise InputError(f"this model takes no {refused}{only}" + (why and f": {why}"))
 
 
 def prompt_sources(multi_modal_data: object, multi_modal_uuids: object) -> Sources:

@@ -17,7 +17,7 @@ from foveal.utils.arrays import Array
 if TYPE_CHECKING:  # A client of a server reads files too, and should not load the models' code.
     from foveal.models.processor import Item, Processor
 
-BUDGET = "max_image_tokens"
+BUDGET, SOUNDTRACKS = "max_image_tokens", "use_audio_in_video"
 Room: TypeAlias = Callable[[int], None]  # It raises unless an item of so many tokens fits.
 
 
@@ -50,6 +50,7 @@ class Terms(NamedTuple):
     budget: int | None = None  # The most tokens that an image may take.
     is_low_detail: bool = False  # This is best effort: a family goes as low as it can.
     salt: str = ""
+    takes_soundtracks: bool = False
 
     def require_budget(self, tokens: int) -> None:
         if self.budget and tokens > self.budget:
@@ -79,6 +80,10 @@ class Modality(ABC):
     # These say how much of an item is used, and may be lists with a value for each item.
     listed_options: tuple[str, ...] = ()
     settings_files: tuple[str, ...] = ()  # A checkpoint's files that only this modality needs.
+
+    @property
+    def plural(self) -> str:
+        return f"{self.name}s"
 
     def from_data(self, data: Any) -> list[Source]:
         """Lists the items in an entry of `multi_modal_data`."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from foveal.errors import InputError
+from foveal.media.audio import load_audio
 from foveal.media.decoding.image_file import FILE_TYPES
 from foveal.media.images import is_array
 from foveal.media.kinds import is_video
@@ -16,6 +17,7 @@ from foveal.media.limits import FILE_BYTES, Stall
 from foveal.media.resizing import Size
 from foveal.media.urls import Reach, data_url_header, decode_base64, read_url
 from foveal.media.videos import MAX_FRAMES, SAMPLING_KEYS, has_metadata, load_video
+from foveal.prompts.modalities.audio import heard, least_tokens
 from foveal.prompts.modalities.base import Decoded, Modality, Room, Source, Terms
 from foveal.utils import checks
 
@@ -79,14 +81,23 @@ class Videos(Modality):
 
     def decode(self, data: object, processor: Processor, terms: Terms, room: Room) -> Decoded:
         def vet(size: Size, frames: int) -> None:
-            room(processor.slots(self.name, processor.dummy_video(terms.options, size, frames)))
+            seen = processor.slots(self.name, processor.dummy_video(options, size, frames))
+            room(seen + (least_tokens(sound, processor, options) if sound else 0))
 
         def process() -> Item:
-            item = processor.process_video(video, terms.options)
-            return replace(item, original_size=video.size, omitted_audio=video.has_audio)
+            item = replace(processor.process_video(video, options), original_size=video.size)
+            if not sound:
+                return replace(item, omitted_audio=video.has_audio)
+            with checks.naming("its soundtrack"):
+                after = heard(sound, processor, options)
+            views = item.views + after.views
+            return replace(item, text=item.text + after.text, views=views, seconds=after.seconds)
 
-        video = load_video(data, vet)
-        return Decoded(video.digest(), terms.options, process)
+        options, video, sound = terms.options, load_video(data, vet), None
+        if video.has_audio and terms.takes_soundtracks:
+            with checks.naming("its soundtrack"):
+                sound = load_audio(data)
+        return Decoded(video.digest() + b"with sound" * bool(sound), options, process)
 
     def dummy(self, processor: Processor, terms: Terms, hints: Mapping[str, int]) -> Item:
         size = self.hinted_size(hints) or PLANNED_SIZE

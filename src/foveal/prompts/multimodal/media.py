@@ -1,6 +1,7 @@
 """Checks a prompt's media against the limits, and expands their placeholders."""
 
 import re
+import sys
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -11,10 +12,10 @@ from foveal.errors import InputError, ModelError
 from foveal.models.processor import Item, Processor
 from foveal.options import EngineOptions
 from foveal.prompts.length import overflow
-from foveal.prompts.modalities import MODALITIES, io_options
-from foveal.prompts.modalities.base import BUDGET, Modality, Source, Sources, Terms
+from foveal.prompts.modalities import AUDIO, MODALITIES, io_options
+from foveal.prompts.modalities.base import BUDGET, SOUNDTRACKS, Modality, Source, Sources, Terms
 from foveal.prompts.multimodal.items import ItemLoader
-from foveal.prompts.multimodal.placeholders import LoadedItem
+from foveal.prompts.multimodal.placeholders import AttendedItem, LoadedItem
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.utils import checks
 
@@ -37,14 +38,18 @@ class PromptMedia:
         self.limits: dict[str, int] = {}  # The most items that a prompt may have.
         self._hints: dict[str, dict[str, int]] = {}
         for name, modality in self._taken.items():
-            slot = self._placeholders[name].slot
-            if (slot_id := tokenizer.added_token_id(slot)) is None:
-                raise ModelError(f"the tokenizer lacks the model's {name} token, {slot}")
-            self.slot_ids[name] = slot_id
             self.limits[name], self._hints[name] = _read_limit(options, modality)
+            slot = self._placeholders[name].slot
+            if processor.cross_attends:
+                self.limits[name] = min(self.limits[name], 1)
+            elif (slot_id := tokenizer.added_token_id(slot)) is None:
+                raise ModelError(f"the tokenizer lacks the model's {name} token, {slot}")
+            else:
+                self.slot_ids[name] = slot_id
         self._defaults = dict(options.mm_processor_kwargs or {})
         self._defaults |= io_options(options.media_io_kwargs)
         self._budget = _budget(self._defaults, options.max_image_tokens)
+        self._soundtracks = self._takes_soundtracks(self._defaults, AUDIO.name in self.modalities)
         self._default_options = processor.options(self._defaults)
 
     @property
@@ -61,7 +66,8 @@ class PromptMedia:
 
     def require_bounded(self, overrides: Mapping[str, Any]) -> None:
         """Refuses options that let an image or a frame take more tokens than the server's do."""
-        free = [BUDGET, *(key for each in MODALITIES.values() for key in each.listed_options)]
+        listed = (key for each in MODALITIES.values() for key in each.listed_options)
+        free = [BUDGET, SOUNDTRACKS, *listed]
         chosen = {k: v for k, v in self._chosen(overrides).items() if k not in free}
         options = self.processor.options(chosen)
         for modality in self._taken.values():
@@ -81,9 +87,7 @@ class PromptMedia:
         salt: str,
     ) -> tuple[str | list[int], list[LoadedItem]]:
         """Replaces each placeholder with its item's layout. Also returns the items, in order."""
-        for name, most in self.limits.items():
-            if (count := len(sources.get(name, ()))) > most:
-                raise InputError(f"the prompt has {count} {name}(s), but {LIMITS} allows {most}")
+        self._require_within_limits(sources)
         if not isinstance(body, str):
             return self._expand_ids(body, self._load(sources, overrides, max_length, salt))
 
@@ -99,6 +103,21 @@ class PromptMedia:
         pieces[1::2] = [loaded.layout for loaded in items]
         return "".join(pieces), items
 
+    def attended(self, sources: Sources, overrides: Mapping[str, Any], salt: str) -> AttendedItem:
+        """Loads an encoder-decoder's one item, which takes no room in the context."""
+        [name] = self._taken
+        if (count := len(sources.get(name, ()))) != 1:
+            raise InputError(f"this model's prompt needs exactly one {name}, and has {count}")
+        self._require_within_limits(sources)
+        [loaded] = self._load(sources, overrides, sys.maxsize, salt)[name]
+        rows = self.processor.slots(name, loaded.item)
+        return AttendedItem(name, loaded.key, loaded.item, rows=rows)
+
+    def _require_within_limits(self, sources: Sources) -> None:
+        for name, most in self.limits.items():
+            if (count := len(sources.get(name, ()))) > most:
+                raise InputError(f"the prompt has {count} {name}(s), but {LIMITS} allows {most}")
+
     def _expand_ids(self, ids: list[int], queues: Queues) -> tuple[list[int], list[LoadedItem]]:
         """Expands a prompt of token ids, which has one placeholder per item or is expanded."""
         used = [m for m in queues if queues[m]] or [*queues][:1]
@@ -111,7 +130,8 @@ class PromptMedia:
         if is_one_token and Counter(order) == Counter({m: len(q) for m, q in queues.items()}):
             items = [queues[modality].popleft() for modality in order]
             return self._spliced(ids, items), items
-        if Counter(order) == Counter({m: sum(i.slots for i in q) for m, q in queues.items()}):
+        slots = (modality_of[id_] for q in queues.values() for item in q for id_ in item.slot_ids)
+        if Counter(order) == Counter(slots):
             return ids, _in_order_of_slots(order, queues)
         if is_one_token:
             self._require_one_each(order, queues)
@@ -134,13 +154,14 @@ class PromptMedia:
     ) -> Queues:
         chosen = self._chosen(overrides)
         budget = _budget(chosen, self._budget)
+        soundtracks = self._takes_soundtracks(chosen, self._soundtracks)
         own = {name: _pop_lists(chosen, m, sources) for name, m in MODALITIES.items()}
         options = self.processor.options(chosen)
 
         def terms(name: str, number: int) -> Terms:
             extra = {key: values[number] for key, values in own[name].items()}
             used = self.processor.options(chosen | extra) if extra else options
-            return Terms(used, budget, sources[name][number].is_low_detail, salt)
+            return Terms(used, budget, sources[name][number].is_low_detail, salt, soundtracks)
 
         # If the items might not fit, their headers are checked before the first is decoded.
         for name, modality in self._taken.items():
@@ -159,11 +180,25 @@ class PromptMedia:
                 room = partial(_require_room, modality, total, max_length)
                 with _blaming(name, number, source):
                     key, item = self.loader.load(modality, source, terms(name, number), room)
-                    room(slots := self.processor.slots(name, item))
+                    room(len(slots := self._slots_in(item)))
                 layout = item.label.replace("{}", str(number)) + item.text
-                queues[name].append(LoadedItem(name, key, item, layout, self.slot_ids[name], slots))
-                total += slots
+                queues[name].append(LoadedItem(name, key, item, layout, slots))
+                total += len(slots)
         return queues
+
+    def _slots_in(self, item: Item) -> list[int]:
+        """A video with a soundtrack has the slots of two modalities."""
+        ids = {self._placeholders[name].slot: id_ for name, id_ in self.slot_ids.items()}
+        found = re.findall("|".join(map(re.escape, ids)), item.text) if ids else []
+        return [ids[slot] for slot in found]
+
+    def _takes_soundtracks(self, options: dict[str, Any], default: bool) -> bool:
+        """Pops the option from the others, which are the family's."""
+        if (given := options.pop(SOUNDTRACKS, None)) is None:
+            return default
+        if checks.boolean(SOUNDTRACKS, given) and AUDIO.name not in self.modalities:
+            raise InputError(f"{SOUNDTRACKS} needs a model that takes audio")
+        return bool(given)
 
     def _chosen(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """Merges a request's options into the engine's."""
@@ -199,8 +234,7 @@ def _modalities_of(processor: Processor) -> dict[str, Modality]:
 
 
 def _read_limit(options: EngineOptions, modality: Modality) -> tuple[int, dict[str, int]]:
-    # vLLM's scripts set a limit on audio for models that take none.
-    limits = checks.mapping(LIMITS, options.limit_mm_per_prompt, {**MODALITIES, "audio": None})
+    limits = checks.mapping(LIMITS, options.limit_mm_per_prompt, MODALITIES)
     limit, keys = limits.get(modality.name, {}), ["count", *modality.hints]
     given = checks.mapping(LIMITS, limit if isinstance(limit, Mapping) else {"count": limit}, keys)
     count = checks.integer(f"{LIMITS}'s count", given.pop("count", DEFAULT_COUNT), low=0)

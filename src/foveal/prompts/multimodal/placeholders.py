@@ -1,7 +1,7 @@
 """The placeholder ranges of a prompt's media, and the positions of its tokens."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -22,10 +22,13 @@ class LoadedItem(NamedTuple):
     key: str
     item: Item
     layout: str  # The item's text, with its label.
-    slot_id: int
-    slots: int
+    slot_ids: list[int]  # The tokens of the layout that take embeddings, in order.
     # The number of slot tokens in the prompt's own text between the previous item and this one.
     typed_slots: int = 0
+
+    @property
+    def slots(self) -> int:
+        return len(self.slot_ids)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +62,21 @@ class PlaceholderRange:
         item, views = self.item, self.item.views
         size = item.size or next((view.size for view in views if isinstance(view, View)), None)
         seen = item.original_size, size, item.frames, len(views)
-        omitted = item.omitted_frames, item.omitted_audio
-        return MediaReport(self.modality, *seen, self.num_embeddings, self.start, *omitted)
+        rest = item.omitted_frames, item.omitted_audio, item.seconds
+        return MediaReport(self.modality, *seen, self.num_embeddings, self.start, *rest)
+
+
+@dataclass(frozen=True, eq=False)
+class AttendedItem(PlaceholderRange):
+    """An encoder-decoder's item. It goes with the first token, and takes the place of none."""
+
+    start: int = 0
+    is_embedding: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(1, bool))
+    rows: int = 0  # Of the encoder's output.
+
+    @cached_property
+    def num_embeddings(self) -> int:
+        return self.rows
 
 
 def locate(
@@ -73,8 +89,8 @@ def locate(
     ranges = []
     for loaded in items:
         own, places = np.split(places[loaded.typed_slots :], [loaded.slots])
-        if len(own) < loaded.slots or (tokens[own] != loaded.slot_id).any():
-            raise InputError("the prompt's tokens do not hold the layouts of its images and videos")
+        if tokens[own].tolist() != loaded.slot_ids:
+            raise InputError("the prompt's tokens do not hold the layouts of its media")
         # The key includes the count, so cached embeddings always have the length of their range.
         key, mask = f"{loaded.key}:{len(own)}", is_slot[own[0] : own[-1] + 1]
         ranges.append(PlaceholderRange(loaded.modality, key, loaded.item, int(own[0]), mask))
