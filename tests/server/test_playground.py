@@ -2,7 +2,6 @@
 
 import base64
 import http.client
-import io
 import json
 import re
 import shutil
@@ -13,13 +12,34 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from support import media_files
-from support.documents import PAGE, save_reader
 from support.helpers import picture, saved
+from support.playground import (
+    CHAT,
+    DONE,
+    ask,
+    button,
+    chunk,
+    copied,
+    downloaded,
+    draft,
+    drop,
+    event,
+    file,
+    image_part,
+    limit_tokens,
+    paste,
+    phone_photo,
+    pick,
+    png,
+    reload,
+    say,
+    script,
+    thumbnails,
+)
 from support.servers import running_server
 from support.sound import recording
 
 KEY = "open-sesame"
-CHAT = "**/v1/chat/completions"
 BROWSERS = ["chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome"]
 OFFLINE_FLAGS = [
     "--disable-background-networking",
@@ -27,8 +47,25 @@ OFFLINE_FLAGS = [
     "--disable-sync",
     "--no-first-run",
 ]
+MICROPHONE = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
+PHONE = {"viewport": {"width": 390, "height": 800}, "is_mobile": True, "has_touch": True}
+CREDENTIALS = {"username": "anyone", "password": KEY}
+MARKDOWN = """## Prices
+
+| Item | Price |
+|---|--:|
+| Tea | 2.50 |
+| A much longer name | 112.00 |
+
+Run **this**:
+
+```python
+if a < b:
+    print("*" * 3)
+```
+
+So $x^2$ is [known](https://example.com/)."""
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-DONE = b"data: [DONE]\n\n"
 
 
 @pytest.fixture(scope="module")
@@ -37,16 +74,17 @@ def browser():
     if not path:
         pytest.skip("needs Chromium or Chrome on the PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE_FLAGS)
+        yield playwright.chromium.launch(executable_path=path, args=OFFLINE_FLAGS + MICROPHONE)
 
 
 @pytest.fixture(scope="module")
 def tab(browser, vision_folder):
     """One tab serves every test. It answers the browser's password prompt with the key."""
-    with running_server(vision_folder, "--api-key", KEY) as server:
-        credentials = {"username": "anyone", "password": KEY}
-        with browser.new_context(base_url=server.url, http_credentials=credentials) as context:
-            yield context.new_page(), server
+    with (
+        running_server(vision_folder, "--api-key", KEY) as server,
+        browser.new_context(base_url=server.url, http_credentials=CREDENTIALS) as context,
+    ):
+        yield context.new_page(), server
 
 
 @pytest.fixture
@@ -62,7 +100,9 @@ def page(tab):
     for name, listener in listeners.items():
         page.on(name, listener)
     page.goto("/health")
-    page.evaluate("sessionStorage.clear()")
+    page.evaluate(
+        "sessionStorage.clear(), localStorage.clear(), indexedDB.deleteDatabase('foveal')"
+    )
     page.goto("/")
     expect(page.locator("#model")).not_to_be_empty()
     yield page
@@ -71,7 +111,7 @@ def page(tab):
     page.unroute_all()
     assert not [url for url in urls if not url.startswith(f"{server.url}/")]
     # The browser itself logs each refusal that a test provokes.
-    provoked = "(completions|preview|favicon.ico) Failed to load resource"
+    provoked = "(completions|preview|render|favicon.ico) Failed to load resource"
     assert not [line for line in logged if not re.search(provoked, line)]
 
 
@@ -102,76 +142,6 @@ def stream(page):
             connection.close()
 
 
-def event(data):
-    return f"data: {json.dumps(data, ensure_ascii=False)}\n\n".encode()
-
-
-def chunk(tokens=1, finish_reason=None, **delta):
-    choice = {"delta": delta, "finish_reason": finish_reason}
-    return event({"choices": [choice], "usage": {"prompt_tokens": 9, "completion_tokens": tokens}})
-
-
-def script(page, body=None, status=200):
-    body = body or chunk(content="Yes.") + DONE
-    page.route(CHAT, lambda route: route.fulfill(status=status, body=body))
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def draft(page):
-    return page.get_by_role("textbox", name="Message")
-
-
-def say(page, text):
-    draft(page).fill(text)
-    draft(page).press("Enter")
-
-
-def ask(page, text):
-    """Runs a turn to its end, and returns the request."""
-    with page.expect_request(CHAT) as sent:
-        say(page, text)
-    expect(page.locator("#send")).to_be_visible()
-    return sent.value.post_data_json
-
-
-def png(name, seed=0):
-    return {"name": name, "mimeType": "image/png", "buffer": saved(picture(seed=seed))}
-
-
-def image_part(file, detail="auto"):
-    url = f"data:image/png;base64,{base64.b64encode(file['buffer']).decode()}"
-    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
-
-
-def pick(page, *files):
-    with page.expect_file_chooser() as chooser:
-        button(page, "Add files").press("Enter")
-    chooser.value.set_files(files)
-
-
-def transfer(page, files, event):
-    page.evaluate(
-        f"""files => {{
-            const data = new DataTransfer();
-            for (const {{name, mimeType, buffer}} of files)
-                data.items.add(new File([new Uint8Array(buffer)], name, {{type: mimeType}}));
-            document.activeElement.dispatchEvent({event});
-        }}""",
-        [file | {"buffer": list(file["buffer"])} for file in files],
-    )
-
-
-def drop(page, *files):
-    transfer(page, files, "new DragEvent('drop', {dataTransfer: data, bubbles: true})")
-
-
-def paste(page, *files):
-    transfer(page, files, "new ClipboardEvent('paste', {clipboardData: data, bubbles: true})")
-
-
 def test_a_real_conversation_behind_an_api_key(page, tab):
     _, server = tab
     assert server.request("/")[0] == 401
@@ -186,7 +156,7 @@ def test_a_real_conversation_behind_an_api_key(page, tab):
     expect(page.locator(".figures")).to_contain_text(re.compile(r"\d m?s to first token"))
     expect(page.locator(".written")).to_have_text("6")
     expect(page.locator(".ending")).to_contain_text("Cut off")
-    shown = page.locator(".answer").text_content()
+    shown = copied(page, button(page, "Copy"))
 
     request = ask(page, "And now?")
     expect(page.locator(".written")).to_have_text(["6", "6"])
@@ -194,7 +164,7 @@ def test_a_real_conversation_behind_an_api_key(page, tab):
     assert (request["temperature"], request["max_tokens"]) == (0, 6)
     assert system == {"role": "system", "content": "Be brief."}
     assert first["content"] == [image_part(photo, "low"), {"type": "text", "text": "What is this?"}]
-    assert (answer["role"], answer["content"].lstrip()) == ("assistant", shown)
+    assert (answer["role"], answer["content"].strip()) == ("assistant", shown)
     assert second == {"role": "user", "content": "And now?"}
 
 
@@ -217,12 +187,13 @@ def test_an_answer_streams_with_figures_from_its_usage(page, stream):
     reply.sendall(chunk(13, "stop") + event({"choices": [], "usage": usage}) + DONE)
     expect(page.get_by_role("status")).to_have_text("Un au café")
     figures = ["250 ms to first token", "20.0 tokens/s", "9 in", "13 out"]
-    expect(page.locator(".figures li")).to_have_text(figures)
+    expect(page.locator(".figures li:visible")).to_have_text(figures)
 
 
 def test_the_view_follows_an_answer_until_the_reader_scrolls_back(page, stream):
     reply = stream("Count")
     reply.sendall(chunk(content="line\n" * 99))
+    expect(page.locator(".answer br")).to_have_count(98)
     expect(page.locator(".figures")).to_be_in_viewport()
     page.locator("#scroller").evaluate(
         """async scroller => {
@@ -266,17 +237,33 @@ def test_stop_hangs_up_and_keeps_what_came(page, stream):
     assert [m["content"] for m in ask(page, "More")["messages"]] == ["Count", "One", "More"]
 
 
-def test_starting_over_hangs_up_and_forgets(page, stream):
-    reply = stream("Count")
-    for answer, turns in (("dismiss", 1), ("accept", 0)):
-        page.once("dialog", lambda dialog, answer=answer: getattr(dialog, answer)())
-        button(page, "Start over").click()
-        expect(page.locator("article")).to_have_count(turns)
+def test_a_new_chat_hangs_up_and_the_old_one_stays_until_it_is_deleted(page, stream):
+    drop(page, png("photo.png"))
+    (reply := stream("Count")).sendall(chunk(content="One"))
+    expect(page.locator(".answer")).to_have_text("One")
+    button(page, "New chat").click()
     assert reply.recv(1) == b""
     expect(page.locator("#welcome")).to_be_visible()
     expect(draft(page)).to_have_value("")
     script(page)
     assert ask(page, "Hello")["messages"] == [{"role": "user", "content": "Hello"}]
+
+    button(page, "Chats").click()
+    expect(page.locator("#chats span")).to_have_text(["Hello", "Count"])
+    page.locator("#chats").get_by_text("Count").click()
+    expect(page.locator(".question, .answer, .ending")).to_have_text(["Count", "One", "Stopped."])
+    expect(page.locator("article img")).to_be_visible()
+    button(page, "Chats").click()
+    for answer, titles in (("dismiss", ["Hello", "Count"]), ("accept", ["Hello"])):
+        page.once("dialog", lambda dialog, answer=answer: getattr(dialog, answer)())
+        button(page, "Delete Count").click()
+        expect(page.locator("#chats span")).to_have_text(titles)
+    expect(page.locator("article")).to_have_count(0)
+    stored_files = """new Promise(resolve => indexedDB.open("foveal").onsuccess = ({target}) => {
+        const count = target.result.transaction("files").objectStore("files").count();
+        count.onsuccess = () => resolve(count.result);
+    })"""
+    assert page.evaluate(stored_files) == 0
 
 
 def test_a_failed_turn_gives_back_its_text_and_images(page):
@@ -329,19 +316,8 @@ def test_a_text_model_has_no_image_controls(page):
     expect(page.locator("#model")).to_have_text(MARKUP)
     expect(button(page, "Add files")).to_be_hidden()
     drop(page, png("photo.png"))
-    expect(page.get_by_role("alert")).to_have_text("This model reads no images.")
+    expect(page.get_by_role("alert")).to_have_text("photo.png: this model takes no images.")
     expect(page.locator("img")).to_have_count(0)
-
-
-def file(name, data):
-    return {"name": name, "mimeType": "application/octet-stream", "buffer": data}
-
-
-def thumbnails(page, count):
-    images = page.locator("#attachments img[src]")
-    expect(images).to_have_count(count)
-    urls = (image.get_attribute("src") for image in images.all())
-    return [Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls]
 
 
 def test_the_server_decides_what_a_file_is_and_draws_it(page):
@@ -400,7 +376,7 @@ def test_reload_and_back_keep_the_chat_the_draft_and_the_settings(page, stream):
     pick(page, second := png("second.png", 1))
     thumbnails(page, 1)
     draft(page).fill("And")
-    page.reload()
+    reload(page)
     page.goto("/health")
     page.go_back()
     expect(page.locator(".question, .answer, .ending")).to_have_text(["Count", "One", "Stopped."])
@@ -414,9 +390,10 @@ def test_reload_and_back_keep_the_chat_the_draft_and_the_settings(page, stream):
     ]
 
 
-def test_leaving_warns_if_the_chat_is_too_large_to_keep(page):
-    pick(page, file("large.png", saved(picture()) + bytes(6 << 20)))
-    thumbnails(page, 1)
+def test_leaving_warns_if_the_browser_has_no_room_for_the_chat(page):
+    page.evaluate("void (IDBObjectStore.prototype.put = () => { throw new Error('It is full.') })")
+    pick(page, png("large.png"))
+    expect(page.get_by_role("alert")).to_have_text("The browser cannot keep this chat: It is full.")
     with page.expect_event("dialog") as asked:
         page.evaluate("setTimeout(() => location.reload())")
     assert asked.value.type == "beforeunload"
@@ -457,7 +434,9 @@ def test_an_error_names_its_file_and_goes_with_it(page):
 
 def test_a_full_context_names_what_the_page_offers(page):
     ask(page, "word " * 9000)
-    expect(page.get_by_role("alert")).to_contain_text("tokens: shorten the message, or start over.")
+    expect(page.get_by_role("alert")).to_contain_text(
+        "tokens: shorten the message, or start a new chat."
+    )
 
 
 def test_a_wrong_key_gets_guidance(browser, tab):
@@ -502,29 +481,138 @@ def test_a_finger_can_remove_a_file(page):
     assert (box["width"], box["height"]) == (44, 44)
 
 
-def test_a_document_model_s_answer_stands_beside_the_original(browser, vision_folder, tmp_path):
-    pages = saved(picture(200, 300), "PDF", save_all=True, append_images=[picture()])
-    with (
-        running_server(save_reader(vision_folder, tmp_path / "reader")) as server,
-        browser.new_context() as context,
-    ):
-        (page := context.new_page()).goto(server.url)
-        for _ in range(2):
-            drop(page, file("two.pdf", pages))
-            [message] = ask(page, "")["messages"]
-            assert message["content"][1]["text"] == "Convert this page to docling."
-        page.reload()
-        turn = page.locator("article").last
-        expect(turn.locator(".rendered :is(th, td)")).to_have_text(
-            ["Region", "Units", "North", "120"]
+def test_markdown_is_rendered_while_it_streams_and_can_be_copied(page, stream):
+    start, rest = MARKDOWN.split("print")
+    (reply := stream("Prices?")).sendall(chunk(content=start))
+    cheap, dear = page.get_by_role("cell", name="2.50"), page.get_by_role("cell", name="112.00")
+    expect(cheap).to_have_css("text-align", re.compile("right"))
+    assert cheap.bounding_box()["x"] == dear.bounding_box()["x"]
+    expect(page.locator(".answer code")).to_have_css("font-family", re.compile("monospace$"))
+    cheap.select_text()
+
+    reply.sendall(chunk(2, content=f"print{rest}") + DONE)
+    expect(page.locator(".answer :is(h2, strong, msup)")).to_have_text(["Prices", "this", "x2"])
+    assert page.evaluate("getSelection().toString()") == "2.50"
+    expect(page.get_by_role("link", name="known")).to_have_attribute("target", "_blank")
+    assert copied(page, button(page, "Copy code")) == 'if a < b:\n    print("*" * 3)'
+    assert copied(page, button(page, "Copy")) == MARKDOWN
+    assert downloaded(page, button(page, "Save")) == ("answer.md", f"{MARKDOWN}\n")
+
+
+def test_nothing_in_an_answer_runs_or_loads(page, tab):
+    """The fixture also fails on any line in the console, such as a breach of the policy."""
+    here, requested = f"{tab[1].url}/leak", []
+    page.route("**/leak", lambda route: requested.append(route))
+    typed = [
+        f"<script>document.title = 'ran'</script> <iframe src={here}></iframe> {MARKUP[:28]}",
+        "[run](javascript:document.title='ran') ![own](leak)",
+    ]
+    others = [f"![far]({here})", f"<table><td style='background: url({here})'></table>"]
+    others += [r"$\href{javascript:alert(1)}{x} \text{<img src=leak>}$"]
+    script(page, chunk(content="\n\n".join(typed + others)) + DONE)
+    ask(page, "Go")
+    expect(page.locator(".answer a")).to_have_text(["far"])
+    expect(page.locator(".answer > p")).to_contain_text(typed)
+    loaders = ".answer :is(script, iframe, img, [style], [onerror], [href]:not(a))"
+    expect(page.locator(loaders)).to_have_count(0)
+    assert (page.title(), requested) == ("Foveal playground", [])
+    policy = page.request.get("/").headers["content-security-policy"]
+    assert policy.startswith("default-src 'none'; script-src 'self';") and "unsafe" not in policy
+
+
+def test_an_answer_is_whole_if_it_cannot_be_rendered(page, stream):
+    (reply := stream("Count")).sendall(chunk(content="**One**"))
+    expect(page.locator(".answer strong")).to_have_text("One")
+    page.route("**/render", lambda route: route.abort())
+    reply.sendall(chunk(2, content=" **two**") + DONE)
+    expect(page.get_by_role("status")).to_have_text("One **two**")
+
+
+def test_the_last_question_can_be_tried_again_or_edited(page):
+    script(page)
+    first = ask(page, "Is it?")
+    script(page, "", 503)
+    button(page, "Try again").click()
+    expect(page.get_by_role("alert")).to_contain_text("status 503")
+    expect(page.locator(".answer")).to_have_text("Yes.")
+    script(page, chunk(content="No.") + DONE)
+    with page.expect_request(CHAT) as again:
+        button(page, "Try again").click()
+    assert again.value.post_data_json == first
+    expect(page.locator(".answer")).to_have_text("No.")
+    button(page, "Edit the question").click()
+    expect(draft(page)).to_have_value("Is it?")
+    expect(page.locator("article")).to_have_count(0)
+
+
+@pytest.mark.slow
+def test_a_reload_keeps_a_chat_with_full_size_photos(page):
+    first, second = phone_photo(0), phone_photo(1)
+    limit_tokens(page, 2)
+    pick(page, first)
+    ask(page, "What is this?")
+    answer = copied(page, button(page, "Copy"))
+    pick(page, second)
+    assert thumbnails(page, 1)[0].size == (1024, 768)
+    reload(page)
+    expect(page.locator("article img, #attachments img")).to_have_count(2)
+    one, said, two = ask(page, "And this?")["messages"]
+    assert [one["content"][0], two["content"][0]] == [image_part(p, "low") for p in (first, second)]
+    assert said["content"].strip() == answer
+    expect(page.locator(".written")).to_have_text(["2", "2"])
+
+
+@pytest.mark.slow
+def test_stop_works_while_a_preview_hangs(page):
+    page.route("**/preview", lambda route: None)
+    with page.expect_request("**/preview"):
+        pick(page, phone_photo())
+    say(page, "Look")
+    button(page, "Stop").click()
+    expect(draft(page)).to_have_value("Look")
+    expect(page.locator("article")).to_have_count(0)
+    with page.expect_event("requestfailed"):
+        button(page, "Remove IMG_0000.jpg").click()
+    script(page)
+    assert ask(page, "Hello")["messages"] == [{"role": "user", "content": "Hello"}]
+
+
+@pytest.mark.slow
+def test_two_tabs_on_one_chat_lose_nothing_of_each_other_s(page):
+    script(page)
+    ask(page, "Start")
+    reload(page)
+    with page.expect_popup() as opened:
+        page.evaluate("void open('/')")  # It is a duplicate, with a copy of the tab's storage.
+    with opened.value as other:
+        script(other)
+        expect(other.locator(".question")).to_have_text("Start")
+        for each, text in ((page, "Left"), (other, "Right")):
+            ask(each, text)
+            reload(each)
+        for each, text in ((page, "Left"), (other, "Right")):
+            reload(each)
+            expect(each.locator(".question")).to_have_text(["Start", text])
+
+
+@pytest.mark.slow
+def test_a_phone_adds_a_line_sends_a_photo_and_copies(browser, tab):
+    with browser.new_context(http_credentials=CREDENTIALS, **PHONE) as context:
+        # A phone comes over plain HTTP, where a browser withholds these.
+        context.add_init_script(
+            "delete Navigator.prototype.clipboard; delete Crypto.prototype.randomUUID"
         )
-        expect(turn.locator(".rendered p")).to_have_text("1 < 2 & so on")
-        expect(turn.locator(".rendered img")).to_have_attribute("src", re.compile("^data:image/"))
-        expect(turn.locator(".ending")).to_contain_text("Only page 1 of the 2 in two.pdf")
-        original, rendered = (side.bounding_box() for side in turn.locator(".pair > *").all())
-        assert original["y"] == rendered["y"] and original["x"] < rendered["x"]
-        turn.get_by_text("Source").click()
-        expect(turn.locator(".answer")).to_have_text(PAGE)
+        (page := context.new_page()).goto(tab[1].url)
+        script(page, chunk(content=(answer := f"{MARKDOWN}\n\n```\n{'wide ' * 40}\n```")) + DONE)
+        pick(page, phone_photo())
+        draft(page).press_sequentially("One\nTwo")
+        with page.expect_request(CHAT) as sent:
+            button(page, "Send").tap()
+        assert sent.value.post_data_json["messages"][0]["content"][1]["text"] == "One\nTwo"
+        assert copied(page, button(page, "Copy")) == answer
+        for part in page.locator("header > :visible, article > :not(.unseen):visible, .code").all():
+            box = part.bounding_box()
+            assert 0 <= box["x"] <= box["x"] + box["width"] <= 390
 
 
 def test_the_api_s_page_needs_no_other_host(page):

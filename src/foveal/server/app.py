@@ -58,7 +58,7 @@ def make_app(served: ServedModel, flags: ServerOptions, is_on_loopback: bool) ->
     _add_response_routes(app, served)
     _add_status_routes(app, served)
     _add_adapter_routes(app, served)
-    add_playground(app, served, flags)
+    add_playground(app, flags.max_body_bytes)
     for kind in (APIError, FovealError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
     if flags.api_key:

@@ -1,107 +1,105 @@
-"""The playground's files, and what it asks of the server beyond the API."""
+"""The playground's files, and what it asks of the server beyond the API. No model takes part."""
 
+import asyncio
 import base64
 import io
 from collections.abc import Callable
 from functools import partial
 from importlib.resources import files
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import FastAPI, Request
 from PIL import Image
+from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from foveal.errors import InputError
-from foveal.media.documents import pages_of
-from foveal.media.images import load_image
-from foveal.media.kinds import HEAD_BYTES, has_pages, is_video
+from foveal.media.audio import load_audio
+from foveal.media.documents import pages_of, split_pages
+from foveal.media.kinds import HEAD_BYTES, has_pages
 from foveal.media.urls import read_data_url
 from foveal.media.videos import load_video
-from foveal.ocr.page import FIGURE, read_page, require_libraries, sanitized
-from foveal.prompts.modalities import IMAGE, modality_of_file, require_modality
+from foveal.prompts.modalities import AUDIO, IMAGE, VIDEO, modality_of_file
 from foveal.protocols.bodies import Envelope
-from foveal.protocols.served import ServedModel
-from foveal.server.options import ServerOptions
-from foveal.server.transport import read_body, reply_aside
+from foveal.server.transport import ResponseWriter, WhileConnected, read_body, to_json
+from foveal.serving.pools import Pool, Pools
 
 TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
-    "img-src 'self' data: blob:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "img-src data:; media-src blob:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",  # A browser would look up the hosts of an answer's links.
     "Cache-Control": "no-cache",
 }
 PICTURE_SIZE = (1024, 1024)
-MAX_PAGE_CHARACTERS, MAX_FIGURES = 100_000, 64
+MAX_MARKDOWN = 100_000  # Characters. The page shows the rest of a longer answer as plain text.
 
 
-class PageBody(Envelope):
+class PreviewBody(Envelope):
     url: str  # A data URL.
-    text: str = ""  # The model's answer about it.
+    page: Annotated[int, Field(ge=0)] = 0
 
 
-def add_playground(app: FastAPI, served: ServedModel, flags: ServerOptions) -> None:
+class RenderBody(Envelope):
+    text: Annotated[str, Field(max_length=MAX_MARKDOWN)]
+
+
+def add_playground(app: FastAPI, max_body_bytes: int) -> None:
     own = {file.name: file for file in (files(__package__) / "playground").iterdir()}
+    pools = Pools()
 
     @app.get("/playground/{name}", include_in_schema=False)
     async def file(name: str) -> Response:
         if name not in own:
             raise HTTPException(404)
-        media_type = TYPES.get(name.rpartition(".")[2], "image/svg+xml")
+        media_type = TYPES[name.rpartition(".")[2]]
         return Response(own[name].read_bytes(), headers=HEADERS, media_type=media_type)
 
-    @app.get("/", include_in_schema=False)
+    # Ollama's programs send HEAD to see whether a server is up.
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
     async def playground() -> Response:
         return await file("index.html")
 
-    def add(path: str, work: Callable[[ServedModel, PageBody], object]) -> None:
+    def add(path: str, kind: type[Envelope], pool: Pool, work: Callable[[Any], object]) -> None:
+        async def reply(body: Envelope, writer: ResponseWriter) -> None:
+            result = await asyncio.wrap_future(pools.submit(pool, partial(work, body)))
+            await writer.reply(to_json(result))
+
         @app.post(path, include_in_schema=False)
         async def handle(request: Request) -> Response:
-            body = await read_body(request, PageBody, flags.max_body_bytes)
-            return reply_aside(served.client, IMAGE.pool, partial(work, served, body))
+            return WhileConnected(partial(reply, await read_body(request, kind, max_body_bytes)))
 
-    add("/playground/preview", _preview)
-    add("/playground/render", _render)
+    add("/playground/preview", PreviewBody, IMAGE.pool, _preview)
+    add("/playground/render", RenderBody, "text", _render)
 
 
-def _preview(served: ServedModel, body: PageBody) -> dict[str, Any]:
-    """The type of part that a file goes in, and its first picture as the model will get it."""
-    data, media = read_data_url(body.url), served.client.prompts.media
-    head = data[:HEAD_BYTES]
-    require_modality(modality_of_file(head).name, media.modalities if media else ())
-    if is_video(head):
+def _preview(body: PreviewBody) -> dict[str, Any]:
+    """A file's kind, its number of pages, and a picture of it as a model will get it."""
+    data = read_data_url(body.url)
+    modality = modality_of_file(head := data[:HEAD_BYTES], data)
+    if modality is AUDIO:
+        load_audio(data)  # It says what is wrong with the file.
+        return {"kind": "audio", "pages": 0}
+    if modality is VIDEO:
         [first] = load_video(data).frames([0])
         return {"kind": "video", "pages": 0, "picture": _picture(first)}
-    pages = pages_of(data)
-    image = pages[0].load()
-    found = {"kind": "file" if has_pages(head) else "image", "pages": len(pages)}
-    if served.client.builder.ocr_recipe and len(pages) > 1:  # It reads a page at a time.
-        found |= {"kind": "image", "url": _url(image, "png"), "pages": 1, "of": len(pages)}
-    return found | {"picture": _picture(image)}
+    pages = split_pages(data, head) if has_pages(head) else pages_of(data)
+    if body.page >= len(pages):
+        raise InputError(f"it has no page {body.page + 1}")
+    kind = "document" if has_pages(head) else "image"
+    return {"kind": kind, "pages": len(pages), "picture": _picture(pages[body.page].load())}
 
 
-def _render(served: ServedModel, body: PageBody) -> dict[str, Any]:
-    if not (recipe := served.client.builder.ocr_recipe):
-        raise InputError("this model is not one for documents")
-    figures = len(FIGURE.findall(body.text))
-    if len(body.text) > MAX_PAGE_CHARACTERS or figures > MAX_FIGURES:
-        raise InputError(f"it has over {MAX_PAGE_CHARACTERS} characters or {MAX_FIGURES} figures")
-    require_libraries(recipe, needs_html=True)
+def _render(body: RenderBody) -> dict[str, str]:
+    from foveal.ocr.rendering import to_html  # Its libraries would delay the server's start.
 
-    def load() -> Image.Image:
-        (image := load_image(read_data_url(body.url))).thumbnail(PICTURE_SIZE)
-        return image
-
-    return {"html": sanitized(read_page(recipe, body.text, load, _picture).html())}
+    return {"html": to_html(body.text)}
 
 
 def _picture(image: Image.Image) -> str:
     image.thumbnail(PICTURE_SIZE)
-    return _url(image, "jpeg")
-
-
-def _url(image: Image.Image, format_: str) -> str:
-    image.save(file := io.BytesIO(), format_)
-    return f"data:image/{format_};base64,{base64.b64encode(file.getvalue()).decode()}"
+    image.save(file := io.BytesIO(), "jpeg")
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

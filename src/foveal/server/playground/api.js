@@ -1,18 +1,17 @@
 // The server's API, and the timing of its answers. Nothing here touches the page.
 
-export async function servedModel() {
-  const { data } = await (await call("v1/models")).json();
-  return data[0];
+export async function listModels(signal) {
+  return (await (await call("v1/models", { signal })).json()).data;
 }
 
-/** What the server makes of a file: {kind, pages, picture}. It throws if the model cannot take it. */
-export async function preview(url) {
-  return (await post("playground/preview", { url })).json();
+/** What the server makes of a file, given as {url, page, password}: {kind, pages, picture}. */
+export async function preview(request, signal) {
+  return (await post("playground/preview", request, signal)).json();
 }
 
-/** A document model's answer about a picture, as HTML in which nothing runs or loads. */
-export async function render(text, url) {
-  return (await (await post("playground/render", { text, url })).json()).html;
+/** Markdown as HTML in which nothing runs or loads. */
+export async function render(text) {
+  return (await (await post("playground/render", { text })).json()).html;
 }
 
 /** Yields each piece of an answer, with the figures so far. Times are in milliseconds. */
@@ -22,26 +21,40 @@ export async function* streamChat(request, signal) {
   const start = performance.now();
   const response = await post("v1/chat/completions", body, signal);
   let first, last;
-  for await (const { data, time } of events(response.body)) {
-    if (data === "[DONE]") return;
-    const { error, choices, usage, media } = JSON.parse(data);
-    if (error) throw new Error(error.message);
+  for await (const { choices, usage, media, time } of events(response)) {
     const tokens = usage.completion_tokens;
     if (tokens !== last?.tokens) last = { tokens, time };
     // The rate leaves out all that came with the first token, whose time is the prompt's.
     if (!first?.tokens || first.time === last.time) first = last;
     yield {
-      content: choices[0]?.delta.content,
-      reasoning: choices[0]?.delta.reasoning,
+      content: choices[0]?.delta.content ?? "",
+      reasoning: choices[0]?.delta.reasoning ?? "",
       finishReason: choices[0]?.finish_reason,
       media,
-      usage,
-      timeToFirstToken: first.time - start,
-      tokensPerSecond:
-        last === first ? null : (1000 * (last.tokens - first.tokens)) / (last.time - first.time),
+      figures: {
+        wait: first.time - start,
+        rate:
+          last === first ? null : (1000 * (last.tokens - first.tokens)) / (last.time - first.time),
+        read: usage.prompt_tokens,
+        written: tokens,
+      },
     };
   }
-  throw new Error("The connection closed before the answer was complete.");
+}
+
+/** The events of a document's conversion: its start, and then each page. */
+export async function convert(request, signal) {
+  const extras = { stream: true, include_html: true, include_image_base64: true };
+  return events(await post("v1/ocr", { ...request, ...extras }, signal));
+}
+
+/** The events of a transcription. `fields` are those of the form. */
+export async function transcribe(fields, signal) {
+  const body = new FormData();
+  for (const [name, value] of Object.entries({ ...fields, stream: true })) {
+    if (value) body.append(name, value);
+  }
+  return events(await call("v1/audio/transcriptions", { method: "POST", body, signal }));
 }
 
 function post(path, body, signal) {
@@ -59,23 +72,28 @@ async function call(path, options) {
   if (response.status === 401) {
     throw new Error("The API key is wrong. Reload the page, and give the key as the password.");
   }
-  const reply = await response.json().catch(() => null);
-  throw new Error(reply?.error?.message ?? `The server answered with status ${response.status}.`);
+  const { error } = await response.json().catch(() => ({}));
+  const message = error?.message ?? `The server answered with status ${response.status}.`;
+  throw Object.assign(new Error(message), { param: error?.param });
 }
 
-/** Yields the data of each server-sent event, and when it arrived. */
-async function* events(body) {
-  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+/** Yields the data of each server-sent event, with the time when it arrived. */
+async function* events(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {
-    // A broken connection ends the events too: the caller misses their closing mark.
     const { done, value } = await reader.read().catch(() => ({ done: true }));
-    if (done) return;
+    if (done) throw new Error("The connection closed before the answer was complete.");
     const time = performance.now();
-    const lines = (unfinished + value).split("\n");
+    const lines = value.split("\n");
+    lines[0] = unfinished + lines[0];
     unfinished = lines.pop();
-    for (const line of lines) {
-      if (line.startsWith("data:")) yield { data: line.slice("data:".length).trim(), time };
+    for (const line of lines.filter((line) => line.startsWith("data:"))) {
+      const text = line.slice("data:".length).trim();
+      if (text === "[DONE]") return;
+      const data = JSON.parse(text);
+      if (data.error) throw new Error(data.error.message);
+      yield { ...data, time };
     }
   }
 }

@@ -1,187 +1,212 @@
-// The page: a draft, the conversation, and the controls.
+// The conversation: its turns, its controls, and its place among the stored chats.
 
-import { servedModel, streamChat } from "./api.js";
-import { contentPart, picture, readFile, withFileName } from "./files.js";
-import { $, fromTemplate, showEnding, showPage, showPiece, showQuestion } from "./view.js";
+import { render } from "./api.js";
+import { $, fromTemplate, showError } from "./dom.js";
+import { draft, joined } from "./draft.js";
+import { whenRead } from "./files.js";
+import { chosen, refreshModels, refusal, taskOf } from "./models.js";
+import { deleteChat, filesOf, listChats, loadChat, newChat, saveChat } from "./store.js";
+import { TASKS } from "./tasks.js";
+import { TurnView } from "./view.js";
 
-const message = $("#message");
+const SAVE_EVERY = 1000; // Milliseconds, while an answer streams.
+
 const settings = $("#settings");
 
-let model = null;
-let attached = [];
-let turns = []; // {text, files, answer, finishReason, isPage, media}, and its last figures
-let running = null; // the AbortController of the answer under way
-let following = true; // whether the conversation scrolls as it grows
+let chat = newChat();
+let running = null; // The AbortController of the answer under way.
+let following = true; // Whether the conversation scrolls as it grows.
+let saving = 0; // How many writes are under way.
+let isKept = true; // Whether the last write succeeded.
 
-// The draft
+// Turns
 
-async function attach(blobs) {
-  if (document.body.matches(".no-vision")) return showError("This model reads no images.");
-  const files = blobs.map(readFile);
+/** A model that converts or transcribes gets each file in a turn of its own. */
+async function send() {
+  if ($("#send").disabled || !mayAsk()) return;
+  const { text, files } = draft;
+  const isOneByOne = taskOf(chosen()) !== "chat" && files.length > 1;
+  draft.text = "";
+  for (const group of isOneByOne ? files.map((file) => [file]) : [files]) {
+    if (!group.every((file) => draft.files.includes(file))) continue; // It has been removed.
+    draft.files = draft.files.filter((file) => !group.includes(file));
+    const own = chat;
+    const turn = await ask({ text, files: group });
+    if (own !== chat) return;
+    if (!hasAnswer(turn)) takeBack();
+    if (hasFailed(turn)) return;
+  }
+}
+
+/** Asks the last question again. The old answer stays if no new one comes. */
+async function retry() {
+  if (!mayAsk()) return;
+  const own = chat;
+  const old = removeLast();
+  if (hasAnswer(await ask(old))) return;
+  own.turns.splice(-1, 1, old);
+  save(own);
+  if (own !== chat) return;
+  $("#turns").lastChild.remove();
+  show(old).finish();
+}
+
+/** Puts the last turn back in the draft, ahead of whatever was written meanwhile. */
+function takeBack() {
+  const { text, files } = removeLast();
+  draft.text = joined(text, draft.text);
+  draft.files = [...files, ...draft.files];
+  draft.focus();
+}
+
+function removeLast() {
+  $("#turns").lastChild.remove();
+  return chat.turns.pop();
+}
+
+const hasFailed = (turn) => ["abort", "error"].includes(turn.finishReason);
+const hasAnswer = (turn) => turn.answer || turn.reasoning || turn.pages.length || !hasFailed(turn);
+
+function mayAsk() {
+  if (running) return false;
+  if (!settings.checkValidity()) settings.togglePopover(true);
+  return settings.reportValidity();
+}
+
+/** Adds a turn to the chat, and runs it to its end. */
+async function ask({ text, files }) {
+  const own = chat;
+  const turn = { text, files, answer: "", reasoning: "", pages: [], notes: [], figures: {} };
+  const view = show(turn);
+  const { signal } = setRunning(new AbortController());
+  own.turns.push(turn);
+  save(own);
   showError("");
-  setAttached([...attached, ...files]);
-  await Promise.all(files.map((file) => file.ready));
-  const refused = attached.filter((file) => file.problem);
-  if (!refused.length) return;
-  setAttached(attached);
-  showError(refused.map((file) => file.problem).join("\n"));
+  $("#announcement").textContent = "Waiting for the answer.";
+  draft.focus();
+  following = true;
+
+  try {
+    const stopped = new Promise((_, reject) => (signal.onabort = reject));
+    await Promise.race([stopped, Promise.all([refreshModels(signal), ...files.map(whenRead)])]);
+    const problems = joined(...files.map((file) => file.problem ?? refusal(file)));
+    if (problems) throw new Error(problems);
+    const model = chosen();
+    Object.assign(turn, { model: model.id, task: taskOf(model) });
+    if (model.loaded === false) view.wait("Loading the model…");
+    const values = Object.fromEntries(new FormData(settings));
+    const context = { model, turns: own.turns, settings: values, signal };
+    let saved = 0;
+    for await (const _ of TASKS[turn.task](turn, context)) {
+      view.update();
+      if (Date.now() - saved < SAVE_EVERY || !(turn.answer || turn.reasoning)) continue;
+      saved = Date.now();
+      save(own);
+    }
+    turn.finishReason ??= "stop";
+  } catch (error) {
+    turn.finishReason = signal.aborted ? "abort" : "error";
+    if (!signal.aborted) showError(error.message);
+  }
+  setRunning(null);
+  save(own);
+  if (hasAnswer(turn)) view.finish().then((text) => ($("#announcement").textContent = text));
+  return turn;
 }
 
-function setAttached(files) {
-  attached = files.filter((file) => !file.problem);
-  $("#attachments").replaceChildren(...attached.map(removable));
-  updateControls();
-  message.focus();
+function show(turn) {
+  const view = new TurnView(turn);
+  $(".retry", view.element).onclick = retry;
+  $(".edit", view.element).onclick = () => running || takeBack();
+  $("#turns").append(view.element);
+  return view;
 }
 
-function removable(file) {
-  const item = fromTemplate("#attachment");
-  item.prepend(picture(file));
-  $("button", item).title = `Remove ${file.name}`;
-  $("button", item).onclick = () => {
-    setAttached(attached.filter((other) => other !== file));
-    showError("");
+function setRunning(controller) {
+  if (document.activeElement === $("#stop")) draft.focus();
+  $("#send").hidden = Boolean(controller);
+  $("#stop").hidden = !controller;
+  return (running = controller);
+}
+
+// Stored chats
+
+async function save(own) {
+  if (own.isDeleted) return;
+  saving++;
+  try {
+    await saveChat(own);
+    isKept = true;
+  } catch (error) {
+    if (isKept) showError(`The browser cannot keep this chat: ${error?.message || error?.name}`);
+    isKept = false;
+  }
+  saving--;
+}
+
+function open(other) {
+  running?.abort();
+  chat = other;
+  following = true;
+  showError("");
+  draft.open(chat.attached);
+  $("#turns").replaceChildren();
+  for (const turn of chat.turns) {
+    turn.finishReason ??= "abort";
+    const view = show(turn);
+    if (hasAnswer(turn)) view.finish();
+  }
+  if (chat.turns.length && !hasAnswer(chat.turns.at(-1))) takeBack();
+  draft.focus();
+}
+
+const isSafe = () => !saving && (isKept || isEmpty()) && filesOf(chat).every((file) => file.kind);
+const isEmpty = () => !chat.turns.length && !chat.attached.length;
+const mayLeave = () => isKept || isEmpty() || confirm("This chat is not kept. Leave it?");
+
+async function showChats() {
+  const chats = await listChats().catch(() => []);
+  $("#chats ul").replaceChildren(...chats.map(listed));
+}
+
+function listed({ id, time, title }) {
+  const item = fromTemplate("#chat");
+  item.ariaCurrent = String(id === chat.id);
+  $("span", item).textContent = title;
+  $("time", item).textContent = new Date(time).toLocaleDateString([], { dateStyle: "medium" });
+  $(".open", item).onclick = async () => {
+    if (id !== chat.id && mayLeave()) open(await loadChat(id));
+    $("#chats").hidePopover();
+  };
+  $(".delete", item).title = `Delete ${title}`;
+  $(".delete", item).onclick = async () => {
+    if (!confirm(`Delete "${title}"?`)) return;
+    if (id === chat.id) {
+      chat.isDeleted = true; // Its answer may still be ending, and must not write it again.
+      open(newChat());
+    }
+    await deleteChat(id);
+    showChats();
   };
   return item;
 }
 
-function write(...texts) {
-  message.value = texts.filter(Boolean).join("\n");
-  updateControls();
-  message.focus();
+/** The tab knows its chat and its draft, for Reload and Back. All tabs share the settings. */
+function remember() {
+  sessionStorage["foveal.tab"] = JSON.stringify({ id: chat.id, text: draft.text });
 }
 
-/** Puts a turn back in the draft, ahead of whatever was written meanwhile. */
-function takeBack({ text, files }) {
-  turns.pop();
-  write(text, message.value);
-  setAttached([...files, ...attached]);
-}
-
-// The conversation
-
-async function send() {
-  if (running || $("#send").disabled) return;
-  if (!settings.checkValidity()) {
-    settings.togglePopover(true);
-    return settings.reportValidity();
-  }
-  const turn = { text: message.value, files: attached, answer: null };
-  const view = showQuestion(turn);
-  const { signal } = (running = new AbortController());
-  turns.push(turn);
-  message.value = "";
-  setAttached([]);
-  showError("");
-  $("#announcement").textContent = "Waiting for the answer.";
-  following = true;
-
-  try {
-    // The server may have restarted with another model.
-    await Promise.all([loadModel(), ...turn.files.map((file) => file.ready)]);
-    turn.isPage = Boolean(model.ocr_prompt) && turn.files.length === 1;
-    for await (const piece of streamChat(request(), signal)) {
-      turn.answer = (turn.answer ?? "") + (piece.content ?? "");
-      turn.reasoning = (turn.reasoning ?? "") + (piece.reasoning ?? "");
-      turn.finishReason ??= piece.finishReason;
-      turn.media ??= piece.media;
-      turn.figures = piece;
-      showPiece(view, piece);
-    }
-  } catch (error) {
-    turn.finishReason = signal.aborted ? "abort" : "error";
-    if (!signal.aborted) showError(explained(error.message));
-    if (!turn.answer && !turn.reasoning) turn.answer = null;
-  }
-  running = null;
-  updateControls();
-  if (!turns.includes(turn)) return; // The user started over.
-  if (turn.answer === null) {
-    view.remove();
-    return takeBack(turn);
-  }
-  $("#announcement").textContent = showEnding(view, turn);
-  if (turn.isPage) showPage(view, turn);
-}
-
-/** A document model takes each page afresh. */
-function context() {
-  return turns.slice(Math.max(0, turns.findLastIndex((turn) => turn.isPage)));
-}
-
-/** The settings apply to earlier turns too, so low detail can shorten a whole conversation. */
-function request() {
-  const { system, temperature, maxTokens, detail } = Object.fromEntries(new FormData(settings));
-  const messages = system.trim() ? [{ role: "system", content: system }] : [];
-  for (const { text, files, answer, isPage } of context()) {
-    const parts = files.map((file) => contentPart(file, detail));
-    if (text || isPage) parts.push({ type: "text", text: text || model.ocr_prompt || "" });
-    messages.push({ role: "user", content: files.length ? parts : text });
-    if (answer !== null) messages.push({ role: "assistant", content: answer });
-  }
-  const number = (value) => (value ? Number(value) : undefined);
-  return {
-    model: model.id,
-    messages,
-    temperature: number(temperature) ?? (turns.at(-1).isPage ? 0 : undefined),
-    max_tokens: number(maxTokens),
-  };
-}
-
-/** The server's own words are about the API's fields, which this page does not show. */
-function explained(error) {
-  const files = context().flatMap((turn) => turn.files);
-  if (!error.includes("maximum context length")) return withFileName(error, files);
-  const remedies = [
-    "shorten the message",
-    files.length && "remove a file, set Image detail to Low",
-    settings.maxTokens.value && "lower Max tokens",
-  ];
-  const tokens = model.max_model_len;
-  const list = remedies.filter(Boolean).join(", ");
-  return `This is too much for the model's ${tokens} tokens: ${list}, or start over.`;
-}
-
-async function loadModel() {
-  model = await servedModel();
-  $("#model").textContent = model.id;
-  $("#model").title = `${model.id}, with a context of ${model.max_model_len} tokens`;
-  document.body.classList.toggle("no-vision", !model.input_modalities.includes("image"));
-  document.body.classList.toggle("documents", Boolean(model.ocr_prompt));
-  $("#ocr-prompt").textContent = model.ocr_prompt ?? "";
-}
-
-// Reload and Back. The tab keeps the chat, so it is gone when the tab is closed.
-
-/** Returns whether everything was kept. Large files are over the browser's quota. */
-function save() {
-  const plain = (state) => JSON.stringify(state, (key, v) => (key === "ready" ? undefined : v));
-  const files = [...attached, ...turns.flatMap((turn) => turn.files)];
-  try {
-    sessionStorage.removeItem("foveal.chat");
-    sessionStorage["foveal.form"] = plain([message.value, [...new FormData(settings)]]);
-    if (!files.every((file) => file.picture)) return false;
-    sessionStorage["foveal.chat"] = plain([turns, attached]);
-    return true;
-  } catch {
-    return !turns.length && !attached.length;
-  }
-}
-
-function restore() {
-  const [text, values] = JSON.parse(sessionStorage["foveal.form"] ?? '["", []]');
+async function restore() {
+  const values = JSON.parse(localStorage["foveal.settings"] ?? "[]");
   for (const [name, value] of values) settings[name].value = value;
-  message.value = text;
-  [turns, attached] = JSON.parse(sessionStorage["foveal.chat"] ?? "[[], []]");
-  setAttached(attached);
-  if (turns.at(-1)?.answer === null) takeBack(turns.at(-1));
-  for (const turn of turns) {
-    const view = showQuestion(turn);
-    showPiece(view, { ...turn.figures, content: turn.answer, reasoning: turn.reasoning });
-    turn.finishReason ??= "abort";
-    showEnding(view, turn);
-    if (turn.isPage) showPage(view, turn);
-  }
+  const { id, text = "" } = JSON.parse(sessionStorage["foveal.tab"] ?? "{}");
+  draft.text = text;
+  draft.focus(); // An autofocus attribute would race with this.
+  if (!id) return;
+  const blank = chat;
+  chat.id = id; // A second reload must find it too.
+  const stored = await loadChat(id);
+  if (chat === blank && isEmpty()) open(stored);
 }
 
 // The controls
@@ -199,34 +224,15 @@ function followTheEnd(scroller) {
     if (!running) following = false; // Unfolding finished reasoning must not move the page.
   };
   const observer = new ResizeObserver(() => {
-    if (following && turns.length) scroller.scrollTop = scroller.scrollHeight;
+    if (following && chat.turns.length) scroller.scrollTop = scroller.scrollHeight;
   });
   observer.observe(scroller);
   observer.observe($("#turns"));
 }
 
-function showError(text) {
-  $("#error").textContent = text;
-}
-
-function updateControls() {
-  if (document.activeElement === $("#stop") && !running) message.focus();
-  $("#send").disabled = !message.value.trim() && !attached.length;
-  $("#send").hidden = Boolean(running);
-  $("#stop").hidden = !running;
-}
-
-message.oninput = updateControls;
-message.onkeydown = (event) => {
-  // Safari ends a composition before its last key arrives, and marks that key only by this code.
-  if (event.isComposing || event.keyCode === 229) return;
-  if (event.key === "Enter" && !event.shiftKey) {
-    event.preventDefault();
-    send();
-  }
-};
-document.onkeydown = ({ key, isComposing }) => {
-  if (key === "Escape" && !isComposing && !settings.matches(":popover-open")) running?.abort();
+draft.onfiles = () => {
+  chat.attached = draft.files;
+  save(chat);
 };
 $("#composer").onsubmit = (event) => {
   event.preventDefault();
@@ -235,52 +241,30 @@ $("#composer").onsubmit = (event) => {
 $("#stop").onclick = ({ detail }) => {
   if (detail < 2) running?.abort(); // It takes Send's place, and so a double click's second half.
 };
-$("#restart").onclick = () => {
-  if (turns.length && !confirm("Start over? This conversation will be lost.")) return;
-  running?.abort();
-  turns = [];
-  $("#turns").replaceChildren();
-  $("#announcement").textContent = "Started over.";
-  showError("");
-  message.focus();
+document.onkeydown = ({ key, isComposing }) => {
+  if (key === "Escape" && !isComposing && !$(":popover-open, dialog")) running?.abort();
 };
-for (const suggestion of $("#suggestions").children) {
-  suggestion.onclick = () => write(message.value, suggestion.textContent);
-}
-
-$("#pick").onclick = () => $("#picker").click();
-$("#picker").onchange = ({ target }) => {
-  attach([...target.files]);
-  target.value = ""; // Otherwise the same file could not be picked again.
+$("#new").onclick = () => {
+  if (!chat.turns.length || !mayLeave()) return draft.focus();
+  const { files } = draft;
+  draft.files = []; // The draft comes along.
+  open(newChat());
+  draft.files = files;
+  $("#announcement").textContent = "New chat.";
 };
-document.onpaste = (event) => {
-  const { files, types } = event.clipboardData;
-  // Office programs copy a picture of the text along with the text, which is what is meant.
-  if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
-  event.preventDefault();
-  attach([...files]);
-};
-document.ondragover = (event) => {
-  if (!event.dataTransfer.types.includes("Files")) return;
-  event.preventDefault();
-  document.body.classList.add("dropping");
-};
-document.ondragleave = (event) => {
-  if (!event.relatedTarget) document.body.classList.remove("dropping");
-};
-document.ondrop = (event) => {
-  document.body.classList.remove("dropping");
-  if (!event.dataTransfer.files.length) return;
-  event.preventDefault();
-  attach([...event.dataTransfer.files]);
+$("#chats").addEventListener("beforetoggle", ({ newState }) => newState === "open" && showChats());
+settings.oninput = () => {
+  localStorage["foveal.settings"] = JSON.stringify([...new FormData(settings)]);
 };
 
-document.onvisibilitychange = save; // A phone may drop a hidden tab with no further event.
+document.onvisibilitychange = remember; // A phone may drop a hidden tab with no further event.
 onbeforeunload = (event) => {
-  if (!save()) event.preventDefault();
+  remember();
+  if (!isSafe()) event.preventDefault();
 };
-onfocus = () => loadModel().catch(() => {});
+onfocus = () => refreshModels().catch(() => {});
 
 followTheEnd($("#scroller"));
-loadModel().catch((error) => showError(error.message));
-restore(); // It focuses the message. An autofocus attribute would race with that.
+render("").catch(() => {}); // The server loads its renderer now, and not during the first answer.
+await restore().catch(() => {}); // If the browser has no storage, the first write says so.
+refreshModels().catch((error) => showError(error.message));

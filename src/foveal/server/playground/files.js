@@ -1,45 +1,92 @@
 // Attached files. The server decides what a file is, and draws it, since a browser knows fewer.
-// A file is {name, url, kind, pages, picture}, and has all of those once it is `ready`.
+// A file is {id, name, type, bytes, kind, pages, picture}. It has a kind once it has been read.
 
 import { preview } from "./api.js";
+import { $, fromTemplate } from "./dom.js";
+import { newId } from "./store.js";
+
+// These are apart from the files, so that they are not stored.
+const readings = new WeakMap(); // From a file to {done, controller}.
+const passwords = new WeakMap();
 
 export function readFile(blob) {
-  const file = { name: blob.name };
-  file.ready = new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error("it cannot be read"));
-    reader.readAsDataURL(blob);
-  })
-    .then(async (url) => void Object.assign(file, { url }, await preview(url)))
-    .catch((error) => void (file.problem = `${file.name}: ${error.message}`));
+  const file = { id: newId(), name: blob.name, type: blob.type };
+  const controller = new AbortController();
+  const read = async () => {
+    // This is a copy, so the chat does not change with the file on the disk.
+    file.bytes = await blob.arrayBuffer().catch(() => Promise.reject(new Error("it cannot be read")));
+    const url = await dataUrl(file);
+    const ask = (password) => preview({ url, password }, controller.signal);
+    Object.assign(file, await unlocked(file, ask));
+  };
+  const done = read().catch((error) => void (file.problem = `${file.name}: ${error.message}`));
+  readings.set(file, { done, controller });
   return file;
 }
 
-export function picture(file) {
-  const image = Object.assign(new Image(), { alt: file.name, title: file.name });
-  Promise.resolve(file.ready).then(() => {
-    if (file.picture) image.src = file.picture;
-    if (file.pages > 1) image.title += `, ${file.pages} pages`;
+export const whenRead = async (file) => readings.get(file)?.done;
+export const stopReading = (file) => readings.get(file)?.controller.abort();
+export const asFile = ({ bytes, name, type }) => new File([bytes], name, { type });
+
+export function dataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    // The result is empty if it would be longer than a string can be.
+    reader.onloadend = () =>
+      reader.result ? resolve(reader.result) : reject(new Error("it is too large"));
+    reader.readAsDataURL(asFile(file));
   });
-  return image;
 }
 
-export function contentPart({ kind, url, name, problem }, detail) {
-  if (problem) throw new Error(problem);
-  if (kind === "video") return { type: "video_url", video_url: { url } };
-  if (kind === "file") return { type: "file", file: { file_data: url, filename: name, detail } };
-  return { type: "image_url", image_url: { url, detail } };
+/** Makes a request about a file, and asks the user for its password for as long as it needs one. */
+export async function unlocked(file, request) {
+  for (;;) {
+    try {
+      return await request(passwords.get(file));
+    } catch (error) {
+      const password = error.param === "password" && (await askPassword(file));
+      if (!password) throw error;
+      passwords.set(file, password);
+    }
+  }
 }
 
-/** The server counts a chat's images from 0, with each page of a document as one. */
-export function withFileName(message, files) {
-  const names = {
-    image: files.flatMap(({ name, pages }) => Array(pages ?? 0).fill(name)),
-    video: files.filter(({ kind }) => kind === "video").map(({ name }) => name),
-  };
-  const place = /^(?:messages\S*: )?(image|video) (\d+)(?:(, page \d+) of the file .*?['"])?:/;
-  return message.replace(place, (all, kind, n, page = "") =>
-    names[kind][n] ? `${names[kind][n]}${page}:` : all,
-  );
+function askPassword(file) {
+  const dialog = document.body.appendChild(fromTemplate("#password"));
+  $("b", dialog).textContent = file.name;
+  $(".wrong", dialog).hidden = !passwords.has(file);
+  $("[type=button]", dialog).onclick = () => dialog.close();
+  dialog.showModal();
+  return new Promise((resolve) => {
+    dialog.onclose = () => {
+      dialog.remove();
+      resolve(dialog.returnValue && $("input", dialog).value);
+    };
+  });
+}
+
+export async function pictureOfPage(file, page) {
+  if (!page) return file.picture;
+  return (await preview({ url: await dataUrl(file), page, password: passwords.get(file) })).picture;
+}
+
+/** A file as it is shown. Its name stands in until the server has drawn it. */
+export function card(file) {
+  const view = fromTemplate("#file");
+  const image = Object.assign($("img", view), { alt: file.name });
+  view.title = $(".name", view).textContent = file.name;
+  whenRead(file).then(() => {
+    if (file.problem) return;
+    view.dataset.kind = file.kind;
+    const pages = file.pages === 1 ? "1 page" : `${file.pages} pages`;
+    $(".about", view).textContent = { document: pages, video: "Video" }[file.kind] ?? "";
+    if (file.picture) image.src = file.picture;
+    else image.replaceWith(player(file));
+  });
+  return view;
+}
+
+function player(file) {
+  const src = URL.createObjectURL(asFile(file));
+  return Object.assign(new Audio(), { controls: true, preload: "metadata", src });
 }
