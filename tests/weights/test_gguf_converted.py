@@ -209,7 +209,8 @@ def test_a_head_counts_before_a_download_unless_it_will_not_be_used(with_heads, 
     def planned(method):
         options = EngineOptions("", dtype="float32", speculative_config={"method": method})
         sizes.clear()
-        weights_plan.require_memory_for_gguf({path.name: ()}, options)
+        outline = weights_plan.Outline.of_remote_gguf({path.name: ()}, method != "none")
+        outline.require_memory(options)
         return sum(sizes)
 
     head = [t for name, t in read_header(path).tensors.items() if name.startswith("blk.2.")]

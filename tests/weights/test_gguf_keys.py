@@ -119,7 +119,7 @@ def test_keys_give_the_decoder_that_they_were_written_for(tmp_path, architecture
         ("gemma2", {"rope.freq_base_swa": 300.0}, "rope.freq_base_swa=300.0 is not"),
         ("llama", {"logit_scale": 8.0}, "logit_scale=8.0 is not"),
         ("llama", {"rope.scaling.attn_factor": 1.5}, "attn_factor=1.5 is not"),
-        ("gemma3", {"vision.block_count": 27}, "has its vision tower inside, as Ollama's"),
+        ("qwen3", {"rope.mrope_interleaved": True, "norm_top_k_prob": False}, "norm=False is not"),
         ("qwen3", {"attention.head_count": 10**8}, "head_count must be at most 4,096"),
         ("qwen3", {"attention.key_length": 10**8}, "key_length must be at most 4,096"),
     ],

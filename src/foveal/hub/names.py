@@ -61,5 +61,12 @@ def did_you_mean(asked: str, names: Collection[str]) -> str:
     return f". Did you mean {' or '.join(close[:3])}?" if close else ""
 
 
+def unsupported(architecture: str, nearest: str) -> str:
+    return (
+        f"{architecture} is not supported. The nearest family that Foveal runs is {nearest}.\n"
+        "A plug-in can add one, often in a few lines: see docs/adding-a-model.md"
+    )
+
+
 def _letters(name: str) -> str:
     return re.sub(r"[\W_]", "", name.rpartition("/")[2].lower())

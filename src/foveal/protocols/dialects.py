@@ -55,7 +55,7 @@ OF_ANOTHER_ENDPOINT = ("prompt", "messages", "tools", "top_logprobs", "documents
 HARMLESS = {
     *("user", "metadata", "store", "service_tier", "safety_identifier"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-    *("cache_control", "include", "client_metadata"),
+    *("cache_control", "include", "client_metadata", "keep_alive"),
 }
 
 

@@ -10,9 +10,9 @@ from foveal.constraints.reasoning import PARSERS
 from foveal.errors import FovealError
 from foveal.hub.layout import MISTRAL_TOKENIZER
 from foveal.hub.stores import StoredModel
+from foveal.models.processor import Processor
 from foveal.options import EngineOptions
 from foveal.weights.checkpoint import Checkpoint
-from foveal.weights.gguf.model import is_gguf, open_gguf
 from foveal.weights.quant import read_method
 from foveal.worker.model_spec import ModelSpec
 from foveal.worker.weights_plan import machine_bytes
@@ -24,6 +24,8 @@ class Description(NamedTuple):
     problem: str = ""  # Why Foveal cannot run the model. If there is one, the rest is empty.
     kind: str = ""  # chat, completion, embedding, reranker or transcription.
     capabilities: tuple[str, ...] = ()  # In Ollama's words, where it has one.
+    modalities: tuple[str, ...] = ()  # What it takes beside text.
+    ocr_prompt: str | None = None
     format: str = ""
     family: str = ""
     parameters: int = 0
@@ -60,12 +62,14 @@ def describe_spec(spec: ModelSpec) -> Description:
 def _described(spec: ModelSpec) -> Description:
     config, outline = spec.config, spec.outline()
     text = config.section("text_config").with_defaults(config.values)
-    kind, capabilities = _abilities(spec)
+    kind, capabilities = _abilities(spec, modalities := _modalities(spec))
     context = text.get("max_position_embeddings", text.get("max_target_positions", 0))
     return Description(
         kind=kind,
         capabilities=capabilities,
-        format="gguf" if is_gguf(spec.path) else "safetensors",
+        modalities=modalities,
+        ocr_prompt=spec.recipe.prompt if spec.recipe else None,
+        format="gguf" if spec.gguf else "safetensors",
         family=text.get("model_type", "").removesuffix("_text"),
         parameters=outline.checkpoint.parameters,
         quantization=_quantization(spec, outline.checkpoint),
@@ -76,16 +80,27 @@ def _described(spec: ModelSpec) -> Description:
     )
 
 
-def _abilities(spec: ModelSpec) -> tuple[str, tuple[str, ...]]:
+def _modalities(spec: ModelSpec) -> tuple[str, ...]:
+    """The processor itself would tell, but it needs the tokenizer, which takes up to a second."""
+    if not (kind := spec.family.processor):
+        return ()
+
+    def has(method: str) -> bool:
+        return getattr(kind, method, None) not in (None, getattr(Processor, method))
+
+    sees = has("process") or not isinstance(kind, type)
+    hears = has("process_audio") and (not sees or spec.config.values.get("audio_config"))
+    taken = {"image": sees, "video": has("process_video"), "audio": hears}
+    return tuple(name for name, is_taken in taken.items() if is_taken)
+
+
+def _abilities(spec: ModelSpec, modalities: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
     config, family, pooling = spec.config, spec.family, spec.pooling
     if family.assistant:
         raise FovealError(f"{spec.options.model} only drafts for another model")
     if config.get("is_encoder_decoder", False):
         return "transcription", ("transcription",)
-    senses = {
-        "vision": family.processor and config.values.get("vision_config"),
-        "audio": family.processor and config.values.get("audio_config"),
-    }
+    senses = {"vision": "image" in modalities, "audio": "audio" in modalities}
     if pooling:
         kind = "reranker" if pooling.is_cross_encoder else "embedding"
         own = {"embedding": not pooling.is_cross_encoder, "rerank": True, **senses}
@@ -96,7 +111,7 @@ def _abilities(spec: ModelSpec) -> tuple[str, tuple[str, ...]]:
         own = {
             "completion": True,
             **senses,
-            "tools": is_tekken or "tools" in template,
+            "tools": is_tekken or "tool_calls" in template,
             "thinking": any(markers.opening[0] in template for markers in PARSERS.values()),
         }
     return kind, tuple(name for name, has in own.items() if has)
@@ -106,8 +121,8 @@ def _quantization(spec: ModelSpec, checkpoint: Checkpoint) -> str:
     """The format's name, or else the type that most weights have."""
     if method := read_method(spec.config):
         return method
-    if is_gguf(spec.path):
-        tensors, mix = open_gguf(spec.path).header.tensors, open_gguf(spec.path).mix
+    if spec.gguf:
+        tensors, mix = spec.gguf.header.tensors, spec.gguf.mix
     else:
         tensors, mix = checkpoint.plain_tensors(), ""
     weights = Counter[str]()

@@ -9,15 +9,16 @@ from typing import Any
 
 from foveal.errors import InputError, ModelError
 from foveal.hub import download as hub
-from foveal.hub import layout
+from foveal.hub import layout, ollama
 from foveal.hub.layout import ADAPTER_CONFIG, MISTRAL_CONFIG, MISTRAL_TOKENIZER, Layout
 from foveal.hub.settings import Settings
 from foveal.models import BUILT_IN, ENCODERS, FAMILIES, HEADLESS, find_family, registered
-from foveal.models.base import Family
+from foveal.models.base import Decoding, Family
 from foveal.models.files import ModelFiles
 from foveal.models.ocr_recipe import OcrRecipe
 from foveal.models.pooling import Pooling, read_pooling
 from foveal.models.processor import Processor
+from foveal.models.speech_recipe import SpeechRecipe
 from foveal.options import EngineOptions, Speculation
 from foveal.prompts.modalities import MODALITIES
 from foveal.prompts.template import DEFAULT, read_templates
@@ -28,7 +29,7 @@ from foveal.weights import mistral
 from foveal.weights.adapter import MERGE
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.dry_run import dummy_checkpoint, find_roles
-from foveal.weights.gguf.model import END_TOKENS, is_gguf, open_gguf, read_settings
+from foveal.weights.gguf.model import END_TOKENS, GgufModel, is_gguf, open_gguf, read_settings
 from foveal.weights.quant import check_quantization, find_reader, read_method, with_side_file
 from foveal.weights.source import Weights
 from foveal.worker.devices import choose_device
@@ -90,14 +91,17 @@ class ModelSpec:
         return _layout(self.options)
 
     @cached_property
+    def gguf(self) -> GgufModel | None:
+        return open_gguf(self.path) if is_gguf(self.path) else None
+
+    @cached_property
     def config(self) -> Settings:
-        is_file = is_gguf(self.path)
-        config = read_settings(self.path, "config.json") if is_file else self._folder_config()
+        config = read_settings(self.path, "config.json") if self.gguf else self._folder_config()
         config = config.overridden(self.options.hf_overrides or {})
         find_family(config)
         find_reader(config)
         asked, stored = self.options.quantization, read_method(config)
-        if is_file and (asked == "gguf" or open_gguf(self.path).is_quantized):
+        if self.gguf and (asked == "gguf" or self.gguf.is_quantized):
             stored = "gguf"
         check_quantization(config, asked, stored)
         return config
@@ -118,15 +122,19 @@ class ModelSpec:
             files = [*layout.TOKENIZER_FILES, "chat_template.jinja"]
             vetting = hub.Checks(files_read=lambda _: files)
             path = _locate(name, revision, options, False, vetting, self.offline)
-        return load_tokenizer(path, options.tokenizer_mode, options.chat_template)
+        manifest = self.gguf and self.gguf.manifest
+        tokenizer = load_tokenizer(path, options.tokenizer_mode, options.chat_template)
+        if manifest:
+            tokenizer.opening = manifest.opening
+        return tokenizer
 
     @property
     def chat_templates(self) -> Mapping[str, str]:
         """By their names. This is far quicker than to load the tokenizer."""
         if self.options.chat_template:
             return {DEFAULT: self.tokenizer.template().source}
-        if is_gguf(self.path):
-            return gguf.read_templates(open_gguf(self.path).header)
+        if self.gguf:
+            return gguf.read_templates(self.gguf.header)
         own = Settings.read(self.path / "tokenizer_config.json", required=False)
         return read_templates(self.path, own, self.config)
 
@@ -136,8 +144,19 @@ class ModelSpec:
         return make(ModelFiles(self.config, self.path, tokenizer)) if make else None
 
     @property
+    def speech(self) -> SpeechRecipe | None:
+        return self.processor.speech if self.processor else None
+
+    @cached_property
+    def decoding(self) -> Decoding:
+        """vLLM holds no answer to its model's format, so its generation config does not either."""
+        read = self.family.decoding
+        own = read(ModelFiles(self.config, self.path, self.tokenizer)) if read else Decoding()
+        return own._replace(edits=None) if self.options.generation_config == "vllm" else own
+
+    @property
     def why_no_images(self) -> str:
-        return open_gguf(self.path).why_no_images if is_gguf(self.path) else ""
+        return self.gguf.why_no_images if self.gguf else ""
 
     @cached_property
     def pooling(self) -> Pooling | None:
@@ -164,19 +183,21 @@ class ModelSpec:
     def sampling_defaults(self) -> dict[str, Any]:
         """Keywords for SamplingParams, from generation_config.json and its overrides."""
         values: dict[str, Any] = {}
+        modelfile: dict[str, Any] = {}
         if (source := self.options.generation_config) == "auto":
-            values |= self._generation_config.values
+            modelfile = self._modelfile_sampling()
+            values |= {**self._generation_config.values, **modelfile}
         elif source != "vllm":
             values |= Settings.read(Path(source) / GENERATION_CONFIG).values
         values |= checks.mapping(
             "override_generation_config", self.options.override_generation_config, SAMPLING_DEFAULTS
         )
-        defaults = {
-            name: values[name] for name in SAMPLING_DEFAULTS if values.get(name) is not None
-        }
+        names = (*SAMPLING_DEFAULTS, *modelfile)
+        defaults = {name: values[name] for name in names if values.get(name) is not None}
         if "max_new_tokens" in defaults:
             defaults["max_tokens"] = defaults.pop("max_new_tokens")
-        if suppressed := Settings(values, GENERATION_CONFIG).sizes("suppress_tokens", []):
+        suppressed = Settings(values, GENERATION_CONFIG).sizes("suppress_tokens", [])
+        if suppressed and not self.decoding.edits:  # Those know where to suppress them.
             defaults["logit_bias"] = dict.fromkeys(suppressed, -100)
         try:
             SamplingParams(**defaults)
@@ -205,18 +226,23 @@ class ModelSpec:
                     "load_format='dummy' makes 16-bit weights, and this config is not for those"
                 )
             return dummy_checkpoint(partial(self.family.build, self.config))
-        if is_gguf(self.path):
-            return Checkpoint(self.path, open_gguf(self.path).tensors())
+        if self.gguf:
+            return Checkpoint(self.path, self.gguf.tensors())
         reader = find_reader(self.config)
         return Checkpoint.of_safetensors(self.layout.weight_files(self.path), reader)
 
     def outline(self) -> Outline:
         """Of weights that are here already. Only their headers are read."""
-        if is_gguf(self.path):
-            return Outline.of_gguf(open_gguf(self.path).headers, self.speculation.wants_head)
+        if self.gguf:
+            return Outline.of_gguf(self.gguf.headers, self.speculation.wants_head)
         checkpoint = self.open_checkpoint()
         roles = partial(find_roles, self._build, checkpoint.unused)
         return Outline(checkpoint, self.family.not_held, roles)
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        """What one replica's weights will take, on all its ranks."""
+        return self.outline().bytes_with(self.options)
 
     def draft_model(self) -> "ModelSpec | None":
         if not (options := self.options.for_draft_model()):
@@ -258,6 +284,16 @@ class ModelSpec:
     @cached_property
     def _generation_config(self) -> Settings:
         return read_settings(self.path, GENERATION_CONFIG, required=False)
+
+    def _modelfile_sampling(self) -> dict[str, Any]:
+        if not (self.gguf and self.gguf.manifest):
+            return {}
+        given, known = (
+            self.gguf.manifest.sampling,
+            (*SAMPLING_DEFAULTS, "max_tokens", "seed", "stop"),
+        )
+        own = {name: given[name] for name in known if name in given}  # Ollama ignores others too.
+        return ollama.with_stop_tokens(own, self.tokenizer.added_token_id)
 
     def _folder_config(self) -> Settings:
         path = self.layout.config_file(self.path)

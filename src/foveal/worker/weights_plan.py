@@ -18,6 +18,7 @@ from foveal.utils import system
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.dry_run import NoOps, dummy_checkpoint, find_roles
 from foveal.weights.gguf.header import Header, read_remote_header
+from foveal.weights.gguf.ollama import translated
 from foveal.weights.gguf.text_config import architecture_of
 from foveal.weights.gguf.views import loadable
 from foveal.weights.precision import NEVER_QUANTIZED, PrecisionPlan, Role
@@ -54,7 +55,8 @@ class Outline:
     @classmethod
     def of_remote_gguf(cls, parts: Mapping[str, Remote], wants_head: bool) -> "Outline":
         headers = [read_remote_header(Path(name), *remote) for name, remote in parts.items()]
-        return cls.of_gguf([*filter(None, headers)] if headers and headers[0] else [], wants_head)
+        known = [*translated(headers[0]), *headers[1:]] if headers and headers[0] else []
+        return cls.of_gguf([*filter(None, known)], wants_head)
 
     @classmethod
     def of_gguf(cls, headers: Sequence[Header], wants_head: bool) -> "Outline":

@@ -35,7 +35,10 @@ class Strings:
     data: bytes
 
     def __contains__(self, text: str) -> bool:
-        return _LENGTH.pack(len(encoded := text.encode())) + encoded in self.data
+        return _stored(text) in self.data
+
+    def without_last(self, text: str) -> "Strings":
+        return Strings(self.data.removesuffix(_stored(text)))
 
     def decoded(self) -> list[str]:
         texts, data, end, length_at = [], self.data, 0, _LENGTH.unpack_from
@@ -44,6 +47,10 @@ class Strings:
             end = start + length_at(data, end)[0]
             texts.append(data[start:end].decode(errors="replace"))
         return texts
+
+
+def _stored(text: str) -> bytes:
+    return _LENGTH.pack(len(encoded := text.encode())) + encoded
 
 
 @dataclass(frozen=True)

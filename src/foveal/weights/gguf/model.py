@@ -1,17 +1,23 @@
-"""A GGUF file, the other parts of its split and its mmproj, which together stand for a folder."""
+"""A GGUF file, the other parts of its split and its mmproj, which together stand for a folder.
 
+One of Ollama's manifests stands for the files that it lists.
+"""
+
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from foveal.errors import ModelError
 from foveal.hub import cache
 from foveal.hub.gguf_names import mmprojs, model_name, models, parts_of
+from foveal.hub.ollama import Manifest, is_manifest
 from foveal.hub.settings import Settings
 from foveal.weights.gguf.blocks import TYPES
 from foveal.weights.gguf.header import Header, Strings, read_header
+from foveal.weights.gguf.ollama import translated
 from foveal.weights.gguf.text_config import Config, architecture_of, text_config
 from foveal.weights.gguf.text_tensors import text_tensors
 from foveal.weights.gguf.towers import TOWERS, Tower
@@ -48,31 +54,38 @@ def read_settings(source: Path, name: str, required: bool = True) -> Settings:
 
 
 def open_gguf(path: Path) -> "GgufModel":
+    """The headers are read once, for as long as someone holds the result."""
     files = [*map(path.with_name, parts_of(path.name)), *_mmprojs_near(path)]
     states = (file.stat() for file in files if file.is_file())
-    return _opened(path, tuple((s.st_ino, s.st_size, s.st_ctime_ns) for s in states))
-
-
-@lru_cache(1)
-def _opened(path: Path, versions: object) -> "GgufModel":
-    return GgufModel(path)
+    key = path, *((s.st_ino, s.st_size, s.st_ctime_ns) for s in states)
+    return _OPENED.get(key) or _OPENED.setdefault(key, GgufModel(path))
 
 
 class GgufModel:
     def __init__(self, path: Path) -> None:
-        self.files = [*map(path.with_name, parts_of(path.name))]
-        self.header = header = _whole(self.files)
+        self.manifest = Manifest(path) if is_manifest(path) else None
+        if self.manifest:
+            self.files, whole = self.manifest.files, read_header(self.manifest.model)
+        else:
+            self.files = [*map(path.with_name, parts_of(path.name))]
+            whole = _whole(self.files)
+        header, inner_tower = translated(whole)
+        self.header = header
         self._architecture = architecture_of(header)
         self.pooling = _pooling(header.section(self._architecture))
         self._text = text_config(header)
         self._passed_over: list[str] = []  # Why each mmproj that might have served does not.
-        self.tower = self._find_tower()
+        if inner_tower or self.manifest:
+            listed = map(_read_mmproj, self.manifest.projectors if self.manifest else ())
+            self.tower = next(iter(self._fitting([inner_tower] if inner_tower else listed)), None)
+        else:
+            self.tower = self._find_tower()
         self.small_files = {
             "config.json": self._config(),
             "generation_config.json": self._generation(),
         }
         if self.tower:
-            self.files.append(self.tower.header.path)
+            self.files += {self.tower.header.path} - {*self.files}
             self.small_files["processor_config.json"] = self.tower.processor()
 
     @property
@@ -132,13 +145,8 @@ class GgufModel:
 
     def _find_tower(self) -> Tower | None:
         """A folder may hold the files of many models, and fine-tunes have the same shapes."""
-        path, fitting = self.header.path, []
-        for header in map(read_header, _mmprojs_near(path)):
-            try:
-                if (tower := self._open_tower(header)).fits(self.header):
-                    fitting.append(tower)
-            except ModelError as error:  # Text needs no mmproj.
-                self._passed_over.append(str(error))
+        path = self.header.path
+        fitting = self._fitting(map(_read_mmproj, _mmprojs_near(path)))
         own = [t for t in fitting if _is_named_for(t.header.path, path)]
         own = own or [t for t in fitting if self._goes_with(t.header)]
         if len({_title(tower.header) for tower in own}) > 1:
@@ -153,6 +161,16 @@ class GgufModel:
             for tower in fitting[:1]
         ]
         return own[0] if own else None
+
+    def _fitting(self, mmprojs: Iterable[Header]) -> list[Tower]:
+        fitting = []
+        for header in mmprojs:
+            try:
+                if (tower := self._open_tower(header)).fits(self.header):
+                    fitting.append(tower)
+            except ModelError as error:  # Text needs no mmproj.
+                self._passed_over.append(str(error))
+        return fitting
 
     def _open_tower(self, header: Header) -> Tower:
         own = header.section("clip")
@@ -169,6 +187,13 @@ class GgufModel:
         uploaded = cache.listing(folder)
         is_alone = len({*map(model_name, models([*uploaded, *cache.gguf_files(folder)]))}) <= 1
         return is_alone and (bool(uploaded) or not title)
+
+
+_OPENED = WeakValueDictionary[object, GgufModel]()
+
+
+def _read_mmproj(path: Path) -> Header:
+    return translated(read_header(path))[0]
 
 
 def _pooling(own: Settings) -> str | None:

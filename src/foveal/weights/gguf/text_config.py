@@ -4,10 +4,12 @@ A key that is not known here may change the mathematics, so it is refused. An ab
 default only if the converter leaves it out for that very value.
 """
 
+import difflib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from foveal.errors import ModelError
+from foveal.hub.names import unsupported
 from foveal.hub.settings import Settings
 from foveal.weights.gguf.header import Header
 
@@ -54,12 +56,7 @@ COMMON_KEYS = (
     *("vocab_size", "attention.value_length", "n_deepstack_layers", "tensor_data_layout"),
     *("attention.layer_norm_epsilon", "rope.scaling.finetuned"),
 )
-# What llama.cpp once called a key, and what Ollama does.
-OTHER_NAMES = {
-    "rope.scale_linear": "rope.scaling.factor",
-    "rope.global.freq_base": BASE,
-    "rope.local.freq_base": LOCAL_BASE,
-}
+OTHER_NAMES = {"rope.scale_linear": "rope.scaling.factor"}  # What llama.cpp once called a key.
 DELTA_NET = {
     "conv_kernel": "conv_kernel_dim",
     "state_size": "key_head_dim",
@@ -85,15 +82,9 @@ def architecture_of(header: Header) -> str:
     if (name := general.get("architecture", "")) == "clip":
         raise ModelError(f"{header.path} is an mmproj. Name the model's own file, which finds it")
     if name not in DECODERS:
-        raise ModelError(
-            f"{header.path}: the GGUF architecture {name!r} is not supported. "
-            f"Foveal runs {', '.join(DECODERS)}"
-        )
-    if header.section(f"{name}.vision").values or any(n.startswith("v.") for n in header.tensors):
-        raise ModelError(
-            f"{header.path} has its vision tower inside, as Ollama's files do, which is not "
-            "supported. Use a file from llama.cpp's converter, with its mmproj"
-        )
+        nearest = [*difflib.get_close_matches(name[:200], DECODERS, cutoff=0.7), "llama"][0]
+        problem = unsupported(f"the GGUF architecture {name[:200]!r}", nearest)
+        raise ModelError(f"{header.path}: {problem}")
     general.require("type", "model")
     header.section("prism.hadamard").require_only([])  # Such a file's weights are rotated.
     return name
@@ -223,11 +214,6 @@ def _gemma(config: Config, own: Settings, header: Header) -> None:
 
 def _gemma3(config: Config, own: Settings, header: Header) -> None:
     _gemma(config, own, header)
-    if "rope.global.freq_base" in own.values:
-        # Ollama's converter stores Gemma 2's cap, and no scaling. Its engine mends both.
-        config.pop("final_logit_softcapping", None)
-        if config["max_position_embeddings"] >= 131_072:
-            config["rope_parameters"] = {"rope_type": "linear", "factor": 8} | _rope(own)
     if "sliding_window" not in config:
         config["layer_types"] = [FULL] * config["num_hidden_layers"]
     _rope_by_layer_type(config, own)

@@ -427,7 +427,6 @@ class GlmOcr(Qwen2):
         "mm.model.fc": "model.visual.merger.proj",
         "mm.post_norm": "model.visual.merger.post_projection_norm",
     } | {f"mm.{part}": f"model.visual.merger.{part}_proj" for part in ("gate", "up", "down")}
-    keys = (MERGE,)
     pixels = 12_544, 9_633_792
 
     def vision(self) -> Config:

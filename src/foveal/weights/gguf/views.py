@@ -66,10 +66,13 @@ def computed(
     return _computed(sources[0], shape, lambda: change(*(values_of(loadable(s)) for s in sources)))
 
 
-def joined(*tensors: StoredTensor) -> Gathered:
-    if len({(tensor.dtype, tensor.shape[1:], tensor.path) for tensor in tensors}) > 1:
-        names = " and ".join(tensor.name for tensor in tensors)
-        raise ModelError(f"tensors {names} differ in their type or width")
+def joined(*tensors: StoredTensor) -> StoredTensor:
+    """Tensors of different types are decoded."""
+    if len({tensor.shape[1:] for tensor in tensors}) > 1:
+        raise ModelError(f"tensors {' and '.join(t.name for t in tensors)} differ in their width")
+    if len({(tensor.dtype, tensor.path) for tensor in tensors}) > 1:
+        shape = sum(tensor.shape[0] for tensor in tensors), *tensors[0].shape[1:]
+        return computed(lambda *each: np.concatenate(each), *tensors, shape=shape)
     return _gathered(tensors[0], np.concatenate([*map(_offsets, tensors)]))
 
 
