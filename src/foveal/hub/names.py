@@ -22,7 +22,7 @@ class Suggestion(NamedTuple):
 SUGGESTIONS = (
     Suggestion("HuggingFaceTB/SmolVLM-256M-Instruct", 0.5, "images; tiny and quick"),
     Suggestion("unsloth/Qwen3-4B-GGUF", 2.5, "text, tools and thinking, in 4 bits"),
-    Suggestion("HuggingFaceTB/SmolLM2-1.7B-Instruct", 3.4, "text and tools"),
+    Suggestion("HuggingFaceTB/SmolLM2-1.7B-Instruct", 3.4, "text"),
     Suggestion("Qwen/Qwen3-VL-2B-Instruct", 4.3, "images, documents and tools"),
     Suggestion("openai/gpt-oss-20b", 13.8, "text, tools and thinking; the strongest here"),
 )

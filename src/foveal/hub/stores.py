@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +40,15 @@ def find_elsewhere(name: str, cache_dir: str | None) -> Path | None:
     return None if names.match(name, cached, any_tag=False) else others[found].path
 
 
+def at_path(name: str, path: Path) -> StoredModel:
+    """A model that was named by its path, or has been located."""
+    if path.is_dir():
+        return _stored(name, path, "", (f for f in path.glob("*") if f.suffix != gguf_names.SUFFIX))
+    if ollama.is_manifest(path):
+        return _of_manifest(name, path)
+    return _stored(name, path, "", map(path.with_name, gguf_names.parts_of(path.name)))
+
+
 def _by_name(models: Iterable[StoredModel]) -> dict[str, StoredModel]:
     return {model.name: model for model in reversed([*models])}
 
@@ -54,11 +63,14 @@ def _in_hub(name: str, cache_dir: str | None) -> Iterator[StoredModel]:
 
 
 def _in_ollama() -> Iterator[StoredModel]:
-    for name, path in ollama.manifests():
-        files = [path]
-        with suppress(ModelError):  # It is listed, and to open it tells what is wrong.
-            files += ollama.Manifest(path).files
-        yield _stored(name, path, OLLAMA, files)
+    return starmap(_of_manifest, ollama.manifests())
+
+
+def _of_manifest(name: str, path: Path) -> StoredModel:
+    files = [path]
+    with suppress(ModelError):  # It is listed, and to open it tells what is wrong.
+        files += ollama.Manifest(path).files
+    return _stored(name, path, OLLAMA, files)
 
 
 def _in_lm_studio() -> Iterator[StoredModel]:
