@@ -10,6 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from foveal.batch.confidence import TOP_LOGPROBS, confidences
 from foveal.batch.digests import digest
 from foveal.batch.items import BatchItem, Template
 from foveal.batch.options import BatchOptions
@@ -83,6 +84,7 @@ class Answerer:
         self._running: dict[str, _Running] = {}  # The keys are the ids of submissions.
         self._held = 0
         self._seed = engine.seed
+        self._has_logprobs = not 0 <= engine.max_logprobs < TOP_LOGPROBS
         self._reach = Reach.of(engine)
         chosen = builder.sampling_defaults.keys() | asked.sampling.keys()
         self._greedy = {} if chosen & {"temperature", "top_p", "top_k"} else {"temperature": 0}
@@ -207,6 +209,8 @@ class Answerer:
 
     def _ask(self, item: BatchItem, fields: Mapping[str, Any]) -> Endpoint:
         body = ChatBody.of(self._greedy | self._with_defaults(item, {"messages": [], **fields}))
+        if self._asked.json_schema is not None and self._has_logprobs:
+            body.logprobs, body.top_logprobs = True, TOP_LOGPROBS
         asked = self._template.filled(self._asked.prompt, item.columns)
         text = "\n\n".join(filter(None, (asked, item.prompt)))
         if item.messages is None and not text and self._asked.prompt != "":
@@ -330,6 +334,9 @@ def _row(
     else:
         [choice], usage = body["choices"], body["usage"]
         row["text"] = choice["message"]["content"] or ""
+        logprobs = choice.get("logprobs")
+        if logprobs and (confidence := confidences(row["text"], logprobs["content"])) is not None:
+            row["confidence"] = confidence
         if reasoning := choice["message"]["reasoning"]:
             row["reasoning"] = reasoning
         row["finish_reason"] = choice["finish_reason"]

@@ -18,7 +18,7 @@ from foveal.batch.index import Index
 from foveal.batch.inputs import Inputs
 from foveal.batch.items import BatchItem, Template
 from foveal.batch.migration import migrated
-from foveal.batch.options import BatchOptions, InputOptions
+from foveal.batch.options import BatchOptions, InputOptions, TableOptions
 from foveal.batch.output import Amendment, Entry, Output, Paths, Row
 from foveal.batch.parts import TEXT_SUFFIXES
 from foveal.batch.settings import job_settings
@@ -53,8 +53,9 @@ def run_batch(
         return kind(**{f.name: options.pop(f.name) for f in fields(kind) if f.name in options})
 
     asked, chosen, protocol = taken(BatchOptions), taken(InputOptions), taken(ProtocolOptions)
+    shown = taken(TableOptions)
     engine = EngineOptions.from_keywords(model, **options)
-    return Job(inputs, output, asked, engine, protocol, chosen).rows()
+    return Job(inputs, output, asked, engine, protocol, chosen, shown=shown).rows()
 
 
 @dataclass
@@ -78,14 +79,16 @@ class Job:
     protocol: ProtocolOptions
     chosen: InputOptions = field(default_factory=InputOptions)
     plan: Plan = field(default_factory=Plan)
+    shown: TableOptions = field(default_factory=TableOptions)
 
     def __post_init__(self) -> None:
         if self.chosen.retry_errors and self.output is None:
             raise InputError("retry_errors needs an output")
         path = None if self.output is None else Path(os.path.expanduser(self.output))
-        self._table = Table(path, self.asked.json_schema) if path and Table.suits(path) else None
+        schema = self.asked.json_schema
+        self._table = Table(path, schema, self.shown) if path and Table.suits(path) else None
         self._paths = path and Paths.of(self._table.journal if self._table else path)
-        own = [*(self._paths or ()), *([self._table.path.resolve()] if self._table else ())]
+        own = [*(self._paths or ()), *map(Path.resolve, self._table.files if self._table else ())]
         self.inputs = Inputs(self.source, own, self.chosen)
         if self.chosen.redo_changed and not (self._paths and self.inputs.paths):
             raise InputError(

@@ -50,6 +50,15 @@ class InputOptions(Options):
         self.per_page |= self.pages is not None
 
 
+@dataclass
+class TableOptions(Options):
+    """How the answers are shown. A finished job can be run again with others."""
+
+    min_confidence: float = option(
+        0.6, float, "a field with a lower confidence is doubtful", low=0, high=1
+    )
+
+
 def _read_schema(given: object) -> dict[str, Any]:
     if not isinstance(given, str | os.PathLike):
         return checks.mapping("json_schema", StructuredOutputsParams(json=given).json)

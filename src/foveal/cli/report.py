@@ -27,7 +27,7 @@ class Report:
         self._bar: Any = None
         self.has_summary = True
         self._answers = self._errors = self._cut_off = 0
-        self._omissions = Counter[str]()
+        self.notes = Counter[str]()  # How many of the new rows each phrase is true of.
 
     def start(self, survey: "Survey") -> None:
         from tqdm import tqdm
@@ -53,7 +53,7 @@ class Report:
             self._answers += 1
             choices = row["response"]["body"].get("choices", ()) if "response" in row else [row]
             self._cut_off += any(choice.get("finish_reason") == "length" for choice in choices)
-            self._omissions.update(key for key in OMISSIONS if key in row)
+            self.notes.update(phrase for key, phrase in OMISSIONS.items() if key in row)
         self._bar.update()
 
     def require_an_answer(self) -> None:
@@ -81,7 +81,7 @@ class Report:
                 f"{survey.touched} had changed only in their metadata, and keep their answers."
             )
         lines += [f"Passed over {count} {what}." for what, count in survey.passed_over.items()]
-        lines += [f"{n} of the new ones {OMISSIONS[key]}." for key, n in self._omissions.items()]
+        lines += [f"{n} of the new ones {phrase}." for phrase, n in self.notes.items()]
         lines += map(_printable, self.remarks)
         if self._cut_off and not self.remarks:
             lines.append(f"{self._cut_off} of those were cut off by --max-tokens or the context.")
