@@ -56,7 +56,9 @@ def test_an_owner_neither_sees_nor_crowds_out_another():
 
 def test_what_is_kept_is_what_is_counted(text_folder):
     """Many small items take the most as objects. This counts allocations, and times nothing."""
-    served = ServedModel(client_of(LLM(text_folder)), ProtocolOptions(), store_bytes=200_000)
+    served = ServedModel(
+        client_of(LLM(text_folder)), ProtocolOptions(), responses=ResponseStore(200_000)
+    )
 
     def answer():
         body = ResponsesBody.of({"input": [{"role": "user", "content": [{"text": "a"}]}] * 100})

@@ -461,7 +461,7 @@ from foveal.worker.model_spec import ModelSpec
 rival = socket.socket()
 rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 rival.bind(("127.0.0.1", 0))
-ModelSpec.resolve = lambda options, resolve=ModelSpec.resolve: rival.listen() or resolve(options)
+ModelSpec.resolve = lambda *given, resolve=ModelSpec.resolve: rival.listen() or resolve(*given)
 sys.exit(main(["serve", sys.argv[1], f"--port={rival.getsockname()[1]}"]))
 """
     command = [sys.executable, "-c", program, text_folder]

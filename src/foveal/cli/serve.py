@@ -1,12 +1,9 @@
-"""`foveal serve`: an OpenAI-compatible server, with flags from its command line and a YAML file."""
+"""`foveal serve`: a server of models, with flags from its command line and a YAML file."""
 
 import argparse
-import json
-import os
-import re
-from pathlib import Path
-from typing import Any
+from copy import copy
 
+from foveal.cli.serve_config import Lines, read_config
 from foveal.errors import InputError
 from foveal.flags import (
     MODEL_HELP,
@@ -16,20 +13,24 @@ from foveal.flags import (
     engine_options,
     options_from,
 )
-from foveal.server.options import ServerOptions
-from foveal.utils.text_file import read_lines
-
-GUARDS = ("api-key", "ssl-", "allowed-media-domains", "public-media-only")
+from foveal.server.options import ModelOptions, ServerOptions
 
 
 def parser() -> Parser:
     parser = Parser(
         "serve",
-        "MODEL [flags]",
-        "Serves a model through OpenAI's and Anthropic's APIs, with a playground at /.",
+        "[MODEL ...] [flags]",
+        "Serves models through OpenAI's, Anthropic's and Ollama's APIs, with a playground at /. "
+        "With several, or with none named, each is loaded when a request asks for it.",
     )
     parser.set_defaults(public_media_only=True)
-    parser.add_argument("name", metavar="MODEL", nargs="?", help=MODEL_HELP)
+    parser.add_argument(
+        "names",
+        metavar="MODEL",
+        nargs="*",
+        default=(),
+        help=f"{MODEL_HELP} (default: all on this machine)",
+    )
     parser.add_argument("--model", help=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="flags in YAML; the command line wins")
     add_flags(parser, "server", ServerOptions)
@@ -38,89 +39,62 @@ def parser() -> Parser:
 
 
 def parse(words: list[str]) -> argparse.Namespace:
+    """The result's `models` has the same flags again for each model that is named."""
     flags = parser()
-    arguments = flags.parse(words)
-    if arguments.name and arguments.model not in (None, arguments.name):
+    given = flags.parse(words)
+    if given.names and given.model and given.names != [given.model]:
         flags.error("MODEL and --model disagree; --served-model-name sets its name in requests")
-    if arguments.config:
-        from_file = argparse.Namespace()
-        for line, own in flags_from_file(arguments.config).items():
-            flags.origin = f"{arguments.config}, line {line}: "
-            flags.parse(own, from_file)
-        flags.origin = ""
-        arguments = flags.parse(words, from_file)
-    arguments.model = arguments.name or arguments.model
-    if not arguments.model:
-        # A flag that takes several words would have swallowed the name.
-        flags.error("MODEL is missing; put it before the flags")
+    shared, listed = argparse.Namespace(model=None), []
+    if given.config:
+        config = read_config(given.config)
+        _parse_lines(flags, given.config, config.flags, shared)
+        listed = [_parse_model(given.config, lines, shared) for lines in config.models]
+    named = [(own.model, own) for own in [shared] * (shared.model is not None) + listed]
+    if names := given.names or [given.model] * (given.model is not None):
+        named = [(name, dict(named).get(name, shared)) for name in names]
+    # A flag that takes several words would have swallowed the name, perhaps as an API key.
+    lists = [value for value in vars(given).values() if isinstance(value, list)]
+    may_be_swallowed = any(each[1:] and each[-1] in words for each in lists)
+    if not named and may_be_swallowed and not getattr(given, "stored_models", False):
+        flags.error("MODEL is missing; put it before the flags, or say --stored-models for all")
+    if not all(name for name, _ in named):
+        flags.error("MODEL is empty")
+
+    def with_command_line(name: str, from_file: argparse.Namespace) -> argparse.Namespace:
+        (arguments := flags.parse(words, copy(from_file))).model = name
+        return arguments
+
+    arguments = with_command_line(named[0][0] if named else "", shared)
+    arguments.models = [with_command_line(*each) for each in named]
+    vars(arguments).setdefault("stored_models", not named)
     return arguments
 
 
 def run(arguments: argparse.Namespace) -> None:
-    flags = options_from(arguments, ServerOptions)
-    engine = engine_options(arguments)
+    flags, shared = options_from(arguments, ServerOptions), engine_options(arguments)
+    named = [(engine_options(own), options_from(own, ModelOptions)) for own in arguments.models]
+    if not (named or flags.has_unnamed_models):
+        raise InputError("MODEL is missing, so there is nothing to serve")
 
     from foveal.server.launch import serve
 
-    serve(engine, flags)
+    serve(named, shared, flags)
 
 
-def flags_from_file(path: str) -> dict[int, list[str]]:
-    """The file's flags as command-line words, by the number of their line."""
-    words: dict[int, list[str]] = {}
-    lines: dict[str, int] = {}
-    for key, node in _entries(path):
-        line = key.start_mark.line + 1
-        try:
-            name = _name(key.value)
-            if name in lines:
-                raise ValueError(f"{name} is set on line {lines[name]} already")
-            lines[name] = line
-            words.setdefault(line, []).extend(_flag(name, node))
-        except Exception as error:  # PyYAML reports a bad tagged value by whatever fails first.
-            raise InputError(f"{path}, line {line}: {' '.join(str(error).split())}") from error
-    return words
+def _parse_model(path: str, lines: Lines, shared: argparse.Namespace) -> argparse.Namespace:
+    flags = Parser("serve", "[MODEL ...] [flags]", "")
+    flags.add_argument("--model")
+    add_flags(flags, "model", ModelOptions)
+    add_engine_flags(flags)
+    (own := copy(shared)).model = None
+    _parse_lines(flags, path, lines, own)
+    if not own.model:
+        flags.error(f"{path}, line {min(lines)}: each of `models` needs a `model`")
+    return own
 
 
-def _entries(path: str) -> list[tuple[Any, Any]]:
-    """The file's keys and values as nodes, which keep an API key 0123 from becoming 83."""
-    import yaml
-
-    text = "".join(line.text for line in read_lines(Path(os.path.expanduser(path))))
-    try:
-        trees = [tree for tree in yaml.compose_all(text, yaml.SafeLoader) if tree.value]
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise InputError(f"{path}, line {line}: {error.reason}") from None
-    except (yaml.YAMLError, RecursionError) as error:  # A YAMLError names its line.
-        cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise InputError(f"{path} cannot be read: {cause}") from error
-    for tree in trees:
-        if not isinstance(tree, yaml.MappingNode):
-            line = tree.start_mark.line + 1
-            raise InputError(f"{path}, line {line}: it must hold lines such as `port: 8000`")
-    return [entry for tree in trees for entry in tree.value]
-
-
-def _name(key: object) -> str:
-    if not (match := re.fullmatch(r"-*(\w[\w-]*)((?:\.\w+)*)", str(key))):
-        raise ValueError(f"{key!r} is not the name of a flag")
-    return match[1].lower().replace("_", "-") + match[2]
-
-
-def _flag(name: str, node: Any) -> list[str]:
-    import yaml
-
-    if isinstance(node, yaml.SequenceNode):
-        if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
-            raise ValueError(f"{name} must list plain values; quote one that has a colon")
-        return [f"--{name}={json.dumps([item.value for item in node.value])}"]
-    if isinstance(node, yaml.ScalarNode) and not node.tag.endswith((":bool", ":null")):
-        return [f"--{name}={node.value}"]
-    if node.value == "" and name.startswith(GUARDS):  # A template may have left it unfilled.
-        raise ValueError(f"{name} is blank, so it would guard nothing. Fill it in, or remove it")
-    value = yaml.SafeLoader("").construct_document(node)
-    if isinstance(value, bool) and "." not in name:
-        is_on = value != name.startswith("no-")
-        return [f"--{'' if is_on else 'no-'}{name.removeprefix('no-')}"]
-    return [] if value is None else [f"--{name}={json.dumps(value)}"]
+def _parse_lines(flags: Parser, path: str, lines: Lines, into: argparse.Namespace) -> None:
+    for line, words in lines.items():
+        flags.origin = f"{path}, line {line}: "
+        flags.parse(words, into)
+    flags.origin = ""

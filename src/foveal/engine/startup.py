@@ -1,7 +1,8 @@
 """From a model's spec to an engine for each replica."""
 
-import logging
+import bisect
 import math
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 
 from foveal.constraints.grammars import Grammars
 from foveal.engine.engine import Engine, Parts
+from foveal.engine.load_log import log_loaded, logging_progress
 from foveal.engine.overlapping import OverlappingEngine
 from foveal.engine.speculation.assistant import AssistantProposer
 from foveal.engine.speculation.draft_model import MOST_PENDING, DraftModelProposer, DraftPlan
@@ -18,7 +20,7 @@ from foveal.engine.speculation.proposer import ModelProposer
 from foveal.engine.speculation.speculator import Speculator
 from foveal.engine.view_dispatcher import ViewDispatcher
 from foveal.errors import InputError
-from foveal.host import HOST, Claim
+from foveal.host import HOST, Claim, Evict, uses_host
 from foveal.hub import download as hub
 from foveal.options import EngineOptions
 from foveal.parallel.executor import Executor
@@ -32,14 +34,13 @@ from foveal.requests.pooling import PoolingRules
 from foveal.requests.rules import Rules
 from foveal.scheduler.encoder_cache import SMALL_SHARE
 from foveal.scheduler.scheduler import Capacity
+from foveal.utils import system
 from foveal.worker.chunk import RunnerConfig
 from foveal.worker.devices import requested_threads
 from foveal.worker.memory import MediaNeeds, asked_kv_bytes
 from foveal.worker.model_spec import ModelSpec
 from foveal.worker.tower import Outline
 from foveal.worker.worker import ModelInfo, Worker
-
-logger = logging.getLogger("foveal")
 
 T = TypeVar("T")
 
@@ -49,14 +50,32 @@ EMBEDDING_CACHE_BYTES = 128 << 20
 WORKING_ITEMS = 4  # With the other caches off, no image is expected again, and this many suffice.
 SLICE_FLOPS_PER_THREAD = 2e9  # 5 to 40 ms.
 DRAFT_ROWS = 32  # A larger step is bound by its products, in every format.
+# Among a server's other models, the KV of one default context takes at most this share of the
+# memory. Otherwise a long context would leave no room for even an embedding model.
+CONTEXT_SHARE, LEAST_CONTEXT = 0.25, 4096
 
 
-def open_engines(spec: ModelSpec) -> list[Engine]:
-    options, draft_spec = spec.options, spec.draft_model()
-    # A GPU's memory is taken at once, and Ray's ranks may be on other hosts.
-    uses_host = options.device == "cpu" and options.distributed_executor_backend != "ray"
-    with HOST.planning() as owed, launched(Worker, options, requested_threads(options)) as replicas:
-        loaded = _on_every_rank(replicas, Worker.load, spec.for_ranks(), owed * uses_host)
+def open_engines(spec: ModelSpec, evict: Evict | None = None) -> list[Engine]:
+    """With `evict`, the model is one of a server's several, and may have the others unloaded."""
+    draft_spec = spec.draft_model()
+    with HOST.planning():
+        if uses_host(spec.options) and HOST.has_models:
+            size = sum(each.weight_bytes for each in (spec, draft_spec) if each)
+            size *= spec.options.data_parallel_size
+            # No model is unloaded for one that will be refused all the same.
+            if size <= system.available_memory() - HOST.withheld_bytes(evict):
+                HOST.make_room(size, evict)
+        with logging_progress(spec):
+            return _open_engines(spec, draft_spec, evict)
+
+
+def _open_engines(
+    spec: ModelSpec, draft_spec: ModelSpec | None, evict: Evict | None
+) -> list[Engine]:
+    options, start = spec.options, time.monotonic()
+    owed = HOST.withheld_bytes(evict) if uses_host(options) else 0
+    with launched(Worker, options, requested_threads(options)) as replicas:
+        loaded = _on_every_rank(replicas, Worker.load, spec.for_ranks(), owed)
         # One rank's share of a head may be damaged.
         model = loaded[0]._replace(has_draft_head=all(each.has_draft_head for each in loaded))
         media, needs, embeddings = None, None, 0
@@ -71,9 +90,6 @@ def open_engines(spec: ModelSpec) -> list[Engine]:
         else:
             draft = _open_draft(replicas, spec, draft_spec, model, asked)
         config = _least(_on_every_rank(replicas, Worker.plan, asked, needs))
-        _on_every_rank(replicas, Worker.open, config)
-
-        builder = _request_builder(spec, model, media, config.length)
         capacity = Capacity(
             step_tokens=_step_tokens(options),
             sequences=config.sequences,
@@ -83,11 +99,23 @@ def open_engines(spec: ModelSpec) -> list[Engine]:
             windows=config.windows,
             states=config.states,
             two_way_tokens=model.two_way_tokens,
+            cross_blocks=config.cross_blocks,
         )
+        claims = [_claim(executor, capacity) for executor in replicas]
+        if evict and uses_host(options):
+            config = _with_modest_context(config, options, capacity, claims)
+        if not asked_kv_bytes(options):
+            for claim in claims:
+                claim.least_blocks = capacity.peak_blocks(config.length)
+        if uses_host(options):
+            HOST.make_room(sum(claim.owed_bytes for claim in claims), evict)
+        _on_every_rank(replicas, Worker.open, config)
+
+        builder = _request_builder(spec, model, media, config.length)
         ranks, engines = options.tensor_parallel_size, []
         towers = ranks if options.mm_encoder_tp_mode == "data" else 1
-        for executor in replicas:
-            claim = _claim(executor, options, capacity, config.length) if uses_host else None
+        for executor, planned in zip(replicas, claims, strict=True):
+            claim = planned if uses_host(options) else None
             parts = Parts(
                 builder=builder,
                 capacity=capacity,
@@ -102,7 +130,9 @@ def open_engines(spec: ModelSpec) -> list[Engine]:
             )
             engines.append(OverlappingEngine(parts) if model.overlaps else Engine(parts))
         HOST.admit([engine.claim for engine in engines if engine.claim])
-    logger.info("loaded %s on %s: %s", spec.name, options.device, model.precision)
+    weights = sum(claim.weight_bytes for claim in claims)
+    kv_cache = sum(claim.most_blocks * claim.block_bytes for claim in claims)
+    log_loaded(spec, time.monotonic() - start, config.length, model.precision, weights, kv_cache)
     return engines
 
 
@@ -191,8 +221,9 @@ def _speculator(
             raise InputError("the method self_draft needs a model that is not quantized, on a CPU")
         proposer = OwnCopyProposer(executor, rows, size=None)
     elif method == "auto" and model.copy_bytes and claim:
-        proposer = own = OwnCopyProposer(executor, rows, model.copy_bytes * executor.size)
-        claim.give_back = own.give_back
+        size = model.copy_bytes * executor.size
+        proposer = own = OwnCopyProposer(executor, rows, size)
+        claim.give_back, claim.optional_bytes = own.give_back, lambda: size * own.is_ready
     if method in ("auto", "suffix"):
         lookup = LookupProposer(keeps_answers=options.enable_prefix_caching)
     else:
@@ -212,16 +243,26 @@ def _request_builder(
     eos_ids = frozenset(id_ for id_ in spec.eos_ids if 0 <= id_ < size)
     grammars = Grammars(tokenizer, size, eos_ids, options, spec.family.splits_reasoning)
     locate = partial(hub.locate_adapter, cache_dir=options.download_dir, token=options.hf_token)
-    rules = Rules(tokenizer, eos_ids, size, length, options.max_logprobs, grammars)
+    rules = Rules(tokenizer, eos_ids, size, length, options.max_logprobs, grammars, spec.decoding)
     return RequestBuilder(
         spec, prompts, rules, Adapters(model.adaptable, locate, spec.adapter), pooling
     )
 
 
-def _claim(executor: Executor, options: EngineOptions, capacity: Capacity, length: int) -> Claim:
+def _claim(executor: Executor, capacity: Capacity) -> Claim:
     fixed_bytes, block_bytes = map(sum, zip(*executor.call_all(Worker.set_aside), strict=True))
-    least = capacity.blocks if asked_kv_bytes(options) else capacity.peak_blocks(length)
-    return Claim(fixed_bytes, block_bytes, least, capacity.blocks)
+    weight_bytes = sum(executor.call_all(Worker.weight_bytes))
+    return Claim(weight_bytes, fixed_bytes, block_bytes, capacity.blocks, capacity.blocks)
+
+
+def _with_modest_context(
+    config: RunnerConfig, options: EngineOptions, capacity: Capacity, claims: Sequence[Claim]
+) -> RunnerConfig:
+    if options.max_model_len or asked_kv_bytes(options):
+        return config
+    blocks = system.total_memory() * CONTEXT_SHARE // sum(claim.block_bytes for claim in claims)
+    length = bisect.bisect(range(1, config.length + 1), blocks, key=capacity.peak_blocks)
+    return config._replace(length=min(config.length, max(length, LEAST_CONTEXT)))
 
 
 def _least(plans: Sequence[RunnerConfig]) -> RunnerConfig:

@@ -11,6 +11,7 @@ from foveal.protocols.bodies import ChatBody, Envelope
 from foveal.protocols.chat_completions.chat import Chat
 from foveal.protocols.chat_completions.choices import Choice
 from foveal.protocols.conversations import prepare_chat
+from foveal.protocols.endpoint import NAMED_EVENTS
 from foveal.protocols.errors import APIError
 from foveal.protocols.served import ServedModel
 
@@ -58,7 +59,7 @@ def tool_call(id_: str, name: str, arguments: object) -> dict[str, Any]:
 class Blocks(Chat):
     """Retells a chat's chunks as events. A whole reply is what those events would add up to."""
 
-    NAMES_EVENTS = True
+    FRAMING = NAMED_EVENTS
 
     def __init__(self, served: ServedModel, body: ChatBody) -> None:
         super().__init__(served, body, None)

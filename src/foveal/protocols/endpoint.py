@@ -5,7 +5,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from foveal.outputs import RequestOutput
 from foveal.prompts.processor import Prompt
@@ -17,10 +17,38 @@ from foveal.serving.client import Submission
 from foveal.serving.pools import Pool
 
 
-class Endpoint(ABC):
+class Framing(NamedTuple):
+    """How a stream's events are written."""
+
+    media_type: str
+    event: str  # Its `data` is the JSON, and its `kind` is the field `type`.
+    end: str
+    filler: str  # What a client passes over, to break a silence.
+
+
+DATA_EVENTS = Framing(
+    "text/event-stream; charset=utf-8", "data: {data}\n\n", "data: [DONE]\n\n", ": keep-alive\n\n"
+)
+NAMED_EVENTS = DATA_EVENTS._replace(event="event: {kind}\ndata: {data}\n\n", end="")
+JSON_LINES = Framing("application/x-ndjson", "{data}\n", "", " ")
+
+
+class Streamed:
+    """What the server must know of a stream, beside its events."""
+
+    FRAMING: ClassVar[Framing] = DATA_EVENTS
+
+    def keep_alive(self) -> Iterable[dict[str, Any]]:
+        """The events that tell a client to go on waiting, if the protocol has any."""
+        return ()
+
+    def failure(self, error: APIError) -> dict[str, Any]:
+        """The event that ends a stream which has failed."""
+        return error.body
+
+
+class Endpoint(Streamed, ABC):
     ID_PREFIX: ClassVar[str]
-    # Whether a stream names each event by its `type`. Otherwise it ends with `[DONE]`.
-    NAMES_EVENTS: ClassVar[bool] = False
     _numbers = itertools.count()
 
     # A subclass sets these.
@@ -32,7 +60,7 @@ class Endpoint(ABC):
     def __init__(self, served: ServedModel, body: Queued, request_id: str | None) -> None:
         self._served = served
         self.body, body.cache_salt = body, served.own_salt(body.cache_salt)
-        self._lora = served.adapters.get(body.model or "")
+        self._lora = served.lora
         self.model = body.model or served.names[0]
         self.id = f"{self.ID_PREFIX}-{request_id or body.request_id or uuid.uuid4().hex}"
         self.created = int(time.time())
@@ -55,14 +83,6 @@ class Endpoint(ABC):
 
     def last_chunks(self) -> Iterable[dict[str, Any]]:
         return ()
-
-    def keep_alive(self) -> Iterable[dict[str, Any]]:
-        """The events that tell a client to go on waiting, if the protocol has any."""
-        return ()
-
-    def failure(self, error: APIError) -> dict[str, Any]:
-        """The event that ends a stream which has failed."""
-        return error.body
 
     def blamed(self, error: Exception) -> Exception:
         """May reword an error to name the field that the client sent."""

@@ -1,5 +1,6 @@
-"""Errors in OpenAI's shape and in Anthropic's."""
+"""Errors, in the shape that each protocol's clients read."""
 
+from collections.abc import Callable
 from typing import Any
 
 from foveal.errors import EngineError, InputError, OverloadedError
@@ -47,5 +48,20 @@ class APIError(Exception):
         return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
     @property
+    def ollama_body(self) -> dict[str, Any]:
+        return {"error": str(self)}
+
+    def body_at(self, path: str) -> dict[str, Any] | None:
+        """The body for a route of another protocol than OpenAI's."""
+        return next((shape(self) for at, shape in SHAPES.items() if path.startswith(at)), None)
+
+    @property
     def headers(self) -> dict[str, str]:
         return {"Retry-After": str(RETRY_SECONDS)} if self.status in (429, 503) else {}
+
+
+# By the start of the routes' paths.
+SHAPES: dict[str, Callable[[APIError], dict[str, Any]]] = {
+    "/v1/messages": lambda error: error.anthropic_body,
+    "/api/": lambda error: error.ollama_body,
+}

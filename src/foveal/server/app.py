@@ -1,8 +1,8 @@
-"""The application: its middleware, its pages, and the routes about the model and its adapters."""
+"""The application: its middleware, its pages, and the routes about models and adapters."""
 
 import os
 import time
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -14,18 +14,21 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.types import ASGIApp
 
 from foveal.errors import EngineError, FovealError
+from foveal.hub import names
 from foveal.lora_request import LoRARequest
 from foveal.protocols.bodies import Body, Text
 from foveal.protocols.errors import APIError
-from foveal.protocols.served import ServedModel
+from foveal.protocols.responses.store import ResponseStore
 from foveal.protocols.tokenizing import tokenizer_info
+from foveal.server.access_log import AccessLog
+from foveal.server.catalog import Entry
 from foveal.server.middleware import REQUEST_ID, RequestIds, RequireHost, RequireKey
 from foveal.server.model_routes import ModelRoutes
+from foveal.server.models import Load, Models
 from foveal.server.options import ServerOptions
 from foveal.server.playground_routes import add_playground
 from foveal.server.transport import Json, error_response, owner_of, read_body
 from foveal.serving import coroutines
-from foveal.serving.metrics import observe
 from foveal.version import COMMIT, __version__
 
 ADAPTERS_SWITCH = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
@@ -43,7 +46,7 @@ class LoadBody(Body):
     load_inplace: bool = False
 
 
-def make_app(served: ServedModel, flags: ServerOptions, is_on_loopback: bool) -> ASGIApp:
+def make_app(models: Models, flags: ServerOptions, is_on_loopback: bool) -> ASGIApp:
     about: dict[str, Any] = {
         "title": "Foveal",
         "version": __version__,
@@ -53,11 +56,12 @@ def make_app(served: ServedModel, flags: ServerOptions, is_on_loopback: bool) ->
     app = (
         FastAPI(openapi_url=None, **about) if is_plain else FastAPIOffline(redoc_url=None, **about)
     )
-    routes, outline = ModelRoutes(app, served, flags), app.openapi
+    routes, outline = ModelRoutes(app, models, flags), app.openapi
     app.openapi = cache(lambda: routes.describe(outline()))  # type: ignore[method-assign]
-    _add_response_routes(app, served)
-    _add_status_routes(app, served)
-    _add_adapter_routes(app, served)
+    _add_response_routes(app, models.responses)
+    _add_model_list(app, models)
+    _add_status_routes(app, routes)
+    _add_adapter_routes(app, models)
     add_playground(app, flags.max_body_bytes)
     for kind in (APIError, FovealError, EngineError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_response)
@@ -74,63 +78,83 @@ def make_app(served: ServedModel, flags: ServerOptions, is_on_loopback: bool) ->
         )
     if flags.allowed_hosts or (is_on_loopback and not flags.api_key):
         app.add_middleware(RequireHost, names=[flags.host, *(flags.allowed_hosts or ())])
-    return RequestIds(app) if flags.enable_request_id_headers else app
+    guarded = RequestIds(app) if flags.enable_request_id_headers else app
+    return guarded if flags.disable_uvicorn_access_log else AccessLog(guarded, flags)
 
 
-def _add_response_routes(app: FastAPI, served: ServedModel) -> None:
+def _add_response_routes(app: FastAPI, responses: ResponseStore) -> None:
     @app.get("/v1/responses/{response_id}")
     async def stored_response(response_id: str, request: Request) -> Response:
-        stored = served.responses.get(owner_of(request.scope), response_id)
+        stored = responses.get(owner_of(request.scope), response_id)
         return Response(stored.response, media_type=Json.media_type)
 
     @app.delete("/v1/responses/{response_id}")
     async def delete_response(response_id: str, request: Request) -> Response:
-        served.responses.delete(owner_of(request.scope), response_id)
+        responses.delete(owner_of(request.scope), response_id)
         return Json({"id": response_id, "object": "response", "deleted": True})
 
 
-def _add_status_routes(app: FastAPI, served: ServedModel) -> None:
-    client, media = served.client, served.client.prompts.media
-    registry = observe(client, served.names[0])
-    card = {
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "foveal",
-        "root": client.model,
-        "parent": None,
-        "permission": [],
-        "max_model_len": client.builder.rules.max_length,
-        "input_modalities": ["text", *(media.modalities if media else ())],
-        "ocr_prompt": client.builder.ocr_recipe and client.builder.ocr_recipe.prompt,
-    }
+def _add_model_list(app: FastAPI, models: Models) -> None:
+    created = int(time.time())
 
-    def cards() -> dict[str, dict[str, Any]]:
-        found = {name: {"id": name, **card} for name in served.names}
-        for name, lora in served.adapters.items():
-            parent = lora.base_model_name or served.names[0]
+    def cards(entry: Entry) -> dict[str, dict[str, Any]]:
+        card = _card(entry, models.loaded().get(entry)) | {"created": created}
+        found = {name: {"id": name, **card} for name in entry.names}
+        for name, lora in entry.adapters.items():
+            parent = lora.base_model_name or entry.name
             found[name] = {"id": name, **card, "root": lora.path, "parent": parent}
         return found
 
     @app.get("/v1/models")
-    async def models() -> Response:
-        return Json({"object": "list", "data": [*cards().values()]})
+    async def listing() -> Response:
+        found = [card for entry in await models.entries() for card in cards(entry).values()]
+        return Json({"object": "list", "data": found})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        if name not in cards():
-            raise APIError(f"the model {name!r} does not exist", "model", 404)
-        return Json(cards()[name])
+        own = cards(entry := await models.find(name))
+        return Json(own[names.match(name, own) or entry.name])
+
+
+def _card(entry: Entry, load: Load | None) -> dict[str, Any]:
+    about = entry.description
+    context, modalities, ocr_prompt = about.context, about.modalities, about.ocr_prompt
+    if load:
+        builder = load.served.client.builder
+        media, recipe = builder.prompts.media, builder.ocr_recipe
+        context, modalities = builder.rules.max_length, (*(media.modalities if media else ()),)
+        ocr_prompt = recipe.prompt if recipe else None
+    elif isinstance(asked := entry.options.max_model_len, int):
+        context = asked
+    return {
+        "object": "model",
+        "owned_by": "foveal",
+        "root": entry.options.model,
+        "parent": None,
+        "permission": [],
+        "max_model_len": context or None,
+        "input_modalities": ["text", *modalities],
+        "ocr_prompt": ocr_prompt,
+        "kind": about.kind,
+        "capabilities": about.capabilities,
+        "loaded": bool(load),
+    }
+
+
+def _add_status_routes(app: FastAPI, routes: ModelRoutes) -> None:
+    models = routes.models
 
     @app.get("/tokenizer_info")
-    async def about_tokenizer() -> Response:
-        return Json(tokenizer_info(served))
+    async def about_tokenizer(request: Request, model: str | None = None) -> Response:
+        name = (await models.find(model)).name  # Any web page can GET, so this downloads nothing.
+        return routes.holding(request, name, None, lambda served: Json(tokenizer_info(served)))
 
     @app.get("/health")
     @app.head("/health", include_in_schema=False)
     @app.api_route("/ping", methods=["GET", "POST"], include_in_schema=False)
     async def health() -> Response:
         try:
-            client.check_health()
+            models.check_health()
         except EngineError:  # No key guards this route, so the cause is only in the log.
             raise APIError("the engine has stopped or stalled", status=503) from None
         return Response()
@@ -141,14 +165,16 @@ def _add_status_routes(app: FastAPI, served: ServedModel) -> None:
 
     @app.get("/load")
     async def load() -> Response:
-        return Json({"server_load": client.sequences})
+        return Json({"server_load": models.sequences})
 
     @app.get("/metrics")
     async def scrape() -> Response:
-        return Response(generate_latest(registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(
+            generate_latest(models.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4
+        )
 
 
-def _add_adapter_routes(app: FastAPI, served: ServedModel) -> None:
+def _add_adapter_routes(app: FastAPI, models: Models) -> None:
     """These are off by default, since they let a client read the server's disk and the hub."""
     if os.environ.get(ADAPTERS_SWITCH, "").strip().lower() not in ("1", "true"):
         return
@@ -156,17 +182,18 @@ def _add_adapter_routes(app: FastAPI, served: ServedModel) -> None:
     @app.post("/v1/load_lora_adapter")
     async def load(request: Request) -> Response:
         body = await read_body(request, LoadBody, ADAPTER_BODY_BYTES)
-        lora = LoRARequest(body.lora_name, len(served.adapters) + 1, body.lora_path)
-        await coroutines.aside(
-            served.client, "urls", lambda: served.client.builder.adapters.find(lora)
-        )
-        served.offer(lora, body.load_inplace)
+        entry = await models.find(None if models.catalog.only else body.model)
+        lora = LoRARequest(body.lora_name, len(entry.adapters) + 1, body.lora_path)
+        async with models.hold(entry.name) as served:
+            check = partial(served.client.builder.adapters.find, lora)
+            await coroutines.aside(served.client, "urls", check)
+        models.catalog.offer(entry, lora, body.load_inplace)
         return PlainTextResponse(f"Success: LoRA adapter {body.lora_name!r} added successfully.")
 
     @app.post("/v1/unload_lora_adapter")
     async def unload(request: Request) -> Response:
         name = (await read_body(request, UnloadBody, ADAPTER_BODY_BYTES)).lora_name
-        if not served.adapters.pop(name, None):
+        if not ((entry := models.catalog.known(name)) and entry.adapters.pop(name, None)):
             raise APIError(f"the adapter {name[:200]!r} is not loaded", "lora_name", 404)
         return PlainTextResponse(f"Success: LoRA adapter {name!r} removed successfully.")
 

@@ -7,7 +7,7 @@ from types import FrameType
 
 import uvicorn
 
-from foveal.serving.client import EngineClient
+from foveal.server.models import Models
 
 TICK_SECONDS = 0.1
 # Once no request is being worked on, clients have this long to read replies or to finish bodies.
@@ -16,12 +16,12 @@ LINGER_SECONDS = 5  # A dead engine's server answers 503 for this long, and then
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, client: EngineClient) -> None:
+    def __init__(self, config: uvicorn.Config, models: Models) -> None:
         super().__init__(config)
-        self._client, self._last_alive = client, time.monotonic()
+        self._models, self._last_alive = models, time.monotonic()
 
     async def on_tick(self, counter: int) -> bool:
-        if not self._client.replicas.death:
+        if not self._models.death:
             self._last_alive = time.monotonic()
         has_lingered = time.monotonic() - self._last_alive > LINGER_SECONDS
         return await super().on_tick(counter) or has_lingered
@@ -34,7 +34,7 @@ class HttpServer(uvicorn.Server):
         draining, idle = asyncio.create_task(super().shutdown(sockets)), 0.0
         while not (draining.done() or self.force_exit or idle >= GRACE_SECONDS):
             await asyncio.wait([draining], timeout=TICK_SECONDS)
-            idle = 0 if self._client.is_working else idle + TICK_SECONDS
+            idle = 0 if self._models.is_working else idle + TICK_SECONDS
         draining.cancel()
         # Each request that is left answers 503, which reaches those clients that are reading.
         for task in self.server_state.tasks:

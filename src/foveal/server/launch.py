@@ -5,96 +5,100 @@ import errno
 import gc
 import logging
 import os
-import re
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from foveal.errors import EngineError, InputError
 from foveal.options import EngineOptions
-from foveal.server.options import ServerOptions
+from foveal.server.catalog import Catalog, Entry
+from foveal.server.logs import set_up_logging
+from foveal.server.options import ModelOptions, ServerOptions
 from foveal.serving.client import EngineClient
-from foveal.utils.system import allow_many_files
-from foveal.worker.model_spec import ModelSpec
+from foveal.utils import system
+
+if TYPE_CHECKING:
+    from foveal.server.models import Models
 
 logger = logging.getLogger("foveal")
 
 # How long a thread that is busy in Python can keep the engine's thread from its next kernel.
 SWITCH_SECONDS = 0.001
-QUEUED_SEQUENCES = 1024
-QUEUED_TEXTS = 16384  # OpenAI's clients send up to 2,048 in a request.
 KEEP_ALIVE_SECONDS = 75  # Longer than clients' pools, or a request could meet a closing socket.
-# uvicorn warns of every offer to change the protocol, which a server is free to ignore.
-UPGRADE = re.compile("Unsupported upgrade|No supported WebSocket")
 
 
-def serve(engine: EngineOptions, flags: ServerOptions) -> None:
-    level = {"trace": "debug"}.get(flags.uvicorn_log_level, flags.uvicorn_log_level).upper()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("uvicorn.access").setLevel(level)
-    logging.getLogger("uvicorn.error").setLevel("WARNING" if level == "INFO" else level)
-    logging.getLogger("uvicorn.error").addFilter(lambda record: not UPGRADE.match(str(record.msg)))
-    logger.setLevel("INFO")
-    logging.getLogger("uvicorn.access").addFilter(partial(_is_logged, flags))
-
-    engine = replace(engine, enable_lora=True) if flags.adapters else engine
-    # A taken port or a bad certificate is reported before the model loads.
+def serve(
+    named: Sequence[tuple[EngineOptions, ModelOptions]], shared: EngineOptions, flags: ServerOptions
+) -> None:
+    """`shared` has the options of the models that are not among the `named`."""
+    set_up_logging(flags)
+    catalog = Catalog([Entry(*each) for each in named], shared, flags)
+    if flags.max_memory_bytes:
+        every = [shared, *(options for options, _ in named)]
+        if any(options.distributed_executor_backend != "uni" for options in every):
+            raise InputError("max_memory_bytes cannot count ranks in other processes")
+        system.limit_memory(flags.max_memory_bytes)
+    # A taken port or a bad certificate is reported before any model loads.
     with _bind_path(flags.uds) if flags.uds else _bind(flags.host, flags.port) as listener:
         _check_certificates(flags)
-        with ThreadPoolExecutor(1) as aside:  # FastAPI is imported while the weights load.
-            aside.submit(__import__, "foveal.server.app")
-            client = EngineClient(ModelSpec.resolve(engine))
-        usual = QUEUED_TEXTS if client.builder.pooling else QUEUED_SEQUENCES
-        client.limit_queue(
-            usual if flags.max_num_queued_reqs is None else flags.max_num_queued_reqs
-        )
+        models = _open_models(catalog, flags)
         try:
-            _listen(listener, client, flags)
+            _listen(listener, models, flags)
         finally:
-            client.stop()
-    if client.is_working:  # Python would wait for a download or a video that nobody wants now.
+            models.stop()
+    if models.is_working:  # Python would wait for a download or a video that nobody wants now.
         logging.shutdown()
         os._exit(0)
 
 
-def _listen(listener: socket.socket, client: EngineClient, flags: ServerOptions) -> None:
+def _open_models(catalog: Catalog, flags: ServerOptions) -> "Models":
+    """A lone model is loaded at once and for good, unless it has a keep_alive."""
+    entry, client = catalog.only, None
+    with ThreadPoolExecutor(1) as aside:  # FastAPI is imported while the weights load.
+        aside.submit(__import__, "foveal.server.app")
+        if entry and not entry.flags.keep_alive:
+            client = EngineClient(entry.resolve(offline=False))
+        else:
+            catalog.download_named()
+            system.return_large_blocks()
+
+    from foveal.server.models import Models
+
+    models = Models(catalog, flags)
+    if entry and client:
+        models.keep(entry, client)
+    return models
+
+
+def _listen(listener: socket.socket, models: "Models", flags: ServerOptions) -> None:
     import uvicorn
 
-    from foveal.protocols.served import ServedModel
     from foveal.server.app import make_app
     from foveal.server.http_server import HttpServer
 
-    served = ServedModel(
-        client, flags, flags.enable_prompt_tokens_details, flags.max_stored_response_bytes
-    )
-    for lora in flags.adapters:
-        client.builder.adapters.find(lora)
-        served.offer(lora)
     is_on_loopback = not flags.uds and ip_address(listener.getsockname()[0]).is_loopback
     config = uvicorn.Config(
-        make_app(served, flags, is_on_loopback),
+        make_app(models, flags, is_on_loopback),
         lifespan="off",
         # httptools loses the body of a request that offers an upgrade, as Java's client does.
         http="h11",
         ws="none",
         h11_max_incomplete_event_size=flags.h11_max_incomplete_event_size,
         log_config=None,
-        access_log=not flags.disable_uvicorn_access_log,
+        access_log=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=flags.shutdown_timeout,  # type: ignore[arg-type]
         **_tls(flags),
     )
-    server = HttpServer(config, client)
+    server = HttpServer(config, models)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)  # uvicorn does the same, but only once it runs.
-    allow_many_files()
+    system.allow_many_files()
     sys.setswitchinterval(SWITCH_SECONDS)
     gc.freeze()  # Otherwise a collection would walk all of start-up's objects mid-stream.
 
@@ -106,17 +110,10 @@ def _listen(listener: socket.socket, client: EngineClient, flags: ServerOptions)
         with _reporting(host, port):  # On Linux, two servers that start together can bind one port.
             listener.listen(config.backlog)
         address = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
-    logger.info("serving %s at %s", served.names[0], address)
+    logger.info("serving %s at %s", models.catalog.summary(), address)
     server.run([listener])
-    if death := client.replicas.death:  # Its supervisor should start another.
+    if death := models.death:  # Its supervisor should start another.
         raise EngineError(death)
-
-
-def _is_logged(flags: ServerOptions, record: logging.LogRecord) -> bool:
-    """The third argument of uvicorn's line is the path, with its query."""
-    path = str(record.args[2] if isinstance(record.args, tuple) else "").partition("?")[0]
-    quiet = map(str.strip, flags.disable_access_log_for_endpoints.split(","))
-    return path.removeprefix(flags.root_path.rstrip("/")) not in quiet
 
 
 @contextlib.contextmanager

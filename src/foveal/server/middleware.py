@@ -14,7 +14,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foveal.protocols.errors import APIError
-from foveal.server.transport import Json, error_response, is_anthropic, own_path
+from foveal.server.transport import Json, error_response, own_path
 
 GUIDANCE = (
     "This server needs its API key. Reload the page, and give the key as the password. "
@@ -40,10 +40,10 @@ class RequireKey:
             await self._app({**scope, "user": owner}, receive, send)
             return
         # This makes a browser ask for the key, as a password, before it shows a page.
-        is_page = scope["method"] != "POST" and not path.startswith("/v1/")
+        is_page = scope["method"] != "POST" and not path.startswith(("/v1/", "/api/"))
         challenge = {"WWW-Authenticate": 'Basic realm="Foveal"' if is_page else "Bearer"}
         error = APIError("the API key is missing or wrong", status=401)
-        body = error.anthropic_body if is_anthropic(scope) else {"error": "Unauthorized"}
+        body = error.body_at(path) or {"error": "Unauthorized"}
         is_read = is_page and b"text/html" in headers.get(b"accept", b"")
         refusal = (
             PlainTextResponse(GUIDANCE, 401, challenge) if is_read else Json(body, 401, challenge)
@@ -51,7 +51,8 @@ class RequireKey:
         await refusal(scope, receive, send)
 
     def _owner(self, header: bytes) -> str:
-        """Returns the number of the header's key, or nothing if it has none of ours."""
+        """Returns the digest of the header's key, or nothing if it has none of ours. Caches on
+        disk go by it, so it must not depend on the order of the keys."""
         scheme, _, key = header.partition(b" ")
         if scheme.lower() == b"basic":
             try:
@@ -63,7 +64,7 @@ class RequireKey:
         # Digests are all of one length, and every one is compared, so the time shows nothing.
         given = _digest(key.strip())
         matches = [hmac.compare_digest(given, digest) for digest in self._digests]
-        return str(matches.index(True)) if any(matches) else ""
+        return given.hex() if any(matches) else ""
 
 
 def _digest(key: bytes) -> bytes:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from foveal.prompts.processor import Prompt
 from foveal.protocols.blocks import Blocks
 from foveal.protocols.bodies import DetokenizeBody, Envelope, TokenizeBody
 from foveal.protocols.endpoint import Endpoint
+from foveal.protocols.keep_alive import seconds_of
 from foveal.protocols.messages.body import CountBody
 from foveal.protocols.messages.endpoint import Messages
 from foveal.protocols.responses.body import ResponsesBody
@@ -26,6 +27,7 @@ from foveal.protocols.served import ServedModel
 from foveal.protocols.tokenizing import detokenize, tokenize
 from foveal.requests.pooling import PooledOutput
 from foveal.server.middleware import REQUEST_ID
+from foveal.server.models import Models
 from foveal.server.options import ServerOptions
 from foveal.server.transport import (
     ResponseWriter,
@@ -33,6 +35,7 @@ from foveal.server.transport import (
     owner_of,
     read_body,
     reply_aside,
+    require_known_page,
     to_json,
     to_json_in_pieces,
 )
@@ -48,22 +51,25 @@ COUNTERS = (
 )
 # It gets the model as the request's key sees it, the body, and the request's id.
 Handler = Callable[[ServedModel, Any, str | None], Response]
+FormReader = Callable[[Request, int], Awaitable[Envelope]]  # It is told the most bytes to read.
 Counter = Callable[[ServedModel, Any, str | None], Blocks]
 # A reply with more tokens and logprobs is written on a thread, or every stream would wait for it.
 LARGE_REPLY = 4096
 
 
 class ModelRoutes:
-    def __init__(self, app: FastAPI, served: ServedModel, flags: ServerOptions) -> None:
-        self._app, self._served, self._flags = app, served, flags
+    """Adds the routes whose body names a model, which is held until the reply has ended."""
+
+    def __init__(self, app: FastAPI, models: Models, flags: ServerOptions) -> None:
+        self._app, self.models, self.flags = app, models, flags
         self._bodies: dict[str, type[Envelope]] = {}
         for path, route in ROUTES.items():
-            self._add(path, route.body, partial(self._run, route), route.summary)
-        self._add("/invocations", Envelope, self._invoke, "Take any of those bodies, for SageMaker")
+            self.add_route(path, route)
+        self.add("/invocations", Envelope, self._invoke, "Take any of those bodies, for SageMaker")
         for path, body, kind in COUNTERS:
-            self._add(path, body, partial(_count, kind), "Count a prompt's tokens")
-        self._add("/tokenize", TokenizeBody, _tokenize, "Tokenize a prompt or a chat")
-        self._add("/detokenize", DetokenizeBody, _detokenize, "Turn token ids into text")
+            self.add(path, body, partial(_count, kind), "Count a prompt's tokens")
+        self.add("/tokenize", TokenizeBody, _tokenize, "Tokenize a prompt or a chat")
+        self.add("/detokenize", DetokenizeBody, _detokenize, "Turn token ids into text")
 
     def describe(self, openapi: dict[str, Any]) -> dict[str, Any]:
         """FastAPI does not read these bodies, so it knows nothing of them."""
@@ -77,38 +83,68 @@ class ModelRoutes:
             openapi["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
         return openapi
 
-    def _add(self, path: str, kind: type[Envelope], handler: Handler, summary: str) -> None:
-        async def handle(request: Request) -> Response:
-            body = await read_body(request, kind, self._flags.max_body_bytes)
-            self._served.require_model(body.model)
-            served = self._served.for_owner(owner_of(request.scope))
-            return handler(served, body, request.headers.get(REQUEST_ID))
+    def add_route(self, path: str, route: Route) -> None:
+        self.add(path, route.body, partial(self.run, route), route.summary)
 
-        self._bodies[path] = kind
+    def add(
+        self,
+        path: str,
+        kind: type[Envelope],
+        handler: Handler,
+        summary: str,
+        read: FormReader | None = None,
+    ) -> None:
+        """The body is JSON, unless there is a way to `read` it as a form."""
+
+        async def handle(request: Request) -> Response:
+            if read:
+                require_known_page(request, self.flags.allowed_origins or ())
+                body = await read(request, self.flags.max_body_bytes)
+            else:
+                body = await read_body(request, kind, self.flags.max_body_bytes)
+            id_ = request.headers.get(REQUEST_ID)
+            keep_alive = seconds_of(getattr(body, "keep_alive", None))
+            return self.holding(request, body.model, keep_alive, lambda on: handler(on, body, id_))
+
+        if not read:
+            self._bodies[path] = kind
         self._app.post(path, summary=summary)(handle)
 
-    def _run(
+    def holding(
+        self,
+        request: Request,
+        name: str | None,
+        keep_alive: float | None,
+        answer: Callable[[ServedModel], Response],
+    ) -> Response:
+        async def work(writer: ResponseWriter) -> None:
+            async with self.models.hold(name, owner_of(request.scope), keep_alive) as served:
+                await writer.send(answer(served))
+
+        return WhileConnected(work)
+
+    def run(
         self, route: Route, served: ServedModel, body: Envelope, request_id: str | None
     ) -> Response:
         endpoint = route.endpoint(served, body, request_id)
-        if self._flags.enable_log_requests:
+        if self.flags.enable_log_requests:
             logger.info("request %a: %a", endpoint.id, endpoint.params)
-            if self._flags.max_log_len:
+            if self.flags.max_log_len:
                 endpoint.prepares = [
                     partial(self._logged, endpoint.id, p) for p in endpoint.prepares
                 ]
-        return WhileConnected(partial(respond, self._served.client, endpoint))
+        return WhileConnected(partial(respond, served.client, endpoint))
 
     def _logged(self, id_: str, prepare: Callable[[], Prompt]) -> Prompt:
         prompt = prepare()
         logger.info(
-            "prompt of %a: %a", id_, (prompt.text or prompt.token_ids)[: self._flags.max_log_len]
+            "prompt of %a: %a", id_, (prompt.text or prompt.token_ids)[: self.flags.max_log_len]
         )
         return prompt
 
     def _invoke(self, served: ServedModel, body: Envelope, request_id: str | None) -> Response:
         route = route_by_fields(served, fields := dict(body))
-        return self._run(route, served, route.body.of(fields), request_id)
+        return self.run(route, served, route.body.of(fields), request_id)
 
 
 def _count(kind: Counter, served: ServedModel, body: Envelope, id_: str | None) -> Response:

@@ -4,7 +4,14 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Coroutine,
+)
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -14,7 +21,7 @@ from starlette.types import Receive, Scope, Send
 
 from foveal.errors import EngineError, FovealError
 from foveal.protocols.bodies import Envelope
-from foveal.protocols.endpoint import Endpoint
+from foveal.protocols.endpoint import Streamed
 from foveal.protocols.errors import APIError
 from foveal.serving.client import EngineClient
 from foveal.serving.coroutines import aside
@@ -28,8 +35,8 @@ LARGE_BODY = 1 << 16
 SILENT_SECONDS = 15  # Proxies commonly give up after 30 or 60.
 PIECE_ENTRIES = 256
 SHUTTING_DOWN = "the server is shutting down"
+NOT_READING = "the reply was not being read, and another model needed the memory"
 STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Otherwise nginx would hold the tokens back.
 ]
@@ -68,13 +75,8 @@ def owner_of(scope: Scope) -> str:
     return str(scope.get("user", ""))
 
 
-def is_anthropic(scope: Scope) -> bool:
-    return own_path(scope).startswith("/v1/messages")
-
-
 def error_response(scope: Scope, error: APIError) -> Response:
-    body = error.anthropic_body if is_anthropic(scope) else error.body
-    return Json(body, error.status, error.headers)
+    return Json(error.body_at(own_path(scope)) or error.body, error.status, error.headers)
 
 
 async def read_body(request: Request, kind: type[B], limit: int) -> B:
@@ -83,28 +85,42 @@ async def read_body(request: Request, kind: type[B], limit: int) -> B:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json" and "origin" in request.headers:
         raise APIError("the header Content-Type must be application/json", status=415)
+    text = bytearray()
+    async for piece in body_pieces(request, limit):
+        text += piece
+    return kind.parse(text) if len(text) < LARGE_BODY else await asyncio.to_thread(kind.parse, text)
+
+
+def require_known_page(request: Request, origins: Collection[str]) -> None:
+    """For a route that takes a form, which any web page can post."""
+    origin = request.headers.get("origin")
+    is_ours = origin and origin.partition("://")[2] == request.headers.get("host")
+    if origin and not (is_ours or origin in origins or "*" in origins):
+        raise APIError(f"the page {origin[:200]!r} is not in --allowed-origins", status=403)
+
+
+async def body_pieces(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise APIError("a compressed body (Content-Encoding) is not supported", status=415)
     too_large = APIError(f"the body is over {limit} bytes, the max_body_bytes", status=413)
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
-    text = bytearray()
+    size = 0
     try:
         async for piece in request.stream():
-            text += piece
-            if len(text) > limit:
+            if (size := size + len(piece)) > limit:
                 raise too_large
+            yield piece
     except ClientDisconnect:
         raise APIError("the body is cut off") from None
     except asyncio.CancelledError:
         raise APIError(SHUTTING_DOWN, status=503) from None
-    return kind.parse(text) if len(text) < LARGE_BODY else await asyncio.to_thread(kind.parse, text)
 
 
 class ResponseWriter:
     """Writes either one reply or one stream."""
 
-    _endpoint: Endpoint
+    _endpoint: Streamed
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._connection = scope, receive, send
@@ -112,11 +128,17 @@ class ResponseWriter:
         self._is_streaming = False
         self._written = time.monotonic()
 
-    async def reply(self, json_text: str) -> None:
-        await Response(json_text, media_type=Json.media_type)(*self._connection)
+    async def reply(self, text: str, media_type: str = Json.media_type) -> None:
+        await self.send(Response(text, media_type=media_type))
+
+    async def send(self, response: Response) -> None:
+        if isinstance(response, WhileConnected):  # The connection is being watched already.
+            await response.respond(self)
+        else:
+            await response(*self._connection)
 
     @asynccontextmanager
-    async def streaming(self, endpoint: Endpoint) -> AsyncIterator[None]:
+    async def streaming(self, endpoint: Streamed) -> AsyncIterator[None]:
         """Wraps a stream's work. An error gets its own status unless the stream has started."""
         self._endpoint = endpoint
         reminders = asyncio.create_task(self._keep_alive())
@@ -137,9 +159,9 @@ class ResponseWriter:
     async def start(self) -> None:
         if not self._is_streaming:
             self._is_streaming = True
-            await self._send(
-                {"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS}
-            )
+            media_type = self._endpoint.FRAMING.media_type.encode()
+            headers = [(b"content-type", media_type), *STREAM_HEADERS]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     def event(self, data: str, kind: str | None) -> Awaitable[None]:
         return self._write(self._text(data, kind))
@@ -152,7 +174,7 @@ class ResponseWriter:
             await error_response(self._connection[0], error)(*self._connection)
 
     def _end(self) -> Awaitable[None]:
-        return self._write("" if self._endpoint.NAMES_EVENTS else "data: [DONE]\n\n", is_last=True)
+        return self._write(self._endpoint.FRAMING.end, is_last=True)
 
     async def _keep_alive(self) -> None:
         """A proxy takes a silent stream for a dead one, and so do agents that see no events."""
@@ -160,12 +182,13 @@ class ResponseWriter:
             await asyncio.sleep(self._written + SILENT_SECONDS - time.monotonic())
             if time.monotonic() - self._written >= SILENT_SECONDS:
                 await self.start()
-                events = [self._text(to_json(e), e["type"]) for e in self._endpoint.keep_alive()]
-                await self._write("".join(events) or ": keep-alive\n\n")
+                events = [
+                    self._text(to_json(e), e.get("type")) for e in self._endpoint.keep_alive()
+                ]
+                await self._write("".join(events) or self._endpoint.FRAMING.filler)
 
     def _text(self, data: str, kind: str | None) -> str:
-        name = f"event: {kind}\n" if self._endpoint.NAMES_EVENTS else ""
-        return f"{name}data: {data}\n\n"
+        return self._endpoint.FRAMING.event.format(data=data, kind=kind)
 
     def _write(self, text: str, is_last: bool = False) -> Awaitable[None]:
         self._written, body = time.monotonic(), text.encode()
@@ -177,7 +200,7 @@ class WhileConnected(Response):
 
     def __init__(self, respond: Callable[[ResponseWriter], Coroutine[Any, Any, None]]) -> None:
         super().__init__()
-        self._respond = respond
+        self.respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def cancel_on_leaving() -> None:
@@ -186,13 +209,14 @@ class WhileConnected(Response):
             work.cancel()
 
         writer = ResponseWriter(scope, receive, send)
-        work = asyncio.create_task(self._respond(writer))
+        work = asyncio.create_task(self.respond(writer))
         watch = asyncio.create_task(cancel_on_leaving())
         try:
             await work
-        except asyncio.CancelledError:
-            if not watch.done():  # The client is still there, so the server's shutdown gave up.
-                await writer.fail(APIError(SHUTTING_DOWN, status=503))
+        except asyncio.CancelledError as error:
+            if not watch.done():  # The client is still there, so it is the server that gave up.
+                reason = NOT_READING if NOT_READING in error.args else SHUTTING_DOWN
+                await writer.fail(APIError(reason, status=503))
         finally:
             watch.cancel()
 

@@ -13,6 +13,7 @@ from typing import cast
 
 from foveal.engine.startup import open_engines
 from foveal.errors import InputError, OverloadedError
+from foveal.host import Evict
 from foveal.lora_request import LoRARequest
 from foveal.outputs import RequestOutput
 from foveal.prompts.multimodal.decode_queue import Claim, DecodeQueue
@@ -24,6 +25,7 @@ from foveal.sampling_params import SamplingParams
 from foveal.serving.inbox import Event, Failure, Inbox, deliver, output_of
 from foveal.serving.loop import Replicas
 from foveal.serving.pools import LONG_LIST, TEXT_POOLS, Pool, Pools
+from foveal.serving.usage import USAGE
 from foveal.utils import checks
 from foveal.worker.model_spec import ModelSpec
 
@@ -57,9 +59,9 @@ class Submission:
 class EngineClient:
     """Any thread may call these methods. Nothing slow runs on the caller's thread."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, evict: Evict | None = None) -> None:
         self.model = spec.name
-        self.engines = open_engines(spec)
+        self.engines = open_engines(spec, evict)
         self.builder = self.engines[0].builder
         self.prompts = self.builder.prompts
         self.max_running = sum(engine.max_running for engine in self.engines)
@@ -70,6 +72,12 @@ class EngineClient:
     def is_working(self) -> bool:
         """Whether any request is being prepared or answered, and not only waiting to be read."""
         return self.pools.is_busy or any(loop.sequences for loop in self.replicas.loops)
+
+    @property
+    def planned_bytes(self) -> int:
+        """The host's memory for the weights, the buffers and the KV cache as it is now."""
+        claims = filter(None, (engine.claim for engine in self.engines))
+        return sum(claim.held_bytes + claim.owed_bytes for claim in claims)
 
     def pooling_prompts(self, embeds: bool) -> PoolingPrompts:
         """Raises unless the model can score, and also embed if it is asked to."""
@@ -135,6 +143,12 @@ class EngineClient:
                 claim.close()
                 if not has_ended:
                     self.replicas.abort(request_id)
+
+    def close(self) -> None:
+        """Lets go of the engines, even if a traceback or a connection still has the client."""
+        self.stop()
+        self.pools.close()
+        del self.engines, self.replicas
 
     def _start_threads(self) -> None:
         self._pid = os.getpid()
@@ -202,6 +216,8 @@ class Stream:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._client, self._inbox = client, inbox or Inbox(self.events.put)
         self.unfinished: set[str] = set()
+        self._usage = USAGE.get()
+        self._latest: dict[str, RequestOutput] = {}  # Those that the usage has yet to count.
 
     def add(self, submissions: Sequence[Submission]) -> Future[None]:
         """Returns the future of their preparation, whose error also comes as an event."""
@@ -220,8 +236,14 @@ class Stream:
     def close(self) -> None:
         unfinished, self.unfinished = self.unfinished, set()
         self._client.release(unfinished)
+        while self._usage and self._latest:
+            self._usage.add(self._latest.popitem()[1])
 
     def noted(self, event: Event) -> Event:
+        if self._usage and not isinstance(event, Failure):
+            self._latest[event.request_id] = event
+            if event.finished:
+                self._usage.add(self._latest.pop(event.request_id))
         if isinstance(event, Failure) or event.finished:
             self.unfinished.remove(event.request_id)
             self._client.release([event.request_id], has_ended=True)

@@ -95,7 +95,7 @@ class EngineLoop:
             while True:
                 self._orders.get_nowait()()
         self._deliver([*map(self._loss, self._inboxes)])
-        self.engine.executor.close()
+        self.engine.close()
         self._stopped.set()
 
     def _step(self) -> None:

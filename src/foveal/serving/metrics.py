@@ -1,10 +1,11 @@
 """/metrics, under vLLM's names, so that its dashboards work."""
 
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -46,23 +47,37 @@ HISTOGRAMS = {
 }
 
 
-def observe(client: EngineClient, model_name: str) -> CollectorRegistry:
-    """The label `engine` numbers the replicas."""
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
-    registry.register(_Readings(client, model_name))
+class Metrics:
+    """A model's counts outlive its engines. The label `engine` numbers the replicas."""
 
-    def make(kind: Any, name: str, meaning: str, *more: str, **how: Any) -> Any:
-        return kind(f"vllm:{name}", meaning, [*LABELS, *more], registry=registry, **how)
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(readings := _Readings())
+        self._readings = readings
 
-    metrics = {name: make(Counter, name, meaning) for name, meaning in COUNTERS.items()}
-    for name, meaning in HISTOGRAMS.items():
-        buckets = SECONDS if name.endswith("seconds") else TOKENS
-        metrics[name] = make(Histogram, name, meaning, buckets=buckets)
-    ends = make(Counter, "request_success", "Choices that have ended.", "finished_reason")
-    for number, engine in enumerate(client.engines):
-        engine.observer = _Events(metrics, ends, (model_name, str(number)))
-    return registry
+        def make(kind: Any, name: str, meaning: str, *more: str, **how: Any) -> Any:
+            return kind(f"vllm:{name}", meaning, [*LABELS, *more], registry=registry, **how)
+
+        self._events = {name: make(Counter, name, meaning) for name, meaning in COUNTERS.items()}
+        for name, meaning in HISTOGRAMS.items():
+            buckets = SECONDS if name.endswith("seconds") else TOKENS
+            self._events[name] = make(Histogram, name, meaning, buckets=buckets)
+        self._ends = make(Counter, "request_success", "Choices that have ended.", "finished_reason")
+        own: dict[str, Any] = {"labelnames": LABELS[:1], "registry": registry}
+        self._loaded = Gauge("foveal:model_loaded", "1 while the model is in memory.", **own)
+        self._loads = Counter("foveal:model_loads", "The times that it was loaded.", **own)
+
+    def observe(self, client: EngineClient, model_name: str) -> None:
+        self._loaded.labels(model_name).set(1)
+        self._loads.labels(model_name).inc()
+        self._readings.loops[model_name] = client.replicas.loops
+        for number, engine in enumerate(client.engines):
+            engine.observer = _Events(self._events, self._ends, (model_name, str(number)))
+
+    def forget_engines(self, model_name: str) -> None:
+        self._loaded.labels(model_name).set(0)
+        self._readings.retire(model_name)
 
 
 class _Events(Observer):
@@ -118,20 +133,42 @@ class _Events(Observer):
             self._series["request_params_max_tokens"].observe(max_tokens)
 
 
+class _Reading(NamedTuple):
+    kind: Any
+    name: str
+    meaning: str
+    labels: tuple[tuple[str, str], ...]
+
+
 class _Readings(Collector):
     """The metrics that are read from the engines at each scrape."""
 
-    def __init__(self, client: EngineClient, model_name: str) -> None:
-        self._loops, self._model_name = client.replicas.loops, model_name
+    def __init__(self) -> None:
+        self.loops: dict[str, Sequence[EngineLoop]] = {}
+        self._past: defaultdict[_Reading, float] = defaultdict(float)
+
+    def retire(self, model_name: str) -> None:
+        """Keeps the counters' values. A gauge ends with its engine."""
+        for reading, value in _readings(model_name, self.loops.pop(model_name)):
+            if reading.kind is CounterMetricFamily:
+                self._past[reading] += value
 
     def collect(self) -> Iterator[Metric]:
-        families: dict[str, Any] = {}
-        for number, loop in enumerate(self._loops):
-            for kind, name, meaning, value, more in _read(loop, is_first=number == 0):
-                family = kind(f"vllm:{name}", meaning, labels=[*LABELS, *more])
-                labels = [self._model_name, str(number), *more.values()]
-                families.setdefault(name, family).add_metric(labels, value)
+        values, families = self._past.copy(), dict[str, Any]()
+        for model_name, loops in self.loops.items():
+            for reading, value in _readings(model_name, loops):
+                values[reading] += value
+        for (kind, name, meaning, labels), value in values.items():
+            family = kind(f"vllm:{name}", meaning, labels=[*dict(labels)])
+            families.setdefault(name, family).add_metric([*dict(labels).values()], value)
         yield from families.values()
+
+
+def _readings(model_name: str, loops: Sequence[EngineLoop]) -> Iterator[tuple[_Reading, float]]:
+    for number, loop in enumerate(loops):
+        for kind, name, meaning, value, more in _read(loop, is_first=number == 0):
+            labels = *zip(LABELS, (model_name, str(number)), strict=True), *more.items()
+            yield _Reading(kind, name, meaning, labels), value
 
 
 def _read(

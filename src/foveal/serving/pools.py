@@ -51,6 +51,10 @@ class Pools:
         future.add_done_callback(self._unfinished.discard)
         return future
 
+    def close(self) -> None:
+        for executor in self._executors.values():
+            executor.shutdown(wait=False)
+
 
 def pool_of_text(length: int) -> Pool:
     return "long-text" if length > LONG_TEXT else "text"

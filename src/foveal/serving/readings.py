@@ -44,9 +44,10 @@ class Readings:
     def __init__(self, client: EngineClient, disable_log_stats: object) -> None:
         self._registry = None
         if disable_log_stats is False:
-            from foveal.serving.metrics import observe
+            from foveal.serving.metrics import Metrics
 
-            self._registry = observe(client, client.model)
+            (metrics := Metrics()).observe(client, client.model)
+            self._registry = metrics.registry
 
     def __call__(self) -> list[Metric]:
         if self._registry is None:

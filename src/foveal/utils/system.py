@@ -22,6 +22,8 @@ NVIDIA_DRIVER_FILES = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
 # The exit statuses of a process that `end_after` has ended, and of one that ran out of memory.
 TIMED_OUT, KILLED = -signal.SIGALRM, -signal.SIGKILL
 
+_own_memory_limit: int | None = None
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The processors in the affinity mask, or fewer if a cgroup quota would throttle them."""
@@ -80,13 +82,32 @@ def available_memory(root: Path = Path("/")) -> int:
     for group, limit in _memory_limits(root):
         usage = _table(group / "memory.stat")
         free = min(free, limit - usage.get("anon", usage.get("total_rss", 0)))
+    if _own_memory_limit:
+        free = min(free, _own_memory_limit - resident_memory())
     return max(0, free)
 
 
 def total_memory(root: Path = Path("/")) -> int:
     import psutil
 
-    return min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits(root))])
+    total = min([psutil.virtual_memory().total, *(limit for _, limit in _memory_limits(root))])
+    return min(total, _own_memory_limit or total)
+
+
+def limit_memory(size: int | None) -> None:
+    """Makes those two answer as if a container held this process alone, and had this limit."""
+    global _own_memory_limit
+    _own_memory_limit = size
+
+
+def resident_memory(with_children: bool = False) -> int:
+    import psutil
+
+    own, size = psutil.Process(), 0
+    for process in (own, *(own.children(recursive=True) if with_children else ())):
+        with contextlib.suppress(psutil.Error):
+            size += process.memory_info().rss
+    return size
 
 
 def map_pages(size: int, huge: bool) -> mmap.mmap:
@@ -166,6 +187,14 @@ def return_large_blocks() -> None:
     if mallopt and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         mallopt(M_MMAP_THRESHOLD, LARGE_BLOCK)
         mallopt(M_TRIM_THRESHOLD, 4 * LARGE_BLOCK)
+
+
+def trim_heap() -> None:
+    """Makes glibc return to the system the small blocks that have been freed."""
+    import ctypes
+
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)
 
 
 def _processors() -> list[int]:
