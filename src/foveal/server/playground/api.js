@@ -11,7 +11,8 @@ export async function preview(request, signal) {
 
 /** Markdown as HTML in which nothing runs or loads. */
 export async function render(text) {
-  return (await (await post("playground/render", { text })).json()).html;
+  const response = await post("playground/render", { text }, AbortSignal.timeout(10_000));
+  return (await response.json()).html;
 }
 
 /** Yields each piece of an answer, with the figures so far. Times are in milliseconds. */

@@ -93,6 +93,7 @@ async function ask({ text, files }) {
     if (problems) throw new Error(problems);
     const model = chosen();
     Object.assign(turn, { model: model.id, task: taskOf(model) });
+    save(own); // Only now are all of its files ready to be stored.
     if (model.loaded === false) view.wait("Loading the model…");
     const values = Object.fromEntries(new FormData(settings));
     const context = { model, turns: own.turns, settings: values, signal };

@@ -14,7 +14,9 @@ export function readFile(blob) {
   const controller = new AbortController();
   const read = async () => {
     // This is a copy, so the chat does not change with the file on the disk.
-    file.bytes = await blob.arrayBuffer().catch(() => Promise.reject(new Error("it cannot be read")));
+    file.bytes = await blob.arrayBuffer().catch(() => {
+      throw new Error("it cannot be read");
+    });
     const url = await dataUrl(file);
     const ask = (password) => preview({ url, password }, controller.signal);
     Object.assign(file, await unlocked(file, ask));

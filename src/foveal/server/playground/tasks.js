@@ -12,6 +12,7 @@ async function* chat(turn, { model, turns, settings, signal }) {
   const { system, temperature, maxTokens, detail } = settings;
   const messages = system.trim() ? [{ role: "system", content: system }] : [];
   const sent = [];
+  const unsent = (turn.notes = []);
   for (const earlier of turns) {
     const { text, files, task, answer } = earlier;
     // A converted document or a transcript goes on as its text, which any model can read.
@@ -23,7 +24,7 @@ async function* chat(turn, { model, turns, settings, signal }) {
     if (words) parts.push({ type: "text", text: words });
     messages.push({ role: "user", content: taken.length ? parts : words });
     if (earlier !== turn) messages.push({ role: "assistant", content: answer });
-    if (task === "chat") turn.notes.push(...left.map((name) => `This model did not get ${name}.`));
+    if (task === "chat") unsent.push(...left.map((name) => `This model did not get ${name}.`));
     sent.push(...taken);
   }
   const number = (value) => (value ? Number(value) : undefined);
@@ -34,7 +35,7 @@ async function* chat(turn, { model, turns, settings, signal }) {
       turn.reasoning += piece.reasoning;
       turn.finishReason ??= piece.finishReason;
       turn.figures = piece.figures;
-      if (piece.media) turn.notes = [...new Set([...turn.notes, ...omissions(turn.files, piece.media)])];
+      if (piece.media) turn.notes = [...unsent, ...omissions(turn.files, piece.media)];
       yield;
     }
   } catch (error) {
@@ -90,7 +91,7 @@ async function contentPart(file, detail) {
   return { type: "file", file: { file_data: url, filename: file.name, detail } };
 }
 
-/** What the model did not get of a turn's files. Theirs are the last reports of the chat's media. */
+/** What the model did not get of a turn's files, whose reports are the last of the chat's. */
 function omissions(files, media) {
   const names = files.flatMap(({ name, pages }) => Array(pages || 1).fill(name));
   return names.flatMap((name, place) => {
@@ -107,8 +108,8 @@ function tooMuch(model, files, maxTokens) {
     files.length && "remove a file, set Image detail to Low",
     maxTokens && "lower Max tokens",
   ];
-  const list = remedies.filter(Boolean).join(", ");
-  return `This is too much for the model's ${model.max_model_len} tokens: ${list}, or start a new chat.`;
+  const list = [...remedies.filter(Boolean), "or start a new chat"].join(", ");
+  return `This is too much for the model's ${model.max_model_len} tokens: ${list}.`;
 }
 
 /** The server counts a chat's images from 0, with each page of a document as one. */
@@ -116,7 +117,8 @@ function withFileName(message, files) {
   const named = (wanted) => files.filter(({ kind }) => kind === wanted).map(({ name }) => name);
   const images = files.flatMap(({ name, pages }) => Array(pages).fill(name));
   const names = { image: images, video: named("video"), audio: named("audio") };
-  const place = /^(?:messages\S*: )?(image|video|audio) (\d+)(?:(, page \d+) of the file .*?['"])?:/;
+  const place =
+    /^(?:messages\S*: )?(image|video|audio) (\d+)(?:(, page \d+) of the file .*?['"])?:/;
   return message.replace(place, (all, kind, n, page = "") =>
     names[kind][n] ? `${names[kind][n]}${page}:` : all,
   );

@@ -49,7 +49,8 @@ export class TurnView {
     this.#part(".copy").hidden = this.#part(".save").hidden = !answer.trim();
     if (task === "chat") await this.#answer.finish(answer);
     this.element.removeAttribute("aria-busy");
-    return `${this.#part(".answer").textContent} ${this.#part(".ending").textContent}`;
+    const heard = this.#part(task === "convert" ? ".figures" : ".answer").innerText;
+    return `${heard} ${this.#part(".ending").textContent}`;
   }
 
   #showParts() {
