@@ -84,6 +84,13 @@ def vision_folder(tmp_path_factory):
     return checkpoints.save_idefics3(tmp_path_factory.mktemp("idefics3"))
 
 
+@pytest.fixture(scope="session")
+def whisper_folder(tmp_path_factory):
+    from support import whisper
+
+    return whisper.save_whisper(tmp_path_factory.mktemp("whisper"))
+
+
 class Saved(NamedTuple):
     folder: Path
     reference: Any

@@ -1,9 +1,12 @@
 """What a request returns."""
 
 from dataclasses import dataclass, field
-from typing import Generic, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Generic, Literal, TypeAlias, TypeVar
 
 from foveal.lora_request import LoRARequest
+
+if TYPE_CHECKING:
+    from foveal.utils.arrays import Floats
 
 T = TypeVar("T")
 FinishReason: TypeAlias = Literal["stop", "length", "abort", "error", "repetition"]
@@ -29,6 +32,8 @@ class CompletionOutput:
     logprobs: list[Logprobs] | None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # The stop string or id. None for an end-of-text token.
+    # Once it has ended, each token's scores before the softmax: [token, alignment head, frame].
+    cross_attention: "Floats | None" = field(default=None, repr=False, compare=False)
 
     def finished(self) -> bool:
         return self.finish_reason is not None

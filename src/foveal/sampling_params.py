@@ -120,6 +120,8 @@ class SamplingParams:
     extra_args: dict[str, Any] | None = None  # It is declared only to be refused clearly.
     no_repeat_ngram_size: int = 0  # As in transformers, which counts the prompt too. 0 is off.
     prediction: str | None = None  # Text that much of the answer is expected to repeat.
+    opening: list[list[int]] | None = None  # The ids that each of the first tokens may have.
+    cross_attention: bool = False  # Whether to report where in its audio each token was heard.
 
     def __post_init__(self) -> None:
         if self.extra_args:
@@ -168,6 +170,12 @@ class SamplingParams:
             self.allowed_token_ids = _token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
                 raise InputError("allowed_token_ids is empty")
+        if self.opening is not None:
+            self.opening = [_token_ids("opening", x) for x in checks.items("opening", self.opening)]
+            if not all(self.opening):
+                raise InputError("opening has a token with no id")
+            if self.opening and self.structured_outputs:
+                raise InputError("opening cannot go with structured_outputs")
         if self.logit_bias is not None:
             biases = checks.mapping("logit_bias", self.logit_bias)
             # JSON can only have strings as keys.
@@ -212,6 +220,7 @@ class SamplingParams:
             "skip_special_tokens",
             "spaces_between_special_tokens",
             "include_stop_str_in_output",
+            "cross_attention",
         ):
             checks.boolean(name, getattr(self, name))
         checks.one_of("output_kind", self.output_kind, list(RequestOutputKind))

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from foveal.backends.backend import Draw, LogitEdits
+from foveal.backends.backend import NO_EDITS, Draw, LogitEdits
 from foveal.backends.native import NativeOps, open_device
 from foveal.backends.torch import TorchOps
-from foveal.requests.sampler import NO_EDITS
 
 EDITS = LogitEdits(
     allowed=np.arange(0, 30, dtype=np.int32),

@@ -75,6 +75,10 @@ class LogitEdits(NamedTuple):
     pooled_from: int = 0  # 0 is off.
 
 
+_IDS, _VALUES = np.empty(0, np.int32), np.empty(0, np.float32)
+NO_EDITS = LogitEdits(None, _IDS, _VALUES, _IDS, 1.0, _IDS, _VALUES)
+
+
 class Draw(NamedTuple):
     """How to pick a token from one row of logits. Temperature 0 is greedy, and top_k 0 is off."""
 

@@ -3,8 +3,12 @@
 import math
 import time
 import weakref
+from collections import ChainMap
 from collections.abc import Callable, Iterable
+from collections.abc import Sequence as Items
 from typing import NamedTuple, cast
+
+import numpy as np
 
 from foveal.engine.loaded_adapters import LoadedAdapters
 from foveal.engine.prefault import Prefaulter
@@ -23,6 +27,7 @@ from foveal.requests.request import Request
 from foveal.scheduler.scheduler import Batch, Capacity, Scheduler
 from foveal.scheduler.sequence import Sequence
 from foveal.utils.arrays import Floats
+from foveal.worker.alignment import Head
 from foveal.worker.chunk import Chunk, ChunkResult
 from foveal.worker.worker import Worker
 
@@ -146,7 +151,7 @@ class Engine:
         self._drop_embeddings()
 
     def _next_chore(self) -> Callable[[], None] | None:
-        if self._prefaulter.is_short(self.scheduler.pool):
+        if self.scheduler.pool.grows and self._prefaulter.is_short(self.scheduler.pool):
             return self._prefaulter.extend
         model = self._draft_model
         return model.do_chore if model and model.has_chores else None
@@ -238,6 +243,8 @@ class Engine:
             try:
                 if accepted := request.accept(sequence, chunk, result):
                     self.scheduler.confirm(sequence, accepted)
+                if request.has_ended(sequence):
+                    request.conclude(sequence, chunk, self._cross_attention)
                 if self._draft_model and result.hidden is not None:
                     start = chunk.start + len(chunk.token_ids) - chunk.hidden_rows
                     states = result.hidden[: sequence.num_computed - start]
@@ -247,6 +254,10 @@ class Engine:
             if request.has_ended(sequence):
                 self._retire(sequence)
         return errors
+
+    def _cross_attention(self, chunk: Chunk, heads: Items[Head]) -> Floats:
+        scores = ChainMap(*self.executor.call_all(Worker.cross_attention, chunk, heads))
+        return np.stack([scores[head] for head in heads], axis=1)
 
     @staticmethod
     def _blame(errors: dict[str, Exception]) -> None:

@@ -1,12 +1,12 @@
-"""Self-attention for decoders and for towers."""
+"""Self-attention for decoders and for towers, and a decoder's attention to an encoder."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from foveal.backends.ops import Ops, Scoring, Tensor
-from foveal.layers.block import CacheSpec, Step
+from foveal.backends.ops import Ops, Paging, Scoring, Tensor
+from foveal.layers.block import CacheSpec, CrossSpec, Step
 from foveal.layers.norm import RMSNorm
-from foveal.weights.source import Heads, Weights
+from foveal.weights.source import Biases, Heads, Weights
 
 QKV = ("q_proj", "k_proj", "v_proj")
 LOOKAHEAD, QUERY_SCALE = "lookahead", "query_scale"  # Inputs that a decoder may declare.
@@ -37,16 +37,17 @@ class CausalAttention:
         heads: Heads,
         layer: int,
         scoring: Scoring,
-        qkv_bias: bool = False,
+        qkv_bias: Biases = False,
         out_bias: bool = False,
         qkv: Sequence[str] = QKV,
         is_gated: bool = False,
+        out: str = "o_proj",
     ) -> None:
         """With "" for the values' name, the keys' projection serves for both. With "" for the
         keys' too, this layer reads the cache of the earlier one that `layer` names."""
         self.layer, self.scoring, self.is_gated = layer, scoring, is_gated
         self.heads, self.qkv, self.out = weights.attention(
-            qkv, "o_proj", heads, width, qkv_bias, out_bias, is_cached=True, is_gated=is_gated
+            qkv, out, heads, width, qkv_bias, out_bias, is_cached=True, is_gated=is_gated
         )
         self.own = weights.of_decoder().own_heads(heads.query, heads.kv)
         query, *kv = (size for size, name in zip(self.heads.widths, qkv, strict=True) if name)
@@ -74,7 +75,42 @@ class CausalAttention:
     def _turned(self, ops: Ops, x: Tensor, norm: RMSNorm | None, step: Step) -> Tensor:
         angles = step.window_angles if self.scoring.window else None
         angles = step.angles if angles is None else angles
-        return ops.rotary(norm(ops, x) if norm else x, angles, self.heads.size, self.pair_distance)
+        x = norm(ops, x) if norm else x
+        return x if angles is None else ops.rotary(x, angles, self.heads.size, self.pair_distance)
+
+
+class CrossAttention:
+    """Attends to an encoder's output, whose keys and values are computed once for a sequence."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        width: int,
+        heads: Heads,
+        layer: int,
+        tokens: int,
+        qkv_bias: Biases,
+        out: str,
+    ) -> None:
+        """The encoder makes this many `tokens`, which are as wide as the decoder's."""
+        self.layer, self.scoring = layer, Scoring(heads.size**-0.5)
+        self.heads, self.q, self.out = weights.attention(
+            (QKV[0], "", ""), out, heads, width, qkv_bias, out_bias=True, is_cached=True
+        )
+        self.kv = weights.projections(("", *QKV[1:]), heads, width, qkv_bias, is_cached=True)
+        own = weights.own_heads(heads.query, heads.kv)
+        self.cache_spec = CrossSpec(own.kv, heads.size, tokens)
+
+    def store(self, ops: Ops, encoded: Tensor, paging: Paging) -> None:
+        k, v = ops.split(ops.linear(encoded, self.kv), self.heads.widths[1:])
+        ops.store_kv(k, v, paging, self.layer)
+
+    def __call__(self, ops: Ops, x: Tensor, step: Step, residual: Tensor | None = None) -> Tensor:
+        """The rows pass for the last of the keys. Looking ahead to the end, each sees them all."""
+        assert step.paging.cross
+        q, paging, lookahead = ops.linear(x, self.q), step.paging.cross, step.inputs[LOOKAHEAD]
+        mixed = ops.paged_attention(q, None, None, paging, self.layer, self.scoring, lookahead)
+        return ops.linear(step.kept(ops, mixed), self.out, residual=residual)
 
 
 class TowerAttention:
@@ -88,10 +124,11 @@ class TowerAttention:
         heads: int,
         out: str,
         qkv: Sequence[str] = QKV,
-        bias: bool = True,
+        bias: Biases = True,
     ) -> None:
+        shape = Heads(heads, heads, width // heads)
         self.heads, self.qkv, self.out = weights.attention(
-            qkv, out, Heads(heads, heads, width // heads), width, bias, bias, is_cached=False
+            qkv, out, shape, width, bias, bool(bias), is_cached=False
         )
 
     def __call__(self, ops: Ops, x: Tensor, patches: Patches, residual: Tensor) -> Tensor:

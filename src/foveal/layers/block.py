@@ -20,14 +20,22 @@ class CacheSpec(NamedTuple):
         return (self.most_kv_heads or self.kv_heads) * self.head_dim
 
 
+class CrossSpec(NamedTuple):
+    """The keys and values of an encoder's output. They are written once, and never grow."""
+
+    heads: range  # Those of this rank.
+    head_dim: int
+    tokens: int
+
+
 # A layer that reads another's keys and values keeps nothing.
-LayerCache: TypeAlias = CacheSpec | StateShape | None
+LayerCache: TypeAlias = CacheSpec | CrossSpec | StateShape | None
 
 
 class Step(NamedTuple):
     """What a decoder's mixers are told about the step."""
 
-    angles: Tensor
+    angles: Tensor | None  # None where positions are added to the embeddings.
     paging: Paging
     inputs: Mapping[str, Tensor]  # The further inputs that the model declares.
     kept_rows: Tensor | None = None  # In the last layer, the other rows only fill the cache.
@@ -40,10 +48,9 @@ class Step(NamedTuple):
     def of_kept_rows(self, ops: Ops) -> "Step":
         """The step for layers that get only the kept rows. They can have no further inputs."""
         paging = self.paging._replace(sequences=self.paging.kept_sequences)
-        window, own = (
-            x if x is None else self.kept(ops, x) for x in (self.window_angles, self.per_layer)
-        )
-        return Step(self.kept(ops, self.angles), paging, {}, None, window, own)
+        by_row = self.angles, self.window_angles, self.per_layer
+        angles, window, own = (x if x is None else self.kept(ops, x) for x in by_row)
+        return Step(angles, paging, {}, None, window, own)
 
 
 class Mixer(Protocol):

@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 from foveal.errors import InputError, ModelError
 from foveal.hub.settings import Settings
 from foveal.models.base import Family
+from foveal.models.nearest import unknown_architecture
 from foveal.utils import checks
 
 ENTRY_POINTS = "foveal.models"
@@ -56,6 +57,7 @@ BUILT_IN = {
     "Qwen3_5MoeForCausalLM": f"{_TEXT}:QWEN3_5_MOE",
     "Qwen3_5MoeForConditionalGeneration": "foveal.models.qwen_vl:QWEN3_5_MOE",
     "SmolVLMForConditionalGeneration": "foveal.models.idefics3:SMOLVLM2",
+    "WhisperForConditionalGeneration": "foveal.models.whisper:FAMILY",
 }
 ASSISTANTS = {"Gemma4AssistantForCausalLM": "foveal.models.gemma4.assistant:FAMILY"}
 FAMILIES: dict[str, Family | str] = {**BUILT_IN, **HEADLESS, **ENCODERS, **ASSISTANTS}
@@ -80,10 +82,7 @@ def find_family(config: Settings) -> Family:
     for name in names:
         if name in families:
             return _imported(name, families[name])
-    problem = (
-        f"the architecture {names[0]} is not supported" if names else "no architecture is named"
-    )
-    raise ModelError(f"{config.origin}: {problem}. Foveal runs {', '.join(families)}")
+    raise unknown_architecture(config, families)
 
 
 def _installed() -> dict[str, Family | str]:

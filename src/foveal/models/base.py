@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from foveal.backends.backend import LogitEdits
 from foveal.backends.ops import Ops, Paging, Tensor
 from foveal.hub.settings import Settings
 from foveal.layers.block import LayerCache
@@ -27,7 +28,7 @@ class Decoder(Protocol):
     default_length: int  # What max_model_len is, unless it is given.
     position_axes: int
     flops_per_token: float
-    cache_specs: list[LayerCache]  # One for each layer.
+    cache_specs: list[LayerCache]  # One for each layer, and then those of any cross-attention.
 
     def set_max_length(self, ops: Ops, length: int) -> None:
         """Called once, before the first step."""
@@ -52,6 +53,13 @@ class Pooled(Protocol):
 
     def last_hidden_state(self, ops: Ops, hidden: Tensor) -> Tensor:
         """Applies what comes between the last layer and the head."""
+
+
+class CrossAttending(Protocol):
+    """A decoder that reads its encoder by cross-attention, and not in the place of tokens."""
+
+    def store_encoded(self, ops: Ops, encoded: Tensor, paging: Paging) -> None:
+        """Fills the caches of its cross-attention, before a sequence's first token."""
 
 
 class Embedded(Protocol):
@@ -141,6 +149,21 @@ def lookahead(parts: Sequence[Tokens]) -> Indices:
     return (lasts[np.searchsorted(lasts, rows)] - rows).astype(np.int32)[:, None]
 
 
+def later_rows(parts: Sequence[Tokens]) -> Indices:
+    """For each token, those that follow it in its part. With this lookahead, it sees every key."""
+    later = [np.arange(len(part.token_ids), dtype=np.int32)[::-1] for part in parts]
+    return np.concatenate(later)[:, None]
+
+
+class Decoding(NamedTuple):
+    """What a family adds to the drawing of its answers."""
+
+    # From the tokens so far and the prompt's length, the edits that keep an answer in its format.
+    edits: Callable[[list[int], int], LogitEdits] | None = None
+    # The layer and number of each head whose cross-attention follows the encoder's input in time.
+    alignment_heads: Sequence[tuple[int, int]] = ()
+
+
 @dataclass(frozen=True)
 class Family:
     build: Callable[[Settings, Weights], Model]
@@ -151,5 +174,6 @@ class Family:
     splits_reasoning: bool = False  # Whether a chat's reply has the thought apart, with no flag.
     task: Literal["generate", "embed", "score"] = "generate"  # The last two are for encoders.
     ocr: OcrRecipe | None = None  # For a model that was made to read documents.
+    decoding: Callable[[ModelFiles], Decoding] | None = None
     # For a model that only drafts for another: builds it, given that one's decoder.
     assistant: Callable[[Settings, Weights, Decoder], Decoder] | None = None

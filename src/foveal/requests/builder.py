@@ -65,6 +65,7 @@ class RequestBuilder:
     ) -> None:
         self.prompts, self.rules, self.adapters, self.pooling = prompts, rules, adapters, pooling
         options, self.ocr_recipe = spec.options, spec.recipe
+        self.speech = spec.processor.speech if spec.processor else None
         self.sampling_defaults = dict(spec.sampling_defaults)
         keeps_tokens = self.ocr_recipe and self.ocr_recipe.keeps_special_tokens
         if not options.skip_special_tokens and (

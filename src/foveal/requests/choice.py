@@ -8,6 +8,7 @@ from foveal.prompts.tokenizer import Tokenizer
 from foveal.requests.detokenizer import Detokenizer, overlap
 from foveal.sampling_params import SamplingParams
 from foveal.scheduler.sequence import Sequence
+from foveal.utils.arrays import Floats
 
 
 class Choice:
@@ -26,6 +27,7 @@ class Choice:
         self.matcher = matcher
         self.last_token_ts: float | None = None
         self.finish_reason: FinishReason | None = None
+        self.cross_attention: Floats | None = None
         self._params = params
         self._eos_ids = eos_ids
         self._max_tokens = max_tokens
@@ -102,6 +104,7 @@ class Choice:
             self._logprobs[first_token:] if scored else None,
             self.finish_reason,
             self._stop_reason,
+            self.cross_attention,
         )
 
     def _add_text(self, text: str) -> None:

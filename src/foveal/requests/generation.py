@@ -8,7 +8,7 @@ from foveal.lora_request import LoRARequest
 from foveal.outputs import FinishReason, Logprob, Logprobs, RequestOutput
 from foveal.prompts.processor import Prompt
 from foveal.requests.choice import Choice
-from foveal.requests.request import Arrival, Request
+from foveal.requests.request import Arrival, CrossAttention, Request
 from foveal.requests.rules import Rules
 from foveal.requests.sampler import Sampler
 from foveal.sampling_params import RequestOutputKind, SamplingParams
@@ -34,7 +34,7 @@ class GenerationRequest(Request):
         self._params = params
         self._is_delta = params.output_kind is RequestOutputKind.DELTA
         self._is_final_only = params.output_kind is RequestOutputKind.FINAL_ONLY
-        self._tokenizer = rules.tokenizer
+        self._tokenizer, self._alignment_heads = rules.tokenizer, rules.decoding.alignment_heads
         self._changed: set[Choice] = set()
         self._prompt_logprobs: list[Logprobs | None] | None = None
         self._prompt_reported = False
@@ -49,6 +49,7 @@ class GenerationRequest(Request):
             self.stop_ids,
             rules.bad_word_ids(params),
             rules.thinking_budget(params, prompt),
+            rules.decoding.edits,
         )
         max_tokens = min(params.max_tokens or rules.max_length, rules.max_length - length)
         self.is_sampled, self.prediction = (
@@ -143,6 +144,13 @@ class GenerationRequest(Request):
         if choice.finish_reason:
             self._count_end(choice)
         return accepted
+
+    def conclude(self, sequence: Sequence, last: Chunk, attend: CrossAttention) -> None:
+        choice = self._choices[sequence]
+        if self._params.cross_attention and choice.finish_reason != "error":
+            whole = Chunk(sequence.token_ids[:-1], 0, last.tables, cross_table=last.cross_table)
+            whole.adapter = last.adapter
+            choice.cross_attention = attend(whole, self._alignment_heads)[-choice.num_tokens :]
 
     def abort(self, sequence: Sequence, reason: FinishReason) -> None:
         choice = self._choices[sequence]

@@ -3,7 +3,8 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence as Items
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -13,11 +14,15 @@ from foveal.prompts.processor import Prompt
 from foveal.requests.observer import Observer
 from foveal.scheduler.kv_cache import blocks_for
 from foveal.scheduler.sequence import Sequence
+from foveal.utils.arrays import Floats
 from foveal.weights.adapter import Adapter
+from foveal.worker.alignment import Head
 from foveal.worker.chunk import Chunk, ChunkResult
 from foveal.worker.embeddings import Embedded
 
 Output = TypeVar("Output", bound=RequestOutput)
+# From a chunk that has been computed, its scores in some heads: [row, head, encoder's row].
+CrossAttention: TypeAlias = Callable[[Chunk, Items[Head]], Floats]
 
 
 class Arrival(NamedTuple):
@@ -82,7 +87,10 @@ class Request(ABC):
         )
         if self.prompt.positions:
             chunk.positions = self.prompt.positions[start : end + len(drafts)]
-        if start < len(self.prompt.token_ids):
+        if sequence.cross_table:
+            chunk.cross_table = sequence.cross_table
+            chunk.encoded = "" if start or sequence.shares_cross else sequence.media[0].key
+        elif start < len(self.prompt.token_ids):
             chunk.embeddings = self._embeddings(start, end)
         return chunk
 
@@ -92,6 +100,9 @@ class Request(ABC):
     @abstractmethod
     def accept(self, sequence: Sequence, chunk: Chunk, result: ChunkResult) -> int:
         """Takes a chunk's result, and returns how many of its draft tokens were kept."""
+
+    def conclude(self, sequence: Sequence, last: Chunk, attend: CrossAttention) -> None:  # noqa: B027
+        """Is called once a sequence has ended, while it still holds its blocks."""
 
     @abstractmethod
     def abort(self, sequence: Sequence, reason: FinishReason) -> None: ...

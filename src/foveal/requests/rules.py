@@ -1,16 +1,18 @@
 """What the model and the engine's options mean for every request."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from foveal.constraints.grammars import Grammars, Matcher
 from foveal.constraints.reasoning import ThinkingBudget
 from foveal.errors import InputError
+from foveal.models.base import Decoding
 from foveal.prompts.processor import Prompt
 from foveal.prompts.tokenizer import Tokenizer
 from foveal.sampling_params import SamplingParams
 from foveal.utils import checks
 
 PREDICTED_CHARACTERS = 16  # For each token.
+LISTS_OF_IDS = "stop_token_ids", "allowed_token_ids", "logit_bias", "logprob_token_ids"
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Rules:
     max_length: int
     max_logprobs: int
     grammars: Grammars
+    decoding: Decoding = field(default_factory=Decoding)
 
     def checked(self, params: SamplingParams) -> SamplingParams:
         """Returns a checked copy, since the caller can change its own fields at any time."""
@@ -29,9 +32,12 @@ class Rules:
         params = replace(params)
         if params.logprob_token_ids:
             params.logprobs = None  # This would be their count, which max_logprobs does not bound.
-        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias", "logprob_token_ids"):
-            if (largest := max(getattr(params, name) or [0])) >= self.vocab_size:
+        listed = [(name, getattr(params, name)) for name in LISTS_OF_IDS]
+        for name, ids in listed + [("opening", each) for each in params.opening or ()]:
+            if (largest := max(ids or [0])) >= self.vocab_size:
                 raise InputError(f"{name} has id {largest}, beyond the {self.vocab_size} tokens")
+        if params.cross_attention and not self.decoding.alignment_heads:
+            raise InputError("cross_attention needs an encoder-decoder, such as Whisper")
         for name in ("logprobs", "prompt_logprobs"):
             if (count := getattr(params, name)) is not None:
                 count = self.vocab_size if count == -1 else min(count, self.vocab_size)

@@ -4,24 +4,26 @@ import copy
 import hashlib
 from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
 import numpy as np
 
-from foveal.backends.backend import Draw, LogitEdits
+from foveal.backends.backend import NO_EDITS, Draw, LogitEdits
 from foveal.constraints.reasoning import ThinkingBudget
 from foveal.sampling_params import SamplingParams
 
 MAX_BIAS = 100.0
-_IDS, _VALUES = np.empty(0, np.int32), np.empty(0, np.float32)
-NO_EDITS = LogitEdits(None, _IDS, _VALUES, _IDS, 1.0, _IDS, _VALUES)
 
 
 def uniform(seed: int, choice: int, position: int) -> float:
     """A number in [0, 1) that depends on nothing else, so no batching or retry can change it."""
     digest = hashlib.blake2b(f"{seed} {choice} {position}".encode(), digest_size=8).digest()
     return (int.from_bytes(digest) >> 11) / 2**53
+
+
+def _only(token_ids: list[int]) -> LogitEdits:
+    return NO_EDITS._replace(allowed=np.unique(np.array(token_ids, np.int32)))
 
 
 def _repeats(token_ids: list[int], size: int) -> list[int]:
@@ -78,22 +80,26 @@ class Sampler:
         stop_ids: Collection[int],
         bad_words: Sequence[list[int]],
         thinking: ThinkingBudget | None = None,
+        format_edits: Callable[[list[int], int], LogitEdits] | None = None,
     ) -> None:
+        """The model's `format_edits` give way to a request that says which tokens may come."""
         self._thinking = thinking
         self._params = p = params
         self._seed = seed
         self._prompt_length = len(prompt_ids)
         self._stop_ids = stop_ids
         self._bad_words = bad_words
-        allowed = params.allowed_token_ids
-        self._allowed = None if allowed is None else np.unique(np.array(allowed, np.int32))
+        self._opening = [*map(_only, p.opening or ())]
+        self._allowed = _only(p.allowed_token_ids) if p.allowed_token_ids else None
+        self._format_edits = None if p.structured_outputs else format_edits
         biases = (params.logit_bias or {}).items()
         self._bias = {id_: min(max(bias, -MAX_BIAS), MAX_BIAS) for id_, bias in biases}
         self._repeats = p.repetition_penalty != 1
         self._counts = bool(p.frequency_penalty or p.presence_penalty)
         self._top_k = min(max(p.top_k, 0), 2**31)
         rules = thinking, bad_words, biases, p.min_tokens, p.no_repeat_ngram_size
-        self._may_edit = any((*rules, allowed is not None, self._repeats, self._counts))
+        limits = self._opening, self._allowed, self._format_edits
+        self._may_edit = any((*rules, *limits, self._repeats, self._counts))
         distinct = frozenset(prompt_ids if self._repeats else ())
         self._histories = defaultdict[int, _History](partial(_History, distinct, len(prompt_ids)))
 
@@ -122,13 +128,14 @@ class Sampler:
     def _edits(self, token_ids: list[int], history: _History | None) -> LogitEdits | None:
         p, answered = self._params, len(token_ids) - self._prompt_length
         if self._thinking and (forced := self._thinking.forced(token_ids)) is not None:
-            return NO_EDITS._replace(allowed=np.array([forced], np.int32))
+            return _only([forced])
         too_short = answered < p.min_tokens
         banned = _repeats(token_ids, p.no_repeat_ngram_size) if p.no_repeat_ngram_size else []
-        if self._allowed is None and not (
-            banned or self._bad_words or too_short or self._bias or history
-        ):
-            return None
+        limit = self._opening[answered] if answered < len(self._opening) else self._allowed
+        if self._format_edits and not limit:
+            limit = self._format_edits(token_ids, self._prompt_length)
+        if not (banned or self._bad_words or too_short or self._bias or history):
+            return limit
         banned += [
             word[-1]
             for word in self._bad_words
@@ -137,8 +144,8 @@ class Sampler:
         ]
         if too_short:
             banned += self._stop_ids
-        edits = NO_EDITS._replace(allowed=self._allowed, repetition_penalty=p.repetition_penalty)
-        if bias := self._bias | dict.fromkeys(banned, -np.inf):
+        edits = (limit or NO_EDITS)._replace(repetition_penalty=p.repetition_penalty)
+        if bias := self._bias | dict.fromkeys(banned + edits.biased.tolist(), -np.inf):
             edits = edits._replace(
                 biased=np.fromiter(bias, np.int32), bias=np.fromiter(bias.values(), np.float32)
             )

@@ -7,8 +7,9 @@ from collections.abc import Hashable
 class BlockPool:
     """Every block is either in use, free and empty, or free but still cached."""
 
-    def __init__(self, blocks: int) -> None:
-        self.blocks = blocks
+    def __init__(self, blocks: int, grows: bool = True) -> None:
+        """Unless it `grows`, it evicts a cached block sooner than take an untouched one."""
+        self.blocks, self.grows = blocks, grows
         self._users: dict[int, int] = {}
         # Blocks from this number on were never used. They go last, so their memory stays untouched.
         self.untouched = 0
@@ -24,7 +25,7 @@ class BlockPool:
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
-        elif self.untouched < self.blocks:
+        elif self.untouched < self.blocks and (self.grows or not self._evictable):
             block = self.untouched
             self.untouched += 1
         else:

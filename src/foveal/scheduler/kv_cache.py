@@ -2,9 +2,11 @@
 
 Layers with the same window form groups of equal size, so that one pool of blocks serves them all.
 A sequence has a table for each group, and a window's table gives up the blocks that fall behind it.
+An encoder-decoder has one more table, for its encoder's keys, which its first chunk fills whole.
 """
 
 from array import array
+from collections.abc import Hashable
 from collections.abc import Sequence as Items
 
 from foveal.backends.ops import BLOCK_TOKENS, NULL_BLOCK
@@ -23,14 +25,16 @@ def peak_blocks(length: int, windows: Items[int], step_tokens: int) -> int:
 
 
 class KVCacheManager:
-    def __init__(self, blocks: int, windows: Items[int]) -> None:
+    def __init__(self, blocks: int, windows: Items[int], cross_blocks: int = 0) -> None:
         """`windows` has each group's window, or 0 for full attention."""
-        self.pool = BlockPool(blocks)
-        self.windows = windows
+        # An encoder's keys are large and seldom wanted twice, so they are not worth new memory.
+        self.pool = BlockPool(blocks, grows=not cross_blocks)
+        self.windows, self._cross_blocks = windows, cross_blocks
         self.unwritten: set[int] = set()  # Blocks that are published, and wait for their step.
 
     def held(self, sequence: Sequence) -> int:
-        return sum(len(table) - table.count(NULL_BLOCK) for table in sequence.tables)
+        tables = (*sequence.tables, sequence.cross_table)
+        return sum(len(table) - table.count(NULL_BLOCK) for table in tables)
 
     def missing(self, sequence: Sequence, end: int) -> list[int]:
         """The blocks that each table lacks. A window takes them only up to the token `end`."""
@@ -48,6 +52,27 @@ class KVCacheManager:
         for table, count in zip(sequence.tables, missing, strict=True):
             table.extend(self.pool.allocate() for _ in range(count))
         return end
+
+    def allocate_cross(self, sequence: Sequence) -> None:
+        missing = self._cross_blocks - len(sequence.cross_table)
+        sequence.cross_table.extend(self.pool.allocate() for _ in range(missing))
+
+    def adopt_cross(self, sequence: Sequence) -> bool:
+        """Takes cached blocks if it has yet to fill its own. Returns whether it need fill none."""
+        if not self._cross_blocks or sequence.shares_cross or sequence.num_computed:
+            return True
+        if all(map(self.pool.holds, contents := self._cross_contents(sequence))):
+            self._free_before(sequence.cross_table, len(sequence.cross_table))
+            sequence.cross_table = array("i", map(self.pool.share, contents))
+            sequence.shares_cross = True
+        return sequence.shares_cross
+
+    def publish_cross(self, sequence: Sequence) -> None:
+        for block, content in zip(
+            sequence.cross_table, self._cross_contents(sequence), strict=True
+        ):
+            if self.pool.publish(block, content):
+                self.unwritten.add(block)
 
     def publish(self, sequence: Sequence, start: int, end: int) -> None:
         """Offers the blocks that these tokens complete to other sequences."""
@@ -93,9 +118,14 @@ class KVCacheManager:
                 self._free_before(table, (sequence.num_computed + 1 - window) // BLOCK_TOKENS)
 
     def release(self, sequence: Sequence) -> None:
-        for table in sequence.tables:
+        for table in (*sequence.tables, sequence.cross_table):
             self._free_before(table, len(table))
             del table[:]
+        sequence.shares_cross = False
+
+    def _cross_contents(self, sequence: Sequence) -> list[Hashable]:
+        source = sequence.media[0].key, sequence.salt, sequence.adapter
+        return [(source, index) for index in range(self._cross_blocks)]
 
     def _free_before(self, table: "array[int]", end: int) -> None:
         """Goes back to front, so that a cached prefix is evicted from its end."""

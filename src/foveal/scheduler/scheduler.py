@@ -32,9 +32,11 @@ class Capacity:
     # If an image's tokens see each other, this is the longest run of them. A run goes into one step
     # whole, and one run a step may exceed `step_tokens`.
     two_way_tokens: int = 0
+    cross_blocks: int = 0  # Those that hold the keys of one sequence's encoder.
 
     def peak_blocks(self, length: int) -> int:
-        return peak_blocks(length, self.windows, self.step_tokens + self.two_way_tokens)
+        own = peak_blocks(length, self.windows, self.step_tokens + self.two_way_tokens)
+        return own + self.cross_blocks
 
 
 class _Refusal(NamedTuple):
@@ -121,7 +123,9 @@ class Scheduler:
             self.pool.unpublish(block)
         for sequence in [*self.running]:
             computed = sequence.num_computed // BLOCK_TOKENS
-            if any(not unwritten.isdisjoint(table[:computed]) for table in sequence.tables):
+            read = [table[:computed] for table in sequence.tables]
+            read += [sequence.cross_table] * sequence.shares_cross
+            if not all(map(unwritten.isdisjoint, read)):
                 self.remove(sequence)
                 self.add(sequence)
 
@@ -137,7 +141,7 @@ class Scheduler:
     def restart(self, sequences: Iterable[Sequence]) -> None:
         """Starts these from nothing, after a fault that leaves no state to trust."""
         c = self.capacity
-        self.kv = KVCacheManager(c.blocks, c.windows)
+        self.kv = KVCacheManager(c.blocks, c.windows, c.cross_blocks)
         self.states = (
             StateManager(c.states, c.sequences, c.caches_prefixes) if c.states > 1 else None
         )
@@ -148,6 +152,7 @@ class Scheduler:
         for sequence in sequences:
             sequence.num_computed, sequence.num_cached, sequence.pinned = 0, 0, set()
             sequence.state, sequence.saves = 0, {}
+            sequence.cross_table, sequence.shares_cross = array("i"), False
             self.add(sequence)
 
     def _grow_running(self) -> bool:
@@ -216,6 +221,7 @@ class Scheduler:
             self._release(sequence)
             self._refusal = _Refusal(sequence, blocks, index if may_grow else None)
             return None
+        self.kv.allocate_cross(sequence)
         self.kv.allocate(sequence, sequence.num_computed + 1)
         if self.states:
             self.states.choose_snapshots(sequence, self.kv.cached_tokens(sequence))
@@ -244,6 +250,8 @@ class Scheduler:
         if self.states:
             self.states.plan(sequence, end)
         batch.append((sequence, end - sequence.num_computed))
+        if sequence.cross_table and self.capacity.caches_prefixes and not sequence.num_computed:
+            self.kv.publish_cross(sequence)
         # A step stores all its keys and values before it reads any, so other sequences of this same
         # step can share these blocks. A negative id is a placeholder, whose block has no hash yet.
         self._publish(sequence, end - (sequence.token_ids[end - 1] < 0))
@@ -261,7 +269,7 @@ class Scheduler:
 
     def _first_blocked(self, sequence: Sequence, end: int) -> int:
         """Asks for the images before `end`, and returns where the first missing one starts."""
-        for media_range in sequence.media:
+        for media_range in () if sequence.shares_cross else sequence.media:
             if media_range.start >= end or media_range.end <= sequence.num_computed:
                 continue
             if media_range not in sequence.pinned:
@@ -276,10 +284,9 @@ class Scheduler:
         return end
 
     def _adopt_cached_blocks(self, sequence: Sequence) -> None:
-        if (
-            not (sequence.reads_cache and self.capacity.caches_prefixes)
-            or sequence.num_pending <= 1
-        ):
+        # Only a first chunk fills an encoder's keys, so without those it cannot be passed over.
+        may_adopt = self.capacity.caches_prefixes and self.kv.adopt_cross(sequence)
+        if not (may_adopt and sequence.reads_cache and sequence.num_pending > 1):
             return
         cached = self.kv.cached_tokens(sequence)
         cached = self.states.cached_tokens(sequence, cached) if self.states else cached

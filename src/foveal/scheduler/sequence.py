@@ -40,6 +40,8 @@ class Sequence:
     num_cached: int = 0  # Those of them that came from the prefix cache.
     tables: list["array[int]"] = field(default_factory=list)  # Its blocks, by group of layers.
     pinned: set[MediaRange] = field(default_factory=set)
+    cross_table: "array[int]" = field(default_factory=lambda: array("i"))  # Its encoder's keys.
+    shares_cross: bool = False  # Whether those came from the prefix cache.
     # For recurrent layers: the slot of its state, and those that this step saves, by their lengths.
     state: int = 0
     saves: dict[int, int] = field(default_factory=dict)

@@ -7,15 +7,16 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from foveal.errors import InputError
 from foveal.options import IN_FLIGHT, EngineOptions
 from foveal.utils.arrays import Array, Floats
+from foveal.verify.ours import Question as Question
 from foveal.verify.ours import Trace, choose_dtype, require_packages, run_foveal
 from foveal.worker.model_spec import ModelSpec
 
 PIXEL_TOLERANCE = 1e-4  # A difference of one byte value is at least 4e-3.
+FEATURE_TOLERANCE = 1e-3  # The logarithm magnifies the rounding of a quiet band.
 EMBEDDING_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
 LOGPROB_TOLERANCE = {"float32": 5e-3, "bfloat16": 0.5}
 
@@ -26,15 +27,13 @@ class Finding(NamedTuple):
     detail: str
 
 
-def verify(
-    options: EngineOptions, question: str, image: Image.Image | None, reference: str | None
-) -> Iterator[Finding]:
+def verify(options: EngineOptions, question: Question, reference: str | None) -> Iterator[Finding]:
     """`reference` is another copy of the checkpoint for transformers to load."""
     require_packages("torch", "transformers")
     if options.tokenizer:
         raise InputError("foveal verify takes the tokenizer that comes with the model")
-    if options.mm_encoder_quantization and not image:
-        raise InputError("mm_encoder_quantization changes only images: add --image")
+    if options.mm_encoder_quantization and not question.modality:
+        raise InputError("mm_encoder_quantization changes only media: add --image or --audio")
     if options.quantization in IN_FLIGHT and options.quantization != "bitsandbytes":
         raise InputError(
             f"transformers has no quantization={options.quantization!r} to compare with"
@@ -45,7 +44,7 @@ def verify(
     if reference:
         cache, token = options.download_dir, options.hf_token
         other = ModelSpec.locate(EngineOptions(reference, download_dir=cache, hf_token=token))
-    theirs = Reference(other.path, options)
+    theirs = Reference(other.path, options, hears=question.modality == "audio")
     options = replace(options, dtype=choose_dtype(spec))
     tower = ", with Foveal's tower in int8" if options.mm_encoder_quantization else ""
     yield Finding("weights", None, options.dtype + ", quantized" * theirs.is_quantized + tower)
@@ -53,19 +52,23 @@ def verify(
     # An int8 tower is held to the same bound.
     precision = "bfloat16" if theirs.is_quantized or tower else options.dtype
 
-    ours = run_foveal(options, question, image)
+    ours = run_foveal(options, question)
     gc.collect()  # The weights must be gone before transformers loads its own.
-    inputs = theirs.prepare(question, image, ours.is_chat)
+    inputs = theirs.prepare(question, ours.raw_prompt)
     yield _compare_token_ids(ours, inputs["input_ids"][0].tolist(), theirs.spell)
-    if image:
+    if question.audio is not None:
+        yield (features := _compare_features(ours.features, theirs.features(inputs)))
+        if not features.agrees:
+            return
+    if question.image:
         pixels = theirs.pixels(inputs)
         yield _compare_pixels(ours.pixels, pixels)
         if [view.shape for view in pixels] != [view.shape for view in ours.pixels]:
             return
     # transformers is fed Foveal's token ids, so that a difference in them does not hide the rest.
     embeddings, logprobs = theirs.run(inputs, ours, options.dtype)
-    if image:
-        yield _compare_embeddings(ours.embeddings, embeddings, precision)
+    if question.modality:
+        yield _compare_embeddings(question.modality, ours.embeddings, embeddings, precision)
     yield _compare_logprobs(ours, logprobs, precision)
 
 
@@ -96,11 +99,18 @@ def _compare_pixels(ours: Sequence[Floats], theirs: Sequence[Floats]) -> Finding
     return _judge("pixels", flat, PIXEL_TOLERANCE, f"{len(ours)} view(s)", place)
 
 
-def _compare_embeddings(ours: Floats, theirs: Floats, dtype: str) -> Finding:
+def _compare_features(ours: Floats, theirs: Floats) -> Finding:
+    if ours.shape != theirs.shape:
+        return Finding("features", False, f"Foveal has {ours.shape}, transformers {theirs.shape}")
+    errors, count = np.abs(ours - theirs).max(axis=1), f"{len(ours)} frames"
+    return _judge("features", errors, FEATURE_TOLERANCE, count, "frame {}".format)
+
+
+def _compare_embeddings(modality: str, ours: Floats, theirs: Floats, dtype: str) -> Finding:
     """Compares by each embedding's distance, relative to the mean norm of the reference's."""
     errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1).mean()
     tolerance, count = EMBEDDING_TOLERANCE[dtype], f"{len(ours)} embeddings"
-    return _judge("image embeddings", errors, tolerance, count, "embedding {}".format)
+    return _judge(f"{modality} embeddings", errors, tolerance, count, "embedding {}".format)
 
 
 def _compare_logprobs(ours: Trace, theirs: Floats, dtype: str) -> Finding:

@@ -2,7 +2,7 @@
 
 import importlib.util
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -25,12 +25,32 @@ TOP_TOKENS = 5
 SPARE_BYTES = 4 << 30
 
 
+class Question(NamedTuple):
+    """It has an image or a recording, or neither."""
+
+    text: str
+    image: Image.Image | None = None
+    audio: Floats | None = None
+
+    @property
+    def modality(self) -> str:
+        return "image" if self.image else "" if self.audio is None else "audio"
+
+    def chat(self) -> list[Message]:
+        """Builds it in a form that both Foveal and transformers take."""
+        if not (kind := self.modality):
+            return [{"role": "user", "content": self.text}]
+        content = [{"type": kind, kind: getattr(self, kind)}, {"type": "text", "text": self.text}]
+        return [{"role": "user", "content": content}]
+
+
 @dataclass(frozen=True)
 class Trace:
-    is_chat: bool  # False for a model with no template, whose prompt is the bare question.
+    raw_prompt: str | None  # For a model that takes no chat.
     prompt_ids: list[int]
     answer_ids: list[int]
     pixels: list[Floats]  # Each view's normalized pixels: [height, width, channel].
+    features: Floats  # A recording's: [frame, mel bin].
     slots: list[int]  # The places in the prompt that take the embeddings.
     embeddings: Floats
     # For each position that is not a slot: the logprobs of the next token and the likeliest ones.
@@ -42,14 +62,6 @@ def require_packages(*names: str) -> None:
         raise InputError(needs_extra("foveal verify", "verify"))
 
 
-def conversation(question: str, image: Image.Image | None) -> list[Message]:
-    """Builds the chat in a form that both Foveal and transformers take."""
-    if image is None:
-        return [{"role": "user", "content": question}]
-    content = [{"type": "image", "image": image}, {"type": "text", "text": question}]
-    return [{"role": "user", "content": content}]
-
-
 def choose_dtype(spec: ModelSpec) -> str:
     """float32 reveals far smaller faults, so `auto` chooses it whenever the weights fit."""
     if spec.options.dtype != "auto":
@@ -58,17 +70,24 @@ def choose_dtype(spec: ModelSpec) -> str:
     return "float32" if 4 * parameters + SPARE_BYTES < system.available_memory() else "bfloat16"
 
 
-def run_foveal(options: EngineOptions, question: str, image: Image.Image | None) -> Trace:
+def run_foveal(options: EngineOptions, question: Question) -> Trace:
     options = replace(options.for_one_request(), max_logprobs=TOP_TOKENS)
     client = EngineClient(ModelSpec.resolve(options))
     prompts, tokenizer = client.prompts, client.prompts.tokenizer
-    is_chat = bool(tokenizer.chat_template) or isinstance(tokenizer, TekkenTokenizer)
-    if is_chat:
-        prompt = prompts.from_chat(conversation(question, image), ChatOptions())
-    elif image:
-        raise InputError("this model has no chat template to place the image: pass --chat-template")
+    raw, kind, processor = None, question.modality, prompts.media and prompts.media.processor
+    if processor and processor.cross_attends and processor.speech:
+        if kind != "audio":
+            raise InputError("this model transcribes: add --audio, with a short recording")
+        raw = processor.speech.prompt(None, False, question.text)
+        prompt = prompts.from_prompt({"prompt": raw, "multi_modal_data": {kind: question.audio}})
+    elif tokenizer.chat_template or isinstance(tokenizer, TekkenTokenizer):
+        prompt = prompts.from_chat(question.chat(), ChatOptions())
+    elif kind:
+        raise InputError(
+            f"this model has no chat template to place the {kind}: pass --chat-template"
+        )
     else:
-        prompt = prompts.from_prompt(question)
+        prompt = prompts.from_prompt(raw := question.text)
     params = SamplingParams(
         temperature=0,
         max_tokens=ANSWER_TOKENS,
@@ -86,10 +105,12 @@ def run_foveal(options: EngineOptions, question: str, image: Image.Image | None)
     if choice.finish_reason == "error":
         raise ModelError("Foveal's logits are not finite, so there is nothing to compare")
 
-    pixels, slots, embeddings = [], [], np.empty((0, 0), np.float32)
+    pixels, slots = [], []
+    features = embeddings = np.empty((0, 0), np.float32)
     for placeholder in prompt.media:
-        views = cast(tuple[View, ...], placeholder.item.views)
-        pixels = [view.patches(1).reshape(*view.grid(1), 3) for view in views]
+        views = placeholder.item.views
+        pixels = [v.patches(1).reshape(*v.grid(1), 3) for v in views if isinstance(v, View)]
+        features = features if pixels else np.concatenate([view.values for view in views])
         slots = (placeholder.start + np.flatnonzero(placeholder.is_embedding)).tolist()
         embeddings = client.engines[0].embeddings(placeholder)
     rows = dict(enumerate([*(output.prompt_logprobs or [])[1:], *(choice.logprobs or [])]))
@@ -98,5 +119,5 @@ def run_foveal(options: EngineOptions, question: str, image: Image.Image | None)
         for place in sorted(rows.keys() - slots)
     }
     return Trace(
-        is_chat, prompt.token_ids, list(choice.token_ids), pixels, slots, embeddings, logprobs
+        raw, prompt.token_ids, [*choice.token_ids], pixels, features, slots, embeddings, logprobs
     )

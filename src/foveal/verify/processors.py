@@ -34,11 +34,14 @@ class _Unused:
         return None
 
 
-def load_processor(folder: Path, video_processor: Any = None) -> Any:
+def load_processor(folder: Path, video_processor: Any = None, hears: bool = False) -> Any:
     """Loads a processor that resizes with Pillow, as Foveal does."""
     if not any(folder.glob("*processor_config.json")):
         return library.AutoTokenizer.from_pretrained(folder)
-    kind = _processor_class(load_config(Settings.read(folder / "config.json"))[0])
+    config = load_config(Settings.read(folder / "config.json"))[0]
+    if not hasattr(config, "vision_config"):
+        return library.PROCESSOR_MAPPING[type(config)].from_pretrained(folder)
+    kind = _processor_class(config)
     settings, _ = kind.get_processor_dict(folder)
     tokens = {
         key: value
@@ -51,6 +54,8 @@ def load_processor(folder: Path, video_processor: Any = None) -> Any:
         "video_processor": video_processor or _Unused(),
         "feature_extractor": _Unused(),
     }
+    if hears:
+        parts["feature_extractor"] = library.AutoFeatureExtractor.from_pretrained(folder)
     taken = inspect.signature(kind).parameters
     unchecked = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     return unchecked(**{key: value for key, value in (settings | parts).items() if key in taken})

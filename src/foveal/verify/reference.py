@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 
 from foveal.backends.torch import TorchOps
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
+from foveal.media.audio import SAMPLE_RATE
 from foveal.options import EngineOptions
 from foveal.prompts.template import template_text
 from foveal.utils.arrays import Floats
-from foveal.verify.ours import Trace, conversation, require_packages
+from foveal.verify.ours import Question, Trace, require_packages
 from foveal.verify.processors import library, load_config, load_processor, view_pixels
 from foveal.weights.quant import read_method
 
@@ -64,7 +64,7 @@ def _has_experts(config: Any) -> bool:
 
 
 class Reference:
-    def __init__(self, folder: Path, options: EngineOptions) -> None:
+    def __init__(self, folder: Path, options: EngineOptions, hears: bool = False) -> None:
         """Loads the config and the processor. `run` loads the weights."""
         if not (folder / "config.json").is_file():
             raise ModelError(
@@ -100,20 +100,25 @@ class Reference:
         library.logging.disable_progress_bar()
         TorchOps("float32")  # Makes PyTorch's first calls safely.
         self._folder, self._options = folder, options
-        self._processor = load_processor(folder)
+        self._processor = load_processor(folder, hears=hears)
         self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
 
     def spell(self, token_id: int) -> str:
         return str(self._tokenizer.convert_ids_to_tokens(token_id))
 
-    def prepare(self, question: str, image: Image.Image | None, is_chat: bool) -> Any:
-        if not is_chat:
-            return self._tokenizer(question, return_tensors="pt")
-        messages, keywords = conversation(question, image), {}
+    def prepare(self, question: Question, raw_prompt: str | None) -> Any:
+        if self._config.is_encoder_decoder:
+            extract = self._processor.feature_extractor
+            features = extract(question.audio, sampling_rate=SAMPLE_RATE, return_tensors="pt")
+            ids = self._tokenizer(raw_prompt, add_special_tokens=False, return_tensors="pt")
+            return {**features, **ids}
+        if raw_prompt is not None:
+            return self._tokenizer(raw_prompt, return_tensors="pt")
+        messages, keywords = question.chat(), {}
         if self._processor is not self._tokenizer:
             keywords["processor_kwargs"] = dict(self._options.mm_processor_kwargs or {})
-            if image is None:
-                messages = [{"role": "user", "content": [{"type": "text", "text": question}]}]
+            if not question.modality:
+                messages = [{"role": "user", "content": [{"type": "text", "text": question.text}]}]
         template = self._options.chat_template
         if template and os.path.isfile(template):  # transformers takes its text or its name.
             template = template_text(template)
@@ -134,6 +139,13 @@ class Reference:
         """Returns each view's pixels: [height, width, channel]."""
         return view_pixels(self._processor, inputs)
 
+    def features(self, inputs: Any) -> Floats:
+        """Returns a recording's features, without the padding that a mask names: [frame, bin]."""
+        features, mask = inputs["input_features"][0], inputs.get("input_features_mask")
+        features = features if self._config.model_type == "gemma4" else features.T
+        heard: Floats = (features if mask is None else features[mask[0].bool()]).numpy()
+        return heard
+
     def run(self, inputs: Any, ours: Trace, dtype: str) -> tuple[Floats, Floats]:
         """Returns the embeddings at Foveal's slots, and all logprobs where Foveal scored."""
         # The fused attention leaves out Gemma's soft-cap.
@@ -149,12 +161,18 @@ class Reference:
         if self._is_dequantized:
             model = dequantized(model)
         _compute_in_float32(model)
+        ids = torch.tensor([ours.prompt_ids + ours.answer_ids[:-1]])
+        if self._config.is_encoder_decoder:
+            with torch.no_grad():
+                output = model(inputs["input_features"], decoder_input_ids=ids)
+            logprobs = output.logits[0].log_softmax(-1)
+            return output.encoder_last_hidden_state[0].numpy(), logprobs.numpy()
         seen = {}
         model.get_decoder().register_forward_pre_hook(
             lambda _, __, keywords: seen.update(keywords), with_kwargs=True
         )
-        ids = torch.tensor([ours.prompt_ids + ours.answer_ids[:-1]])
-        media = {k: v for k, v in inputs.items() if k.startswith(("pixel", "image", "target"))}
+        kinds = "pixel", "image", "target", "input_features"
+        media = {k: v for k, v in inputs.items() if k.startswith(kinds)}
         for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids"} if media else ():
             media[name] = torch.zeros_like(ids).index_fill(1, torch.tensor(ours.slots), 1)
         with torch.no_grad():

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from foveal.weights.gguf.views import half_split
 from foveal.weights.precision import InMemory, Loader, Role
 from foveal.weights.quant.layers import Stored, values_of
 from foveal.weights.safetensors_file import RowReader, StoredTensor
+
+Biases: TypeAlias = bool | tuple[bool, bool, bool]  # Those of the queries, keys and values.
 
 
 class Heads(NamedTuple):
@@ -49,6 +51,7 @@ class Outputs(NamedTuple):
     own: Sequence[range]  # The runs of outputs that this rank takes.
     role: Role = Role.MLP
     rotated_head_dim: int = 0
+    lacks_bias: bool = False  # Though the others in its stack have one.
 
 
 @dataclass(frozen=True)
@@ -159,17 +162,34 @@ class Weights:
         out: str,
         heads: Heads,
         width: int,
-        qkv_bias: bool,
+        qkv_bias: Biases,
         out_bias: bool,
         is_cached: bool,
         is_gated: bool = False,
     ) -> tuple[Heads, Matrix, Matrix]:
         """This rank's heads; their queries, keys and values side by side; and the layer out.
 
-        `qkv` names one layer that stacks them, or three, of which the later ones may be "" for
-        none. If it `is_gated`, the first has a gate after each head. Gates follow the queries.
+        `qkv` names one layer that stacks them, or three, of which some may be "" for none.
+        If it `is_gated`, the first has a gate after each head. Gates follow the queries.
         Its keys and values have a role of their own if it `is_cached` for later steps.
         """
+        scope = self.of_decoder() if is_cached else self
+        own = scope.own_heads(heads.query, heads.kv)
+        stacked = self.projections(qkv, heads, width, qkv_bias, is_cached, is_gated)
+        wide, query = heads.widths[0], features(own.query, heads.size)
+        back = scope.by_inputs(out, width, wide, query, out_bias, Role.ATTENTION, own.is_spare)
+        return Heads(len(own.query), len(own.kv), heads.size), stacked, back
+
+    def projections(
+        self,
+        qkv: Sequence[str],
+        heads: Heads,
+        width: int,
+        bias: Biases,
+        is_cached: bool,
+        is_gated: bool = False,
+    ) -> Matrix:
+        """The first matrix of `attention`."""
         scope = self.of_decoder() if is_cached else self
         size, (wide, narrow, _) = heads.size, heads.widths
         own = scope.own_heads(heads.query, heads.kv)
@@ -186,9 +206,9 @@ class Weights:
                 Outputs(qkv[1], narrow, [kv], role, rotated_head_dim=size),
                 Outputs(qkv[2], narrow, [kv], role),
             ]
-        stacked = scope.stacked([layer for layer in layers if layer.name], width, qkv_bias)
-        back = scope.by_inputs(out, width, wide, query, out_bias, Role.ATTENTION, own.is_spare)
-        return Heads(len(own.query), len(own.kv), size), stacked, back
+        if isinstance(bias, tuple):
+            layers = [x._replace(lacks_bias=not has) for x, has in zip(layers, bias, strict=True)]
+        return scope.stacked([layer for layer in layers if layer.name], width, bool(bias))
 
     def own_heads(self, query: int, kv: int) -> HeadShare:
         return head_share(query, kv, *self._place())
@@ -291,7 +311,8 @@ class Weights:
             role, whole = self._take(layer, (inputs,) if isinstance(inputs, int) else inputs)
             parts += [(role, cut_rows(whole, run)) for run in layer.own]
             if bias:
-                values = self.array(f"{layer.name}.bias", layer.total)
+                name, size = f"{layer.name}.bias", layer.total
+                values = np.zeros(size, np.float32) if layer.lacks_bias else self.array(name, size)
                 biases.append(values[np.concatenate(layer.own)])
         return parts, np.concatenate(biases) if bias else None
 

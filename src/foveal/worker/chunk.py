@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from foveal.backends.backend import Draw
+from foveal.scheduler.kv_cache import blocks_for
 from foveal.utils.arrays import Floats, Indices
 from foveal.worker.embeddings import Embedded
 
@@ -35,6 +36,8 @@ class Chunk:
     pooled: range | None = None  # The rows that make an embedding or a score.
     hidden_rows: int = 0  # For a draft head: the last rows whose hidden states are returned,
     target_hidden: Floats | None = None  # and those that it reads for its own last rows.
+    cross_table: Sequence[int] = ()  # The blocks of its encoder's keys and values,
+    encoded: str = ""  # and the key of the item to fill them from, if that is yet to be done.
 
     @property
     def kept(self) -> range:
@@ -54,6 +57,7 @@ class Chunk:
             None if self.positions is None else self.positions[count:],
             draws=self.draws[-1:],
             masks=self.masks[-1:],
+            cross_table=self.cross_table,
         )
 
     @property
@@ -92,3 +96,8 @@ class RunnerConfig(NamedTuple):
     screens_head: bool = False
     pauses_views: bool = False  # Whether there is memory for a small view beside a paused one.
     has_adapters: bool = False
+    cross_tokens: int = 0  # The rows of an encoder's output, if the decoder attends to them.
+
+    @property
+    def cross_blocks(self) -> int:
+        return blocks_for(self.cross_tokens)

@@ -3,6 +3,7 @@
 from foveal.backends.backend import Backend
 from foveal.backends.ops import StateShape
 from foveal.errors import ModelError
+from foveal.layers.block import CrossSpec
 from foveal.models.base import Model
 from foveal.scheduler.kv_cache import peak_blocks
 from foveal.worker.chunk import RunnerConfig
@@ -19,6 +20,8 @@ class Draft:
     def __init__(self, ops: Backend, model: Model, place: Place, shares_head: bool) -> None:
         if any(isinstance(spec, StateShape) for spec in model.decoder.cache_specs):
             raise ModelError("a draft model cannot have recurrent layers: try the method mtp")
+        if any(isinstance(spec, CrossSpec) for spec in model.decoder.cache_specs):
+            raise ModelError("a draft model cannot have an encoder: try the method self_draft")
         self._ops, self._model, self._shares_head = ops, model, shares_head
         self._embeddings = Embeddings(place, model.embedding_width, None)
         # At a length of 0 no layer gives up its blocks, which a rejected draft would need again.

@@ -48,7 +48,7 @@ class Embedded(NamedTuple):
 class Embeddings:
     def __init__(self, place: Place, width: int, partners: Group | None = None) -> None:
         """`partners` are the ranks that encode the other views, if this one does not do all."""
-        self._place, self.width, self._partners = place, width, partners
+        self.place, self.width, self._partners = place, width, partners
         self._views: dict[str, dict[int, DeviceBuffer]] = {}
         self.items: dict[str, DeviceBuffer] = {}
 
@@ -68,10 +68,10 @@ class Embeddings:
         self.items[key] = item
 
     def put(self, key: str, values: Floats) -> None:
-        self.items[key] = self._place.upload(values)
+        self.items[key] = self.place.upload(values)
 
     def read(self, key: str) -> Floats:
-        return self._place.download(self.items[key])
+        return self.place.download(self.items[key])
 
     def drop(self, keys: Iterable[str]) -> None:
         for key in keys:
@@ -85,7 +85,7 @@ class Embeddings:
     def _stacked(self, parts: Sequence[tuple[DeviceBuffer | None, int]]) -> DeviceBuffer:
         if len(parts) == 1 and parts[0][0] is not None:
             return parts[0][0]
-        stacked, start = self._place.zeros(sum(rows for _, rows in parts), self.width), 0
+        stacked, start = self.place.zeros(sum(rows for _, rows in parts), self.width), 0
         for values, rows in parts:
             if values is not None:
                 stacked[start : start + rows] = values

@@ -47,6 +47,9 @@ class StepInputs:
             "sampled_rows": Input((config.draws, 1)),  # These count among the kept rows.
             **(adapters if config.has_adapters else {}),
         }
+        if cross := config.cross_blocks:
+            self.specs["cross_sequences"] = Input((config.sequences, 4))
+            self.specs["cross_table"] = Input((config.sequences * cross,), per_row=cross)
         if taken := declared.keys() & self.specs.keys():
             raise ModelError(f"a model cannot declare the input {min(taken)}, which it has already")
         self.specs |= {name: Input((tokens, d.width), d.dtype) for name, d in declared.items()}
@@ -77,7 +80,16 @@ class StepInputs:
             **({"state_slots": _state_slots(chunks)} if "state_slots" in self.specs else {}),
             "sampled_rows": runs(kept_firsts + kept_counts - draws, draws)[:, None],
             **(_adapter_ids(chunks) if self._config.has_adapters else {}),
+            **(self._cross(chunks, firsts, counts) if self._config.cross_tokens else {}),
             **{name: declared.values(chunks) for name, declared in self._declared.items()},
+        }
+
+    def _cross(self, chunks: Sequence[Chunk], firsts: Indices, counts: Indices) -> dict[str, Array]:
+        tokens, blocks = self._config.cross_tokens, self._config.cross_blocks
+        columns = firsts, counts, [tokens] * len(chunks), blocks * np.arange(len(chunks))
+        return {
+            "cross_sequences": np.stack(columns, axis=1, dtype=np.int32),
+            "cross_table": np.concatenate([chunk.cross_table for chunk in chunks], dtype=np.int32),
         }
 
 

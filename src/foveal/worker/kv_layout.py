@@ -7,7 +7,7 @@ from typing import NamedTuple
 from foveal.backends.backend import Backend, KVShape
 from foveal.backends.ops import KVCache, StateShape
 from foveal.errors import ModelError
-from foveal.layers.block import CacheSpec, LayerCache
+from foveal.layers.block import CacheSpec, CrossSpec, LayerCache
 
 MOST_PADDING = 1.125  # Groups are of one size, so a kind's last group may have unused places.
 STATES = -1  # This stands for the group of a recurrent layer.
@@ -19,15 +19,18 @@ class KVLayout(NamedTuple):
     windows: tuple[int, ...]  # For each group.
     places: tuple[tuple[int, int], ...]  # For each layer: its group, and its place in the block.
     states: StateShape | None
+    cross: CrossSpec | None  # Its blocks have the shape of the first group's.
 
     @classmethod
     def of(cls, specs: Sequence[LayerCache], max_length: int) -> "KVLayout":
+        cross = [spec for spec in specs if isinstance(spec, CrossSpec)]
         recurrent = [spec for spec in specs if isinstance(spec, StateShape)]
         # A snapshot can be resumed from only if all the keys before it are still there.
         longest = 0 if recurrent else max_length
         specs = [
             s._replace(window=0) if isinstance(s, CacheSpec) and s.window >= longest else s
             for s in specs
+            if s not in cross
         ]
         counts = Counter(spec for spec in specs if isinstance(spec, CacheSpec))
         if not counts or len(set(recurrent)) > 1:
@@ -52,7 +55,14 @@ class KVLayout(NamedTuple):
                 places.append((STATES, earlier) if spec else (0, 0))
         shapes = tuple(KVShape(size * packed[k], k.kv_heads, k.head_dim) for k, _ in numbers)
         states = recurrent[0]._replace(layers=len(recurrent)) if recurrent else None
-        return cls(size, shapes, tuple(k.window for k, _ in numbers), tuple(places), states)
+        if any(KVShape(len(cross), len(each.heads), each.head_dim) != shapes[0] for each in cross):
+            raise ModelError("cross-attention needs the layers and the heads of self-attention")
+        windows = tuple(kind.window for kind, _ in numbers)
+        return cls(size, shapes, windows, tuple(places), states, cross[0] if cross else None)
+
+    @property
+    def cross_tokens(self) -> int:
+        return self.cross.tokens if self.cross else 0
 
     @property
     def null_blocks(self) -> int:

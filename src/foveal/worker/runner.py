@@ -1,14 +1,17 @@
 """One step of the decoder: many sequences' chunks in, their tokens and logprobs out."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 import numpy as np
 
-from foveal.backends.backend import Backend, Draw
+from foveal.backends.backend import Backend, Deferred, Draw
 from foveal.backends.ops import BLOCK_TOKENS, KVCache, Paging, Tensor
-from foveal.models.base import Model, Pooled
+from foveal.models.base import CrossAttending, Model, Pooled
 from foveal.parallel.shares import share
+from foveal.utils.arrays import Floats
+from foveal.worker.alignment import Head, attention_scores, cross_queries
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig, TokenScore
 from foveal.worker.embeddings import Embeddings
 from foveal.worker.inputs import ADAPTER_IDS, StepInputs
@@ -47,7 +50,9 @@ class Runner:
     @property
     def memory_bytes(self) -> int:
         """What a step of the largest size takes, the KV cache aside."""
-        return self._step.memory_bytes + 2 * self._logits_bytes  # They may be capped or gathered.
+        encoded = 4 * self._config.cross_tokens * self._decoder.width
+        # Logits may be capped or gathered, and an encoder's output becomes keys and values.
+        return self._step.memory_bytes + 2 * self._logits_bytes + 2 * encoded
 
     def for_copy(self, ops: Backend, model: Model, rows: int) -> "Runner":
         """A runner for a few rows of the model's copy or assistant, on this one's caches."""
@@ -72,11 +77,34 @@ class Runner:
                 )
                 for n in counts
             ]
+            for chunk in chunks:
+                chunk.cross_table = [0] * self._config.cross_blocks
             chunks[0].following_ids = chunks[0].token_ids
             self.run(chunks)
 
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         return self._results(chunks, *self._replay(chunks))
+
+    def cross_attention(self, chunk: Chunk, heads: Sequence[Head]) -> dict[Head, Floats]:
+        """Runs a computed chunk again, for its scores in those of the heads that this rank has."""
+        spec, layers = self._layout.cross, sorted({layer for layer, _ in heads})
+        assert spec
+        values = self._inputs.values([chunk])
+        values["image_embeddings"] = np.empty((0, self._decoder.width), np.float32)
+
+        def decode(ops: Backend) -> Tensor:
+            return self._decode(ops, {name: ops.tensor(each) for name, each in values.items()})
+
+        work = self._run_once(chunk, lambda ops: cross_queries(ops, decode, layers))
+        queries = np.split(self._embeddings.place.download(work.result()), len(layers), axis=1)
+        blocks, scores = np.array(chunk.cross_table, np.int32), dict[Head, Floats]()
+        for layer, own in zip(layers, queries, strict=True):
+            keys = self._ops.read_keys(self._caches[0], layer, blocks)[: spec.tokens]
+            for place, head in enumerate(spec.heads):
+                if (layer, head) in heads:
+                    query = own.reshape(len(own), *keys.shape[1:])[:, place]
+                    scores[layer, head] = attention_scores(self._ops, query, keys[:, place])
+        return scores
 
     def _results(self, chunks: Sequence[Chunk], hidden: Tensor, last: Tensor) -> list[ChunkResult]:
         results = [ChunkResult() for _ in chunks]
@@ -95,13 +123,41 @@ class Runner:
         return results
 
     def _replay(self, chunks: Sequence[Chunk]) -> Sequence[Tensor]:
+        for chunk in chunks:
+            if chunk.encoded:
+                self._store_encoded(chunk)
         values = self._inputs.values(chunks)
         return self._step(*(values[name] for name in self._inputs.specs))
+
+    def _store_encoded(self, chunk: Chunk) -> None:
+        def store(ops: Backend) -> Tensor:
+            rows = ops.tensor(encoded := self._embeddings.read(chunk.encoded))
+            tables = [(0, len(encoded), len(encoded), 0)], chunk.cross_table
+            paging = Paging(self._caches[0], *(ops.tensor(np.array(t, np.int32)) for t in tables))
+            cast(CrossAttending, self._decoder).store_encoded(ops, rows, paging)
+            return rows
+
+        self._run_once(chunk, store)
+
+    def _run_once(self, chunk: Chunk, function: Callable[[Backend], Tensor]) -> Deferred:
+        """Does work for one chunk that is no part of a step's recording."""
+
+        def adapted(ops: Backend) -> Tensor:
+            ops.use_adapters(chunk.adapter)
+            return function(ops)
+
+        work = self._ops.defer(adapted)
+        work.advance(math.inf)
+        return work
 
     def _forward(self, ops: Backend, *tensors: Tensor) -> tuple[Tensor, Tensor]:
         step = dict(zip(self._inputs.specs, tensors, strict=True))
         if self._config.has_adapters:
             ops.use_adapters([(step[rows], step[ids]) for ids, rows in ADAPTER_IDS.items()])
+        hidden = self._decode(ops, step)
+        return hidden, ops.gather_rows(hidden, step["sampled_rows"])
+
+    def _decode(self, ops: Backend, step: Mapping[str, Tensor]) -> Tensor:
         hidden = self._decoder.embed(ops, step["token_ids"])
         further = {name: step[name] for name in self._model.further_inputs}
         embeddings, width = step["image_embeddings"], self._decoder.width
@@ -117,8 +173,10 @@ class Runner:
         paging = Paging(
             groups[0][0], step["sequences"], groups[0][1], layers, step["kept_sequences"]
         )
-        hidden = self._decoder(ops, hidden, step["positions"], paging, step["kept_rows"], **further)
-        return hidden, ops.gather_rows(hidden, step["sampled_rows"])
+        if self._layout.cross:
+            cross = Paging(self._caches[0], step["cross_sequences"], step["cross_table"])
+            paging = paging._replace(cross=cross)
+        return self._decoder(ops, hidden, step["positions"], paging, step["kept_rows"], **further)
 
     def _sample(self, hidden: Tensor, drawing: list[tuple[Chunk, ChunkResult]]) -> None:
         """`hidden` has a row for each draw, and `drawing` an entry."""

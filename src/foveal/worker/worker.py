@@ -8,7 +8,6 @@ from typing import NamedTuple, cast
 from foveal.backends.backend import Backend
 from foveal.media.views import EncoderInput
 from foveal.models.base import Model
-from foveal.models.decoders.transformer import Transformer
 from foveal.options import EngineOptions
 from foveal.parallel.rank import Rank, portable
 from foveal.parallel.sharded_ops import sharded
@@ -18,6 +17,7 @@ from foveal.utils.arrays import Floats
 from foveal.weights.adaptable import AdaptableLayers
 from foveal.weights.adapter import LayerShape
 from foveal.weights.source import Sharding
+from foveal.worker.alignment import Head
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig
 from foveal.worker.devices import may_overlap, open_gpu_ops, open_ops, thread_count
 from foveal.worker.draft import Draft
@@ -107,7 +107,7 @@ class Worker(Rank):
             i.reads_ids for i in model.step_inputs.values()
         )
         self._overlaps = may_overlap(options) and not (pooling or needs_ids)
-        can_copy = isinstance(model.decoder, Transformer) and not loaded.is_quantized
+        can_copy = hasattr(model.decoder, "head") and not loaded.is_quantized
         return ModelInfo(
             width=model.embedding_width,
             hidden_size=model.decoder.width,
@@ -135,7 +135,7 @@ class Worker(Rank):
         decoder.set_max_length(self._ops, config.length)
         self._asked_length = config.length
         self._layout = layout = KVLayout.of(decoder.cache_specs, config.length)
-        config = config._replace(windows=layout.windows)
+        config = config._replace(windows=layout.windows, cross_tokens=layout.cross_tokens)
         with budget.guard(*MEDIA):
             view_bytes, cache_bytes = budget.media_bytes(self.tower, media) if media else (0, 0)
         with budget.guard(*STEP):
@@ -153,7 +153,7 @@ class Worker(Rank):
 
         def kv_bytes(length: int) -> int:
             blocks = peak_blocks(length, layout.windows, config.step_tokens)
-            return (blocks + layout.null_blocks) * block_bytes
+            return (blocks + config.cross_blocks + layout.null_blocks) * block_bytes
 
         ranks = self.placement.size if self.placement else 1
         head_bytes = decoder.vocab_size * decoder.width // ranks
@@ -178,6 +178,9 @@ class Worker(Rank):
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         results = self._runner.run(chunks)
         return [] if self.group and self.group.rank else results  # Every rank has the same ones.
+
+    def cross_attention(self, chunk: Chunk, heads: Sequence[Head]) -> dict[Head, Floats]:
+        return self._runner.cross_attention(chunk, heads)
 
     def begin_step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         """Returns the results of the step before."""
