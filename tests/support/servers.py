@@ -73,9 +73,13 @@ class Server:
 
 @contextmanager
 def running_server(model, *flags, program=("-m", "foveal", "serve"), prefix=()):
-    """Unless a flag turns drafts on, each token is a chunk, whatever the clock says."""
+    """`model` may be a list, of any length.
+
+    Unless a flag turns drafts on, each token is a chunk, whatever the clock says.
+    """
+    models = map(str, model if isinstance(model, list) else [model])
     flags = ["--port", "0", "--speculative-config", json.dumps(NO_DRAFTS), *map(str, flags)]
-    command = [*prefix, sys.executable, *program, str(model), *flags]
+    command = [*prefix, sys.executable, *program, *models, *flags]
     with (
         tempfile.NamedTemporaryFile() as log,
         subprocess.Popen(command, stdout=log, stderr=log) as process,

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from foveal.errors import FovealError
 from foveal.host import uses_host
+from foveal.hub.names import size_text
 from foveal.utils import system
 from foveal.version import BUILD
 from foveal.worker.model_spec import ModelSpec
@@ -35,7 +36,7 @@ def logging_progress(spec: ModelSpec) -> Iterator[None]:
                 if uses_host(options):
                     total = spec.weight_bytes * options.data_parallel_size
                     share = (system.resident_memory(has_ranks) - before) / max(total, 1)
-                    done = f"{min(max(share, 0), 0.99):.0%} of {_size(total)} after "
+                    done = f"{min(max(share, 0), 0.99):.0%} of {size_text(total)} after "
             logger.info("loading %s: %s%.0f s", spec.name, done, time.monotonic() - start)
 
     (reporter := threading.Thread(target=report, name="foveal-progress", daemon=True)).start()
@@ -54,10 +55,7 @@ def log_loaded(
     fields |= {"context": context, "precision": precision}
     logger.info(
         f"loaded {name} on {device} in {seconds:.1f} s: Foveal {BUILD}; {context:,} tokens of "
-        f"context; {_size(weights)} of weights, up to {_size(kv_cache)} of KV cache; {precision}",
+        f"context; {size_text(weights)} of weights, and up to {size_text(kv_cache)} of KV cache; "
+        f"{precision}",
         extra={"fields": fields | {"weight_bytes": weights, "kv_cache_bytes": kv_cache}},
     )
-
-
-def _size(size: int) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"

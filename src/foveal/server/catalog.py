@@ -17,6 +17,7 @@ from foveal.protocols.errors import APIError
 from foveal.protocols.served import no_such_model
 from foveal.server.options import ModelOptions, ServerOptions
 from foveal.serving.catalogue import Description, describe
+from foveal.utils import system
 from foveal.worker.model_spec import ModelSpec
 from foveal.worker.weights_plan import Outline, machine_bytes
 
@@ -112,6 +113,7 @@ class Catalog:
                 if self.only:
                     raise
                 logger.error("%s cannot be served: %s", entry.name, error)
+            system.release_memory()
         if not (self._flags.has_unnamed_models or any(entry.path for entry in self._named)):
             raise InputError("none of the models can be served")
 
@@ -185,12 +187,15 @@ class Catalog:
             self._stored = [self._seen[model.name] for model in found]
 
     def _describe(self, entry: Entry) -> None:
+        before = entry.description
         if entry.stored and not entry.is_named:
             entry.description = describe(entry.stored, replace(self._shared, max_model_len=None))
             self._fit_options(entry)
         elif entry.path and not entry.description.kind:
             entry.stored = at_path(entry.options.model, entry.path)
             entry.description = describe(entry.stored, entry.options)
+        if entry.description is not before:  # It may have read a tokenizer, which is large.
+            system.release_memory()
 
     def _fit_options(self, entry: Entry) -> None:
         """An option that is for all of the machine's models applies to each as far as it can."""

@@ -93,8 +93,12 @@ class ModelRoutes:
         handler: Handler,
         summary: str,
         read: FormReader | None = None,
+        first: Callable[[Any], Awaitable[Response | None]] | None = None,
     ) -> None:
-        """The body is JSON, unless there is a way to `read` it as a form."""
+        """The body is JSON, unless there is a way to `read` it as a form.
+
+        `first` may answer a body without its model.
+        """
 
         async def handle(request: Request) -> Response:
             if read:
@@ -102,6 +106,8 @@ class ModelRoutes:
                 body = await read(request, self.flags.max_body_bytes)
             else:
                 body = await read_body(request, kind, self.flags.max_body_bytes)
+            if first and (reply := await first(body)):
+                return reply
             id_ = request.headers.get(REQUEST_ID)
             keep_alive = seconds_of(getattr(body, "keep_alive", None))
             return self.holding(request, body.model, keep_alive, lambda on: handler(on, body, id_))

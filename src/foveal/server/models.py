@@ -1,7 +1,6 @@
 """A server's models in memory: loaded when a request names one, and unloaded when it is idle."""
 
 import asyncio
-import gc
 import logging
 import math
 import time
@@ -239,7 +238,7 @@ class Models:
             logger.error("%s", load.failure, exc_info=not is_expected)
         if load.failure:
             self._announce()
-            await asyncio.to_thread(_free_memory)
+            await asyncio.to_thread(system.release_memory)
         else:
             self._begin(entry, load, time.monotonic() - start)
 
@@ -309,9 +308,4 @@ class Models:
 def _unload(load: Load) -> None:
     load.served.client.close()
     del load.served
-    _free_memory()
-
-
-def _free_memory() -> None:
-    gc.collect()
-    system.trim_heap()
+    system.release_memory()

@@ -4,6 +4,7 @@ The cores and the memory are those that this process may use, in a container too
 """
 
 import contextlib
+import gc
 import math
 import mmap
 import os
@@ -189,10 +190,11 @@ def return_large_blocks() -> None:
         mallopt(M_TRIM_THRESHOLD, 4 * LARGE_BLOCK)
 
 
-def trim_heap() -> None:
-    """Makes glibc return to the system the small blocks that have been freed."""
+def release_memory() -> None:
+    """Frees what only cycles hold, and makes glibc return its small free blocks to the system."""
     import ctypes
 
+    gc.collect()
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         malloc_trim(0)
 
