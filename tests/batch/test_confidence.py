@@ -1,5 +1,6 @@
 """From the logprobs of a JSON answer's tokens to a confidence for each of its values."""
 
+import csv
 import json
 import math
 from pathlib import Path
@@ -7,11 +8,12 @@ from pathlib import Path
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image, ImageDraw, ImageFont
 
 from foveal import SamplingParams, StructuredOutputsParams, run_batch
 from foveal.batch.confidence import confidences
 from foveal.cli import main
-from support.helpers import user
+from support.helpers import EXAMPLES, user
 
 
 def tokens(*steps):
@@ -117,3 +119,20 @@ def test_another_threshold_rewrites_the_table_and_asks_nothing(
     assert main([*words, json.dumps(SCHEMA), "--min-confidence", "0.1"]) == 0
     assert "added 0 in" in capsys.readouterr().err
     assert Path("t.csv").read_text().splitlines()[1].split(",")[-2] == ""
+
+
+@pytest.mark.real
+@pytest.mark.slow
+def test_a_real_model_is_sure_of_a_receipt_and_not_of_a_cat(tmp_path):
+    receipt = Image.new("RGB", (512, 512), "white")
+    text = "Maple Market\nDate: 2021-07-09\n\nTOTAL 18.66"
+    ImageDraw.Draw(receipt).text((60, 60), text, "black", ImageFont.load_default(36))
+    fields = {"date": {"type": "string", "format": "date"}, "total": {"type": "number"}}
+    schema = SCHEMA | {"properties": fields, "required": [*fields]}
+    asked = {"prompt": "Read the date and the total as JSON.", "json_schema": schema}
+    items = [{"id": "receipt", "image": receipt}, {"id": "cat", "image": EXAMPLES / "cat.jpg"}]
+    model, table = "HuggingFaceTB/SmolVLM-256M-Instruct", tmp_path / "t.csv"
+    [*run_batch(model, items, output=table, max_image_tokens=64, max_tokens=60, **asked)]
+    rows = {row["id"]: row for row in csv.DictReader(table.read_text("utf-8-sig").splitlines())}
+    read = [rows["receipt"][name] for name in ("date", "total", "doubtful")]
+    assert read == ["2021-07-09", "18.66", ""] and rows["cat"]["doubtful"] == "date; total"

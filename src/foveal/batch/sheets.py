@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,8 +26,10 @@ OWN_COLUMNS = (
     *("id", "page", "text", "embedding", "reasoning", "finish_reason"),
     *("omitted_frames", "omitted_audio", "error"),
 )
-# The groups of columns, from left to right.
-IDS, METADATA, FIELDS, OWN, *_, REVIEW, CONFIDENCES = range(5 + len(OWN_COLUMNS))
+# The groups of columns, from left to right. From OWN on, each of our own columns is a group.
+IDS, METADATA, FIELDS, OWN = range(4)
+REVIEW = OWN + len(OWN_COLUMNS)
+CONFIDENCES = REVIEW + 1
 
 
 class Key(NamedTuple):
@@ -68,7 +71,7 @@ class Column:
 class Sheet:
     name: str
     positions: list[Key]  # The columns that number a row within its list, and within outer lists.
-    columns: dict[Key, Column] = field(default_factory=dict)
+    columns: defaultdict[Key, Column] = field(default_factory=lambda: defaultdict(Column))
 
     def key_of(self, path: Steps) -> Key:
         """A field gives way to the sheet's own columns. An element that is no object is `value`."""
@@ -115,9 +118,8 @@ class Layout:
         count = 0
         for count, records in enumerate(map(self.records, rows), 1):  # noqa: B007
             for record in records:
-                columns = record.sheet.columns
                 for key, value in record.cells.items():
-                    (columns.get(key) or columns.setdefault(key, Column())).note(value)
+                    record.sheet.columns[key].note(value)
         return count
 
     def records(self, row: Row) -> list[Record]:
@@ -154,8 +156,8 @@ class Layout:
             outer = [Key(IDS, (sheet.name, "position"))] if sheet.positions else []
             positions = [*sheet.positions[:-1], *outer, Key(IDS, ("position",))]
             name = self._sheet_name([sheet.name] * len(outer) + [*(path or ["items"])])
-            ids = {KEYS["id"]: Column()} | {key: Column(int) for key in positions}
-            self.sheets.append(own := Sheet(name, positions, ids))
+            self.sheets.append(own := Sheet(name, positions))
+            own.columns |= {KEYS["id"]: Column()} | {key: Column(int) for key in positions}
             self._lists[shape.items] = own
             self._declare(own, (), shape.items)
 
