@@ -1,6 +1,7 @@
 """The engines of one process share its threads and its memory."""
 
 import gc
+import multiprocessing
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from foveal import LLM, ModelError
+from foveal.host import HOST
 from foveal.utils import system
 from support.engines import settled
 from support.helpers import answer, generate, greedy, slow, token_ids
+from support.servers import wait_until
 
 MEMORY = 256 << 20
 SMALL = {"max_model_len": 256, "max_num_batched_tokens": 32, "max_num_seqs": 4}
@@ -101,3 +104,16 @@ def test_a_cache_keeps_what_it_has_filled_and_room_for_one_context(text_folder, 
     assert generate(first, prompts[0]).num_cached_tokens == 192
     assert [*map(answer, second.generate(prompts, greedy(50), use_tqdm=False))] == expected
     assert settled(second).scheduler.pool.blocks == 256 // 16
+
+
+@pytest.mark.slow
+def test_a_forked_child_leaves_its_parent_s_ranks_alone(text_folder, cheap_models, monkeypatch):
+    parent, params = LLM(text_folder, tensor_parallel_size=2), greedy(200, ignore_eos=True)
+    for seed in range(2):
+        generate(parent, token_ids(9, seed), params)
+    wait_until(lambda: settled(parent).speculator.model.is_ready)
+    monkeypatch.setattr(HOST, "spare_bytes", lambda: 0)  # A load takes back all that it can.
+    child = multiprocessing.get_context("fork").Process(target=LLM, args=[text_folder])
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0 and settled(parent).speculator.model.is_ready

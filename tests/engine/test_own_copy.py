@@ -8,6 +8,7 @@ import pytest
 
 from foveal import LLM, SamplingParams
 from foveal.engine.speculation import own_copy
+from foveal.host import HOST
 from foveal.utils import system
 from foveal.worker import worker
 from support import checkpoints
@@ -79,11 +80,17 @@ def test_it_needs_ample_memory_and_goes_when_memory_is_short(text_folder, copies
 
 
 @pytest.mark.parametrize("pieces", [3, 10_000])
-def test_it_goes_whole_or_half_made_before_another_model_loads(text_folder, copies, pieces):
+def test_it_goes_whole_or_half_made_only_if_another_model_needs_the_memory(
+    text_folder, copies, pieces, monkeypatch
+):
     ask(engine := new_engine(text_folder), 0, 1)
     threads = set(threading.enumerate())
     for _ in range(pieces):
         engine.speculator.model.do_chore()
+    new_engine(text_folder)
+    gc.collect()
+    assert copies or engine.speculator.model.has_chores
+    monkeypatch.setattr(HOST, "spare_bytes", lambda: 0)
     new_engine(text_folder)
     gc.collect()
     assert not (

@@ -466,7 +466,7 @@ sys.exit(main(["serve", sys.argv[1], f"--port={rival.getsockname()[1]}"]))
 """
     command = [sys.executable, "-c", program, text_folder]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    loaded, refusal = done.stderr.splitlines()
+    loaded, refusal = (line for line in done.stderr.splitlines() if " loading " not in line)
     assert done.returncode == 1 and " loaded " in loaded and "Choose another --port" in refusal
 
 

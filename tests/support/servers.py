@@ -67,7 +67,7 @@ class Server:
 
     def _address(self):
         assert self.process.poll() is None, self.log
-        found = re.search(r"serving .* at (\S+)\n", self.log)
+        found = re.search(r'serving .* at ([^\s"]+)["\n]', self.log)
         return found and found[1]
 
 

@@ -246,7 +246,8 @@ def test_start_up_says_what_each_role_got(vision_folder, caplog):
     LLM(vision_folder, dtype="float32")
     LLM(vision_folder, mm_encoder_quantization="int8")
     plain, mixed = caplog.messages
-    assert plain == f"loaded {vision_folder} on cpu: all weights in float32"
+    assert plain.startswith(f"loaded {vision_folder} on cpu in ")
+    assert plain.endswith("; all weights in float32")
     assert "tower in int8;" in mixed
 
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 from foveal.errors import FovealError, InputError
 from foveal.hub import download as hub
@@ -23,7 +24,8 @@ from foveal.worker.weights_plan import Outline, machine_bytes
 
 logger = logging.getLogger("foveal")
 
-MEDIA_OPTIONS = ("mm_processor_kwargs", "media_io_kwargs", "max_image_tokens")
+NO_MEDIA = dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "max_image_tokens"))
+NO_DRAFTS = dict.fromkeys(("speculative_config",))
 
 
 @dataclass(eq=False)
@@ -32,8 +34,8 @@ class Entry:
     flags: ModelOptions
     adapters: dict[str, LoRARequest] = field(default_factory=dict)
     description: Description = field(default_factory=Description)
-    is_named: bool = True  # Otherwise it is here because this machine has it.
-    path: Path | None = None  # Of a named one, once it has been found.
+    is_named: bool = True  # By the operator. Otherwise this machine had it, or a request asked.
+    path: Path | None = None  # Once it has been resolved.
     stored: StoredModel | None = None  # Its files, once it has been described.
 
     @property
@@ -72,6 +74,8 @@ class Catalog:
     def __init__(self, named: Sequence[Entry], shared: EngineOptions, flags: ServerOptions) -> None:
         """`shared` and `flags` are also for the models that were not named."""
         self._shared, self._flags = shared, flags
+        # These suit a model of which nothing is known yet.
+        self._plain = replace(shared, max_model_len=None, **NO_MEDIA, **NO_DRAFTS)
         self._named: list[Entry] = []
         self._stored: list[Entry] = []
         self._seen: dict[str, Entry] = {}  # A stored model keeps its entry when its files change.
@@ -153,13 +157,17 @@ class Catalog:
         """Adds a model that is `allowed`."""
         if entry := _lookup(model, self._named):
             return entry
-        (entry := Entry(replace(self._shared, model=model), self._flags)).download()
+        (entry := self._new_entry(model)).download()
+        entry.stored = at_path(model, cast(Path, entry.path))
         self._add(entry)
         return self.find(model)
 
     @property
     def _entries(self) -> list[Entry]:
         return [*self._named, *self._stored]
+
+    def _new_entry(self, model: str) -> Entry:
+        return Entry(replace(self._plain, model=model), self._flags, is_named=False)
 
     def _add(self, entry: Entry) -> None:
         with self._lock:
@@ -181,15 +189,14 @@ class Catalog:
             found = [m for m in stored_models(self._shared.download_dir) if m.name not in taken]
             for model in found:
                 if model.name not in self._seen:
-                    options = replace(self._shared, model=model.name)
-                    self._seen[model.name] = Entry(options, self._flags, is_named=False)
+                    self._seen[model.name] = self._new_entry(model.name)
                 self._seen[model.name].stored = model
             self._stored = [self._seen[model.name] for model in found]
 
     def _describe(self, entry: Entry) -> None:
         before = entry.description
         if entry.stored and not entry.is_named:
-            entry.description = describe(entry.stored, replace(self._shared, max_model_len=None))
+            entry.description = describe(entry.stored, self._plain)
             self._fit_options(entry)
         elif entry.path and not entry.description.kind:
             entry.stored = at_path(entry.options.model, entry.path)
@@ -198,13 +205,13 @@ class Catalog:
             system.release_memory()
 
     def _fit_options(self, entry: Entry) -> None:
-        """An option that is for all of the machine's models applies to each as far as it can."""
+        """An option that is for all the unnamed models applies to each as far as it can."""
         about, options = entry.description, replace(self._shared, model=entry.options.model)
         if isinstance(asked := options.max_model_len, int):
             options.max_model_len = min(asked, about.context or asked)
         pools = about.kind in ("embedding", "reranker")
-        unfit = MEDIA_OPTIONS * (not about.modalities) + ("speculative_config",) * pools
-        entry.options = replace(options, **dict.fromkeys(unfit))
+        unfit = ({} if about.modalities else NO_MEDIA) | (NO_DRAFTS if pools else {})
+        entry.options = replace(options, **unfit)
         entry.flags = self._flags if pools else replace(self._flags, truncate_prompt_tokens=None)
 
 
