@@ -109,7 +109,7 @@ def test_vllm_s_spellings(words, options):
 @pytest.mark.parametrize(
     ("words", "status", "shown"),
     [
-        ("", 2, "serve run an OpenAI-compatible server chat ask"),
+        ("", 2, "serve serve models through .* APIs chat ask"),
         ("--port=1 serve", 2, "the command must come first"),
         ("bench", 2, "limits Measures the most"),
         ("chat m --temprature 1 x", 2, "--temprature is not a flag; did you mean --temperature?"),

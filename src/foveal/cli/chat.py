@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TextIO
 
 from foveal.cli.media import piped_parts, read_part
+from foveal.cli.table import suggestions, table
 from foveal.errors import FovealError
 from foveal.flags import (
     MODEL_HELP,
@@ -18,6 +19,7 @@ from foveal.flags import (
     engine_options,
     options_from,
 )
+from foveal.hub.names import size_text
 from foveal.options import EngineOptions
 from foveal.protocols.options import AnswerOptions
 from foveal.utils.options import flag
@@ -25,7 +27,14 @@ from foveal.utils.options import flag
 # It takes messages, shows each piece's thought and text, and returns the finish reason.
 Answer = Callable[[list[Any], Callable[[str, str], None]], str | None]
 
-HELP = "/file PATH adds an image, a PDF, a video or a text, /clear starts over, Ctrl-D leaves."
+GREETING = "/? lists the commands, and /bye leaves."
+HELP = """\
+/file PATH   adds an image, a PDF, a video, a recording or a text to the next question
+/image PATH  does the same, but takes no text
+/clear       starts over
+/bye         leaves, as Ctrl-D does
+/?           shows this
+Ctrl-C stops an answer."""
 # A model's text must not drive the terminal.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -57,7 +66,7 @@ def parser() -> Parser:
     parser.add_argument("--quick", help=argparse.SUPPRESS)
     parser.add_argument("--url", help="talk to a server instead, such as http://127.0.0.1:8000/v1")
     parser.add_argument(
-        "--model-name", metavar="NAME", help="that server's model (default: its first)"
+        "--model-name", metavar="NAME", help="that server's model (default: one that chats)"
     )
     parser.add_argument("--api-key", metavar="KEY", help="its key (default: VLLM_API_KEY)")
     add_flags(parser, "answer", AnswerOptions)
@@ -80,7 +89,8 @@ def parse(words: list[str]) -> argparse.Namespace:
                 f"{flag(min(given))} has no use with --url, since the server has the engine"
             )
     elif not arguments.model:
-        flags.error("MODEL is missing; name one, or a server with --url")
+        choices = _choices(getattr(arguments, "download_dir", None))
+        flags.error(f"MODEL is missing; name one, or a server with --url.{choices}")
     elif arguments.model_name or arguments.api_key:
         flags.error("--model-name and --api-key need --url")
     if arguments.quick is not None:
@@ -88,6 +98,25 @@ def parse(words: list[str]) -> argparse.Namespace:
             flags.error("QUESTION and --quick are the same thing; give one")
         arguments.question = arguments.quick
     return arguments
+
+
+def _choices(cache_dir: str | None) -> str:
+    from foveal.hub.stores import stored_models
+    from foveal.serving.catalogue import describe
+    from foveal.worker.weights_plan import machine_bytes
+
+    options = EngineOptions("", download_dir=cache_dir)
+    found = {model.name: describe(model, options) for model in stored_models(cache_dir)}
+    rows = [
+        (name, size_text(about.memory), ", ".join(("text", *about.modalities)))
+        for name, about in found.items()
+        if about.kind == "chat" and about.fits
+    ]
+    lists = {
+        "These are on this machine": table(rows, indent="  "),
+        "These are downloaded when you name one": suggestions(found, machine_bytes(options)),
+    }
+    return "".join(f"\n\n{title}:\n{lines}" for title, lines in lists.items() if lines)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -176,7 +205,7 @@ def _converse(conversation: ChatSession) -> None:
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives input() editing and history)
-        print(HELP, file=sys.stderr)
+        print(GREETING, file=sys.stderr)
     while True:
         try:
             line = input("> " if interactive and sys.stdout.isatty() else "").strip()
@@ -186,6 +215,10 @@ def _converse(conversation: ChatSession) -> None:
         try:
             if command in ("/image", "/file"):
                 conversation.parts.append(read_part(rest.strip().strip("'\""), command == "/file"))
+            elif line in ("/bye", "/exit", "/quit"):
+                return
+            elif line in ("/?", "/help"):
+                print(HELP, file=sys.stderr)
             elif line == "/clear":
                 conversation.clear()
             elif line:

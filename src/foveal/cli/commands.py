@@ -14,8 +14,12 @@ from foveal.version import BUILD
 
 # Each command is a module here, with `run`, and with `parser` or else a `parse` of its own.
 COMMANDS = {
-    "serve": "run an OpenAI-compatible server",
+    "serve": "serve models through OpenAI's, Anthropic's and Ollama's APIs",
     "chat": "ask a model one question, or talk with it",
+    "list": "show the models on this machine",
+    "pull": "download a model",
+    "rm": "delete a model from the hub's cache",
+    "ps": "show the models that a server has in memory",
     "ocr": "turn PDFs, scans and photos into Markdown",
     "batch": "answer a folder or a list of items, resumably",
     "run-batch": "answer a file in OpenAI's batch format, as vLLM does",

@@ -1,4 +1,4 @@
-"""Models' names as people type them. Nothing here reads the disk or the network."""
+"""Models' names and sizes, as people type and read them. Nothing here reads a disk or a hub."""
 
 import difflib
 import re
@@ -66,6 +66,10 @@ def unsupported(architecture: str, nearest: str) -> str:
         f"{architecture} is not supported. The nearest family that Foveal runs is {nearest}.\n"
         "A plug-in can add one, often in a few lines: see docs/adding-a-model.md"
     )
+
+
+def size_text(size: int) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 999.5e6 else f"{size / 1e6:.3g} MB"
 
 
 def _letters(name: str) -> str:

@@ -26,7 +26,7 @@ class StoredModel(NamedTuple):
 
 def stored_models(cache_dir: str | None = None) -> list[StoredModel]:
     """Where two stores have one name, the hub's cache wins."""
-    cached = (_in_hub(name, cache_dir) for name in cache.repositories(cache_dir))
+    cached = (in_hub(name, cache_dir) for name in cache.repositories(cache_dir))
     models = _by_name(chain(*cached, _in_ollama(), _in_lm_studio()))
     return sorted(models.values(), key=lambda model: model.name.lower())
 
@@ -36,7 +36,7 @@ def find_elsewhere(name: str, cache_dir: str | None) -> Path | None:
     others = _by_name(chain(_in_ollama(), _in_lm_studio()))
     if not (found := names.match(name, others, any_tag=False)):
         return None
-    cached = _by_name(_in_hub(name.partition(":")[0], cache_dir))
+    cached = _by_name(in_hub(name.partition(":")[0], cache_dir))
     return None if names.match(name, cached, any_tag=False) else others[found].path
 
 
@@ -53,7 +53,7 @@ def _by_name(models: Iterable[StoredModel]) -> dict[str, StoredModel]:
     return {model.name: model for model in reversed([*models])}
 
 
-def _in_hub(name: str, cache_dir: str | None) -> Iterator[StoredModel]:
+def in_hub(name: str, cache_dir: str | None) -> Iterator[StoredModel]:
     with suppress(OSError, ModelError):  # It may be another user's, or be changing.
         if (folder := cache.find_snapshot(name, None, cache_dir)).is_dir():
             yield from (ggufs := [*_ggufs(name, folder, HUB)])

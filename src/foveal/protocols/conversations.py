@@ -1,6 +1,5 @@
 """Builds a prompt from a request's messages, within what the server's flags allow."""
 
-from dataclasses import replace
 from typing import Any
 
 from foveal.constraints.reasoning import HARMONY
@@ -39,10 +38,7 @@ def prepare_chat(served: ServedModel, body: Conversation, prompts: PromptProcess
             _template_variables(served, body),
             VERBOSITIES[body.verbosity],
         )
-        prompt = prompts.from_chat(
-            body.messages, options, media, body.tokenization, body.cache_salt
-        )
-    return replace(prompt, is_split=bool(served.client.builder.rules.grammars.reasoning))
+        return prompts.from_chat(body.messages, options, media, body.tokenization, body.cache_salt)
 
 
 def budget_of_effort(served: ServedModel, body: Conversation) -> int | None:

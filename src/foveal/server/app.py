@@ -25,6 +25,7 @@ from foveal.server.catalog import Entry
 from foveal.server.middleware import REQUEST_ID, RequestIds, RequireHost, RequireKey
 from foveal.server.model_routes import ModelRoutes
 from foveal.server.models import Load, Models
+from foveal.server.ollama_routes import add_ollama
 from foveal.server.options import ServerOptions
 from foveal.server.playground_routes import add_playground
 from foveal.server.transport import Json, error_response, owner_of, read_body
@@ -59,6 +60,7 @@ def make_app(models: Models, flags: ServerOptions, is_on_loopback: bool) -> ASGI
     routes, outline = ModelRoutes(app, models, flags), app.openapi
     app.openapi = cache(lambda: routes.describe(outline()))  # type: ignore[method-assign]
     _add_response_routes(app, models.responses)
+    add_ollama(app, routes)
     _add_model_list(app, models)
     _add_status_routes(app, routes)
     _add_adapter_routes(app, models)

@@ -41,6 +41,8 @@ SAMPLING_DEFAULTS = (
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
 SAMPLE_TEXT = "The cat sat at a café in 1912.\n    return 猫"  # It tells tokenizers apart.
+# It gets the weights and the bytes that are about to be downloaded, and raises to refuse them.
+Approve = Callable[[Outline, int], object]
 
 
 @dataclass(eq=False)
@@ -69,11 +71,11 @@ class ModelSpec:
         options: EngineOptions,
         will_run: bool = True,
         offline: bool = False,
-        approve: Callable[[Outline, int], object] | None = None,
+        approve: Approve | None = None,
     ) -> "ModelSpec":
         """Downloads the model's files. One that `will_run` must be whole, and fit in memory.
 
-        `approve` replaces the check of memory. It also gets the bytes that are to be downloaded.
+        `approve` replaces the check of memory.
         """
         at = cache(partial(cls, options=options, offline=offline))
         vet = approve or (lambda outline, _: outline.require_memory(options))
@@ -306,11 +308,11 @@ class ModelSpec:
             config = mistral.hf_config(config)
         return with_side_file(config, self.path)
 
-    def with_adapter(self) -> "ModelSpec":
+    def with_adapter(self, approve: Approve | None = None) -> "ModelSpec":
         """The spec of the base model, if this one is an adapter or comes with one."""
         options, folder, base = self.options, self.path, self
         if self.layout.is_adapter(folder):
-            base = self._base_model()
+            base = self._base_model(approve)
         elif not self._applies_bundled_adapter():
             return self
         elif not hub.is_local(options.model):
@@ -319,7 +321,7 @@ class ModelSpec:
         base.options, base.adapter = replace(base.options, enable_lora=True), folder
         return base
 
-    def _base_model(self) -> "ModelSpec":
+    def _base_model(self, approve: Approve | None) -> "ModelSpec":
         config = Settings.read(self.path / ADAPTER_CONFIG)
         if not (name := config.get("base_model_name_or_path", "")):
             raise ModelError(
@@ -328,7 +330,7 @@ class ModelSpec:
         revision = config.get("revision", "") or None
         try:
             options = replace(self.options, model=name, revision=revision)
-            base = self.locate(options, offline=self.offline)
+            base = self.locate(options, offline=self.offline, approve=approve)
         except ModelError as error:
             raise ModelError(
                 f"the base model of the adapter {self.path} cannot be loaded: {error}"

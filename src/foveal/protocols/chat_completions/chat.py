@@ -2,8 +2,7 @@
 
 import secrets
 import string
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, replace
 from typing import Any
 
 from pydantic_core import to_json
@@ -15,6 +14,7 @@ from foveal.outputs import CompletionOutput, RequestOutput
 from foveal.parsers.calls import CallFormat, HermesFormat
 from foveal.parsers.reader import Call, Piece
 from foveal.parsers.splitter import Splitter, hides_markers
+from foveal.prompts.processor import Prompt
 from foveal.protocols.bodies import ChatBody, Function, Tool, Tools, ToolSubset
 from foveal.protocols.chat_completions.choices import (
     Choice,
@@ -33,17 +33,19 @@ from foveal.serving.pools import pool_of_chat
 class Chat(Choices):
     ID_PREFIX = "chatcmpl"
     OBJECT, CHUNK_OBJECT = "chat.completion", "chat.completion.chunk"
+    SPLITS_EVERY_THOUGHT = False  # Otherwise the family or reasoning_parser must ask for that.
     body: ChatBody
 
     def __init__(self, served: ServedModel, body: ChatBody, request_id: str | None) -> None:
         super().__init__(served, body, request_id)
         builder = served.client.builder
-        self._reasoning = builder.rules.grammars.reasoning
+        grammars = builder.rules.grammars
+        self._reasoning = grammars.thinking if self.SPLITS_EVERY_THOUGHT else grammars.reasoning
         self._splitters: dict[int, Splitter] = {}
         self._calls, asked = _plan_tools(served, body, constraint(body))
         if body.tool_choice == "none" and served.options.exclude_tools_when_tool_choice_none:
             body.tools = None
-        self.prepares = [partial(prepare_chat, served, body, builder.prompts)]
+        self.prepares = [self._prepare]
         self.pool = pool_of_chat(body.messages)
 
         if body.top_logprobs and not body.logprobs:
@@ -104,6 +106,10 @@ class Chat(Choices):
         if output.media:
             fields["media"] = [asdict(report) for report in output.media]
         return fields
+
+    def _prepare(self) -> Prompt:
+        prompt = prepare_chat(self._served, self.body, self._served.client.builder.prompts)
+        return replace(prompt, is_split=bool(self._reasoning))
 
     def _message(self, piece: Piece) -> dict[str, Any]:
         body = self.body
@@ -196,7 +202,7 @@ def _require_auto(served: ServedModel) -> None:
     if served.calls is None:
         raise APIError(
             "this model writes its calls in a format that Foveal does not know, so tool_choice "
-            "can be required or a name, but not auto",
+            "can be required or a name, but not auto. Or its chat template takes no tools",
             "tool_choice",
         )
 

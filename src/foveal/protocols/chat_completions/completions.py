@@ -1,7 +1,7 @@
 """/v1/completions"""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from foveal.outputs import CompletionOutput, Logprobs, RequestOutput
 from foveal.prompts.processor import Prompt
@@ -12,12 +12,11 @@ from foveal.protocols.served import ServedModel
 from foveal.serving.pools import pool_of_text
 from foveal.utils import checks
 
-DEFAULT_MAX_TOKENS = 16
-
 
 class Completions(Choices):
     ID_PREFIX = "cmpl"
     OBJECT = CHUNK_OBJECT = "text_completion"
+    DEFAULT_MAX_TOKENS: ClassVar[int | None] = 16
     body: CompletionBody
 
     def __init__(self, served: ServedModel, body: CompletionBody, request_id: str | None) -> None:
@@ -37,7 +36,9 @@ class Completions(Choices):
             settled["prompt_logprobs"] = body.logprobs
         if body.echo and body.max_tokens == 0:  # Eval harnesses score text this way.
             self.only_reads, settled["max_tokens"] = True, 1
-        self.params = sampling_params(body, served.client.builder, DEFAULT_MAX_TOKENS, **settled)
+        self.params = sampling_params(
+            body, served.client.builder, self.DEFAULT_MAX_TOKENS, **settled
+        )
 
     def choice(self, index: int, output: RequestOutput, delta: CompletionOutput) -> Choice:
         body, is_first = self.body, index not in self._offsets
