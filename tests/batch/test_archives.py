@@ -239,7 +239,7 @@ def test_a_text_file_is_text_and_audio_is_named(batch, vlm):
     rows = batch("notes.txt", "note.wav", "--prompt", "Sum up")
     expected = chat(vlm, user("Café\nau lait\n\n", "Sum up"))
     assert rows["notes.txt"]["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)
-    assert "it is audio" in rows["note.wav"]["error"]["message"]
+    assert "takes no audio" in rows["note.wav"]["error"]["message"]
 
 
 @pytest.fixture

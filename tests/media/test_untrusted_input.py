@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from foveal import InputError
 from foveal.bench.datasets import Custom
-from foveal.cli.serve import flags_from_file
+from foveal.cli.serve_config import read_config
 from foveal.errors import ModelError
 from foveal.media.tensors import read_tensor
 from foveal.media.urls import Reach, read_data_url
@@ -169,7 +169,7 @@ YAML = "api-key: 0123\nrevision: 2024-13-45\nenable-log-requests: no\na.b_C: fal
 )
 def test_yaml_as_people_save_it(tmp_path, content):
     (path := tmp_path / "a.yaml").write_bytes(content)
-    assert [word for own in flags_from_file(str(path)).values() for word in own] == [
+    assert [word for own in read_config(str(path)).flags.values() for word in own] == [
         "--api-key=0123",
         "--revision=2024-13-45",
         "--no-enable-log-requests",
@@ -194,7 +194,7 @@ def test_yaml_as_people_save_it(tmp_path, content):
 def test_a_bad_line_of_yaml_is_named(tmp_path, line, cause):
     (path := tmp_path / "a.yaml").write_bytes(b"max-num-seqs: 1\r\n\r\n" + line)
     with pytest.raises(InputError, match=f"a.yaml, line 3: {cause}"):
-        flags_from_file(str(path))
+        read_config(str(path))
 
 
 @pytest.mark.parametrize("between", ["\r", "\r\r\n", "\n\ufeff"])

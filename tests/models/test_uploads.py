@@ -199,7 +199,7 @@ def write_gguf(name, path):
         keys["tokenizer.ggml.model"], like["vocab_size"], special, padding
     )
     like = {key: value for key, value in like.items() if not key.endswith("_token_id")}
-    gguf_headers.write_header(path, keys, like, [*header["types"]])
+    gguf_headers.write_header(path, keys, like, [*header["types"]], kind.replace("ptoss", "pt-oss"))
     return like, ids
 
 
@@ -221,12 +221,7 @@ def test_a_gguf_has_the_decoder_of_its_original(name, tmp_path):
     assert tokenizer.convert_ids_to_tokens(tokenizer.encode("ab", False)) == [*space, "ab"]
 
 
-@pytest.mark.parametrize("name", named("gguf", unclaimed=True))
-def test_a_gguf_in_ollama_s_own_form_is_refused_by_name(name, tmp_path):
-    keys = read(ROOT / name / "header.json")["metadata"]
-    like = {"architectures": ["LlamaForCausalLM"], **checkpoints.TEXT_CONFIG}
-    path = gguf_headers.write_header(tmp_path / "sha256-0", keys, like, architecture="llama")
-    kind = keys["general.architecture"]
-    cause = "rope.freq_base is missing" if kind == "gemma3" else f"'{kind}' is not supported"
-    with pytest.raises(ModelError, match=cause):
-        LLM(path)
+@pytest.mark.parametrize("name", ["gguf--ollama-gemma3-4b", "gguf--ollama-gpt-oss-20b"])
+def test_a_gguf_in_ollama_s_own_form_has_the_decoder_of_its_original(name, tmp_path):
+    like, _ = write_gguf(name, path := tmp_path / "sha256-0")
+    gguf_headers.assert_decoder_is_like(path, like)

@@ -14,6 +14,12 @@ from foveal.utils.arrays import Array, Floats
 
 HOP = 160  # Samples from one frame to the next.
 WHISPER_FRAME = 400
+WHISPER_SETTINGS: dict[str, object] = {  # As a checkpoint states them.
+    "sampling_rate": SAMPLE_RATE,
+    "hop_length": HOP,
+    "n_fft": WHISPER_FRAME,
+    "dither": 0,
+}
 FRAME_COST = 384  # Two frames are about as much work as a patch of 16 by 16 pixels.
 FRAMES_AT_ONCE = 512  # Their spectra stay in the processor's cache.
 

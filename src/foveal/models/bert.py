@@ -13,7 +13,7 @@ from foveal.layers.attention import LOOKAHEAD
 from foveal.layers.block import CacheSpec, LayerCache
 from foveal.layers.mlp import MLP, read_activation
 from foveal.layers.norm import LayerNorm
-from foveal.models.base import Family, Model, TokenInput, Tokens
+from foveal.models.base import Family, Model, TokenInput, Tokens, later_rows
 from foveal.utils.arrays import Indices
 from foveal.weights.source import Heads, Weights
 
@@ -86,7 +86,7 @@ class Encoder:
         self.flops_per_token = (
             2.0 * depth * width * (4 * width + 2 * config.width("intermediate_size"))
         )
-        self.inputs = {PLACES: TokenInput(1, self._places), LOOKAHEAD: TokenInput(1, _lookahead)}
+        self.inputs = {PLACES: TokenInput(1, self._places), LOOKAHEAD: TokenInput(1, later_rows)}
 
         if scores:
             labels = len(config.section("id2label").values) or config.size("num_labels", 2)
@@ -138,11 +138,6 @@ class Encoder:
             types = chain(*(p.token_types or [0] * len(p.token_ids) for p in parts))
             places += np.fromiter(types, np.int32) * self.positions
         return places.astype(np.int32)[:, None]
-
-
-def _lookahead(parts: Sequence[Tokens]) -> Indices:
-    later = [np.arange(len(part.token_ids), dtype=np.int32)[::-1] for part in parts]
-    return np.concatenate(later)[:, None]
 
 
 def _build(is_roberta: bool, scores: bool, config: Settings, weights: Weights) -> Model:

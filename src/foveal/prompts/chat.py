@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import takewhile
 from typing import Any, cast
 
 from foveal.errors import InputError
@@ -70,7 +71,9 @@ class Contents:
             is_plain = len(parts) <= 1 and all("text" in part for part in parts) and not has_keys
             if self._takes_strings(role) and (is_plain or not self._takes_parts(role)):
                 return self._as_text(parts)
-            if not self._takes_parts(role):
+            # A transcriber's template writes a user's media, and no text in any form.
+            media = (part["type"] for part in parts if "text" not in part)
+            if not (self._takes_parts(role) or any(self._takes_media(role, m) for m in media)):
                 text = self._as_text(parts)
                 return [_with_content(text_part(text))] if self._takes_parts("user") else text
         return [
@@ -117,6 +120,10 @@ class ChatRenderer:
         require_bounded([conversation, options.tools, options.template_kwargs])
 
         tokenizer = self._tokenizer
+        # The chat's own system message replaces the model's.
+        own = [*takewhile(lambda message: message["role"] in INSTRUCTIONS, conversation)]
+        opening = [m for m in tokenizer.opening if not (own and m["role"] in INSTRUCTIONS)]
+        conversation[len(own) : len(own)] = [self._message(m, sources) for m in opening]
         for key in ("prefix", "partial"):  # Other servers' ways to continue the last message.
             if conversation[-1].get(key) and options.add_generation_prompt:
                 raise InputError(f"{key} is not supported; use continue_final_message")

@@ -14,6 +14,7 @@ from foveal.prompts.template import DEFAULT, ChatTemplate
 class Tokenizer(ABC):
     image_settings = Settings({}, "the tokenizer")
     is_context_free = False  # Whether a token of whole characters has the same text everywhere.
+    opening: Sequence[Message] = ()  # Turns of text that a model puts before every chat.
 
     def __init__(
         self,
