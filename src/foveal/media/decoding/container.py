@@ -26,7 +26,7 @@ def open_container(source: File, what: str, options: Mapping[str, str]) -> Itera
         with open_file(source) as file:
             head = file.read(HEAD_BYTES)
             file.seek(0)
-            with av.open(file, "r", options=allowed, metadata_errors="replace") as container:
+            with av.open(file, "r", options=allowed) as container:
                 yield container
     except av.FFmpegError as error:
         # A recorder writes an MP4's index last, so one that was interrupted does not open at all.
