@@ -101,7 +101,9 @@ def as_shown(opened: Opened, is_ours: bool = False) -> Image.Image:
     if turn is not None:
         result = result.transpose(turn)
     if is_ours or result is not image:
-        result.info = {}  # Otherwise loading the result would rotate and convert it again.
+        # With its metadata, loading the result would rotate and convert it again. A WebP image
+        # cannot be used without its timestamp.
+        result.info = {key: value for key, value in result.info.items() if key == "timestamp"}
     return result
 
 
