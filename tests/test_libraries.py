@@ -13,7 +13,8 @@ from foveal import LLM, SamplingParams, run_batch
 from foveal.media.images import load_image
 from foveal.media.videos import load_video
 from foveal.models.ocr_recipe import DOCTAGS, TRANSCRIPTION
-from foveal.ocr.page import read_page, sanitized
+from foveal.ocr.model import Answer
+from foveal.ocr.pages import DocumentPage
 from release import running
 from support import hub, media_files
 from support.helpers import picture, user
@@ -89,10 +90,9 @@ def test_a_glob_with_braces(tmp_path):
     ],
 )
 def test_a_page_in_each_format(recipe, text):
-    page = read_page(recipe, text, picture, lambda _: "a.figures/page-1-1.png")
-    html = sanitized(page.html())
-    assert "<td>North</td>" in html and "<script" not in html
-    assert "North" in page.markdown() and "North" in json.dumps(page.elements())
+    page = DocumentPage(1, Answer(text).elements(recipe))
+    assert "<td>North</td>" in page.html and "<script" not in page.html
+    assert "North" in page.markdown and "North" in json.dumps([e.to_json() for e in page.elements])
 
 
 def test_mistral_s_tokenizer():

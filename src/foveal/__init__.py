@@ -18,6 +18,7 @@ _EXPORTS = {
     "llm_engine": "LLMEngine",
     "lora_request": "LoRARequest",
     "models": "register_model",
+    "ocr.api": "read_document",
     "outputs": """
         CompletionOutput EmbeddingOutput EmbeddingRequestOutput Logprob MediaReport
         PoolingRequestOutput RequestOutput ScoringOutput ScoringRequestOutput
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from foveal.llm_engine import LLMEngine as LLMEngine
     from foveal.lora_request import LoRARequest as LoRARequest
     from foveal.models import register_model as register_model
+    from foveal.ocr.api import read_document as read_document
     from foveal.outputs import CompletionOutput as CompletionOutput
     from foveal.outputs import EmbeddingOutput as EmbeddingOutput
     from foveal.outputs import EmbeddingRequestOutput as EmbeddingRequestOutput

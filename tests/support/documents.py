@@ -1,15 +1,17 @@
 """A model that reads every page as the same DocTags, unless its prompt says otherwise."""
 
-from .helpers import picture, saved
+from PIL import Image, ImageDraw, ImageFont
+
+from .helpers import saved
 from .scripted import save_scripted
 
-BOX = "<loc_0><loc_0><loc_250><loc_100>"
+BOXES = [f"<loc_0><loc_{top}><loc_400><loc_{top + 100}>" for top in range(0, 400, 100)]
 SCRIPT = [
     "<doctag>",
-    f"<section_header_level_1>{BOX}Sales</section_header_level_1>",
-    f"<text>{BOX}1 < 2 & so on</text>",
-    f"<otsl>{BOX}<ched>Region<ched>Units<nl><fcel>North<fcel>120<nl></otsl>",
-    f"<picture>{BOX}</picture>",
+    f"<section_header_level_1>{BOXES[0]}Sales</section_header_level_1>",
+    f"<text>{BOXES[1]}1 < 2 & so on</text>",
+    f"<otsl>{BOXES[2]}<ched>Region<ched>Units<nl><fcel>North<fcel>120<nl></otsl>",
+    f"<picture>{BOXES[3]}</picture>",
     "</doctag>",
 ]
 PAGE = "".join(SCRIPT)
@@ -22,10 +24,19 @@ TEMPLATE = (
 
 def save_reader(source, folder):
     scripts = [["<READ>", *SCRIPT], ["<LOOP>", "again ", "and again ", "again "]]
-    scripts += [["<SKIP>", f" <otsl>{BOX}</otsl>"]]
+    scripts += [["<SKIP>", f" <otsl>{BOXES[2]}</otsl>"]]
     return save_scripted(source, folder, TEMPLATE, scripts, special=["<doctag>", "</doctag>"])
 
 
-def pdf_of(count):
-    first, *rest = (picture(72, 144, seed) for seed in range(count))
-    return saved(first, "PDF", save_all=True, append_images=rest)
+def printed(seed=0):
+    """The page that the model recites. The seed colours its figure."""
+    draw = ImageDraw.Draw(page := Image.new("RGB", (200, 400), "white"))
+    for top, text in ((30, "Sales"), (110, "1 < 2 & so on"), (180, "Region   Units\nNorth   120")):
+        draw.text((20, top), text, "black", ImageFont.load_default(18))
+    draw.rectangle((20, 250, 140, 310), (seed * 37 % 200, seed * 11 % 200, 90))
+    return page
+
+
+def pdf_of(count, first_seed=0):
+    first, *rest = (printed(first_seed + n) for n in range(count))
+    return saved(first, "PDF", save_all=True, append_images=rest, resolution=200)

@@ -3,21 +3,18 @@
 import json
 import logging
 import queue
-import time
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, field, replace
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from foveal.batch.confidence import TOP_LOGPROBS, confidences
 from foveal.batch.digests import digest
 from foveal.batch.items import BatchItem, Template
 from foveal.batch.options import BatchOptions
+from foveal.batch.order import in_order
 from foveal.batch.output import Row
 from foveal.batch.parts import media_parts, text_in
 from foveal.errors import EngineError, InputError, OverloadedError
-from foveal.media.decoding.process import decoder_count
 from foveal.media.urls import Reach
 from foveal.options import EngineOptions
 from foveal.outputs import MediaReport
@@ -44,24 +41,10 @@ logger = logging.getLogger("foveal")
 CONSTRAINTS = {"response_format", "structured_outputs", "json_schema", "regex", "grammar"}
 MAX_HELD_BYTES = 256 << 20  # Documents, and lines that carry their images, wait in memory.
 HEALTH_SECONDS = 1
-SLOW_SECONDS = 1  # A document whose next page takes longer to draw holds up no other.
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What `foveal ocr` asks of a job beyond its options."""
-
-    fields: Mapping[str, Any] = field(default_factory=dict)  # A chat's further fields.
-    # From a first try's row, the fields for a second try, if it needs one.
-    retry: Callable[[Row], Mapping[str, Any] | None] = lambda _: None
-    dpi: int | None = None
-    starts_slowly: bool = False  # Whether the first rows should come soon, at a little cost.
-    skips_blank: bool = False  # A model that is shown an empty page makes one up.
 
 
 class _Running(NamedTuple):
     item: BatchItem
-    again: Mapping[str, Any] | None  # The fields of a second try.
     endpoint: Endpoint
     events: list[Event]  # The last event of each of its prompts that has ended.
 
@@ -74,10 +57,8 @@ class Answerer:
         engine: EngineOptions,
         protocol: ProtocolOptions,
         template: Template,
-        plan: Plan,
     ) -> None:
-        self._template, self._plan = template, plan
-        self._first_window = 1  # The window of a job that starts slowly, which widens as it goes.
+        self._template = template
         builder = client.builder
         self._served = ServedModel(client, protocol)
         self._asked = asked
@@ -112,12 +93,9 @@ class Answerer:
     @property
     def _window(self) -> int:
         """It is twice what the engine can run, so that the next images are ready in time."""
-        widest = 2 * self._served.client.max_running
-        return min(widest, self._first_window) if self._plan.starts_slowly else widest
+        return 2 * self._served.client.max_running
 
-    def _start(
-        self, item: BatchItem, stream: Stream, again: Mapping[str, Any] | None = None
-    ) -> Iterator[Row]:
+    def _start(self, item: BatchItem, stream: Stream) -> Iterator[Row]:
         """Yields a row only if the item is bad."""
         item.digest  # noqa: B018  (cached now, so that a later change to a file is noticed)
         try:
@@ -127,15 +105,13 @@ class Answerer:
                 endpoint = self._request(item)
             else:
                 endpoint = (
-                    self._embed(item)
-                    if self._served.client.builder.pooling
-                    else self._ask(item, again or self._plan.fields)
+                    self._embed(item) if self._served.client.builder.pooling else self._ask(item)
                 )
             item.preparation = stream.add(submissions := endpoint.submissions())
         except Exception as error:
             yield self._error_row(item, error)
         else:
-            running = _Running(item, again, endpoint, [])
+            running = _Running(item, endpoint, [])
             self._running |= {submission.id: running for submission in submissions}
             self._held += item.size
 
@@ -145,40 +121,26 @@ class Answerer:
             event = stream.take(HEALTH_SECONDS)
         except queue.Empty:
             self._served.client.check_health()  # A stalled engine finishes nothing.
-            preparations = (each.item.preparation for each in self._running.values())
-            if not any(each and each.done() for each in preparations):
-                self._first_window += 1  # The model has nothing to do while those are drawn.
             return
-        item, again, endpoint, events = self._running.pop(event.request_id)
+        item, endpoint, events = self._running.pop(event.request_id)
         events.append(event)
         if len(events) < len(endpoint.prepares):
             return
         self._held -= item.size
-        item.preparation = None  # Its error, as of a blank page, would keep the pixels alive.
+        item.preparation = None  # Its error would keep the pixels alive.
         try:
             outputs = [*map(output_of, events)]
             row = _row(item, 200, endpoint.reply(outputs), None, outputs[0].media)
         except OverloadedError:  # The job's own grammars are the load, and they will finish.
-            yield from self._start(item, stream, again)
+            yield from self._start(item, stream)
             return
         except Exception as error:
-            row = (
-                _blank_row(item) if item.is_blank else self._error_row(item, endpoint.blamed(error))
-            )
-        if not again and (fields := self._plan.retry(row)):
-            yield from self._start(item, stream, fields)
-            return
-        self._first_window += 2
-        yield row | {"tries": 2} if again else row
+            row = self._error_row(item, endpoint.blamed(error))
+        yield row
 
     def _error_row(self, item: BatchItem, error: Exception) -> Row:
-        api_error = APIError.of(error)
-        if api_error.status >= 500:
-            self._served.client.check_health()  # A stopped engine is no fault of the item's.
-            if not isinstance(error, APIError | EngineError):
-                logger.error("the item %a failed", item.id, exc_info=error)
-        failure = {"code": api_error.status, "message": f"{item.place}: {api_error}"}
-        return _row(item, api_error.status, api_error.body, failure)
+        failure = failure_of(item, error, self._served.client)
+        return _row(item, failure["code"], APIError.of(error).body, failure)
 
     def _request(self, item: BatchItem) -> Endpoint:
         request = item.request or {}
@@ -207,8 +169,8 @@ class Answerer:
             raise APIError("a batch cannot stream", "stream")
         return endpoint
 
-    def _ask(self, item: BatchItem, fields: Mapping[str, Any]) -> Endpoint:
-        body = ChatBody.of(self._greedy | self._with_defaults(item, {"messages": [], **fields}))
+    def _ask(self, item: BatchItem) -> Endpoint:
+        body = ChatBody.of(self._greedy | self._with_defaults(item, {"messages": []}))
         if self._asked.json_schema is not None and self._has_logprobs:
             body.logprobs, body.top_logprobs = True, TOP_LOGPROBS
         asked = self._template.filled(self._asked.prompt, item.columns)
@@ -244,7 +206,7 @@ class Answerer:
         [prepare] = endpoint.prepares
 
         def read_and_prepare() -> Prompt:
-            messages[-1]["content"][:0] = media_parts(item, self._reach, self._plan.skips_blank)
+            messages[-1]["content"][:0] = media_parts(item, self._reach)
             return prepare()
 
         if item.media:
@@ -268,50 +230,14 @@ class Answerer:
         return int(digest([self._seed, item.id]), 16) >> 1
 
 
-@dataclass
-class _Document:
-    left: deque[BatchItem]
-    started: list[Future[None]] = field(default_factory=list)
-    slow_from: float = 0  # It counts as slow if no page is ready by this time.
-
-    def undrawn(self) -> list[Future[None]]:
-        self.started = [future for future in self.started if not future.done()]
-        return self.started
-
-
-def in_order(groups: Iterable[list[BatchItem]]) -> Iterator[BatchItem | None]:
-    """Takes the items of each document. The caller starts each item before it asks for the next.
-
-    A document has only a few undrawn pages in flight, or they would take every place and thread.
-    None means that only slow documents are left, and lets the caller see to its rows meanwhile.
-    """
-    waiting, most = filter(None, groups), 2 * decoder_count()
-    begun: list[_Document] = []
-    while True:
-        begun = [document for document in begun if document.left]
-        if ready := next((each for each in begun if len(each.undrawn()) < most), None):
-            yield (item := ready.left.popleft())
-            ready.started += filter(None, [item.preparation])
-            ready.slow_from = time.monotonic() + SLOW_SECONDS
-        elif begun and _has_drawn(begun, max(each.slow_from for each in begun) - time.monotonic()):
-            continue
-        elif group := next(waiting, None):
-            begun.append(_Document(deque(group)))
-        elif not begun:
-            return
-        elif not _has_drawn(begun, SLOW_SECONDS):
-            yield None
-
-
-def _has_drawn(documents: list[_Document], seconds: float) -> bool:
-    futures = [future for document in documents for future in document.started]
-    return bool(wait(futures, max(seconds, 0), FIRST_COMPLETED).done)
-
-
-def _blank_row(item: BatchItem) -> Row:
-    choice = {"message": {"content": "", "reasoning": None}, "finish_reason": "blank"}
-    usage = {"prompt_tokens": 0, "completion_tokens": 0}
-    return _row(item, 200, {"choices": [choice], "usage": usage}, None)
+def failure_of(item: BatchItem, error: Exception, client: EngineClient) -> dict[str, Any]:
+    """What an error row says. It raises if the engine has stopped, which is no item's fault."""
+    api_error = APIError.of(error)
+    if api_error.status >= 500:
+        client.check_health()
+        if not isinstance(error, APIError | EngineError):
+            logger.error("the item %a failed", item.id, exc_info=error)
+    return {"code": api_error.status, "message": f"{item.place}: {api_error}"}
 
 
 def _row(
@@ -321,7 +247,7 @@ def _row(
     error: dict[str, Any] | None,
     media: Sequence[MediaReport] = (),
 ) -> Row:
-    row: Row = {"id": item.id, **({"page": item.page} if item.page else {})}
+    row: Row = {}
     if item.request is not None:
         body = json.loads(json.dumps(body))  # Tuples become lists, as in the stored row.
         response = {"status_code": status, "request_id": item.id, "body": body}
@@ -345,8 +271,4 @@ def _row(
         row["omitted_frames"] = frames
     if any(report.omitted_audio for report in media):
         row["omitted_audio"] = True
-    if item.metadata:
-        row["metadata"] = item.metadata
-    if item.pixel_digest and not error:
-        row["pixel_digest"] = item.pixel_digest
-    return row | item.file_fields | {"digest": item.digest}
+    return item.row(row)

@@ -1,8 +1,7 @@
 """A job's inputs, as items with distinct ids."""
 
 import os
-import re
-from collections.abc import Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, filterfalse
 from pathlib import Path
@@ -16,11 +15,12 @@ from foveal.batch.lists import ListFile, read_csv, read_jsonl
 from foveal.batch.options import InputOptions
 from foveal.batch.parts import head_of
 from foveal.errors import InputError
-from foveal.media.documents import split_pages
+from foveal.media.documents import PASSWORD_VARIABLE, page_ranges, split_pages
 from foveal.media.kinds import has_pages
 from foveal.utils.notices import warn_once
 
 JSONL_SUFFIXES, CSV_SUFFIXES = (".jsonl", ".ndjson", ".json"), (".csv", ".tsv")
+PASSWORD_HINT = f". Set {PASSWORD_VARIABLE}, or give `foveal ocr` --password"
 
 
 class Several(tuple[str, ...]):
@@ -35,10 +35,15 @@ class Inputs:
     ) -> None:
         self._options = options = options or InputOptions()
         self.finder = Finder(options.include or (), options.exclude or (), own)
-        self._ranges = _page_ranges(options.pages or "1-")
+        self._ranges = page_ranges(options.pages or "1-")
         self.template = Template()
         self.earlier: Container[str] = ()  # The ids that had rows when the run began.
         self.dpi: int | None = None
+        self.password = os.environ.get(PASSWORD_VARIABLE)
+        # It turns a file's item into its parts.
+        self.split: Callable[[BatchItem], Iterable[BatchItem]] | None = (
+            self._pages if options.per_page else None
+        )
         self._objects: Iterable[Any] = ()
         self.paths: list[Path] = []  # Only items that come from paths can be read twice.
         if isinstance(source, str | os.PathLike | Several):
@@ -75,7 +80,7 @@ class Inputs:
                 for name in filterfalse(self.template.uses, whole.metadata):
                     warn_once("the model does not see %a, which is copied as metadata", name)
                 group = []
-                for item in self._pages(whole) if self._options.per_page else [whole]:
+                for item in self._parts(whole):
                     while not (is_new := seen.add(item.id)) and not self.are_files:
                         problem = f"an earlier item has the id {item.id[:200]!r}"
                         item = BatchItem(
@@ -104,54 +109,46 @@ class Inputs:
                 record = Record(name, {"id": name, "file": found})
                 yield number, read_item(record, name, Path(), self.template)
 
+    def _parts(self, item: BatchItem) -> list[BatchItem]:
+        """An item that cannot be split gets a problem."""
+        parts: list[BatchItem] = []
+        try:
+            parts.extend(self.split(item) if self.split else [item])
+        except InputError as error:
+            hint = PASSWORD_HINT if error.param == "password" else ""
+            parts.append(replace(item, problem=f"{error}{hint}"))
+        if not parts:
+            self.finder.passed_over["files of other kinds"] += 1
+        return parts
+
     def _pages(self, item: BatchItem) -> Iterator[BatchItem]:
-        """An item with no document stays as it is. One that cannot be split gets a problem.
+        """An item with no document stays as it is.
 
         A page whose id is among the `earlier` ones stays an item, whichever are chosen now.
         """
         ranges, chosen = self._ranges, self._options.pages
-        try:
-            heads = [head_of(source) for _, source in item.media]
-            has_url = any(role == "file" and isinstance(source, str) for role, source in item.media)
-            # Pages that only the job's prompt fails on keep their ids, and so their rows.
-            if not item.given or not (has_url or any(map(has_pages, heads))):
-                yield item
-                return
-            if has_url or len(heads) > 1:
-                raise InputError(
-                    "to go page by page, an item must have one document, in a local file"
-                )
-            source, number = item.media[0][1], 0
-            file = source if isinstance(source, Path) else bytes(source)
-            file_digest = stand_in(file)
-            for number, page in enumerate(split_pages(file, heads[0], self.dpi), 1):
-                id_, place = f"{item.id}#page={number}", f"{item.place}, page {number}"
-                if any(number in each for each in ranges) or id_ in self.earlier:
-                    part = replace(item, id=id_, place=place, size=0, page=number)
-                    part.media, part.digested = [("file", page)], [[file_digest, page.index]]
-                    yield part
-            if number < min(each.start for each in ranges):
-                raise InputError(f"it has {number} page(s), and so none of {chosen or 'any'}")
-        except InputError as error:
-            yield replace(item, problem=str(error))
+        heads = [head_of(source) for _, source in item.media]
+        has_url = any(role == "file" and isinstance(source, str) for role, source in item.media)
+        # Pages that only the job's prompt fails on keep their ids, and so their rows.
+        if not item.given or not (has_url or any(map(has_pages, heads))):
+            yield item
+            return
+        if has_url or len(heads) > 1:
+            raise InputError("to go page by page, an item must have one document, in a local file")
+        source = item.media[0][1]
+        file = source if isinstance(source, Path) else bytes(source)
+        file_digest = stand_in(file)
+        pages = split_pages(file, heads[0], self.dpi, password=self.password)
+        for number, page in enumerate(pages, 1):
+            part = item.part(number, "page", page, [file_digest, page.index])
+            part.is_chosen = any(number in each for each in ranges)
+            if part.is_chosen or part.id in self.earlier:
+                yield part
+        if len(pages) < min(each.start for each in ranges):
+            raise InputError(f"it has {len(pages)} page(s), and so none of {chosen or 'any'}")
 
     def _name(self, file: Path) -> str:
         return os.path.relpath(file, self._root)
-
-
-def _page_ranges(text: str) -> list[range]:
-    """Reads pages as a print dialog does: 3-7, or 1,4,10-."""
-    ranges = [*map(_range, text.replace(" ", "").replace("\u2013", "-").split(","))]
-    if not all(ranges):
-        raise InputError(f"pages must be like 3-7 or 1,4,10-, counted from 1, not {text[:80]!r}")
-    return ranges
-
-
-def _range(text: str) -> range:
-    if not (found := re.fullmatch(r"([1-9]\d{0,8})(-([1-9]\d{0,8})?)?", text)):
-        return range(0)
-    first, dash, last = found.groups()
-    return range(int(first), int(last or (1 << 30 if dash else first)) + 1)
 
 
 def _path(source: str | os.PathLike[str]) -> Path:

@@ -7,7 +7,7 @@ import reprlib
 import unicodedata
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from numbers import Integral
 from pathlib import Path
@@ -67,7 +67,7 @@ class BatchItem:
     file_fields: dict[str, Any] = field(default_factory=dict)  # For its row, if that is stored.
     preparation: Future[None] | None = None  # This is set when it starts.
     pixel_digest: str | None = None  # This is set when its one file has been decoded.
-    is_blank: bool = False  # So is this, if the job asks.
+    is_chosen: bool = True  # False for a page that only an earlier run asked for.
 
     @cached_property
     def digest(self) -> str:
@@ -79,6 +79,28 @@ class BatchItem:
 
     def digest_with(self, media: list[Any]) -> str:
         return digest([self.prompt, media, self.messages, *filter(None, [self.columns])])
+
+    def part(self, number: int, unit: str, source: object, identity: object) -> "BatchItem":
+        """A page or another `unit` of the item's one file. Its digest covers `identity`."""
+        id_, place = f"{self.id}#{unit}={number}", f"{self.place}, {unit} {number}"
+        media = [("file", source)]
+        return replace(
+            self, id=id_, place=place, size=0, page=number, media=media, digested=[identity]
+        )
+
+    def row(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The fields of an answer or an error, among those that say whose they are."""
+        row = {"id": self.id, **({"page": self.page} if self.page else {}), **fields}
+        if self.metadata:
+            row["metadata"] = self.metadata
+        if self.pixel_digest and not fields.get("error"):
+            row["pixel_digest"] = self.pixel_digest
+        return row | self.file_fields | {"digest": self.digest}
+
+
+def source_of(id_: str, page: int | None) -> str:
+    """The id of the item that this one is a part of, or else its own."""
+    return id_.rpartition("#")[0] if page else id_
 
 
 class Template:

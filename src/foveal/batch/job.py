@@ -12,7 +12,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from foveal.batch.answers import Answerer, Plan
+from foveal.batch.answers import Answerer
 from foveal.batch.changes import amendment, file_fields
 from foveal.batch.index import Index
 from foveal.batch.inputs import Inputs
@@ -21,6 +21,7 @@ from foveal.batch.migration import migrated
 from foveal.batch.options import BatchOptions, InputOptions, TableOptions
 from foveal.batch.output import Amendment, Entry, Output, Paths, Row
 from foveal.batch.parts import TEXT_SUFFIXES
+from foveal.batch.plan import Follower, Plan
 from foveal.batch.settings import job_settings
 from foveal.batch.tables import Table
 from foveal.errors import InputError
@@ -78,7 +79,7 @@ class Job:
     engine: EngineOptions
     protocol: ProtocolOptions
     chosen: InputOptions = field(default_factory=InputOptions)
-    plan: Plan = field(default_factory=Plan)
+    plan: Plan | None = None  # Without one, each item is a request.
     shown: TableOptions = field(default_factory=TableOptions)
 
     def __post_init__(self) -> None:
@@ -89,6 +90,7 @@ class Job:
         self._table = Table(path, schema, self.shown) if path and Table.suits(path) else None
         self._paths = path and Paths.of(self._table.journal if self._table else path)
         own = [*(self._paths or ()), *map(Path.resolve, self._table.files if self._table else ())]
+        self._other_settings: dict[str, Any] = {}  # This run's, where they are not the job's.
         self.inputs = Inputs(self.source, own, self.chosen)
         if self.chosen.redo_changed and not (self._paths and self.inputs.paths):
             raise InputError(
@@ -122,6 +124,8 @@ class Job:
             rows = self._start(stack, chain([first], left)) if first else ()
             on_start(survey)
             for row in rows:
+                if self._other_settings:
+                    row["settings"] = self._other_settings
                 if output:
                     output.append(row)
                 yield row
@@ -133,8 +137,9 @@ class Job:
 
     def _prepare_inputs(self) -> None:
         inputs, asked = self.inputs, self.asked
-        inputs.dpi = self.plan.dpi
-        if not inputs.are_files:
+        if self.plan:
+            inputs.split = self.plan.split or inputs.split
+        elif not inputs.are_files:
             inputs.template = Template(asked.prompt, asked.system_prompt)
         elif self.spec.pooling:
             inputs.finder.wanted_suffixes = TEXT_SUFFIXES
@@ -144,8 +149,10 @@ class Job:
     def _start(self, stack: ExitStack, groups: Iterable[list[BatchItem]]) -> Iterator[Row]:
         client = EngineClient(self.spec)
         stack.callback(client.stop)
-        answerer = Answerer(
-            client, self.asked, self.engine, self.protocol, self.inputs.template, self.plan
+        answerer = (
+            Follower(client, self.plan)
+            if self.plan
+            else Answerer(client, self.asked, self.engine, self.protocol, self.inputs.template)
         )
         return stack.enter_context(closing(answerer.rows(groups)))
 
@@ -156,7 +163,14 @@ class Job:
             # The default has changed between releases, so a job keeps the choice that it has.
             skips = output.job["settings"].get("skip_special_tokens")
             spec.options = replace(spec.options, skip_special_tokens=skips)
-        settings = job_settings(self.asked, spec, self.protocol, self.plan.dpi)
+        settings = job_settings(
+            self.asked, spec, self.protocol, self.plan.settings if self.plan else {}
+        )
+        model = self.engine.model
+        if self.plan and self.plan.redoes and output.answers:
+            own, model, settings = settings, output.job["model"], output.job["settings"]
+            changed = [name for name in own | settings if own.get(name) != settings.get(name)]
+            self._other_settings = {name: own.get(name) for name in changed}
         keeps_errors = output.accepts(settings) and not self.chosen.retry_errors
         with Index() as standing:
             survey = self._survey(output, standing if keeps_errors else None)
@@ -165,7 +179,9 @@ class Job:
                 for row in output.rows():
                     if row.get("error") and row["id"] not in standing:
                         output.amend(row["id"], None)
-        output.begin(self.engine.model, settings)
+        output.begin(model, settings)
+        if self.plan:
+            self.plan.migrate(output)
         return survey
 
     def _survey(self, output: Output | None, standing: Index | None) -> Survey:
@@ -173,6 +189,7 @@ class Job:
         survey, spoke = Survey(), time.monotonic()
         if not self.inputs.paths:
             return survey
+        redoes = self.plan and self.plan.redoes
         for item in self.inputs:
             survey.items += 1
             self.inputs.template.note(item.columns)
@@ -181,7 +198,9 @@ class Job:
                 spoke = time.monotonic()
             if not (output and (entry := output.get(item.id))):
                 continue
-            if entry.is_error:
+            if redoes and item.is_chosen and redoes(output.row(item.id) or {}):
+                output.amend(item.id, None)
+            elif entry.is_error:
                 if standing and self._compare(item, entry, output):
                     survey.errors += standing.add(item.id)
             elif found := self._compare(item, entry, output):

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from PIL import Image
 
 from foveal.batch.items import BatchItem
@@ -22,10 +21,9 @@ from foveal.prompts.modalities import IMAGE, modality_of_file
 from foveal.utils.text_file import decode_text
 
 TEXT_SUFFIXES = (".txt", ".md", ".rst")
-BLANK_CONTRAST = 16  # Of 255. It is over a scanner's grain, and under the faintest pencil.
 
 
-def media_parts(item: BatchItem, reach: Reach, skips_blank: bool) -> list[dict[str, Any]]:
+def media_parts(item: BatchItem, reach: Reach) -> list[dict[str, Any]]:
     """An item with one picture gets its `pixel_digest` too, as the engine decodes that."""
     parts = [_part(role, source, reach) for role, source in item.media]
     source, kind = _only_file(item), parts[0]["type"]
@@ -39,9 +37,6 @@ def media_parts(item: BatchItem, reach: Reach, skips_blank: bool) -> list[dict[s
     def load() -> Image.Image:
         image = page.load()
         item.pixel_digest = item.digest_with([pixel_digest(image)])
-        if skips_blank and _is_blank(image):
-            item.is_blank = True
-            raise InputError("it is blank")
         return image
 
     return [{"type": "image", "image": replace(page, load=load)}]
@@ -86,12 +81,6 @@ def _is_picture(head: bytes) -> bool:
     return modality_of_file(head) is IMAGE and not is_pdf(head)
 
 
-def _is_blank(image: Image.Image) -> bool:
-    return all(
-        int(np.ptp(band)) <= BLANK_CONTRAST for band in map(np.asarray, image.reduce(2).split())
-    )
-
-
 def _only_file(item: BatchItem) -> object:
     return item.media[0][1] if len(item.media) == 1 else None
 
@@ -104,7 +93,8 @@ def _part(role: str, source: Any, reach: Reach) -> dict[str, Any]:
         return {"type": "text", "text": f"{text}\n\n"}
     head = head_of(source)
     # An image's column often holds other files too.
-    kind = modality_of_file(head).name if role in (IMAGE.name, "file") else role
+    file = source if isinstance(source, Path | bytes) else None
+    kind = modality_of_file(head, file).name if role in (IMAGE.name, "file") else role
     if kind == IMAGE.name and has_pages(head):
         name, data = (
             (source.name, _read(source, whole=True))

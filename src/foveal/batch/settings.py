@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,7 @@ MODEL_SAMPLES = 512  # The samples of each file. Fine-tuning may change only som
 
 
 def job_settings(
-    asked: BatchOptions, spec: ModelSpec, protocol: ProtocolOptions, dpi: int | None
+    asked: BatchOptions, spec: ModelSpec, protocol: ProtocolOptions, further: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Defaults are left out, so that a later version can add an option and still resume a job."""
     engine, template = spec.options, spec.options.chat_template
@@ -54,7 +54,7 @@ def job_settings(
         "dtype": engine.dtype in ("float16", "float32") and engine.dtype,
         "chat_template": file_digest(Path(str(template)), MODEL_SAMPLES) if is_file else template,
         "generation_config": spec.sampling_defaults,
-        "dpi": dpi,
+        **further,
     }
     settings |= {name: value for name, value in implied.items() if value}
     return dict(json.loads(json.dumps(settings, default=str)))

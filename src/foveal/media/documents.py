@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import re
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from foveal.media.resizing import Size
 
 THUMBNAIL_OR_MASK = 0b101  # Bits of NewSubfileType.
 BIG_TIFF = 43
+PASSWORD_VARIABLE = "FOVEAL_PDF_PASSWORD"  # For a user's own files, and never for a request's.
 
 
 @dataclass(frozen=True)
@@ -55,19 +57,40 @@ def first_frame(image: Opened, file: Path | bytes) -> Page:
 
 
 def split_pages(
-    file: Path | bytes, head: bytes, dpi: int | None = None, limit: Ceiling = SEPARATE_PAGES
+    file: Path | bytes,
+    head: bytes,
+    dpi: int | None = None,
+    limit: Ceiling = SEPARATE_PAGES,
+    password: str | None = None,
 ) -> list[PageInFile]:
     """The pages of a PDF or a TIFF that begins with `head`. It may be longer than a prompt's."""
     if not is_pdf(head):
         with open_image(file) as image:
             return _tiff_pages(image, file, limit)
-    document, dpi = pdf.Pdf(file), dpi or PDF_DPI.value
+    document, dpi = pdf.Pdf(file, password), dpi or PDF_DPI.value
     with decoding():
         sizes = pdf.page_sizes(document, dpi, limit)
     return [
         PageInFile(partial(pdf.draw_page, document, n, dpi), size, document, file=file, index=n)
         for n, size in enumerate(sizes)
     ]
+
+
+def page_ranges(text: str, first: int = 1) -> list[range]:
+    """Reads pages as a print dialog does: 3-7, or 1,4,10-."""
+    ranges = [*map(_range, text.replace(" ", "").replace("\u2013", "-").split(","))]
+    if not all(each and each.start >= first for each in ranges):
+        raise InputError(
+            f"pages must be like 3-7 or 1,4,10-, counted from {first}, not {text[:80]!r}"
+        )
+    return ranges
+
+
+def _range(text: str) -> range:
+    if not (found := re.fullmatch(r"(\d{1,9})(-(\d{1,9})?)?", text)):
+        return range(0)
+    first, dash, last = found.groups()
+    return range(int(first), int(last or (1 << 30 if dash else first)) + 1)
 
 
 def header_size(source: object) -> Size | None:

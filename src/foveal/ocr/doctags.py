@@ -1,75 +1,134 @@
-"""A page in DocTags, as granite-docling and SmolDocling write it. docling-core reads those."""
+"""Reads DocTags, as granite-docling and SmolDocling write them.
+
+The format has no escapes, so `<0.05` and `vector<int>` stand among the tags as they are. Only a
+known tag, in a place where it makes sense, is read as one.
+"""
 
 import re
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
 
-from docling_core.types.doc import (
-    DocItem,
-    DocItemLabel,
-    DoclingDocument,
-    ImageRefMode,
-    PictureItem,
-    TableItem,
+from foveal.ocr.boxes import Box
+from foveal.ocr.elements import FIGURES, Element
+
+GRID = 500  # Locations run from 0 to this.
+LEAVES = """text paragraph title section_header_level_[1-9] caption footnote formula code list_item
+    page_header page_footer checkbox_selected checkbox_unselected references? smiles
+    handwritten_text key_\\d+ value_\\d+ otsl document_index picture chart inline"""
+GROUPS = "doctag ordered_list unordered_list group form key_value_region page_break"
+LEAF, GROUP = ("|".join(names.split()) for names in (LEAVES, GROUPS))
+LABELS = {
+    **dict.fromkeys(("otsl", "document_index"), "table"),
+    **dict.fromkeys(("paragraph", "references", "smiles", "key", "value", "inline"), "text"),
+    "section_header_level": "section_header",
+}
+LOCATIONS = r"(?:<loc_\d+>)*"
+TAG = re.compile(rf"<(?P<name>{LEAF})>(?P<locations>{LOCATIONS})|</?(?:{GROUP}|{LEAF})>{LOCATIONS}")
+# An element ends at its closing tag if structure follows that, or else where another begins.
+END = (
+    rf"</{{}}>(?=\s*(?:\Z|</?(?:{LEAF}|{GROUP})>|</?\w*\Z))|(?=<(?:{{}})><loc_\d+>|</doctag>\s*\Z)"
 )
-from docling_core.types.doc.common.content_layer import ContentLayer
-from docling_core.types.doc.document import DocTagsDocument
-from PIL import Image
-from pydantic import AnyUrl
+CAPTION = re.compile(rf"<(caption|footnote)>{LOCATIONS}.*?(?:</\1>|\Z)", re.S)
+CELL = re.compile(r"<(fcel|ecel|ched|rhed|srow|lcel|ucel|xcel|nl)>")
+CUT_TAG = re.compile(r"</?\w*\Z")
+LANGUAGE = re.compile(r"<_([\w#+. -]*)_>")
+SPACED_NUMBER = re.compile(r"(?<![\w^_])(?<![\^_] )\d(?: [\d.])+")
 
-TAG = re.compile(r"</?\w+>")
+Doubt = Callable[[int, int], float]  # That of the answer's text between two offsets.
 
 
-class DocTagsPage:
-    def __init__(
-        self, text: str, image: Image.Image | None, save: Callable[[Image.Image], str]
-    ) -> None:
-        self._size = image.size if image else (1, 1)
-        self.problem: str | None = None
-        try:
-            tags = DocTagsDocument.from_doctags_and_image_pairs([text], [image] if image else None)
-            self._document = DoclingDocument.load_from_doctags(tags)
-        except Exception as error:  # Tags that make no sense fail wherever they first matter.
-            self._document = DoclingDocument(name="page")
-            self.problem = f"its tags cannot be read ({type(error).__name__})"
-        words = " ".join(TAG.sub(" ", text).split())
-        if words and not any(self._items()):
-            self.problem = self.problem or "its answer has no whole element"
-            self._document.add_text(DocItemLabel.TEXT, words)
-        for picture in self._document.pictures:
-            if picture.image and (pixels := picture.image.pil_image):
-                url = save(pixels)
-                picture.image.uri = AnyUrl(url) if url.startswith("data:") else Path(url)
+def read_doctags(answer: str, doubt: Doubt, cut: str | None = None) -> list[Element]:
+    """`cut` says why the answer has no end. An element that is open then gets it as its fault."""
+    answer = CUT_TAG.sub("", answer) if cut else answer
+    return [e for e in _elements(answer, 0, len(answer), doubt, cut) if e.content or e.box]
 
-    def markdown(self) -> str:
-        return self._document.export_to_markdown(image_mode=ImageRefMode.REFERENCED)
 
-    def html(self) -> str:
-        is_inline = any(
-            p.image and isinstance(p.image.uri, AnyUrl) for p in self._document.pictures
-        )
-        mode = ImageRefMode.EMBEDDED if is_inline else ImageRefMode.REFERENCED
-        page = self._document.export_to_html(image_mode=mode)
-        return page.partition("<body>")[2].rpartition("</body>")[0]
+def _elements(
+    answer: str, place: int, stop: int, doubt: Doubt, cut: str | None
+) -> Iterator[Element]:
+    while place < stop:
+        tag = TAG.search(answer, place, stop)
+        if stray := answer[place : (start := tag.start() if tag else stop)].strip():
+            yield Element(
+                "text", None, stray, doubt=doubt(place, start), fault=None if tag else cut
+            )
+        if not tag:
+            return
+        place = tag.end()
+        if name := tag["name"]:
+            holds_others = name in ("otsl", "document_index", "inline", *FIGURES)
+            ender = re.compile(END.format(name, name if holds_others else LEAF))
+            end = ender.search(answer, place, stop)
+            inside = place, end.start() if end else stop
+            first, *others = _element(name, _box(tag["locations"]), answer, inside, doubt)
+            first.fault = None if end else cut
+            # A table's caption is usually above it.
+            above = [e for e in others if e.box and first.box and e.box.top < first.box.top]
+            yield from (*above, first, *(each for each in others if each not in above))
+            place = end.end() if end else stop
 
-    def elements(self) -> list[dict[str, Any]]:
-        return [*map(self._element, self._items())]
 
-    def _items(self) -> list[DocItem]:
-        """Headers and footers are among these, though Markdown and HTML leave them out."""
-        found = self._document.iterate_items(
-            included_content_layers=set(ContentLayer), traverse_pictures=True
-        )
-        return [item for item, _ in found if isinstance(item, DocItem)]
+def _element(
+    name: str, box: Box | None, answer: str, inside: tuple[int, int], doubt: Doubt
+) -> list[Element]:
+    """The element, and then any that it holds."""
+    kind, text = name.rstrip("_0123456789"), answer[slice(*inside)]
+    element = Element(LABELS.get(kind, kind), box, doubt=doubt(*inside))
+    if element.label == "table":
+        _read_cells(element, CAPTION.sub("", text))
+        captions = CAPTION.finditer(answer, *inside)
+        return [element, *(e for c in captions for e in _elements(answer, *c.span(), doubt, None))]
+    if kind in FIGURES:
+        kinds = re.match(rf"(?:\s*<(?!(?:{LEAF})>)\w+>)*", text)  # Such as <logo>.
+        start = inside[0] + (kinds.end() if kinds else 0)
+        return [element, *_elements(answer, start, inside[1], doubt, None)]
+    if kind == "inline":
+        parts = [*_elements(answer, *inside, doubt, None)]
+        text = " ".join(f"${e.text}$" if e.label == "formula" else e.text for e in parts)
+    elif kind == "code" and (language := LANGUAGE.match(text)):
+        element.language = language[1].lower().replace("unknown", "")
+        text = text[language.end() :]
+    elif kind == "formula":  # The model spaces out a number's digits, which TeX ignores.
+        text = SPACED_NUMBER.sub(lambda number: number[0].replace(" ", ""), text)
+    elif kind in ("key", "value"):
+        text = re.sub(r"<link_\d+>", "", text)
+    element.text = text.strip("\n") if kind == "code" else text.strip()
+    element.level = int(name[-1]) if element.label == "section_header" else 0
+    return [element]
 
-    def _element(self, item: DocItem) -> dict[str, Any]:
-        element: dict[str, Any] = {"label": item.label.value}
-        if item.prov:
-            sides = zip(item.prov[0].bbox.as_tuple(), self._size * 2, strict=True)
-            element["box"] = [round(side / size, 4) for side, size in sides]
-        if isinstance(item, TableItem):
-            element["cells"] = [[cell.text for cell in row] for row in item.data.grid]
-        elif isinstance(item, PictureItem) and item.image:
-            element["figure"] = str(item.image.uri)
-        return element | {k: getattr(item, k) for k in ("text", "level") if hasattr(item, k)}
+
+def _box(locations: str) -> Box | None:
+    sides = [min(int(digits[:9]) / GRID, 1) for digits in re.findall(r"\d+", locations)]
+    if len(sides) < 4:
+        return None
+    (left, right), (top, bottom) = sorted(sides[0:3:2]), sorted(sides[1:4:2])
+    return Box(left, top, right, bottom)
+
+
+def _read_cells(table: Element, otsl: str) -> None:
+    """In OTSL, `lcel`, `ucel` and `xcel` continue the cell to their left, above them, or both."""
+    before, *pieces = CELL.split(otsl)
+    rows: list[list[tuple[str, str]]] = [[("fcel", before.strip())] if before.strip() else []]
+    for kind, text in zip(pieces[::2], map(str.strip, pieces[1::2]), strict=True):
+        rows += [[]] * (kind == "nl")
+        if kind != "nl" or text:
+            rows[-1].append(("fcel" if text and kind not in ("ched", "rhed") else kind, text))
+    rows = [row for row in rows if row]
+    width = max(map(len, rows), default=0)
+    rows = [row + [("ecel", "")] * (width - len(row)) for row in rows]
+    table.cells = [[text for _, text in row] for row in rows]
+    kinds = [[kind for kind, _ in row] for row in rows]
+    while table.header_rows < len(rows) and "ched" in kinds[table.header_rows]:
+        table.header_rows += 1
+    for r, c in ((r, c) for r in range(len(rows)) for c in range(width)):
+        if kinds[r][c] in ("lcel", "ucel", "xcel"):
+            continue
+        down = across = 1
+        while kinds[r][c + across : c + across + 1] == ["lcel"]:
+            across += 1
+        while r + down < len(rows) and kinds[r + down][c] == "ucel":
+            if set(kinds[r + down][c + 1 : c + across]) - {"lcel", "ucel", "xcel"}:
+                break
+            down += 1
+        if down * across > 1:
+            table.spans.append([r, c, down, across])
+            table.set_cell((r, c, down, across), table.cells[r][c])

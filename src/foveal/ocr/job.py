@@ -1,69 +1,101 @@
 """The batch job under `foveal ocr`, in which a page is an item."""
 
+from collections import Counter
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from foveal.batch.answers import Plan
 from foveal.batch.inputs import Several
+from foveal.batch.items import BatchItem
 from foveal.batch.job import Job
 from foveal.batch.options import BatchOptions, InputOptions
 from foveal.batch.output import Row
+from foveal.batch.plan import Plan
+from foveal.batch.results import STATE
 from foveal.errors import InputError
-from foveal.models.ocr_recipe import TRANSCRIPTION, OcrRecipe
-from foveal.ocr.documents import PROBLEMS, STATE
-from foveal.ocr.page import EMPTY_TABLE
+from foveal.media.images import pixel_digest
+from foveal.ocr.drawing import page_of, with_layer
+from foveal.ocr.migration import migrate
+from foveal.ocr.model import MAX_TOKENS, Model, recipe_of
+from foveal.ocr.options import DocumentOptions, fit_engine
+from foveal.ocr.reading import read_page
 from foveal.options import EngineOptions
 from foveal.protocols.options import ProtocolOptions
-
-MAX_TOKENS = 8192
-CPU_PAGES = 8  # More at once would take memory, and a CPU would decode them little faster.
-# A loop is 192 tokens or more that only repeat. A row of dots or of empty cells is shorter.
-LOOP = {"repetition_detection": {"min_pattern_size": 16, "max_pattern_size": 128, "min_count": 12}}
-OTHER_SAMPLING = {"temperature": 0.5, "top_p": 0.95, "repetition_penalty": 1.05}
-# granite-docling may close a table right after its box, or give it nothing but a caption. Where it
-# cannot, it reads the cells. A figure's caption follows its box too, so only a retry forbids that.
-NO_EMPTY_TABLE = {"bad_words": ["></otsl>"]}
-CELLS_FIRST = {"bad_words": ["></otsl>", "><caption>"]}
+from foveal.protocols.served import ServedModel
+from foveal.serving.tasks import Tasks
 
 
 def make_job(
     inputs: Several,
     folder: Path,
-    dpi: int | None,
+    options: DocumentOptions,
     asked: BatchOptions,
     engine: EngineOptions,
     chosen: InputOptions,
-) -> tuple[Job, OcrRecipe]:
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"the output must be a folder, and {folder} is not")
+    redoes_marked: bool,
+) -> Job:
     journal, chosen = folder / STATE / "pages.jsonl", replace(chosen, per_page=True)
     job = Job(inputs, journal, asked, engine, ProtocolOptions(), chosen)
     if not job.inputs.are_files:
         raise InputError(
             "the inputs must be documents, images or folders; `foveal batch` takes a list"
         )
-    if (spec := job.spec).processor is None:
-        raise InputError("this model takes no images, so it cannot read a page")
-    recipe = spec.recipe or TRANSCRIPTION
-    if recipe.keeps_special_tokens and engine.skip_special_tokens:
-        raise InputError("this model's pages are made of special tokens, so they cannot be skipped")
-    if engine.max_num_seqs is None and spec.options.device == "cpu":
-        spec.options = replace(spec.options, max_num_seqs=CPU_PAGES)
-    job.asked = replace(
+    recipe = recipe_of(job.spec.recipe, job.spec.processor)
+    fit_engine(job.spec)
+    job.asked = asked = replace(
         asked,
         prompt=recipe.prompt if asked.prompt is None else asked.prompt,
         max_tokens=asked.max_tokens or MAX_TOKENS,
         temperature=asked.temperature or 0,
     )
-    fields = LOOP | (NO_EMPTY_TABLE if recipe.output == "doctags" else {})
-    retry = partial(_retry, fields)
-    job.plan = Plan(fields, retry, dpi or recipe.dpi, starts_slowly=True, skips_blank=True)
-    return job, recipe
+    job.inputs.dpi = dpi = options.dpi or recipe.dpi
+    job.inputs.password = options.password or job.inputs.password
+    fields = asked.sampling | {"prompt": asked.prompt, "seed": engine.seed}
+    job.plan = Plan(
+        partial(_answer, fields, None if options.dpi else dpi),
+        begin=_begin,
+        settings={"dpi": dpi},
+        migrate=partial(migrate, folder, recipe),
+        redoes=_is_marked if redoes_marked else None,
+    )
+    return job
 
 
-def _retry(fields: dict[str, Any], row: Row) -> dict[str, Any] | None:
-    if row.get("finish_reason") in PROBLEMS:
-        return fields | OTHER_SAMPLING
-    return fields | CELLS_FIRST if EMPTY_TABLE.search(row.get("text", "")) else None
+def is_blank(row: Row) -> bool:
+    return row.get("finish_reason") == "blank"
+
+
+def _is_marked(row: Row) -> bool:
+    # A row without elements is yet to be migrated, and has its problem in its reason.
+    is_cut = "elements" not in row and row.get("finish_reason") not in ("stop", "blank")
+    return bool(row.get("error") or row.get("problems") or is_cut)
+
+
+def _begin(item: BatchItem) -> None:
+    item.preparation = Future()  # The job counts the pages that are not drawn yet.
+
+
+def _answer(fields: dict[str, Any], dpi: int | None, item: BatchItem, tasks: Tasks) -> Row:
+    try:
+        image = (page := page_of(item.media[0][1])).load()
+        item.pixel_digest = item.digest_with([pixel_digest(image)])
+        drawing = with_layer(page, image, dpi)
+    finally:
+        assert item.preparation
+        item.preparation.set_result(None)
+    model = Model(ServedModel(tasks.client, ProtocolOptions()), tasks, fields)
+    reading = read_page(model, drawing)
+    texts, usage = [answer.text for answer in reading.answers], Counter[str]()
+    for answer in reading.answers:
+        usage.update(answer.usage)
+    return {
+        "text": texts[0] if texts else "",
+        "finish_reason": "stop" if texts else "blank",
+        **({"tries": len(texts), "later_texts": texts[1:]} if texts[1:] else {}),
+        "usage": {name: usage[name] for name in ("prompt_tokens", "completion_tokens")},
+        "turns": reading.turns,
+        "elements": [element.to_json() for element in reading.elements],
+        "problems": reading.problems,
+    }

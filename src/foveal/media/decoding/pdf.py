@@ -2,12 +2,13 @@
 
 import mmap
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from PIL import Image
 
 from foveal.errors import InputError
+from foveal.media.decoding.pdf_text import Word
 from foveal.media.decoding.process import DecoderPool
 from foveal.media.decoding.process_main import Reply
 from foveal.media.limits import Ceiling
@@ -23,6 +24,7 @@ class Pdf:
     """One reading of a file. A decoder keeps it open from one page to the next."""
 
     file: Path | bytes
+    password: str | None = field(default=None, repr=False)
 
 
 def page_sizes(pdf: Pdf, dpi: int, limit: Ceiling) -> list[Size | None]:
@@ -36,6 +38,10 @@ def page_sizes(pdf: Pdf, dpi: int, limit: Ceiling) -> list[Size | None]:
         ):
             _require_end(mapped)
     found, _ = _ask(pdf, dpi=dpi)
+    if found.get("is_locked"):
+        error = InputError("its password is wrong" if pdf.password else "it needs a password")
+        error.param = "password"
+        raise error
     limit.require(count := found["pages"], f"it has {count} pages")
     sizes: list[Size | None] = [(width, height) for width, height in found["sizes"]]
     return sizes + [None] * (count - len(sizes))
@@ -46,11 +52,16 @@ def draw_page(pdf: Pdf, number: int, dpi: int) -> Image.Image:
     return Image.frombytes(page["mode"], tuple(page["size"]), pixels)
 
 
+def read_words(pdf: Pdf, number: int) -> list[Word]:
+    """The page's text layer, in the file's order."""
+    return [Word(*fields) for fields in _ask(pdf, number=number)[0]["words"]]
+
+
 def _ask(pdf: Pdf, **arguments: int) -> Reply:
     file = pdf.file
     data, path = (file, None) if isinstance(file, bytes) else (b"", str(file.absolute()))
     with _decoders.process_for(pdf) as process:
-        return process.ask(data, pdf, path=path, **arguments)
+        return process.ask(data, pdf, path=path, password=pdf.password, **arguments)
 
 
 def _require_end(data: bytes | mmap.mmap) -> None:

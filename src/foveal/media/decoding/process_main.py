@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 from typing import IO, Any
 
+from foveal.media.decoding.pdf_text import read_words
 from foveal.utils import system
 
 MAX_MEMORY = 4 << 30
@@ -43,21 +44,38 @@ class PdfDecoder:
         self.document: Any = None
 
     def __call__(
-        self, data: bytes, dpi: int, is_new: bool, path: str | None, number: int | None = None
+        self,
+        data: bytes,
+        is_new: bool,
+        path: str | None,
+        password: str | None,
+        dpi: int | None = None,
+        number: int | None = None,
     ) -> Reply:
-        """Draws page `number`. Without a number, it returns the count and the sizes of the pages.
+        """Draws page `number`, or without a `dpi` reads its words. Without a number, it returns the
+        count and the sizes of the pages.
 
         Of a file that is given by its path, only what is needed is read, and no size.
         """
+        import pypdfium2  # type: ignore[import-untyped]
+
         if is_new:
             self._close()
             self._source: Path | bytes = Path(path) if path else data
-        if self.document is None:
-            self._open()
+        try:
+            if self.document is None:
+                self._open(password)
+        except pypdfium2.PdfiumError as error:
+            if number is None and error.err_code == pypdfium2.raw.FPDF_ERR_PASSWORD:
+                return {"is_locked": True}, b""
+            raise
+        if dpi is None:
+            with contextlib.closing(self.document[number]) as page:
+                return {"words": read_words(page, pypdfium2.raw)}, b""
         return self._sizes(dpi) if number is None else self._draw(number, dpi)
 
-    def _open(self) -> None:
-        import pypdfium2  # type: ignore[import-untyped]
+    def _open(self, password: str | None) -> None:
+        import pypdfium2
 
         class Document(pypdfium2.PdfDocument):  # type: ignore[misc]
             def get_formtype(self) -> Any:
@@ -66,7 +84,10 @@ class PdfDecoder:
 
         source = self._source
         size = source.stat().st_size if isinstance(source, Path) else len(source)
-        self.document = Document(source)
+        try:
+            self.document = Document(source)  # One password may be given for many files.
+        except pypdfium2.PdfiumError:
+            self.document = Document(source, password)
         self._draws_left = KEPT_BYTES * len(self.document) // size
 
     def _close(self) -> None:

@@ -14,24 +14,26 @@ from foveal.batch import job
 from foveal.cli import main
 from foveal.media.decoding import pdf
 from foveal.models.ocr_recipe import DOCTAGS, TRANSCRIPTION
-from foveal.ocr.page import read_page, sanitized
+from foveal.ocr.model import Answer
+from foveal.ocr.pages import DocumentPage
 from foveal.serving.client import EngineClient
-from support.documents import PAGE, pdf_of, save_reader
-from support.helpers import picture, saved
+from support.documents import PAGE, pdf_of, printed, save_reader
+from support.helpers import saved
 from support.servers import image_part, running_server, said, wait_until
 
 MARKDOWN = """<!-- page {0} -->
 
 ## Sales
 
-1 &lt; 2 &amp; so on
+1 < 2 & so on
 
-| Region   |   Units |
-|----------|---------|
-| North    |     120 |
+| Region | Units |
+| --- | --- |
+| North | 120 |
 
 ![Image]({1}.figures/page-{0}-1.png)
 """
+FLAGS = ["-o", "out", "--num-threads", "1", "--dpi", "200"]  # Small pages then stay small.
 
 
 def markdown(name, *pages):
@@ -50,7 +52,7 @@ def ocr(reader, tmp_path, monkeypatch, capsys):
     (tmp_path / "a.pdf").write_bytes(pdf_of(4))
 
     def ocr(*words, model=reader, status=0):
-        assert main(["ocr", str(model), *words, "-o", "out", "--num-threads", "1"]) == status
+        assert main(["ocr", str(model), *words, *FLAGS]) == status
         return capsys.readouterr().err
 
     return ocr
@@ -58,15 +60,15 @@ def ocr(reader, tmp_path, monkeypatch, capsys):
 
 def test_each_file_becomes_markdown_with_its_figures(ocr, tmp_path):
     (tmp_path / "scans").mkdir()
-    (photo := picture(100, 200)).save("scans/my page.png")
-    picture().save("scans/my page.tif", save_all=True, append_images=[picture()])
+    (photo := printed(5)).save("scans/my page.png")
+    printed().save("scans/my page.tif", save_all=True, append_images=[printed()])
     assert "7 answered and 0 failed, of 7" in ocr("a.pdf", "scans")
     out = tmp_path / "out"
     assert (out / "a.md").read_text() == markdown("a", 1, 2, 3, 4)
     assert (out / "scans/my page.md").read_text() == markdown("my%20page", 1)
     assert (out / "scans/my page.tif.md").read_text() == markdown("my%20page.tif", 1, 2)
     with Image.open(out / "scans/my page.figures/page-1-1.png") as figure:
-        assert figure.tobytes() == photo.crop((0, 0, 50, 40)).tobytes()
+        assert figure.tobytes() == photo.crop((0, 240, 160, 320)).tobytes()
 
 
 def test_further_pages_and_formats_need_only_the_new_work(ocr, tmp_path):
@@ -80,13 +82,14 @@ def test_further_pages_and_formats_need_only_the_new_work(ocr, tmp_path):
     assert (tmp_path / "out/a.edited-1.md").read_text() == "My corrections"
 
     assert "added 0 in" in ocr("a.pdf", "--format", "json")
-    document, box = json.loads((tmp_path / "out/a.json").read_text()), [0, 0, 0.5, 0.2]
+    document = json.loads((tmp_path / "out/a.json").read_text())
     assert [page["page"] for page in document["pages"]] == [1, 2, 3, 4] and document["is_finished"]
+    cells = [["Region", "Units"], ["North", "120"]]
     assert document["pages"][1]["elements"] == [
-        {"label": "section_header", "box": box, "text": "Sales", "level": 1},
-        {"label": "text", "box": box, "text": "1 < 2 & so on"},
-        {"label": "table", "box": box, "cells": [["Region", "Units"], ["North", "120"]]},
-        {"label": "picture", "box": box, "figure": "a.figures/page-2-1.png"},
+        {"label": "section_header", "box": [0, 0, 0.8, 0.2], "text": "Sales", "level": 1},
+        {"label": "text", "box": [0, 0.2, 0.8, 0.4], "text": "1 < 2 & so on"},
+        {"label": "table", "box": [0, 0.4, 0.8, 0.6], "cells": cells, "header_rows": 1},
+        {"label": "picture", "box": [0, 0.6, 0.8, 0.8], "figure": "a.figures/page-2-1.png"},
     ]
     ocr("a.pdf", "--format", "html")
     html = (tmp_path / "out/a.html").read_text()
@@ -136,7 +139,7 @@ def test_a_blank_page_is_not_shown_to_the_model(ocr, tmp_path):
 def test_it_resumes_after_kill_9(ocr, reader, tmp_path):
     (tmp_path / "a.pdf").write_bytes(pdf_of(150))
     result = tmp_path / "out/a.md"
-    command = [sys.executable, "-m", "foveal", "ocr", reader, "a.pdf", "-o", "out"]
+    command = [sys.executable, "-m", "foveal", "ocr", reader, "a.pdf", *FLAGS]
     with subprocess.Popen(command) as process:
         try:
             wait_until(lambda: result.exists() and "Sales" in result.read_text())
@@ -158,7 +161,7 @@ def test_a_general_model_is_asked_to_transcribe(ocr, vision_folder, text_folder,
 def test_a_page_s_text_never_runs_or_loads(recipe):
     text = 'Hi <script>x()</script><img src="http://127.0.0.1/a" onerror="x()"> ![](//a/b.png)'
     wrapped = f"<doctag><text>{text}</text></doctag>" if recipe is DOCTAGS else text
-    html = sanitized(read_page(recipe, wrapped, lambda: None, str).html())
+    html = DocumentPage(1, Answer(wrapped).elements(recipe)).html
     assert "Hi" in html and not any(word in html for word in ("<script", "<img src", "<img on"))
 
 
@@ -166,12 +169,12 @@ def test_special_tokens_are_kept_for_a_model_whose_answers_they_are(reader, tmp_
     bare = PAGE.removeprefix("<doctag>").removesuffix("</doctag>")
     with running_server(reader) as server:
         for fields, text in (({}, PAGE), ({"skip_special_tokens": True}, bare)):
-            body = {"messages": said([image_part(picture())]), "temperature": 0} | fields
+            body = {"messages": said([image_part(printed())]), "temperature": 0} | fields
             assert (
                 server.request("/v1/chat/completions", body)[2]["choices"][0]["message"]["content"]
                 == text
             )
-    (image := tmp_path / "a.png").write_bytes(saved(picture()))
+    (image := tmp_path / "a.png").write_bytes(saved(printed()))
     for flags, text in (([], PAGE), (["--skip-special-tokens"], bare)):
         assert main(["batch", str(reader), str(image), "-o", "-", *flags]) == 0
         assert json.loads(capsys.readouterr().out)["text"] == text
@@ -205,7 +208,7 @@ def test_a_result_keeps_its_name_from_run_to_run(ocr, tmp_path):
     ocr("a.pdf", "--pages", "1-2")
     figure = (tmp_path / "out/a.figures/page-1-1.png").read_bytes()
     for name in ("a.png", "A.jpg", "a.png.tif"):
-        picture().save(name)
+        printed().save(name)
     ocr("a.png", "--format", "html")
     for inputs in (["a.png"], ["A.jpg", "a.png.tif"], [".", "--pages", "1"]):
         ocr(*inputs)
@@ -223,7 +226,7 @@ def test_no_later_run_takes_pages_from_a_document(ocr, tmp_path):
     (tmp_path / "a.pdf").write_bytes(pdf_of(4)[:500])
     assert "cut off" in ocr("a.pdf", status=1)
     assert result.read_text() == markdown("a", 1, 2, 4)
-    picture(seed=9).save("a.pdf", save_all=True, append_images=[picture()] * 2)
+    (tmp_path / "a.pdf").write_bytes(pdf_of(3, first_seed=9))
     assert "added 3 in" in ocr("a.pdf", "--pages", "3", "--redo-changed")
     assert result.read_text() == markdown("a", 1, 2, 3)
 
@@ -232,9 +235,9 @@ def test_no_later_run_takes_pages_from_a_document(ocr, tmp_path):
 def test_a_file_that_arrives_during_a_run_harms_no_document(ocr, tmp_path, monkeypatch, late):
     (tmp_path / "in/z").mkdir(parents=True)
     for name in ("in/a.png", "in/b.png"):
-        picture().save(name)
+        printed().save(name)
     with monkeypatch.context() as patch:
-        patch.setattr(job, "EngineClient", lambda o: picture().save(late) or EngineClient(o))
+        patch.setattr(job, "EngineClient", lambda o: printed().save(late) or EngineClient(o))
         summary = ocr("in")
     written = [*tmp_path.glob("out/**/*.md")]
     assert [path.read_text() for path in written] == [markdown(path.stem, 1) for path in written]
@@ -246,7 +249,7 @@ def test_a_file_that_arrives_during_a_run_harms_no_document(ocr, tmp_path, monke
 def test_the_longest_names_have_results_of_their_own(ocr, tmp_path):
     names = ["é" * 125 + f"{n}.png" for n in range(2)]
     for name in names:
-        picture().save(name)
+        printed().save(name)
     assert "3 document(s) are written" in ocr(*names, "a.pdf", "--pages", "1", "--format", "json")
     for result in (long := [*tmp_path.glob("out/é*.json")]):
         figure = json.loads(result.read_text())["pages"][0]["elements"][-1]["figure"]
@@ -254,14 +257,14 @@ def test_the_longest_names_have_results_of_their_own(ocr, tmp_path):
     assert len(long) == len([*tmp_path.glob("out/é*.figures")]) == 2
     long[0].write_text("Mine")
     for name in names:
-        picture(seed=1).save(name)
+        printed(1).save(name)
     shutil.rmtree("out/.foveal/written")
     ocr(*names, "--redo-changed", "--format", "json")
     assert "Mine" in [path.read_text() for path in tmp_path.glob("out/*.edited-1.json")]
 
 
 def test_a_result_that_cannot_be_written_stops_no_other(ocr, tmp_path):
-    picture().save("b.png")
+    printed().save("b.png")
     (tmp_path / "out/a.md").mkdir(parents=True)
     assert "1 document(s) cannot be written:\n  a.pdf: " in ocr("a.pdf", "b.png", status=1)
     assert (tmp_path / "out/b.md").read_text() == markdown("b", 1)
@@ -273,7 +276,7 @@ def test_a_result_that_cannot_be_written_stops_no_other(ocr, tmp_path):
 def test_a_slow_document_holds_up_no_other(ocr, tmp_path, monkeypatch):
     (tmp_path / "a.pdf").write_bytes(pdf_of(20))  # More pages than there are places in flight.
     (tmp_path / "b.pdf").write_bytes(pdf_of(1))
-    picture().save("c.png")
+    printed().save("c.png")
     draw = pdf.draw_page
 
     def slowly(document, *rest, **keywords):
@@ -282,6 +285,6 @@ def test_a_slow_document_holds_up_no_other(ocr, tmp_path, monkeypatch):
         return draw(document, *rest, **keywords)
 
     monkeypatch.setattr(pdf, "draw_page", slowly)
-    monkeypatch.setattr("foveal.batch.answers.HEALTH_SECONDS", 0.05)
+    monkeypatch.setattr("foveal.batch.order.SLOW_SECONDS", 0.05)
     assert "22 answered and 0 failed" in ocr("a.pdf", "b.pdf", "c.png")
     assert (tmp_path / "out/a.md").read_text() == markdown("a", *range(1, 21))

@@ -1,0 +1,59 @@
+"""What a page is made of. A job's rows and the JSON format hold these fields."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from foveal.ocr.boxes import Box
+
+FURNITURE = ("page_header", "page_footer")  # Markdown and HTML leave these out.
+FIGURES = ("picture", "chart")
+# A formula within text, such as $_{2}$. Dollars around anything else are dollars.
+INLINE_FORMULA = re.compile(r"\$(?=[^$\n]*(?:[_^] ?\{|\\[a-zA-Z]))[^$\s](?:[^$\n]*[^$\s\\])?\$")
+STORED = ("text", "level", "language", "cells", "header_rows", "spans", "figure")
+
+
+@dataclass(eq=False)
+class Element:
+    label: str  # As in DocTags. A model that writes Markdown gives only `markdown`.
+    box: Box | None = None
+    text: str = ""  # A figure's is the text layer's words within it.
+    level: int = 0  # Of a heading.
+    language: str = ""  # Of code.
+    cells: list[list[str]] = field(default_factory=list)  # A merged cell is in each of its places.
+    header_rows: int = 0
+    spans: list[list[int]] = field(default_factory=list)  # Row, column, rows and columns.
+    figure: str = ""  # A URL.
+    # The rest is known only while the page is read.
+    doubt: float = 0  # The share of its words of which the model was unsure.
+    fault: str | None = None  # Why it cannot be trusted.
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Element":
+        return cls(**fields | {"box": fields.get("box") and Box(*fields["box"])})
+
+    def to_json(self) -> dict[str, Any]:
+        box = {"box": [round(side, 4) for side in self.box]} if self.box else {}
+        kept = {name: value for name in STORED if (value := getattr(self, name))}
+        if self.label not in FIGURES:
+            kept.setdefault(*(("cells", []) if self.label == "table" else ("text", "")))
+        return {"label": self.label, **box, **kept}
+
+    @property
+    def content(self) -> str:
+        """All its text, with a merged cell's only once."""
+        return " ".join([self.text, *(self.cells[r][c] for r, c, _, _ in self.places())]).strip()
+
+    def places(self) -> list[tuple[int, int, int, int]]:
+        """Each cell's row and column, and the rows and columns that it takes."""
+        sizes = {(r, c): (1, 1) for r, row in enumerate(self.cells) for c in range(len(row))}
+        for row, column, rows, columns in self.spans:
+            for place in ((row + r, column + c) for r in range(rows) for c in range(columns)):
+                sizes[place] = (0, 0)
+            sizes[row, column] = rows, columns
+        return [(*place, *size) for place, size in sizes.items() if size[0]]
+
+    def set_cell(self, place: tuple[int, int, int, int], text: str) -> None:
+        row, column, rows, columns = place
+        for cells in self.cells[row : row + rows]:
+            cells[column : column + columns] = [text] * columns
