@@ -102,7 +102,7 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 def _choices(cache_dir: str | None) -> str:
     from foveal.hub.stores import stored_models
-    from foveal.serving.catalogue import describe
+    from foveal.serving.description import describe
     from foveal.worker.weights_plan import machine_bytes
 
     options = EngineOptions("", download_dir=cache_dir)

@@ -29,7 +29,7 @@ def parser() -> Parser:
 
 def run(arguments: argparse.Namespace) -> None:
     from foveal.hub.stores import stored_models
-    from foveal.serving.catalogue import describe
+    from foveal.serving.description import describe
     from foveal.worker.weights_plan import machine_bytes
 
     options = engine_options(arguments)

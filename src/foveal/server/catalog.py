@@ -17,8 +17,9 @@ from foveal.options import EngineOptions
 from foveal.protocols.errors import APIError
 from foveal.protocols.served import no_such_model
 from foveal.server.options import ModelOptions, ServerOptions
-from foveal.serving.catalogue import Description, describe
+from foveal.serving.description import Description, describe
 from foveal.utils import system
+from foveal.worker.memory import DEFAULT_SHARE_OF_GPU
 from foveal.worker.model_spec import ModelSpec
 from foveal.worker.weights_plan import Outline, machine_bytes
 
@@ -36,6 +37,7 @@ class Entry:
     description: Description = field(default_factory=Description)
     is_named: bool = True  # By the operator. Otherwise this machine had it, or a request asked.
     path: Path | None = None  # Once it has been resolved.
+    gpu_share: float = 0  # Of a GPU's memory, once it has been resolved. It takes that at once.
     stored: StoredModel | None = None  # Its files, once it has been described.
 
     @property
@@ -63,8 +65,14 @@ class Entry:
             hub.locate_adapter(lora.lora_path, options.download_dir, options.hf_token)
 
     def resolve(self, offline: bool) -> ModelSpec:
-        spec = ModelSpec.resolve(self.options, offline)
-        self.path = spec.adapter or spec.path
+        options = self.options
+        # A folder in the working directory must not pass for the stored model of the same name.
+        if self.stored and not self.is_named and hub.is_local(options.model):
+            options = replace(options, model=str(self.stored.path))
+        spec = ModelSpec.resolve(options, offline)
+        spec.name, self.path = self.options.model, spec.adapter or spec.path
+        if spec.options.device == "cuda":
+            self.gpu_share = options.gpu_memory_utilization or DEFAULT_SHARE_OF_GPU
         return spec
 
 

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -17,55 +16,21 @@ from foveal.protocols.errors import APIError
 from foveal.protocols.responses.store import ResponseStore
 from foveal.protocols.served import ServedModel
 from foveal.server.catalog import Catalog, Entry
+from foveal.server.load import Holder, Load
 from foveal.server.options import ServerOptions
 from foveal.server.transport import NOT_READING
 from foveal.serving.client import EngineClient
 from foveal.serving.metrics import Metrics
 from foveal.serving.usage import USAGE, Usage
-from foveal.utils import system
-from foveal.worker.memory import DEFAULT_SHARE_OF_GPU
 
 logger = logging.getLogger("foveal")
 
 T = TypeVar("T")
 
-QUEUED_SEQUENCES = 1024
-QUEUED_TEXTS = 16384  # OpenAI's clients send up to 2,048 in a request.
 MOST_WAITING = 1024  # Requests whose model is not loaded yet.
 TICK_SECONDS = 0.5
 RETRY_SECONDS = 3  # A failed load may have unloaded others, so its error serves for this long.
 UNREAD_SECONDS = 30  # For so long, a client that reads nothing can keep another model waiting.
-
-
-@dataclass(eq=False)
-class Load:
-    """One stay of a model in memory, from the request that asks for it to its unloading."""
-
-    keep_alive: float
-    served: ServedModel = field(init=False)
-    life: "asyncio.Task[None] | None" = None  # The event loop refers to it only weakly.
-    is_ready: bool = False
-    failure: str = ""  # Why it could not be loaded.
-    gpu_share: float = 0
-    holders: list["asyncio.Task[Any]"] = field(default_factory=list)  # Waiting ones too.
-    last_used: float = field(default_factory=time.monotonic)
-    # It takes new requests for as long as it took to load, even if another model waits.
-    turn_end: float = 0
-    is_draining: bool = False  # New requests wait, since another model wants its memory.
-    ending: str = ""  # Why it is unloaded once its holders have left.
-
-    @property
-    def is_open(self) -> bool:
-        return not (self.ending or self.is_draining)
-
-    @property
-    def expires_at(self) -> float:
-        idle = 0 if self.holders else time.monotonic() - self.last_used
-        return time.time() + self.keep_alive - idle
-
-    @property
-    def memory_bytes(self) -> int:
-        return self.served.client.planned_bytes
 
 
 class Models:
@@ -87,9 +52,9 @@ class Models:
 
     def keep(self, entry: Entry, client: EngineClient) -> None:
         """Takes the only model, which stays for as long as the server does."""
-        self._resident, self._loads[entry] = client, (load := Load(math.inf))
-        load.served = self._served(entry, client)
-        self._begin(entry, load)
+        self._resident, self._loads[entry] = client, (load := Load(entry, math.inf))
+        load.serve(client, self.responses)
+        self._begin(load)
 
     @asynccontextmanager
     async def hold(
@@ -97,7 +62,7 @@ class Models:
     ) -> AsyncIterator[ServedModel]:
         """Loads the model if it must, and keeps it in memory until the block ends."""
         entry, usage = await self._entry(name), USAGE.get() or Usage()
-        lora, task = entry.adapter(name), cast("asyncio.Task[Any]", asyncio.current_task())
+        lora, task = entry.adapter(name), cast(Holder, asyncio.current_task())
         usage.model, load = lora.lora_name if lora else entry.name, self._loads.get(entry)
         if load and load.is_ready and load.is_open:
             load.holders.append(task)
@@ -169,7 +134,7 @@ class Models:
         except (FovealError, OSError) as error:
             raise APIError(str(error), "model", 404) from None
 
-    async def _wait_for(self, entry: Entry, holder: "asyncio.Task[Any]") -> Load:
+    async def _wait_for(self, entry: Entry, holder: Holder) -> Load:
         """The holder joins before the model is ready, so that no other model can come between."""
         if self._waiting >= MOST_WAITING:
             raise OverloadedError(f"{self._waiting} requests are waiting for models to load")
@@ -189,44 +154,41 @@ class Models:
             self._waiting -= 1
         return load
 
-    def _release(self, load: Load, holder: "asyncio.Task[Any]") -> None:
+    def _release(self, load: Load, holder: Holder) -> None:
         load.holders.remove(holder)
         load.last_used = time.monotonic()
         self._announce()
 
     def _start(self, entry: Entry) -> Load:
-        load = self._loads[entry] = Load(entry.flags.idle_seconds)
-        load.life = asyncio.create_task(self._live(entry, load), context=Context())
+        load = self._loads[entry] = Load(entry, entry.flags.idle_seconds)
+        load.life = asyncio.create_task(self._live(load), context=Context())
         return load
 
-    async def _live(self, entry: Entry, load: Load) -> None:
-        async with self._loading:
-            if load.holders:  # They may all have left while other models loaded.
-                await self._load(entry, load)
-        if load.is_ready:
-            await self._until(partial(self._is_over, entry, load))
-            load.is_ready = False
-            self.metrics.forget_engines(entry.name)
-            await asyncio.to_thread(_unload, load)
-            logger.info("unloaded %s: %s", entry.name, load.ending)
-        elif load.failure:
-            await asyncio.sleep(RETRY_SECONDS)
-        del self._loads[entry]
-        self._announce()
+    async def _live(self, load: Load) -> None:
+        try:
+            async with self._loading:
+                if load.holders:  # They may all have left while other models loaded.
+                    await self._load(load)
+            if load.is_ready:
+                await self._until(load.is_over)
+                await self._unload(load)
+            elif load.failure:
+                await asyncio.sleep(RETRY_SECONDS)
+        finally:  # Otherwise every later request for the model would wait for ever.
+            del self._loads[load.entry]
+            self._announce()
 
-    async def _load(self, entry: Entry, load: Load) -> None:
-        loop = asyncio.get_running_loop()
+    async def _load(self, load: Load) -> None:
+        entry, loop = load.entry, asyncio.get_running_loop()
 
         def evict(among: Callable[[Load], object] = bool) -> bool:
             return asyncio.run_coroutine_threadsafe(self._evict(among), loop).result()
 
         def open_model() -> None:
             spec = entry.resolve(offline=True)
-            if spec.options.device == "cuda":  # Each model takes its whole share at once.
-                load.gpu_share = spec.options.gpu_memory_utilization or DEFAULT_SHARE_OF_GPU
-                while self._gpu_share() + load.gpu_share > 1 and evict(lambda on: on.gpu_share):
-                    pass
-            load.served = self._served(entry, EngineClient(spec, evict))
+            while self._gpu_share() + entry.gpu_share > 1 and evict(lambda on: on.entry.gpu_share):
+                pass
+            load.serve(EngineClient(spec, evict), self.responses)
 
         start = time.monotonic()
         try:
@@ -236,41 +198,34 @@ class Models:
             cause = str(error) if is_expected else repr(error)
             load.failure = f"the model {entry.name!r} cannot be loaded: {cause}"
             logger.error("%s", load.failure, exc_info=not is_expected)
-        if load.failure:
+        if load.failure:  # Outside the handler, whose traceback holds what was loaded.
             self._announce()
-            await asyncio.to_thread(system.release_memory)
+            await asyncio.to_thread(load.free)
         else:
-            self._begin(entry, load, time.monotonic() - start)
+            self._begin(load, time.monotonic() - start)
 
-    def _served(self, entry: Entry, client: EngineClient) -> ServedModel:
-        flags, usual = entry.flags, QUEUED_TEXTS if client.builder.pooling else QUEUED_SEQUENCES
-        client.limit_queue(usual if (own := flags.max_num_queued_reqs) is None else own)
-        for lora in flags.adapters:
-            client.builder.adapters.find(lora)
-        return ServedModel(client, flags, flags.enable_prompt_tokens_details, self.responses)
-
-    def _begin(self, entry: Entry, load: Load, turn_seconds: float = 0) -> None:
-        self.metrics.observe(load.served.client, entry.name)
+    def _begin(self, load: Load, turn_seconds: float = 0) -> None:
+        self.metrics.observe(load.served.client, load.entry.name)
         load.is_ready, load.last_used = True, time.monotonic()
         load.turn_end = load.last_used + turn_seconds
         self._announce()
 
-    def _is_over(self, entry: Entry, load: Load) -> bool:
-        if death := load.served.client.replicas.death:
-            load.ending = death
-            if load.gpu_share and entry.options.distributed_executor_backend == "uni":
-                self._fault = death  # A GPU's fault lasts for as long as the process that met it.
-        elif not load.holders and time.monotonic() - load.last_used >= load.keep_alive:
-            load.ending = load.ending or "it was idle"
-        return bool(load.ending and not load.holders)
+    async def _unload(self, load: Load) -> None:
+        entry, load.is_ready = load.entry, False
+        # A GPU's fault lasts for as long as the process that met it.
+        if entry.gpu_share and entry.options.distributed_executor_backend == "uni":
+            self._fault = self._fault or load.served.client.replicas.death
+        self.metrics.forget_engines(entry.name)
+        await asyncio.to_thread(load.free)
+        logger.info("unloaded %s: %s", entry.name, load.ending)
 
     def _gpu_share(self) -> float:
-        return sum(load.gpu_share for load in [*self._loads.values()] if load.turn_end)
+        return sum(load.entry.gpu_share for load in [*self._loads.values()] if load.has_memory)
 
     async def _evict(self, among: Callable[[Load], object]) -> bool:
         """Unloads the idle model that was used longest ago. If all are busy, the one that came
         first takes no new requests, until it or another is idle."""
-        if not (others := [on for on in self._loads.values() if on.turn_end and among(on)]):
+        if not (others := [on for on in self._loads.values() if on.has_memory and among(on)]):
             return False
         first, worked = min(others, key=lambda load: load.turn_end), time.monotonic()
         while not (idle := [load for load in others if not load.holders]):
@@ -303,9 +258,3 @@ class Models:
     async def _until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self._next_change()
-
-
-def _unload(load: Load) -> None:
-    load.served.client.close()
-    del load.served
-    system.release_memory()

@@ -22,8 +22,8 @@ from foveal.protocols.ollama.endpoint import Embed, OllamaChat, generate, idle_r
 from foveal.protocols.routes import Route
 from foveal.protocols.served import ServedModel
 from foveal.server.catalog import Entry
+from foveal.server.load import Load
 from foveal.server.model_routes import ModelRoutes
-from foveal.server.models import Load
 from foveal.server.transport import Json, read_body
 from foveal.version import __version__
 
@@ -101,7 +101,7 @@ def _listed(name: str, entry: Entry) -> dict[str, Any]:
 def _running(entry: Entry, load: Load) -> dict[str, Any]:
     return _listed(entry.name, entry) | {
         "size": load.memory_bytes,
-        "size_vram": load.memory_bytes if load.gpu_share else 0,
+        "size_vram": load.memory_bytes if entry.gpu_share else 0,
         "context_length": _context(entry, load),
         "expires_at": timestamp(min(load.expires_at, time.time() + FOR_EVER)),
     }

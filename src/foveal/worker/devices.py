@@ -114,6 +114,13 @@ def gpu_bytes() -> int:
     return int(torch.cuda.get_device_properties(0).total_memory)
 
 
+def release_gpu_memory() -> None:
+    """PyTorch keeps what it has freed, where no other program can use it."""
+    import torch
+
+    torch.cuda.empty_cache()
+
+
 def _gpu_count() -> int:
     import torch
 
