@@ -17,7 +17,7 @@ from foveal.models.ocr_recipe import DOCTAGS, TRANSCRIPTION
 from foveal.ocr.model import Answer
 from foveal.ocr.pages import DocumentPage
 from foveal.serving.client import EngineClient
-from support.documents import PAGE, pdf_of, printed, save_reader
+from support.documents import PAGE, locked_pdf, pdf_of, printed, save_reader
 from support.helpers import saved
 from support.servers import image_part, running_server, said, wait_until
 
@@ -288,3 +288,23 @@ def test_a_slow_document_holds_up_no_other(ocr, tmp_path, monkeypatch):
     monkeypatch.setattr("foveal.batch.order.SLOW_SECONDS", 0.05)
     assert "22 answered and 0 failed" in ocr("a.pdf", "b.pdf", "c.png")
     assert (tmp_path / "out/a.md").read_text() == markdown("a", *range(1, 21))
+
+
+def test_a_password_comes_from_a_flag_or_a_variable(ocr, tmp_path, monkeypatch):
+    (tmp_path / "b.pdf").write_bytes(locked_pdf())
+    assert "it needs a password. Set FOVEAL_PDF_PASSWORD" in ocr("b.pdf", status=1)
+    assert "5 answered and 0 failed" in ocr("a.pdf", "b.pdf", "--password", "tulip")
+    assert not any(b"tulip" in path.read_bytes() for path in tmp_path.glob("out/.foveal/*.json*"))
+    shutil.copy("b.pdf", "c.pdf")
+    monkeypatch.setenv("FOVEAL_PDF_PASSWORD", "tulip")
+    assert "1 of the new pages are blank" in ocr("c.pdf")
+
+
+def test_marked_pages_are_redone_in_place_with_other_settings(ocr, tmp_path):
+    assert "2 page(s) are incomplete" in ocr("a.pdf", "--pages", "1-2", "--prompt", "Loop")
+    assert "prompt" in ocr("a.pdf", "--pages", "1-2", status=1)
+    summary = ocr("a.pdf", "--pages", "2", "--redo-marked")
+    assert "added 1 in" in summary and "1 page(s) are incomplete" in summary
+    assert "added 1 in" in ocr("a.pdf", "--pages", "1-2", "--redo-marked")
+    assert (tmp_path / "out/a.md").read_text() == markdown("a", 1, 2)
+    assert not [*tmp_path.glob("out/*edited*")]

@@ -3,6 +3,7 @@
 from PIL import Image, ImageDraw, ImageFont
 
 from .helpers import saved
+from .media_files import pdf
 from .scripted import save_scripted
 
 BOXES = [f"<loc_0><loc_{top}><loc_400><loc_{top + 100}>" for top in range(0, 400, 100)]
@@ -40,3 +41,10 @@ def printed(seed=0):
 def pdf_of(count, first_seed=0):
     first, *rest = (printed(first_seed + n) for n in range(count))
     return saved(first, "PDF", save_all=True, append_images=rest, resolution=200)
+
+
+def locked_pdf():
+    """One blank page. /U is what the standard's 40-bit handler makes of the password "tulip"."""
+    user = "a532af5b08b9b336387c338c059ff7fea4ad819573f65dea1f960d66d9dad35d"
+    lock = f"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O ({'o' * 32}) /U <{user}> >>"
+    return pdf(("/MediaBox [0 0 72 72]", ""), trailer=lock)
