@@ -19,6 +19,7 @@ nanobind_add_module(_kernels NOMINSIZE
   csrc/formats/matrix.cpp
   csrc/runtime/program.cpp
   csrc/runtime/thread_pool.cpp
+  csrc/runtime/turns.cpp
   csrc/targets/portable.cpp)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

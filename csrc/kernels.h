@@ -41,8 +41,9 @@ struct Task {
   Scratch& scratch;
 };
 
-// Adds a task's products to its sums.
+// These write a task's sums.
 using QuantizedProduct = void (*)(const Linear&, const QuantizedMatrix&, const Task&);
+using Int16Product = void (*)(const Linear&, const Int16Matrix&, const Task&);
 
 // out = activation(x W + bias + addend) * factor + residual. If gated, the factor is the up value.
 struct Linear {
@@ -75,7 +76,7 @@ struct LowRank {
 
 // One projection of one expert.
 struct Expert {
-  std::variant<Matrix, QuantizedMatrix> weights;
+  std::variant<Matrix, QuantizedMatrix, Int16Matrix> weights;
   const float* bias;  // One value per packed output, or null.
 };
 
@@ -91,6 +92,7 @@ struct Experts {
   Rows<const float> residual;  // May be null.
   Rows<float> out;
   QuantizedProduct integer_product;
+  Int16Product int16_product;
 };
 
 // An 8-bit copy of a bf16 matrix, with one scale an output. For each output, `bounds` has the most
@@ -285,7 +287,8 @@ using Int8Linear = void (*)(ThreadPool&, const Linear&, const Int8Matrix&, Range
 struct Int16Kernels {
   void (*round)(ThreadPool&, const Int16Matrix&) = nullptr;
   void (*linear)(ThreadPool&, const Linear&, const Int16Matrix&, Range rows) = nullptr;
-  bool has_starts = false;  // Whether its matrices do.
+  Int16Product product = nullptr;
+  bool has_starts = false;  // Whether its plain matrices do.
 };
 
 // A target with VNNI has these of its own, and shares the other kernels.

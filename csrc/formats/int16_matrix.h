@@ -1,7 +1,9 @@
 // Weights as 16-bit integers, for processors that multiply those faster than floats.
 #pragma once
 
-#include "types.h"
+#include <optional>
+
+#include "formats/quantized_matrix.h"
 
 namespace foveal {
 
@@ -20,9 +22,11 @@ struct Int16Matrix {
   Index panels = 0;
   Index depth = 0;
   bool has_starts = false;  // They are the integers at which Winograd's sums start.
+  // In place of `data`, weights that stay packed, and become int16 as they are multiplied.
+  std::optional<QuantizedMatrix> codes{};
 
   Index panel_size() const { return round_up(depth, 2) * kPanel; }
-  Index block() const { return even_block(depth, kMostSteps); }
+  Index block() const { return codes ? kMostSteps : even_block(depth, kMostSteps); }
   Index blocks() const { return ceil_div(depth, block()); }
   Index block_scales() const { return kPanel * (1 + has_starts); }
   Index panel_scales() const { return blocks() * block_scales(); }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <numeric>
 #include <span>
 
 #include "formats/matrix.h"
@@ -79,6 +80,8 @@ struct QuantizedMatrix {
     }
     return splits ? 1 : limit;
   }
+  // The same, such that the depth is whole groups.
+  Index whole_group(Index limit) const { return std::gcd(group(limit), depth); }
 };
 
 // Where a checkpoint's row has `width` bits of each code. Code j of quad i has them at bit

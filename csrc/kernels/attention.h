@@ -13,15 +13,20 @@ constexpr Index kDecodePartitions = 8;  // For one task, which fetches all but t
 // From a score to a power of two. A capped score is held as its tanh.
 inline float exponent_scale(const Attention& op) { return (op.cap ? op.cap : op.scale) * kLog2E; }
 
-// Per query: the weighted sum of values, the largest score, and the sum of weights.
+// For each query the weighted sum of values, and then the largest scores and the sums of weights.
 struct Partials {
-  float* data;
-  Index width;  // Of the values, in whole panels.
+  Rows<float> values;
+  float *peaks, *weights;  // Each is padded to whole panels.
 
-  static Index stride(Index head_dim) { return round_up(head_dim, kPanel) + kPanel; }
-  Rows<float> values() const { return {data, width + kPanel, width}; }
-  float& peak(Index query) const { return values()[query][width]; }
-  float& weight(Index query) const { return values()[query][width + 1]; }
+  Partials(float* data, const QueryGroup& group)
+      : values{data, round_up(group.op->head_dim, kPanel), round_up(group.op->head_dim, kPanel)},
+        peaks(values[group.queries()]),
+        weights(peaks + round_up(group.queries(), kPanel)) {}
+
+  static Index size(const QueryGroup& group) {
+    return group.queries() * round_up(group.op->head_dim, kPanel) +
+           2 * round_up(group.queries(), kPanel);
+  }
 };
 
 // The softmax takes this many vectors at a time, so `keys` below is padded to a multiple of that.
@@ -31,23 +36,26 @@ FOVEAL_INLINE void cap_scores(float* scores, Index keys, float scale) {
   for (Index i = 0; i < keys; i += kLanes) store(scores + i, tanh(load(scores + i) * scale));
 }
 
-// Masks all but the visible scores, and returns the largest.
-FOVEAL_INLINE float mask_scores(float* scores, Range visible, Index keys) {
-  std::fill(scores, scores + visible.begin, -kInfinity);
-  std::fill(scores + visible.end, scores + keys, -kInfinity);
+// Masks all but the visible scores, and returns each lane's largest.
+FOVEAL_INLINE F32 mask_scores(float* scores, Range visible, Index keys) {
+  if (visible.size() < keys) {
+    std::fill(scores, scores + visible.begin, -kInfinity);
+    std::fill(scores + visible.end, scores + keys, -kInfinity);
+  }
   F32 peak = splat(-kInfinity);
   for (const float* s = scores; s < scores + keys; s += kSoftmaxVectors * kLanes) {
     const F32 low = max(load(s), load(s + kLanes));
     const F32 high = max(load(s + 2 * kLanes), load(s + 3 * kLanes));
     peak = max(peak, max(low, high));
   }
-  return max_lane(peak);
+  return peak;
 }
 
-// Writes 2^((score - peak) * scale), and returns the sum. A masked score gives exactly zero.
+// Writes 2^((score - peak) * scale), and returns each lane's sum. A masked score gives exactly
+// zero.
 template <class A>
-FOVEAL_INLINE float weigh_scores(const float* scores, Index keys, float peak, float scale,
-                                 A* weights) {
+FOVEAL_INLINE F32 weigh_scores(const float* scores, Index keys, float peak, float scale,
+                               A* weights) {
   const float shift = peak == -kInfinity ? 0 : peak;
   F32 sum{};
   for (Index at = 0; at < keys; at += kSoftmaxVectors * kLanes) {
@@ -55,13 +63,13 @@ FOVEAL_INLINE float weigh_scores(const float* scores, Index keys, float peak, fl
     FOVEAL_UNROLL for (int i = 0; i < kSoftmaxVectors; ++i) {
       x[i] = (load(scores + at + i * kLanes) - shift) * scale;
     }
-    exp2_in_place(x);
+    exp2_in_place<std::is_same_v<A, bf16>>(x);
     FOVEAL_UNROLL for (int i = 0; i < kSoftmaxVectors; ++i) {
       store_operand(weights + at + i * kLanes, x[i]);
     }
     sum += (x[0] + x[1]) + (x[2] + x[3]);
   }
-  return sum_lanes(sum);
+  return sum;
 }
 
 // Attends from one group's queries to any one partition.
@@ -79,9 +87,11 @@ class PartitionAttender {
         scorer_(group, scratch),
         scores_{scratch.take<float>(group.queries() * kScoreStride), kScoreStride},
         weights_(scratch.take<A>(group.queries() * kOperandStride)),
-        value_offsets_(scratch.take<Index>(width_ / kPanel)) {
-    for (Index row = group.rows.begin; row < group.rows.end; ++row) {
+        value_offsets_(scratch.take<Index>(width_ / kPanel)),
+        visible_(scratch.take<Range>(group.queries())) {
+    for (Index row = group.rows.begin, q = 0; row < group.rows.end; ++row) {
       for (Index head = 0; head < group.heads(); ++head) {
+        visible_[q++] = group.visible_keys(row);
         for (Index i = 0; i < op_.head_dim; i += kPanel) {
           __builtin_prefetch(op_.out[row] + group.column(head) + i, 1, 2);
         }
@@ -96,7 +106,7 @@ class PartitionAttender {
   void attend(const KeyPartition& partition, Partials out,
               const KeyPartition* next = nullptr) const {
     const auto& [first_key, keys, blocks, offsets] = partition;
-    const Index heads = group_.heads(), to_values = key_block_size(op_.head_dim);
+    const Index to_values = key_block_size(op_.head_dim);
     const W* cache = static_cast<const W*>(op_.cache);
     Panels<W> value_panels{.data = cache,
                            .offsets = value_offsets_,
@@ -119,26 +129,35 @@ class PartitionAttender {
       if (next) value_panels.aheads = to_next_keys;
     }
     scorer_.score(partition, tiling_, scores_);
-    const Index padded = round_up(keys, kSoftmaxVectors * kLanes);
-    const Index queries = group_.rows.size() * heads;
     if constexpr (sizeof(W) == 1) apply_scales(partition, 0, scores_);
-    for (Index q = 0; op_.cap && q < queries; ++q)
-      cap_scores(scores_[q], keys, op_.scale / op_.cap);
-    for (Index row = group_.rows.begin, q = 0; row < group_.rows.end; ++row) {
-      const auto [begin, end] = group_.visible_keys(row);
-      const Range visible{std::clamp<Index>(begin - first_key, 0, keys),
-                          std::clamp<Index>(end - first_key, 0, keys)};
-      for (Index h = 0; h < heads; ++h, ++q) out.peak(q) = mask_scores(scores_[q], visible, padded);
-    }
-    for (Index q = 0; q < queries; ++q) {
-      out.weight(q) = weigh_scores(scores_[q], padded, out.peak(q), exponent_scale(op_),
-                                   weights_ + q * kOperandStride);
+    for (Index first = 0; first < group_.queries(); first += kLanes) {
+      softmax(partition, {first, std::min(first + kLanes, group_.queries())}, out);
     }
     if constexpr (sizeof(W) == 1) apply_scales(partition, kBlockTokens, {weights_, kOperandStride});
-    multiply<W>(weights_, tiling_, value_panels, out.values());
+    multiply<W>(weights_, tiling_, value_panels, out.values);
   }
 
  private:
+  // It takes a vector's worth of queries, whose lanes are then reduced together.
+  FOVEAL_INLINE void softmax(const KeyPartition& partition, Range queries, Partials out) const {
+    const Index keys = partition.keys, padded = round_up(keys, kSoftmaxVectors * kLanes);
+    const float scale = exponent_scale(op_);
+    F32 lanes[kLanes];
+    for (Index i = queries.size(); i < kLanes; ++i) lanes[i] = F32{};
+    for (Index q = queries.begin; q < queries.end; ++q) {
+      if (op_.cap) cap_scores(scores_[q], keys, op_.scale / op_.cap);
+      const Range visible{std::clamp<Index>(visible_[q].begin - partition.first_key, 0, keys),
+                          std::clamp<Index>(visible_[q].end - partition.first_key, 0, keys)};
+      lanes[q - queries.begin] = mask_scores(scores_[q], visible, padded);
+    }
+    store(out.peaks + queries.begin, reduce_each(lanes, [&](F32 a, F32 b) { return max(a, b); }));
+    for (Index q = queries.begin; q < queries.end; ++q) {
+      lanes[q - queries.begin] =
+          weigh_scores(scores_[q], padded, out.peaks[q], scale, weights_ + q * kOperandStride);
+    }
+    store(out.weights + queries.begin, reduce_each(lanes, [&](F32 a, F32 b) { return a + b; }));
+  }
+
   // Multiplies each query's number for a token by that token's scale, which is `first` floats into
   // its block's scales. A weight of zero stays zero, since an unused slot may hold anything.
   void apply_scales(const KeyPartition& partition, Index first, Rows<float> numbers) const {
@@ -161,22 +180,27 @@ class PartitionAttender {
   Rows<float> scores_;
   A* weights_;
   Index* value_offsets_;
+  Range* visible_;  // The keys that each query sees.
 };
 
 // A partition that a query cannot see has peak -inf, so the other side comes out exactly as it is.
 // A group is shorter than a partition, so each of its queries sees one of its first two partitions.
 inline void merge(const QueryGroup& group, Partials total, Partials next) {
   const float scale = exponent_scale(*group.op);
-  for (Index q = 0, queries = group.queries(); q < queries; ++q) {
-    const F32 before = splat(total.peak(q)), added = splat(next.peak(q)), peak = max(before, added);
+  for (Index first = 0, queries = group.queries(); first < queries; first += kLanes) {
+    const F32 before = load(total.peaks + first), added = load(next.peaks + first);
+    const F32 peak = max(before, added);
     const F32 keep = exp2((before - peak) * scale), take = exp2((added - peak) * scale);
-    float* sums = total.values()[q];
-    const float* more = next.values()[q];
-    for (Index i = 0; i < total.width; i += kLanes) {
-      store(sums + i, fmadd(load(more + i), take, load(sums + i) * keep));
+    store(total.peaks + first, peak);
+    store(total.weights + first,
+          load(total.weights + first) * keep + load(next.weights + first) * take);
+    for (Index q = first; q < std::min(first + kLanes, queries); ++q) {
+      const F32 kept = splat(keep[q - first]), taken = splat(take[q - first]);
+      float* sums = total.values[q];
+      for (Index i = 0; i < total.values.width; i += kLanes) {
+        store(sums + i, fmadd(load(next.values[q] + i), taken, load(sums + i) * kept));
+      }
     }
-    total.peak(q) = peak[0];
-    total.weight(q) = total.weight(q) * keep[0] + next.weight(q) * take[0];
   }
 }
 
@@ -184,15 +208,15 @@ inline void write_out(const QueryGroup& group, Partials total) {
   const Index head_dim = group.op->head_dim, heads = group.heads();
   for (Index row = group.rows.begin, q = 0; row < group.rows.end; ++row) {
     for (Index head = 0; head < heads; ++head, ++q) {
-      float weight = total.weight(q);
+      float weight = total.weights[q];
       if (const float* sinks = group.op->sinks) {
         const float sink = sinks[group.query_heads.begin + head] * kLog2E;
-        weight += std::exp2(sink - total.peak(q) * exponent_scale(*group.op));
+        weight += std::exp2(sink - total.peaks[q] * exponent_scale(*group.op));
       }
       const float scale = 1 / weight;
       float* out = group.op->out[row] + group.column(head);
       for (Index i = 0; i < head_dim; i += kLanes) {
-        store_up_to(out + i, head_dim - i, load(total.values()[q] + i) * scale);
+        store_up_to(out + i, head_dim - i, load(total.values[q] + i) * scale);
       }
     }
   }
@@ -203,10 +227,9 @@ void attend_by_group(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
   pool.for_each(std::ssize(groups), [&](Index task, Scratch& scratch) {
     // Later tokens see more keys, so they go first.
     const QueryGroup& group = groups[groups.size() - 1 - task];
-    const Index width = round_up(group.op->head_dim, kPanel);
-    const Index size = group.queries() * Partials::stride(group.op->head_dim);
+    const Index size = Partials::size(group);
     const Attender attender(group, scratch);
-    const Partials total{scratch.take<float>(size), width}, next{scratch.take<float>(size), width};
+    const Partials total(scratch.take<float>(size), group), next(scratch.take<float>(size), group);
     const Range partitions = group.partitions();
     KeyPartition keys(group, partitions.begin);
     for (Index index = partitions.begin; index < partitions.end; ++index) {
@@ -229,11 +252,11 @@ struct Visit {
 template <class Attender>
 void attend_wave(ThreadPool& pool, const std::vector<QueryGroup>& groups,
                  const std::vector<Visit>& visits, float* slots, Index slot_size) {
-  const Index count = std::ssize(visits), width = round_up(groups[0].op->head_dim, kPanel);
+  const Index count = std::ssize(visits);
   const bool decodes = std::ranges::all_of(groups, [](auto& g) { return g.rows.size() == 1; });
   const Index per_task = decodes ? kDecodePartitions : 1;
   const Index tasks = std::min(count, round_up(ceil_div(count, per_task), pool.size()));
-  const auto slot = [&](Index visit) { return Partials{slots + (visit + 1) * slot_size, width}; };
+  const auto room = [&](Index visit) { return slots + (visit + 1) * slot_size; };
   const auto keys = [&](Index i) {
     return KeyPartition(groups[visits[i].group], visits[i].partition);
   };
@@ -248,6 +271,7 @@ void attend_wave(ThreadPool& pool, const std::vector<QueryGroup>& groups,
     const Range own = share({0, count}, task, tasks, 1);
     for (Index i = own.begin; i < own.end; ++i) {
       const QueryGroup& group = groups[visits[i].group];
+      const auto slot = [&](Index visit) { return Partials(room(visit), group); };
       const bool is_last = i + 1 == own.end;
       const KeyPartition next = keys(is_last ? i : i + 1);
       scratch.reset();
@@ -260,7 +284,7 @@ void attend_wave(ThreadPool& pool, const std::vector<QueryGroup>& groups,
     }
   });
   if (const Range last = visits_of_group(count - 1); last.end > count && last.begin >= 0) {
-    std::copy_n(slot(last.begin).data, slot_size, slot(-1).data);
+    std::copy_n(room(last.begin), slot_size, room(-1));
   }
 }
 
@@ -270,11 +294,11 @@ template <class Attender>
 void attend_by_partition(ThreadPool& pool, const std::vector<QueryGroup>& groups) {
   Index slot_size = 0;
   for (const QueryGroup& group : groups) {
-    slot_size = std::max(slot_size, group.queries() * Partials::stride(group.op->head_dim));
+    slot_size = std::max(slot_size, Partials::size(group));
   }
   const Index per_thread = std::max<Index>(1, kPartialsBytes / sizeof(float) / slot_size);
   std::vector<Visit> visits;
-  const auto lock = pool.lock();
+  const Turn turn;
   pool.shared().reset();
   float* slots = pool.shared().take<float>((per_thread * pool.size() + 1) * slot_size);
   for (Index group = 0; group < std::ssize(groups); ++group) {

@@ -7,6 +7,26 @@
 #include "kernels/scales.h"
 
 constexpr Index kUnitSteps = 2 * kQuadSteps;
+constexpr Index kStripPanel = kStripDepth * kPanel;
+
+// Finds the units of up to a strip's steps. Codes of other widths are first unpacked to bytes.
+class Units {
+ public:
+  Units(const QuantizedMatrix& w, Scratch& scratch)
+      : w_(w),
+        bytes_(w.bits == 8 || w.pairs_nibbles() ? nullptr
+                                                : scratch.take<std::uint8_t>(kStripPanel)) {}
+
+  const std::uint8_t* read(Index panel, Range steps) const {
+    if (!bytes_) return w_.at(panel, steps.begin);
+    unpacker_of<AsBytes>(w_)(w_, panel, steps, bytes_);
+    return bytes_;
+  }
+
+ private:
+  const QuantizedMatrix& w_;
+  std::uint8_t* const bytes_;
+};
 
 // Looks up 16-bit values, whose low and high bytes are in two tables. Of each 16 indices, the first
 // eight values go to `first` and the others to `second`.
@@ -17,8 +37,6 @@ FOVEAL_INLINE void look_up(F32 low, F32 high, F32 indices, F32& first, F32& seco
 // A quad of kLanes outputs: a vector for each step, or for each pair of steps in bf16.
 template <class A>
 using Quad = F32[kQuadSteps / kDepthStep<A>];
-
-using U8 = std::uint8_t __attribute__((vector_size(sizeof(F32))));
 
 // Takes a quad that was decoded in bf16 to the type A.
 template <class A>
@@ -66,11 +84,11 @@ class NibbleCodes {
     }
   }
 
- private:
   FOVEAL_INLINE static F32 indices(const std::uint8_t* at, int half) {
     return (F32)((U32)load(at) >> 4 * half & 0x0f0f0f0fu);
   }
 
+ private:
   F32 planes_[4];  // Plane i holds byte i of all 16 values, repeated to fill the vector.
 };
 

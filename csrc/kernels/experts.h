@@ -64,7 +64,11 @@ struct Routes {
   }
 };
 
-inline void multiply_expert(const Linear& op, const Expert& expert, const Task& task) {
+inline void multiply_expert(const Experts& layer, const Linear& op, const Expert& expert,
+                            const Task& task) {
+  if (const Int16Matrix* w = std::get_if<Int16Matrix>(&expert.weights)) {
+    return layer.int16_product(op, *w, task);
+  }
   if (const Matrix* w = std::get_if<Matrix>(&expert.weights)) {
     return multiply_plain(op, *w, task);
   }
@@ -87,7 +91,7 @@ inline void project_up(ThreadPool& pool, const Experts& op, const Routes& routes
     const Linear up{{op.x, routes.rows.data()}, expert.bias, op.activation, true, {}, {}, op.inner,
                     op.integer_product};
     run_task(up, pairs, share({0, panels}, index % parts, parts, 2), scratch,
-             [&](const Task& task) { multiply_expert(up, expert, task); });
+             [&](const Task& task) { multiply_expert(op, up, expert, task); });
   });
 }
 
@@ -111,7 +115,7 @@ inline void project_down(ThreadPool& pool, const Experts& op, const Routes& rout
       scratch.reset();
       const Expert& expert = op.downs[number];
       const Rows<float> sums{scratch.take<float>(pairs.size() * stride), stride};
-      multiply_expert(down, expert, {pairs, panels, sums, scratch});
+      multiply_expert(op, down, expert, {pairs, panels, sums, scratch});
       for (Index pair = pairs.begin; pair < pairs.end; ++pair) {
         float* out = op.out[routes.rows[pair]] + first;
         const F32 weight = splat(routes.weights[pair]);

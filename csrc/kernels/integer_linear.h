@@ -5,83 +5,17 @@
 // not depend on its batch. Few rows unpack their codes in registers. More share an unpacked strip.
 #pragma once
 
-#include "kernels/integer_dots.h"
 #include "kernels/product.h"
-#include "kernels/scales.h"
+#include "kernels/rounded_inputs.h"
 
-constexpr int kIntegerPanels = tile_panels(kTileRows);
-constexpr Index kIntegerStrip = kIntegerPanels > 1 ? kStripDepth / 2 : kStripDepth;
+// With wide vectors, a tile of this size can keep its outputs in registers beside its sums.
+constexpr int kIntegerRows = std::min(kTileRows, 6), kIntegerPanels = kLanes == 16 ? 2 : 1;
 constexpr Index kRoundedBytes = 192 << 10;  // A task's inputs stay in the second-level cache.
-constexpr Index kAheadBytes = 4096;         // How far ahead few rows prefetch their codes.
 // The tallest tile that unpacks in registers, a third of which it needs for that.
 constexpr int kUnpackingRows = std::min(8, 2 * kTileVectors / 3 / kPanelVectors);
-// A few such tiles still beat a strip if they are tall, though each unpacks for itself.
-constexpr Index kMostUnpackingRows = kUnpackingRows < 8 ? kUnpackingRows : 4 * kUnpackingRows;
 
-constexpr Index kMaxInputBlock = 256;
-
-struct InputGroup {
-  float scale;
-  union {
-    std::int32_t start;  // Without minima: the sum starts here, which cancels the codes' zero.
-    float sum;           // With minima: minus the sum of the rounded inputs, which they multiply.
-  };
-};
-
-// The rows of one tile: inputs as [16 steps][row][16], and groups as [group][row].
-template <class Dot>
-struct RoundedRows {
-  typename Dot::Input* inputs;
-  InputGroup* groups;
-};
-
-// The largest magnitude of a block. As an integer, NaN is larger than any number.
-FOVEAL_INLINE float peak_of(const float* block, Index count) {
-  I32 peaks{};
-  for (Index i = 0; i < count; i += kMinGroup) {
-    FOVEAL_UNROLL for (Index j = 0; j < kMinGroup; j += kLanes) {
-      peaks = max((I32)load(block + i + j) & 0x7fffffff, peaks);
-    }
-  }
-  return std::bit_cast<float>(max_lane(peaks));
-}
-
-// Rounds `count` inputs into the first of a tile's `height` rows. Zeros pad them to whole blocks.
-template <class Dot, bool kMinima>
-void round_inputs(const QuantizedMatrix& w, Index group, const float* from, Index count,
-                  RoundedRows<Dot> to, Index height) {
-  const Index block = w.input_block;
-  const float table_step = w.table_step;
-  const int zero = w.zero;
-  float padded[kMaxInputBlock];
-  for (; count > 0; count -= block) {
-    if (count < block) {
-      std::fill(std::copy_n(from, count, padded), padded + block, 0.0f);
-      from = padded;
-    }
-    const float peak = peak_of(from, block);
-    const float inverse = peak > 1e-30f ? 127 / peak : 0, scale = peak * (1.0f / 127);
-    for (const float* end = from + block; from < end; to.groups += height) {
-      F32 sums{};
-      for (const float* last = from + group; from < last; to.inputs += height * kMinGroup) {
-        FOVEAL_UNROLL for (Index i = 0; i < kMinGroup; i += kLanes, from += kLanes) {
-          const F32 shifted = load(from) * inverse + kRounder;
-          store_narrow(to.inputs + i, (U32)shifted);
-          sums += shifted - kRounder;
-        }
-      }
-      const F32 quad = sum_quads(sums);
-      const F32 pairs = quad + exchange<1>(quad, std::make_index_sequence<kLanes>{});
-      to.groups->scale = scale * table_step;
-      if constexpr (kMinima) {
-        to.groups->sum = -scale * (pairs[0] + pairs[2]);
-      } else {
-        const I32 whole = (I32)((U32)(pairs + kRounder) << 10) >> 10;
-        to.groups->start = Dot::start(zero, whole[0], whole[2]);
-      }
-    }
-  }
-}
+// Whether a tile of this many sums has the registers to keep its outputs between groups.
+constexpr bool holds_outputs(int sums) { return 2 * sums + 8 <= (kTileVectors > 12 ? 32 : 16); }
 
 template <int R, int V, class Visit>
 FOVEAL_INLINE void for_each_sum(F32 (&sums)[R][V], Visit visit) {
@@ -127,8 +61,7 @@ void unpacking_tile(const QuantizedMatrix& w, Index panel, Range steps, RoundedR
   const Index group = strip.group;
   float* c[R];
   FOVEAL_UNROLL for (int r = 0; r < R; ++r) c[r] = tile[r];
-  // The outputs stay in registers between groups, if there are enough for that.
-  constexpr bool kHolds = 3 * R * kPanelVectors <= kTileVectors;
+  constexpr bool kHolds = holds_outputs(R * kPanelVectors);
   F32 sums[R][kPanelVectors] = {}, held[R][kPanelVectors];
   for_each_sum(held, [&](F32& output, int r, int v) { output = load(c[r] + v * kLanes); });
   const auto begin_group = [&] {
@@ -176,67 +109,94 @@ constexpr auto kUnpackingTiles = []<int... R>(std::integer_sequence<int, R...>) 
   return std::array{&unpacking_tile<Dot, Codes, kMinima, R + 1>...};
 }(std::make_integer_sequence<int, kUnpackingRows>{});
 
+// A strip's steps, and the bytes of each of its panels.
 template <class Dot>
-constexpr Index kUnpackedPanel = kIntegerStrip / kQuadSteps * Dot::kLines * kLineBytes;
+constexpr Index kIntegerStrip = kStripDepth / std::min(kIntegerPanels, Dot::kLines);
+template <class Dot>
+constexpr Index kUnpackedPanel = kIntegerStrip<Dot> / kQuadSteps * Dot::kLines * kLineBytes;
 
-// Multiplies 16 steps. The first of them begins the sums if they have no start.
-template <class Dot, bool kBegins, int R, int V>
-FOVEAL_INLINE void multiply_sixteen(const typename Dot::Input*& x, const std::uint8_t*& codes,
-                                    F32 (&sums)[R][V], Fetch& fetch) {
-  constexpr int kWords = kMinGroup / kQuadSteps * Dot::kLines;
-  FOVEAL_UNROLL for (int word = 0; word < kWords; ++word, codes += kLineBytes) {
-    if (word % 2 == 0) __builtin_prefetch(fetch.from += fetch.step, 0, 2);
-    F32 b[V];
-    FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
-      b[v] =
-          load(codes + v / kPanelVectors * kUnpackedPanel<Dot> + v % kPanelVectors * sizeof(F32));
-    }
-    FOVEAL_UNROLL for (int r = 0; r < R; ++r) {
-      const F32 a = splat_word(x + r * kMinGroup + word * kMinGroup / kWords);
-      FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
-        sums[r][v] = kBegins && word == 0 ? Dot::first(a, b[v]) : Dot::add(sums[r][v], a, b[v]);
-      }
-    }
-    keep_in_registers(sums);
-    asm volatile("" ::: "memory");  // Loads that were hoisted would spill the sums.
+struct UnpackedStrip {
+  std::uint8_t* codes;
+  const StripScales& scales;
+};
+
+// The words of 16 steps.
+template <class Dot>
+constexpr int kWords = kMinGroup / kQuadSteps * Dot::kLines;
+
+// Multiplies one word of each row. With `begins`, the sums have no start.
+template <class Dot, int R, int V>
+FOVEAL_INLINE void multiply_word(const typename Dot::Input* x, const std::uint8_t* codes, int word,
+                                 F32 (&sums)[R][V], bool begins = false) {
+  F32 b[V];
+  FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
+    b[v] = load(codes + word * kLineBytes + v / kPanelVectors * kUnpackedPanel<Dot> +
+                v % kPanelVectors * sizeof(F32));
   }
-  x += R * kMinGroup;
+  in_lockstep(sums, [&](F32 sum, int r, int v) {
+    const F32 a = splat_word(x + r * kMinGroup + word * kMinGroup / kWords<Dot>);
+    return begins ? Dot::first(a, b[v]) : Dot::add(sum, a, b[v]);
+  });
+  asm volatile("" ::: "memory");  // Loads that were hoisted would spill the sums.
 }
 
-// Multiplies R rows by P panels of an unpacked strip, and adds to `c`. If the last group goes past
-// the codes, its inputs there are zeros. A group has kGroup steps, unless that is 0.
-template <class Dot, bool kMinima, int R, int P, Index kGroup>
-void integer_tile(RoundedRows<Dot> rows, const std::uint8_t* codes, const StripScales& strip,
-                  Index steps, Rows<float> tile, Fetch given) {
+// The codes that a tile prefetches: with each group, this many lines of each panel.
+struct FetchLines {
+  const std::uint8_t* from;
+  Index panel_bytes, lines;
+};
+
+// Multiplies R rows by P panels of an unpacked strip, and adds to `tile`. If the last group goes
+// past the codes, its inputs there are zeros. A group has kGroup steps, unless that is 0.
+template <class Dot, bool kMinima, int R, int P, Index kGroup = 0>
+void integer_tile(RoundedRows<Dot> rows, const UnpackedStrip& strip, Index steps, Rows<float> tile,
+                  const FetchLines& given) {
   constexpr int V = P * kPanelVectors;
-  const typename Dot::Input* x = rows.inputs;
-  const InputGroup* inputs = rows.groups;
-  const float* scales = strip.data;
-  const Index group = kGroup ? kGroup : strip.group;
-  Fetch fetch = given;
+  constexpr bool kHolds = holds_outputs(R * V);
+  auto [x, inputs] = rows;
+  const std::uint8_t* codes = strip.codes;
+  const float* scales = strip.scales.data;
+  const Index group = kGroup ? kGroup : strip.scales.group;
+  FetchLines fetch = given;
   float* c[R];
   FOVEAL_UNROLL for (int r = 0; r < R; ++r) c[r] = tile[r];
+  F32 held[R][V];
+  for_each_sum(held, [&](F32& output, int r, int v) { output = load(c[r] + v * kLanes); });
   for (const auto* end = x + R * steps; x < end; scales += kPanel, inputs += R) {
+    for (Index line = 0; line < fetch.lines; ++line, fetch.from += kLineBytes) {
+      FOVEAL_UNROLL for (int p = 0; p < P; ++p) {
+        __builtin_prefetch(fetch.from + p * fetch.panel_bytes, 0, 2);
+      }
+    }
     F32 sums[R][V];
-    FOVEAL_UNROLL for (int r = 0; r < R * !kMinima; ++r) {
-      FOVEAL_UNROLL for (F32& sum : sums[r]) sum = splat_word(&inputs[r].start);
+    for_each_sum(sums, [&](F32& sum, int r, int) { sum = splat_word(&inputs[r].start); });
+    const auto advance = [&] { x += R * kMinGroup, codes += kWords<Dot> * kLineBytes; };
+    FOVEAL_UNROLL for (int word = 0; word < kWords<Dot>; ++word) {
+      multiply_word<Dot>(x, codes, word, sums, kMinima && word == 0);
     }
-    multiply_sixteen<Dot, kMinima>(x, codes, sums, fetch);
-    for (Index k = kMinGroup; k < group; k += kMinGroup) {
-      multiply_sixteen<Dot, false>(x, codes, sums, fetch);
+    advance();
+    for (Index k = kMinGroup; k < group; k += kMinGroup, advance()) {
+      FOVEAL_UNROLL for (int word = 0; word < kWords<Dot>; ++word) {
+        multiply_word<Dot>(x, codes, word, sums);
+      }
     }
-    add_group<Dot, kMinima>(sums, inputs, scales,
-                            [&](int r, int v) { return load(c[r] + v * kLanes); });
-    for_each_sum(sums, [&](F32 sum, int r, int v) { store(c[r] + v * kLanes, sum); });
+    add_group<Dot, kMinima>(sums, inputs, scales, [&](int r, int v) {
+      return kHolds ? held[r][v] : load(c[r] + v * kLanes);
+    });
+    for_each_sum(sums, [&](F32 sum, int r, int v) {
+      held[r][v] = sum;
+      if (!kHolds) store(c[r] + v * kLanes, sum);
+    });
   }
+  if (kHolds) for_each_sum(held, [&](F32 sum, int r, int v) { store(c[r] + v * kLanes, sum); });
 }
 
 // Indexed by a tile's rows less one, and by whether it has all kIntegerPanels panels, or only one.
 template <class Dot, bool kMinima>
 constexpr auto kIntegerTiles = []<int... R>(std::integer_sequence<int, R...>) {
-  return std::array{std::array{&integer_tile<Dot, kMinima, R + 1, 1, 0>,
-                               &integer_tile<Dot, kMinima, R + 1, kIntegerPanels, 0>}...};
-}(std::make_integer_sequence<int, kTileRows>{});
+  return std::array{std::array{&integer_tile<Dot, kMinima, R + 1, 1>,
+                               &integer_tile<Dot, kMinima, R + 1, kIntegerPanels>}...};
+}(std::make_integer_sequence<int, kIntegerRows>{});
 
 // One task. It rounds its inputs a chunk of the depth at a time, and takes each through all panels.
 template <class Dot, bool kMinima>
@@ -246,16 +206,16 @@ class IntegerProduct {
       : op_(op),
         w_(w),
         task_(task),
-        is_few_(task.rows.size() <= kMostUnpackingRows),
-        tiling_(task.rows.size(), is_few_ ? kUnpackingRows : kTileRows),
+        is_few_(task.rows.size() <= kUnpackingRows),
+        tiling_(task.rows.size(), is_few_ ? kUnpackingRows : kIntegerRows),
         chunk_(round_up(
             ceil_div(w.depth, ceil_div(task.rows.size() * w.depth * Dot::kLines, kRoundedBytes)),
             kStripDepth)),
         scales_(w, group, task.scratch),
         rounded_{task.scratch.take<typename Dot::Input>(task.rows.size() * chunk_),
                  task.scratch.take<InputGroup>(task.rows.size() * chunk_ / group)},
-        unpacked_(task.scratch.take<std::uint8_t>(kIntegerPanels * kUnpackedPanel<Dot>)),
-        gathered_(task.scratch.take<float>(w.order ? chunk_ : 0)) {}
+        strip_{task.scratch.take<std::uint8_t>(kIntegerPanels * kUnpackedPanel<Dot>), scales_},
+        gathered_(task.scratch.take<float>(w.order || w.depth % w.input_block ? chunk_ : 0)) {}
 
   void run() {
     for (Index k = 0; k < w_.depth; k += chunk_) {
@@ -279,27 +239,43 @@ class IntegerProduct {
     return task_.sums[row] + (panel - task_.panels.begin) * kPanel;
   }
 
+  // Sums are cleared just before their first use, when that also brings them into the cache.
+  void clear(Range panels) const {
+    for (Index row = 0; steps_.begin == 0 && row < task_.rows.size(); ++row) {
+      FOVEAL_UNROLL for (int v = 0; v < kIntegerPanels * kPanelVectors; ++v) {
+        if (v < panels.size() * kPanelVectors) store(sums(row, panels.begin) + v * kLanes, F32{});
+      }
+    }
+  }
+
   void round_tile(Index row, Index height) const {
     const auto [inputs, groups] = rounded(row, height, steps_.begin);
+    const bool is_usual = w_.input_block == kRunSteps && scales_.group == kRunSteps;
+    const auto round = is_usual ? round_inputs<Dot, kRunSteps> : round_inputs<Dot, 0>;
     for (Index r = 0; r < height; ++r) {
       const float* from = inputs_of(w_, op_.x[task_.rows.begin + row + r], steps_, gathered_);
-      round_inputs<Dot, kMinima>(w_, scales_.group, from, steps_.size(),
-                                 {inputs + r * kMinGroup, groups + r}, height);
+      const Index count = steps_.size(), padded = round_up(count, w_.input_block);
+      if (count < padded) {
+        std::memmove(gathered_, from, count * sizeof(float));
+        std::fill(gathered_ + count, gathered_ + padded, 0.0f);
+        from = gathered_;
+      }
+      const Index own = task_.rows.begin + row + r, next = std::min(own + 1, task_.rows.end - 1);
+      round(w_, scales_.group, from, padded, {inputs + r * kMinGroup, groups + r}, height,
+            op_.x[next] - op_.x[own]);
     }
   }
 
   void multiply_directly() const {
-    const auto* tiles =
-        for_codes_of(w_, []<class Codes>() { return kUnpackingTiles<Dot, Codes, kMinima>.data(); });
+    const Index height = task_.rows.size();
+    const auto tile = for_codes_of(
+        w_, [&]<class Codes>() { return kUnpackingTiles<Dot, Codes, kMinima>[height - 1]; });
     for (Index panel = task_.panels.begin; panel < task_.panels.end; ++panel) {
+      clear({panel, panel + 1});
       for (Index k = steps_.begin; k < steps_.end; k += kStripDepth) {
         const Range steps{k, std::min(k + kStripDepth, steps_.end)};
         scales_.decode({panel, panel + 1}, steps);
-        for (Index tile = 0, row = 0; tile < tiling_.count; row += tiling_.height_of(tile++)) {
-          const Index height = tiling_.height_of(tile);
-          tiles[height - 1](w_, panel, steps, rounded(row, height, k), scales_,
-                            {sums(row, panel), task_.sums.stride});
-        }
+        tile(w_, panel, steps, rounded(0, height, k), scales_, {sums(0, panel), task_.sums.stride});
       }
     }
   }
@@ -308,8 +284,9 @@ class IntegerProduct {
     for (Index first = task_.panels.begin; first < task_.panels.end;) {
       const bool is_full = first + kIntegerPanels <= task_.panels.end;
       const Range panels{first, first + (is_full ? kIntegerPanels : 1)};
-      for (Index k = steps_.begin; k < steps_.end; k += kIntegerStrip) {
-        multiply_strip(panels, {k, std::min(k + kIntegerStrip, steps_.end)});
+      clear(panels);
+      for (Index k = steps_.begin; k < steps_.end; k += kIntegerStrip<Dot>) {
+        multiply_strip(panels, {k, std::min(k + kIntegerStrip<Dot>, steps_.end)});
       }
       first = panels.end;
     }
@@ -318,26 +295,25 @@ class IntegerProduct {
   void multiply_strip(Range panels, Range steps) const {
     scales_.decode(panels, steps);
     for (Index p = 0; p < panels.size(); ++p) {
-      unpack_(w_, panels.begin + p, steps, unpacked_ + p * kUnpackedPanel<Dot>);
+      unpack_(w_, panels.begin + p, steps, strip_.codes + p * kUnpackedPanel<Dot>);
     }
-    // Each tile prefetches a part of the next strip, one panel after another.
+    // The tiles share the fetching of the next strip.
     const bool is_last = steps.end == steps_.end;
-    const Index parts = tiling_.tiles_per_panel, bytes = kIntegerStrip * kPanel * w_.bits / 8;
-    const Index step = std::min(kLineBytes, ceil_div(kPanel * w_.bits, Dot::kLines * parts));
-    for (Index tile = 0, row = 0, panel = 0, part = 0; tile < tiling_.count; ++tile) {
-      const auto* next = is_last ? w_.at(panels.end + panel, steps_.begin)
-                                 : w_.at(panels.begin + panel, steps.end);
-      const Fetch fetch{reinterpret_cast<const char*>(next) + part * bytes / parts - step, step};
-      if (++part == parts) part = 0, panel = std::min(panel + 1, panels.size() - 1);
+    const auto* next = is_last ? w_.at(panels.end, steps_.begin) : w_.at(panels.begin, steps.end);
+    const auto* next_end = next + kIntegerStrip<Dot> / kRunSteps * w_.bits * kLineBytes;
+    FetchLines fetch{next, w_.panel_bytes(),
+                     ceil_div(scales_.group * w_.bits, kRunSteps * tiling_.count)};
+    const Index fetched = ceil_div(steps.size(), scales_.group) * fetch.lines * kLineBytes;
+    for (Index tile = 0, row = 0; tile < tiling_.count; row += tiling_.height_of(tile++)) {
       const Index height = tiling_.height_of(tile);
       // Most tiles are whole and have groups of 32, which is worth code of its own.
       const bool is_usual =
-          height == kTileRows && panels.size() == kIntegerPanels && scales_.group == 32;
-      (is_usual ? &integer_tile<Dot, kMinima, kTileRows, kIntegerPanels, 32>
+          height == kIntegerRows && panels.size() == kIntegerPanels && scales_.group == kRunSteps;
+      (is_usual ? &integer_tile<Dot, kMinima, kIntegerRows, kIntegerPanels, kRunSteps>
                 : kIntegerTiles<Dot, kMinima>[height - 1][panels.size() > 1])(
-          rounded(row, height, steps.begin), unpacked_, scales_, steps.size(),
+          rounded(row, height, steps.begin), strip_, steps.size(),
           {sums(row, panels.begin), task_.sums.stride}, fetch);
-      row += height;
+      if ((fetch.from += fetched) >= next_end) fetch.lines = 0;
     }
   }
 
@@ -349,13 +325,12 @@ class IntegerProduct {
   const Index chunk_;
   const StripScales scales_;
   const RoundedRows<Dot> rounded_;
-  std::uint8_t* const unpacked_;
+  const UnpackedStrip strip_;
   float* const gathered_;
   const decltype(unpacker_of<Dot>(w_)) unpack_ = unpacker_of<Dot>(w_);
   Range steps_;  // The current chunk's.
 };
 
-// Adds a task's products to its sums.
 inline void multiply_integers(const Linear& op, const QuantizedMatrix& w, const Task& task) {
   const Index group = w.group(w.input_block);
   if (w.zero == 128) return IntegerProduct<WideDot, false>(op, w, task, group).run();

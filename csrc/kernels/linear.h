@@ -63,10 +63,9 @@ struct PlainPanels {
 
   Index block() const { return even_block(depth, kDepthBlock); }
   Index panel_size() const { return stride; }
-  const W* strip(Range panels, Range steps) const { return next(panels.begin, steps.begin).data; }
-  NextStrip<W> next(Index panel, Index k) const {
-    return {data + panel * stride + k * kPanel, stride};
-  }
+  const W* at(Index panel, Index k) const { return data + panel * stride + k * kPanel; }
+  const W* strip(Range panels, Range steps) const { return at(panels.begin, steps.begin); }
+  NextStrip next(Index panel, Index k) const { return {at(panel, k), stride * Index{sizeof(W)}}; }
 };
 
 // With many rows, each block of the depth goes through all strips, so its inputs stay in cache.
@@ -83,7 +82,8 @@ void multiply_panels(const Linear& op, const Source& w, const Task& task) {
   const Index block_inputs = rows.size() * kOperandStride;
   auto* inputs = scratch.take<Operand<W>>(block_inputs * (is_few ? blocks : 1));
   const bool prefetches = rows.size() > kGemvRows || best_reading() != Reading::kStreams;
-  const bool fetches = kUsesWinograd ? rows.size() > kGemvRows : tiling.count > 1;
+  const bool decodes = !std::derived_from<Source, PlainPanels<W>>;
+  const bool fetches = decodes || (kUsesWinograd ? rows.size() > kGemvRows : tiling.count > 1);
   Index offsets[kMaxTilePanels];
   for (Index p = 0; p < kMaxTilePanels; ++p) offsets[p] = p * w.panel_size();
 
@@ -113,8 +113,8 @@ void multiply_panels(const Linear& op, const Source& w, const Task& task) {
     Panels<W> strip{w.strip(own, steps), offsets, own.size(), padded, padded};
     strip.prefetches = prefetches;
     const Rows<float> own_sums{sums.data + (first - panels.begin) * kPanel, sums.stride};
-    const NextStrip<W> next =
-        fetches && turn + 1 < blocks * strips ? w.next(next_first, next_k) : NextStrip<W>{};
+    const NextStrip next =
+        fetches && turn + 1 < blocks * strips ? w.next(next_first, next_k) : NextStrip{};
     Scaling scaling;
     if constexpr (kHasIntegerSums<W>) scaling = w.scaling(first, k / block);
     multiply_strip<W>(a, tiling, strip, 0, {own_sums, k > 0, scaling}, next);

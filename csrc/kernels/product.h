@@ -177,10 +177,10 @@ struct Scaling {
     return columns + v / kPanelVectors * panel_stride + v % kPanelVectors * kLanes;
   }
   // Adds a sum of row `r` to its output.
-  template <class W>
+  template <bool kHasStarts = false>
   FOVEAL_INLINE F32 add(F32 output, F32 sum, int r, int v) const {
     U32 whole = (U32)sum + rows[r].start;
-    if constexpr (kGoesByWinograd<W>) whole += (U32)load(vector(v) + kPanel);
+    if constexpr (kHasStarts) whole += (U32)load(vector(v) + kPanel);
     return fmadd(to_floats((I32)whole), load(vector(v)) * rows[r].scale, output);
   }
 };
@@ -252,7 +252,8 @@ void multiply_tile(const Operand<W>* a, const Panels<W>& b, Index first_panel, c
   }
   FOVEAL_UNROLL for (int r = 0; r < R * kHasIntegerSums<W>; ++r) {
     FOVEAL_UNROLL for (int v = 0; v < V; ++v) {
-      sums[r][v] = scaling.add<W>(resume ? load(c[r] + v * kLanes) : F32{}, sums[r][v], r, v);
+      sums[r][v] = scaling.add<kGoesByWinograd<W>>(resume ? load(c[r] + v * kLanes) : F32{},
+                                                   sums[r][v], r, v);
     }
   }
   float* row = c.data;
@@ -297,23 +298,23 @@ struct Tiling {
 
 // The next strip's panels, of which each tile of this strip prefetches a part. Otherwise the first
 // tile of every strip would wait for memory, and the other tiles would leave memory idle.
-template <class W>
 struct NextStrip {
-  const W* data = nullptr;
-  Index panel_stride = 0;
+  const void* data = nullptr;
+  Index panel_bytes = 0;
+  Index line_bytes = kLineBytes;  // Fewer, if its lines are packed.
 };
 
 // Multiplies the rows by the strip that starts at panel `first`.
 template <class W>
 FOVEAL_INLINE void multiply_strip(const Operand<W>* a, const Tiling& tiling, const Panels<W>& b,
-                                  Index first, Sums to, NextStrip<W> next = {}) {
+                                  Index first, Sums to, NextStrip next = {}) {
   const Index width = std::min(tiling.panels, b.count - first), lines = b.depth / kDepthStep<W>;
-  const Index step = next.data ? ceil_div(kLineBytes, tiling.tiles_per_panel) : 0;
+  const Index step = next.data ? ceil_div(next.line_bytes, tiling.tiles_per_panel) : 0;
   for (Index tile = 0, panel = 0, part = 0; tile < tiling.count; ++tile) {
     Fetch fetch{reinterpret_cast<const char*>(a), 0};
     if (next.data && panel < tiling.panels) {
-      const W* from = next.data + panel * next.panel_stride;
-      fetch = {reinterpret_cast<const char*>(from) + part * step * lines, step};
+      const char* from = static_cast<const char*>(next.data) + panel * next.panel_bytes;
+      fetch = {from + part * step * lines, step};
       if (++part == tiling.tiles_per_panel) {
         part = 0;
         ++panel;

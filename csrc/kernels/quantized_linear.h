@@ -6,6 +6,7 @@
 //   whole weights  Where blocks straddle rows, or float32 is asked for: multiply each value by its
 //                  scale, and go on as a plain linear layer does.
 //   integers       Where the matrix asks for rounded inputs: see integer_linear.h.
+// Where a target has int16 products, most matrices go through int16_linear.h instead.
 #pragma once
 
 #include "kernels/byte_codes.h"
@@ -13,7 +14,6 @@
 #include "kernels/linear.h"
 
 constexpr Index kMaxGroup = 64;
-constexpr Index kStripPanel = kStripDepth * kPanel;
 static_assert(kStripDepth % kMaxGroup == 0 && kStripDepth <= kMaxDepth);
 
 using Input = Operand<bf16>;
@@ -23,7 +23,7 @@ constexpr int kDirectRows = kPanelVectors == 1 ? 8 : std::min(kTileRows, 4);
 constexpr Index kMostDirectRows = kDirectRows == 8 && sizeof(Input) == 2 ? 16 : kDirectRows;
 constexpr int kQuadWords = kQuadSteps / kDepthStep<Input>;
 
-inline Index exact_group(const QuantizedMatrix& w) { return std::gcd(w.group(kMaxGroup), w.depth); }
+inline Index exact_group(const QuantizedMatrix& w) { return w.whole_group(kMaxGroup); }
 
 // Writes minus the sum of each group of a row's operands, `stride` floats apart.
 inline void sum_groups(const float* x, Index count, Index group, float* to, Index stride) {
@@ -173,9 +173,7 @@ class Decoder {
   Decoder(const QuantizedMatrix& w, Scratch& scratch)
       : w_(w),
         codes_(w),
-        // Any other layout of codes is first unpacked to bytes.
-        bytes_(w.bits == 8 || w.pairs_nibbles() ? nullptr
-                                                : scratch.take<std::uint8_t>(kStripPanel)),
+        units_(w, scratch),
         scales_(w.scales, w.depth, block_),
         minima_(w.minima, w.depth, block_),
         factors_(scratch.take<float>(2 * most_factors_)) {}
@@ -183,7 +181,7 @@ class Decoder {
   // The values are not scaled.
   void values(Index panel, Range steps, Input* to) const {
     const Codes codes = codes_;
-    const std::uint8_t* unit = units(panel, steps);
+    const std::uint8_t* unit = units_.read(panel, steps);
     for (Index k = 0; k < steps.size(); k += kUnitSteps, unit += Codes::kUnitBytes) {
       FOVEAL_UNROLL for (int half = 0; half < 2; ++half, to += kQuadSteps * kPanel) {
         FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
@@ -203,7 +201,7 @@ class Decoder {
     const Range blocks{steps.begin / block_, ceil_div(steps.end, block_) + (w_.splits != nullptr)};
     scales_.read(panel, blocks, factors_, 1);
     if (w_.has_minima()) minima_.read(panel, blocks, factors_ + most_factors_, 1);
-    const std::uint8_t* unit = units(panel, steps);
+    const std::uint8_t* unit = units_.read(panel, steps);
     for (int v = 0; v < kPanelVectors; ++v) {
       const I32 splits = w_.splits ? (I32)load(w_.splits + panel * kPanel + v * kLanes) : I32{};
       scale_lanes(unit + v * sizeof(F32), factors_ + v * kLanes, splits, steps,
@@ -212,12 +210,6 @@ class Decoder {
   }
 
  private:
-  const std::uint8_t* units(Index panel, Range steps) const {
-    if (!bytes_) return w_.at(panel, steps.begin);
-    unpacker_of<AsBytes>(w_)(w_, panel, steps, bytes_);
-    return bytes_;
-  }
-
   template <class A>
   void scale_lanes(const std::uint8_t* unit, const float* scale, I32 splits, Range steps,
                    A* to) const {
@@ -250,7 +242,7 @@ class Decoder {
 
   const QuantizedMatrix& w_;
   const Codes codes_;
-  std::uint8_t* const bytes_;
+  const Units units_;
   const Index block_ = w_.scales[0].span;
   const Index most_factors_ = (kStripDepth / block_ + 3) * kPanel;
   const FactorReader scales_, minima_;
@@ -348,8 +340,8 @@ auto for_values_of(const QuantizedMatrix& w, Pick pick) {
 }
 
 inline void multiply_quantized(const Linear& op, const QuantizedMatrix& w, const Task& task) {
-  std::fill_n(task.sums.data, task.rows.size() * task.sums.stride, 0);
   if (w.input_block) return op.integer_product(op, w, task);
+  std::fill_n(task.sums.data, task.rows.size() * task.sums.stride, 0);
   const bool is_whole = !w.is_bf16 || exact_group(w) < kMinGroup;
   const QuantizedProduct multiply = for_values_of(w, [&]<class Codes>() -> QuantizedProduct {
     if (!w.is_bf16) return multiply_whole_weights<float, Codes>;

@@ -128,6 +128,32 @@ inline void sample(ThreadPool& pool, std::span<const Draw> draws, std::int32_t* 
   });
 }
 
+// Writes the ids of the `top` largest logits, in order, to room for all ids. They lie in the blocks
+// with the highest peaks, so only those are sorted.
+inline void find_likeliest(std::span<const float> logits, Index top, std::int32_t* ids,
+                           Scratch& scratch) {
+  constexpr Index kBlock = 256;
+  const Index count = std::ssize(logits), blocks = ceil_div(count, kBlock),
+              kept = std::min(top, blocks);
+  const auto by = [](const float* values) {
+    return [values](Index a, Index b) {
+      return values[a] > values[b] || (values[a] == values[b] && a < b);
+    };
+  };
+  const auto size_of = [&](Index block) { return std::min(kBlock, count - block * kBlock); };
+  float* peaks = scratch.take<float>(blocks);
+  Index* best = scratch.take<Index>(blocks);
+  for (Index b = 0; b < blocks; ++b)
+    peaks[b] = largest(logits.subspan(b * kBlock, size_of(b))), best[b] = b;
+  std::partial_sort(best, best + kept, best + blocks, by(peaks));
+  std::int32_t* end = ids;
+  for (const Index b : std::span(best, kept)) {
+    std::iota(end, end + size_of(b), b * kBlock);
+    end += size_of(b);
+  }
+  std::partial_sort(ids, ids + top, end, by(logits.data()));
+}
+
 inline void score_row(const Score& op, Index index, Scratch& scratch) {
   const Index count = op.logits.width, token = op.tokens[index], top = op.top_tokens.width;
   const float* logits = op.logits[op.rows[index]];
@@ -148,12 +174,9 @@ inline void score_row(const Score& op, Index index, Scratch& scratch) {
   if (top == 0) return;
 
   auto* order = scratch.take<std::int32_t>(count);
-  std::iota(order, order + count, 0);
-  if (peak == peak) {  // NaNs have no order.
-    std::partial_sort(order, order + top, order + count, [logits](std::int32_t a, std::int32_t b) {
-      return logits[a] > logits[b] || (logits[a] == logits[b] && a < b);
-    });
-  }
+  std::iota(order, order + top, 0);
+  if (peak == peak)
+    find_likeliest({logits, logits + count}, top, order, scratch);  // NaNs have no order.
   for (Index i = 0; i < top; ++i) {
     op.top_tokens[index][i] = order[i];
     op.top_logprobs[index][i] = logits[order[i]] - peak - log_total;

@@ -73,24 +73,28 @@ class FactorReader {
     const std::byte* coarse_row = coarse.data ? coarse.data + panel * own.strides_[1] : nullptr;
     const Index repeats = own.repeats_, span = own.coarse_span_;
     const Index fine_bytes = Factors{.type = Type, .count = 2}.panel_bytes() / 2;
-    const std::byte* next = fine_row + ahead * own.strides_[0];
     float* const end = to + groups.size() * kPanel;
     Index index = groups.begin / repeats, copies = repeats - groups.begin % repeats;
+    const std::byte* next = fine_row + ahead * own.strides_[0] + index * fine_bytes;
+    for (Index at = 0; at * repeats < groups.size() * fine_bytes; at += kLineBytes) {
+      __builtin_prefetch(next + at, 0, 2);
+    }
     for (Index outer = index / span; to < end; ++outer) {
       F32 factors[kPanelVectors];
       FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
         factors[v] = coarse_row ? load_coarse(coarse.type, coarse_row, outer, v) : splat(1);
       }
       if (coarse_row) __builtin_prefetch(coarse.at(panel + ahead, outer), 0, 2);
-      for (; index < (outer + 1) * span && to < end; ++index, copies = repeats) {
-        __builtin_prefetch(next + index * fine_bytes, 0, 2);
-        F32 values[kPanelVectors];
+      const auto write = [&] {
         FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-          values[v] = load_numbers<Type>(fine_row, index, v) * factors[v];
+          store(to + v * kLanes, load_numbers<Type>(fine_row, index, v) * factors[v]);
         }
-        do {
-          FOVEAL_UNROLL for (int v = 0; v < kPanelVectors; ++v) store(to + v * kLanes, values[v]);
-        } while ((to += kPanel) < end && --copies > 0);
+        to += kPanel;
+      };
+      const Index last = std::min((outer + 1) * span, index + (end - to) / kPanel);
+      for (; repeats == 1 && index < last; ++index) write();
+      for (; index < last && to < end; ++index, copies = repeats) {
+        while (to < end && copies-- > 0) write();
       }
     }
   }
@@ -106,7 +110,8 @@ class FactorReader {
 };
 
 constexpr Index kMinGroup = 16;
-constexpr Index kStripDepth = 512;  // A decoded strip stays in a core's own cache.
+constexpr Index kStripDepth = 512;   // A decoded strip stays in a core's own cache.
+constexpr Index kAheadBytes = 4096;  // How far ahead few rows prefetch their codes.
 
 // The scales of a strip as [panel][group][16], and the minima kMinima floats later.
 class StripScales {
@@ -121,13 +126,15 @@ class StripScales {
         scales_(w.scales, w.depth, group),
         minima_(w.minima, w.depth, group) {}
 
-  void decode(Range panels, Range steps) const {
+  // It prefetches those of the panels `ahead` further on, or by default of the next as many.
+  void decode(Range panels, Range steps, Index ahead = 0) const {
+    if (!ahead) ahead = panels.size();
     const int shift = std::countr_zero(static_cast<std::uint64_t>(group));
     const Range groups{steps.begin >> shift, (steps.end + group - 1) >> shift};
     for (Index p = 0; p < panels.size(); ++p) {
       float* to = data + p * kPanelStride;
-      scales_.read(panels.begin + p, groups, to, panels.size());
-      if (has_minima) minima_.read(panels.begin + p, groups, to + kMinima, panels.size());
+      scales_.read(panels.begin + p, groups, to, ahead);
+      if (has_minima) minima_.read(panels.begin + p, groups, to + kMinima, ahead);
     }
   }
 

@@ -65,7 +65,7 @@ void add_parts(const Source& w, Rows<float> parts, Range panels, Index block, Ra
       float* to = sums[row] + v * kLanes;
       const F32 part = load(parts[row - rows.begin] + v * kLanes), sum = block ? load(to) : F32{};
       if constexpr (kHasIntegerSums<W>) {
-        store(to, w.scaling(panels.begin, block).template add<W>(sum, part, row, v));
+        store(to, w.scaling(panels.begin, block).add(sum, part, row, v));
       } else {
         store(to, part + sum);
       }
@@ -95,7 +95,7 @@ void multiply_by_tiles(const Linear& op, const Source& w, const Task& task) {
       const Range own{first, std::min(first + 2, panels.end)};
       TileStrip strip{{}, bytes / kAmxBytes, rest ? ends : nullptr};
       for (Index p = 0; p < own.size(); ++p) {
-        strip.panels[p] = reinterpret_cast<const char*>(w.next(first + p, k).data);
+        strip.panels[p] = reinterpret_cast<const char*>(w.at(first + p, k));
         std::copy_n(strip.panels[p] + bytes - rest, rest, ends + p * kAmxBytes);
       }
       for (Index r = 0; r < rows.size(); r += 2 * kAmxRows) {

@@ -4,6 +4,9 @@
 using U32 = std::uint32_t __attribute__((vector_size(sizeof(F32))));
 using I32 = std::int32_t __attribute__((vector_size(sizeof(F32))));
 
+using U8 = std::uint8_t __attribute__((vector_size(sizeof(F32))));
+using U16 = std::uint16_t __attribute__((vector_size(sizeof(F32))));
+
 constexpr int kPanelVectors = kPanel / kLanes;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -78,17 +81,38 @@ FOVEAL_INLINE auto max_lane(V x) {
   }
 }
 
-// Each lane gets the sum of the lanes that have its place in a quad.
-template <Index Distance = kLanes / 2>
-FOVEAL_INLINE F32 sum_quads(F32 x) {
-  if constexpr (Distance < 4) {
-    return x;
+// Lanes whose bit `Distance` is clear combine two lanes of `a`, and the others two of `b`.
+template <Index Distance, class V, std::size_t... Lane>
+FOVEAL_INLINE V combine_pairs(V a, V b, auto combine, std::index_sequence<Lane...>) {
+  return combine(
+      __builtin_shufflevector(a, b, (Lane & Distance ? kLanes + Lane - Distance : Lane)...),
+      __builtin_shufflevector(a, b, (Lane & Distance ? kLanes + Lane : Lane + Distance)...));
+}
+
+// Lane i of the result combines all lanes of `x[i]`, which takes three steps a vector.
+template <Index Count = kLanes, class V>
+FOVEAL_INLINE V reduce_each(const V* x, auto combine) {
+  if constexpr (Count == 1) {
+    return *x;
   } else {
-    return sum_quads<Distance / 2>(x + exchange<Distance>(x, std::make_index_sequence<kLanes>{}));
+    return combine_pairs<Count / 2>(reduce_each<Count / 2>(x, combine),
+                                    reduce_each<Count / 2>(x + Count / 2, combine), combine,
+                                    std::make_index_sequence<kLanes>{});
   }
 }
 
+FOVEAL_INLINE I32 lane_numbers() {
+  I32 numbers;
+  FOVEAL_UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
 FOVEAL_INLINE F32 to_floats(I32 x) { return __builtin_convertvector(x, F32); }
+
+FOVEAL_INLINE F32 sqrt(F32 x) {
+  for (Index lane = 0; lane < kLanes; ++lane) x[lane] = std::sqrt(x[lane]);
+  return x;
+}
 
 // The absolute maximum of some values, from which their scale is computed.
 struct Magnitude {
@@ -116,20 +140,25 @@ FOVEAL_INLINE U32 bf16_bits(F32 x) {
   return x == x ? (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16 : U32{} + 0x7fc0u;
 }
 
-// Computes 2^x for x up to 127, to within 2e-7. It is exactly 1 at 0, and 0 from -127 down. Each
-// step depends on the last, so N vectors in lockstep are faster than one after another.
-template <int N>
+// Computes 2^x for x up to 127, to within 2e-7, or to 1e-4 for a result that bf16 will hold. It is
+// exactly 1 at 0, and 0 from -127 down. Each step depends on the last, so N vectors in lockstep are
+// faster than one after another.
+template <bool kIsRough = false, int N>
 FOVEAL_INLINE void exp2_in_place(F32 (&x)[N]) {
   constexpr float kBiased = kRounder + 127;  // The integer comes with the exponent's bias.
-  // A minimax fit on [-1/2, 1/2].
-  constexpr float kSeries[] = {9.67151299e-3f, 5.55073358e-2f, 2.40222424e-1f, 6.93147004e-1f, 1};
+  // Minimax fits on [-1/2, 1/2].
+  constexpr float kFine[] = {1.32647273e-3f, 9.67151299e-3f, 5.55073358e-2f,
+                             2.40222424e-1f, 6.93147004e-1f, 1};
+  constexpr float kRough[] = {5.50090217e-02f, 2.42211312e-01f, 6.93282956e-01f, 1};
+  constexpr int kTerms = kIsRough ? std::size(kRough) : std::size(kFine);
+  const float* const series = kIsRough ? kRough : kFine;
   F32 rounded[N], power[N];
   FOVEAL_UNROLL for (int i = 0; i < N; ++i) x[i] = max(splat(-127), x[i]);
   FOVEAL_UNROLL for (int i = 0; i < N; ++i) rounded[i] = x[i] + kBiased;
   FOVEAL_UNROLL for (int i = 0; i < N; ++i) x[i] -= rounded[i] - kBiased;
-  FOVEAL_UNROLL for (int i = 0; i < N; ++i) power[i] = splat(1.32647273e-3f);
-  FOVEAL_UNROLL for (float term : kSeries) {
-    FOVEAL_UNROLL for (int i = 0; i < N; ++i) power[i] = fmadd(power[i], x[i], splat(term));
+  FOVEAL_UNROLL for (int i = 0; i < N; ++i) power[i] = splat(series[0]);
+  FOVEAL_UNROLL for (int term = 1; term < kTerms; ++term) {
+    FOVEAL_UNROLL for (int i = 0; i < N; ++i) power[i] = fmadd(power[i], x[i], splat(series[term]));
   }
   FOVEAL_UNROLL for (int i = 0; i < N; ++i) x[i] = power[i] * (F32)((U32)rounded[i] << 23);
 }

@@ -58,24 +58,37 @@ void pack(const Device& device, Packed panels, nb::ndarray<nb::ro, nb::ndim<2>, 
   holds_bf16(rows) ? run(rows_as<const bf16>(rows)) : run(rows_as<const float>(rows));
 }
 
-// How many floats one panel's scales take.
-Index int16_scales(const Device& device, Index depth) {
-  require(depth > 0, "a matrix needs inputs");
-  return Int16Matrix{.depth = depth, .has_starts = device.kernels().int16.has_starts}
-      .panel_scales();
+// The matrix that these weights become, without its scales.
+Int16Matrix int16_of(const Device& device, const std::variant<Quantized, Packed>& weights,
+                     Index inputs) {
+  require(device.kernels().int16.round && inputs > 0, "these weights cannot be held in int16");
+  if (const Quantized* quantized = std::get_if<Quantized>(&weights)) {
+    const QuantizedMatrix& w = quantized->matrix;
+    require(w.inputs == inputs && !w.input_block && w.table_step == 1 && w.whole_group(16) == 16,
+            "these codes cannot be decoded to int16");
+    return {.panels = w.panels, .depth = w.depth, .codes = w};
+  }
+  const Matrix plain = matrix_of(std::get<Packed>(weights), inputs);
+  require(plain.is_bf16, "these weights cannot be held in int16");
+  return {static_cast<std::int16_t*>(plain.data), nullptr, plain.panels, inputs,
+          device.kernels().int16.has_starts};
 }
 
-// Overwrites the panels.
-Int16 round_to_int16(const Device& device, Packed panels, Index depth, Array1<float> scales) {
-  const Matrix plain = matrix_of(panels, depth);
-  const Int16Matrix matrix{static_cast<std::int16_t*>(plain.data), scales.data(), plain.panels,
-                           depth, device.kernels().int16.has_starts};
-  require(device.kernels().int16.round && plain.is_bf16 &&
-              extent(scales) == plain.panels * int16_scales(device, depth),
-          "these weights cannot be held in int16 with those scales");
-  const Int16 rounded{matrix, {panels, scales}};
+// How many floats the scales take.
+Index int16_scales(const Device& device, std::variant<Quantized, Packed> weights, Index inputs) {
+  const Int16Matrix matrix = int16_of(device, weights, inputs);
+  return matrix.panels * matrix.panel_scales();
+}
+
+// Overwrites plain weights.
+Int16 round_to_int16(const Device& device, std::variant<Quantized, Packed> weights, Index inputs,
+                     Array1<float> scales) {
+  require(extent(scales) == int16_scales(device, weights, inputs),
+          "the scales do not match the weights");
+  Int16 rounded{int16_of(device, weights, inputs), {weights, scales}};
+  rounded.matrix.scales = scales.data();
   const nb::gil_scoped_release unlocked;
-  device.kernels().int16.round(device.pool(), matrix);
+  device.kernels().int16.round(device.pool(), rounded.matrix);
   return rounded;
 }
 
@@ -213,11 +226,11 @@ NB_MODULE(_kernels, module) {
   bind_quantized(module, device);
   device.def(nb::init<const std::string&, int>())
       .def("pack", pack, exact("panels"), exact("rows"), "position"_a)
-      .def("round_to_int16", round_to_int16, exact("panels"), "depth"_a, exact("scales"))
+      .def("round_to_int16", round_to_int16, exact("weights"), "inputs"_a, exact("scales"))
       .def("round_to_int8", round_to_int8, exact("panels"), "inputs"_a, exact("codes"),
            exact("scales"), exact("factors"))
       .def_prop_ro("has_int16", [](const Device& d) { return d.kernels().int16.linear != nullptr; })
-      .def("int16_scales", int16_scales, "depth"_a)
+      .def("int16_scales", int16_scales, exact("weights"), "inputs"_a)
       .def("quantize", quantize, exact("values"), "block"_a, exact("table"), exact("codes"),
            exact("scales"))
       .def("quantize_groups", quantize_groups, exact("values"), exact("codes"), exact("scales"),
@@ -271,7 +284,7 @@ NB_MODULE(_kernels, module) {
            [](const Device& d, const std::vector<std::vector<int>>& sets) { d.pool().pin(sets); })
       .def("time_tasks",
            [](const Device& d) {
-             const auto lock = d.pool().lock();
+             const Turn turn;
              return std::exchange(d.pool().task_times, std::vector<std::vector<float>>{});
            })
       .def_prop_ro("progress", [](const Device& d) { return d.pool().progress(); })

@@ -16,6 +16,11 @@ Rows<const float> rows_like(const std::optional<Device::In>& operand, const Devi
   return operand ? rows_of(*operand) : Rows<const float>{};
 }
 
+void require_int16(const Int16Kernels& kernels, const Int16Matrix& w) {
+  require(kernels.linear && (w.codes || kernels.has_starts == w.has_starts),
+          "this instruction set has no such int16 weights");
+}
+
 }  // namespace
 
 Device::Device(const std::string& isa, int threads) {
@@ -40,7 +45,8 @@ Op Device::embed(std::variant<Quantized, Int16, Packed> table, Index first, Inde
     read = std::bind_front(kernels().decode_row, w);
     panels = w.panels;
   } else if (const Int16* rounded = std::get_if<Int16>(&table)) {
-    require(rounded->matrix.depth == extent(out, 1), "the table does not match the output");
+    require(!rounded->matrix.codes && rounded->matrix.depth == extent(out, 1),
+            "the table does not match the output");
     read = [w = rounded->matrix](Index output, float* row, Scratch&) { w.decode(output, row); };
     panels = rounded->matrix.panels;
   } else {
@@ -98,10 +104,8 @@ Op Device::linear(In x, std::variant<Quantized, Int16, Int8, Packed> weight,
     return bind(kernels().quantized_linear, w, w.inputs);
   }
   if (const Int16* rounded = std::get_if<Int16>(&weight)) {
-    const Int16Kernels& int16 = kernels().int16;
-    require(int16.linear && int16.has_starts == rounded->matrix.has_starts,
-            "this instruction set has no such int16 weights");
-    return bind(int16.linear, rounded->matrix, rounded->matrix.depth);
+    require_int16(kernels().int16, rounded->matrix);
+    return bind(kernels().int16.linear, rounded->matrix, rounded->inputs());
   }
   if (const Int8* rounded = std::get_if<Int8>(&weight)) {
     return bind(kernels().int8_linear, rounded->matrix, rounded->matrix.inputs);
@@ -147,12 +151,25 @@ Op Device::experts(In x, In logits, Index per_token, bool renormalizes, Vector s
               ups->panels == 2 * ceil_div(downs->depth, kPanel) &&
               downs->depth == extent(inner, 1) && downs->panels == ceil_div(extent(out, 1), kPanel),
           "the output does not match the input and the experts");
-  const Experts args{rows_of(x),     rows_of(logits),
-                     per_token,      renormalizes,
-                     scales.data(),  activation,
-                     ups->experts,   downs->experts,
-                     rows_of(inner), rows_like(residual, out),
-                     rows_of(out),   kernels().integer_product};
+  for (const auto& list : {ups, downs}) {
+    for (const Expert& expert : list->experts) {
+      if (const auto* w = std::get_if<Int16Matrix>(&expert.weights))
+        require_int16(kernels().int16, *w);
+    }
+  }
+  const Experts args{rows_of(x),
+                     rows_of(logits),
+                     per_token,
+                     renormalizes,
+                     scales.data(),
+                     activation,
+                     ups->experts,
+                     downs->experts,
+                     rows_of(inner),
+                     rows_like(residual, out),
+                     rows_of(out),
+                     kernels().integer_product,
+                     kernels().int16.product};
   return {[device = *this, args,
            held = std::tuple(x, logits, scales, ups, downs, inner, residual, out)](Range rows) {
             device.kernels().experts(device.pool(), args, rows);

@@ -13,9 +13,18 @@
 
 namespace foveal {
 
+// An Int16Matrix that keeps its arrays alive.
+struct Int16 {
+  Int16Matrix matrix;
+  std::tuple<std::variant<Quantized, Packed>, Array1<float>> held;
+
+  Index inputs() const { return matrix.codes ? matrix.codes->inputs : matrix.depth; }
+};
+
 // One projection of every expert of a layer, which keeps their arrays alive.
 struct ExpertList {
-  using Entry = std::tuple<std::variant<Quantized, Packed>, std::optional<Array1<const float>>>;
+  using Entry =
+      std::tuple<std::variant<Quantized, Int16, Packed>, std::optional<Array1<const float>>>;
 
   ExpertList(std::vector<Entry> entries, Index depth, Index panels)
       : depth(depth), panels(panels), held(std::move(entries)) {
@@ -26,9 +35,13 @@ struct ExpertList {
                 "the experts differ in shape");
         experts.push_back({matrix, bias ? bias->data() : nullptr});
       };
-      const Quantized* quantized = std::get_if<Quantized>(&weight);
-      quantized ? add(quantized->matrix, quantized->matrix.inputs)
-                : add(matrix_of(std::get<Packed>(weight), depth), depth);
+      if (const Quantized* quantized = std::get_if<Quantized>(&weight)) {
+        add(quantized->matrix, quantized->matrix.inputs);
+      } else if (const Int16* rounded = std::get_if<Int16>(&weight)) {
+        add(rounded->matrix, rounded->inputs());
+      } else {
+        add(matrix_of(std::get<Packed>(weight), depth), depth);
+      }
     }
   }
 
@@ -60,12 +73,6 @@ struct Adapters {
   Index inputs, outputs;
   std::map<std::int32_t, std::vector<Update>> updates;
   std::map<std::int32_t, std::vector<Entry>> held;
-};
-
-// An Int16Matrix that keeps its arrays alive.
-struct Int16 {
-  Int16Matrix matrix;
-  std::tuple<Packed, Array1<float>> held;
 };
 
 // An Int8Matrix that keeps its arrays alive.

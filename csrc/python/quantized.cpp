@@ -32,7 +32,7 @@ FactorPair pair_of(const Quantized::Pair& given, const QuantizedMatrix& w) {
 // What integer_linear.h assumes.
 void prepare_for_integers(QuantizedMatrix& w) {
   const Index block = w.input_block;
-  require(block >= kRunSteps && block <= 256 && (block & -block) == block && !w.is_fp8 &&
+  require(block >= 16 && block <= 256 && (block & -block) == block && !w.is_fp8 &&
               w.group(block) >= 16 && (w.zero <= 32 || w.zero == 128) &&
               (w.has_minima() ? w.zero == 0 && w.bits <= 5 : w.zero > 0),
           "these weights cannot take rounded inputs");

@@ -121,7 +121,7 @@ void ThreadPool::wake_workers() {
 }
 
 void ThreadPool::run(Index count, const void* task, Invoke invoke) {
-  const std::lock_guard lock(caller_);
+  const Turn turn;
   [[maybe_unused]] const FloatMode mode;
   given_.store(given_.load(std::memory_order_relaxed) + count, std::memory_order_relaxed);
   Scratch& scratch = queues_[0].scratch;

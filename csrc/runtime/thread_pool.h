@@ -14,6 +14,7 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/turns.h"
 #include "types.h"
 
 namespace foveal {
@@ -59,9 +60,8 @@ class ThreadPool {
 
   Index size() const { return std::ssize(queues_); }
   Index scratch_bytes() const;
-  // Working memory for all the tasks of one op. The op must hold `lock()` while it uses this.
+  // Working memory for all the tasks of one op. The op must hold a Turn while it uses this.
   Scratch& shared() { return shared_; }
-  std::unique_lock<std::recursive_mutex> lock() { return std::unique_lock(caller_); }
   // Counts the tasks that have been claimed so far. Any thread may ask.
   Index progress() const;
 
@@ -138,8 +138,7 @@ class ThreadPool {
   std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
 
-  alignas(kApart) std::recursive_mutex caller_;
-  std::atomic<Index> given_{0};
+  alignas(kApart) std::atomic<Index> given_{0};
   Scratch shared_;
   std::unique_ptr<Workers> workers_;
   pid_t owner_;

@@ -44,6 +44,11 @@ FOVEAL_INLINE void interleave_bytes(F32 lows, F32 highs, F32& first, F32& second
   second = (F32)_mm256_unpackhi_epi8((__m256i)lows, (__m256i)highs);
 }
 
+// Multiplies 16-bit integers, and rounds each product to its upper half, over 2^15.
+FOVEAL_INLINE F32 scale_shorts(F32 a, F32 b) {
+  return (F32)_mm256_mulhrs_epi16((__m256i)a, (__m256i)b);
+}
+
 // GCC would take several instructions for each of these.
 #define FOVEAL_WIDENING_LOADS
 

@@ -23,6 +23,11 @@ FOVEAL_INLINE void interleave_bytes(F32 lows, F32 highs, F32& first, F32& second
   second = (F32)_mm512_unpackhi_epi8((__m512i)lows, (__m512i)highs);
 }
 
+// Multiplies 16-bit integers, and rounds each product to its upper half, over 2^15.
+FOVEAL_INLINE F32 scale_shorts(F32 a, F32 b) {
+  return (F32)_mm512_mulhrs_epi16((__m512i)a, (__m512i)b);
+}
+
 // GCC would take several instructions for each of these.
 #define FOVEAL_WIDENING_LOADS
 

@@ -17,8 +17,8 @@ FOVEAL_INLINE F32 accumulate_pairs(F32 sum, F32 a, F32 b) {
 }
 
 FOVEAL_INLINE __m128i narrow_to_bf16(F32 x) {
-  using U16 = std::uint16_t __attribute__((vector_size(16)));
-  return (__m128i) __builtin_convertvector(bf16_bits(x), U16);
+  using Narrow = std::uint16_t __attribute__((vector_size(16)));
+  return (__m128i) __builtin_convertvector(bf16_bits(x), Narrow);
 }
 
 #define FOVEAL_BYTE_DOT

@@ -10,7 +10,8 @@
 //   FOVEAL_BROADCAST_FMA          if accumulate_from(sum, a, b) broadcasts `a` from memory
 //   FOVEAL_BF16_DOT               if it has accumulate_pairs and narrow_to_bf16, for bf16 pairs
 //   FOVEAL_ROUNDS_TO_ODD          if accumulate_pairs does, and not to nearest
-//   FOVEAL_INT16_DOT              if accumulate_shorts, for int16 pairs, is its fastest in 16 bits
+//   FOVEAL_INT16_DOT              if accumulate_shorts, for int16 pairs, is its fastest in 16 bits,
+//                                 which also needs scale_shorts
 //   FOVEAL_WINOGRAD               if that is faster still by Winograd's rule (kernels/winograd.h)
 //   FOVEAL_BYTE_DOT               if it has accumulate_bytes, for signed `a` and unsigned `b`, and
 //                                 otherwise what byte_pairs.h defines
@@ -31,6 +32,7 @@
 #include <atomic>
 #include <bit>
 #include <cmath>
+#include <concepts>
 #include <cstddef>
 #include <cstring>
 #include <limits>

@@ -172,7 +172,7 @@ class Loading(Protocol[M]):
     ) -> M:
         """Stacks the outputs of `parts`, in any mix of formats. If gated, they are gate and up.
 
-        int16 needs `has_int16`, and leaves quantized parts as they are. int8 takes only plain
+        int16 needs `has_int16`, and quantized parts stay packed in it. int8 takes only plain
         parts, and raises FloatingPointError for a weight that is not finite.
         """
 

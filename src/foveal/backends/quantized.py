@@ -91,6 +91,11 @@ class QuantScheme(NamedTuple):
         """Counts the codes of one row."""
         return inputs if self.order is None else len(self.order) // 4
 
+    def is_regular(self, inputs: int) -> bool:
+        """Whether a row is whole runs of MIN_GROUP codes, each with one scale."""
+        depth = self.depth(inputs)
+        return not (self.straddles or depth % MIN_GROUP or min(self.block, depth) % MIN_GROUP)
+
     def numbers(self, factor: Factor, inputs: int) -> int:
         """Counts a factor's numbers in one row."""
         return -(-self.depth(inputs) // factor.span) + self.straddles

@@ -38,8 +38,8 @@ NEVER_QUANTIZED = {Role.ROUTER, Role.EMBEDDING, Role.HEAD, Role.OTHER}
 # A tower is small beside the decoder, and reads text badly in 4 bits. Keys and values are a small
 # part of most decoders, and cause a third of their error in 4 bits.
 DELICATE = {Role.TOWER, Role.CONNECTOR, Role.KEYS_AND_VALUES}
-# `embed`, `experts` and the head's screen read none of the forms that `Rounding` names.
-NEVER_ROUNDED = {Role.EXPERT, Role.EMBEDDING, Role.HEAD}
+# `embed` and the head's screen read none of the forms that `Rounding` names.
+NEVER_ROUNDED = {Role.EMBEDDING, Role.HEAD}
 ROUNDED = " with 8-bit inputs"
 
 
@@ -84,7 +84,7 @@ class PrecisionPlan:
             method = "w8a16"
         if role in NEVER_ROUNDED:
             return Format(method, None, self.rounds_inputs)
-        is_w8a8 = method == "w8a8" and self.rounds_inputs
+        is_w8a8 = method == "w8a8" and self.rounds_inputs and role is not Role.EXPERT
         if is_w8a8 or (self.has_int8_tower and role is Role.TOWER):
             return Format("w8a8", "int8", True)
         return Format(method, "int16" if self.has_int16 else None, self.rounds_inputs)

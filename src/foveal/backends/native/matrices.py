@@ -74,7 +74,11 @@ class Packer:
             outputs = sum(part.shape[0] for part in stacks[0])
             panels = -(-outputs // PANEL) * len(stacks)
             if scheme:
-                weights: Packed = self._quantized(stacks, panels, inputs, scheme)
+                is_int16 = (
+                    rounding == "int16" and not scheme.input_block and scheme.is_regular(inputs)
+                )
+                codes = self._quantized(stacks, panels, inputs, scheme, is_int16)
+                weights: Packed = self._in_int16(codes, inputs) if is_int16 else codes
             else:
                 weights = self._plain(stacks, panels, inputs, rounding)
             end = start + outputs * len(stacks)
@@ -121,9 +125,12 @@ class Packer:
                 device.pack(packed, piece, (output, first_panel, len(stacks)))
                 output += len(piece)
         if rounding == "int16":
-            scales = self._slabs.take((panels * device.int16_scales(inputs),), np.float32)
-            return device.round_to_int16(packed, inputs, scales)
+            return self._in_int16(packed, inputs)
         return self._in_int8(packed, inputs) if rounding else packed
+
+    def _in_int16(self, weights: Array | _kernels.Quantized, inputs: int) -> _kernels.Int16:
+        scales = self._slabs.take((self._device.int16_scales(weights, inputs),), np.float32)
+        return self._device.round_to_int16(weights, inputs, scales)
 
     def _in_int8(self, exact: Array, inputs: int) -> _kernels.Int8:
         outputs, depth = len(exact) * PANEL, inputs + -inputs % _kernels.Int8.GRAIN
@@ -135,7 +142,7 @@ class Packer:
         return weights
 
     def _quantized(
-        self, stacks: Stacks, panels: int, inputs: int, scheme: QuantScheme
+        self, stacks: Stacks, panels: int, inputs: int, scheme: QuantScheme, is_int16: bool
     ) -> _kernels.Quantized:
         depth = scheme.depth(inputs)
         padded = depth + -depth % _kernels.RUN_STEPS
@@ -143,7 +150,7 @@ class Packer:
         scales, minima = scheme.scales_and_minima(factors)
         splits = self._slabs.take((panels * PANEL,), np.int32) if scheme.straddles else None
         table, step = scheme.values if scheme.table else None, scheme.table_step
-        if scheme.table and self._dtype is np.uint16 and not scheme.input_block:
+        if scheme.table and self._dtype is np.uint16 and not (scheme.input_block or is_int16):
             table, step = _table_in_bf16(scheme.table)
         quantized = _kernels.Quantized(
             self._slabs.take((panels * PANEL * padded * scheme.bits // 8,), np.uint8),

@@ -21,7 +21,9 @@ def with_rounded_inputs(matrix: QuantizedMatrix) -> QuantizedMatrix:
         return _Fp8AsBytes(matrix)
     is_wide = scheme.bits == 8 and (is_one_group or scheme.block >= WIDE_BLOCK)
     rounded = copy.copy(matrix)
-    rounded.scheme = scheme._replace(input_block=WIDE_BLOCK if is_wide else NARROW_BLOCK)
+    # Weights in groups of 16 are scaled that often anyway, so their inputs may be too.
+    narrow = MIN_GROUP if scheme.block == MIN_GROUP else NARROW_BLOCK
+    rounded.scheme = scheme._replace(input_block=WIDE_BLOCK if is_wide else narrow)
     if scheme.table:
         table = np.array(scheme.table)
         exact = (step for step in (1.0, 0.5) if not (table % step).any() and table.max() > 1)
