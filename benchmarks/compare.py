@@ -23,7 +23,15 @@ from benchmarks.common.flags import new_parser
 from benchmarks.common.measuring import heading, in_turns, per_token, ratios, row, spread, timed
 from benchmarks.common.rounds import run_round, warm_up
 from benchmarks.common.servers import NO_ACCESS_LOG, NO_DRAFTS, Server, foveal_server
-from benchmarks.common.workloads import LARGER_LM, LM, VLM, WORKLOADS, Workload, token_request
+from benchmarks.common.workloads import (
+    DOCLING,
+    LARGER_LM,
+    LM,
+    VLM,
+    WORKLOADS,
+    Workload,
+    token_request,
+)
 from foveal import LLM, FovealError, InputError, LoRARequest, SamplingParams
 from foveal.hub import download as hub
 
@@ -78,8 +86,12 @@ def decode(
 
 
 def screened_head(rounds: int) -> None:
-    llms = pair({"screened_head": False}, {})
-    decode("The screened head, on chat", llms, token_request(0, 510).prompt, rounds)
+    """It gains the most where the head is a large share of the bytes that a step reads."""
+    prompt = token_request(0, 64).prompt
+    for model, quantization in (LM, None), (LM, "w4a16"), (DOCLING, None):
+        own = {"quantization": quantization}
+        name = f"The screened head, {Path(model).name}, {quantization or 'bf16'}"
+        decode(name, pair(own | {"screened_head": False}, own, model), prompt, rounds)
 
 
 def failing_drafts(rounds: int) -> None:
@@ -181,7 +193,8 @@ def save_adapter(folder: Path, seed: int) -> LoRARequest:
         for half, size in (("A", (RANK, inputs)), ("B", (outputs, RANK)))
     }
     folder.mkdir()
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
+    settings = {"peft_type": "LORA", "base_model_name_or_path": LM}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
     save_file(tensors, folder / "adapter_model.safetensors")
     return LoRARequest(folder.name, seed + 1, str(folder))
 

@@ -18,10 +18,10 @@ from tokenizers import Tokenizer
 from benchmarks.common.flags import count, new_parser, not_skipped
 from benchmarks.common.measuring import heading, in_new_process, in_turns, row, spread, timed
 from benchmarks.common.servers import converted, llama_server
+from benchmarks.common.workloads import EMBEDDER
 from foveal import LLM
 from foveal.utils import system
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ONNX_MODEL = "Xenova/all-MiniLM-L6-v2"
 BATCH = 32  # sentence-transformers' default. ONNX Runtime gets the same batches, sorted by length.
 THREADS = system.usable_cores()
@@ -41,14 +41,14 @@ def make_texts(number: int) -> list[str]:
 
 
 def foveal(options: dict[str, str], *_: object) -> Embed:
-    llm = LLM(MODEL, **options)
+    llm = LLM(EMBEDDER, **options)
     return lambda texts: [out.outputs.embedding for out in llm.embed(texts, use_tqdm=False)]
 
 
 def sentence_transformers(dtype: str, *_: object) -> Embed:
     from sentence_transformers import SentenceTransformer
 
-    model = SentenceTransformer(MODEL, device="cpu", model_kwargs={"dtype": dtype})
+    model = SentenceTransformer(EMBEDDER, device="cpu", model_kwargs={"dtype": dtype})
     return lambda texts: model.encode(texts, batch_size=BATCH)
 
 
@@ -58,7 +58,7 @@ def onnxruntime(batch: int, *_: object) -> Embed:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
     session = onnxruntime.InferenceSession(hf_hub_download(ONNX_MODEL, "onnx/model.onnx"), options)
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(EMBEDDER, "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.no_truncation()
 
@@ -77,7 +77,7 @@ def onnxruntime(batch: int, *_: object) -> Embed:
 
 
 def llama_cpp(form: str, source: Path, stack: ExitStack) -> Embed:
-    model = snapshot_download(MODEL, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
+    model = snapshot_download(EMBEDDER, allow_patterns=["*.json", "vocab.txt", "model.safetensors"])
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     file = converted(source, model, Path(folder, "model.gguf"), "--outtype", form)
     flags = f"--embeddings -t {THREADS} -np 8 -c 4096 --cache-ram 0".split()

@@ -17,13 +17,12 @@ from benchmarks.common.engines import all_engines
 from benchmarks.common.flags import SHARED, new_parser
 from benchmarks.common.measuring import heading, row
 from benchmarks.common.servers import Server, llama_server
-from benchmarks.common.workloads import CHAT, DOCLING, LM, PHOTO, VLM, asking, image_part
+from benchmarks.common.workloads import CHAT, DOCLING, LM, PHOTO, VIDEO_VLM, VLM, asking, image_part
 from foveal import LLM, SamplingParams
 from foveal.hub import download as hub
 from foveal.options import IN_FLIGHT
 
 TOP = 5
-VIDEO_VLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 TOPICS = ["tides", "bread", "a binary search", "the Roman roads"]
 TOPICS += ["sleep", "glaciers", "rainbows", "taxes"]
 QUESTIONS = {

@@ -7,7 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.common.measuring import in_new_process
-from benchmarks.common.workloads import QUANTIZED
+from benchmarks.common.workloads import CONVERTED, LARGER_LM, QUANTIZED
+from foveal import FovealError
 from foveal.hub import download as hub
 
 
@@ -17,6 +18,8 @@ def locate(model: str, root: Path) -> Path:
         return hub.locate(model)
     path = root / (f"{model}.gguf" if model in QUANTIZED and QUANTIZED[model].is_gguf else model)
     if not path.exists():
+        if model in CONVERTED:
+            raise FovealError(f"quantize {LARGER_LM} with llama.cpp, and save it as {path}")
         root.mkdir(parents=True, exist_ok=True)
         if model.endswith("-nf4"):
             source = locate(model.removesuffix("-nf4"), root)

@@ -21,6 +21,9 @@ QUESTION = "What is in this photo? Please describe it in detail."
 LM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LARGER_LM = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+VIDEO_VLM = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 DOCLING = "ibm-granite/granite-docling-258M"
 # These are random checkpoints.
 FOUR_BIT, DYNAMIC = "gemma-2-2b-nf4", "qwen3-vl-2b"
@@ -88,11 +91,19 @@ class Shape(NamedTuple):
 
 
 SMOL = Shape(30, 576, 1536, 9, 3, 49_152, head_size=64)
+LARGER_SMOL = Shape(24, 2048, 8192, 32, 32, 49_152, head_size=64)
 LLAMA_3B = Shape(28, 3072, 8192, 24, 8, 128_256)
 EIGHTH_OF_QWEN3_30B = Shape(6, 2048, 768, 32, 4, 18_992, experts=128, chosen=8)
 GGUF_TYPES = ("Q4_K_M", "Q8_0")
-QUANTIZED = {f.lower(): LLAMA_3B._replace(form=f) for f in (*GGUF_TYPES, "awq", "gptq", "w4a16")}
-QUANTIZED |= {f"sparse-{f.lower()}": EIGHTH_OF_QWEN3_30B._replace(form=f) for f in GGUF_TYPES}
+RANDOM_QUANTIZED = {
+    f.lower(): LLAMA_3B._replace(form=f) for f in (*GGUF_TYPES, "awq", "gptq", "w4a16")
+}
+RANDOM_QUANTIZED |= {
+    f"sparse-{f.lower()}": EIGHTH_OF_QWEN3_30B._replace(form=f) for f in GGUF_TYPES
+}
+# These are the real SmolLM2-1.7B, as llama.cpp quantizes it.
+CONVERTED = {f"smollm2-{f.lower()}": LARGER_SMOL._replace(form=f) for f in GGUF_TYPES}
+QUANTIZED = RANDOM_QUANTIZED | CONVERTED
 BITS = {"F32": 32, "Q4_K": 4.5, "Q6_K": 6.5625, "Q8_0": 8.5}
 BITS |= {"awq": 4.156, "gptq": 4.156, "w4a16": 4.125}
 # As the file of peers names them.
@@ -140,6 +151,9 @@ def tower_flops(layers: int, width: int, inner: int, patches: int, ends: float) 
     return 2 * patches * (layers * width * (4 * width + 2 * inner + 2 * patches) + ends)
 
 
+SMOL_TILE_FLOPS = tower_flops(12, 768, 3072, 1024, 768 * (768 + 576))
+
+
 def _dense(model: str, shape: Shape, prompt: int, output: int, at_once: int = 1) -> Workload:
     size = 2 * (shape.weights + shape.vocabulary * shape.width) / at_once
     work = shape.flops(prompt), size + shape.kv_bytes(prompt, output)
@@ -152,7 +166,7 @@ def _with_photos(text: Workload, request: Callable[[int], Request], flops: float
 
 def _smol_vlm(request: Callable[[int], Request], prompt: int, tiles: int) -> Workload:
     text = _dense(VLM, SMOL._replace(vocabulary=49_280), prompt, 64)
-    return _with_photos(text, request, tiles * tower_flops(12, 768, 3072, 1024, 768 * (768 + 576)))
+    return _with_photos(text, request, tiles * SMOL_TILE_FLOPS)
 
 
 def _four_bit(prompt: int = 512) -> Workload:
@@ -241,6 +255,8 @@ WORKLOADS = {
     "hybrid": _qwen3_5(HYBRID, Shape(24, 1024, 3584, 8, 2, 248_320, 256), 16, 2000),
     # A token goes through eight experts and the shared one, which has a gate beside the router.
     "sparse": _qwen3_5(SPARSE, Shape(4, 2048, 9 * 512, 16, 2, 24_832, 256, 256 + 1), 32, 512),
-    **{name: _quantized(name) for name in QUANTIZED},
-    **{f"{name}-batch": _quantized(name, 16, 32, 16) for name in QUANTIZED},
+    **{name: _quantized(name) for name in RANDOM_QUANTIZED},
+    **{f"{name}-batch": _quantized(name, 16, 32, 16) for name in RANDOM_QUANTIZED},
+    **{name: _quantized(name, 1000) for name in CONVERTED},
+    **{f"{name}-{n}-streams": _quantized(name, 8, 48, n) for name in CONVERTED for n in (2, 4, 8)},
 }

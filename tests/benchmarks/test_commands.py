@@ -92,6 +92,7 @@ def test_turns_go_back_and_forth():
         slow("decode-rows bf16 --rounds 1", 1),
         slow("host-step --sequences 2 --rounds 1 --device-ms 1", 2),
         slow("scaling --rounds 1", 3),
+        slow("sweep schema start --rounds 1 --seconds 0", 3),
         ("tool-use", 22),
     ],
 )
@@ -158,7 +159,7 @@ def test_rounded_inputs_add_to_a_gguf_file_s_error(rows, tmp_path):
     assert rounded[2] == "160" and float(rounded[3]) > float(exact[3])
 
 
-@pytest.mark.parametrize("name", workloads.QUANTIZED)
+@pytest.mark.parametrize("name", workloads.RANDOM_QUANTIZED)
 def test_a_random_quantized_model_runs(name, tmp_path, monkeypatch):
     shape = workloads.QUANTIZED[name]
     sizes = {"layers": 1, "width": 256, "inner": 256, "heads": 2, "kv_heads": 1, "vocabulary": 320}
