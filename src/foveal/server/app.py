@@ -22,9 +22,11 @@ from foveal.protocols.responses.store import ResponseStore
 from foveal.protocols.tokenizing import tokenizer_info
 from foveal.server.access_log import AccessLog
 from foveal.server.catalog import Entry
+from foveal.server.load import Load
 from foveal.server.middleware import REQUEST_ID, RequestIds, RequireHost, RequireKey
 from foveal.server.model_routes import ModelRoutes
-from foveal.server.models import Load, Models
+from foveal.server.models import Models
+from foveal.server.ocr_routes import add_ocr
 from foveal.server.ollama_routes import add_ollama
 from foveal.server.options import ServerOptions
 from foveal.server.playground_routes import add_playground
@@ -62,6 +64,7 @@ def make_app(models: Models, flags: ServerOptions, is_on_loopback: bool) -> ASGI
     _add_response_routes(app, models.responses)
     add_ollama(app, routes)
     _add_model_list(app, models)
+    add_ocr(routes)
     _add_status_routes(app, routes)
     _add_adapter_routes(app, models)
     add_playground(app, flags.max_body_bytes)
