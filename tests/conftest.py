@@ -103,7 +103,7 @@ def family(tmp_path_factory):
 
     @functools.cache
     def saved(name):
-        save, reference = families.ALL[name]
+        save, reference = (families.ALL | families.HEARING)[name]
         folder = save(tmp_path_factory.mktemp(name))
         return Saved(folder, reference(folder))
 

@@ -7,6 +7,7 @@ from foveal.layers.block import Block, CacheSpec, Step
 from foveal.layers.mlp import MLP, GatedMLP
 from foveal.layers.norm import LayerNorm, RMSNorm
 from foveal.layers.tower import TowerBlock, TowerConfig
+from foveal.media.spectrogram import Spectrogram
 from foveal.media.videos import Video
 from foveal.media.views import Normalization, View
 from foveal.models.base import Family, Model, TokenInput
@@ -15,6 +16,7 @@ from foveal.models.decoders.transformer import Transformer
 from foveal.models.files import ModelFiles
 from foveal.models.ocr_recipe import OcrRecipe
 from foveal.models.processor import Item, Placeholder, Processor
+from foveal.models.speech_recipe import SpeechRecipe
 from foveal.models.towers.clip import Clip, Siglip
 from foveal.models.towers.pixtral import Pixtral
 from foveal.weights.precision import Role
@@ -47,6 +49,8 @@ __all__ = [
     "Scoring",
     "Settings",
     "Siglip",
+    "Spectrogram",
+    "SpeechRecipe",
     "Step",
     "Tensor",
     "TokenInput",

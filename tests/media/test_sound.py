@@ -48,7 +48,7 @@ def test_the_sender_is_told_what_the_model_did_not_get(family, tmp_path, monkeyp
 
     assert not main(["chat", folder, *(f"--file={name}" for name in files), "--max-tokens=1", "x"])
     first, second, _ = capsys.readouterr().err.splitlines()
-    assert "'loud.mov', and does not hear its soundtrack" in first
+    assert "'loud.mov' has a soundtrack, which only a model that takes audio hears" in first
     assert "only the first frame of 'moving.gif'" in second
 
     assert not main(["batch", folder, ".", "-o", "out.csv", "--max-tokens=1"])

@@ -19,9 +19,10 @@ from foveal.cli import commands as commands_menu
 from foveal.flags import engine_options
 from foveal.options import EngineOptions
 
-from . import checkpoints
+from . import checkpoints, whisper
 from .helpers import EXAMPLES, picture
 from .servers import running_server, said
+from .sound import babble, encoded
 
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.M | re.S)
 VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -82,6 +83,9 @@ def write_files(folder, text, request):
         (folder / name).parent.mkdir(exist_ok=True)
         if "AWQ" in name:  # Any quantized model will do.
             assert cli.main(["quantize", str(language), str(folder / name)]) == 0
+        elif "whisper" in name:
+            (folder / name).mkdir()
+            whisper.save_whisper(folder / name)
         elif "MiniLM" in name:
             (folder / name).symlink_to(reranker if "cross" in name else embedder)
         else:
@@ -90,6 +94,7 @@ def write_files(folder, text, request):
     (folder / "photos").mkdir()
     picture().save(folder / "photos" / "noise.jpg")
     picture().save(folder / "scan.pdf")
+    (folder / "note.wav").write_bytes(encoded(babble(1)))
     shape = (13 * checkpoints.TOKENS_PER_VIEW, checkpoints.SIZES["hidden_size"])
     np.save(folder / "embeddings.npy", np.ones(shape, np.float32))
     return folder

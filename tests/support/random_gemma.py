@@ -8,7 +8,7 @@ from .random_models import save_model
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}OPEN{{ m.role }}\n"
     "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-    "{{ part.text if part.type == 'text' else 'VIDEO' if part.type == 'video' else 'IMAGE' }}"
+    "{{ {'text': part.text, 'video': 'VIDEO', 'audio': 'AUDIO'}.get(part.type, 'IMAGE') }}"
     "{% endfor %}{% endif %}CLOSE\n{% endfor %}OPENmodel\n"
 )
 GEMMA4_E2B = {
@@ -84,9 +84,10 @@ def save_gemma3(folder, text=None, vision=None, tokens=256):
 def save_gemma4(folder, text=None, vision=None, audio=None, tokens=280):
     """google/gemma-4-E2B-it, whose audio tower is there only if it is asked for."""
     names = {"boi": "<|image>", "eoi": "<image|>", "boa": "<|audio>", "eoa": "<audio|>"}
-    names |= {kind: f"<|{kind}|>" for kind in ("image", "video", "audio")}
+    kinds = "image", "video", "audio"
+    names |= {kind: f"<|{kind}|>" for kind in kinds}
     turns = {"OPEN": "<|turn>", "CLOSE": "<turn|>"}
-    ids = _save_tokenizer(folder, names, turns | {"IMAGE": "<|image|>", "VIDEO": "<|video|>"})
+    ids = _save_tokenizer(folder, names, turns | {kind.upper(): names[kind] for kind in kinds})
     vision = GEMMA4_E2B_TOWER | (vision or {})
     sizes = {"patch_size": vision.get("patch_size", 16), "pooling_kernel_size": 3}
     processor = {
@@ -96,6 +97,11 @@ def save_gemma4(folder, text=None, vision=None, audio=None, tokens=280):
         "video_processor": sizes
         | {"video_processor_type": "Gemma4VideoProcessor", "max_soft_tokens": 70, "num_frames": 32},
     }
+    if audio is not None:
+        processor["feature_extractor"] = {
+            "feature_extractor_type": "Gemma4AudioFeatureExtractor",
+            "feature_size": audio.get("subsampling_conv_channels", [128])[0],
+        }
     write_json(folder / "processor_config.json", processor)
     config = {
         "architectures": ["Gemma4ForConditionalGeneration"],

@@ -33,6 +33,36 @@ QWEN3_VL_2B_TOWER = {
     "num_heads": 16,
     "deepstack_visual_indexes": [5, 11, 17],
 }
+QWEN3_ASR_06B = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 65_536,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    "tie_word_embeddings": True,
+}
+QWEN3_ASR_06B_TOWER = {
+    "model_type": "qwen3_asr_encoder",
+    "d_model": 896,
+    "encoder_layers": 18,
+    "encoder_attention_heads": 14,
+    "encoder_ffn_dim": 3584,
+    "num_mel_bins": 128,
+}
+# Like the published one, it writes the system's text and the recordings, and no other text.
+ASR_TEMPLATE = (
+    "<|im_start|>system\n{% for m in messages if m.role == 'system' %}"
+    "{{ m.content if m.content is string else m.content | map(attribute='text') | join }}"
+    "{% endfor %}<|im_end|>\n<|im_start|>user\n{% for m in messages if m.content is not string %}"
+    "{% for part in m.content if part.type == 'audio' %}<|audio_start|><|audio_pad|><|audio_end|>"
+    "{% endfor %}{% endfor %}<|im_end|>\n"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 QWEN3_5_08B = {
     "vocab_size": 248_320,
     "hidden_size": 1024,
@@ -124,5 +154,31 @@ def _save(folder, name, model_type, text, vision, pixels=(65_536, 16_777_216), c
         | vision
         | {"model_type": model_type, "out_hidden_size": text["hidden_size"]},
         "tie_word_embeddings": text["tie_word_embeddings"],
+    }
+    return save_model(folder, config, torch.bfloat16)
+
+
+def save_qwen3_asr(folder, text=None, audio=None):
+    """Qwen/Qwen3-ASR-0.6B-hf"""
+    named = {"audio": "<|audio_pad|>", "audio_bos": "<|audio_start|>", "audio_eos": "<|audio_end|>"}
+    tokenizer = byte_level_tokenizer([*CHATML_TOKENS, *named.values()])
+    tokenizer.add_tokens(["<asr_text>"])
+    tokens = {f"{name}_token": token for name, token in named.items()}
+    usual = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": "<|im_end|>"}
+    save_tokenizer(folder, tokenizer, extra_special_tokens=tokens, **usual)
+    (folder / "chat_template.jinja").write_text(ASR_TEMPLATE)
+    text, audio = QWEN3_ASR_06B | (text or {}), QWEN3_ASR_06B_TOWER | (audio or {})
+    extractor = {"feature_extractor_type": "Qwen3ASRFeatureExtractor", "min_length": 8000}
+    extractor["feature_size"] = audio["num_mel_bins"]
+    processor = {"processor_class": "Qwen3ASRProcessor", "feature_extractor": extractor}
+    write_json(folder / "processor_config.json", processor)
+    write_json(folder / "generation_config.json", {"eos_token_id": [0, 2], "pad_token_id": 2})
+    config = {
+        "architectures": ["Qwen3ASRForConditionalGeneration"],
+        "model_type": "qwen3_asr",
+        "audio_token_id": tokenizer.token_to_id(named["audio"]),
+        "audio_config": audio | {"output_dim": text["hidden_size"]},
+        "text_config": text,
+        "tie_word_embeddings": True,
     }
     return save_model(folder, config, torch.bfloat16)

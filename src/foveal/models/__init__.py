@@ -48,6 +48,7 @@ BUILT_IN = {
     "Qwen2ForCausalLM": f"{_TEXT}:QWEN2",
     "Qwen2VLForConditionalGeneration": "foveal.models.qwen_vl:QWEN2",
     "Qwen2_5_VLForConditionalGeneration": "foveal.models.qwen_vl:QWEN2_5",
+    "Qwen3ASRForConditionalGeneration": "foveal.models.qwen3_asr:FAMILY",
     "Qwen3ForCausalLM": f"{_TEXT}:QWEN3",
     "Qwen3MoeForCausalLM": f"{_TEXT}:QWEN3_MOE",
     "Qwen3VLForConditionalGeneration": "foveal.models.qwen_vl:QWEN3",

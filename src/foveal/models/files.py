@@ -1,6 +1,6 @@
 """The files of a checkpoint that a family's processor reads its settings from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -49,6 +49,15 @@ class ModelFiles:
         nested = self.processor.section("video_processor")
         name = "video_preprocessor_config.json"
         return nested if nested.values else read_settings(self.folder, name, required=False)
+
+    def feature_extractor(self, fixed: Mapping[str, object]) -> Settings:
+        """The settings for audio. Any that differs from its value in `fixed` is refused."""
+        settings = self.processor.section("feature_extractor")
+        if not settings.values:
+            settings = read_settings(self.folder, "preprocessor_config.json", required=False)
+        for key, value in fixed.items():
+            settings.require(key, value)
+        return settings
 
     @cached_property
     def generation(self) -> Settings:

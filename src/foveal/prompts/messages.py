@@ -3,9 +3,12 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from foveal.errors import InputError
+from foveal.media.kinds import is_audio
+from foveal.media.urls import decode_base64
 from foveal.prompts.length import require_bounded
 from foveal.prompts.modalities import MODALITIES, modality_of_part
 from foveal.utils import checks
@@ -31,6 +34,7 @@ KNOWN_IN_PARTS = {
     *("type", "url", "uuid", "detail", "filename"),
     *("id", "cache_control", "annotations", "format", "mime_type", "media_type"),
 }
+HEAD_CHARACTERS = 60  # Of base64. They show a file's kind, and come before any line break.
 Part: TypeAlias = dict[str, Any]
 ROLE = re.compile(r"\w[\w .-]{0,63}")
 
@@ -95,9 +99,13 @@ def joined_parts(first: Sequence[Part], second: Sequence[Part], gap: str = "\n\n
 
 
 def _from_ollama(image: object) -> dict[str, Any]:
-    """Makes a part from an entry of Ollama's `images`, which are in bare base64."""
-    is_bare = isinstance(image, str) and ":" not in image
-    return {"type": "image", "image": f"data:;base64,{image}" if is_bare else image}
+    """Makes a part from an entry of Ollama's `images`: an image or audio, in bare base64."""
+    if not isinstance(image, str) or ":" in image:
+        return {"type": "image", "image": image}
+    kind = "image"
+    with suppress(InputError):  # The item's own decoding reports this.
+        kind = "audio" if is_audio(decode_base64(image[:HEAD_CHARACTERS])) else kind
+    return {"type": kind, kind: f"data:;base64,{image}"}
 
 
 def _checked_part(part: object) -> dict[str, Any]:

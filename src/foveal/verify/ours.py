@@ -40,8 +40,10 @@ class Question(NamedTuple):
         """Builds it in a form that both Foveal and transformers take."""
         if not (kind := self.modality):
             return [{"role": "user", "content": self.text}]
-        content = [{"type": kind, kind: getattr(self, kind)}, {"type": "text", "text": self.text}]
-        return [{"role": "user", "content": content}]
+        item, text = {"type": kind, kind: getattr(self, kind)}, {"type": "text", "text": self.text}
+        if kind == "audio":  # A transcriber's template has no place for a user's text.
+            return [{"role": "system", "content": [text]}, {"role": "user", "content": [item]}]
+        return [{"role": "user", "content": [item, text]}]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from support import checkpoints
-from support.families import gemma, llava, minicpmv, others, pixtral, qwen, text
+from support.families import gemma, hearing, llava, minicpmv, others, pixtral, qwen, text
 from support.families.reference import TransformersReference
 from support.helpers import slow
 
@@ -43,6 +43,11 @@ VISION = {
     },
 }
 ALL = TEXT | VISION
+HEARING = {
+    "gemma4-audio": Family(hearing.save_gemma4, hearing.Reference),
+    "qwen3-asr": Family(hearing.save_qwen3_asr, hearing.Reference),
+    "qwen3-asr-hf": Family(hearing.save_qwen3_asr_hf, hearing.Reference),
+}
 DYNAMIC = [name for name in VISION if name.startswith(("qwen", "glm"))]  # Of Qwen2-VL's kind.
 SPARSE = [name for name in ALL if name.endswith(("moe", "sparse", "oss"))]
 # `make test` runs its costliest comparisons on these alone, and CI on every family.

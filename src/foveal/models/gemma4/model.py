@@ -1,24 +1,26 @@
-"""Gemma 4's vision tower and its projection."""
+"""Gemma 4's vision tower and its projection, and the model that joins all its parts."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from foveal.backends.ops import UNBOUNDED, Matrix, Ops, Tensor
+from foveal.backends.ops import Ops, Tensor
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.layers.attention import QKV
 from foveal.layers.norm import RMSNorm
 from foveal.layers.rotary import base_frequencies, grid_frequencies, read_tower_theta
 from foveal.layers.tower import TowerConfig, average_pool
+from foveal.media.spectrogram import Spectrogram
 from foveal.media.views import Patching, View, coordinates, squares
 from foveal.models.base import Model
 from foveal.models.decoders.gemma4 import Gemma4
 from foveal.models.decoders.transformer import Transformer, read_text
+from foveal.models.gemma4.audio import AudioConfig, AudioEncoder, optional_audio
+from foveal.models.gemma4.clipped import ClippedLinear
 from foveal.weights.source import Outputs, Weights, features
 
-AUDIO = "model.audio_tower.*", "model.embed_audio.*"
 BUDGETS = 70, 140, 280, 560, 1120  # The model was trained with these limits on a view's tokens.
 VISION_DEFAULTS: dict[str, Any] = {
     "hidden_size": 768,
@@ -40,21 +42,6 @@ def read_vision(config: Settings) -> Settings:
         "layer_norm_eps": vision.positive("rms_norm_eps", 1e-6),
     }
     return vision.overridden(renamed)
-
-
-class ClippedLinear:
-    """The smaller models clamp each layer's inputs and outputs, as they did in training."""
-
-    def __init__(self, weights: Weights, matrix: Matrix, is_clipped: bool) -> None:
-        self.matrix, self.bounds = matrix, [UNBOUNDED, UNBOUNDED]
-        for place, side in enumerate(("input", "output") if is_clipped else ()):
-            low, high = (float(weights.array(f"{side}_{end}")) for end in ("min", "max"))
-            self.bounds[place] = low, high
-
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        before, after = self.bounds
-        x = ops.linear(x if before == UNBOUNDED else ops.elementwise(x, bounds=before), self.matrix)
-        return x if after == UNBOUNDED else ops.elementwise(x, bounds=after)
 
 
 class VisionBlock:
@@ -155,9 +142,21 @@ class VisionEncoder:
 
 
 def build(config: Settings, weights: Weights) -> Model:
-    for pattern in AUDIO:
-        weights.skip(pattern)
-    body = weights / "model.language_model"
-    decoder = Transformer(read_text(config, is_tied=True), body, weights, Gemma4)
-    encoder = VisionEncoder(config, weights / "model", decoder.width)
-    return Model(decoder, encoder, two_way_tokens=BUDGETS[-1] * bool(decoder.config.two_way_types))
+    def encode(ops: Ops, view: View | Spectrogram) -> Tensor:
+        if isinstance(view, View):
+            return see(ops, view)
+        assert hear
+        return hear(ops, view)
+
+    parts = weights / "model"
+    decoder = Transformer(
+        read_text(config, is_tied=True), parts / "language_model", weights, Gemma4
+    )
+    see = VisionEncoder(config, parts, decoder.width)
+    with optional_audio():
+        audio = AudioConfig.of(config)
+        hear = AudioEncoder(audio, parts, decoder.width) if audio else None
+    if not hear:
+        parts.skip("audio_tower.*")
+        parts.skip("embed_audio.*")
+    return Model(decoder, encode, two_way_tokens=BUDGETS[-1] * bool(decoder.config.two_way_types))

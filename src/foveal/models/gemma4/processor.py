@@ -1,4 +1,4 @@
-"""Scales an image or a frame, up or down, to the largest size that a budget of tokens allows."""
+"""Scales an image or a frame to the largest size that a budget of tokens allows."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,6 +12,8 @@ from foveal.media.resizing import Size, resize
 from foveal.media.videos import MAX_FRAMES, SAMPLING_KEYS, FrameSampling, Video, clock, frame_times
 from foveal.media.views import Normalization, View
 from foveal.models.files import ModelFiles
+from foveal.models.gemma4.audio import AudioConfig, optional_audio
+from foveal.models.gemma4.clips import Clips
 from foveal.models.gemma4.model import BUDGETS, read_vision
 from foveal.models.processor import Item, Placeholder, Processor
 from foveal.utils import checks
@@ -45,10 +47,12 @@ class Gemma4Processor(Processor):
         self._frames = videos.size("num_frames", 32)
         self._start = files.token("boi_token_id", default="<|image>")
         self._end = files.token("eoi_token_id", default="<image|>")
-        self.placeholders = {
-            kind: Placeholder(files.token(f"{kind}_token_id", default=f"<|{kind}|>"))
-            for kind in ("image", "video")
-        }
+        slots = {k: files.token(f"{k}_token_id", default=f"<|{k}|>") for k in ("image", "video")}
+        with optional_audio():
+            if audio := AudioConfig.of(files.config):
+                self._clips = Clips(files, audio.bins)
+                slots["audio"], self.speech = self._clips.slot, self._clips.recipe
+        self.placeholders = {kind: Placeholder(slot) for kind, slot in slots.items()}
         # The checkpoint's processor gives values from 0 to 1, which its model maps to -1 to 1.
         scale, mean, std = files.normalization(UNIT_RANGE)
         halves = tuple(each / 2 for each in std)
@@ -101,6 +105,12 @@ class Gemma4Processor(Processor):
     def dummy_video(self, options: Options, size: Size, frames: int) -> Item:
         blank = View.blank(self._fit(size, options.frame_tokens), self._normalization)
         return self._video([blank] * frames, [0] * frames)
+
+    def process_audio(self, samples: Floats, options: Options) -> Item:
+        return self._clips.process(samples)
+
+    def dummy_audio(self, options: Options, length: int | None) -> Item:
+        return self._clips.dummy(length)
 
     def _fit(self, size: Size, tokens: int) -> Size:
         """A strip that is too thin gets one token across, and is squeezed to the budget."""

@@ -60,7 +60,7 @@ class Videos(Modality):
         return is_video(head)
 
     def read_file(self, data: bytes, name: str) -> tuple[dict[str, Any], str]:
-        notice = f"the model sees the pictures of {name[:200]!r}, and does not hear its soundtrack"
+        notice = f"{name[:200]!r} has a soundtrack, which only a model that takes audio hears"
         return {"type": "video", "video": data}, notice if load_video(data).has_audio else ""
 
     def io_options(self, given: object) -> dict[str, Any]:

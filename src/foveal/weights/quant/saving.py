@@ -43,7 +43,9 @@ TORCH_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 ZERO_CODE = int(np.argmin(np.abs(nf4.TABLE)))
 ITEM_BYTES = {"I64": 8, "I32": 4, "F32": 4, "BF16": 2, "I8": 1, "F8_E4M3": 1}
 # How a library that reads the config can tell a tower's layers from a decoder's with the same end.
-IN_TOWER = re.compile(r".*(vision|visual|vpm|resampler|connector|projector|merger).*")
+IN_TOWER = re.compile(
+    r".*(vision|visual|vpm|resampler|connector|projector|merger|audio|encoder\.layers).*"
+)
 BY_TOKEN = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "token", "dynamic": True}
 
 
