@@ -124,7 +124,7 @@ def _tiling(media: PromptMedia) -> Tiling | None:
     views = media.costliest()[0][0].views
     count = math.isqrt(len(views) - 1)
     is_usual = len(views) == count**2 + 1 and 1 < count <= MOST_TILES
-    return Tiling(len(views[0].values), count) if is_usual else None
+    return Tiling(views[0].values.shape[-2], count) if is_usual else None
 
 
 def _unsure(answer: str, tokens: list[dict[str, Any]]) -> list[int]:
