@@ -21,6 +21,7 @@ COMMANDS = {
     "rm": "delete a model from the hub's cache",
     "ps": "show the models that a server has in memory",
     "ocr": "turn PDFs, scans and photos into Markdown",
+    "transcribe": "turn recordings and videos into transcripts or subtitles",
     "batch": "answer a folder or a list of items, resumably",
     "run-batch": "answer a file in OpenAI's batch format, as vLLM does",
     "bench": "measure a server, the engine or this machine",

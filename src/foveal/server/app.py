@@ -21,6 +21,7 @@ from foveal.protocols.errors import APIError
 from foveal.protocols.responses.store import ResponseStore
 from foveal.protocols.tokenizing import tokenizer_info
 from foveal.server.access_log import AccessLog
+from foveal.server.audio_routes import add_audio
 from foveal.server.catalog import Entry
 from foveal.server.load import Load
 from foveal.server.middleware import REQUEST_ID, RequestIds, RequireHost, RequireKey
@@ -65,6 +66,7 @@ def make_app(models: Models, flags: ServerOptions, is_on_loopback: bool) -> ASGI
     add_ollama(app, routes)
     _add_model_list(app, models)
     add_ocr(routes)
+    add_audio(routes)
     _add_status_routes(app, routes)
     _add_adapter_routes(app, models)
     add_playground(app, flags.max_body_bytes)
