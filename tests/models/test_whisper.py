@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 
 from foveal import LLM, InputError, LoRARequest, ModelError, SamplingParams, cli
 from foveal.errors import StepError
+from foveal.media.spectrogram import whisper_features
 from foveal.worker.runner import Runner
 from foveal.worker.tower import Tower
 from support import whisper
@@ -18,6 +19,7 @@ from support.helpers import all_logprobs, answer, every_logprob, generate, greed
 from support.ops import normal
 from support.random_checkpoint import hub_shapes
 from support.sound import babble, encoded
+from support.voices import TEXTS, spoken
 from support.whisper import HEADER, Reference, with_audio
 
 SECONDS = 2  # So the encoder makes 100 rows, which end inside a block.
@@ -113,6 +115,38 @@ def test_the_default_is_no_further_off_than_transformers_in_bfloat16(folder, ref
     expected = reference.logprobs(SOUNDS[1], output)
     theirs = Reference(folder, torch.bfloat16).logprobs(SOUNDS[1], output)
     assert abs(all_logprobs(output) - expected).mean() <= abs(theirs - expected).mean()
+
+
+@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.parametrize("size", ["tiny", "small"])
+def test_real_weights_match_transformers(size):
+    name, sentences = f"openai/whisper-{size}", ("train", "garden", "letter")
+    samples = spoken(*sentences)[0]
+    # It is given the right text, so that every precision scores the same tokens.
+    prompt = with_audio(samples, " ".join([HEADER, *(TEXTS[each] for each in sentences)]))
+    exact, default = (
+        generate(load(name, dtype=dtype), prompt, every_logprob(1)) for dtype in ("float32", "auto")
+    )
+    reference = Reference(name)
+    features = abs(
+        whisper_features(samples, 80, 480_000) - reference.features(samples)[0].T.numpy()
+    )
+    expected = reference.logprobs(samples, exact)
+    theirs = abs(Reference(name, torch.bfloat16).logprobs(samples, exact) - expected)
+    wide, narrow = (abs(all_logprobs(output) - expected) for output in (exact, default))
+    for what, errors in {"features": features, "float32": wide, "default": narrow}.items():
+        print(f"{what}: mean {errors.mean():.1e}, largest {errors.max():.1e}")
+    print(f"transformers in bfloat16: mean {theirs.mean():.1e}, largest {theirs.max():.1e}")
+    assert features.max() < 1e-4 and wide.max() < 2e-4
+    assert narrow.mean() <= theirs.mean()
+
+
+@pytest.mark.parametrize("method", ["w8a16", slow("w4a16")])
+def test_a_saved_quantized_model_is_the_one_made_while_loading(folder, tmp_path, method):
+    assert cli.main(["quantize", str(folder), str(tmp_path), "-q", method]) == 0
+    made, saved = load(folder, quantization=method), load(tmp_path)
+    assert_same(saved.generate(PROMPTS, WATCHED), made.generate(PROMPTS, WATCHED))
 
 
 @pytest.mark.parametrize(
