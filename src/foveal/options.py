@@ -139,6 +139,8 @@ class EngineOptions(Options):
     skip_mm_profiling: bool = option(False, bool, "on a GPU, set nothing aside for the tower")
     cpu_offload_gb: float = option(0, float, "on a GPU, only 0 is supported", low=0)
     enable_prefix_caching: bool = option(True, bool, "reuse the KV of a prompt's known start")
+    prefix_cache_dir: str | None = option(None, str, "keep long prompts' KV here, across restarts")
+    prefix_cache_gb: float = option(16, float, "GiB that prefix_cache_dir may hold", low=1e-9)
     speculative_config: dict[str, Any] | None = option(
         None, dict, 'drafts are on; {"method": "none"} turns them off'
     )
@@ -216,6 +218,8 @@ class EngineOptions(Options):
             raise InputError("num_threads is for the native back end; call torch.set_num_threads")
         if self.kv_cache_dtype != "auto" and self.backend == "torch":
             raise InputError("an 8-bit kv_cache_dtype is for the native back end")
+        if self.prefix_cache_dir and (self.backend == "torch" or not self.enable_prefix_caching):
+            raise InputError("prefix_cache_dir needs the native back end and enable_prefix_caching")
         if self.device == "cuda" and self.needs_cpu:
             raise InputError(f"device='cuda' cannot be used: {self.needs_cpu}")
         ranks = self.tensor_parallel_size * self.data_parallel_size
@@ -240,6 +244,7 @@ class EngineOptions(Options):
             "mm_encoder_quantization": self.mm_encoder_quantization,
             "kv_cache_dtype": self.kv_cache_dtype != "auto",
             "cpu_offload_gb": self.cpu_offload_gb,
+            "prefix_cache_dir": self.prefix_cache_dir,
         }
         return next((f"{name} is not supported on a GPU" for name in asked if asked[name]), None)
 

@@ -91,6 +91,7 @@ def test_turns_go_back_and_forth():
         slow("compare ready chat batch --baseline=--no-screened-head --rounds 1", 5),
         slow("decode-rows bf16 --rounds 1", 1),
         slow("host-step --sequences 2 --rounds 1 --device-ms 1", 2),
+        slow("prefixes --tokens 300 --rounds 1", 2),
         slow("scaling --rounds 1", 3),
         slow("sweep schema start --rounds 1 --seconds 0", 3),
         ("tool-use", 22),

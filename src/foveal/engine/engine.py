@@ -6,12 +6,14 @@ import weakref
 from collections import ChainMap
 from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Items
+from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from foveal.engine.loaded_adapters import LoadedAdapters
 from foveal.engine.prefault import Prefaulter
+from foveal.engine.prefixes.store import PrefixStore
 from foveal.engine.speculation.speculator import Speculator
 from foveal.engine.step_budget import StepBudget
 from foveal.engine.view_dispatcher import ItemFailure, Pending, ViewDispatcher
@@ -44,6 +46,7 @@ class Parts(NamedTuple):
     most_adapters: int
     speculator: Speculator | None
     claim: Claim | None  # On the memory of this host.
+    prefixes: PrefixStore | None
 
 
 class Engine:
@@ -56,7 +59,8 @@ class Engine:
         self.builder = parts.builder
         self.max_running = parts.capacity.sequences
         self.observer = Observer()
-        self.scheduler = Scheduler(parts.capacity)
+        self._prefixes = prefixes = parts.prefixes
+        self.scheduler = Scheduler(parts.capacity, prefixes.restore if prefixes else None)
         self._views = parts.views
         self._adapters = LoadedAdapters(parts.executor, parts.most_adapters)
         self._encoder_flops = parts.encoder_flops
@@ -110,6 +114,8 @@ class Engine:
         A StepError names the requests whose work failed, which the caller must abort. The others
         keep their keys and values. The tower stops early once `has_news`, so that no order waits.
         """
+        if self._prefixes:
+            self._prefixes.begin_step(self.scheduler)
         if not self.busy and (chore := self._next_chore()):
             chore()
             return []
@@ -123,7 +129,11 @@ class Engine:
         return self._take_outputs()
 
     def close(self) -> None:
-        self.executor.close()
+        try:
+            if self._prefixes:
+                self._prefixes.close(self.scheduler)
+        finally:
+            self.executor.close()
 
     def fault(self) -> str | None:
         """Tells, after a step has failed, why no other can succeed, if that is so."""
@@ -143,18 +153,22 @@ class Engine:
         return (end + encoded) / len(sequence.token_ids)
 
     def reset_prefix_cache(self) -> None:
-        """Forgets the cached keys and values, and the cached image embeddings."""
+        """Forgets the cached keys and values, on disk too, and the cached image embeddings."""
         self.scheduler.forget_prefixes()
+        if self._prefixes:
+            self._prefixes.forget(self.scheduler)
         for proposer in self._proposers:
             proposer.forget_prefixes()
         self.scheduler.images.drop_unpinned()
         self._drop_embeddings()
 
-    def _next_chore(self) -> Callable[[], None] | None:
+    def _next_chore(self) -> Callable[[], object] | None:
         if self.scheduler.pool.grows and self._prefaulter.is_short(self.scheduler.pool):
             return self._prefaulter.extend
-        model = self._draft_model
-        return model.do_chore if model and model.has_chores else None
+        if (model := self._draft_model) and model.has_chores:
+            return model.do_chore
+        prefixes = self._prefixes
+        return partial(prefixes.write, self.scheduler) if prefixes and prefixes.is_writing else None
 
     def _step(self, has_news: Callable[[], object]) -> None:
         batch, chunks = self._prepare(has_news)
@@ -319,6 +333,8 @@ class Engine:
 
     def _retire(self, sequence: Sequence) -> None:
         if request := self._owners.pop(sequence, None):
+            if self._prefixes:
+                self._prefixes.keep(self.scheduler, sequence)
             self.scheduler.remove(sequence)
             if self.speculator:
                 self.speculator.remove(sequence, len(request.prompt.token_ids))

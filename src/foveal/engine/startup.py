@@ -12,6 +12,8 @@ from foveal.constraints.grammars import Grammars
 from foveal.engine.engine import Engine, Parts
 from foveal.engine.load_log import log_loaded, logging_progress
 from foveal.engine.overlapping import OverlappingEngine
+from foveal.engine.prefixes.folder import PrefixFolder
+from foveal.engine.prefixes.store import PrefixStore
 from foveal.engine.speculation.assistant import AssistantProposer
 from foveal.engine.speculation.draft_model import MOST_PENDING, DraftModelProposer, DraftPlan
 from foveal.engine.speculation.lookup import LookupProposer
@@ -35,6 +37,7 @@ from foveal.requests.rules import Rules
 from foveal.scheduler.encoder_cache import SMALL_SHARE
 from foveal.scheduler.scheduler import Capacity
 from foveal.utils import system
+from foveal.utils.notices import warn_once
 from foveal.worker.chunk import RunnerConfig
 from foveal.worker.devices import requested_threads
 from foveal.worker.memory import MediaNeeds, asked_kv_bytes
@@ -73,6 +76,7 @@ def _open_engines(
     spec: ModelSpec, draft_spec: ModelSpec | None, evict: Evict | None
 ) -> list[Engine]:
     options, start = spec.options, time.monotonic()
+    folder = _prefix_folder(spec)
     owed = HOST.withheld_bytes(evict) if uses_host(options) else 0
     with launched(Worker, options, requested_threads(options)) as replicas:
         loaded = _on_every_rank(replicas, Worker.load, spec.for_ranks(), owed)
@@ -127,6 +131,7 @@ def _open_engines(
                 most_adapters=options.max_cpu_loras,
                 speculator=_speculator(spec, model, draft, executor, claim),
                 claim=claim,
+                prefixes=PrefixStore(folder, executor) if folder else None,
             )
             engines.append(OverlappingEngine(parts) if model.overlaps else Engine(parts))
         HOST.admit([engine.claim for engine in engines if engine.claim])
@@ -134,6 +139,16 @@ def _open_engines(
     kv_cache = sum(claim.most_blocks * claim.block_bytes for claim in claims)
     log_loaded(spec, time.monotonic() - start, config.length, model.precision, weights, kv_cache)
     return engines
+
+
+def _prefix_folder(spec: ModelSpec) -> PrefixFolder | None:
+    if not (folder := spec.options.prefix_cache_dir):
+        return None
+    # These are not refused, since a server gives its options to all of its models.
+    if spec.is_encoder or (spec.processor and spec.processor.cross_attends):
+        warn_once("%s has no effect on an encoder, or an encoder-decoder", "prefix_cache_dir")
+        return None
+    return PrefixFolder(folder, int(spec.options.prefix_cache_gb * 2**30))
 
 
 def _step_tokens(options: EngineOptions) -> int:

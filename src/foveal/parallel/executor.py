@@ -86,8 +86,9 @@ class RemoteExecutor(Executor):
         self._is_watched = False
         self._owner = os.getpid()
         self._closing, self._closed = threading.Lock(), threading.Event()
-        # Calls run on their own thread, so that Ctrl-C cannot leave one half sent or unanswered.
-        self._caller = ThreadPoolExecutor(1, "foveal-executor")
+        # The main thread's calls run on this one, so that Ctrl-C cannot leave one half sent or
+        # unanswered. Other threads do without, since it takes no work once the interpreter ends.
+        self._caller, self._calling = ThreadPoolExecutor(1, "foveal-executor"), threading.Lock()
         self._watcher = threading.Thread(target=self._watch, name="foveal-watch", daemon=True)
         self._watcher.start()
 
@@ -97,7 +98,11 @@ class RemoteExecutor(Executor):
         distinct = {id(own): own for own in arguments.values()}
         pickled = {key: pickle.dumps((method, own)) for key, own in distinct.items()}
         calls = {rank: pickled[id(own)] for rank, own in arguments.items()}
-        replies = [*map(pickle.loads, self._caller.submit(self._exchange, calls).result())]
+        is_main = threading.current_thread() is threading.main_thread()
+        sent = (
+            self._caller.submit(self._in_turn, calls).result() if is_main else self._in_turn(calls)
+        )
+        replies = [*map(pickle.loads, sent)]
         for _, error in replies:
             if error:
                 raise error from RankTraceback(error)
@@ -118,6 +123,10 @@ class RemoteExecutor(Executor):
             self._end("the engine has been shut down", is_fault=False)
             if threading.current_thread() is not self._watcher:  # GC can run this on the watcher.
                 self._watcher.join(PATIENCE_TICKS * TICK_SECONDS)
+
+    def _in_turn(self, calls: Mapping[int, bytes]) -> list[bytes]:
+        with self._calling:
+            return self._exchange(calls)
 
     def _exchange(self, calls: Mapping[int, bytes]) -> list[bytes]:
         if self.failure:

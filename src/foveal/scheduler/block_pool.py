@@ -44,6 +44,9 @@ class BlockPool:
     def holds(self, content: Hashable) -> bool:
         return content in self._block_of
 
+    def find(self, content: Hashable) -> int | None:
+        return self._block_of.get(content)
+
     def publish(self, block: int, content: Hashable) -> bool:
         """Returns False if another block holds that content already."""
         if is_new := content not in self._block_of:

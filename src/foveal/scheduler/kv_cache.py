@@ -6,12 +6,15 @@ An encoder-decoder has one more table, for its encoder's keys, which its first c
 """
 
 from array import array
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from collections.abc import Sequence as Items
+from typing import TypeAlias
 
 from foveal.backends.ops import BLOCK_TOKENS, NULL_BLOCK
 from foveal.scheduler.block_pool import BlockPool
 from foveal.scheduler.sequence import Sequence
+
+Holds: TypeAlias = Callable[[Hashable], bool]  # Whether some cache has this content.
 
 
 def blocks_for(tokens: int) -> int:
@@ -84,20 +87,34 @@ class KVCacheManager:
     def holds(self, sequence: Sequence, index: int, group: int = 0) -> bool:
         return self.pool.holds((sequence.block_hash(index), group))
 
-    def cached_tokens(self, sequence: Sequence) -> int:
+    def cached_tokens(self, sequence: Sequence, holds: Holds | None = None) -> int:
         """How far the prefix cache can take a sequence, short of the last token and its logits."""
+
+        def has(index: int, group: int) -> bool:
+            return (holds or self.pool.holds)((sequence.block_hash(index), group))
+
         start = sequence.num_computed // BLOCK_TOKENS
         end = (len(sequence.token_ids) - 1) // BLOCK_TOKENS
         for group in (g for g, window in enumerate(self.windows) if not window):
-            end = next((i for i in range(start, end) if not self.holds(sequence, i, group)), end)
+            end = next((i for i in range(start, end) if not has(i, group)), end)
         # A window needs only the blocks just before the end. A gap among those becomes the end.
         for index in reversed(range(start, end)):
             seeing = [g for g, w in enumerate(self.windows) if w and index >= _oldest(end, w)]
             if not seeing:
                 break
-            if not all(self.holds(sequence, index, group) for group in seeing):
+            if not all(has(index, group) for group in seeing):
                 end = index
         return end * BLOCK_TOKENS
+
+    def contents(self, sequence: Sequence, tokens: int) -> list[Hashable]:
+        """Those of the blocks that `adopt` would take."""
+        end = tokens // BLOCK_TOKENS
+        return [
+            (sequence.block_hash(index), group)
+            for index in range(sequence.num_computed // BLOCK_TOKENS, end)
+            for group, window in enumerate(self.windows)
+            if not window or index >= _oldest(end, window)
+        ]
 
     def adopt(self, sequence: Sequence, tokens: int) -> None:
         """Takes the cached blocks up to `cached_tokens`, in the place of the sequence's own."""

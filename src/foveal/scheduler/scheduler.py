@@ -3,7 +3,7 @@
 import bisect
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
@@ -18,6 +18,8 @@ from foveal.scheduler.waiting import WaitingQueue
 BY_PRIORITY, CLIENT = attrgetter("priority"), attrgetter("client")
 
 Batch = list[tuple[Sequence, int]]  # Each sequence with its number of tokens in the step.
+# Brings more of a sequence's prefix into the prefix cache, and returns whether that was all.
+Restore = Callable[["Scheduler", Sequence], bool]
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,8 @@ class Scheduler:
     A running sequence holds blocks for all its tokens, except in layers with a window.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: Capacity, restore: Restore | None = None) -> None:
+        self.capacity, self._restore = capacity, restore
         self.preemptions = 0
         self.restart([])
 
@@ -221,6 +223,12 @@ class Scheduler:
             self._release(sequence)
             self._refusal = _Refusal(sequence, blocks, index if may_grow else None)
             return None
+        # Only now is it sure that the prefix has room, and will not be evicted before it is used.
+        if self._restore and sequence.reads_cache:
+            if not self._restore(self, sequence):
+                self._release(sequence)
+                return None
+            self._adopt_cached_blocks(sequence)
         self.kv.allocate_cross(sequence)
         self.kv.allocate(sequence, sequence.num_computed + 1)
         if self.states:

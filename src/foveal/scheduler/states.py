@@ -7,6 +7,7 @@ takes. A state at the end of a block can stay in the prefix cache, as a snapshot
 
 from foveal.backends.ops import BLOCK_TOKENS
 from foveal.scheduler.block_pool import BlockPool
+from foveal.scheduler.kv_cache import Holds
 from foveal.scheduler.sequence import Sequence
 
 # A later prompt parts from this one near its end: after it, within the template's opening of the
@@ -81,9 +82,9 @@ class StateManager:
         wanted = {end - end % BLOCK_TOKENS for end in ends} - {0}
         sequence.snapshots = wanted if self._keeps_snapshots else set()
 
-    def cached_tokens(self, sequence: Sequence, most: int) -> int:
-        ends = range(most, sequence.num_computed, -BLOCK_TOKENS)
-        return next((end for end in ends if self._holds(sequence, end)), 0)
+    def cached_tokens(self, sequence: Sequence, most: int, holds: Holds | None = None) -> int:
+        ends, holds = range(most, sequence.num_computed, -BLOCK_TOKENS), holds or self.pool.holds
+        return next((end for end in ends if holds(_content(sequence, end))), 0)
 
     def adopt(self, sequence: Sequence, tokens: int) -> None:
         self._hold(sequence, self.pool.share(_content(sequence, tokens)))

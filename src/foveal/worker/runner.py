@@ -10,7 +10,7 @@ from foveal.backends.backend import Backend, Deferred, Draw
 from foveal.backends.ops import BLOCK_TOKENS, KVCache, Paging, Tensor
 from foveal.models.base import CrossAttending, Model, Pooled
 from foveal.parallel.shares import share
-from foveal.utils.arrays import Floats
+from foveal.utils.arrays import Array, Floats
 from foveal.worker.alignment import Head, attention_scores, cross_queries
 from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig, TokenScore
 from foveal.worker.embeddings import Embeddings
@@ -62,6 +62,10 @@ class Runner:
 
     def commit_block(self, block: int) -> int:
         return self._ops.commit_kv_block(self._caches[0], block)
+
+    def cache_memory(self, is_state: bool, index: int) -> Array:
+        """The bytes of a KV block or a state slot, in place. Only native caches have them."""
+        return cast(Array, (self._states if is_state else self._caches[0]).memory(index))
 
     def rehearse(self) -> None:
         """Runs the costliest step, so that its memory can be measured, and then ever smaller ones,

@@ -13,7 +13,7 @@ from foveal.parallel.rank import Rank, portable
 from foveal.parallel.sharded_ops import sharded
 from foveal.scheduler.kv_cache import peak_blocks
 from foveal.scheduler.states import sequences_for, slots_for
-from foveal.utils.arrays import Floats
+from foveal.utils.arrays import Array, Floats
 from foveal.weights.adaptable import AdaptableLayers
 from foveal.weights.adapter import LayerShape
 from foveal.weights.source import Sharding
@@ -22,6 +22,7 @@ from foveal.worker.chunk import Chunk, ChunkResult, RunnerConfig
 from foveal.worker.devices import may_overlap, open_gpu_ops, open_ops, thread_count
 from foveal.worker.draft import Draft
 from foveal.worker.embeddings import Embeddings, Encoded, HostMemory, Place
+from foveal.worker.fingerprint import fingerprint
 from foveal.worker.kv_layout import KVLayout
 from foveal.worker.loading import load_model
 from foveal.worker.memory import GpuBudget, MediaNeeds, MemoryBudget
@@ -89,6 +90,8 @@ class Worker(Rank):
         """`owed` is the host's memory that other models have planned."""
         self._spec = spec = find_spec()
         options, pooling = spec.options, spec.pooling
+        # It is taken before the weights are read, so that it cannot be that of later files.
+        self._fingerprint = fingerprint(spec) if options.prefix_cache_dir else b""
         own, self._memory, self._budget = self._open_device(options, owed)
         self._ops = ops = sharded(own, self.group)
         self._pooling, self._threads = pooling, thread_count(options)
@@ -251,6 +254,20 @@ class Worker(Rank):
 
     def commit_block(self, block: int) -> int:
         return self._runner.commit_block(block)
+
+    def fingerprint(self) -> bytes:
+        return self._fingerprint
+
+    def cache_sizes(self) -> tuple[int, int]:
+        """The bytes of a KV block, and of a state slot."""
+        size = self._runner.cache_memory
+        return len(size(False, 0)), len(size(True, 0)) if self._layout.states else 0
+
+    def read_cache(self, is_state: bool, index: int) -> bytes:
+        return self._runner.cache_memory(is_state, index).tobytes()
+
+    def write_cache(self, is_state: bool, index: int, data: Array) -> None:
+        self._runner.cache_memory(is_state, index)[:] = data
 
     def begin_view(self, task: ViewTask, view: EncoderInput) -> None:
         self.tower.begin(task, view)

@@ -32,6 +32,9 @@ class KVCache:
         width = shape.kv_heads * _kernels.kv_block_size(shape.head_dim, blocks.dtype == np.int8)
         self.layers = [blocks[:, i * width : (i + 1) * width] for i in range(shape.layers)]
 
+    def memory(self, block: int) -> Array:
+        return self.blocks[block].view(np.uint8)
+
     def keys(self, layer: int, blocks: Indices) -> Floats:
         """Undoes the order of a panel, in which a token has 32 bits of channels at a time."""
         heads = self.layers[layer][blocks].reshape(len(blocks), self.kv_heads, -1)
@@ -66,8 +69,12 @@ class States:
     def __init__(self, shape: StateShape, slots: int) -> None:
         self.key_dim, (inputs, matrices) = shape.key_dim, self._sizes(shape)
         values = memory.reserve(slots * self.slot_bytes(shape)).view(np.float32)
+        self._slots = values.reshape(slots, -1)
         layers = values.reshape(slots, shape.layers, -1).swapaxes(0, 1)
         self.matrices, self.inputs = layers[..., :matrices], layers[..., matrices:][..., :inputs]
+
+    def memory(self, slot: int) -> Array:
+        return self._slots[slot].view(np.uint8)
 
     @classmethod
     def slot_bytes(cls, shape: StateShape) -> int:
