@@ -197,6 +197,23 @@ def test_yarn_goes_with_three_axes_of_position(family, tmp_path):
     np.testing.assert_allclose(all_logprobs(output), expected, 0, 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("qwen3.5", {"text_config": {"rope_parameters": YARN}}),  # A part of each head turns.
+        ("gemma3-text", {"rope_scaling": YARN}),  # The layers with a window are not scaled.
+    ],
+)
+def test_yarn_s_gain_reaches_only_the_channels_that_it_turns(family, tmp_path, name, changes):
+    folder, reference = family(name)
+    config = Settings.read(folder / "config.json").overridden(changes).values
+    reference = type(reference)(checkpoints.copy_with(folder, tmp_path, config=config))
+    output = generate(LLM(tmp_path, dtype="float32", max_logprobs=-1), "The cat", every_logprob())
+    np.testing.assert_allclose(
+        all_logprobs(output), reference_logprobs(reference.model(), output), 0, 1e-4
+    )
+
+
 @pytest.mark.parametrize("width", [2304, 3584, 4608])
 def test_gemma_s_embedding_scale_is_rounded_as_torch_rounds_it(width):
     assert round_to_bfloat16(width**0.5) == torch.tensor(width**0.5).bfloat16().item()

@@ -143,6 +143,7 @@ def assert_decoder_is_like(path, like):
     for name in ("rope", "window_rope"):
         ropes = [getattr(decoder.config, name) for decoder in (ours, theirs)]
         if any(ropes):  # Text has the same position on each axis.
+            np.testing.assert_allclose(*(rope.gain for rope in ropes), 1e-6)
             np.testing.assert_allclose(
                 *(r.table(ours.context_length).sum(0) for r in ropes), 1e-5, 1e-20
             )

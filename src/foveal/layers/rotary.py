@@ -4,11 +4,12 @@ They are rounded to float32 where the reference rounds: a late position magnifie
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from foveal.backends.ops import Ops, Tensor
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.utils.arrays import Floats, Indices
@@ -25,7 +26,7 @@ class Rope:
     frequencies: Floats
     axes: Indices  # For each frequency, the position axis that it uses (M-RoPE has three).
     context_length: int
-    gain: float = 1.0  # This multiplies both queries and keys.
+    gain: float = 1.0  # This multiplies the channels of queries and keys that turn.
     # Only longrope sets this: a length, and the frequencies for a context no longer than that.
     short: tuple[int, Floats] | None = None
 
@@ -38,6 +39,17 @@ class Rope:
         """The engine's limit picks the frequencies, never a prompt, so cached keys stay valid."""
         fits = self.short and max_length <= self.short[0]
         return by_axis(self.short[1] if self.short and fits else self.frequencies, self.axes)
+
+
+class RotaryEmbedding:
+    """Makes a step's cosines and sines. They carry the gain, so it reaches only what turns."""
+
+    def __init__(self, ops: Ops, rope: Rope, max_length: int) -> None:
+        self.frequencies, self.gain = ops.tensor(rope.table(max_length)), rope.gain
+
+    def __call__(self, ops: Ops, positions: Tensor) -> Tensor:
+        angles = ops.rotary_angles(positions, self.frequencies)
+        return angles if self.gain == 1 else ops.elementwise(angles, scale=self.gain)
 
 
 def base_frequencies(theta: float, size: int) -> Floats:
@@ -68,13 +80,17 @@ def read_context(config: Settings) -> int:
 
 
 def read_rope(
-    config: Settings, head_dim: int, may_be_partial: bool = False, interleaves: bool = False
+    config: Settings,
+    head_dim: int,
+    may_be_partial: bool = False,
+    interleaves: bool = False,
+    aliases: Mapping[str, str] | None = None,
 ) -> Rope:
     """Reads both the hub's `rope_theta` and `rope_scaling`, and the newer `rope_parameters`."""
     newer = config.section("rope_parameters")
     scaling = config.section("rope_scaling") if config.values.get("rope_scaling") else newer
     kind = scaling.get("rope_type", scaling.get("type", "default"))
-    if kind not in SCALINGS:
+    if (kind := (aliases or {}).get(kind, kind)) not in SCALINGS:
         raise ModelError(f"{config.origin}: RoPE scaling of type {kind!r} is not supported")
     stretch, keys = SCALINGS[kind]
     scaling.require_only([*COMMON_KEYS, ORIGINAL, *keys])

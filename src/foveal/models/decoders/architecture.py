@@ -86,7 +86,7 @@ class Architecture:
         self.heads, self.layer_types = Heads(query, kv, size), self._layer_types()
         self.rope = self.read_rope()
         self.inputs: dict[str, TokenInput] = {}  # What the layers read from `Step.inputs`.
-        scale = self.rope.gain**2 * config.positive("query_pre_attn_scalar", size) ** -0.5
+        scale = config.positive("query_pre_attn_scalar", size) ** -0.5
         cap, self.logit_cap = (config.positive(k) if config.values.get(k) else 0 for k in CAPS)
         # Qwen's configs give a window that is not in use.
         in_use = config.get("use_sliding_window", False) and config.values.get("sliding_window")

@@ -8,6 +8,7 @@ from foveal.backends.ops import Ops, Paging, Tensor
 from foveal.errors import ModelError
 from foveal.layers.attention import CausalAttention
 from foveal.layers.block import LayerCache, Step
+from foveal.layers.rotary import RotaryEmbedding
 from foveal.models.base import Decoder, TokenInput, Tokens
 from foveal.models.decoders.architecture import FULL
 from foveal.models.decoders.transformer import Transformer
@@ -56,7 +57,7 @@ class DraftHead:
         weights.checkpoint.require_all_used(weights.prefix)
 
     def set_max_length(self, ops: Ops, length: int) -> None:
-        self.frequencies = ops.tensor(self.target.config.rope.table(length))
+        self.rotary = RotaryEmbedding(ops, self.target.config.rope, length)
 
     def embed(self, ops: Ops, ids: Tensor) -> Tensor:
         return self.target.embed(ops, ids)
@@ -71,7 +72,7 @@ class DraftHead:
         **inputs: Tensor,
     ) -> Tensor:
         pair = self.embedding_norm(ops, hidden), self.hidden_norm(ops, inputs[TARGET_HIDDEN])
-        step = Step(ops.rotary_angles(positions, self.frequencies), paging, {}, kept_rows)
+        step = Step(self.rotary(ops, positions), paging, {}, kept_rows)
         return self.block(ops, ops.linear(ops.join(pair), self.fc), step)
 
     def last_hidden_state(self, ops: Ops, hidden: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from foveal.backends.ops import Ops, Paging, Tensor
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.layers.block import Step
+from foveal.layers.rotary import RotaryEmbedding
 from foveal.models.base import Family, Model
 from foveal.models.decoders.architecture import Architecture
 from foveal.models.decoders.gemma import Gemma2, Gemma3
@@ -72,9 +73,9 @@ class Transformer:
             self.head = head.vocabulary("lm_head", c.vocab_size, c.width, Role.HEAD)
 
     def set_max_length(self, ops: Ops, length: int) -> None:
-        self.frequencies = ops.tensor(self.config.rope.table(length))
+        self.rotary = RotaryEmbedding(ops, self.config.rope, length)
         window_rope = self.config.window_rope
-        self.window_frequencies = ops.tensor(window_rope.table(length)) if window_rope else None
+        self.window_rotary = RotaryEmbedding(ops, window_rope, length) if window_rope else None
 
     def embed(self, ops: Ops, ids: Tensor) -> Tensor:
         return ops.embed(self.embeddings, ids, self.embedding_scale)
@@ -88,12 +89,9 @@ class Transformer:
         kept_rows: Tensor,
         **inputs: Tensor,
     ) -> Tensor:
-        angles = ops.rotary_angles(positions, self.frequencies)
-        step = Step(angles, paging, inputs)
-        if self.window_frequencies is not None:
-            step = step._replace(
-                window_angles=ops.rotary_angles(positions, self.window_frequencies)
-            )
+        step = Step(self.rotary(ops, positions), paging, inputs)
+        if self.window_rotary:
+            step = step._replace(window_angles=self.window_rotary(ops, positions))
         if self.per_layer:
             step = step._replace(per_layer=self.per_layer(ops, hidden, inputs))
         added = (

@@ -10,6 +10,7 @@ from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.layers.attention import CausalAttention
 from foveal.layers.block import LayerCache, Step
+from foveal.layers.rotary import RotaryEmbedding
 from foveal.models.base import Decoder, Family, Model
 from foveal.models.decoders.architecture import FULL
 from foveal.models.decoders.draft_head import TARGET_HIDDEN, target_hidden
@@ -88,7 +89,7 @@ class Assistant:
 
     def set_max_length(self, ops: Ops, length: int) -> None:
         ropes = self.config.rope, self.config.window_rope or self.config.rope
-        self.frequencies = [ops.tensor(rope.table(length)) for rope in ropes]
+        self.rotaries = [RotaryEmbedding(ops, rope, length) for rope in ropes]
 
     def embed(self, ops: Ops, ids: Tensor) -> Tensor:
         return self.target.embed(ops, ids)
@@ -102,7 +103,7 @@ class Assistant:
         kept_rows: Tensor,
         **inputs: Tensor,
     ) -> Tensor:
-        angles, window_angles = (ops.rotary_angles(positions, f) for f in self.frequencies)
+        angles, window_angles = (rotary(ops, positions) for rotary in self.rotaries)
         step = Step(angles, paging, {}, window_angles=window_angles)
         hidden = ops.linear(ops.join([hidden, inputs[TARGET_HIDDEN]]), self.before)
         for block in self.blocks:
