@@ -5,8 +5,9 @@ silence   the words that are invented for silence, noise and music
 times     the distance of word times from transformers'
 long      the time and memory of `foveal transcribe` for many hours, against ten minutes
 
-Foveal and whisper.cpp answer over HTTP, and faster-whisper in this process. All are warm, greedy,
-and detect the language. It needs rapidfuzz, and for the race faster-whisper.
+Foveal and whisper.cpp answer over HTTP, and faster-whisper in this process. All are warm and
+greedy. The race names the language, which saves the peers a pass of the encoder, and times the
+voice note without it too. It needs rapidfuzz, and for the race faster-whisper.
 """
 
 import difflib
@@ -35,7 +36,8 @@ from foveal.utils import system
 
 THREADS = system.usable_cores()
 TEN_MINUTES, NOTE_SECONDS, NOTES = 600, 10, 5
-Engine = Callable[[Path], tuple[float, str]]  # From a file, the seconds that it took, and its text.
+# From a file, and its language if that is given, the seconds that it took and its text.
+Engine = Callable[[Path, str | None], tuple[float, str]]
 
 parser = new_parser(__doc__, rounds=3)
 parser.add_argument("part", choices=("race", "silence", "times", "long"))
@@ -54,8 +56,8 @@ def ask(server: Server, path: Path, **fields: Any) -> Any:
             return timed(transcriptions.create, file=path, model="", **fields)
 
 
-def over_http(server: Server, path: Path) -> tuple[float, str]:
-    seconds, reply = ask(server, path)
+def over_http(server: Server, path: Path, language: str | None) -> tuple[float, str]:
+    seconds, reply = ask(server, path, language=language or "auto")
     return seconds, reply.text
 
 
@@ -64,8 +66,8 @@ def in_faster_whisper(folder: str) -> Engine:
 
     model = WhisperModel(folder, "cpu", compute_type="int8", cpu_threads=THREADS)
 
-    def text_of(path: Path) -> str:
-        segments, _ = BatchedInferencePipeline(model).transcribe(str(path), beam_size=1)
+    def text_of(path: Path, language: str | None) -> str:
+        segments, _ = BatchedInferencePipeline(model).transcribe(str(path), language, beam_size=1)
         return "".join(segment.text for segment in segments)
 
     return partial(timed, text_of)
@@ -75,29 +77,31 @@ def race(engines: dict[str, Engine], speech: Spoken, model: str, rounds: int, wo
     from rapidfuzz.distance import Levenshtein
     from transformers import WhisperTokenizer
 
-    def run(samples: Any, name: str, number: int) -> tuple[float, str]:
-        return engines[name](saved(work / "speech.wav", [samples], number))
+    def run(samples: Any, language: str | None, name: str, number: int) -> tuple[float, str]:
+        seed = 2 * number + bool(language)
+        return engines[name](saved(work / "speech.wav", [samples], seed), language)
 
     normalize = WhisperTokenizer.from_pretrained(model).normalize
     truth, note = normalize(speech.text).split(), speech.samples[: NOTE_SECONDS * SAMPLE_RATE]
-    waits = in_turns(partial(run, note), [*engines], 1 + NOTES)
+    waits = [in_turns(partial(run, note, each), [*engines], 1 + NOTES) for each in ("en", None)]
     racers = [name for name in engines if name != "whisper.cpp"]
-    runs = dict(zip(racers, in_turns(partial(run, speech.samples), racers, rounds), strict=True))
+    results = in_turns(partial(run, speech.samples, "en"), racers, rounds)
+    runs = dict(zip(racers, results, strict=True))
     print(f"{speech.seconds:.0f} s, with {len(truth)} words")
-    print(heading("Engine", "Times real time", "Word errors", "A voice note (s)"))
-    for name, own in zip(engines, waits, strict=True):
+    print(heading("Engine", "Times real time", "Word errors", "A voice note (s)", "Detecting (s)"))
+    for name, *notes in zip(engines, *waits, strict=True):
         results = runs.get(name, [])
         speeds = [speech.seconds / seconds for seconds, _ in results]
         errors = [Levenshtein.distance(truth, normalize(text).split()) for _, text in results]
         figures = (spread(speeds, ".1f"), spread(errors, ".0f")) if results else ("", "")
-        print(row(name, *figures, spread([seconds for seconds, _ in own[1:]])))
+        print(row(name, *figures, *(spread([s for s, _ in own[1:]]) for own in notes)))
 
 
 def silence(engines: dict[str, Engine], root: Path, work: Path) -> None:
     print(heading("Sound", "Minutes", *(f"Words from {name}" for name in engines)))
     for name, samples in recordings.without_speech(root, TEN_MINUTES).items():
         path = saved(work / "sound.wav", [samples], None)
-        words = [len(engine(path)[1].split()) for engine in engines.values()]
+        words = [len(engine(path, None)[1].split()) for engine in engines.values()]
         print(row(name, round(len(samples) / SAMPLE_RATE / 60), *words))
 
 

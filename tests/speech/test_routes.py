@@ -13,7 +13,7 @@ from support.voices import melody, spoken, voice, words_in, words_of
 pytestmark = pytest.mark.real
 
 MODEL = "openai/whisper-tiny"
-PARTS = 1, "train", 40, "garden", 0.5, "letter"  # The long pause makes two windows of them.
+PARTS = 1.5, "train", 40, "garden", 0.5, "letter"  # The long pause makes two windows of them.
 SAMPLES, SPANS = spoken(*PARTS)
 TALK, NOTE = encoded(SAMPLES), encoded(voice("train"))
 
