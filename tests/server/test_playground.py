@@ -12,12 +12,14 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from support import media_files
+from support.documents import locked_pdf, pdf_of, save_reader
 from support.helpers import picture, saved
 from support.playground import (
     CHAT,
     DONE,
     ask,
     button,
+    choose,
     chunk,
     copied,
     downloaded,
@@ -34,12 +36,16 @@ from support.playground import (
     reload,
     say,
     script,
+    speak,
     thumbnails,
 )
 from support.servers import running_server
-from support.sound import recording
+from support.sound import encoded, recording
+from support.voices import voice
+from support.whisper import save_whisper
 
 KEY = "open-sesame"
+PATIENCE = 30  # Seconds. It only ends a test that has failed.
 BROWSERS = ["chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome"]
 OFFLINE_FLAGS = [
     "--disable-background-networking",
@@ -69,12 +75,20 @@ MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 
 
 @pytest.fixture(scope="module")
-def browser():
+def microphone(tmp_path_factory):
+    """The browser's microphone plays whatever a test writes to this file, over and over."""
+    return tmp_path_factory.mktemp("microphone") / "sound.wav"
+
+
+@pytest.fixture(scope="module")
+def browser(microphone):
     path = next(filter(None, map(shutil.which, BROWSERS)), None)
     if not path:
         pytest.skip("needs Chromium or Chrome on the PATH")
+    flags = [*OFFLINE_FLAGS, *MICROPHONE, f"--use-file-for-fake-audio-capture={microphone}"]
+    expect.set_options(timeout=1000 * PATIENCE)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=OFFLINE_FLAGS + MICROPHONE)
+        yield playwright.chromium.launch(executable_path=path, args=flags)
 
 
 @pytest.fixture(scope="module")
@@ -87,10 +101,35 @@ def tab(browser, vision_folder):
         yield context.new_page(), server
 
 
+@pytest.fixture(scope="module")
+def shelf(browser, vision_folder, text_folder, embedder_folder, tmp_path_factory):
+    """Likewise, on a server that has a model of each kind."""
+    folder = tmp_path_factory.mktemp("shelf")
+    save_reader(vision_folder, folder / "reader")
+    (folder / "whisper").mkdir()
+    folders = {"vision": vision_folder, "text": text_folder, "embedder": embedder_folder}
+    folders |= {"reader": folder / "reader", "whisper": save_whisper(folder / "whisper")}
+    for name, source in folders.items():
+        (folder / f"{name}-model").symlink_to(source)
+    with (
+        running_server([folder / f"{name}-model" for name in folders]) as server,
+        browser.new_context(base_url=server.url) as context,
+    ):
+        yield context.new_page(), server
+
+
 @pytest.fixture
 def page(tab):
+    yield from fresh(*tab)
+
+
+@pytest.fixture
+def several(shelf):
+    yield from fresh(*shelf)
+
+
+def fresh(page, server):
     """A fresh page, which must stay within its origin and log no error."""
-    page, server = tab
     urls, logged = [], []
     listeners = {
         "request": lambda request: urls.append(request.url),
@@ -109,9 +148,9 @@ def page(tab):
     for name, listener in listeners.items():
         page.remove_listener(name, listener)
     page.unroute_all()
-    assert not [url for url in urls if not url.startswith(f"{server.url}/")]
+    assert not [url for url in urls if not url.removeprefix("blob:").startswith(f"{server.url}/")]
     # The browser itself logs each refusal that a test provokes.
-    provoked = "(completions|preview|render|favicon.ico) Failed to load resource"
+    provoked = "(completions|transcriptions|ocr|preview|render|favicon.ico) Failed to load resource"
     assert not [line for line in logged if not re.search(provoked, line)]
 
 
@@ -119,7 +158,7 @@ def page(tab):
 def stream(page):
     """Sends a message, and returns the socket on which the test writes the reply, bit by bit."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.settimeout(10)
+        listener.settimeout(PATIENCE)
         routes, connections = [], []
         page.route(CHAT, lambda route: routes.append(route))
 
@@ -130,7 +169,7 @@ def stream(page):
             routes.pop().continue_(url=f"http://127.0.0.1:{listener.getsockname()[1]}/")
             connection, _ = listener.accept()
             connections.append(connection)
-            connection.settimeout(10)
+            connection.settimeout(PATIENCE)
             with connection.makefile("rb") as request:
                 request.readline()
                 request.read(int(http.client.parse_headers(request)["Content-Length"]))
@@ -390,6 +429,21 @@ def test_reload_and_back_keep_the_chat_the_draft_and_the_settings(page, stream):
     ]
 
 
+def test_what_is_sent_while_the_page_starts_joins_its_chat(page):
+    script(page)
+    ask(page, "Start")
+    held = []
+    page.route("**/v1/models", lambda route: held.append(route), times=1)
+    with page.expect_request("**/v1/models"):
+        reload(page)
+    drop(page, photo := png("photo.png"))
+    say(page, "")
+    with page.expect_request(CHAT) as sent:
+        held[0].continue_()
+    said = [message["content"] for message in sent.value.post_data_json["messages"]]
+    assert said == ["Start", "Yes.", [image_part(photo)]]
+
+
 def test_leaving_warns_if_the_browser_has_no_room_for_the_chat(page):
     page.evaluate("void (IDBObjectStore.prototype.put = () => { throw new Error('It is full.') })")
     pick(page, png("large.png"))
@@ -613,6 +667,147 @@ def test_a_phone_adds_a_line_sends_a_photo_and_copies(browser, tab):
         for part in page.locator("header > :visible, article > :not(.unseen):visible, .code").all():
             box = part.bounding_box()
             assert 0 <= box["x"] <= box["x"] + box["width"] <= 390
+
+
+@pytest.mark.slow
+def test_a_chat_with_a_photo_goes_on_with_a_text_model(several):
+    page = several
+    names = [re.compile(f"/{name}-model$") for name in ("vision", "text", "reader", "whisper")]
+    expect(page.locator("#model option")).to_have_text(names)
+    limit_tokens(page, 2)
+    pick(page, photo := phone_photo())
+    ask(page, "Look")
+    choose(page, "text")
+    request = ask(page, "Go on")
+    assert request["messages"][0] == {"role": "user", "content": "[IMG_0000.jpg]\nLook"}
+    expect(page.locator(".author")).to_have_text(["vision-model", "text-model"])
+    expect(page.locator(".written")).to_have_text(["2", "2"])
+    expect(page.locator(".ending").last).to_contain_text("This model did not get IMG_0000.jpg.")
+
+    # A new file is never left out. It waits for a model that takes it.
+    reload(page)
+    drop(page, second := png("second.png"))
+    remedy = re.compile("^second.png: this model takes no images. Choose .*vision-model.$")
+    expect(page.get_by_role("alert")).to_have_text(remedy)
+    say(page, "And this")
+    expect(draft(page)).to_have_value("And this")
+    expect(page.get_by_role("alert")).to_have_text(remedy)
+    choose(page, "vision")
+    first, *_, last = ask(page, "And this")["messages"]
+    assert first["content"][0] == image_part(photo, "low")
+    assert last["content"][0] == image_part(second, "low")
+
+
+@pytest.mark.slow
+def test_every_page_of_each_document_is_converted_and_can_be_copied_or_saved(several, shelf):
+    page = several
+    choose(page, "reader")
+    pick(page, file("three.pdf", pdf_of(3)), phone_photo())
+    card = page.locator("#attachments figure").first
+    expect(card.locator("span")).to_have_text(["three.pdf", "3 pages"])
+    expect(card.locator("img")).to_have_css("border-top-style", "solid")
+    say(page, "")
+    expect(page.locator(".pages")).to_have_text(["3 of 3", "1 of 1"])
+    expect(button(page, "Send")).to_be_visible()
+    reload(page)
+    expect(page.locator(".sheet > h3")).to_have_text(["Page 1", "Page 2", "Page 3", "Page 1"])
+    cells = page.locator("article").first.locator(":is(th, td)")
+    expect(cells).to_have_text(["Region", "Units", "North", "120"] * 3)
+    expect(page.locator(".sheet").last).to_contain_text("North")
+    expect(page.locator("main")).not_to_contain_text("<loc_")
+
+    (third := page.locator(".sheet").nth(2)).scroll_into_view_if_needed()
+    expect(third.get_by_alt_text("Page 3")).to_have_attribute("src", re.compile("^data:image/"))
+    original, rendered = (side.bounding_box() for side in third.locator(".pair > *").all())
+    assert original["y"] == rendered["y"] and original["x"] < rendered["x"]
+
+    document = {"type": "document_url", "document_url": media_files.data_url(pdf_of(3))}
+    body = {"model": page.get_by_label("Model").input_value(), "document": document}
+    pages = shelf[1].request("/v1/ocr", body | {"include_image_base64": True})[2]["pages"]
+    markdown = copied(page, button(page, "Copy").first)
+    name, text = downloaded(page, button(page, "Save").first)
+    assert (name, len(pages)) == ("three.md", 3)
+    for each in pages:
+        assert all(part in markdown for part in (each["markdown"], *each["problems"]))
+        assert f"]({each['images'][0]['image_base64']})" in text
+
+
+@pytest.mark.slow
+def test_a_follow_up_to_a_document_goes_to_a_chat_model(several):
+    page = several
+    choose(page, "reader")
+    drop(page, file("one.pdf", pdf_of(1)))
+    say(page, "")
+    markdown = copied(page, button(page, "Copy"))
+    say(page, "How many units?")
+    expect(page.get_by_role("alert")).to_contain_text("choose another model to ask about the text")
+    expect(draft(page)).to_have_value("How many units?")
+    choose(page, "text")
+    script(page)
+    said = [message["content"] for message in ask(page, "How many units?")["messages"]]
+    assert said == ["Write out one.pdf.", markdown, "How many units?"] and "North" in markdown
+
+
+@pytest.mark.slow
+def test_a_locked_document_asks_for_its_password(several):
+    page = several
+    choose(page, "reader")
+    drop(page, file("locked.pdf", locked_pdf()))
+    for password, is_second in (("rose", False), ("tulip", True)):
+        expect(page.locator("dialog .wrong")).to_be_visible(visible=is_second)
+        page.get_by_label("The password of locked.pdf").fill(password)
+        page.keyboard.press("Enter")
+    expect(page.locator("#attachments .about")).to_have_text("1 page, locked")
+    say(page, "")
+    expect(page.locator(".ending")).to_have_text("No text was found.")
+    reload(page)  # The password is not stored.
+    button(page, "Try again").click()
+    button(page, "Cancel").click()
+    expect(page.get_by_role("alert")).to_contain_text("needs a password")
+
+
+@pytest.mark.slow
+def test_a_recording_is_transcribed_from_a_file_or_the_microphone(several, microphone):
+    page = several
+    microphone.write_bytes(encoded(voice("train")))
+
+    def transcript(action):
+        with page.expect_response("**/v1/audio/transcriptions") as reply:
+            action()
+        return json.loads(reply.value.text().split("data: ")[-2])["text"].strip()
+
+    choose(page, "whisper")
+    pick(page, file("note.webm", encoded(voice("garden"), "webm", 16_000)))
+    expect(page.locator("#attachments audio")).to_be_visible()
+    text = transcript(lambda: say(page, "Ada"))
+    assert text and downloaded(page, button(page, "Save")) == ("note.txt", f"{text}\n")
+
+    pick(page, file("quiet.wav", recording("wav")))
+    say(page, "")
+    expect(page.locator(".ending").last).to_have_text("No speech was found.")
+
+    speak(page)
+    expect(page.locator("#attachments .name")).to_have_text("recording.webm")
+    assert transcript(lambda: say(page, ""))
+    expect(page.locator("article:not([aria-busy])")).to_have_count(3)
+
+    choose(page, "text")  # It does not hear, so this is dictation.
+    text = transcript(lambda: speak(page))
+    expect(draft(page)).not_to_be_empty()
+    assert draft(page).input_value().split() == text.split()
+
+
+@pytest.mark.slow
+def test_a_chat_model_that_hears_gets_the_recording_itself(browser, family, microphone):
+    microphone.write_bytes(encoded(voice("train")))
+    with running_server(family("gemma4-audio").folder) as server, browser.new_context() as context:
+        (page := context.new_page()).goto(server.url)
+        limit_tokens(page, 1)
+        speak(page)
+        expect(page.locator("#attachments audio")).to_be_visible()
+        sound, _ = ask(page, "What is said?")["messages"][0]["content"]
+        assert sound["audio_url"]["url"].startswith("data:audio/webm")
+        expect(page.locator(".written")).to_have_text("1")
 
 
 def test_the_api_s_page_needs_no_other_host(page):

@@ -135,12 +135,32 @@ def downloaded(page, control):
     return started.value.suggested_filename, started.value.path().read_text()
 
 
-def choose(page, model):
-    page.get_by_label("Model").select_option(str(model))
+def choose(page, kind):
+    name = page.locator("#model option", has_text=f"/{kind}-model").text_content()
+    page.get_by_label("Model").select_option(name)
 
 
 def limit_tokens(page, count):
+    """Also makes answers greedy, since a sampled one may end sooner."""
     button(page, "Settings").click()
+    page.get_by_label("Temperature").fill("0")
     page.get_by_label("Max tokens").fill(str(count))
     page.get_by_label("Low").check()
     page.keyboard.press("Escape")
+
+
+def speak(page):
+    """Records two seconds of the microphone, by the recorder's own clock."""
+    page.evaluate(
+        """void (spoken = new Promise(resolve => {
+            const {start} = MediaRecorder.prototype;
+            MediaRecorder.prototype.start = function () {
+                MediaRecorder.prototype.start = start;
+                this.addEventListener("start", () => setTimeout(resolve, 2000));
+                this.start();
+            };
+        }))"""
+    )
+    button(page, "Record").click()
+    page.evaluate("spoken")
+    button(page, "Record").click()

@@ -41,6 +41,7 @@ MAX_MARKDOWN = 100_000  # Characters. The page shows the rest of a longer answer
 class PreviewBody(Envelope):
     url: str  # A data URL.
     page: Annotated[int, Field(ge=0)] = 0
+    password: str | None = None
 
 
 class RenderBody(Envelope):
@@ -86,10 +87,11 @@ def _preview(body: PreviewBody) -> dict[str, Any]:
     if modality is VIDEO:
         [first] = load_video(data).frames([0])
         return {"kind": "video", "pages": 0, "picture": _picture(first)}
-    pages = split_pages(data, head) if has_pages(head) else pages_of(data)
+    is_document = has_pages(head)
+    pages = split_pages(data, head, password=body.password) if is_document else pages_of(data)
     if body.page >= len(pages):
         raise InputError(f"it has no page {body.page + 1}")
-    kind = "document" if has_pages(head) else "image"
+    kind = "locked document" if body.password else "document" if is_document else "image"
     return {"kind": kind, "pages": len(pages), "picture": _picture(pages[body.page].load())}
 
 

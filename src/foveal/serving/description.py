@@ -22,7 +22,7 @@ logger = logging.getLogger("foveal")
 
 class Description(NamedTuple):
     problem: str = ""  # Why Foveal cannot run the model. If there is one, the rest is empty.
-    kind: str = ""  # chat, completion, embedding, reranker or transcription.
+    kind: str = ""  # chat, completion, ocr, transcription, embedding or reranker.
     capabilities: tuple[str, ...] = ()  # In Ollama's words, where it has one.
     modalities: tuple[str, ...] = ()  # What it takes beside text.
     ocr_prompt: str | None = None
@@ -95,10 +95,10 @@ def _modalities(spec: ModelSpec) -> tuple[str, ...]:
 
 
 def _abilities(spec: ModelSpec, modalities: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
-    config, family, pooling = spec.config, spec.family, spec.pooling
-    if family.assistant:
+    pooling = spec.pooling
+    if spec.family.assistant:
         raise FovealError(f"{spec.options.model} only drafts for another model")
-    if config.get("is_encoder_decoder", False):
+    if modalities == ("audio",):  # The families that hear and do not see are all transcribers.
         return "transcription", ("transcription",)
     senses = {"vision": "image" in modalities, "audio": "audio" in modalities}
     if pooling:
@@ -107,7 +107,7 @@ def _abilities(spec: ModelSpec, modalities: tuple[str, ...]) -> tuple[str, tuple
     else:
         template = "".join(spec.chat_templates.values())
         is_tekken = spec.layout.tokenizer_file(spec.path).name == MISTRAL_TOKENIZER
-        kind = "chat" if template or is_tekken else "completion"
+        kind = "ocr" if spec.recipe else "chat" if template or is_tekken else "completion"
         own = {
             "completion": True,
             **senses,

@@ -45,8 +45,8 @@ export async function* streamChat(request, signal) {
 
 /** The events of a document's conversion: its start, and then each page. */
 export async function convert(request, signal) {
-  const extras = { stream: true, include_html: true, include_image_base64: true };
-  return events(await post("v1/ocr", { ...request, ...extras }, signal));
+  const parts = { include_html: true, include_image_base64: true, include_blocks: false };
+  return events(await post("v1/ocr", { ...request, ...parts, stream: true }, signal));
 }
 
 /** The events of a transcription. `fields` are those of the form. */

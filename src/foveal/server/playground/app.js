@@ -23,6 +23,7 @@ let isKept = true; // Whether the last write succeeded.
 
 /** A model that converts or transcribes gets each file in a turn of its own. */
 async function send() {
+  await draft.ready;
   if ($("#send").disabled || !mayAsk()) return;
   const { text, files } = draft;
   const isOneByOne = taskOf(chosen()) !== "chat" && files.length > 1;
@@ -207,7 +208,7 @@ async function restore() {
   const blank = chat;
   chat.id = id; // A second reload must find it too.
   const stored = await loadChat(id);
-  if (chat === blank && isEmpty()) open(stored);
+  if (chat === blank) open(stored);
 }
 
 // The controls
@@ -267,5 +268,7 @@ onfocus = () => refreshModels().catch(() => {});
 
 followTheEnd($("#scroller"));
 render("").catch(() => {}); // The server loads its renderer now, and not during the first answer.
-await restore().catch(() => {}); // If the browser has no storage, the first write says so.
-refreshModels().catch((error) => showError(error.message));
+draft.ready = restore()
+  .catch(() => {}) // If the browser has no storage, the first write says so.
+  .then(() => refreshModels())
+  .catch((error) => showError(error.message));

@@ -12,6 +12,7 @@ let files = [];
 let recording = null; // The AbortController that ends it.
 
 export const draft = {
+  ready: null, // It settles once the page knows its chat and its models. Files and sends wait.
   onfiles() {}, // It is called when they change, and again when one has been read.
 
   get text() {
@@ -48,7 +49,8 @@ export const draft = {
 
 export const joined = (...texts) => texts.filter(Boolean).join("\n");
 
-function attach(blobs) {
+async function attach(blobs) {
+  await draft.ready;
   showError("");
   draft.files = [...files, ...blobs.map(readFile)];
   draft.focus();
@@ -87,15 +89,14 @@ function item(file) {
 async function takeRecording(file) {
   if (takes(chosen(), "audio")) return attach([file]);
   try {
-    let words = "";
-    for await (const { text } of await transcribe({ model: transcriber().id, file })) {
-      words = text?.trim() ?? words;
-    }
-    if (words) draft.text = joined(draft.text, words);
-    else showError("No speech was found.");
+    let last; // It repeats the events before it.
+    for await (last of await transcribe({ model: transcriber().id, file }));
+    const { text, problems = [] } = last;
+    draft.text = joined(draft.text, text.trim());
+    showError(joined(...problems) || (text.trim() ? "" : "No speech was found."));
     draft.focus();
   } catch (error) {
-    attach([file]); // It must not be lost.
+    await attach([file]); // It must not be lost.
     showError(error.message);
   }
 }

@@ -81,7 +81,8 @@ export function card(file) {
     if (file.problem) return;
     view.dataset.kind = file.kind;
     const pages = file.pages === 1 ? "1 page" : `${file.pages} pages`;
-    $(".about", view).textContent = { document: pages, video: "Video" }[file.kind] ?? "";
+    const about = { document: pages, "locked document": `${pages}, locked`, video: "Video" };
+    $(".about", view).textContent = about[file.kind] ?? "";
     if (file.picture) image.src = file.picture;
     else image.replaceWith(player(file));
   });

@@ -9,15 +9,13 @@ let models = [];
 export const chosen = () => models.find(({ id }) => id === select.value);
 
 /** What a model does with a message: "chat", "convert" or "transcribe". */
-export function taskOf(model) {
-  if (model?.kind === "transcription") return "transcribe";
-  return model?.ocr_prompt ? "convert" : "chat";
-}
+export const taskOf = (model) =>
+  ({ ocr: "convert", transcription: "transcribe" })[model?.kind] ?? "chat";
 
 /** Whether a model takes a kind of file. */
 export function takes(model, kind) {
   if (taskOf(model) === "transcribe") return kind === "audio" || kind === "video";
-  if (taskOf(model) === "convert") return kind === "image" || kind === "document";
+  if (taskOf(model) === "convert") return kind === "image" || kind.endsWith("document");
   return model.input_modalities.includes(kind === "document" ? "image" : kind);
 }
 

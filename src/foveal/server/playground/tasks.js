@@ -53,25 +53,31 @@ async function* convertDocument(turn, { model, signal }) {
   for await (const { page, time } of events) {
     if (page) {
       turn.pages.push(page);
-      turn.answer = turn.pages.map(markdownOf).filter(Boolean).join("\n\n");
+      turn.answer = markdownOf(turn.pages, file.pages);
     }
     turn.figures = { pages: `${turn.pages.length} of ${file.pages}`, took: time - start };
     yield;
   }
 }
 
-/** What is doubtful about a page stays with its text. */
-function markdownOf({ index, markdown, problems }) {
-  const marks = problems.map((problem) => `> **Check page ${index + 1}:** ${problem}`);
-  return [...marks, markdown].filter(Boolean).join("\n\n");
+/** The text itself says what is doubtful or missing, since it will be copied out of this page. */
+function markdownOf(pages, count) {
+  const blocks = pages.flatMap(({ index, markdown, problems }) => {
+    const doubts = problems.join("; ").replaceAll("`", " "); // They may quote the page.
+    return [doubts && `> **Check page ${index + 1}:** \`${doubts}\``, markdown];
+  });
+  if (pages.length < count) blocks.push(`> **Only ${pages.length} of ${count} pages were read.**`);
+  return blocks.filter(Boolean).join("\n\n");
 }
 
 async function* transcribeRecording(turn, { model, signal }) {
   const file = asFile(onlyFile(turn, "transcribes recordings"));
   const fields = { model: model.id, file, prompt: turn.text.trim() };
   const start = performance.now();
-  for await (const { delta, text, time } of await transcribe(fields, signal)) {
-    turn.answer = text ?? turn.answer + (delta ?? "");
+  for await (const { delta, problems = [], time } of await transcribe(fields, signal)) {
+    if (delta === undefined) continue; // The last event repeats the others.
+    turn.answer += delta;
+    turn.notes.push(...problems);
     turn.figures = { took: time - start };
     yield;
   }
