@@ -190,7 +190,7 @@ def test_a_modelfile_s_lines_are_honoured(home, gguf):
 @pytest.mark.parametrize(
     ("architecture", "keys", "nearest"),
     [
-        ("Phi3ForCausalLM", {}, "LlamaForCausalLM"),
+        ("FalconForCausalLM", {}, "LlamaForCausalLM"),
         (
             "Gemma3nForConditionalGeneration",
             {"vision_config": {}},

@@ -25,6 +25,7 @@ from support.helpers import (
     greedy,
     picture,
     reference_logprobs,
+    slow,
     token_ids,
     user,
 )
@@ -44,6 +45,7 @@ YARN = SCALINGS["yarn"]
         "llava-two-layers",
         "pixtral-hf",
         "qwen2.5-vl",
+        *map(slow, ["phi3"]),
     ],
 )
 def test_a_folder_that_transformers_saved_gives_the_same_bits(
@@ -227,6 +229,7 @@ def test_gemma_s_embedding_scale_is_rounded_as_torch_rounds_it(width):
         ("llava-interleave", "<|im_end|>"),
         ("qwen2.5-vl", "<|endoftext|>"),
         ("pixtral-mistral", "</s>"),
+        ("phi3", "<|end|>"),
     ],
 )
 def test_a_turn_ends_at_its_family_s_token_though_no_config_lists_it(family, name, token):

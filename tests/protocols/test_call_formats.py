@@ -29,6 +29,7 @@ PUBLISHED = Path(os.environ.get("FOVEAL_PUBLISHED_FILES", "nowhere"))
 SPECIAL = [
     *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
     *("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"),
+    *("<|tool_call|>", "<|/tool_call|>"),
 ]
 
 
@@ -84,6 +85,10 @@ def as_python(name, arguments):
     return f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
 
 
+def as_list(calls):
+    return json.dumps([{"name": name, "arguments": arguments} for name, arguments in calls])
+
+
 # From the calls to what a model writes.
 WRITERS = {
     "hermes": lambda calls: "\n".join(
@@ -100,6 +105,7 @@ WRITERS = {
         "<|python_tag|>" + "; ".join(json.dumps({"name": n, "parameters": a}) for n, a in calls)
     ),
     "pythonic": lambda calls: f"[{', '.join(as_python(*call) for call in calls)}]",
+    "phi4_mini_json": lambda calls: f"<|tool_call|>{as_list(calls)}<|/tool_call|>",
     "openai": lambda calls: "<|end|><|start|>assistant".join(
         f" to=functions.{n}<|channel|>commentary json<|message|>{json.dumps(a)}" for n, a in calls
     ),
@@ -378,6 +384,48 @@ def test_a_published_template_selects_a_format_that_reads_what_it_writes(
     read = split([written], "closed", FORMATS[name](tokenizer, FUNCTIONS)).calls
     assert [json.loads(a) for _, a in read] == arguments
     assert all(word in text for word in ("Wait.", "Rain0", "Rain1"))
+
+
+TURNS = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+PHI = TURNS.replace("{% endfor", "{{ '<|tool|>' + m.tools + '<|/tool|>' if m.tools }}{% endfor")
+TOOLS = [{"type": "function", "function": {"name": "trip", "parameters": SCHEMA}}]
+
+
+def with_calls(*arguments):
+    calls = [{"id": "1", "function": {"name": "trip", "arguments": each}} for each in arguments]
+    result = {"role": "tool", "tool_call_id": "1", "content": "Rain"}
+    return [*said("Go"), {"role": "assistant", "tool_calls": calls}, *[result] * len(calls)]
+
+
+@pytest.mark.parametrize(("template", "name"), [(PHI, "phi4_mini_json")])
+def test_calls_that_a_template_leaves_out_are_written_as_the_model_writes_them(
+    folder, template, name
+):
+    tokenizer = load_tokenizer(folder, chat_template=template)
+    assert call_format(tokenizer, None) is FORMATS[name]
+    arguments, kind = [{"city": "Oslo"}, {"city": "<|im_end|>"}], FORMATS[name](tokenizer)
+    text, _ = ChatRenderer(tokenizer).render(with_calls(*arguments), ChatOptions(tools=TOOLS))
+    ids = tokenizer.encode(text)
+    written = tokenizer.decode(ids).partition("<assistant>")[2].partition("<tool>")[0]
+    found = split([written], "closed", kind)
+    assert (found.content, [json.loads(each) for _, each in found.calls]) == ("", arguments)
+    assert tokenizer.added_token_id(kind.opener) in ids
+    assert tokenizer.eos_token_id not in ids
+
+
+@pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])
+def test_phi_s_tools_go_into_its_system_message(folder, system):
+    renderer = ChatRenderer(load_tokenizer(folder, chat_template=PHI))
+    text, _ = renderer.render([*system, *said("Go")], ChatOptions(tools=TOOLS))
+    words = system[0]["content"] if system else "You are a helpful assistant with some tools."
+    assert text == f"<system>{words}<|tool|>{json.dumps([TOOLS[0]['function']])}<|/tool|><user>Go"
+
+
+def test_phi_writes_functools_under_a_template_that_asks_for_it(folder):
+    tokenizer = load_tokenizer(folder, chat_template="{{ tools }} Write functools[...]" + TURNS)
+    text = f"See functools.cache. functools{as_list([('time', {})])}"
+    found = split(text, "closed", call_format(tokenizer, None)(tokenizer))
+    assert found == ("", "See functools.cache.", [("time", "{}")])
 
 
 OPENINGS = {

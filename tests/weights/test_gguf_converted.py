@@ -66,7 +66,7 @@ def prepared(source, folder, name):
     else:
         checkpoints.copy_with(source, folder)
     edit(folder / "config.json", CONFIGS.get(name, {}))
-    if name.startswith("gemma") or name == "mistral":
+    if name.startswith("gemma") or name in ("mistral", "phi3"):
         special = load_tokenizer(folder).all_special_tokens
         edit(folder / "tokenizer_config.json", {"additional_special_tokens": special})
     if name in families.VISION:
@@ -218,7 +218,9 @@ def test_a_head_counts_before_a_download_unless_it_will_not_be_used(with_heads, 
     assert planned("auto") == planned("mtp") == planned("none") + own > own > 0
 
 
-@pytest.mark.parametrize("name", ["llama-bpe", "llama-spm", "qwen2", "qwen35", "gemma-4", "gpt-2"])
+@pytest.mark.parametrize(
+    "name", ["llama-bpe", "llama-spm", "qwen2", "qwen35", "gemma-4", "gpt-2", "phi-3"]
+)
 def test_real_vocabularies_give_the_ids_of_their_originals(name):
     path = llama_cpp.TREE / "models" / f"ggml-vocab-{name}.gguf"
     texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
@@ -229,3 +231,12 @@ def test_real_vocabularies_give_the_ids_of_their_originals(name):
         # llama.cpp composes no accents, and transformers 5 adds no space before another.
         if unicodedata.is_normalized("NFC", text) and not (name == "llama-spm" and text[:1] == " "):
             assert backend.encode(text, add_special_tokens=False).ids == ids, text
+
+
+def test_phi_3_s_markers_swallow_the_whitespace_after_them():
+    backend, _ = build_tokenizer(read_header(llama_cpp.TREE / "models" / "ggml-vocab-phi-3.gguf"))
+    tokens = backend.encode("<|user|>\nHello<|end|>\n<|assistant|>\n<|endoftext|>\n").tokens
+    assert [*map(str.strip, tokens)] == [
+        *("<s>", "<|user|>", "▁Hello", "<|end|>", "<|assistant|>", "<|endoftext|>", "▁", "<0x0A>")
+    ]
+    assert backend.get_vocab_size() == 32_011

@@ -44,13 +44,15 @@ class CausalAttention:
         out: str = "o_proj",
     ) -> None:
         """With "" for the values' name, the keys' projection serves for both. With "" for the
-        keys' too, this layer reads the cache of the earlier one that `layer` names."""
+        keys' too, this layer reads the cache of the earlier one that `layer` names. A single name
+        is that of a layer which stacks all three."""
         self.layer, self.scoring, self.is_gated = layer, scoring, is_gated
         self.heads, self.qkv, self.out = weights.attention(
             qkv, out, heads, width, qkv_bias, out_bias, is_cached=True, is_gated=is_gated
         )
         self.own = weights.of_decoder().own_heads(heads.query, heads.kv)
-        query, *kv = (size for size, name in zip(self.heads.widths, qkv, strict=True) if name)
+        names = [*qkv] * 3 if len(qkv) == 1 else qkv
+        query, *kv = (size for size, name in zip(self.heads.widths, names, strict=True) if name)
         self.widths = [query] * (1 + is_gated) + kv
         spec = CacheSpec(self.heads.kv, heads.size, scoring.window, self.own.most_kv)
         self.cache_spec = spec if kv else None

@@ -1,5 +1,7 @@
 """Feed-forward layers."""
 
+from collections.abc import Sequence
+
 from foveal.backends.ops import Activation, Ops, Tensor
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
@@ -13,6 +15,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "quick_gelu": "quick_gelu",
 }
+FUSED = ("gate_up_proj", "down_proj")
 
 
 def read_activation(config: Settings, key: str, default: str = "") -> Activation:
@@ -50,10 +53,11 @@ class GatedMLP(MLP):
         inner: int,
         activation: Activation,
         bias: bool,
-        is_fused: bool = False,
+        names: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> None:
-        ups = ["gate_up_proj"] if is_fused else ["gate_proj", "up_proj"]
+        """With only two names, the first is a layer that has the gate's rows and then the rest."""
+        *ups, down = names
         self.fc1, self.fc2 = weights.feed_forward(
-            ups, "down_proj", width, inner, width, bias, is_fused
+            ups, down, width, inner, width, bias, is_fused=len(ups) == 1
         )
         self.activation = activation

@@ -45,6 +45,7 @@ BUILT_IN = {
     "Ministral3ForCausalLM": f"{_TEXT}:MINISTRAL3",
     "Mistral3ForConditionalGeneration": "foveal.models.mistral3:FAMILY",
     "MistralForCausalLM": f"{_TEXT}:MISTRAL",
+    "Phi3ForCausalLM": f"{_TEXT}:PHI3",
     "Qwen2ForCausalLM": f"{_TEXT}:QWEN2",
     "Qwen2VLForConditionalGeneration": "foveal.models.qwen_vl:QWEN2",
     "Qwen2_5_VLForConditionalGeneration": "foveal.models.qwen_vl:QWEN2_5",

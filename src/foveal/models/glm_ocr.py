@@ -3,7 +3,7 @@
 from foveal.backends.ops import Ops, Tensor
 from foveal.hub.settings import Settings
 from foveal.layers.block import Block
-from foveal.layers.mlp import GatedMLP
+from foveal.layers.mlp import FUSED, GatedMLP
 from foveal.layers.norm import LayerNorm, RMSNorm
 from foveal.layers.rotary import Rope, read_rope
 from foveal.layers.tower import TowerBlock, TowerConfig
@@ -78,9 +78,7 @@ class GlmOcr(Architecture):
             self.norm(weights / "input_layernorm"),
             attention,
             self.norm(weights / "post_attention_layernorm"),
-            GatedMLP(
-                weights / "mlp", self.width, self.inner, self.activation, False, is_fused=True
-            ),
+            GatedMLP(weights / "mlp", self.width, self.inner, self.activation, False, FUSED),
             after_mixer=self.norm(weights / "post_self_attn_layernorm"),
             after_feed_forward=self.norm(weights / "post_mlp_layernorm"),
         )

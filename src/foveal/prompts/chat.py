@@ -26,7 +26,7 @@ from foveal.prompts.modalities.base import Sources
 from foveal.prompts.multimodal.media import LIMITS, PromptMedia
 from foveal.prompts.template import ChatTemplate
 from foveal.prompts.tokenizer import TekkenTokenizer, Tokenizer
-from foveal.prompts.tools import with_tools_as_text
+from foveal.prompts.tools import with_learned_markup, with_tools_as_text
 from foveal.utils import checks
 from foveal.utils.notices import warn_once
 
@@ -53,13 +53,19 @@ class Contents:
     def __init__(
         self, template: ChatTemplate, content_format: str, placeholders: Mapping[str, Placeholder]
     ) -> None:
-        self._format, self._placeholders = content_format, placeholders
+        self._source, self._format, self._placeholders = (
+            template.source,
+            content_format,
+            placeholders,
+        )
         self._takes_strings = lru_cache(template.takes_strings)
         self._takes_parts = lru_cache(template.takes_parts)
         self._takes_media = lru_cache(template.takes_media)
 
-    def __call__(self, conversation: Sequence[Message]) -> list[Message]:
-        return [{**m, "content": self._content(m["role"], m["content"])} for m in conversation]
+    def __call__(self, conversation: Sequence[Message], tools: Tools) -> list[Message]:
+        """The texts are guarded already, so a marker that is added here stays a token."""
+        turns = with_learned_markup(conversation, tools, self._source)
+        return [{**m, "content": self._content(m["role"], m["content"])} for m in turns]
 
     def _content(self, role: str, parts: Sequence[Part]) -> str | list[Part]:
         if self._format == "string":
@@ -149,7 +155,7 @@ class ChatRenderer:
         contents = Contents(template, content_format, self._placeholders)
 
         def render(turns: Sequence[Message], tools: Tools) -> str:
-            return template.render(contents(turns), True, tools=tools, **self._variables)
+            return template.render(contents(turns, tools), True, tools=tools, **self._variables)
 
         return contents, Fitter(render, has_tools)
 
@@ -184,12 +190,12 @@ class ChatRenderer:
                 raise InputError("chat_template_kwargs cannot hold messages")
             is_token = name in self._tokenizer.named_tokens
             variables[name] = value if is_token else self._guard.protect(value)
-        text = template.render(contents(self._guard.protect(conversation)), **variables)
 
         def render(turns: Sequence[Message], tools: Tools) -> str:
             own: dict[str, Any] = variables | {"tools": tools}
-            return template.render(contents(turns), **own)
+            return template.render(contents(turns, tools), **own)
 
+        text = render(self._guard.protect(conversation), variables["tools"])
         require_carried(
             conversation, variables["tools"] if template.uses("tools") else None, render
         )

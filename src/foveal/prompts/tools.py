@@ -1,7 +1,8 @@
 """Tools, calls and results as text, for chat templates that have no place for them.
 
-Calls are in Hermes' format, which Qwen's models and many others have learned. The rest is in plain
-words, which `benchmarks/tool_use.py` measures: a small model takes tags for something to write.
+Unless a template names another format, calls are in Hermes', which Qwen's models and many others
+have learned. The rest is in plain words, which `benchmarks/tool_use.py` measures: a small model
+takes tags for something to write.
 """
 
 import json
@@ -13,6 +14,9 @@ from foveal.inputs import Message
 from foveal.prompts.messages import Part, joined_parts, text_part
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+LIST_OPEN, LIST_CLOSE = "<|tool_call|>", "<|/tool_call|>"  # Around a JSON list of calls.
+PHI_SIGN = "<|/tool|>"  # Phi-4-mini's template takes the tools only from the system message.
+PHI_SYSTEM = "You are a helpful assistant with some tools."
 INSTRUCTIONS = (
     "These functions are available to you:\n<tools>\n{}\n</tools>\n"
     f"To use one, write {CALL_OPEN}, a JSON object with its name and its arguments, "
@@ -38,6 +42,18 @@ def with_tools_as_text(
     return turns
 
 
+def with_learned_markup(
+    conversation: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None, template: str
+) -> Sequence[Message]:
+    """Some templates offer tools, but leave it to their caller to write the earlier calls."""
+    if "tool_calls" in template:
+        return conversation
+    if PHI_SIGN in template:
+        turns = [_with_calls_as_text(m, (LIST_OPEN, LIST_CLOSE)) for m in conversation]
+        return _with_system_tools(turns, tools) if tools else turns
+    return conversation
+
+
 def as_result(*contents: Sequence[Part]) -> list[Part]:
     parts: list[Part] = []
     for content in contents:
@@ -45,13 +61,28 @@ def as_result(*contents: Sequence[Part]) -> list[Part]:
     return joined_parts(parts, [text_part(RESULT_CLOSE)])
 
 
-def _with_calls_as_text(message: Message) -> Message:
+def _with_system_tools(turns: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
+    if turns[0]["role"] != "system":
+        turns = [{"role": "system", "content": [text_part(PHI_SYSTEM)]}, *turns]
+    functions = [
+        tool.get("function", tool) if isinstance(tool, Mapping) else tool for tool in tools
+    ]
+    return [{**turns[0], "tools": _json(functions)}, *turns[1:]]
+
+
+def _with_calls_as_text(message: Message, around_list: tuple[str, str] | None = None) -> Message:
     fields = dict(message)
-    for call in fields.pop("tool_calls", ()):
-        called = _json({key: call["function"].get(key) for key in ("name", "arguments")})
-        text = text_part(f"{CALL_OPEN}\n{called}\n{CALL_CLOSE}")
-        fields["content"] = joined_parts(fields["content"], [text], "\n")
-    return fields
+    calls = [
+        {key: call["function"].get(key) for key in ("name", "arguments")}
+        for call in fields.pop("tool_calls", ())
+    ]
+    if not calls:
+        return fields
+    if around_list:
+        text = _json(calls).join(around_list)
+    else:
+        text = "\n".join(f"{CALL_OPEN}\n{_json(call)}\n{CALL_CLOSE}" for call in calls)
+    return fields | {"content": joined_parts(fields["content"], [text_part(text)], "\n")}
 
 
 def _json(value: object) -> str:

@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from tokenizers import AddedToken
 
 from support import random_models
 from support.checkpoints import SIZES, TEXT_TEMPLATE, copy_with, save_llama
@@ -10,6 +11,10 @@ from support.families import gemma, qwen
 from support.random_checkpoint import byte_level_tokenizer, save_tokenizer, sentencepiece_tokenizer
 
 FACTORS = [1 + 0.4 * pair for pair in range(10)]
+# Some families, and llama.cpp's converter for them, take a head's size from the width.
+UNLISTED_HEADS = {key: size for key, size in SIZES.items() if key != "head_dim"} | {
+    "hidden_size": 96
+}
 SCALINGS = {
     "linear": {"type": "linear", "factor": 3},
     "llama3": {
@@ -50,6 +55,29 @@ def save_mistral(folder):
     return random_models.save_model(folder, config | SIZES, torch.bfloat16)
 
 
+def save_phi3(folder, **changes):
+    """Phi-3's tokenizer and window, and Phi-4-mini's heads, which turn in part."""
+    template = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}"
+    turns = ["<|user|>", "<|assistant|>", "<|end|>"]
+    tokenizer = sentencepiece_tokenizer(["<unk>", "<s>", "</s>", "<|endoftext|>", *turns])
+    tokenizer.add_special_tokens([AddedToken(t, rstrip=True, normalized=False) for t in turns])
+    names = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "<|endoftext|>"}
+    save_tokenizer(folder, tokenizer, chat_template=template + "<|assistant|>", **names)
+    factors = {"short_factor": FACTORS[:6], "long_factor": FACTORS[4:]}
+    config = UNLISTED_HEADS | {
+        "architectures": ["Phi3ForCausalLM"],
+        "model_type": "phi3",
+        "eos_token_id": 3,
+        "pad_token_id": 3,
+        "sliding_window": 37,
+        "partial_rotary_factor": 0.75,
+        "max_position_embeddings": 131_072,
+        "original_max_position_embeddings": 4096,
+        "rope_scaling": {"type": "longrope", **factors},
+    }
+    return random_models.save_model(folder, config | changes, torch.bfloat16)
+
+
 def save_gpt_oss(folder):
     """Its experts are scaled up, so that the clamps matter."""
     config = {
@@ -78,6 +106,7 @@ SAVERS = {
     "qwen3": partial(save_qwen, name="Qwen3", sliding_window=5, tie_word_embeddings=True),
     "qwen3-moe": partial(save_qwen, name="Qwen3Moe", model_type="qwen3_moe", **qwen.EXPERTS),
     "gpt-oss": save_gpt_oss,
+    "phi3": save_phi3,
     "gemma3-text": partial(
         random_models.save_gemma2,
         **gemma.TEXT_3 | {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text"},

@@ -13,6 +13,7 @@ from foveal.models.decoders.gemma import Gemma2, Gemma3
 from foveal.models.decoders.gemma4 import Gemma4
 from foveal.models.decoders.gpt_oss import GptOss
 from foveal.models.decoders.mistral import Ministral3, Mistral
+from foveal.models.decoders.phi import Phi3
 from foveal.models.decoders.qwen import Qwen2, Qwen3, Qwen3Moe
 from foveal.models.decoders.qwen3_5 import Qwen3_5, Qwen3_5Moe
 from foveal.utils.arrays import round_to_bfloat16
@@ -146,3 +147,4 @@ GEMMA2 = text_model(Gemma2, "<end_of_turn>")
 GEMMA3 = text_model(Gemma3, "<end_of_turn>")
 GEMMA4 = text_model(Gemma4, "<turn|>", "<|tool_response>", splits=True)
 GPT_OSS = text_model(GptOss, "<|return|>", "<|call|>", "<|endoftext|>", splits=True)
+PHI3 = text_model(Phi3, "<|end|>", "<|im_end|>", "<|endoftext|>", splits=True)

@@ -3,11 +3,17 @@
 from foveal.parsers.calls.base import CallFormat
 from foveal.parsers.calls.gemma import GemmaFormat
 from foveal.parsers.calls.harmony import HarmonyFormat
-from foveal.parsers.calls.json_calls import HermesFormat, LlamaFormat, MistralFormat
+from foveal.parsers.calls.json_calls import (
+    FUNCTOOLS,
+    HermesFormat,
+    LlamaFormat,
+    MistralFormat,
+    PhiFormat,
+)
 from foveal.parsers.calls.pythonic import PythonicFormat
 from foveal.parsers.calls.xml import XmlFormat
 from foveal.prompts.tokenizer import Tokenizer
-from foveal.prompts.tools import CALL_OPEN
+from foveal.prompts.tools import CALL_OPEN, PHI_SIGN
 
 __all__ = ["FORMATS", "CallFormat", "HermesFormat", "call_format"]
 
@@ -20,6 +26,7 @@ FORMATS: dict[str, type[CallFormat]] = {
     "openai": HarmonyFormat,
     **dict.fromkeys(("llama3_json", "llama4_json"), LlamaFormat),
     **dict.fromkeys(("pythonic", "llama4_pythonic"), PythonicFormat),
+    "phi4_mini_json": PhiFormat,
 }
 # How a template shows an earlier call of a function named probe.
 SIGNS: dict[str, type[CallFormat]] = {
@@ -29,6 +36,11 @@ SIGNS: dict[str, type[CallFormat]] = {
     CALL_OPEN: HermesFormat,
     '{"name": "probe", "parameters":': LlamaFormat,
     "[probe(": PythonicFormat,
+}
+# What the source of a template has, if it shows no call in a known way.
+MENTIONS: dict[str, type[CallFormat]] = {
+    **dict.fromkeys((PHI_SIGN, f"{FUNCTOOLS}["), PhiFormat),
+    CALL_OPEN: HermesFormat,
 }
 
 
@@ -40,5 +52,5 @@ def call_format(tokenizer: Tokenizer, name: str | None) -> type[CallFormat] | No
     if not has_template or not (template := tokenizer.template(tools=[])).uses("tools"):
         return HermesFormat
     shown = template.with_call({"number": 1})
-    usual = HermesFormat if template.uses(CALL_OPEN) else None
+    usual = next((kind for text, kind in MENTIONS.items() if template.uses(text)), None)
     return next((kind for sign, kind in SIGNS.items() if sign in shown), usual)

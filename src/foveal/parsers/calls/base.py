@@ -90,6 +90,10 @@ class CallFormat(ABC):
         return lark_literal(self._tokenizer, text)
 
 
+def listed(parallel: bool) -> str:
+    return '"[" call (", " call)* "]"' if parallel else '"[" call "]"'
+
+
 def close(reader: Reader, closer: str) -> Parser[None]:
     """Passes over a closing marker, or over the start of one that the answer ends with."""
     if not (yield from reader.accept(closer)) and reader.is_last:

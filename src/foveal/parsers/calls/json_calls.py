@@ -1,4 +1,4 @@
-"""The formats whose calls are JSON: Hermes', Mistral's and Llama 3's."""
+"""The formats whose calls are JSON: Hermes', Mistral's, Llama 3's and Phi's."""
 
 import json
 import re
@@ -8,11 +8,12 @@ from typing import Any
 from foveal.constraints.schemas import SchemaRules
 from foveal.constraints.translation import lark_string
 from foveal.parsers.arguments import transcode
-from foveal.parsers.calls.base import NAME, CallFormat, Function, close
+from foveal.parsers.calls.base import NAME, CallFormat, Function, close, listed
 from foveal.parsers.reader import SPACE, Parser, Reader
 from foveal.prompts.tokenizer import Tokenizer
-from foveal.prompts.tools import CALL_CLOSE, CALL_OPEN
+from foveal.prompts.tools import CALL_CLOSE, CALL_OPEN, LIST_CLOSE, LIST_OPEN
 
+FUNCTOOLS = "functools"  # vLLM's own template for Phi-4-mini asks for this before a list of calls.
 QUOTED = re.compile(r'[^"\\]*')
 
 
@@ -54,7 +55,7 @@ class MistralFormat(CallFormat):
 
     def _calls(self, parallel: bool) -> str:
         if self._is_listed:
-            return '"[" call (", " call)* "]"' if parallel else '"[" call "]"'
+            return listed(parallel)
         return f"call ({self._literal(self.opener)} call)*" if parallel else "call"
 
     def _call(self, name: str, schema: dict[str, Any], rules: SchemaRules) -> str:
@@ -76,6 +77,28 @@ class LlamaFormat(CallFormat):
 
     def _call(self, name: str, schema: dict[str, Any], rules: SchemaRules) -> str:
         return _object(name, "parameters", rules.json(schema))
+
+
+class PhiFormat(CallFormat):
+    """<|tool_call|>, a JSON list of calls, and <|/tool_call|>, as Phi-4-mini writes them."""
+
+    opener, other_markers = LIST_OPEN, (LIST_CLOSE,)
+
+    def __init__(self, tokenizer: Tokenizer, functions: Sequence[Function] = ()) -> None:
+        super().__init__(tokenizer, functions)
+        if tokenizer.chat_template and tokenizer.template().uses(f"{FUNCTOOLS}["):
+            self.opener, self.other_markers = FUNCTOOLS, ()
+
+    def _read_calls(self, reader: Reader) -> Parser[None]:
+        yield from read_objects(reader, (self.opener, *self.other_markers))
+        for closer in self.other_markers:
+            yield from close(reader, closer)
+
+    def _calls(self, parallel: bool) -> str:
+        return " ".join([listed(parallel), *map(self._literal, self.other_markers)])
+
+    def _call(self, name: str, schema: dict[str, Any], rules: SchemaRules) -> str:
+        return _object(name, "arguments", rules.json(schema))
 
 
 def read_objects(reader: Reader, stops: Sequence[str]) -> Parser[None]:

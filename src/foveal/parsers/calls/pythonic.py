@@ -5,7 +5,7 @@ from typing import Any
 from foveal.constraints.schemas import SchemaRules, Syntax
 from foveal.constraints.translation import lark_string
 from foveal.parsers.arguments import transcode
-from foveal.parsers.calls.base import NAME, CallFormat
+from foveal.parsers.calls.base import NAME, CallFormat, listed
 from foveal.parsers.reader import SPACE, Parser, Reader
 
 
@@ -30,7 +30,7 @@ class PythonicFormat(CallFormat):
         yield from reader.accept("]", "<|python_end|>")
 
     def _calls(self, parallel: bool) -> str:
-        return '"[" call (", " call)* "]"' if parallel else '"[" call "]"'
+        return listed(parallel)
 
     def _call(self, name: str, schema: dict[str, Any], rules: SchemaRules) -> str:
         def keyword(key: str | None, own: Any) -> str:

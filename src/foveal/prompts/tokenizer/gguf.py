@@ -42,6 +42,8 @@ KEYS = (
     *("add_space_prefix", "metaspace.prepend_scheme", "normalizer.nfc", "clean_spaces"),
     *UNUSED_STEPS,
 )
+# Phi's other added tokens swallow the whitespace beside them, which the format cannot say.
+KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 REMEDY = "Name the original model as `tokenizer`"
 
 
@@ -51,15 +53,26 @@ def build_tokenizer(header: Header) -> tuple[tokenizers.Tokenizer, dict[str, str
     tokens = own.get("tokens", Strings(b"")).decoded()
     types, count = _for_each(own, "token_type", tokens), len(tokens)
     # The converter pads the vocabulary to the size of the embeddings.
-    while count and types[count - 1] == UNUSED and tokens[count - 1].startswith("[PAD"):
+    while count and types[count - 1] in (UNUSED, UNKNOWN) and tokens[count - 1].startswith("[PAD"):
         count -= 1
-    backend = _backend(own, tokens, count)
+    backend, types = _backend(own, tokens, count), types[:count]
     special = {*np.flatnonzero(np.isin(types, (UNKNOWN, CONTROL))).tolist()}
     special |= {*map(backend.token_to_id, SPECIAL)} - {None}
     added = sorted(special.union(np.flatnonzero(types == USER_DEFINED).tolist()))
-    backend.add_tokens(
-        [AddedToken(tokens[i], special=i in special, normalized=False) for i in added]
-    )
+    is_phi = header.section("general").get("architecture", "") == "phi3"
+    if is_phi and own.get("model", "") == "llama":  # It marks every start, even before a space.
+        backend.pre_tokenizer = None
+        steps = normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")
+        backend.normalizer = normalizers.Sequence([*steps])
+
+    def token(id_: int) -> AddedToken:
+        left = is_phi and own.get("pre", "") == "dbrx"  # That is Phi-4, but not Phi-4-mini.
+        right = left or (is_phi and tokens[id_] not in KEEP_SPACES)
+        return AddedToken(
+            tokens[id_], lstrip=left, rstrip=right, special=id_ in special, normalized=False
+        )
+
+    backend.add_tokens([*map(token, added)])
     ids = {f"{theirs}_token": own.get(f"{name}_token_id", -1) for name, theirs in NAMED.items()}
     named = {name: tokens[id_] for name, id_ in ids.items() if 0 <= id_ < count}
     backend.post_processor = framing(backend, named, own)

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 from foveal.errors import ModelError
 from foveal.hub.names import unsupported
 from foveal.hub.settings import Settings
+from foveal.utils.arrays import Floats
 from foveal.weights.gguf.header import Header
 
 Config = dict[str, Any]
 FULL, SLIDING = "full_attention", "sliding_attention"
 BASE, LOCAL_BASE, SECTIONS = "rope.freq_base", "rope.freq_base_swa", "rope.dimension_sections"
 WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
+ORIGINAL = "rope.scaling.original_context_length"
 EXPERTS = ("expert_count", "expert_used_count")
 OPTIONAL = {
     "attention.key_length": "head_dim",
@@ -29,7 +31,7 @@ OPTIONAL = {
 }
 SCALING = {
     "rope.scaling.factor": "factor",
-    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    ORIGINAL: "original_max_position_embeddings",
     "rope.scaling.attn_factor": "attn_factor",
     "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_ext_factor": "extrapolation_factor",
@@ -64,6 +66,7 @@ DELTA_NET = {
     "time_step_rank": "num_value_heads",
 }
 DIVISORS = "rope_freqs.weight"  # Each rotary pair's frequency is divided by one of these.
+LONGROPE = {f"rope_factors_{kind}.weight": f"{kind}_factor" for kind in ("short", "long")}
 STOPPED = 1e29  # A pair with a larger divisor does not turn.
 
 
@@ -73,7 +76,7 @@ class Decoder(NamedTuple):
     adjust: Callable[[Config, Settings, Header], None] = lambda *_: None
     required: tuple[str, ...] = (BASE,)
     optional: tuple[str, ...] = ()  # Beside the common keys.
-    reads_divisors: bool = False
+    rope_tensors: tuple[str, ...] = ()  # Those that `adjust` reads into the config.
 
 
 def architecture_of(header: Header) -> str:
@@ -111,7 +114,7 @@ def text_config(header: Header) -> Config:
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": "blk.0.attn_output.bias" in header.tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in header.tensors,
-        "rope_parameters": _rope(own),
+        "rope_parameters": _rope(own, has_gain=LONGROPE.keys() <= header.tensors.keys()),
     } | {theirs: own.values[key] for key, theirs in OPTIONAL.items() if own.values.get(key)}
     config["head_dim"] = own.count("attention.key_length", config["head_dim"])
     config |= _windows(own, config["num_hidden_layers"])
@@ -149,21 +152,22 @@ def _windows(own: Settings, layers: int) -> Config:
     return config | {"layer_types": [SLIDING if each else FULL for each in slides or ()] or None}
 
 
-def _rope(own: Settings) -> Config:
+def _rope(own: Settings, has_gain: bool) -> Config:
     own.require("rope.scaling.type", "none", "linear", "yarn")
     rope: Config = {"rope_theta": own.positive(BASE, 10_000)}
     given = {theirs: own.values[key] for key, theirs in SCALING.items() if key in own.values}
     if (
         kind := own.get("rope.scaling.type", "linear" if given.get("factor") else "none")
     ) == "yarn":
-        own.require_present("rope.scaling.factor", "rope.scaling.original_context_length")
+        own.require_present("rope.scaling.factor", ORIGINAL)
         # The converter stores a config's attn_factor, which scales YaRN's gain, under the key for
         # attention_factor, which replaces it. Published ones are below 1, and no gain is.
         if own.get("rope.scaling.yarn_attn_factor", 1.0) < 1:
             given["attn_factor"] = given.pop("attention_factor")
         given |= {"mscale": 1.0} if "mscale_all_dim" in given else {}
     else:
-        own.require("rope.scaling.attn_factor", 1)
+        if not has_gain:
+            own.require("rope.scaling.attn_factor", 1)
         given = {"factor": given.get("factor")}
     if kind != "none":
         rope |= {"rope_type": kind, **given}
@@ -184,6 +188,26 @@ def _llama(config: Config, own: Settings, header: Header) -> None:
     if beta := own.get("attention.temperature_scale", 0.0):
         config |= {"architectures": ["Ministral3ForCausalLM"], "model_type": "ministral3"}
         config["rope_parameters"]["llama_4_scaling_beta"] = beta
+
+
+def _phi3(config: Config, own: Settings, header: Header) -> None:
+    own.require("rope.scaling.type", "none")
+    own.require("rope.scaling.factor", 0)
+    config["partial_rotary_factor"] = own.size("rope.dimension_count") / config["head_dim"]
+    if WINDOW not in own.values and config["max_position_embeddings"] == 4096:
+        config["sliding_window"] = 2047  # The first files leave out the 4k models' window.
+    if LONGROPE.keys() & header.tensors.keys():
+        config["original_max_position_embeddings"] = own.size(ORIGINAL)
+        config["rope_parameters"] |= {
+            "rope_type": "longrope",
+            "attention_factor": own.positive("rope.scaling.attn_factor"),
+            **{key: _values(header, name).tolist() for name, key in LONGROPE.items()},
+        }
+
+
+def _values(header: Header, name: str) -> Floats:
+    header.shape(name)  # This names a tensor that is missing.
+    return header.tensors[name].read()
 
 
 def _qwen3_moe(config: Config, own: Settings, header: Header) -> None:
@@ -235,8 +259,7 @@ def _gemma4(config: Config, own: Settings, header: Header) -> None:
     own.require("rope.scaling.factor", 0, 1)
     if "num_experts" in config:
         own.require_present(*EXPERTS)
-    header.shape(DIVISORS)
-    turns = header.tensors[DIVISORS].read() < STOPPED
+    turns = _values(header, DIVISORS) < STOPPED
     config["rope_parameters"] |= {
         "rope_type": "proportional",
         "partial_rotary_factor": float(turns.mean()),
@@ -262,8 +285,10 @@ def _gpt_oss(config: Config, own: Settings, header: Header) -> None:
         config["rope_parameters"].setdefault("truncate", False)
 
 
-# The files of Llama 2 and of Gemma 2 have no rotary base, since theirs is the format's default.
-_LLAMA = Decoder("LlamaForCausalLM", "llama", _llama, (), ("attention.temperature_scale",), True)
+# Some files of Llama 2, Gemma 2 and Phi-3 have no rotary base: theirs is the format's default.
+_LLAMA = Decoder(
+    "LlamaForCausalLM", "llama", _llama, (), ("attention.temperature_scale",), (DIVISORS,)
+)
 _QWEN3_MOE = Decoder("Qwen3MoeForCausalLM", "qwen3_moe", _qwen3_moe, (BASE, *EXPERTS))
 _HYBRID = (BASE, SECTIONS, "ssm.inner_size", *(f"ssm.{key}" for key in DELTA_NET))
 _LAYER_KINDS = ("full_attention_interval", "attention.recurrent_layers")  # The tensors tell too.
@@ -275,13 +300,16 @@ _GEMMA4_WINDOWS = ("attention.value_length_swa", "rope.dimension_count_swa")
 DECODERS = {
     "gemma2": Decoder("Gemma2ForCausalLM", "gemma2", _gemma, ()),
     "gemma3": Decoder("Gemma3ForCausalLM", "gemma3_text", _gemma3, optional=(LOCAL_BASE,)),
-    "gemma4": Decoder("Gemma4ForCausalLM", "gemma4_text", _gemma4, _GEMMA4, _GEMMA4_WINDOWS, True),
+    "gemma4": Decoder(
+        "Gemma4ForCausalLM", "gemma4_text", _gemma4, _GEMMA4, _GEMMA4_WINDOWS, (DIVISORS,)
+    ),
     "glm4": Decoder("", "glm_ocr_text", required=(BASE, SECTIONS)),
     "gpt-oss": Decoder(
         "GptOssForCausalLM", "gpt_oss", _gpt_oss, (BASE, WINDOW, "rope.scaling.type", *EXPERTS)
     ),
     "llama": _LLAMA,
     "mistral3": _LLAMA._replace(required=(BASE,)),
+    "phi3": Decoder("Phi3ForCausalLM", "phi3", _phi3, (), rope_tensors=(*LONGROPE,)),
     "qwen2": Decoder("Qwen2ForCausalLM", "qwen2"),
     "qwen2vl": Decoder("Qwen2ForCausalLM", "qwen2", required=(BASE, SECTIONS)),
     "qwen3": Decoder("Qwen3ForCausalLM", "qwen3"),

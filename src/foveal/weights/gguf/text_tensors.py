@@ -10,7 +10,7 @@ import numpy as np
 from foveal.errors import ModelError
 from foveal.utils.arrays import Indices
 from foveal.weights.gguf.blocks import Blocks
-from foveal.weights.gguf.text_config import DECODERS, DIVISORS
+from foveal.weights.gguf.text_config import DECODERS
 from foveal.weights.gguf.views import computed, half_split, loadable, reordered, swapped
 from foveal.weights.quant.layers import Stored
 from foveal.weights.safetensors_file import StoredTensor
@@ -73,6 +73,7 @@ OWN_NAMES = {
         **{f"nextn.shared_head_{name}": f"shared_head.{name}" for name in ("norm", "head")},
     },
     "gpt-oss": {"ffn_gate_inp": "mlp.router"},
+    "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
 }
 QWEN3_5 = ("qwen35", "qwen35moe")
 QWEN3_5_HEAD = {
@@ -108,7 +109,7 @@ def text_tensors(
             own = tensor.rows(0, min(tensor.shape[0], config["vocab_size"]))
         if match := BLOCK.fullmatch(name):
             blocks.setdefault(int(match[1]), {})[match[2]] = own
-        elif name != DIVISORS or not DECODERS[architecture].reads_divisors:
+        elif name not in DECODERS[architecture].rope_tensors:
             tensors[renamed(name, outer)] = loadable(own)
 
     def under(scope: str, block: Tensors) -> dict[str, Stored]:
@@ -135,7 +136,7 @@ def _restored(block: Tensors, architecture: str, config: Mapping[str, Any]) -> d
     if "ssm_a" in block and "linear_num_key_heads" in config:
         return _delta_net(block, config)
     size = config["head_dim"]
-    for kind in ("weight", "bias"):
+    for kind in ("weight", "bias") if architecture != "phi3" else ():  # Phi-3 is fused too.
         narrow = config["num_key_value_heads"] * size
         _split(
             block,
