@@ -170,7 +170,10 @@ class EngineOptions(Options):
         None,
         str,
         "the format of thoughts, to set them apart",
-        choices=("qwen3", "deepseek_r1", "glm45", "gemma4", "mistral", "openai_gptoss"),
+        choices=(
+            *("qwen3", "deepseek_r1", "glm45", "olmo3"),
+            *("gemma4", "granite", "mistral", "openai_gptoss"),
+        ),
     )
     structured_outputs_config: dict[str, Any] | None = option(
         None, dict, 'defaults for JSON, such as {"disable_any_whitespace": true}'

@@ -20,6 +20,7 @@ class Markers(NamedTuple):
     opening: tuple[str, ...]  # Each part is one special token, or plain text.
     close: str
     after: tuple[str, ...] = ()  # What a model writes between its thought and its answer.
+    around_answer: tuple[str, ...] = ()  # The tags in which a model may put what follows a thought.
 
     @property
     def open(self) -> str:
@@ -29,10 +30,13 @@ class Markers(NamedTuple):
 THINK = Markers(("<think>",), "</think>", ("\n\n",))
 GEMMA = Markers(("<|channel>", "thought"), "<channel|>")
 MISTRAL = Markers(("[THINK]",), "[/THINK]")
+GRANITE_3_2 = Markers(("Here is my thought process:",), "Here is my response:", ("\n",))
+GRANITE_3_3 = Markers(THINK.opening, THINK.close, around_answer=("<response>", "</response>"))
 HARMONY = Markers((CHANNEL, "analysis", MESSAGE), END, (START, "assistant"))
 # By vLLM's names for its parsers.
 PARSERS = {
-    **dict.fromkeys(("qwen3", "deepseek_r1", "glm45"), THINK),
+    **dict.fromkeys(("qwen3", "deepseek_r1", "glm45", "olmo3"), THINK),
+    "granite": GRANITE_3_2,
     "gemma4": GEMMA,
     "mistral": MISTRAL,
     "openai_gptoss": HARMONY,
@@ -43,8 +47,8 @@ def find_markers(tokenizer: Tokenizer) -> Markers | None:
     """The markers that the chat template knows. Mistral's are in its tokenizer."""
     if tokenizer.chat_template:
         template = tokenizer.template()
-        for markers in (HARMONY, GEMMA, THINK):
-            if template.uses(markers.opening[0]):
+        for markers in (HARMONY, GEMMA, GRANITE_3_2, GRANITE_3_3, THINK):
+            if all(map(template.uses, (markers.opening[0], *markers.around_answer))):
                 return markers
     return MISTRAL if tokenizer.added_token_id(MISTRAL.close) is not None else None
 

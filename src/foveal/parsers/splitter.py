@@ -63,6 +63,9 @@ class Splitter:
             else:
                 yield from reader.accept(markers.close)
                 yield from reader.run(SPACE)
+            if markers.around_answer and (yield from reader.accept(markers.around_answer[0])):
+                yield from reader.until(markers.around_answer[1:], reader.content)
+                yield from reader.accept(*markers.around_answer[1:])
         yield from calls.read(reader) if calls else reader.until((), reader.content)
 
     def _end_thought(self, calls: CallFormat, markers: Markers) -> Parser[None]:
