@@ -113,7 +113,7 @@ void pack_codes(ThreadPool& pool, const QuantizedMatrix& matrix, Rows<const std:
 void pack_factors(ThreadPool& pool, const Factors& factors, Rows<const std::byte> rows,
                   Index stride, PanelPosition position) {
   const Index bytes = factors.item_bytes();
-  const auto pack = factors.type == Number::kU4 ? pack_nibbles
+  const auto pack = factors.type >= Number::kU4 ? pack_nibbles
                     : bytes == 1                ? pack_numbers<std::uint8_t>
                     : bytes == 2                ? pack_numbers<std::uint16_t>
                                                 : pack_numbers<std::uint32_t>;

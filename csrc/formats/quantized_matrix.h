@@ -22,8 +22,9 @@ inline constexpr Index kTableSize = 16;
 // The low bits of a run's codes come first, and then the high ones. Either width divides a byte.
 constexpr int low_bits(int bits) { return std::bit_floor(static_cast<unsigned>(bits)); }
 
-// The types in which checkpoints store scales. kU4 holds two neighbours of a row in a byte.
-enum class Number { kF32, kBf16, kF16, kE4m3, kE8m0, kI8, kU8, kU4 };
+// The types in which checkpoints store scales. The last two hold two neighbours of a row in a byte,
+// and in kOdd4, n stands for 2n + 1.
+enum class Number { kF32, kBf16, kF16, kE4m3, kE8m0, kI8, kU8, kU4, kOdd4 };
 
 // One factor of the scales or of the minima: a number for each `span` steps of each output.
 struct Factors {
@@ -34,15 +35,34 @@ struct Factors {
 
   Index item_bytes() const { return type == Number::kF32 ? 4 : type <= Number::kF16 ? 2 : 1; }
   Index panel_bytes() const {
-    return (type == Number::kU4 ? ceil_div(count, 2) : count) * kPanel * item_bytes();
+    return (type >= Number::kU4 ? ceil_div(count, 2) : count) * kPanel * item_bytes();
   }
   std::byte* at(Index panel, Index index) const {
-    return data + panel * panel_bytes() + (index >> (type == Number::kU4)) * kPanel * item_bytes();
+    return data + panel * panel_bytes() + (index >> (type >= Number::kU4)) * kPanel * item_bytes();
   }
 };
 
 // A fine factor, times a coarse one whose span is a multiple of the first's or the whole depth.
 using FactorPair = std::array<Factors, 2>;
+
+inline constexpr Index kGridSteps = 256;
+
+// A codebook, whose entries give the levels of 4 or 8 steps. A level and a sign make a 4-bit code.
+//
+// A block of kGridSteps has a word for each output in each line. The words hold the indices' low
+// bytes, then their high bits, then a sign bit for each step. With four high bits, the highest is
+// the sign of its whole entry, and no other signs follow.
+struct Grid {
+  // Step 4q + j has its level at bit 4q + 8 (j % 2) + (16 / steps) (j / 2).
+  const std::uint16_t* entries = nullptr;
+  int steps = 8, high_bits = 0;
+
+  constexpr bool has_signs() const { return high_bits < 4; }
+  constexpr int size() const { return 256 << (high_bits - !has_signs()); }
+  constexpr int indices() const { return kGridSteps / steps; }
+  constexpr int index_lines() const { return indices() * (8 + high_bits) / 32; }
+  constexpr int lines() const { return index_lines() + has_signs() * kGridSteps / 32; }
+};
 
 struct QuantizedMatrix {
   std::uint8_t* codes = nullptr;  // [panel][run][line]
@@ -53,6 +73,7 @@ struct QuantizedMatrix {
   // ones, the table itself is in units of table_step.
   std::array<std::uint8_t, kTableSize> byte_table{};
   float table_step = 1;
+  Grid grid{};  // If it has entries, byte_table turns its codes into integers of `bits`.
   bool is_fp8 = false;
   FactorPair scales{}, minima{};
   // [panel][16], or null. Where blocks straddle rows, this is how many steps of each span use that
@@ -69,10 +90,17 @@ struct QuantizedMatrix {
   // For exact inputs, a line of 4-bit codes is [4 quartets][2 pairs of steps][4 outputs][2 steps].
   // A byte shuffle and an interleave turn that into pairs of bf16, one output to a lane.
   bool pairs_nibbles() const { return bits == 4 && !input_block; }
-  Index panel_bytes() const { return ceil_div(depth, kRunSteps) * bits * kLineBytes; }
-  const std::uint8_t* at(Index panel, Index k) const {
-    return codes + panel * panel_bytes() + k / kRunSteps * bits * kLineBytes;
+  // Of one panel. The steps are whole runs, or whole blocks of a grid.
+  Index bytes_of(Index steps) const {
+    return (grid.entries ? steps / kGridSteps * grid.lines() : steps / kRunSteps * bits) *
+           kLineBytes;
   }
+  Index panel_bytes() const { return bytes_of(round_up(depth, kRunSteps)); }
+  const std::uint8_t* at(Index panel, Index k) const {
+    return codes + panel * panel_bytes() + bytes_of(k);
+  }
+  // Whether a product with exact inputs can read its codes where they lie.
+  bool is_direct() const { return !grid.entries && (bits == 8 || pairs_nibbles()); }
   // The most steps, a power of two up to `limit`, within which no scale or minimum changes.
   Index group(Index limit) const {
     for (const Factors& f : {scales[0], minima[0]}) {
@@ -95,7 +123,7 @@ struct BitField {
 void pack_codes(ThreadPool& pool, const QuantizedMatrix& matrix, Rows<const std::uint8_t> rows,
                 std::span<const BitField> fields, std::uint8_t flip, PanelPosition position);
 
-// The rows' numbers lie `stride` bytes apart. kU4 comes one to a byte.
+// The rows' numbers lie `stride` bytes apart. Nibbles come one to a byte.
 void pack_factors(ThreadPool& pool, const Factors& factors, Rows<const std::byte> rows,
                   Index stride, PanelPosition position);
 

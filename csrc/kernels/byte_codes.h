@@ -1,7 +1,7 @@
 // Unpacks a quantized matrix's codes to unsigned bytes in registers, a quad of steps at a time.
 #pragma once
 
-#include "kernels/vector.h"
+#include "kernels/grid_codes.h"
 
 // `run` points at kLanes outputs in the first line of a run.
 template <int kBits>
@@ -33,11 +33,8 @@ class TableCodes {
  public:
   static constexpr Index kRunBytes = IntegerCodes<4>::kRunBytes;
 
-  explicit TableCodes(const QuantizedMatrix& w) : indices_(w) {
-    std::uint8_t bytes[sizeof(F32)];
-    for (Index i = 0; i < std::ssize(bytes); ++i) bytes[i] = w.byte_table[i % kTableSize];
-    table_ = load(bytes);
-  }
+  explicit TableCodes(const QuantizedMatrix& w)
+      : indices_(w), table_(repeated_table(w.byte_table)) {}
 
   FOVEAL_INLINE F32 operator()(const std::uint8_t* run, int quad) const {
     return shuffle_bytes(table_, indices_(run, quad));
@@ -85,5 +82,6 @@ void unpack_runs(const QuantizedMatrix& w, Index panel, Range steps, std::uint8_
 
 template <class Form>
 auto unpacker_of(const QuantizedMatrix& w) {
+  if (w.grid.entries) return grid_unpacker_of<Form>(w.grid);
   return for_codes_of(w, []<class Codes>() { return &unpack_runs<Codes, Form>; });
 }

@@ -13,9 +13,7 @@ constexpr Index kStripPanel = kStripDepth * kPanel;
 class Units {
  public:
   Units(const QuantizedMatrix& w, Scratch& scratch)
-      : w_(w),
-        bytes_(w.bits == 8 || w.pairs_nibbles() ? nullptr
-                                                : scratch.take<std::uint8_t>(kStripPanel)) {}
+      : w_(w), bytes_(w.is_direct() ? nullptr : scratch.take<std::uint8_t>(kStripPanel)) {}
 
   const std::uint8_t* read(Index panel, Range steps) const {
     if (!bytes_) return w_.at(panel, steps.begin);

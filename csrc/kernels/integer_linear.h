@@ -206,7 +206,7 @@ class IntegerProduct {
       : op_(op),
         w_(w),
         task_(task),
-        is_few_(task.rows.size() <= kUnpackingRows),
+        is_few_(task.rows.size() <= kUnpackingRows && !w.grid.entries),
         tiling_(task.rows.size(), is_few_ ? kUnpackingRows : kIntegerRows),
         chunk_(round_up(
             ceil_div(w.depth, ceil_div(task.rows.size() * w.depth * Dot::kLines, kRoundedBytes)),
@@ -300,9 +300,10 @@ class IntegerProduct {
     // The tiles share the fetching of the next strip.
     const bool is_last = steps.end == steps_.end;
     const auto* next = is_last ? w_.at(panels.end, steps_.begin) : w_.at(panels.begin, steps.end);
-    const auto* next_end = next + kIntegerStrip<Dot> / kRunSteps * w_.bits * kLineBytes;
+    const auto* next_end = next + w_.bytes_of(kIntegerStrip<Dot>);
     FetchLines fetch{next, w_.panel_bytes(),
-                     ceil_div(scales_.group * w_.bits, kRunSteps * tiling_.count)};
+                     ceil_div(scales_.group * (next_end - next),
+                              kIntegerStrip<Dot> * kLineBytes * tiling_.count)};
     const Index fetched = ceil_div(steps.size(), scales_.group) * fetch.lines * kLineBytes;
     for (Index tile = 0, row = 0; tile < tiling_.count; row += tiling_.height_of(tile++)) {
       const Index height = tiling_.height_of(tile);

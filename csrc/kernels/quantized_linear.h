@@ -346,7 +346,7 @@ inline void multiply_quantized(const Linear& op, const QuantizedMatrix& w, const
   const QuantizedProduct multiply = for_values_of(w, [&]<class Codes>() -> QuantizedProduct {
     if (!w.is_bf16) return multiply_whole_weights<float, Codes>;
     if (is_whole) return multiply_whole_weights<Input, Codes>;
-    const bool is_direct = task.rows.size() <= kMostDirectRows && (w.bits == 4 || w.bits == 8);
+    const bool is_direct = task.rows.size() <= kMostDirectRows && w.is_direct();
     return is_direct ? multiply_directly<Codes> : multiply_scaled_groups<Codes>;
   });
   multiply(op, w, task);

@@ -31,7 +31,7 @@ FOVEAL_INLINE F32 from_e4m3(U32 bits) {
 template <Number Type>
 FOVEAL_INLINE F32 load_numbers(const std::byte* row, Index index, int v) {
   using enum Number;
-  const Index at = (Type == kU4 ? index / 2 : index) * kPanel + v * kLanes;
+  const Index at = (Type >= kU4 ? index / 2 : index) * kPanel + v * kLanes;
   const auto bytes = [&] { return (U32)load_integers<std::uint8_t>(row + at); };
   if constexpr (Type == kF32) return load(row + 4 * at);
   if constexpr (Type == kBf16) return (F32)((U32)load_integers<std::uint16_t>(row + 2 * at) << 16);
@@ -41,6 +41,7 @@ FOVEAL_INLINE F32 load_numbers(const std::byte* row, Index index, int v) {
   if constexpr (Type == kI8) return to_floats((I32)load_integers<std::int8_t>(row + at));
   if constexpr (Type == kU8) return to_floats((I32)bytes());
   if constexpr (Type == kU4) return to_floats((I32)(bytes() >> int(index % 2 * 4) & 15u));
+  if constexpr (Type == kOdd4) return load_numbers<kU4>(row, index, v) * 2 + 1;
 }
 
 FOVEAL_INLINE F32 load_coarse(Number type, const std::byte* row, Index index, int v) {
@@ -101,8 +102,9 @@ class FactorReader {
 
   using Read = void (*)(const FactorReader&, Index, Range, float*, Index);
   static constexpr Read kReaders[] = {
-      read_as<Number::kF32>,  read_as<Number::kBf16>, read_as<Number::kF16>, read_as<Number::kE4m3>,
-      read_as<Number::kE8m0>, read_as<Number::kI8>,   read_as<Number::kU8>,  read_as<Number::kU4>};
+      read_as<Number::kF32>,  read_as<Number::kBf16>, read_as<Number::kF16>,
+      read_as<Number::kE4m3>, read_as<Number::kE8m0>, read_as<Number::kI8>,
+      read_as<Number::kU8>,   read_as<Number::kU4>,   read_as<Number::kOdd4>};
 
   const FactorPair& pair_;
   Index repeats_, coarse_span_, strides_[2];

@@ -29,6 +29,27 @@ FactorPair pair_of(const Quantized::Pair& given, const QuantizedMatrix& w) {
   return pair;
 }
 
+void fill_byte_table(QuantizedMatrix& w) {
+  for (Index i = 0; w.table && i < kTableSize; ++i) {
+    const float steps = std::round(w.table[i] / w.table_step);
+    require(steps >= -w.zero && steps < w.zero, "the table does not fit its bytes");
+    w.byte_table[i] = static_cast<std::uint8_t>(steps + w.zero);
+  }
+}
+
+// From here on the matrix is one of integers, as wide as its table's.
+void attach_grid(QuantizedMatrix& w, Array1<const std::uint16_t> entries, int steps,
+                 int high_bits) {
+  w.grid = {entries.data(), steps, high_bits};
+  const bool is_known =
+      steps == 4 ? high_bits <= 1 : steps == 8 && high_bits <= 4 && high_bits != 3;
+  require(is_known && high_bits >= 0 && extent(entries) == w.grid.size() && w.table &&
+              w.table_step == 1 && (w.zero == 16 || w.zero == 128) && w.depth % kGridSteps == 0,
+          "the grid does not match the matrix");
+  fill_byte_table(w);
+  w.table = nullptr, w.bits = std::bit_width(static_cast<unsigned>(w.zero));
+}
+
 // What integer_linear.h assumes.
 void prepare_for_integers(QuantizedMatrix& w) {
   const Index block = w.input_block;
@@ -36,11 +57,7 @@ void prepare_for_integers(QuantizedMatrix& w) {
               w.group(block) >= 16 && (w.zero <= 32 || w.zero == 128) &&
               (w.has_minima() ? w.zero == 0 && w.bits <= 5 : w.zero > 0),
           "these weights cannot take rounded inputs");
-  for (Index i = 0; w.table && i < kTableSize; ++i) {
-    const float steps = std::round(w.table[i] / w.table_step);
-    require(steps >= -w.zero && steps < w.zero, "the table does not fit its bytes");
-    w.byte_table[i] = static_cast<std::uint8_t>(steps + w.zero);
-  }
+  fill_byte_table(w);
 }
 
 using FieldArguments = std::tuple<Device::Indices, int, int>;
@@ -51,6 +68,7 @@ void pack_quantized(const Device& device, const Quantized& quantized,
   const QuantizedMatrix& w = quantized.matrix;
   const PanelPosition position = position_of(place, extent(rows), w.panels);
   std::vector<BitField> fields;
+  require(!w.grid.entries, "a grid's codes are packed as words");
   int filled = 0;
   for (const auto& [starts, stride, width] : given) {
     require(extent(starts) == ceil_div(w.depth, kQuadSteps) && width > 0 && stride >= width &&
@@ -80,7 +98,7 @@ void pack_numbers(const Device& device, const HeldFactors& held,
 
 Quantized::Quantized(Array1<std::uint8_t> codes, int bits, int zero, Table table, float table_step,
                      bool is_fp8, Pair scales, Pair minima, Indices splits, Indices order,
-                     Index inputs, Index input_block, bool is_bf16)
+                     Index inputs, Index input_block, bool is_bf16, Entries grid)
     : matrix{.codes = codes.data(),
              .bits = bits,
              .zero = zero,
@@ -94,13 +112,14 @@ Quantized::Quantized(Array1<std::uint8_t> codes, int bits, int zero, Table table
              .inputs = inputs,
              .input_block = input_block,
              .is_bf16 = is_bf16},
-      held(codes, table, scales, minima, splits, order) {
+      held(codes, table, scales, minima, splits, order, grid) {
   QuantizedMatrix& w = matrix;
   require(w.depth > 0 && w.panels > 0 && bits >= 2 && bits <= 8 && bits != 7 &&
               (!table || (bits == 4 && extent(*table) == kTableSize)) && (!is_fp8 || bits == 8) &&
-              extent(codes) == w.panels * w.panel_bytes() &&
               (!splits || extent(*splits) == w.panels * kPanel),
           "the codes, their table and their scales do not match");
+  if (grid) std::apply([&](auto... own) { attach_grid(w, own...); }, *grid);
+  require(extent(codes) == w.panels * w.panel_bytes(), "the codes do not match their shape");
   w.scales = pair_of(scales, w);
   w.minima = pair_of(minima, w);
   require(!w.has_minima() || (w.minima[0].span == w.scales[0].span && !splits && !table),
@@ -122,7 +141,8 @@ void bind_quantized(nb::module_& module, nb::handle device) {
       .value("F8_E8M0", Number::kE8m0)
       .value("I8", Number::kI8)
       .value("U8", Number::kU8)
-      .value("U4", Number::kU4);
+      .value("U4", Number::kU4)
+      .value("ODD4", Number::kOdd4);
 
   nb::class_<HeldFactors>(module, "Factors")
       .def(nb::init<Array1<std::uint8_t>, Number, Index, Index, Index>(), exact("bytes"), "type"_a,
@@ -133,10 +153,10 @@ void bind_quantized(nb::module_& module, nb::handle device) {
   using Indices = Quantized::Indices;
   nb::class_<Quantized>(module, "Quantized")
       .def(nb::init<Array1<std::uint8_t>, int, int, Table, float, bool, Pair, Pair, Indices,
-                    Indices, Index, Index, bool>(),
+                    Indices, Index, Index, bool, Quantized::Entries>(),
            exact("codes"), "bits"_a, "zero"_a, exact("table").none(), "table_step"_a, "is_fp8"_a,
            "scales"_a, "minima"_a, exact("splits").none(), exact("order").none(), "inputs"_a,
-           "input_block"_a, "is_bf16"_a);
+           "input_block"_a, "is_bf16"_a, exact("grid").none());
 
   nb::borrow<nb::class_<Device>>(device)
       .def("pack_codes", pack_quantized, "quantized"_a, exact("rows"), "fields"_a, "flip"_a,

@@ -27,14 +27,15 @@ struct HeldFactors {
 struct Quantized {
   using Table = std::optional<Array1<const float>>;
   using Indices = std::optional<Array1<const std::int32_t>>;
+  using Entries = std::optional<std::tuple<Array1<const std::uint16_t>, int, int>>;  // See Grid.
   using Pair = std::vector<HeldFactors>;
 
   Quantized(Array1<std::uint8_t> codes, int bits, int zero, Table table, float table_step,
             bool is_fp8, Pair scales, Pair minima, Indices splits, Indices order, Index inputs,
-            Index input_block, bool is_bf16);
+            Index input_block, bool is_bf16, Entries grid);
 
   QuantizedMatrix matrix;
-  std::tuple<Array1<std::uint8_t>, Table, Pair, Pair, Indices, Indices> held;
+  std::tuple<Array1<std::uint8_t>, Table, Pair, Pair, Indices, Indices, Entries> held;
 };
 
 // Adds these two classes, and the Device's methods that fill them.

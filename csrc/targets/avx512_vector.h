@@ -57,3 +57,20 @@ FOVEAL_INLINE void store_narrow(T* to, auto lanes) {
     _mm_storeu_epi8(to, _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)lanes));
   }
 }
+
+#define FOVEAL_SHORT_LOOKUP
+
+// One instruction looks into 64 entries, and each further bit of the index picks one of two halves.
+template <int kEntries>
+FOVEAL_INLINE F32 look_up_shorts(const std::uint16_t* table, F32 indices) {
+  const auto index = (__m512i)indices;
+  if constexpr (kEntries == 64) {
+    return (F32)_mm512_permutex2var_epi16(_mm512_loadu_si512(table), index,
+                                          _mm512_loadu_si512(table + 32));
+  } else {
+    constexpr int kHalf = kEntries / 2;
+    return (F32)_mm512_mask_blend_epi16(_mm512_test_epi16_mask(index, _mm512_set1_epi16(kHalf)),
+                                        (__m512i)look_up_shorts<kHalf>(table, indices),
+                                        (__m512i)look_up_shorts<kHalf>(table + kHalf, indices));
+  }
+}

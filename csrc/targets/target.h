@@ -18,6 +18,7 @@
 //   FOVEAL_SIGNED_BYTE_DOT        if that takes `b` as signed too
 //   FOVEAL_WIDENING_LOADS         if it has its own load_integers and load_fp16
 //   FOVEAL_NARROWING_STORES       if it has its own store_narrow
+//   FOVEAL_SHORT_LOOKUP           if it has its own look_up_shorts
 //   FOVEAL_NO_NEAR_PREFETCH       if the processor's own prefetching feeds a tile better
 //   FOVEAL_FEW_REGISTERS          if it has its own odd_bf16_frugally and keep_in_registers
 // and includes kernels/all.h, or just the integer kernels if only they differ from another

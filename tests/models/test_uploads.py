@@ -207,10 +207,6 @@ def write_gguf(name, path):
 def test_a_gguf_has_the_decoder_of_its_original(name, tmp_path):
     like, ids = write_gguf(name, path := tmp_path / "model.gguf")
     header = read(ROOT / name / "header.json")
-    if unread := header["types"].keys() & {"IQ3_S", "IQ2_XS"}:
-        with pytest.raises(ModelError, match=f"has the type {unread.pop()}; only"):
-            LLM(path)
-        return
     gguf_headers.assert_decoder_is_like(path, like)
     spec = ModelSpec(path, EngineOptions(""))
     keys, stops, tokenizer = header["metadata"], spec.eos_ids, spec.tokenizer

@@ -109,7 +109,7 @@ def write_header(path, metadata, like, types=("F32",), architecture=None):
     writer.write_ti_data_to_file()
     writer.close()
     os.truncate(path, path.stat().st_size + size)
-    if values and not any(kind.startswith(("IQ2", "IQ3")) for kind in types):
+    if values:
         with path.open("r+b") as file:
             for name, tensor in read_header(path).tensors.items():
                 file.seek(tensor.offset)

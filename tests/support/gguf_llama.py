@@ -1,5 +1,6 @@
 """A small Llama as a GGUF file, which the `gguf` package writes."""
 
+import itertools
 import json
 
 import gguf
@@ -8,13 +9,16 @@ from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
 from foveal.weights.gguf.blocks import TYPES
+from foveal.weights.gguf.iq import GRID_TYPES
 from support import checkpoints
 from support.llama_cpp import finish, random_blocks
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_attention_heads": 4}
+LOW_BIT_TYPES = [*GRID_TYPES, "TQ1_0", "TQ2_0"]
+USUAL_TYPES = [*(name for name in TYPES if name not in LOW_BIT_TYPES), "Q4_K", "Q6_K", "Q8_0"]
 
 
-def write_llama(source, path):
+def write_llama(source, path, types=USUAL_TYPES):
     """Its matrices take the types in turn. Returns their decoded weights, under their own names."""
     config = json.loads((source / "config.json").read_text())
     writer, names, decoded = (
@@ -32,7 +36,7 @@ def write_llama(source, path):
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_sampling_temp(0.6)
     write_tokenizer(writer, json.loads((source / "tokenizer.json").read_text()))
-    kinds = iter([*TYPES, "Q4_K", "Q6_K", "Q8_0"])
+    kinds = itertools.cycle(types)
     for name, tensor in sorted(load_file(source / "model.safetensors").items()):
         data, kind = tensor.float().numpy(), Type.F32
         if tensor.ndim == 2:

@@ -87,7 +87,11 @@ def random_blocks(shape, kind, seed=0):
     if kind.name == "MXFP4":
         blocks[..., 0] = rng.integers(119, 122, blocks.shape[:-1])
         return blocks.reshape(*shape[:-1], -1)
-    first = {"Q2_K": 40, "Q3_K": 54, "Q6_K": 104}.get(kind.name, 0)
+    if kind.name == "IQ1_M":  # Its float lies in the top nibbles of four words.
+        blocks[..., 55] = blocks[..., 55] & 15 | 0x10
+        blocks[..., 53] &= 0x7F
+        return blocks.reshape(*shape[:-1], -1)
+    first = {"Q2_K": 40, "Q3_K": 54, "Q6_K": 104, "TQ1_0": 26, "TQ2_0": 32}.get(kind.name, 0)
     count = 1 + (kind.name in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K"))
     scales, rows = (
         blocks.view(np.float16)[..., first : first + count],

@@ -14,10 +14,11 @@ from foveal import LLM, InputError, ModelError
 from foveal.hub.gguf_names import choose_model
 from foveal.weights.gguf.blocks import TYPES, Blocks
 from foveal.weights.gguf.header import read_header
+from foveal.weights.gguf.iq import GRID_TYPES
 from foveal.weights.quant.layers import values_of
 from support import checkpoints
 from support.families.reference import TransformersReference
-from support.gguf_llama import SIZES, write_llama
+from support.gguf_llama import LOW_BIT_TYPES, SIZES, USUAL_TYPES, write_llama
 from support.helpers import (
     all_logprobs,
     answer,
@@ -35,11 +36,21 @@ from support.quantized_matrices import assert_integer_products
 UP = "blk.0.ffn_up.weight"
 
 
+def save_twins(tmp_path_factory, types):
+    source = checkpoints.save_llama(tmp_path_factory.mktemp("source"), **SIZES)
+    path = tmp_path_factory.mktemp("gguf") / "tiny-Q4_K_M.gguf"
+    decoded = write_llama(source, path, types)
+    return path, checkpoints.copy_with(source, source, lambda tensors: tensors.update(decoded))
+
+
 @pytest.fixture(scope="module")
 def twins(tmp_path_factory):
-    source = checkpoints.save_llama(tmp_path_factory.mktemp("source"), **SIZES)
-    decoded = write_llama(source, path := tmp_path_factory.mktemp("gguf") / "tiny-Q4_K_M.gguf")
-    return path, checkpoints.copy_with(source, source, lambda tensors: tensors.update(decoded))
+    return save_twins(tmp_path_factory, USUAL_TYPES)
+
+
+@pytest.fixture(scope="module")
+def low_bit_twins(tmp_path_factory):
+    return save_twins(tmp_path_factory, LOW_BIT_TYPES)
 
 
 @pytest.fixture
@@ -62,8 +73,19 @@ def test_each_type_is_decoded_and_multiplied_as_defined(tmp_path, name, isa):
     assert_integer_products(matrix, expected)
 
 
+@pytest.mark.parametrize("name", GRID_TYPES)
+def test_a_grid_is_the_format_s_own_and_its_indices_stay_packed(name):
+    theirs, own = getattr(gguf.quants, name), TYPES[name]
+    theirs.init_grid()
+    grid = np.array(theirs.grid_map)[own.scheme.grid.levels]
+    np.testing.assert_array_equal(grid, theirs.grid.reshape(theirs.grid_shape))
+    assert own.scheme.nbytes(1, 256) <= own.block_bytes + 6
+
+
 @pytest.mark.parametrize("options", [{}, {"backend": "torch"}, {"tensor_parallel_size": 3}])
-def test_float32_gives_what_transformers_gives_on_the_decoded_weights(twins, options):
+@pytest.mark.parametrize("pair", ["twins", "low_bit_twins"])
+def test_float32_gives_what_transformers_gives_on_the_decoded_weights(request, pair, options):
+    twins = request.getfixturevalue(pair)
     output = run(twins[0], **options)
     theirs = reference_logprobs(TransformersReference(twins[1]).model(), output)
     np.testing.assert_allclose(all_logprobs(output), theirs, 0, 1e-4)
@@ -142,8 +164,8 @@ def only(wanted, change):
             f"{UP} gives values that are not",
         ),
         (
-            {"change": only(UP, lambda *_: (np.zeros((512, 66), np.uint8), Type.IQ2_XXS))},
-            f"{UP} of .* has the type IQ2_XXS; only F32",
+            {"change": only(UP, lambda *_: (np.zeros((512, 36), np.uint8), Type.Q1_0))},
+            f"{UP} of .* has the type Q1_0; only F32",
         ),
     ],
 )

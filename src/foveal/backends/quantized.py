@@ -9,12 +9,13 @@ from typing import NamedTuple, Self, TypeVar
 import numpy as np
 
 from foveal.backends.bit_packing import BYTES, BitPacking
+from foveal.backends.grid import BLOCK, Grid
 from foveal.utils.arrays import E4M3, Array, Floats, Indices, to_float32
 
 T = TypeVar("T")
 
 MIN_GROUP = 16  # The fast kernels need this many neighbouring inputs to share a scale.
-# By their names in safetensors, with the types of their arrays. U4 is given one to a byte.
+# By their names in safetensors, with the types of their arrays. Nibbles are given one to a byte.
 NUMBERS: dict[str, type[np.generic]] = {
     "F32": np.float32,
     "BF16": np.uint16,
@@ -24,6 +25,7 @@ NUMBERS: dict[str, type[np.generic]] = {
     "I8": np.int8,
     "U8": np.uint8,
     "U4": np.uint8,
+    "ODD4": np.uint8,  # n stands for 2n + 1.
 }
 
 
@@ -34,9 +36,13 @@ class Factor(NamedTuple):
     span: int
 
     def nbytes(self, count: int) -> int:
-        return -(-count // 2) if self.type == "U4" else count * NUMBERS[self.type](0).nbytes
+        return (
+            -(-count // 2) if self.type in ("U4", "ODD4") else count * NUMBERS[self.type](0).nbytes
+        )
 
     def values(self, numbers: Array) -> Floats:
+        if self.type == "ODD4":
+            return numbers * np.float32(2) + np.float32(1)
         if self.type == "F8_E8M0":
             return (numbers.astype(np.uint32) << 23).view(np.float32)
         return E4M3[numbers] if self.type == "F8_E4M3" else to_float32(numbers)
@@ -59,6 +65,7 @@ class QuantScheme(NamedTuple):
     order: bytes | None = None  # As int32, the input of each column of codes. -1 is a zero.
     input_block: int = 0  # Inputs are rounded to bytes, with a scale for this many. 0 keeps them.
     table_step: float = 1.0  # With rounded inputs, the table has whole multiples of this.
+    grid: Grid | None = None  # The rows' packing, which the native back end keeps.
 
     @property
     def factors(self) -> tuple[Factor, ...]:
@@ -100,9 +107,13 @@ class QuantScheme(NamedTuple):
         """Counts a factor's numbers in one row."""
         return -(-self.depth(inputs) // factor.span) + self.straddles
 
+    def code_bytes(self, depth: int) -> int:
+        """Of one row."""
+        return depth // BLOCK * self.grid.block_bytes if self.grid else depth * self.bits // 8
+
     def nbytes(self, outputs: int, inputs: int) -> int:
         numbers = sum(factor.nbytes(self.numbers(factor, inputs)) for factor in self.factors)
-        return outputs * (self.depth(inputs) * self.bits // 8 + numbers)
+        return outputs * (self.code_bytes(self.depth(inputs)) + numbers)
 
     def scales_and_minima(self, each: Sequence[T]) -> tuple[list[T], list[T]]:
         """Sorts one thing for each of `factors` into the two products."""
@@ -123,7 +134,7 @@ class QuantScheme(NamedTuple):
 class QuantizedRows(NamedTuple):
     codes: Array  # uint8 [row, byte]
     factors: tuple[Array, ...]  # [row, number], for each of the scheme's.
-    packing: BitPacking = BYTES
+    packing: BitPacking | Grid = BYTES
     # If blocks straddle rows, input k of a row takes scale (k + block - its split) // block.
     splits: Indices | None = None
 

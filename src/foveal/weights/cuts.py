@@ -100,6 +100,7 @@ class _QuantizedColumns(QuantizedMatrix):
             scales=tuple(map(cut, scheme.scales)),
             minima=tuple(map(cut, scheme.minima)),
             order=None if order is None else order.tobytes(),
+            grid=None,  # The columns are cut from its 4-bit codes.
         )
 
     def quantized_pieces(self) -> Iterator[QuantizedRows]:

@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import NamedTuple, Self
 
 from foveal.backends.backend import Backend, Part, Rounding, loaded_bytes
+from foveal.backends.grid import BLOCK
 from foveal.backends.ops import Matrix, Precision
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.options import EngineOptions
@@ -134,7 +135,8 @@ class Loader:
         if not isinstance(part, QuantizedMatrix):
             return rounding or self.plan.precision
         is_rounded = bool(part.scheme.input_block or self.plan.has_fp8_inputs)
-        return ("FP8" if part.scheme.is_fp8 else f"{part.scheme.bits} bits") + ROUNDED * is_rounded
+        bits = part.scheme.code_bytes(BLOCK) * 8 / BLOCK
+        return ("FP8" if part.scheme.is_fp8 else f"{bits:g} bits") + ROUNDED * is_rounded
 
 
 @dataclass(frozen=True)

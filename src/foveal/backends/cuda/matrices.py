@@ -27,6 +27,7 @@ from foveal.backends.cuda.kernels.packed import (
     plane,
 )
 from foveal.backends.cuda.kernels.quantized import Tile, quantized_product
+from foveal.backends.grid import Grid
 from foveal.backends.quantized import Factor, QuantizedMatrix, QuantizedRows, QuantScheme
 from foveal.errors import ModelError
 from foveal.utils.arrays import Array
@@ -35,7 +36,7 @@ from foveal.utils.arrays import Array
 FEW_ROWS = 128
 MOST_DECODED = 1 << 28
 # No kernel reads these on every GPU, so they are held in a 16-bit type that has all their values.
-WIDENED = {"F8_E4M3": torch.float16, "F8_E8M0": torch.bfloat16}
+WIDENED = {"F8_E4M3": torch.float16, "F8_E8M0": torch.bfloat16, "ODD4": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,8 @@ def _laid_out(gpu: Gpu, scheme: QuantScheme, rows: QuantizedRows, depth: int) ->
 
 def _unpacked(gpu: Gpu, rows: QuantizedRows, depth: int) -> Tensor:
     """Does what `BitPacking.unpack` does, which would take the host most of a minute for a 7B."""
+    if isinstance(rows.packing, Grid):
+        return gpu.upload(rows.packing.unpack(rows.codes, depth))
     data = gpu.upload(rows.codes).int()
     pairs = data | data.roll(-1, dims=1) << 8  # A field may reach into the next byte.
     codes, filled = data.new_full((len(data), depth), rows.packing.flip), 0

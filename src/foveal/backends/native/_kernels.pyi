@@ -30,6 +30,7 @@ class Number(enum.Enum):
     I8 = 5
     U8 = 6
     U4 = 7
+    ODD4 = 8
 
 class Factors:
     def __init__(self, bytes: Array, type: Number, span: int, count: int, panels: int) -> None: ...
@@ -50,6 +51,7 @@ class Quantized:
         inputs: int,
         input_block: int,
         is_bf16: bool,
+        grid: tuple[Array, int, int] | None,
     ) -> None: ...
 
 class Adapters:

@@ -11,6 +11,7 @@ import numpy as np
 
 from foveal.backends.backend import Part, Rounding, StoredMatrix, scheme_of
 from foveal.backends.bit_packing import fields_of
+from foveal.backends.grid import Grid
 from foveal.backends.native import _kernels, memory
 from foveal.backends.quantized import Factor, QuantizedMatrix, QuantScheme
 from foveal.utils.arrays import Array, Floats, round_to_bfloat16
@@ -150,10 +151,12 @@ class Packer:
         scales, minima = scheme.scales_and_minima(factors)
         splits = self._slabs.take((panels * PANEL,), np.int32) if scheme.straddles else None
         table, step = scheme.values if scheme.table else None, scheme.table_step
-        if scheme.table and self._dtype is np.uint16 and not (scheme.input_block or is_int16):
+        grid, is_integer = scheme.grid, scheme.grid or scheme.input_block or is_int16
+        if scheme.table and self._dtype is np.uint16 and not is_integer:
             table, step = _table_in_bf16(scheme.table)
+        codes = self._slabs.take((panels * PANEL * scheme.code_bytes(padded),), np.uint8)
         quantized = _kernels.Quantized(
-            self._slabs.take((panels * PANEL * padded * scheme.bits // 8,), np.uint8),
+            codes,
             scheme.bits,
             scheme.zero,
             table,
@@ -166,6 +169,7 @@ class Packer:
             inputs,
             scheme.input_block,
             self._dtype is np.uint16,
+            (grid.entries, grid.steps, grid.high_bits) if grid else None,
         )
         for first_panel, stack in enumerate(stacks):
             output = 0
@@ -173,8 +177,15 @@ class Packer:
                 rows for part in stack for rows in cast(QuantizedMatrix, part).quantized_pieces()
             ):
                 position, packing = (output, first_panel, len(stacks)), rows.packing
-                fields = fields_of(packing, depth)
-                self._device.pack_codes(quantized, rows.codes, fields, packing.flip, position)
+                if isinstance(packing, Grid):  # Its words lie in a panel as 32-bit scales do.
+                    words = rows.codes.view(np.float32)
+                    as_words = _kernels.Factors(
+                        codes, _kernels.Number.F32, 1, words.shape[1], panels
+                    )
+                    self._device.pack_factors(as_words, words, position)
+                else:
+                    fields = fields_of(packing, depth)
+                    self._device.pack_codes(quantized, rows.codes, fields, packing.flip, position)
                 for held, numbers in zip(factors, rows.factors, strict=True):
                     self._device.pack_factors(held, numbers, position)
                 if splits is not None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from foveal.backends.bit_packing import QUAD, BitField, BitPacking
+from foveal.backends.grid import Grid
 from foveal.backends.quantized import (
     Factor,
     QuantizedMatrix,
@@ -16,35 +17,25 @@ from foveal.backends.quantized import (
 )
 from foveal.errors import ModelError
 from foveal.utils.arrays import Array, Floats
+from foveal.weights.gguf.iq import GRID_TYPES, GridType
 from foveal.weights.quant.floats import FP4
 from foveal.weights.safetensors_file import StoredTensor
 
 PIECE_BYTES = 4 << 20  # Two threads then fault in different huge pages.
 IQ4 = (-127.0, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 FLOATS = {0: ("F32", 4), 1: ("F16", 2), 30: ("BF16", 2)}
-UNSUPPORTED = {
-    9: "Q8_1",
-    15: "Q8_K",
-    16: "IQ2_XXS",
-    17: "IQ2_XS",
-    18: "IQ3_XXS",
-    19: "IQ1_S",
-    21: "IQ3_S",
-    22: "IQ2_S",
-    29: "IQ1_M",
-    34: "TQ1_0",
-    35: "TQ2_0",
-    40: "NVFP4",
-    41: "Q1_0",
-}
+UNSUPPORTED = {9: "Q8_1", 15: "Q8_K", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0"}
+# From bytes, as [row, block, byte], to the codes in their packing and then the factors.
+Reader = Callable[[Array], tuple[Array, ...]]
 
 
 class BlockType(NamedTuple):
     number: int
     weights: int
-    packing: BitPacking
+    block_bytes: int
+    packing: BitPacking | Grid
     scheme: QuantScheme
-    factors: Callable[[Array], tuple[Array, ...]]  # From bytes, as [row, block, byte].
+    read: Reader
 
 
 def _planes(offset: int, width: int, run: int, weights: int) -> BitField:
@@ -106,6 +97,29 @@ def _iq4_xs(blocks: Array) -> tuple[Array, ...]:
     return (low | high.reshape(low.shape) << 4).view(np.int8) - 32, _half(blocks, 0)
 
 
+def _tq1_0(blocks: Array) -> tuple[Array, ...]:
+    """A byte is a fraction with five digits in base 3. It becomes two bytes of 2-bit codes."""
+    codes = 1 + np.arange(256)[:, None] * 3 ** np.arange(5) % 256 * 3 // 256
+    tables = codes[:, :4] @ 4 ** np.arange(4), codes[:, 4]
+    halves = [table.astype(np.uint8).take(blocks) for table in tables]
+    return np.concatenate(halves, axis=-1), _half(blocks, 52)
+
+
+def _ternary_digits() -> BitField:
+    """Where `_tq1_0` puts the codes. A run of bytes has its first digits first."""
+    starts = (
+        8 * (byte + digit // 4 * 54) + digit % 4 * 2
+        for first, end, digits in ((0, 32, 5), (32, 48, 5), (48, 52, 4))
+        for digit in range(digits)
+        for byte in range(first, end, QUAD)
+    )
+    return BitField(tuple(starts), 8, 2)
+
+
+def _in_place(factors: Reader) -> Reader:
+    return lambda blocks: (blocks, *factors(blocks))
+
+
 def _narrow(
     number: int,
     size: int,
@@ -116,7 +130,8 @@ def _narrow(
     scales, bits = (Factor("F16", 32),), sum(field.width for field in fields)
     scheme = QuantScheme(bits, scales, scales * has_addend, table=table)
     packing = BitPacking(size, fields, flip=128 * (bits == 8))
-    return BlockType(number, 32, packing, scheme, _scale_and_addend if has_addend else _scale)
+    read = _in_place(_scale_and_addend if has_addend else _scale)
+    return BlockType(number, 32, size, packing, scheme, read)
 
 
 def _wide(
@@ -124,14 +139,29 @@ def _wide(
     size: int,
     planes: list[tuple[int, int, int]],
     fine: Factor,
-    factors: Callable[[Array], tuple[Array, ...]],
+    factors: Reader,
     table: tuple[float, ...] | None = None,
 ) -> BlockType:
     """The types with unsigned scales have minima too."""
     fields, scales = tuple(_planes(*each, 256) for each in planes), (fine, Factor("F16", 256))
     bits = sum(field.width for field in fields)
     scheme = QuantScheme(bits, scales, scales * (fine.type != "I8"), table=table)
-    return BlockType(number, 256, BitPacking(size, fields), scheme, factors)
+    return BlockType(number, 256, size, BitPacking(size, fields), scheme, _in_place(factors))
+
+
+def _with_grid(own: GridType) -> BlockType:
+    def read(blocks: Array) -> tuple[Array, ...]:
+        parts, nibbles, half = own.read(blocks)
+        return np.concatenate(parts, axis=-1), nibbles, half.astype(np.float32) * own.unit
+
+    scales = Factor("ODD4", own.span), Factor("F32", 256)
+    scheme = QuantScheme(4, scales, table=own.values, grid=own.grid)
+    return BlockType(own.number, 256, own.block_bytes, own.grid, scheme, read)
+
+
+_TERNARY = QuantScheme(2, (Factor("F16", 256),))
+# Its values are -1 to 2 and ours are -2 to 1, so the codes and the scale are both negated.
+_TQ2_0 = BitPacking(66, (_planes(0, 2, 32, 256),), flip=3)
 
 
 TYPES = {
@@ -149,11 +179,14 @@ TYPES = {
     "IQ4_XS": _wide(23, 136, [(8, 4, 16)], Factor("I8", 32), _iq4_xs, table=IQ4),
     "MXFP4": _narrow(39, 17, _planes(1, 4, 16, 32))._replace(
         scheme=QuantScheme(4, (Factor("F8_E8M0", 32),), table=FP4),
-        factors=lambda blocks: (blocks[..., 0],),
+        read=_in_place(lambda blocks: (blocks[..., 0],)),
     ),
+    **{name: _with_grid(each) for name, each in GRID_TYPES.items()},
+    "TQ1_0": BlockType(34, 256, 54, BitPacking(108, (_ternary_digits(),)), _TERNARY, _tq1_0),
+    "TQ2_0": BlockType(35, 256, 66, _TQ2_0, _TERNARY, _in_place(lambda own: (-_half(own, 64),))),
 }
 _STORED = {number: (name, 1, size) for number, (name, size) in FLOATS.items()} | {
-    each.number: (name, each.weights, each.packing.block_bytes) for name, each in TYPES.items()
+    each.number: (name, each.weights, each.block_bytes) for name, each in TYPES.items()
 }
 
 
@@ -187,9 +220,15 @@ class Blocks(QuantizedMatrix):
         return dequantized(self.scheme, self._rows(data), math.prod(self.shape[1:]))
 
     def _rows(self, data: Array) -> QuantizedRows:
-        blocks = data.reshape(len(data), -1, self._type.packing.block_bytes)
-        factors = tuple(each.reshape(len(data), -1) for each in self._type.factors(blocks))
+        blocks = data.reshape(len(data), -1, self._type.block_bytes)
+        codes, *factors = (each.reshape(len(data), -1) for each in self._type.read(blocks))
         for numbers in factors:
-            if numbers.dtype == np.float16 and (numbers.view(np.uint16) & 0x7FFF).max() >= 0x7C00:
+            if not _is_finite(numbers):
                 raise ModelError(f"tensor {self.name} gives values that are not finite")
-        return QuantizedRows(data, factors, self._type.packing)
+        return QuantizedRows(codes, tuple(factors), self._type.packing)
+
+
+def _is_finite(numbers: Array) -> bool:
+    if numbers.dtype == np.float16:  # NumPy would convert each one.
+        return bool((numbers.view(np.uint16) & 0x7FFF).max() < 0x7C00)
+    return numbers.dtype.kind != "f" or bool(np.isfinite(numbers).all())

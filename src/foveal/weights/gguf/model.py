@@ -34,6 +34,7 @@ POOLING = (None, "mean", "cls", "lasttoken")  # By `pooling_type`, in sentence-t
 RANK = 4  # The `pooling_type` of a reranker.
 # By `general.file_type`, the names of the mixes of types. Any other file goes by its usual type.
 MIXES = dict(enumerate(("Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M"), 11))
+MIXES |= {22: "IQ3_XS", 23: "IQ3_XXS", 27: "IQ3_M", 28: "IQ2_S", 29: "IQ2_M"}
 # A file names one or two end tokens. llama.cpp knows the others by their text.
 END_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
