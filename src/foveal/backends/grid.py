@@ -1,7 +1,6 @@
 """Codes that are stored as indices into a codebook, as in GGML's IQ types."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -28,13 +27,6 @@ class Grid:
     @property
     def block_bytes(self) -> int:
         return (BLOCK // self.steps * (8 + self.high_bits) + BLOCK * (self.high_bits < 4)) // 8
-
-    @cached_property
-    def entries(self) -> Array:
-        """The levels as csrc/formats/quantized_matrix.h lays them out."""
-        quad, j = np.divmod(np.arange(self.steps), 4)
-        shifts = 4 * quad + 8 * (j % 2) + 16 // self.steps * (j // 2)
-        return np.asarray((self.levels << shifts).sum(axis=1), np.uint16)
 
     def unpack(self, rows: Array, count: int) -> Array:
         """The first `count` codes of each row, one to a byte."""

@@ -169,7 +169,7 @@ class Packer:
             inputs,
             scheme.input_block,
             self._dtype is np.uint16,
-            (grid.entries, grid.steps, grid.high_bits) if grid else None,
+            (_entries(grid), grid.steps, grid.high_bits) if grid else None,
         )
         for first_panel, stack in enumerate(stacks):
             output = 0
@@ -211,6 +211,15 @@ def _table_in_bf16(table: tuple[float, ...]) -> tuple[Floats, float]:
     errors = held * steps[:, None] - table
     best = np.argmin((errors**2).mean(axis=1) + 256 * errors.mean(axis=1) ** 2)
     return held[best].astype(np.float32), float(steps[best])
+
+
+@cache
+def _entries(grid: Grid) -> Array:
+    """The levels as csrc/formats/quantized_matrix.h lays them out, aligned for vector loads."""
+    quad, j = np.divmod(np.arange(grid.steps), 4)
+    entries = memory.view(memory.reserve(2 * len(grid.levels)), (len(grid.levels),), np.uint16)
+    entries[:] = (grid.levels << 4 * quad + 8 * (j % 2) + 16 // grid.steps * (j // 2)).sum(axis=1)
+    return entries
 
 
 def _in_panels(bias: Floats) -> Floats:
