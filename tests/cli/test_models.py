@@ -197,7 +197,7 @@ def test_a_modelfile_s_lines_are_honoured(home, gguf):
             "Gemma3ForConditionalGeneration",
         ),
         ("InternVLChatModel", {"vision_config": {}}, "LlavaForConditionalGeneration"),
-        ("GraniteMoeForCausalLM", {"num_local_experts": 8}, "Qwen3MoeForCausalLM"),
+        ("ArcticForCausalLM", {"num_local_experts": 8}, "Qwen3MoeForCausalLM"),
         ("NomicBertModel", {}, "BertModel"),
     ],
 )

@@ -45,7 +45,7 @@ YARN = SCALINGS["yarn"]
         "llava-two-layers",
         "pixtral-hf",
         "qwen2.5-vl",
-        *map(slow, ["phi3"]),
+        *map(slow, ["mixtral", "granite-moe", "olmo3"]),
     ],
 )
 def test_a_folder_that_transformers_saved_gives_the_same_bits(
@@ -257,6 +257,9 @@ def test_a_turn_ends_at_its_family_s_token_though_no_config_lists_it(family, nam
             "dual_chunk_attention_config",
         ),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types must give 2 of"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers must list 2"),
+        ("granite4", {"layer_types": ["mamba", "attention"]}, "Mamba layers are not supported"),
+        ("granite4", {"residual_multiplier": 0}, "residual_multiplier must be positive"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention=True"),
         ("gemma2", {"hidden_activation": "relu"}, "hidden_activation='relu'"),
         ("gemma2", {"sliding_window": -1}, "sliding_window must be positive"),

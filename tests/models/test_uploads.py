@@ -33,6 +33,7 @@ pytestmark = [
 ]
 
 CASES = {path.parent.name: read(path) for path in sorted(ROOT.glob("*/case.json"))}
+CASES.get("mistralai--Mixtral-8x7B-v0.1", {}).pop("unclaimed", None)  # Foveal has it now.
 QUESTION = "The cat sat on the mat, and then the dog came in from the rain."
 # The real ids of the tokens that end an answer, by the architecture of a GGUF.
 END_TOKENS = {

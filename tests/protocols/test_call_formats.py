@@ -12,12 +12,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from foveal import LLM, InputError, SamplingParams
-from foveal.constraints.reasoning import GEMMA, HARMONY, THINK, find_markers
+from foveal.constraints.reasoning import (
+    GEMMA,
+    GRANITE_3_2,
+    GRANITE_3_3,
+    HARMONY,
+    THINK,
+    find_markers,
+)
 from foveal.parsers.calls import FORMATS, call_format
 from foveal.prompts.chat import ChatOptions, ChatRenderer
 from foveal.prompts.tokenizer import load_tokenizer
 from foveal.sampling_params import StructuredOutputsParams
-from support import checkpoints
+from support import checkpoints, llama_cpp
 from support.engines import client_of
 from support.helpers import answer, generate, greedy, slow
 from support.parsing import split
@@ -29,7 +36,6 @@ PUBLISHED = Path(os.environ.get("FOVEAL_PUBLISHED_FILES", "nowhere"))
 SPECIAL = [
     *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
     *("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"),
-    *("<|tool_call|>", "<|/tool_call|>"),
 ]
 
 
@@ -81,8 +87,8 @@ def as_xml(name, arguments, shown=json.dumps):
     return f"<tool_call>\n<function={name}>\n{''.join(values)}</function>\n</tool_call>"
 
 
-def as_python(name, arguments):
-    return f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
+def as_python(name, arguments, shown=repr):
+    return f"{name}({', '.join(f'{key}={shown(value)}' for key, value in arguments.items())})"
 
 
 def as_list(calls):
@@ -106,6 +112,10 @@ WRITERS = {
     ),
     "pythonic": lambda calls: f"[{', '.join(as_python(*call) for call in calls)}]",
     "phi4_mini_json": lambda calls: f"<|tool_call|>{as_list(calls)}<|/tool_call|>",
+    "granite": lambda calls: f"<|tool_call|>{as_list(calls)}",
+    "olmo3": lambda calls: "<function_calls>{}</function_calls>".format(
+        "\n".join(as_python(*call, json.dumps) for call in calls)
+    ),
     "openai": lambda calls: "<|end|><|start|>assistant".join(
         f" to=functions.{n}<|channel|>commentary json<|message|>{json.dumps(a)}" for n, a in calls
     ),
@@ -142,6 +152,7 @@ def folder(tmp_path_factory):
     folder = checkpoints.save_llama(tmp_path_factory.mktemp("formats"))
     tokenizer = checkpoints.byte_level_tokenizer([*checkpoints.SPECIAL, *SPECIAL])
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>"])
+    tokenizer.add_special_tokens(["<|tool_call|>", "<|/tool_call|>"])
     names = {"eos_token": "<|im_end|>", "chat_template": "{{ messages[-1].content }}{# <think> #}"}
     save_tokenizer(folder, tokenizer, **names)
     return folder
@@ -173,7 +184,7 @@ def test_written_calls_are_read_back_however_they_are_cut(tokenizer, name, calls
     data=st.data(),
     cuts=CUTS,
     is_cut=st.booleans(),
-    markers=st.sampled_from([THINK, GEMMA, HARMONY]),
+    markers=st.sampled_from([THINK, GEMMA, HARMONY, GRANITE_3_3]),
 )
 def test_damaged_answers_split_alike_however_they_are_cut(
     tokenizer, name, data, cuts, is_cut, markers
@@ -220,10 +231,23 @@ def test_a_cut_answer_leaks_no_markup_and_arguments_come_as_they_are_written(tok
         ("gemma4", "A <|tool_call> alone"),
         ("qwen3_xml", "A <tool_call> tag holds <function=f>"),
         ("openai", "No header"),
+        ("olmo3", "A <function_calls> tag holds f(x)"),
     ],
 )
 def test_what_is_no_call_stays_text(tokenizer, name, text):
     assert split(text, "closed", FORMATS[name](tokenizer, FUNCTIONS)) == ("", text, [])
+
+
+def test_granite_3_1_s_own_opener_begins_calls_and_their_grammar(tmp_path):
+    written = ["So.", "<tool_call>", '[{"arguments": {}, "name": "clock"}]']
+    template = "{{ tools }}{# <|tool_call|> #}{{ messages[-1].content }}"
+    folder = save_reciter(tmp_path, [["@", *written]])
+    with running_server(folder, "--chat-template", template) as server:
+        for strict, name in [(False, "clock"), (True, "time")]:
+            tools = [{"type": "function", "function": {"name": "time", "strict": strict}}]
+            ask = {"messages": said("@"), "tools": tools, "parallel_tool_calls": False}
+            [choice] = both_ways(server.client, **ask)
+            assert (choice["content"], choice["calls"]) == ("So.", [(name, {})])
 
 
 def test_only_the_schema_tells_a_string_from_a_number_in_xml(tokenizer):
@@ -248,6 +272,13 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
     ("markers", "text", "expected"),
     [
         (GEMMA, "<|channel>thought\nHm.\n<channel|>Yes.", ("Hm.", "Yes.", [])),
+        (
+            GRANITE_3_2,
+            "Here is my thought process:\nHm.\nHere is my response:\nSo.",
+            ("Hm.", "So.", []),
+        ),
+        (GRANITE_3_3, "<think>Hm.</think><response>So <b>.</response>", ("Hm.", "So <b>.", [])),
+        (GRANITE_3_3, "<response>So.</response>", ("", "<response>So.</response>", [])),
         (HARMONY, f"{ANALYSIS}<|channel|>final<|message|> Yes.\n", ("Hm.", " Yes.\n", [])),
         (
             HARMONY,
@@ -294,7 +325,7 @@ def test_a_grammar_allows_only_calls_that_are_read_as_valid(folder, tokenizer, n
     assert len({frozenset(arguments) for arguments in trips}) > 2
 
 
-@pytest.mark.parametrize("name", ["gemma4", "qwen3_xml", "pythonic"])
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_xml", "pythonic", "olmo3"])
 def test_a_grammar_allows_what_the_model_would_write(folder, tokenizer, name):
     free = {"properties": {"any": {}, "map": {"type": "object"}, "text": {"type": "string"}}}
     arguments = {"any": [1.5, None, {"k": True}], "map": {"a": "b"}, "text": 'x\n"y" <b>'}
@@ -328,6 +359,7 @@ def test_a_keyword_that_a_format_cannot_enforce_is_refused_if_strict_and_else_lo
     [
         ('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}', "llama3_json"),
         ("[{{ f.name }}()]", "pythonic"),
+        ("<function_calls>{{ f.name }}()", "olmo3"),
         ("<tool_call><function={{ f.name }}>", "qwen3_xml"),
     ],
 )
@@ -397,7 +429,14 @@ def with_calls(*arguments):
     return [*said("Go"), {"role": "assistant", "tool_calls": calls}, *[result] * len(calls)]
 
 
-@pytest.mark.parametrize(("template", "name"), [(PHI, "phi4_mini_json")])
+@pytest.mark.parametrize(
+    ("template", "name"),
+    [
+        (PHI, "phi4_mini_json"),
+        ("{{ tools }}{# <|tool_call|> #}" + TURNS, "granite"),
+        ("{{ tools }}{# <tool_call> #}" + TURNS, "hermes"),
+    ],
+)
 def test_calls_that_a_template_leaves_out_are_written_as_the_model_writes_them(
     folder, template, name
 ):
@@ -411,6 +450,28 @@ def test_calls_that_a_template_leaves_out_are_written_as_the_model_writes_them(
     assert (found.content, [json.loads(each) for _, each in found.calls]) == ("", arguments)
     assert tokenizer.added_token_id(kind.opener) in ids
     assert tokenizer.eos_token_id not in ids
+
+
+@llama_cpp.needs_tree
+@pytest.mark.parametrize(
+    ("file", "name", "markers"),
+    [
+        ("microsoft-Phi-3.5-mini-instruct", "hermes", None),
+        ("HuggingFaceTB-SmolLM3-3B", "hermes", THINK),
+        ("ibm-granite-granite-3.3-2B-Instruct", "granite", GRANITE_3_3),
+        ("ibm-granite-granite-4.0", "hermes", None),
+        ("ibm-granite-granite-4.1", "hermes", None),
+    ],
+)
+def test_a_template_from_llama_cpp_carries_tools_calls_and_results(folder, file, name, markers):
+    path = llama_cpp.TREE / "models" / "templates" / f"{file}.jinja"
+    tokenizer, arguments = load_tokenizer(folder, chat_template=str(path)), {"city": "Oslo"}
+    assert (call_format(tokenizer, None), find_markers(tokenizer)) == (FORMATS[name], markers)
+    text, _ = ChatRenderer(tokenizer).render(with_calls(arguments), ChatOptions(tools=TOOLS))
+    before, _, after = text.partition("Go")
+    found = split([after], "closed", FORMATS[name](tokenizer))
+    assert found.calls == [("trip", json.dumps(arguments))]
+    assert "minItems" in before and "Rain" in found.content
 
 
 @pytest.mark.parametrize("system", [[], [{"role": "system", "content": "Be brief."}]])

@@ -32,9 +32,21 @@ _LLAVA_NAMES = {
     r"^vision_tower\.(?!patch_conv|ln_pre|transformer)": "vision_tower.vision_model.",
 }
 _QWEN2_NAMES = {r"^model\.visual": "visual", r"^model\.language_model": "model"}
+_GRANITE_NAMES = {
+    r"experts\.gate_up_proj": "input_linear.weight",
+    r"experts\.down_proj": "output_linear.weight",
+    r"\.router\.": ".router.layer.",
+}
 HUB_NAMES = {
     **dict.fromkeys(("llava", "gemma3", "mistral3"), _LLAVA_NAMES),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), _QWEN2_NAMES),
+    **dict.fromkeys(("granitemoe", "granitemoehybrid", "granitemoeshared"), _GRANITE_NAMES),
+    "mixtral": {
+        r"\.mlp\.": ".block_sparse_moe.",
+        "gate_proj": "w1",
+        "down_proj": "w2",
+        "up_proj": "w3",
+    },
 }
 
 
@@ -54,7 +66,7 @@ def hub_shapes(folder: Path) -> Shapes:
         experts, outputs, inputs = shapes[name]
         if config.model_type == "qwen3_vl_moe":
             shapes[name] = experts, inputs, outputs
-        elif config.model_type == "qwen3_moe":
+        elif config.model_type in ("qwen3_moe", "mixtral"):
             scope, _, stacked = name.rpartition(".")
             parts = stacked.removesuffix("_proj").split("_")
             shape = outputs // len(parts), inputs
@@ -73,7 +85,7 @@ def random_tensors(shapes: Shapes, dtype: torch.dtype) -> Iterator[tuple[str, to
     generator = torch.Generator().manual_seed(0)
     for name, shape in shapes.items():
         values = torch.randn(shape, generator=generator)
-        if re.search(r"experts\.\w+_proj$", name):
+        if re.search(r"experts\.\w+_proj$|_moe\.\w+_linear\.weight", name):
             values *= 1.5 * math.prod(shape[1:]) ** -0.25
         elif name.endswith(("_min", "_max")):  # These bounds clip some values.
             values = (2 + 0.3 * values) * (1 if name.endswith("_max") else -1)

@@ -66,7 +66,7 @@ def prepared(source, folder, name):
     else:
         checkpoints.copy_with(source, folder)
     edit(folder / "config.json", CONFIGS.get(name, {}))
-    if name.startswith("gemma") or name in ("mistral", "phi3"):
+    if name.startswith("gemma") or name in ("mistral", "mixtral", "phi3"):
         special = load_tokenizer(folder).all_special_tokens
         edit(folder / "tokenizer_config.json", {"additional_special_tokens": special})
     if name in families.VISION:
@@ -108,7 +108,10 @@ def test_a_converted_model_answers_as_its_original(converted, name):
     options = {"dtype": "float32", "max_logprobs": -1}
     if name.startswith("gemma4"):
         options["mm_processor_kwargs"] = {"max_soft_tokens": 70}
-    if name == "mistral":  # The file does not say whether a space follows a special token.
+    if name in (
+        "mistral",
+        "mixtral",
+    ):  # The file does not say whether a space follows a special token.
         options["tokenizer"] = str(converted(name)[0])
     theirs, ours = (
         chat(LLM(each, **options), messages, every_logprob(1)) for each in converted(name)

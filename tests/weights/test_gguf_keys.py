@@ -38,6 +38,12 @@ FAMILIES = {
     ),
     "gemma2": ("Gemma2", "gemma2", {"attention.sliding_window": 9}, GEMMA),
     "gemma3": ("Gemma3", "gemma3_text", {"attention.sliding_window": 9}, GEMMA),
+    "phi3": (
+        "Phi3",
+        "phi3",
+        {"rope.dimension_count": 20},
+        {"rms_norm_eps": 1e-6, "pad_token_id": 0},
+    ),
 }
 LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32_768}
@@ -98,6 +104,12 @@ def write(folder, architecture, keys=(), config=(), special=(), padding=0, **oth
             ]
         ),
         ("qwen3moe", {"expert_gating_func": 1, "attention.causal": True}, {}),
+        ("phi3", {"attention.sliding_window": 0}, {}),
+        (
+            "phi3",
+            {"context_length": 4096},
+            {"max_position_embeddings": 4096, "sliding_window": 2047},
+        ),
     ],
 )
 def test_keys_give_the_decoder_that_they_were_written_for(tmp_path, architecture, keys, config):

@@ -22,10 +22,11 @@ class Patches(NamedTuple):
 class CausalAttention:
     """A family may set these attributes, once it has made the layer."""
 
-    q_norm: RMSNorm | None = None  # These three norm each head.
+    q_norm: RMSNorm | None = None  # These three norm each head, or all at once.
     k_norm: RMSNorm | None = None
     v_norm: RMSNorm | None = None
     sinks: Tensor | None = None
+    rotates = True  # Whether queries and keys turn with their position.
     pair_distance = 0  # Between the channels that turn together. 0 is half of those that turn.
     is_two_way = False  # Whether an image's tokens see each other, by the input LOOKAHEAD.
     scales_queries = False  # Whether the input QUERY_SCALE has a factor for each token.
@@ -78,7 +79,9 @@ class CausalAttention:
         angles = step.window_angles if self.scoring.window else None
         angles = step.angles if angles is None else angles
         x = norm(ops, x) if norm else x
-        return x if angles is None else ops.rotary(x, angles, self.heads.size, self.pair_distance)
+        if angles is None or not self.rotates:
+            return x
+        return ops.rotary(x, angles, self.heads.size, self.pair_distance)
 
 
 class CrossAttention:

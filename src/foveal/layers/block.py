@@ -67,6 +67,11 @@ class FeedForward(Protocol):
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor: ...
 
 
+def unchanged(ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    """Stands in for a norm that a block lacks before a branch."""
+    return x
+
+
 class DecoderLayer(Protocol):
     @property
     def mixer(self) -> Mixer: ...

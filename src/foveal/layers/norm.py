@@ -1,12 +1,12 @@
 """Normalisation layers."""
 
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
 from foveal.backends.ops import Ops, Tensor
 from foveal.utils.arrays import Floats
-from foveal.weights.source import Weights
+from foveal.weights.source import Heads, Weights
 
 
 class RMSNorm:
@@ -20,6 +20,15 @@ class RMSNorm:
         """A norm that has no weight of its own in the checkpoint."""
         norm = cls.__new__(cls)
         norm.weight, norm.epsilon = ops.tensor(np.full(width, factor, np.float32)), epsilon
+        return norm
+
+    @classmethod
+    def over_heads(
+        cls, weights: Weights, heads: Heads, kind: Literal["query", "kv"], epsilon: float
+    ) -> Self:
+        """One norm over all of a layer's queries, or over all of its keys."""
+        norm = cls.__new__(cls)
+        norm.weight, norm.epsilon = weights.over_heads("weight", heads, kind), epsilon
         return norm
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:

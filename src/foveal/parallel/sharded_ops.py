@@ -23,6 +23,14 @@ class SplitByVocabulary(Matrix):
 
 
 @dataclass(frozen=True)
+class SplitByHeads(Tensor):
+    """The weight of a norm over heads that the ranks split. Each gathers the others' first."""
+
+    whole: Tensor
+    shares: Sequence[range]  # Each rank's run of features. Ranks that share a head have equal ones.
+
+
+@dataclass(frozen=True)
 class SplitExperts(Experts):
     """Each rank has some inner features of every expert, so all ranks get equal work."""
 
@@ -72,6 +80,19 @@ class _ShardedOps:
     ) -> Tensor:
         own = partial(self._ops.experts, x, logits, experts.own, routing, activation)
         return self._summed(own, residual)
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
+        ops, group = self._ops, self._group
+        if not (isinstance(weight, SplitByHeads) and residual is None):
+            return ops.rms_norm(x, weight, epsilon, residual)
+        widths, own = [*map(len, weight.shares)], weight.shares[group.rank]
+        x, total = ops.all_gather(x, widths, group), weight.shares[-1].stop
+        if sum(widths) > total:
+            x = ops.join([*dict(zip(weight.shares, ops.split(x, widths), strict=True)).values()])
+        normed = ops.rms_norm(x, weight.whole, epsilon)
+        return ops.split(normed, [own.start, len(own), total - own.stop])[1]
 
     def screening(self) -> Backend:
         return sharded(self._ops.screening(), self._group)

@@ -51,7 +51,9 @@ def with_learned_markup(
     if PHI_SIGN in template:
         turns = [_with_calls_as_text(m, (LIST_OPEN, LIST_CLOSE)) for m in conversation]
         return _with_system_tools(turns, tools) if tools else turns
-    return conversation
+    if LIST_OPEN in template:
+        return [_with_calls_as_text(message, (LIST_OPEN, "")) for message in conversation]
+    return [*map(_with_calls_as_text, conversation)] if CALL_OPEN in template else conversation
 
 
 def as_result(*contents: Sequence[Part]) -> list[Part]:

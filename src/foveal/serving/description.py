@@ -12,6 +12,7 @@ from foveal.hub.layout import MISTRAL_TOKENIZER
 from foveal.hub.stores import StoredModel
 from foveal.models.processor import Processor
 from foveal.options import EngineOptions
+from foveal.prompts.tools import PHI_SIGN
 from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.quant import read_method
 from foveal.worker.model_spec import ModelSpec
@@ -111,7 +112,7 @@ def _abilities(spec: ModelSpec, modalities: tuple[str, ...]) -> tuple[str, tuple
         own = {
             "completion": True,
             **senses,
-            "tools": is_tekken or "tool_calls" in template,
+            "tools": is_tekken or "tool_call" in template or PHI_SIGN in template,
             "thinking": any(markers.opening[0] in template for markers in PARSERS.values()),
         }
     return kind, tuple(name for name, has in own.items() if has)

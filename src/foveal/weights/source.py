@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from foveal.backends.backend import Part, scheme_of
 from foveal.backends.ops import Experts, Matrix, Ops, Tensor
 from foveal.errors import ModelError
-from foveal.parallel.sharded_ops import SplitByInputs, SplitByVocabulary, SplitExperts
+from foveal.parallel.sharded_ops import SplitByHeads, SplitByInputs, SplitByVocabulary, SplitExperts
 from foveal.parallel.shares import HeadShare, feature_share, head_share
 from foveal.utils.arrays import Floats
 from foveal.weights.adaptable import AdaptableLayers, Place
@@ -95,6 +95,13 @@ class Weights:
     def vector(self, name: str, size: int) -> Tensor:
         return self.ops.tensor(self.array(name, size))
 
+    def over_heads(self, name: str, heads: Heads, kind: Literal["query", "kv"]) -> Tensor:
+        """The weight of a norm over all of a layer's queries, or over all of its keys."""
+        whole, size = self.vector(name, getattr(heads, kind) * heads.size), self._place()[1]
+        shares = (head_share(heads.query, heads.kv, rank, size) for rank in range(size))
+        runs = [features(getattr(share, kind), heads.size) for share in shares]
+        return SplitByHeads(whole, runs) if size > 1 else whole
+
     def linear(
         self,
         name: str,
@@ -144,14 +151,18 @@ class Weights:
     def experts(self, width: int, inner: int, bias: bool, scales: Floats) -> Experts:
         """Numbered gated MLPs, one for each of the factors in `scales`."""
         own, ups, downs = self.own_features(inner), [], []
-        layers = [Outputs(name, inner, [own], Role.EXPERT) for name in ("gate_proj", "up_proj")]
+        has_numbers = self.checkpoint.has_prefix(f"{self.prefix}0.w1.")  # As Mixtral's have.
+        gate, up, back = (
+            ("w1", "w3", "w2") if has_numbers else ("gate_proj", "up_proj", "down_proj")
+        )
+        layers = [Outputs(name, inner, [own], Role.EXPERT) for name in (gate, up)]
         for number in range(len(scales)):
             scope = replace(self / number, adaptable=None)
             parts, biases = scope._parts(layers, width, bias)
             if len({scheme_of(part) for _, part in parts}) > 1:
-                raise ModelError(f"{scope.prefix}gate_proj and up_proj are in different formats")
+                raise ModelError(f"{scope.prefix}{gate} and {up} are in different formats")
             ups.append(self.loader.load_matrix(parts, biases, gated=True))
-            down = scope.by_inputs("down_proj", width, inner, own, bias, Role.EXPERT)
+            down = scope.by_inputs(back, width, inner, own, bias, Role.EXPERT)
             downs.append(down.own if isinstance(down, SplitByInputs) else down)
         experts: Experts = self.loader.ops.load_experts(ups, downs, scales)
         return SplitExperts(experts) if self.sharding.size > 1 else experts

@@ -49,7 +49,7 @@ HEARING = {
     "qwen3-asr-hf": Family(hearing.save_qwen3_asr_hf, hearing.Reference),
 }
 DYNAMIC = [name for name in VISION if name.startswith(("qwen", "glm"))]  # Of Qwen2-VL's kind.
-SPARSE = [name for name in ALL if name.endswith(("moe", "sparse", "oss"))]
+SPARSE = [name for name in ALL if name.endswith(("moe", "sparse", "oss", "mixtral"))]
 # `make test` runs its costliest comparisons on these alone, and CI on every family.
 QUICK = ("gemma2", "qwen3", "idefics3", "qwen2.5-vl")
 

@@ -53,6 +53,8 @@ def is_linear(name, tensor):
         "resampler.attn",
         "mlp.gate.",
         "mlp.router.",
+        "_moe.gate.",
+        "_moe.router.",
     )
     return tensor.ndim == 2 and name.endswith(".weight") and not any(word in name for word in kept)
 
@@ -61,7 +63,9 @@ def by_expert(tensors, model_type):
     """Stacked experts become float32 in place. Returns views of them, under their own names."""
     views = {}
     for name, stacked in tensors.items():
-        if not (match := re.fullmatch(r"(.*experts)\.(gate_up|down)_proj(_bias)?", name)):
+        usual = name.replace("_moe.input_linear.weight", "_moe.experts.gate_up_proj")
+        usual = usual.replace("_moe.output_linear.weight", "_moe.experts.down_proj")
+        if not (match := re.fullmatch(r"(.*experts)\.(gate_up|down)_proj(_bias)?", usual)):
             views[name] = stacked
             continue
         tensors[name] = stacked.float()
@@ -87,7 +91,8 @@ def quantize(source, root, formats, applies=is_linear, config=None):
         tensors.update(views)
         names = sorted(name for name, tensor in tensors.items() if applies(name, tensor))
         for number, name in enumerate(names):
-            number -= bool(re.search(r"experts\.\d+\.up", name))  # It takes its gate's format.
+            if up := re.search(r"experts\.\d+\.(up|w3)", name):  # It takes its gate's format.
+                number -= 1 if up[1] == "up" else 2
             weight = tensors.pop(name)
             parts, values = formats[number % len(formats)](weight)
             decoded[name] = values.reshape(weight.shape).contiguous().clone()

@@ -15,6 +15,17 @@ FACTORS = [1 + 0.4 * pair for pair in range(10)]
 UNLISTED_HEADS = {key: size for key, size in SIZES.items() if key != "head_dim"} | {
     "hidden_size": 96
 }
+EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3, "intermediate_size": 35}
+GRANITE = {
+    "embedding_multiplier": 12,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 6.0,
+    "rms_norm_eps": 0.1,
+    "rope_theta": 50_000,
+}
+# Granite 4's configs have these even where no layer uses them.
+MAMBA = {"n_heads": 8, "d_head": 24, "n_groups": 1, "d_state": 16, "d_conv": 4, "expand": 2}
 SCALINGS = {
     "linear": {"type": "linear", "factor": 3},
     "llama3": {
@@ -42,7 +53,7 @@ def save_qwen(folder, name, **config):
     return random_models.save_model(folder, names | SIZES | config, torch.bfloat16)
 
 
-def save_mistral(folder):
+def save_mistral(folder, **changes):
     template = "{{ bos_token }}{% for m in messages %}[INST] {{ m.content }} [/INST]{% endfor %}"
     tokenizer = sentencepiece_tokenizer(["<unk>", "<s>", "</s>", "[INST]", "[/INST]"])
     names = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>"}
@@ -52,7 +63,17 @@ def save_mistral(folder):
         "model_type": "mistral",
         "sliding_window": 37,
     }
-    return random_models.save_model(folder, config | SIZES, torch.bfloat16)
+    return random_models.save_model(folder, config | SIZES | changes, torch.bfloat16)
+
+
+def save_relative(folder, name, **config):
+    """Like the published ones, its tokenizer names a class whose steps are not its own."""
+    tokenizer = byte_level_tokenizer(random_models.CHATML_TOKENS)
+    kind = "PreTrainedTokenizerFast" if name == "SmolLM3" else "GPT2Tokenizer"
+    save_tokenizer(folder, tokenizer, tokenizer_class=kind, chat_template=TEXT_TEMPLATE)
+    names = {"architectures": [f"{name}ForCausalLM"], "model_type": name.lower()}
+    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "max_position_embeddings": 1024}
+    return random_models.save_model(folder, names | ids | UNLISTED_HEADS | config, torch.bfloat16)
 
 
 def save_phi3(folder, **changes):
@@ -107,6 +128,36 @@ SAVERS = {
     "qwen3-moe": partial(save_qwen, name="Qwen3Moe", model_type="qwen3_moe", **qwen.EXPERTS),
     "gpt-oss": save_gpt_oss,
     "phi3": save_phi3,
+    "mixtral": partial(
+        save_mistral,
+        **EXPERTS | {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"},
+        sliding_window=None,
+        max_position_embeddings=32_768,
+        rms_norm_eps=1e-5,
+        rope_theta=1e6,
+    ),
+    "smollm3": partial(
+        save_relative, name="SmolLM3", no_rope_layers=[0, 1], rms_norm_eps=1e-6, rope_theta=5e6
+    ),
+    "granite-moe": partial(save_relative, name="GraniteMoe", **GRANITE | EXPERTS),
+    "granite4": partial(
+        save_relative,
+        name="GraniteMoeHybrid",
+        **GRANITE | {"num_local_experts": 0, "num_experts_per_tok": 0},
+        shared_intermediate_size=SIZES["intermediate_size"],
+        layer_types=["attention"] * 2,
+        position_embedding_type="rope",
+        **{f"mamba_{key}": size for key, size in MAMBA.items()},
+    ),
+    "olmo3": partial(
+        save_relative,
+        name="Olmo3",
+        layer_types=["sliding_attention", "full_attention"],
+        sliding_window=37,
+        rms_norm_eps=1e-6,
+        rope_theta=5e5,
+        rope_scaling=SCALINGS["yarn"] | {"attention_factor": 1.2},
+    ),
     "gemma3-text": partial(
         random_models.save_gemma2,
         **gemma.TEXT_3 | {"architectures": ["Gemma3ForCausalLM"], "model_type": "gemma3_text"},

@@ -64,6 +64,8 @@ class Architecture:
     activation_key = "hidden_act"
     known_layer_types: tuple[str, ...] = (SLIDING, FULL)
     embedding_scale = 1.0
+    input_scale = 1.0  # This multiplies the decoder's whole input, and so a tower's embeddings too.
+    logit_scale = 1.0
     norm_offset = 0  # A norm multiplies by its weight plus this.
     norms_heads = False  # Whether each query and key has an RMS norm.
     window_rope: Rope | None = None  # For the layers with a window, if theirs differs.
@@ -86,7 +88,7 @@ class Architecture:
         self.heads, self.layer_types = Heads(query, kv, size), self._layer_types()
         self.rope = self.read_rope()
         self.inputs: dict[str, TokenInput] = {}  # What the layers read from `Step.inputs`.
-        scale = config.positive("query_pre_attn_scalar", size) ** -0.5
+        scale = self.score_scale()
         cap, self.logit_cap = (config.positive(k) if config.values.get(k) else 0 for k in CAPS)
         # Qwen's configs give a window that is not in use.
         in_use = config.get("use_sliding_window", False) and config.values.get("sliding_window")
@@ -113,6 +115,12 @@ class Architecture:
 
     def read_rope(self) -> Rope:
         return read_rope(self.settings, self.heads.size)
+
+    def score_scale(self) -> float:
+        return float(self.settings.positive("query_pre_attn_scalar", self.heads.size) ** -0.5)
+
+    def rotates(self, layer: int) -> bool:
+        return True
 
     def attend_both_ways(self, *layer_types: str) -> None:
         self.two_way_types = layer_types
@@ -150,6 +158,7 @@ class Architecture:
         options = self.scorings[layer], self.qkv_bias, self.out_bias, qkv, is_gated
         attention = CausalAttention(weights, self.width, heads, layer, *options)
         attention.is_two_way = self.layer_types[layer] in self.two_way_types
+        attention.rotates = self.rotates(layer)
         if self.norms_heads:
             attention.q_norm = self.norm(weights / "q_norm", heads.size)
             attention.k_norm = self.norm(weights / "k_norm", heads.size) if qkv[1] else None
@@ -179,3 +188,17 @@ class Architecture:
                 f"{config.origin}: layer_types must give {self.layers} of {' or '.join(known)}"
             )
         return types
+
+
+def read_layers_rope(
+    config: Settings, layer_type: str, head_dim: int, window_theta: float | None = None
+) -> Rope:
+    """Where RoPE differs by layer, `rope_theta` and `rope_scaling` are for the full ones alone."""
+    by_type = config.section("rope_parameters")
+    # Some configs repeat these two beside the layers' own.
+    repeated = ("rope_type", "rope_theta") * (FULL in by_type.values)
+    by_type.require_only([FULL, SLIDING, *repeated])
+    own: dict[str, Any] = {"rope_parameters": by_type.section(layer_type).values}
+    if layer_type == SLIDING:
+        own |= {"rope_theta": window_theta, "rope_scaling": {}}
+    return read_rope(Settings({**config.values, **own}, config.origin), head_dim)

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from foveal.hub.settings import Settings
 from foveal.layers.block import Block, DecoderLayer
-from foveal.layers.rotary import Rope, read_context, read_rope
-from foveal.models.decoders.architecture import CAPS, FULL, SLIDING, Architecture
+from foveal.layers.rotary import Rope, read_context
+from foveal.models.decoders.architecture import CAPS, FULL, SLIDING, Architecture, read_layers_rope
 from foveal.weights.source import Weights
 
 
@@ -74,15 +74,8 @@ class Gemma3(Gemma2):
         return self.rope_of(FULL, self.heads.size)
 
     def rope_of(self, layer_type: str, head_dim: int) -> Rope:
-        """The hub's `rope_theta` and `rope_scaling` are for the global layers alone."""
-        config, by_type = self.settings, self.settings.section("rope_parameters")
-        # Some configs repeat these two beside the layers' own.
-        repeated = ("rope_type", "rope_theta") * (FULL in by_type.values)
-        by_type.require_only([FULL, SLIDING, *repeated])
-        own = {"rope_parameters": by_type.section(layer_type).values}
-        if layer_type == SLIDING:
-            own |= {"rope_theta": config.values["rope_local_base_freq"], "rope_scaling": {}}
-        rope = read_rope(Settings({**config.values, **own}, config.origin), head_dim)
+        config = self.settings
+        rope = read_layers_rope(config, layer_type, head_dim, config.values["rope_local_base_freq"])
         # Unlike other families' configs, these give the context as it is after scaling.
         return replace(rope, context_length=read_context(config))
 

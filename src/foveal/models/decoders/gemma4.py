@@ -10,7 +10,7 @@ from foveal.backends.ops import Ops, Tensor
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.layers.attention import CausalAttention
-from foveal.layers.block import Block, DecoderLayer, FeedForward, Mixer, Step
+from foveal.layers.block import Block, DecoderLayer, FeedForward, Mixer, Step, unchanged
 from foveal.layers.experts import ExpertsConfig, SparseMLP
 from foveal.layers.mlp import GatedMLP
 from foveal.layers.norm import RMSNorm
@@ -104,7 +104,7 @@ class Gemma4(Gemma3):
         block = self.sandwich(weights, layer)
         if self.has_experts:
             both = BesideExperts(weights, self, block.before_feed_forward, block.feed_forward)
-            block = replace(block, before_feed_forward=_unchanged, feed_forward=both)
+            block = replace(block, before_feed_forward=unchanged, feed_forward=both)
         branch = PerLayerBranch(weights, self, layer) if self.per_layer_width else None
         return Gemma4Block(block, branch, float(weights.array("layer_scalar", 1)[0]))
 
@@ -183,7 +183,3 @@ class PerLayerBranch:
         own = step.kept(ops, ops.split(step.per_layer, self.widths)[self.layer])
         gated = ops.elementwise(ops.linear(x, self.gate), self.activation, own, scale=0.5**0.5)
         return self.norm(ops, ops.linear(gated, self.projection), residual=x)
-
-
-def _unchanged(ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:
-    return x

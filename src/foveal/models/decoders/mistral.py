@@ -1,4 +1,7 @@
-"""Mistral: Llama with a sliding window in every layer. Ministral 3 sharpens late queries too."""
+"""Mistral: Llama with a sliding window in every layer.
+
+Mixtral has experts in the place of its MLPs, and Ministral 3 sharpens late queries.
+"""
 
 from collections.abc import Sequence
 
@@ -6,6 +9,8 @@ import numpy as np
 
 from foveal.hub.settings import Settings
 from foveal.layers.attention import QUERY_SCALE, CausalAttention
+from foveal.layers.block import FeedForward
+from foveal.layers.experts import ExpertsConfig, SparseMLP
 from foveal.layers.rotary import ORIGINAL
 from foveal.models.base import TokenInput, Tokens, positions
 from foveal.models.decoders.architecture import Architecture
@@ -23,6 +28,24 @@ class Mistral(Architecture):
         "sliding_window": 4096,
         "use_sliding_window": True,
     }
+
+
+class Mixtral(Mistral):
+    defaults = Mistral.defaults | {
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "sliding_window": None,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    }
+
+    @property
+    def active_inner(self) -> int:
+        return ExpertsConfig.read(self.settings, self.activation).active_inner
+
+    def feed_forward(self, weights: Weights, layer: int) -> FeedForward:
+        scope = weights.first_of("block_sparse_moe", "mlp")
+        return SparseMLP(scope, self.width, ExpertsConfig.read(self.settings, self.activation))
 
 
 class Ministral3(Mistral):

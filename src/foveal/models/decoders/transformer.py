@@ -12,10 +12,13 @@ from foveal.models.decoders.architecture import Architecture
 from foveal.models.decoders.gemma import Gemma2, Gemma3
 from foveal.models.decoders.gemma4 import Gemma4
 from foveal.models.decoders.gpt_oss import GptOss
-from foveal.models.decoders.mistral import Ministral3, Mistral
+from foveal.models.decoders.granite import Granite, Granite4, GraniteMoe
+from foveal.models.decoders.mistral import Ministral3, Mistral, Mixtral
+from foveal.models.decoders.olmo import Olmo2, Olmo3
 from foveal.models.decoders.phi import Phi3
 from foveal.models.decoders.qwen import Qwen2, Qwen3, Qwen3Moe
 from foveal.models.decoders.qwen3_5 import Qwen3_5, Qwen3_5Moe
+from foveal.models.decoders.smollm3 import SmolLM3
 from foveal.utils.arrays import round_to_bfloat16
 from foveal.weights.precision import Role
 from foveal.weights.source import Weights
@@ -90,6 +93,7 @@ class Transformer:
         kept_rows: Tensor,
         **inputs: Tensor,
     ) -> Tensor:
+        hidden = _scaled(ops, hidden, self.config.input_scale)
         step = Step(self.rotary(ops, positions), paging, inputs)
         if self.window_rotary:
             step = step._replace(window_angles=self.window_rotary(ops, positions))
@@ -114,8 +118,14 @@ class Transformer:
         return self.norm(ops, hidden)
 
     def logits(self, ops: Ops, hidden: Tensor) -> Tensor:
-        logits = ops.linear(self.norm(ops, hidden), self.head)
+        logits = ops.linear(
+            _scaled(ops, self.norm(ops, hidden), self.config.logit_scale), self.head
+        )
         return ops.soft_cap(logits, self.config.logit_cap) if self.config.logit_cap else logits
+
+
+def _scaled(ops: Ops, x: Tensor, scale: float) -> Tensor:
+    return x if scale == 1 else ops.elementwise(x, scale=scale)
 
 
 def build_text_model(architecture: type[Architecture], config: Settings, weights: Weights) -> Model:
@@ -138,6 +148,7 @@ def text_model(architecture: type[Architecture], *stop_tokens: str, splits: bool
 LLAMA = text_model(Architecture)
 MISTRAL = text_model(Mistral)
 MINISTRAL3 = text_model(Ministral3, splits=True)
+MIXTRAL = text_model(Mixtral, splits=True)
 QWEN2 = text_model(Qwen2)
 QWEN3 = text_model(Qwen3)
 QWEN3_MOE = text_model(Qwen3Moe, splits=True)
@@ -148,3 +159,9 @@ GEMMA3 = text_model(Gemma3, "<end_of_turn>")
 GEMMA4 = text_model(Gemma4, "<turn|>", "<|tool_response>", splits=True)
 GPT_OSS = text_model(GptOss, "<|return|>", "<|call|>", "<|endoftext|>", splits=True)
 PHI3 = text_model(Phi3, "<|end|>", "<|im_end|>", "<|endoftext|>", splits=True)
+SMOLLM3 = text_model(SmolLM3, splits=True)
+GRANITE = text_model(Granite, splits=True)
+GRANITE_MOE = text_model(GraniteMoe, splits=True)
+GRANITE4 = text_model(Granite4, splits=True)
+OLMO2 = text_model(Olmo2, splits=True)
+OLMO3 = text_model(Olmo3, "<|im_end|>", "<|endoftext|>", splits=True)

@@ -5,21 +5,22 @@ from foveal.parsers.calls.gemma import GemmaFormat
 from foveal.parsers.calls.harmony import HarmonyFormat
 from foveal.parsers.calls.json_calls import (
     FUNCTOOLS,
+    GraniteFormat,
     HermesFormat,
     LlamaFormat,
     MistralFormat,
     PhiFormat,
 )
-from foveal.parsers.calls.pythonic import PythonicFormat
+from foveal.parsers.calls.pythonic import OlmoFormat, PythonicFormat
 from foveal.parsers.calls.xml import XmlFormat
 from foveal.prompts.tokenizer import Tokenizer
-from foveal.prompts.tools import CALL_OPEN, PHI_SIGN
+from foveal.prompts.tools import CALL_OPEN, LIST_OPEN, PHI_SIGN
 
 __all__ = ["FORMATS", "CallFormat", "HermesFormat", "call_format"]
 
 # By vLLM's names for its parsers.
 FORMATS: dict[str, type[CallFormat]] = {
-    "hermes": HermesFormat,
+    **dict.fromkeys(("hermes", "granite4"), HermesFormat),
     "mistral": MistralFormat,
     **dict.fromkeys(("qwen3_coder", "qwen3_xml"), XmlFormat),
     "gemma4": GemmaFormat,
@@ -27,6 +28,8 @@ FORMATS: dict[str, type[CallFormat]] = {
     **dict.fromkeys(("llama3_json", "llama4_json"), LlamaFormat),
     **dict.fromkeys(("pythonic", "llama4_pythonic"), PythonicFormat),
     "phi4_mini_json": PhiFormat,
+    "granite": GraniteFormat,
+    "olmo3": OlmoFormat,
 }
 # How a template shows an earlier call of a function named probe.
 SIGNS: dict[str, type[CallFormat]] = {
@@ -36,10 +39,12 @@ SIGNS: dict[str, type[CallFormat]] = {
     CALL_OPEN: HermesFormat,
     '{"name": "probe", "parameters":': LlamaFormat,
     "[probe(": PythonicFormat,
+    f"{OlmoFormat.opener}probe(": OlmoFormat,
 }
 # What the source of a template has, if it shows no call in a known way.
 MENTIONS: dict[str, type[CallFormat]] = {
     **dict.fromkeys((PHI_SIGN, f"{FUNCTOOLS}["), PhiFormat),
+    LIST_OPEN: GraniteFormat,
     CALL_OPEN: HermesFormat,
 }
 

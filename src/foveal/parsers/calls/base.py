@@ -28,6 +28,7 @@ class CallFormat(ABC):
     """Reads and constrains the answers of one request."""
 
     opener = ""  # Without one, an answer is either all calls or all text.
+    other_openers: tuple[str, ...] = ()  # What some models write in its place.
     other_markers: tuple[str, ...] = ()  # They must reach the parser, even as special tokens.
     syntax = Syntax()
 
@@ -38,9 +39,9 @@ class CallFormat(ABC):
         """Reads the rest of the answer. Whatever does not begin as a call does stays text."""
         if not self.opener:
             yield from self._attempt(reader)
-        while (yield from reader.until((self.opener,) if self.opener else (), reader.content)):
+        while opener := (yield from reader.until(self._openers, reader.content)):
             start = reader.at
-            yield from reader.accept(self.opener)
+            yield from reader.accept(opener)
             if not (yield from self._attempt(reader)):
                 reader.content(reader.text[start : reader.at])
 
@@ -69,6 +70,10 @@ class CallFormat(ABC):
     @abstractmethod
     def _call(self, name: str, schema: dict[str, Any], rules: SchemaRules) -> str: ...
 
+    @property
+    def _openers(self) -> tuple[str, ...]:
+        return (self.opener, *self.other_openers) if self.opener else ()
+
     def _attempt(self, reader: Reader) -> Parser[bool]:
         start, before = reader.at, reader.calls
         yield from self._read_calls(reader)
@@ -82,9 +87,13 @@ class CallFormat(ABC):
         if not self.opener:  # Text that began as a call does would be read as one.
             text = r"/\s*[^\s\[{](?s:.*)/" if otherwise == ANY_TEXT else otherwise
             return ["start: calls" + (f" | {text}" if text else "")]
-        opener = self._literal(self.opener)
-        first = lark_text_up_to("opener", opener) if otherwise == ANY_TEXT else f"opener: {opener}"
-        return ["start: opener calls" + (f" | {otherwise}" if otherwise else ""), first]
+        openers = {f"opener{i}": self._literal(text) for i, text in enumerate(self._openers)}
+        rules = (
+            lark_text_up_to(name, term) if otherwise == ANY_TEXT else f"{name}: {term}"
+            for name, term in openers.items()
+        )
+        start = f"start: ({' | '.join(openers)}) calls"
+        return [start + (f" | {otherwise}" if otherwise else ""), *rules]
 
     def _literal(self, text: str) -> str:
         return lark_literal(self._tokenizer, text)

@@ -1,4 +1,4 @@
-"""The formats whose calls are JSON: Hermes', Mistral's, Llama 3's and Phi's."""
+"""The formats whose calls are JSON: Hermes', Mistral's, Llama 3's, Granite's and Phi's."""
 
 import json
 import re
@@ -79,15 +79,11 @@ class LlamaFormat(CallFormat):
         return _object(name, "parameters", rules.json(schema))
 
 
-class PhiFormat(CallFormat):
-    """<|tool_call|>, a JSON list of calls, and <|/tool_call|>, as Phi-4-mini writes them."""
+class GraniteFormat(CallFormat):
+    """<|tool_call|> and a JSON list of calls, as Granite 3 writes them."""
 
-    opener, other_markers = LIST_OPEN, (LIST_CLOSE,)
-
-    def __init__(self, tokenizer: Tokenizer, functions: Sequence[Function] = ()) -> None:
-        super().__init__(tokenizer, functions)
-        if tokenizer.chat_template and tokenizer.template().uses(f"{FUNCTOOLS}["):
-            self.opener, self.other_markers = FUNCTOOLS, ()
+    opener = LIST_OPEN
+    other_openers: tuple[str, ...] = (CALL_OPEN,)  # Granite 3.1 writes this, despite its template.
 
     def _read_calls(self, reader: Reader) -> Parser[None]:
         yield from read_objects(reader, (self.opener, *self.other_markers))
@@ -99,6 +95,18 @@ class PhiFormat(CallFormat):
 
     def _call(self, name: str, schema: dict[str, Any], rules: SchemaRules) -> str:
         return _object(name, "arguments", rules.json(schema))
+
+
+class PhiFormat(GraniteFormat):
+    """Phi-4-mini closes the list with <|/tool_call|>."""
+
+    other_openers = ()
+    other_markers: tuple[str, ...] = (LIST_CLOSE,)
+
+    def __init__(self, tokenizer: Tokenizer, functions: Sequence[Function] = ()) -> None:
+        super().__init__(tokenizer, functions)
+        if tokenizer.chat_template and tokenizer.template().uses(f"{FUNCTOOLS}["):
+            self.opener, self.other_markers = FUNCTOOLS, ()
 
 
 def read_objects(reader: Reader, stops: Sequence[str]) -> Parser[None]:

@@ -1,11 +1,11 @@
-"""Calls as a Python list, as Llama 3.2 and Llama 4 write them."""
+"""Calls in Python's syntax, as Llama 3.2, Llama 4 and Olmo 3 write them."""
 
 from typing import Any
 
 from foveal.constraints.schemas import SchemaRules, Syntax
 from foveal.constraints.translation import lark_string
 from foveal.parsers.arguments import transcode
-from foveal.parsers.calls.base import NAME, CallFormat, listed
+from foveal.parsers.calls.base import NAME, CallFormat, close, listed
 from foveal.parsers.reader import SPACE, Parser, Reader
 
 
@@ -39,3 +39,25 @@ class PythonicFormat(CallFormat):
             )
 
         return f'{lark_string(f"{name}(")} {rules.members(schema, keyword, ", ")} ")"'
+
+
+class OlmoFormat(PythonicFormat):
+    """<function_calls>, a line of name(key=value) for each call, and </function_calls>."""
+
+    opener, other_markers = "<function_calls>", ("</function_calls>",)
+    syntax = Syntax()  # The values are JSON.
+
+    def _read_calls(self, reader: Reader) -> Parser[None]:
+        while True:
+            start = reader.at
+            yield from reader.run(SPACE)
+            if not ((name := (yield from reader.run(NAME))) and (yield from reader.peek("("))):
+                break
+            reader.call(name)
+            yield from transcode(reader, reader.arguments, self.other_markers)
+        reader.at = start
+        yield from close(reader, *self.other_markers)
+
+    def _calls(self, parallel: bool) -> str:
+        calls = r'call ("\n" call)*' if parallel else "call"
+        return f"{calls} {self._literal(*self.other_markers)}"

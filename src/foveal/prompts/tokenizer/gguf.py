@@ -19,7 +19,7 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = range(1, 6)
 NAMED = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 # By `tokenizer.ggml.pre`: the transformers class whose steps it has, or else its pattern.
 CLASSES = {
-    **dict.fromkeys(("gpt-2", "smollm", "granite-docling"), "GPT2Tokenizer"),
+    **dict.fromkeys(("gpt-2", "smollm", "granite-docling", "refact"), "GPT2Tokenizer"),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), "Qwen2Tokenizer"),
     "qwen35": "Qwen3_5Tokenizer",
 }

@@ -28,7 +28,9 @@ BYTE_LEVEL_CLASSES = ("GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer")
 # These two map a model_type to its class. An empty class means that the file is used as it is.
 FORCED_CLASSES = {
     **dict.fromkeys(("llava", "minicpmv", "minicpmv4_6", "smolvlm"), ""),
-    **dict.fromkeys(("mistral", "mistral3", "ministral3", "phi3"), ""),
+    **dict.fromkeys(("mistral", "mistral3", "ministral3", "mixtral"), ""),
+    **dict.fromkeys(("granite", "granitemoe", "granitemoehybrid", "granitemoeshared"), ""),
+    **dict.fromkeys(("olmo2", "olmo3", "phi3"), ""),
     **dict.fromkeys(
         ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"
     ),

@@ -65,6 +65,13 @@ DELTA_NET = {
     "group_count": "num_key_heads",
     "time_step_rank": "num_value_heads",
 }
+MULTIPLIERS = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+ROTATES = "attention.rope_pattern"
 DIVISORS = "rope_freqs.weight"  # Each rotary pair's frequency is divided by one of these.
 LONGROPE = {f"rope_factors_{kind}.weight": f"{kind}_factor" for kind in ("short", "long")}
 STOPPED = 1e29  # A pair with a larger divisor does not turn.
@@ -178,7 +185,9 @@ def _rope(own: Settings, has_gain: bool) -> Config:
 
 def _llama(config: Config, own: Settings, header: Header) -> None:
     """Llama 3's scaling is stored as its result, which longrope's factors can express."""
-    own.require("expert_count", 0)
+    if "num_experts" in config:
+        own.require_present(*EXPERTS)
+        config |= {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}
     if DIVISORS in header.tensors:
         own.require("rope.scaling.factor", 0, 1)
         factors = dict.fromkeys(
@@ -203,6 +212,24 @@ def _phi3(config: Config, own: Settings, header: Header) -> None:
             "attention_factor": own.positive("rope.scaling.attn_factor"),
             **{key: _values(header, name).tolist() for name, key in LONGROPE.items()},
         }
+
+
+def _smollm3(config: Config, own: Settings, header: Header) -> None:
+    if ROTATES in own.values:
+        config["no_rope_layers"] = [int(bool(each)) for each in own.get(ROTATES, list[bool]())]
+
+
+def _granite(config: Config, own: Settings, header: Header) -> None:
+    own.require("rope.scaling.finetuned", True)  # Granite's files switch RoPE off with this key.
+    config |= {theirs: own.values.get(key) for key, theirs in MULTIPLIERS.items()}
+    if "num_experts" in config:
+        config["shared_intermediate_size"] = config.get("shared_expert_intermediate_size")
+
+
+def _olmo(config: Config, own: Settings, header: Header) -> None:
+    if "sliding_window" in config:
+        config |= {"architectures": ["Olmo3ForCausalLM"], "model_type": "olmo3"}
+        _rope_by_layer_type(config, own, own.positive(BASE))
 
 
 def _values(header: Header, name: str) -> Floats:
@@ -243,8 +270,8 @@ def _gemma3(config: Config, own: Settings, header: Header) -> None:
     _rope_by_layer_type(config, own)
 
 
-def _rope_by_layer_type(config: Config, own: Settings) -> None:
-    local = {"rope_theta": own.positive(LOCAL_BASE, 10_000)}
+def _rope_by_layer_type(config: Config, own: Settings, usual_base: float = 10_000) -> None:
+    local = {"rope_theta": own.positive(LOCAL_BASE, usual_base)}
     config["rope_parameters"] = {FULL: config["rope_parameters"], SLIDING: local}
 
 
@@ -297,6 +324,9 @@ _GEMMA4 = (
     "embedding_length_per_layer_input",
 )
 _GEMMA4_WINDOWS = ("attention.value_length_swa", "rope.dimension_count_swa")
+# Granite 4's files have the sizes of its Mamba layers even if they have no such layer.
+_MAMBA = ("ssm.inner_size", *(f"ssm.{key}" for key in DELTA_NET))
+_GRANITE = Decoder("GraniteForCausalLM", "granite", _granite, (BASE, *MULTIPLIERS), _MAMBA)
 DECODERS = {
     "gemma2": Decoder("Gemma2ForCausalLM", "gemma2", _gemma, ()),
     "gemma3": Decoder("Gemma3ForCausalLM", "gemma3_text", _gemma3, optional=(LOCAL_BASE,)),
@@ -307,8 +337,13 @@ DECODERS = {
     "gpt-oss": Decoder(
         "GptOssForCausalLM", "gpt_oss", _gpt_oss, (BASE, WINDOW, "rope.scaling.type", *EXPERTS)
     ),
+    "granite": _GRANITE,
+    "granitemoe": Decoder(
+        "GraniteMoeForCausalLM", "granitemoe", _granite, (*_GRANITE.required, *EXPERTS), _MAMBA
+    ),
     "llama": _LLAMA,
     "mistral3": _LLAMA._replace(required=(BASE,)),
+    "olmo2": Decoder("Olmo2ForCausalLM", "olmo2", _olmo, optional=(LOCAL_BASE,)),
     "phi3": Decoder("Phi3ForCausalLM", "phi3", _phi3, (), rope_tensors=(*LONGROPE,)),
     "qwen2": Decoder("Qwen2ForCausalLM", "qwen2"),
     "qwen2vl": Decoder("Qwen2ForCausalLM", "qwen2", required=(BASE, SECTIONS)),
@@ -320,4 +355,5 @@ DECODERS = {
     "qwen35moe": Decoder(
         "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", _qwen3_5, (*_HYBRID, *EXPERTS), _LAYER_KINDS
     ),
+    "smollm3": Decoder("SmolLM3ForCausalLM", "smollm3", _smollm3, optional=(ROTATES,)),
 }

@@ -11,7 +11,7 @@ from foveal.errors import ModelError
 from foveal.utils.arrays import Indices
 from foveal.weights.gguf.blocks import Blocks
 from foveal.weights.gguf.text_config import DECODERS
-from foveal.weights.gguf.views import computed, half_split, loadable, reordered, swapped
+from foveal.weights.gguf.views import computed, half_split, joined, loadable, reordered, swapped
 from foveal.weights.quant.layers import Stored
 from foveal.weights.safetensors_file import StoredTensor
 
@@ -73,6 +73,13 @@ OWN_NAMES = {
         **{f"nextn.shared_head_{name}": f"shared_head.{name}" for name in ("norm", "head")},
     },
     "gpt-oss": {"ffn_gate_inp": "mlp.router"},
+    "granitemoe": {
+        "ffn_gate_inp": "block_sparse_moe.router",
+        "experts": "block_sparse_moe.experts",
+        "ffn_gate_up_shexp": "shared_mlp.input_linear",
+        "ffn_down_shexp": "shared_mlp.output_linear",
+    },
+    "olmo2": {"post_ffw_norm": "post_feedforward_layernorm"},
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
 }
 QWEN3_5 = ("qwen35", "qwen35moe")
@@ -82,6 +89,7 @@ QWEN3_5_HEAD = {
     "mtp.layers.0.nextn.eh_proj": "mtp.fc",
     "mtp.layers.0.nextn.shared_head_norm": "mtp.norm",
 }
+ROTATE_NEIGHBOURS = ("llama", "mistral3", "granite", "granitemoe", "smollm3")
 NORMS_INCLUDE_ONE = ("gemma2", "gemma3", *QWEN3_5)
 
 
@@ -133,6 +141,9 @@ def _restored(block: Tensors, architecture: str, config: Mapping[str, Any]) -> d
     _unstack_experts(block)
     if (gate := block.get("ffn_gate_inp_shexp.weight")) and len(gate.shape) == 1:
         block["ffn_gate_inp_shexp.weight"] = gate.reshaped(1, *gate.shape)
+    shared = [f"ffn_{part}_shexp.weight" for part in ("gate", "up")]
+    if architecture == "granitemoe" and block.keys() >= {*shared}:
+        block["ffn_gate_up_shexp.weight"] = joined(*map(block.pop, shared))
     if "ssm_a" in block and "linear_num_key_heads" in config:
         return _delta_net(block, config)
     size = config["head_dim"]
@@ -144,7 +155,7 @@ def _restored(block: Tensors, architecture: str, config: Mapping[str, Any]) -> d
             {f"attn_q.{kind}": None, f"attn_k.{kind}": narrow, f"attn_v.{kind}": narrow},
         )
         for name in block.keys() & {f"attn_q.{kind}", f"attn_k.{kind}"}:
-            if architecture in ("llama", "mistral3"):
+            if architecture in ROTATE_NEIGHBOURS:
                 block[name] = half_split(block[name], size)
             elif architecture == "glm4":  # Its converter goes the other way.
                 block[name] = reordered(
@@ -166,7 +177,11 @@ def _split(block: Tensors, fused: str, parts: Mapping[str, int | None]) -> None:
 
 def _unstack_experts(block: Tensors) -> None:
     for name in [*block]:
-        if match := re.fullmatch(r"ffn_(gate_up|gate|up|down)_exps\.(weight|bias)", name):
+        if match := re.fullmatch(
+            r"ffn_(gate|up|down)\.(\d+)\.weight", name
+        ):  # Early Mixtral files.
+            block[f"experts.{match[2]}.{match[1]}_proj.weight"] = block.pop(name)
+        elif match := re.fullmatch(r"ffn_(gate_up|gate|up|down)_exps\.(weight|bias)", name):
             stacked, parts = block.pop(name), match[1].split("_")
             rows = stacked.shape[1] if len(stacked.shape) > 1 else 0
             if not rows or rows % len(parts):

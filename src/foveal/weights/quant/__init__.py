@@ -27,11 +27,17 @@ READERS: dict[str, Callable[[Settings], Reader]] = {
 }
 # A tool that quantizes only linear layers makes one of each expert, and names them its own way.
 _GEMMA4 = {r"\.moe\.experts\.": ".experts."}
+_GRANITE = {
+    r"_moe\.input_linear\.weight$": "_moe.experts.gate_up_proj",
+    r"_moe\.output_linear\.weight$": "_moe.experts.down_proj",
+    r"\.router\.layer\.": ".router.",
+}
 # By `model_type`, what some uploads call the tensors that transformers saves under other names.
 OTHER_NAMES = {
     "bert": {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"},
     "gemma4": _GEMMA4,
     "gemma4_text": _GEMMA4,
+    **dict.fromkeys(("granitemoe", "granitemoehybrid", "granitemoeshared"), _GRANITE),
     "gpt_oss": {
         r"\.(gate_up|down)_projs\.(\d+)\.": r".\2.\1_proj.",
         r"\.router\.linear\.": ".router.",
