@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 from datetime import UTC, datetime
+from functools import partial
 
 import anthropic
 import numpy as np
@@ -128,6 +129,26 @@ def test_a_tool_s_round_trip_in_langchain(server, for_langchain):
     assert reply.usage_metadata["output_tokens"] == 9
     assert model.invoke([*messages, *map(own.invoke, reply.tool_calls)]).content == ANSWER
     assert "tool:Warm in Paris." in last_prompt(server)
+
+
+def test_a_tool_s_round_trip_in_openai_s_and_anthropic_s_clients(server):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]
+    ask = partial(server.client.chat.completions.create, model="agent", tools=tools)
+    [call] = (turn := ask(messages=said("Paris?")).choices[0].message).tool_calls
+    told = weather(**json.loads(call.function.arguments))
+    result = {"role": "tool", "tool_call_id": call.id, "content": told}
+    assert ask(messages=[*said("Paris?"), turn, result]).choices[0].message.content == ANSWER
+    assert "tool:Warm in Paris." in last_prompt(server)
+
+    create = anthropic.Anthropic(base_url=server.url, api_key=KEY).messages.create
+    tools = [{"name": "weather", "input_schema": schema}]
+    ask = partial(create, model="agent", tools=tools, max_tokens=20)
+    *_, use = blocks = ask(messages=said("Where?")).content
+    result = {"type": "tool_result", "tool_use_id": use.id, "content": weather(**use.input)}
+    turns = [*said("Where?"), {"role": "assistant", "content": blocks}, *said([result])]
+    assert ask(messages=turns).content[0].text == ANSWER
+    assert re.search(r"Where\?.*tool:Warm in Paris", last_prompt(server), re.S)
 
 
 def test_a_call_that_is_cut_off_is_text_and_no_call(client):
@@ -291,7 +312,8 @@ def test_the_models_are_listed_and_shown(server, client, text_folder):
         "embedder": ["embedding", "rerank"],
         "reranker": ["rerank"],
     }
-    assert post(server, "/api/show", name="text")["model_info"]["llama.context_length"] == 1024
+    shown = post(server, "/api/show", model="", name="text")
+    assert shown["model_info"]["llama.context_length"] == 1024
     assert re.fullmatch(
         r"\d+\.\d+\.\d+", server.request("/api/version", None, HEADERS)[2]["version"]
     )
@@ -319,9 +341,11 @@ def test_keep_alive_loads_keeps_and_unloads(server, client, capsys):
 
 @pytest.mark.slow
 @ollama_store.needs_program
-def test_ollama_s_command_line(agent_folder, tmp_path):
+def test_ollama_s_command_line(agent_folder, text_folder, tmp_path):
     picture().save(photo := tmp_path / "photo.png")
-    with running_server(agent_folder, "--served-model-name", "agent") as server:
+    models = [{"model": str(agent_folder), "served-model-name": "agent"}, str(text_folder)]
+    (config := tmp_path / "config.yaml").write_text(json.dumps({"models": models}))
+    with running_server(f"--config={config}", "--keep-alive=-1") as server:
 
         def run(*words):
             own = {"OLLAMA_HOST": server.url, "HOME": str(tmp_path), "PATH": os.environ["PATH"]}
@@ -332,3 +356,5 @@ def test_ollama_s_command_line(agent_folder, tmp_path):
         assert re.search(r"\nagent +[0-9a-f]{12} ", run("list"))
         assert re.search(r"100% CPU +4096 +Forever", run("ps"))
         assert re.search(r"context length +4096.*vision", run("show", "agent"), re.S)
+        run("stop", "agent")
+        assert "agent" not in run("ps")

@@ -65,7 +65,7 @@ def add_ollama(app: FastAPI, routes: ModelRoutes) -> None:
     @app.post("/api/show", summary="Describe a model in Ollama's API", openapi_extra=SHOW_BODY)
     async def show(request: Request) -> Response:
         body = await read_body(request, ShowBody, routes.flags.max_body_bytes)
-        entry = await models.find(body.model)
+        entry = await models.find(body.model or body.name)
         return Json(_shown(entry, models.loaded().get(entry)))
 
     @app.get("/api/tags", summary="List the models in Ollama's API")

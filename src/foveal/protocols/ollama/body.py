@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, field_validator
+from pydantic import Field, field_validator
 
 from foveal.hub import ollama
 from foveal.protocols.blocks import tool_call
@@ -22,7 +22,7 @@ PERMISSIONS = ("truncate", "shift")
 
 
 class ShowBody(Envelope):
-    model: str | None = Field(None, validation_alias=AliasChoices("model", "name"))
+    name: str | None = None  # Ollama's command line sends this, beside an empty `model`.
 
 
 class Loading(Envelope):
