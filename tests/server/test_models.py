@@ -236,6 +236,29 @@ def test_a_default_context_leaves_room_and_is_the_same_beside_other_models(servi
     serving(test, long={"model": folder, **SMALL})
 
 
+def test_a_large_model_s_default_context_leaves_room_for_an_embedder(
+    serving, embedder_folder, tmp_path, monkeypatch
+):
+    folder = checkpoints.save_llama(tmp_path, max_position_embeddings=1 << 19)
+    set_aside = Worker.set_aside
+
+    def with_large_buffers(worker):
+        fixed, block = set_aside(worker)
+        return fixed + int(0.8 * MEMORY), block
+
+    async def test(models):
+        with monkeypatch.context() as patch:
+            patch.setattr(Worker, "set_aside", with_large_buffers)
+            await ask(models, "large")
+        async with models.hold("embedder") as served:
+            claim = served.client.engines[0].claim
+        assert loaded(models) == "embedderlarge"
+        assert claim.most_blocks == claim.least_blocks * SMALL["max_num_seqs"]
+
+    embedder = {"model": embedder_folder, "max_num_seqs": SMALL["max_num_seqs"]}
+    serving(test, large={"model": folder, **SMALL}, embedder=embedder)
+
+
 def test_counters_outlive_an_unload_and_gauges_do_not(serving):
     async def test(models):
         def value(name, **labels):

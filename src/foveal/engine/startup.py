@@ -54,7 +54,7 @@ WORKING_ITEMS = 4  # With the other caches off, no image is expected again, and 
 SLICE_FLOPS_PER_THREAD = 2e9  # 5 to 40 ms.
 DRAFT_ROWS = 32  # A larger step is bound by its products, in every format.
 # Among a server's other models, the KV of one default context takes at most this share of the
-# memory. Otherwise a long context would leave no room for even an embedding model.
+# memory, and half of what its model leaves. Otherwise not even an embedding model would have room.
 CONTEXT_SHARE, LEAST_CONTEXT = 0.25, 4096
 
 
@@ -111,6 +111,8 @@ def _open_engines(
         if not asked_kv_bytes(options):
             for claim in claims:
                 claim.least_blocks = capacity.peak_blocks(config.length)
+                if spec.is_encoder:  # It keeps nothing once a text is done.
+                    claim.most_blocks = min(config.blocks, claim.least_blocks * config.sequences)
         if uses_host(options):
             HOST.make_room(sum(claim.owed_bytes for claim in claims), evict)
         _on_every_rank(replicas, Worker.open, config)
@@ -275,7 +277,9 @@ def _with_modest_context(
 ) -> RunnerConfig:
     if options.max_model_len or asked_kv_bytes(options):
         return config
-    blocks = system.total_memory() * CONTEXT_SHARE // sum(claim.block_bytes for claim in claims)
+    total = system.total_memory()
+    left = total - sum(claim.weight_bytes + claim.fixed_bytes for claim in claims)
+    blocks = min(total * CONTEXT_SHARE, left / 2) // sum(claim.block_bytes for claim in claims)
     length = bisect.bisect(range(1, config.length + 1), blocks, key=capacity.peak_blocks)
     return config._replace(length=min(config.length, max(length, LEAST_CONTEXT)))
 
