@@ -136,8 +136,9 @@ class Runner:
     def _store_encoded(self, chunk: Chunk) -> None:
         def store(ops: Backend) -> Tensor:
             rows = ops.tensor(encoded := self._embeddings.read(chunk.encoded))
-            tables = [(0, len(encoded), len(encoded), 0)], chunk.cross_table
-            paging = Paging(self._caches[0], *(ops.tensor(np.array(t, np.int32)) for t in tables))
+            whole = ops.tensor(np.array([(0, len(encoded), len(encoded), 0)], np.int32))
+            table = ops.tensor(np.array(chunk.cross_table, np.int32))
+            paging = Paging(self._caches[0], whole, table)
             cast(CrossAttending, self._decoder).store_encoded(ops, rows, paging)
             return rows
 

@@ -33,7 +33,7 @@ class KVCache:
         self.layers = [blocks[:, i * width : (i + 1) * width] for i in range(shape.layers)]
 
     def memory(self, block: int) -> Array:
-        return self.blocks[block].view(np.uint8)
+        return self.blocks[block, :].view(np.uint8)
 
     def keys(self, layer: int, blocks: Indices) -> Floats:
         """Undoes the order of a panel, in which a token has 32 bits of channels at a time."""
@@ -74,7 +74,7 @@ class States:
         self.matrices, self.inputs = layers[..., :matrices], layers[..., matrices:][..., :inputs]
 
     def memory(self, slot: int) -> Array:
-        return self._slots[slot].view(np.uint8)
+        return self._slots[slot, :].view(np.uint8)
 
     @classmethod
     def slot_bytes(cls, shape: StateShape) -> int:

@@ -79,7 +79,7 @@ class PrefixStore:
         self._readings.pop(sequence, None)
         if sequence.num_computed < LEAST_TOKENS:
             return
-        entries, states = [], scheduler.states
+        entries, states = list[Entry](), scheduler.states
         for index in range(sequence.num_computed // BLOCK_TOKENS):
             content = sequence.block_hash(index)
             entries += (self._entry((content, g)) for g in range(len(scheduler.kv.windows)))

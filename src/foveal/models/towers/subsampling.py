@@ -14,7 +14,7 @@ Layer: TypeAlias = Callable[[Ops, Tensor], Tensor]  # From a place's neighbours 
 
 
 def halved(length: int, times: int = 1) -> int:
-    return -(-length // 2**times)
+    return -(-length >> times)
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ class Subsampling:
         read = range(max(2 * frames.start - 1, 0), min(2 * frames.stop, length))
         x, taps = self._output(ops, features, depth - 1, read), self._taps(frames, read, bins)
         x = self.layers[depth - 1](ops, ops.gather_rows(x, ops.tensor(taps), interleaves=True))
-        last, zeros = np.int32([len(taps) - 1]), np.zeros((1, self.channels[depth - 1]), np.float32)
+        last = np.array([len(taps) - 1], np.int32)
+        zeros = np.zeros((1, self.channels[depth - 1]), np.float32)
         ops.scatter_rows(x, ops.tensor(last), ops.tensor(zeros))
         return x
 
