@@ -11,20 +11,10 @@ from foveal import LLM
 from foveal.cli import main, serve
 from foveal.flags import engine_options
 from support.helpers import chat, greedy, picture, user
-from support.hub import COMMIT, NAME, running_hub
+from support.hub import NAME, running_hub, store
 from support.servers import image_part, running_server, said, wait_until
 
 CHAT = "/v1/chat/completions"
-
-
-def store(cache, name, source):
-    """Puts a model into a hub cache, as a whole download leaves it."""
-    repository = cache / f"models--{name.replace('/', '--')}"
-    shutil.copytree(source, snapshot := repository / "snapshots" / COMMIT)
-    (snapshot / ".gitattributes").touch()
-    (repository / "refs").mkdir()
-    (repository / "refs" / "main").write_text(COMMIT)
-    return snapshot
 
 
 @pytest.fixture(scope="module")

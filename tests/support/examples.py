@@ -16,11 +16,13 @@ import pytest
 import foveal
 from foveal import cli
 from foveal.cli import commands as commands_menu
+from foveal.cli import serve
 from foveal.flags import engine_options
 from foveal.options import EngineOptions
 
 from . import checkpoints, whisper
 from .helpers import EXAMPLES, picture
+from .hub import store
 from .servers import running_server, said
 from .sound import babble, encoded
 
@@ -146,8 +148,13 @@ class Reader:
             self._only_parse(words)
             for variable, value in variables.items():
                 self._monkeypatch.setenv(variable, value)
-            with running_server(*words[1:], "--host", "127.0.0.1", "--port", 0) as started:
-                body = {"messages": said("Hi"), "max_tokens": 1}
+            body, flags = {"messages": said("Hi"), "max_tokens": 1}, words[1:]
+            if len(serve.parse(flags).models) != 1:
+                body["model"] = VLM
+            if not flags:
+                store(Path("cache"), VLM, Path(VLM))
+                flags = ["--download-dir=cache"]
+            with running_server(*flags, "--host", "127.0.0.1", "--port", 0) as started:
                 assert started.request("/v1/chat/completions", body)[0] == 200
         elif variables:  # Some are read only once in a process.
             program, environment = [sys.executable, "-m", "foveal", *words], os.environ | variables

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.server
 import json
+import shutil
 import threading
 from urllib.parse import unquote, urlsplit
 
@@ -95,3 +96,13 @@ def running_hub(source, monkeypatch):
 
 def go_offline(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+
+def store(cache, name, source):
+    """Puts a model into a hub cache, as a whole download leaves it."""
+    repository = cache / f"models--{name.replace('/', '--')}"
+    shutil.copytree(source, snapshot := repository / "snapshots" / COMMIT)
+    (snapshot / ".gitattributes").touch()
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(COMMIT)
+    return snapshot
