@@ -94,7 +94,7 @@ class Model:
         self.recipe, self._answers = recipe, iter(answers)
         self.sheets, self.predictions = [], []
 
-    def read(self, sheet, most_tokens, prediction="", is_again=False):
+    def read(self, sheet, most_tokens, prediction="", rules=None):
         self.sheets.append(sheet)
         self.predictions.append(prediction)
         answer = next(self._answers, "")

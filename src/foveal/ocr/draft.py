@@ -1,6 +1,7 @@
 """A page as it is being read: the elements that have passed their checks, and what they leave."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,12 +13,15 @@ from foveal.ocr.elements import FIGURES, FURNITURE, INLINE_FORMULA, Element
 from foveal.ocr.ink import Ink
 from foveal.ocr.layer import Layer, text_of, tokens_of
 from foveal.ocr.markup import markdown
+from foveal.ocr.reading_order import place_for
 from foveal.utils.arrays import Array
 
 SLACK = 0.004, 0.003  # Boxes lie on a grid of 500.
 MARGIN = 0.075  # Headers and footers lie within so much of the edge.
+LOGO_MARGIN = 0.1  # A figure within so much of the top or the bottom is a logo.
 MOST_FURNITURE = 40  # In words. A longer header or footer is text.
 TOO_FEW, TOO_MANY = 0.82, 1.3  # An element's characters, over those that its ink suggests.
+MOST_ALIKE = 4  # In an answer without an end, more elements of one wording are a loop.
 MOST_DOUBT = 0.12
 WRONG_CELLS = 0.08  # With a greater share, a table is laid out from the text layer.
 LOST = 0.04  # The share of a page's letters that may be unread without a mark.
@@ -25,7 +29,9 @@ FEW_LETTERS = 12  # So many are a logo or a stain.
 
 LESS = "the model wrote less than the page shows"
 MORE = "the model wrote more than the page shows"
+EMPTY_CELLS = "a table has empty cells where the page has text"
 UNSURE = "the model was unsure of its words"
+READ = (None, UNSURE)  # An element with another fault is read again.
 
 
 class Draft:
@@ -49,10 +55,9 @@ class Draft:
             self._check_markdown(unvouched)
         for element in () if is_markdown else unvouched:
             element.fault = element.fault or self._fault_by_ink(element)
-        # An answer that went astray is believed only where the page has something.
-        elements = [
-            e for e in elements if not (cut and e.fault and e.box and self._is_empty(e.box))
-        ]
+        if cut:
+            debris = self._debris(unvouched)
+            elements = [each for each in elements if each not in debris]
         for element in elements:
             self._relabel(element, is_whole_page)
         if self.elements:
@@ -61,9 +66,12 @@ class Draft:
             self.elements = elements
 
     def unread(self) -> Array:
-        """For each glyph, whether it is a letter that no sound element has."""
+        """For each glyph, whether it is a letter that no sound element has.
+
+        Words of which the model was unsure count as read, since it would be as unsure again.
+        """
         layer = self._layer
-        sound = [e for e in self.elements if not e.fault and not self._is_text_as_figure(e)]
+        sound = [e for e in self.elements if e.fault in READ and not self._is_text_as_figure(e)]
         is_covered = self._covered(
             [e.box or WHOLE for e in sound if e.box or e.label == "markdown"]
         )
@@ -73,8 +81,16 @@ class Draft:
     def read_boxes(self) -> list[Box]:
         """What a second look should not show again."""
         unread = self._ink.glyphs[self.unread()]
-        boxes = [e.box for e in self.elements if e.box and not e.fault]
+        boxes = [e.box for e in self.elements if e.box and e.fault in READ]
         return [box for box in boxes if not box.holds(unread).any()]
+
+    def lacks_only_cells(self) -> bool:
+        """Whether all that is faulty is tables with empty cells, of which the page shows none."""
+        faulty = [each for each in self.elements if each.fault]
+        return bool(faulty) and all(
+            e.fault == EMPTY_CELLS and e.box and {*self._ink.phrases(e.box)} == {len(e.cells[0])}
+            for e in faulty
+        )
 
     def finish(self) -> list[str]:
         """Adds what only the text layer has, and returns all that is still doubtful."""
@@ -86,7 +102,7 @@ class Draft:
             if len(re.findall(r"[^\W\d]{3,}" if is_markdown else r"\w", text)) > is_markdown:
                 layer.take(tokens)
                 self._relabel(element := Element("text", layer.box_of(tokens), text), False)
-                self._insert(element, 0)
+                self._insert(element)
 
         problems, enough = [*self._notes], max(LOST * letters, FEW_LETTERS)
         faulty = [each for each in self.elements if each.fault]
@@ -116,12 +132,24 @@ class Draft:
         kept: list[Element] = []
         for element in elements:
             box = element.box
-            sound = (each for each in self.elements if not each.fault)
+            sound = (each for each in self.elements if each.fault in READ)
             same = [e.box for e in (*sound, *kept) if e.box and e.content == element.content]
             is_twin = box and any(min(box.share_in(b), b.share_in(box)) > 0.5 for b in same)
             if not (is_twin or (box and same and self._is_empty(box))):
                 kept.append(element)
         return kept
+
+    def _debris(self, elements: list[Element]) -> set[Element]:
+        """What an answer that went astray repeats, counts up, or puts where the page lacks it."""
+        shapes = {each: re.sub(r"\d+", "0", each.text) for each in elements if each.box}
+        counts = Counter(filter(None, shapes.values()))
+        return {
+            each
+            for each, shape in shapes.items()
+            if counts[shape] > MOST_ALIKE
+            or each.fault == MORE
+            or (each.fault and each.box and self._is_empty(each.box))
+        }
 
     def _correct(self, elements: list[Element]) -> set[Element]:
         """Lets the text layer mend the elements. Returns those that it vouches for."""
@@ -180,6 +208,8 @@ class Draft:
             is_inside = element.box.grown(*SLACK).holds(self._ink.glyphs)
             if fault := self._fault_by_count(element.content, is_inside):
                 return fault
+            if element.cells and tables.lacks_cells(element, self._ink.phrases(element.box)):
+                return EMPTY_CELLS
         return UNSURE if element.doubt > MOST_DOUBT else None
 
     def _check_markdown(self, blocks: list[Element]) -> None:
@@ -206,6 +236,8 @@ class Draft:
         """A chart's labels may stay in it if the layer has them, but lines of text never do."""
         if element.label not in FIGURES or not element.box:
             return False
+        if element.box.bottom < LOGO_MARGIN or element.box.top > 1 - LOGO_MARGIN:
+            return False
         ink = self._ink
         is_inside = element.box.holds(ink.glyphs) & ink.is_letter
         unknown, lines = is_inside & self._unlayered(), is_inside & (ink.run_lengths > 20)
@@ -230,7 +262,7 @@ class Draft:
 
     def _merge(self, new: list[Element]) -> None:
         """A faulty element gives way only to a better reading of most of it."""
-        for old in [each for each in self.elements if each.fault]:
+        for old in [each for each in self.elements if each.fault not in READ]:
             box = old.box or WHOLE
             rivals = [
                 e
@@ -244,26 +276,11 @@ class Draft:
                 self.elements.remove(old)
             else:
                 new = [each for each in new if each not in rivals]
-        place = 0
         for element in new:
-            place = self._insert(element, place) + 1
+            self._insert(element)
 
-    def _insert(self, element: Element, earliest: int) -> int:
-        """It follows the last element above it, or else goes before the first one below it."""
-        place = len(self.elements)
-        if box := element.box:
-            column = [
-                (n, e.box.top + e.box.bottom < box.top + box.bottom)
-                for n, e in enumerate(self.elements)
-                if e.box and e.label not in FURNITURE and e.box.common(box).width
-            ]
-            above = [n + 1 for n, is_above in column if is_above]
-            is_top = all(
-                box.top < e.box.top for e in self.elements if e.box and e.label not in FURNITURE
-            )
-            place = above[-1] if above else column[0][0] if column else 0 if is_top else place
-        self.elements.insert(place := max(place, earliest), element)
-        return place
+    def _insert(self, element: Element) -> None:
+        self.elements.insert(place_for(element, self.elements, self._layer.boxes), element)
 
     def _covered(self, boxes: Sequence[Box]) -> Array:
         inside = [box.grown(*SLACK).holds(self._ink.glyphs) for box in boxes]

@@ -12,6 +12,7 @@ CONTRAST = 28  # Of 255. It is over a scanner's grain, and the print on the back
 MOST_GLYPHS = 40_000  # Only noise has more.
 EDGE = 0.03  # A scanner leaves shadows so near the edge.
 WORD_GAP, LETTER_GAP = 0.55, 0.15  # Half the widest gap, in heights of a glyph.
+CELL_GAP = 3  # In such heights too.
 TOUCHING = np.ones((3, 3))
 
 
@@ -21,7 +22,7 @@ class Ink:
     def __init__(self, page: Image.Image) -> None:
         grey = page.convert("L").reduce(-(-max(page.size) // MOST_SIDE))
         self._size, long = grey.size, max(grey.size)
-        self._marks = _marks(grey)
+        self._grey, self._marks = np.asarray(grey), _marks(grey)
         labels, count = ndimage.label(self._marks, TOUCHING)
         pixels = _bounds(labels)
         sides, areas = pixels[:, 2:] - pixels[:, :2], np.bincount(labels[self._marks])[1:]
@@ -31,7 +32,8 @@ class Ink:
         x, y = (round(EDGE * side) for side in grey.size)
         inner = np.bincount(labels[y : -y or None, x : -x or None].ravel(), minlength=count + 1)
         is_dot = is_solid & (wide < 1.6 * short) & (wide < long / 35)  # Or a punched hole.
-        is_speck = (wide < max(3, long / 200)) | is_dot | (inner[1:] == 0)
+        is_scratch = (short < long / 350) & (wide < long / 100)
+        is_speck = (wide < max(3, long / 200)) | is_dot | is_scratch | (inner[1:] == 0)
 
         is_bar = (wide > 15 * short) | ((areas > 0.9 * sides.prod(1)) & (short > long / 200))
         is_glyph = (wide >= max(3, long / 400)) & (short < long / 12) & ~is_bar
@@ -62,9 +64,23 @@ class Ink:
         bounds = _bounds(_painted(self._pixels[chosen] + reach, self._size))
         return [Box(*row).grown(0, 0) for row in (2 * bounds / (self._size * 2)).tolist()]
 
-    def has_marks(self, box: Box) -> bool:
+    def strokes(self, box: Box) -> int:
+        """The most edges on a line across the box. They show even in black on a dark colour."""
         left, top, right, bottom = box.pixels(self._size)
-        return bool(self._marks[top : bottom + 1, left : right + 1].any())
+        grey = self._grey[top : bottom + 1, left : right + 1]
+        if not grey.size or np.ptp(grey) < CONTRAST:
+            return 0
+        return int(np.diff(grey > grey.min() + np.ptp(grey) // 2).sum(1).max())
+
+    def phrases(self, box: Box) -> list[int]:
+        """For each line of text in the box, the number of its stretches that stand far apart."""
+        pixels = self._pixels[box.holds(self.glyphs)]
+        height = float(np.median(pixels[:, 3] - pixels[:, 1])) if len(pixels) else 0
+        pixels = pixels[np.abs(pixels[:, 3] - pixels[:, 1] - height) < 0.6 * height]
+        pixels = pixels[np.argsort(middles := pixels[:, 1::2].mean(1))]
+        lines = np.split(pixels, np.flatnonzero(np.diff(np.sort(middles)) > 0.8 * height) + 1)
+        ordered = (line[line[:, 0].argsort()] for line in lines)
+        return [1 + int((line[1:, 0] - line[:-1, 2] > CELL_GAP * height).sum()) for line in ordered]
 
     def rules(self, box: Box) -> list[float]:
         """The heights at which a line crosses most of the box."""

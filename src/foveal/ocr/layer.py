@@ -68,7 +68,7 @@ class Layer:
             near = slice(*y.searchsorted([box.top, box.bottom]))
             glyphs = order[near][(x[near] >= box.left) & (x[near] <= box.right)]
             letters = sum(map(str.isalnum, word.text))
-            if 6 * len(glyphs) >= letters and (letters or ink.has_marks(box)):
+            if 0 < letters <= 6 * len(glyphs) or ink.strokes(box) > letters:
                 self.word_of[glyphs] = len(self.words)
                 self.words.append(word)
         self.boxes = np.array([word.box for word in self.words]).reshape(-1, 4)
@@ -155,6 +155,8 @@ class Layer:
         for number, (before, word) in enumerate(pairwise([None, *self.words])):
             assert word
             text = LIGATURE.sub(lambda found: unicodedata.normalize("NFKC", found[0]), word.text)
+            # Some typesetters make a double quote of two single ones.
+            text = text.replace("\u2018\u2018", "\u201c").replace("\u2019\u2019", "\u201d")
             own = [Token(each, "", (number,)) for each in TOKEN.findall(text)]
             is_broken = word.starts_line and before and re.search(r"[^\W\d][-\xad]\Z", before.text)
             if is_broken and text[0].islower():

@@ -5,6 +5,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from itertools import accumulate
 from typing import Any
 
@@ -24,10 +25,6 @@ MAX_TOKENS = 8192
 # A loop is 192 tokens or more that only repeat. A row of dots or of empty cells is shorter.
 LOOP = {"min_pattern_size": 16, "max_pattern_size": 128, "min_count": 12}
 OTHER_SAMPLING = {"temperature": 0.5, "top_p": 0.95, "repetition_penalty": 1.05}
-# granite-docling may close a table right after its box, or give it nothing but a caption. Where it
-# cannot, it reads the cells. It may also take text for a picture.
-NO_EMPTY_TABLE = ["></otsl>"]
-ONLY_TEXT = [*NO_EMPTY_TABLE, "><caption>", "<picture>", "<chart>"]
 CUTS = {
     "length": "its answer was cut off by --max-tokens or the context",
     "repetition": "the model began to repeat itself",
@@ -36,6 +33,17 @@ MOST_TILES = 4  # Along a side, as the model was trained.
 UNSURE = math.log(0.5)
 FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.S)
 REPEATS = re.compile(r"(.{1,2000}?)\1{3,}", re.S)
+
+
+class Rules(Enum):
+    """The DocTags that an answer must not have. Any other model samples on a later try."""
+
+    # granite-docling may close a table right after its box. Where it cannot, it reads the cells.
+    FIRST = ("></otsl>",)
+    # It may also give a table nothing but a caption, and take text for a picture.
+    ONLY_TEXT = (*FIRST, "><caption>", "<picture>", "<chart>")
+    # It tends to skip a cell that begins with `<`.
+    FULL_CELLS = (*ONLY_TEXT, "<ecel>")
 
 
 @dataclass
@@ -80,7 +88,7 @@ class Model:
         self.tiling = _tiling(media) if media and self.recipe.output == "doctags" else None
 
     def read(
-        self, sheet: Sheet, most_tokens: int, prediction: str = "", is_again: bool = False
+        self, sheet: Sheet, most_tokens: int, prediction: str = "", rules: Rules = Rules.FIRST
     ) -> Answer:
         fields: dict[str, Any] = {"temperature": 0, "seed": 0, **self._fields}
         asked = fields.get("max_tokens", MAX_TOKENS)
@@ -89,9 +97,9 @@ class Model:
         fields["max_tokens"] = asked if thinks else min(asked, most_tokens)
         fields |= {"logprobs": True, "repetition_detection": LOOP, "messages": []}
         if self.recipe.output == "doctags":
-            fields["bad_words"] = ONLY_TEXT if is_again else NO_EMPTY_TABLE
+            fields["bad_words"] = [*rules.value]
             fields["skip_special_tokens"] = False
-        elif is_again:
+        elif rules is not Rules.FIRST:
             fields |= OTHER_SAMPLING
         if self.tiling:
             size = {"width": sheet.image.width, "height": sheet.image.height}

@@ -18,7 +18,7 @@ from foveal.ocr.drawing import Drawing, upright
 from foveal.ocr.elements import Element
 from foveal.ocr.ink import Ink
 from foveal.ocr.layer import Layer, text_of
-from foveal.ocr.model import Answer, Model
+from foveal.ocr.model import Answer, Model, Rules
 from foveal.ocr.sheets import Sheet, parts_of_page, whole_page
 from foveal.utils.arrays import Array
 
@@ -47,26 +47,30 @@ def read_page(model: Model, drawing: Drawing) -> Reading:
         words = [word._replace(box=Box(*word.box).turned(turns)) for word in words]
     draft = Draft(ink, layer := Layer(words, ink))
 
-    def look(sheet: Sheet, glyphs: Array, prediction: str) -> None:
+    def look(sheet: Sheet, glyphs: Array, prediction: str, rules: Rules) -> None:
         most = round(SPARE_TOKENS + TOKENS_PER_GLYPH * ink.characters(glyphs)[1])
-        reading.answers.append(answer := model.read(sheet, most, prediction, bool(reading.answers)))
+        reading.answers.append(answer := model.read(sheet, most, prediction, rules))
         draft.add(answer.elements(model.recipe, sheet), answer.cut, sheet.frame == WHOLE)
 
     every = np.ones(len(ink.glyphs), bool)
     # Even a hidden layer foretells the answer, and a wrong guess costs nothing.
     prediction = text_of(layer.tokens) or " ".join(word.text for word in words)
-    look(whole_page(page, model.tiling), every, prediction)
+    look(whole_page(page, model.tiling), every, prediction, Rules.FIRST)
     unread = draft.unread()
-    for _ in range(MORE_TRIES):
+    for number in range(MORE_TRIES):
         unknown = (unread & ~layer.of_glyphs(layer.is_open)).sum()
         least = max(WORTH_A_TRY * ink.is_letter.sum(), FEW_LETTERS)
-        if unknown < least and unread.sum() < FROM_THE_LAYER:
+        # What the layer has is worth one more try, for its paragraphs and tables.
+        if unknown < least and (number or unread.sum() < FROM_THE_LAYER):
             break
         shown, hidden = ink.blocks(unread), draft.read_boxes()
+        shown = shown if hidden else [Box.around(shown)]  # Scraps of a picture are hard to read.
         sheet = parts_of_page(page, shown, hidden, ink.height(unread), model.tiling)
-        look(sheet, unread, text_of(layer.among(layer.is_open)))
+        rules = Rules.FULL_CELLS if draft.lacks_only_cells() else Rules.ONLY_TEXT
+        look(sheet, unread, text_of(layer.among(layer.is_open)), rules)
+        # A third try pays only if the second was getting on when it was cut off.
         before, unread = unread, draft.unread()
-        if unread.sum() > 0.7 * before.sum():
+        if not reading.answers[-1].cut or unread.sum() > 0.7 * before.sum():
             break
     reading.problems, reading.elements = draft.finish(), draft.elements
     return reading
@@ -101,9 +105,8 @@ def _legibility(model: Model, page: Image.Image, ink: Ink) -> int:
     letters = ink.glyphs[ink.is_letter]
     squares = (Box(*glyph).grown(x, y) for glyph in letters[:: len(letters) // 50 + 1].tolist())
     square = max(squares, key=lambda box: box.holds(letters).sum())
-    answer = model.read(
-        parts_of_page(page, [square], [], height, model.tiling), SAMPLE_TOKENS, "", True
-    )
+    sheet = parts_of_page(page, [square], [], height, model.tiling)
+    answer = model.read(sheet, SAMPLE_TOKENS, "", Rules.ONLY_TEXT)
     unsure = np.array(answer.unsure)
     found = re.finditer(r"(?<![<\w/])[^\W_]{3,}", answer.text)
     return len({w[0] for w in found if not ((unsure >= w.start() - 1) & (unsure < w.end())).any()})

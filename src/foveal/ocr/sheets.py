@@ -13,6 +13,7 @@ from foveal.ocr.boxes import WHOLE, Box
 LETTER_HEIGHTS = 11 / 2048, 17 / 2048  # Those of usual print, as shares of a page's longer side.
 MARGIN = 0.025  # Likewise.
 PLAIN = 24  # Of 255. A tile that is this near the paper's colour everywhere is empty.
+LIGHT, GRAIN = 190, 10  # Of 255. Darker paper may have white print, and is left as it is.
 SPARE = 0.3  # A page is squeezed by up to this much of a tile, to save a row or a column of them.
 
 
@@ -34,7 +35,8 @@ def whole_page(page: Image.Image, tiling: Tiling | None) -> Sheet:
         return Sheet(page)
     side = tiling.side
     counts = [max(1, math.ceil(tiling.count * n / max(page.size) - SPARE)) for n in page.size]
-    image = resize(page, (counts[0] * side, counts[1] * side), Image.Resampling.LANCZOS).copy()
+    size = counts[0] * side, counts[1] * side
+    image = resize(_whitened(page), size, Image.Resampling.LANCZOS).copy()
     paper = _paper(image)
     for x, y in np.ndindex(*counts):
         tile = x * side, y * side, (x + 1) * side, (y + 1) * side
@@ -55,7 +57,7 @@ def parts_of_page(
     A model that cuts tiles has learned only whole pages, and reads nothing from a bare crop. It
     gets an empty page with the parts in its corner, in print of a usual size.
     """
-    mask = Image.new("1", page.size)
+    page, mask = _whitened(page) if tiling else page, Image.new("1", page.size)
     for boxes, fill in ((shown, 1), (hidden, 0)):
         for box in boxes:
             ImageDraw.Draw(mask).rectangle(box.pixels(page.size), fill)
@@ -82,6 +84,15 @@ def parts_of_page(
     x, y = (right - left) / parts.width / page.width, (bottom - top) / parts.height / page.height
     left_edge, top_edge = left / page.width - margin * x, top / page.height - margin * y
     return Sheet(image, Box(left_edge, top_edge, left_edge + size[0] * x, top_edge + size[1] * y))
+
+
+def _whitened(page: Image.Image) -> Image.Image:
+    """On the grey and grainy paper of a scan, granite-docling often skips the text or loops."""
+    paper = _paper(page)
+    if min(paper) == 255 or np.mean(paper) < LIGHT:
+        return page
+    white = [max(colour - GRAIN, 1) for colour in paper]
+    return page.point([min(255, round(255 * value / top)) for top in white for value in range(256)])
 
 
 def _paper(image: Image.Image) -> tuple[int, ...]:

@@ -83,6 +83,13 @@ def correct_cells(table: Element, layer: Layer) -> tuple[float, list[Token]]:
     return max(wrong, len(missing)) / max(len(theirs), 1), missing
 
 
+def lacks_cells(table: Element, phrases: Sequence[int]) -> bool:
+    """`phrases` counts those in each printed line. They tell only if each line is a row."""
+    rows = zip(table.cells, phrases, strict=False)
+    is_short = (sum(map(bool, row)) < count <= len(row) for row, count in rows)
+    return len(phrases) == len(table.cells) and any(is_short)
+
+
 def lay_out(table: Element, layer: Layer, rules: Sequence[float]) -> None:
     """Gives the table the rows and the columns in which the layer's words stand."""
     lines = _lines(layer, words_in(table, layer) & ~layer.is_garbled)
@@ -100,8 +107,10 @@ def lay_out(table: Element, layer: Layer, rules: Sequence[float]) -> None:
             text = text_of(layer.among(np.isin(np.arange(len(layer.words)), words))).strip()
             table.set_cell((r, span.start, 1, len(span)), text)
             table.spans += [[r, span.start, 1, len(span)]] * (len(span) > 1)
-    # A cell that spans columns in the top row has their own headings under it.
-    table.header_rows = 1 + (len(table.cells) > 2 and any(span[0] == 0 for span in table.spans))
+    # A top row with gaps or wide cells names groups of columns, whose own headings are under it.
+    top, *rest = table.cells
+    has_groups = not all(top) or any(span[0] == 0 for span in table.spans)
+    table.header_rows = 1 + (has_groups and len(rest) > 1 and not any(map(NUMERIC.match, rest[0])))
 
 
 def _lines(layer: Layer, chosen: Array) -> list[list[Phrase]]:
@@ -109,6 +118,8 @@ def _lines(layer: Layer, chosen: Array) -> list[list[Phrase]]:
     height = float(np.median([box.height for box in boxes.values()]))
     phrases: list[Phrase] = []
     for number, box in boxes.items():
+        if box.height > 2.5 * height:  # A heading on a slant belongs where it starts.
+            box = Box(box.left, box.bottom - height, box.left + height, box.bottom)
         last = phrases[-1].box if phrases else None
         is_level = (
             last and box.top < last.bottom + height / 4 and last.top < box.bottom + height / 4
