@@ -131,7 +131,10 @@ class EngineOptions(Options):
     max_logprobs: int = option(20, int, "the most logprobs per token; -1 is no limit", low=-1)
     kv_cache_memory_bytes: int | None = option(None, int, "the KV cache's ceiling", low=1)
     kv_cache_dtype: str = option(
-        "auto", str, "int8 halves the KV cache; fp8 means it too", choices=("auto", "int8")
+        "auto",
+        str,
+        "int8 halves the KV cache, and is Whisper's default on a CPU; fp8 means it too",
+        choices=("auto", "int8"),
     )
     gpu_memory_utilization: float | None = option(
         None, float, "the share of memory to use (default on a GPU: 0.92)", low=1e-9, high=1

@@ -156,7 +156,6 @@ def test_a_saved_quantized_model_is_the_one_made_while_loading(folder, tmp_path,
         ({"quantization": "w8a8"}, 0.1),
         slow({"quantization": "w4a16"}, 0.5),
         slow({"mm_encoder_quantization": "int8"}, 0.1),
-        ({"kv_cache_dtype": "int8"}, 0.05),
     ],
     ids=str,
 )
@@ -165,6 +164,15 @@ def test_fewer_bits_stay_close(folder, reference, alone, options, bound):
     output = generate(llm, PROMPTS[1], every_logprob())
     assert abs(all_logprobs(output) - reference.logprobs(SOUNDS[1], output)).mean() < bound
     assert answer(generate(llm, PROMPTS[1], WATCHED)) != answer(alone[1])
+
+
+def test_the_cache_has_8_bits_unless_a_dtype_is_named(folder, reference, alone):
+    for cache in "int8", "auto":
+        llm = load(folder, dtype="bfloat16", kv_cache_dtype=cache)
+        output = generate(llm, PROMPTS[1], every_logprob())
+        assert abs(all_logprobs(output) - reference.logprobs(SOUNDS[1], output)).mean() < 0.05
+        is_default = answer(generate(llm, PROMPTS[1], WATCHED)) == answer(alone[1])
+        assert is_default == (cache == "int8")
 
 
 def test_an_adapter_changes_the_encoder_and_both_attentions(folder, tmp_path):

@@ -63,6 +63,8 @@ class ModelSpec:
         spec = cls.locate(on_device, offline=offline).with_adapter()
         spec.name = options.model
         spec._check_options()
+        if spec._defaults_to_int8_cache:
+            spec.options = replace(spec.options, kv_cache_dtype="int8")
         return spec
 
     @classmethod
@@ -278,6 +280,16 @@ class ModelSpec:
         if hub.is_local(options.model):
             options = replace(options, model=str(self.path.absolute()))
         return partial(_on_rank, self.path if self._executor == "mp" else None, options, families)
+
+    @property
+    def _defaults_to_int8_cache(self) -> bool:
+        """Every token reads all of an encoder's keys, which is most of decoding on a CPU.
+
+        In 8 bits, Whisper's error stays well below that of transformers in bf16.
+        """
+        options, processor = self.options, self.processor
+        is_native = options.device == "cpu" and options.backend != "torch"
+        return bool(processor and processor.cross_attends) and is_native and options.dtype == "auto"
 
     @property
     def _executor(self) -> str | None:
