@@ -9,6 +9,7 @@ import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from foveal import LLM, InputError, ModelError, PoolingParams
+from foveal.cli import main
 from support import checkpoints, encoders
 from support.helpers import picture
 from support.random_checkpoint import write_json
@@ -195,6 +196,21 @@ def test_dimensions_and_the_pooler_s_config_are_honoured(bert):
 def test_an_encoder_with_no_modules_pools_as_vllm_does(bert, tmp_path):
     bare = embed(LLM(encoders.save_encoder(tmp_path)), TEXTS)
     assert np.array_equal(bare, embed(LLM(bert, pooler_config={"pooling_type": "CLS"}), TEXTS))
+
+
+def test_a_saved_quantized_embedder_keeps_its_modules(bert, tmp_path):
+    assert main(["quantize", str(bert), str(tmp_path), "-q", "w8a16"]) == 0
+    in_flight = embed(LLM(bert, quantization="w8a16"), TEXTS)
+    assert np.array_equal(embed(LLM(tmp_path), TEXTS), in_flight)
+
+
+@pytest.mark.parametrize("path", ["../other", "/other"])
+def test_a_module_outside_the_folder_is_not_copied(bert, tmp_path, path, capsys):
+    source = shutil.copytree(bert, tmp_path / "source")
+    (source / "modules.json").write_text(json.dumps([{"path": path, "type": "models.Pooling"}]))
+    assert main(["quantize", str(source), str(tmp_path / "out")]) == 1
+    assert "lists a module outside" in capsys.readouterr().err
+    assert [*tmp_path.iterdir()] == [source]
 
 
 def test_bad_input_names_its_cause(bert, cross_encoder):

@@ -1,5 +1,6 @@
 """Which files of a folder hold what. A checkpoint is in Hugging Face's layout, or Mistral's."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -89,6 +90,26 @@ class Layout(NamedTuple):
         stems = _choices(self.weights, "model", MISTRAL_WEIGHTS)
         choices = [_shards(folder, stem, exists) for stem in stems]
         return _present([files for files in choices if any(map(exists, files))] or choices)
+
+
+class Module(NamedTuple):
+    """One of sentence-transformers' modules."""
+
+    kind: str  # Its class.
+    path: Path  # Its folder, within the model's. The transformer's is usually the model's own.
+
+
+def read_modules(folder: Path) -> list[Module]:
+    if not (path := folder / MODULES).is_file():
+        return []
+    try:
+        listed = json.loads(path.read_bytes())
+        modules = [Module(each["type"].rpartition(".")[2], Path(each["path"])) for each in listed]
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ModelError(f"{path} cannot be read: {error!r}") from error
+    if any(module.path.anchor or ".." in module.path.parts for module in modules):
+        raise ModelError(f"{path} lists a module outside {folder}")
+    return modules
 
 
 def _choices(format_: str, hf: str, mistral: str) -> list[str]:

@@ -1,13 +1,12 @@
 """Whether a checkpoint embeds or scores, and how. sentence-transformers' files tell."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from foveal.errors import InputError, ModelError
-from foveal.hub.layout import MODULES
+from foveal.hub.layout import MODULES, read_modules
 from foveal.hub.settings import Settings
 from foveal.models import HEADLESS
 from foveal.models.base import Family
@@ -50,7 +49,8 @@ def read_pooling(
     is_decoder = family.task == "generate"
     if options.runner == "generate" and not is_decoder:
         raise ModelError("runner='generate' cannot be used: this model is an encoder")
-    modules = {} if options.runner == "generate" else _read_modules(folder)
+    listed = [] if options.runner == "generate" else read_modules(folder)
+    modules = {module.kind: folder / module.path for module in listed}
     is_headless = not HEADLESS.keys().isdisjoint(map(str, config.get("architectures", [""])))
     declared = open_gguf(folder).pooling if is_gguf(folder) else None
     is_implied = options.runner == "auto" and (modules or declared or is_headless or not is_decoder)
@@ -73,17 +73,6 @@ def read_pooling(
     if is_decoder and pooling.method != "last":
         raise ModelError(f"a decoder can pool its last token, but not by {pooling.method}")
     return pooling
-
-
-def _read_modules(folder: Path) -> dict[str, Path]:
-    """The folder of each of sentence-transformers' modules, by its class."""
-    if not (path := folder / MODULES).is_file():
-        return {}
-    try:
-        listed = json.loads(path.read_bytes())
-        return {each["type"].rpartition(".")[2]: folder / each["path"] for each in listed}
-    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-        raise ModelError(f"{path} cannot be read: {error!r}") from error
 
 
 def _read_method(config: Settings) -> Method:

@@ -16,7 +16,7 @@ import numpy as np
 from foveal.backends.backend import Backend
 from foveal.backends.quantized import QuantizedMatrix
 from foveal.errors import InputError, ModelError
-from foveal.hub.layout import NAMED_TEMPLATES
+from foveal.hub.layout import NAMED_TEMPLATES, read_modules
 from foveal.hub.settings import Settings
 from foveal.utils.arrays import Array
 from foveal.weights.precision import PrecisionPlan, Role
@@ -74,16 +74,15 @@ def save(
         described = _describe_nf4(uncalled)
     else:
         described = _describe_compressed(matrices, [*uncalled, *routers])
-    out = out.resolve()
+    copied, out = _other_files(source), out.resolve()
     draft = out.with_name(f".{out.name}.{secrets.token_hex(4)}.partial")
     try:
         draft.mkdir(parents=True)
         with quantizer:
             _write_weights(tensors, matrices, draft / "model.safetensors")
-        for path in [*source.iterdir(), *source.glob(NAMED_TEMPLATES)]:
-            if path.is_file() and not path.name.endswith(NOT_COPIED):
-                (copy := draft / path.relative_to(source)).parent.mkdir(exist_ok=True)
-                shutil.copyfile(path, copy)
+        for path in copied:
+            (copy := draft / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
         config = Settings.read(source / "config.json").values
         config = {**config, "quantization_config": described}
         (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
@@ -95,6 +94,15 @@ def save(
         raise ModelError(f"{out} cannot be written: {error}") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _other_files(source: Path) -> list[Path]:
+    """sentence-transformers' modules are kept whole, since their weights are not the model's."""
+    own = [*source.iterdir(), *source.glob(NAMED_TEMPLATES)]
+    paths = [path for path in own if not path.name.endswith(NOT_COPIED)]
+    for module in read_modules(source):
+        paths += (source / module.path).rglob("*") if module.path.parts else ()
+    return [*filter(Path.is_file, paths)]
 
 
 def _with_unused(names: Sequence[str], roles: Mapping[str, Role]) -> dict[str, Role]:
