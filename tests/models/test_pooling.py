@@ -12,6 +12,7 @@ from foveal import LLM, InputError, ModelError, PoolingParams
 from foveal.cli import main
 from support import checkpoints, encoders
 from support.helpers import picture
+from support.hub import NAME, running_hub
 from support.random_checkpoint import write_json
 
 TEXTS = ["the cat", "", "a dog barks at the cat, twice.", "why?", "the cat " * 40, "  the\ncat é "]
@@ -43,6 +44,13 @@ def cross_encoder(reranker_folder):
     return reranker_folder
 
 
+@pytest.fixture(scope="module")
+def dense(tmp_path_factory):
+    layers = [(90, True, "Tanh"), (33, False, "GELU"), (50, True, "ReLU"), (70, False, "Identity")]
+    folder = encoders.save_encoder(tmp_path_factory.mktemp("dense"))
+    return encoders.add_modules(folder, "mean", dense=layers)
+
+
 @pytest.mark.parametrize("backend", ["native", "torch"])
 @pytest.mark.parametrize(
     ("architecture", "method", "normalizes"),
@@ -58,6 +66,39 @@ def test_an_encoder_embeds(tmp_path, architecture, method, normalizes, backend):
     llm, texts = LLM(folder, dtype="float32", backend=backend), [*TEXTS, "a <pad> [PAD] b", LONG]
     theirs = SentenceTransformer(str(folder), **FLOAT32).encode(texts)
     close(embed(llm, texts, tokenization_kwargs={"truncate_prompt_tokens": -1}), theirs)
+
+
+def test_dense_modules_follow_the_pooling(dense):
+    theirs = SentenceTransformer(str(dense), **FLOAT32).encode(TEXTS)
+    close(embed(LLM(dense, dtype="float32", backend="torch"), TEXTS), theirs)
+    close(ours := embed(llm := LLM(dense, dtype="float32"), TEXTS), theirs)
+    assert np.array_equal(embed(llm, TEXTS[2]), ours[2:3])
+    assert embed(llm, "a", pooling_params=PoolingParams(dimensions=65)).shape == (1, 65)
+    assert embed(LLM(dense, load_format="dummy"), "a").shape == (1, 70)
+
+
+def test_the_files_of_modules_are_downloaded(dense, tmp_path, monkeypatch):
+    with running_hub(dense, monkeypatch):
+        downloaded = LLM(NAME, download_dir=tmp_path)
+    assert np.array_equal(embed(downloaded, TEXTS), embed(LLM(dense), TEXTS))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"use_residual": True}, "2_Dense/config.json: use_residual"),
+        ({"module_input_name": "token_embeddings"}, "token_embeddings"),
+        ({"activation_function": "mine.Tanh"}, "activation mine.Tanh"),
+        ({"out_features": 91}, "linear.weight"),
+        ({"bias": False}, "no place for: linear.bias"),
+    ],
+)
+def test_a_dense_module_of_another_kind_is_refused(dense, tmp_path, changes, cause):
+    shutil.copytree(dense, tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "2_Dense" / "config.json"
+    write_json(path, json.loads(path.read_text()) | changes)
+    with pytest.raises(ModelError, match=cause):
+        LLM(tmp_path)
 
 
 def test_the_files_of_today_s_version_are_read(bert, tmp_path):
@@ -198,9 +239,9 @@ def test_an_encoder_with_no_modules_pools_as_vllm_does(bert, tmp_path):
     assert np.array_equal(bare, embed(LLM(bert, pooler_config={"pooling_type": "CLS"}), TEXTS))
 
 
-def test_a_saved_quantized_embedder_keeps_its_modules(bert, tmp_path):
-    assert main(["quantize", str(bert), str(tmp_path), "-q", "w8a16"]) == 0
-    in_flight = embed(LLM(bert, quantization="w8a16"), TEXTS)
+def test_a_saved_quantized_embedder_keeps_its_modules(dense, tmp_path):
+    assert main(["quantize", str(dense), str(tmp_path), "-q", "w8a16"]) == 0
+    in_flight = embed(LLM(dense, quantization="w8a16"), TEXTS)
     assert np.array_equal(embed(LLM(tmp_path), TEXTS), in_flight)
 
 

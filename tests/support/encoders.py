@@ -41,9 +41,12 @@ def save_encoder(folder, architecture="BertModel", **changes):
     return folder
 
 
-def add_modules(folder, method, normalizes=True, **transformer):
-    """Writes the files that most published models have, which are those of version 2."""
-    names = ["Transformer", "Pooling", *["Normalize"] * normalizes]
+def add_modules(folder, method, normalizes=True, dense=(), **transformer):
+    """Writes the files that most published models have, which are those of version 2.
+
+    `dense` has each Dense module's outputs, whether it has a bias, and its activation.
+    """
+    names = ["Transformer", "Pooling", *["Dense"] * len(dense), *["Normalize"] * normalizes]
     modules = [
         {
             "idx": i,
@@ -58,6 +61,15 @@ def add_modules(folder, method, normalizes=True, **transformer):
     switches = {f"pooling_mode_{name}": False for name in POOLING_SWITCHES.values()}
     switches[f"pooling_mode_{POOLING_SWITCHES.get(method, method)}"] = True
     write_json(folder / "1_Pooling" / "config.json", {"word_embedding_dimension": 60, **switches})
+    width = json.loads((folder / "config.json").read_text()).get("hidden_size")
+    for number, (outputs, bias, activation) in enumerate(dense, start=2):
+        (own := folder / f"{number}_Dense").mkdir()
+        sizes = {"in_features": width, "out_features": outputs, "bias": bias}
+        write_json(own / "config.json", sizes | {"activation_function": f"torch.nn.{activation}"})
+        torch.manual_seed(number)
+        layer = torch.nn.ModuleDict({"linear": torch.nn.Linear(width, outputs, bias)})
+        save_file(layer.state_dict(), own / "model.safetensors")
+        width = outputs
     if transformer:
         write_json(folder / "sentence_bert_config.json", transformer)
     return folder

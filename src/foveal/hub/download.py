@@ -16,7 +16,10 @@ from foveal.hub.layout import (
     MISTRAL_CONFIG,
     MISTRAL_TOKENIZER,
     MODEL_FILES,
+    MODULE_CONFIG,
+    MODULE_WEIGHTS,
     Layout,
+    module_files,
 )
 from foveal.hub.repository import DownloadError, Repository
 
@@ -110,6 +113,7 @@ def _locate_on_hub(
         missing = cache.missing(snapshot, [file.name for file in files])
         checks.small_files(snapshot, sum(missing.values()))
         repository.download(snapshot, missing)
+    repository.download(snapshot, module_files(snapshot, MODULE_WEIGHTS))
     return snapshot
 
 
@@ -179,6 +183,7 @@ def _complete_small_files(
             repository.snapshot(snapshot.name)
         repository.download(snapshot, _matching(snapshot, SMALL_FILES))
         repository.download(snapshot, layout.older_tokenizer_files(snapshot))
+        repository.download(snapshot, module_files(snapshot, MODULE_CONFIG))
     except DownloadError as error:
         if not is_cached:
             raise
@@ -186,7 +191,8 @@ def _complete_small_files(
             return
         older = layout.older_tokenizer_files(snapshot)
         if cache.listing(snapshot):
-            needed, verb = _matching(snapshot, [*layout.model_files, *older]), "lacks"
+            modules = module_files(snapshot, MODULE_CONFIG)
+            needed, verb = _matching(snapshot, [*layout.model_files, *older, *modules]), "lacks"
             missing = [name for name in needed if not (snapshot / name).is_file()]
         else:
             needed, verb = [*checks.files_read(snapshot), *older], "may lack"

@@ -13,6 +13,7 @@ Exists: TypeAlias = Callable[[Path], bool]
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MODULES = "modules.json"  # sentence-transformers' list of what follows the model.
+MODULE_CONFIG, MODULE_WEIGHTS = "config.json", "model.safetensors"
 MISTRAL_CONFIG = "params.json"
 MISTRAL_TOKENIZER = "tekken.json"
 MISTRAL_WEIGHTS = "consolidated"
@@ -33,7 +34,7 @@ PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_te
 POOLING_FILES = (MODULES, "sentence_bert_config.json", "config_sentence_transformers.json")
 MODEL_FILES = (
     *(*TOKENIZER_FILES, *GENERATION_FILES, *PROCESSOR_FILES, *POOLING_FILES, *QUANTIZATION_FILES),
-    *("config.json", "tokenizer.json", "video_preprocessor_config.json", "*_Pooling/config.json"),
+    *("config.json", "tokenizer.json", "video_preprocessor_config.json"),
     *(NAMED_TEMPLATES, ADAPTER_CONFIG),
 )
 
@@ -110,6 +111,11 @@ def read_modules(folder: Path) -> list[Module]:
     if any(module.path.anchor or ".." in module.path.parts for module in modules):
         raise ModelError(f"{path} lists a module outside {folder}")
     return modules
+
+
+def module_files(folder: Path, name: str) -> list[str]:
+    """Names this file in each module's folder, whether or not it exists."""
+    return [(each.path / name).as_posix() for each in read_modules(folder) if each.path.parts]
 
 
 def _choices(format_: str, hf: str, mistral: str) -> list[str]:

@@ -100,6 +100,7 @@ class Model:
     deepstack: int = 0
     two_way_tokens: int = 0  # The longest run of embeddings, if those of a run see each other.
     draft_head: Decoder | None = None  # The loader adds it, if it is asked for.
+    after_pooling: Sequence[Callable[[Ops, Tensor], Tensor]] = ()  # The loader adds these too.
 
     @property
     def embedding_width(self) -> int:

@@ -1,15 +1,17 @@
 """Whether a checkpoint embeds or scores, and how. sentence-transformers' files tell."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from foveal.errors import InputError, ModelError
-from foveal.hub.layout import MODULES, read_modules
+from foveal.hub.layout import MODULE_CONFIG, MODULES, read_modules
 from foveal.hub.settings import Settings
 from foveal.models import HEADLESS
 from foveal.models.base import Family
+from foveal.models.dense import DenseConfig
 from foveal.options import EngineOptions
 from foveal.utils import checks
 from foveal.weights.gguf.model import is_gguf, open_gguf
@@ -24,6 +26,7 @@ METHODS: dict[str, Method] = {
     **dict.fromkeys(("lasttoken", "pooling_mode_lasttoken"), "last"),
 }
 CONFIG_KEYS = ("pooling_type", "seq_pooling_type", "use_activation", "dimensions", "prompts")
+ORDER = re.compile(r"(Transformer )?(Pooling (Dense )*)?(Normalize )?")
 UNBOUNDED = 1 << 30  # A tokenizer's config has a larger number where it means no limit.
 
 
@@ -32,6 +35,7 @@ class Pooling:
     method: Method
     is_cross_encoder: bool = False  # Such a model scores a pair of texts, and embeds nothing.
     use_activation: bool = True  # An embedding is normalized, and a score goes through a sigmoid.
+    dense: Sequence[DenseConfig] = ()
     dimensions: int | None = None
     max_length: int = UNBOUNDED
     lowers_case: bool = False
@@ -59,20 +63,31 @@ def read_pooling(
             raise InputError("pooler_config needs a model that embeds: add runner='pooling'")
         return None
 
-    if unknown := modules.keys() - {"Transformer", "Pooling", "Normalize"}:
-        raise ModelError(f"{MODULES}: the module {min(unknown)} is not supported")
+    _require_known([module.kind for module in listed])
     pooling = Pooling("last" if is_decoder else "cls", max_length=_max_length(folder))
     if family.task == "score":
+        if "Dense" in modules:
+            raise ModelError(f"{MODULES}: a cross-encoder with a Dense module is not supported")
         pooling = replace(pooling, is_cross_encoder=True, use_activation=_squashes(folder, config))
     elif "Pooling" in modules:
-        method = _read_method(Settings.read(modules["Pooling"] / "config.json"))
-        pooling = replace(pooling, method=method, use_activation="Normalize" in modules)
+        method = _read_method(Settings.read(modules["Pooling"] / MODULE_CONFIG))
+        dense = [DenseConfig.read(folder / each.path) for each in listed if each.kind == "Dense"]
+        pooling = replace(
+            pooling, method=method, use_activation="Normalize" in modules, dense=dense
+        )
     elif declared:
         pooling = replace(pooling, method=METHODS[declared])
     pooling = _overridden(_with_text_settings(pooling, folder), options.pooler_config)
     if is_decoder and pooling.method != "last":
         raise ModelError(f"a decoder can pool its last token, but not by {pooling.method}")
     return pooling
+
+
+def _require_known(kinds: Sequence[str]) -> None:
+    if unknown := {*kinds} - {"Transformer", "Pooling", "Dense", "Normalize"}:
+        raise ModelError(f"{MODULES}: the module {min(unknown)} is not supported")
+    if not ORDER.fullmatch("".join(f"{kind} " for kind in kinds)):
+        raise ModelError(f"{MODULES}: the order {', '.join(kinds)} is not supported")
 
 
 def _read_method(config: Settings) -> Method:

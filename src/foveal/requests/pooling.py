@@ -68,7 +68,8 @@ class PoolingRules:
         with checks.about("dimensions"):
             if params.dimensions and own.is_cross_encoder:
                 raise InputError("dimensions is for embeddings, and this model gives scores")
-            checks.integer("dimensions", params.dimensions or 1, high=self.width)
+            width = own.dense[-1].outputs if own.dense else self.width
+            checks.integer("dimensions", params.dimensions or 1, high=width)
         if params.use_activation is None:
             params.use_activation = own.use_activation
         return params

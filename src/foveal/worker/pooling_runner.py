@@ -29,6 +29,7 @@ class PoolingRunner(Runner):
             raise ModelError("this model cannot embed, since it has no last_hidden_state")
         super().__init__(ops, model, layout, config, embeddings)
         self._last_hidden_state, self._pooling = model.decoder.last_hidden_state, pooling
+        self._layers = [model.decoder.logits] if pooling.is_cross_encoder else model.after_pooling
 
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         """Each chunk is reduced by itself, so its vector's bits do not depend on the others."""
@@ -37,6 +38,9 @@ class PoolingRunner(Runner):
         reduce = np.max if self._pooling.method == "max" else np.mean
         edges = pairwise(accumulate((len(chunk.kept) for chunk in chunks), initial=0))
         vectors = np.stack([reduce(rows[start:end], axis=0) for start, end in edges])
-        if self._pooling.is_cross_encoder:
-            vectors = ops.to_numpy(self._decoder.logits(ops, ops.tensor(vectors)))
+        if self._layers:
+            x = ops.tensor(vectors)
+            for layer in self._layers:
+                x = layer(ops, x)
+            vectors = ops.to_numpy(x)
         return [ChunkResult(pooled=vector) for vector in vectors]
