@@ -35,7 +35,8 @@ from foveal.media.audio import SAMPLE_RATE, all_samples, load_audio
 from foveal.utils import system
 
 THREADS = system.usable_cores()
-TEN_MINUTES, NOTE_SECONDS, NOTES = 600, 10, 5
+TEN_MINUTES, NOTE_SECONDS, NOTES = 600, 10, 3
+INT8 = "--quantization=w8a8", "--mm-encoder-quantization=int8"
 # From a file, and its language if that is given, the seconds that it took and its text.
 Engine = Callable[[Path, str | None], tuple[float, str]]
 
@@ -46,7 +47,9 @@ parser.add_argument("--root", type=Path, default=Path("/"), help="where Debian's
 parser.add_argument("--recording", type=Path, help="to race on instead, with a .txt beside it")
 parser.add_argument("--faster-whisper", metavar="DIR", help="from ct2-transformers-converter")
 parser.add_argument("--whisper-cpp", nargs=2, metavar=("SERVER", "GGML"), help="for the voice note")
+parser.add_argument("--int8", action="store_true", help="also race with 8-bit weights and inputs")
 parser.add_argument("--hours", type=count, default=10, help="default: %(default)s")
+parser.add_argument("--spoken", type=count, default=600, help="seconds in each ten minutes of them")
 
 
 def ask(server: Server, path: Path, **fields: Any) -> Any:
@@ -67,7 +70,8 @@ def in_faster_whisper(folder: str) -> Engine:
     model = WhisperModel(folder, "cpu", compute_type="int8", cpu_threads=THREADS)
 
     def text_of(path: Path, language: str | None) -> str:
-        segments, _ = BatchedInferencePipeline(model).transcribe(str(path), language, beam_size=1)
+        samples = all_samples(load_audio(path))  # Its own reader fails with PyAV 19.
+        segments, _ = BatchedInferencePipeline(model).transcribe(samples, language, beam_size=1)
         return "".join(segment.text for segment in segments)
 
     return partial(timed, text_of)
@@ -132,8 +136,9 @@ def times(server: Server, parts: list[Spoken], model: str, work: Path) -> None:
         print(row(name, f"{median(each):.3f}", f"{np.percentile(each, 90):.3f}"))
 
 
-def long(speech: Spoken, model: str, hours: int, work: Path) -> None:
-    piece = speech.samples[: TEN_MINUTES * SAMPLE_RATE]
+def long(speech: Spoken, model: str, hours: int, spoken: int, work: Path) -> None:
+    piece = speech.samples[: spoken * SAMPLE_RATE]
+    piece = np.pad(piece, (0, TEN_MINUTES * SAMPLE_RATE - len(piece)))
     print(heading("Minutes", "Seconds", "Times real time", "Peak memory (MiB)", "Words"))
     for pieces in 1, 6 * hours:
         path, peak = saved(work / f"{pieces}.wav", repeat(piece, pieces)), 0
@@ -156,7 +161,9 @@ def main(
     recording: Path | None,
     faster_whisper: str | None,
     whisper_cpp: list[str] | None,
+    int8: bool,
     hours: int,
+    spoken: int,
     rounds: int,
 ) -> None:
     if recording:
@@ -167,11 +174,14 @@ def main(
     with ExitStack() as stack:
         work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         if part == "long":
-            return long(speech, model, hours, work)
+            return long(speech, model, hours, min(spoken, TEN_MINUTES), work)
         server = stack.enter_context(foveal_server(model))
         if part == "times":
             return times(server, recordings.sentences(root, 120), model, work)
         engines: dict[str, Engine] = {"Foveal": partial(over_http, server)}
+        if int8:
+            rounded = stack.enter_context(foveal_server(model, *INT8))
+            engines["Foveal, int8"] = partial(over_http, rounded)
         if faster_whisper:
             engines["faster-whisper"] = in_faster_whisper(faster_whisper)
         if part == "silence":
