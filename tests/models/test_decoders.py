@@ -4,9 +4,11 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from foveal import LLM
-from support import llama_cpp
+from foveal.prompts.tokenizer import load_tokenizer
+from support import checkpoints, llama_cpp
 from support.families import text
 from support.families.reference import TransformersReference
 from support.helpers import all_logprobs, answer, chat, every_logprob, generate, token_ids
@@ -50,6 +52,15 @@ def assert_like_transformers(folder, **options):
 )
 def test_a_variant_answers_as_in_transformers(tmp_path, name, changes):
     assert_like_transformers(text.SAVERS[name](tmp_path, **changes))
+
+
+@pytest.mark.parametrize("name", ["granite-moe", "granite4", "olmo3"])
+def test_the_tokenizer_s_file_counts_and_not_the_class_that_it_names(family, tmp_path, name):
+    """The published ones name GPT-2's class, but split a text in another way."""
+    steps = {"type": "ByteLevel", "add_prefix_space": True, "trim_offsets": True}
+    checkpoints.copy_with(family(name).folder, tmp_path, tokenizer={"pre_tokenizer": steps})
+    ours, before = (load_tokenizer(each).encode("cat") for each in (tmp_path, family(name).folder))
+    assert ours == AutoTokenizer.from_pretrained(tmp_path).encode("cat") != before
 
 
 def test_phi_takes_its_long_factors_for_a_long_context(tmp_path):

@@ -67,7 +67,6 @@ def save_mistral(folder, **changes):
 
 
 def save_relative(folder, name, **config):
-    """Like the published ones, its tokenizer names a class whose steps are not its own."""
     tokenizer = byte_level_tokenizer(random_models.CHATML_TOKENS)
     kind = "PreTrainedTokenizerFast" if name == "SmolLM3" else "GPT2Tokenizer"
     save_tokenizer(folder, tokenizer, tokenizer_class=kind, chat_template=TEXT_TEMPLATE)
