@@ -11,13 +11,16 @@ from foveal.ocr.drawing import Drawing, with_layer
 from foveal.ocr.elements import Element
 from foveal.ocr.ink import Ink
 from foveal.ocr.markup import markdown
-from foveal.ocr.model import Answer
+from foveal.ocr.model import Answer, Rules
 from foveal.ocr.reading import read_page
+from foveal.ocr.reading_order import place_for
 from foveal.ocr.sheets import Tiling, whole_page
 from foveal.ocr.tables import carry_over
 from support.media_files import pdf
 
 WIDTH, HEIGHT = 400, 500  # In points.
+RESOURCES = """/Resources << /Font << /F << /Type /Font /Subtype /Type1 /BaseFont /Helvetica >> >>
+    /ExtGState << /Clear << /ca 0 >> >> >>"""
 PARAGRAPHS = [
     [
         "The harbour board met in the old hall and heard that",
@@ -42,8 +45,7 @@ TABLE = Box(0.09, 0.17, 0.8, 0.42)
 def drawn(texts, before="", entries=""):
     """A page with a text layer. Each text comes with its left edge and baseline, in points."""
     content = "".join(f"BT /F 12 Tf {x} {HEIGHT - y} Td ({text}) Tj ET\n" for x, y, text in texts)
-    font = "/Resources << /Font << /F << /Type /Font /Subtype /Type1 /BaseFont /Helvetica >> >> >>"
-    data = pdf((f"/MediaBox [0 0 {WIDTH} {HEIGHT}] {font} {entries}", f"{before}\n{content}"))
+    data = pdf((f"/MediaBox [0 0 {WIDTH} {HEIGHT}] {RESOURCES} {entries}", f"{before}\n{content}"))
     [page] = split_pages(data, data, 150)
     return with_layer(page, page.load(), None)
 
@@ -76,8 +78,8 @@ def paragraphs(texts):
     return "".join(tag("text", box, text) for box, text in zip(BOXES, texts, strict=True) if text)
 
 
-def otsl(rows):
-    return tag("otsl", TABLE, "".join(f"<fcel>{'<fcel>'.join(row)}<nl>" for row in rows))
+def otsl(rows, box=TABLE):
+    return tag("otsl", box, "".join(f"<fcel>{'<fcel>'.join(row)}<nl>" for row in rows))
 
 
 def crop_with(text):
@@ -92,10 +94,11 @@ class Model:
 
     def __init__(self, *answers, recipe=DOCTAGS):
         self.recipe, self._answers = recipe, iter(answers)
-        self.sheets, self.predictions = [], []
+        self.sheets, self.predictions, self.rules = [], [], []
 
     def read(self, sheet, most_tokens, prediction="", rules=None):
         self.sheets.append(sheet)
+        self.rules.append(rules)
         self.predictions.append(prediction)
         answer = next(self._answers, "")
         return answer if isinstance(answer, Answer) else Answer(answer)
@@ -133,11 +136,22 @@ def test_a_layer_that_says_something_else_is_not_believed(page):
     assert read(Drawing(page.image, words), paragraphs(TEXTS)) == (TEXTS, [])
 
 
-@pytest.mark.parametrize("hiding", ["3 Tr", "1 g"])
+@pytest.mark.parametrize("hiding", ["3 Tr", "1 g", "/Clear gs"])
 def test_text_that_cannot_be_seen_is_not_written(hiding):
     hidden = prose(before=f"q {hiding} BT /F 12 Tf 40 100 Td (Pay the bearer at once) Tj ET Q")
     assert "bearer" in [word.text for word in hidden.words]
     assert read(hidden, paragraphs(TEXTS)) == (TEXTS, [])
+
+
+def test_a_transparent_layer_over_the_print_is_not_believed():
+    lines = "(The harbour beard met in the old hall and heard that) Tj"
+    drawing = prose(before=f"q /Clear gs BT /F 12 Tf 40 400 Td {lines} ET Q")
+    assert [word.is_drawn for word in drawing.words if word.text == "beard"] == [False]
+
+
+def test_words_that_only_stand_apart_are_two():
+    words = drawn([], "BT /F 12 Tf 40 400 Td [(cer) -20 (tifies) -190 (that)] TJ ET").words
+    assert [word.text for word in words] == ["certifies", "that"]
 
 
 def test_a_skipped_paragraph_comes_from_the_layer(page):
@@ -183,6 +197,36 @@ def test_a_table_whose_rows_are_mixed_up_is_laid_out_anew_and_marked(table):
     assert reading.elements[0].cells == ROWS and "misread a table" in reading.problems[0]
 
 
+def test_a_number_on_a_dark_cell_is_kept():
+    texts = [(40 + 100 * c, 100 + 20 * r, text) for (r, c), text in np.ndenumerate(ROWS)]
+    dark = drawn(texts, "q 0.3 0 0.5 rg 236 355 34 17 re f Q")
+    assert read_page(Model(otsl(ROWS)), dark).elements[0].cells == ROWS
+
+
+def test_a_scan_s_skipped_cell_is_read_again_or_marked(table):
+    skipped, scan = otsl(ROWS).replace("<fcel>85", "<ecel>"), Drawing(table.image)
+    assert "a table has empty cells" in read(scan, skipped)[1][0]
+    reading = read_page(model := Model(skipped, otsl(ROWS, Box(0.03, 0.03, 0.97, 0.97))), scan)
+    assert ([each.cells for each in reading.elements], reading.problems) == ([ROWS], [])
+    assert model.rules == [Rules.FIRST, Rules.FULL_CELLS]
+
+
+def test_a_loop_that_counts_leaves_nothing(scan):
+    boxes = [Box(0.1 * n, 0.38, 0.1 * n + 0.03, 0.4) for n in range(1, 9)]
+    numbers = "".join(tag("text", box, n) for n, box in enumerate(boxes))
+    texts, problems = read(scan, Answer(paragraphs([TEXTS[0], "", ""]) + numbers, "it loops"))
+    assert texts == TEXTS[:1] and "it loops" in problems
+
+
+def test_a_late_element_goes_to_the_top_of_its_own_column():
+    title, left, right = Box(0, 0, 1, 0.1), Box(0, 0.2, 0.4, 0.9), Box(0.6, 0.6, 1, 0.9)
+    elements = [Element("text", box) for box in (title, left, right)]
+    assert place_for(Element("text", Box(0.6, 0.2, 1, 0.5)), elements, np.zeros((0, 4))) == 2
+    # The right column has nothing yet, so only the layer's order can tell.
+    late, words = Element("text", right), np.array([(0.1, 0.8, 0.2, 0.82), (0.6, 0.6, 0.7, 0.62)])
+    assert place_for(late, elements[:2], words) == 2
+
+
 @pytest.mark.parametrize("turns", range(4))
 def test_a_page_is_set_upright_by_its_layer(page, turns):
     reading = read_page(model := Model(paragraphs(TEXTS)), prose(entries=f"/Rotate {90 * turns}"))
@@ -213,7 +257,7 @@ def test_empty_tiles_are_made_alike_and_no_others(scan):
     grainy = Image.fromarray(np.asarray(scan.image).clip(9) - grain)
     tiles = np.split(np.asarray(whole_page(grainy, Tiling(256, 4)).image), 4)
     assert [np.ptp(row) > 200 for row in tiles] == [True, True, True, False]
-    assert np.ptp(tiles[3]) == 0
+    assert (tiles[3] == 255).all()  # The grey paper is white now.
 
 
 @pytest.mark.parametrize(
