@@ -184,7 +184,7 @@ def over_http(server: Server, route: str, bodies: Sequence[Body]) -> float:
 
 
 def as_job(model: str, options: Body, route: str, bodies: Sequence[Body]) -> float:
-    """A job reads its lines once its model is loaded."""
+    """A job reads its first line, loads its model, and then reads on."""
     read_at = []
 
     def lines() -> Iterator[Body]:
@@ -200,7 +200,7 @@ def as_job(model: str, options: Body, route: str, bodies: Sequence[Body]) -> flo
     for answer in run_batch(model, lines(), **options):
         assert answer["response"]["status_code"] == 200, answer
         end = time.perf_counter()
-    return end - read_at[0]
+    return end - read_at[1]
 
 
 def flags_of(options: Body) -> Iterator[str]:
