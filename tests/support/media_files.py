@@ -11,7 +11,7 @@ import numpy as np
 import pillow_heif
 from PIL import Image
 
-from support.helpers import picture, saved
+from .helpers import picture, saved
 
 IMAGE = picture(56, 84)
 LOSSLESS = {"PNG": {}, "WEBP": {"lossless": True}, "TIFF": {"compression": "tiff_lzw"}}
