@@ -89,3 +89,24 @@ def as_embedder(folder, is_bare=True):
     tokenizer.post_processor = processors.TemplateProcessing(f"$A {end}", f"$A $B {end}", ids)
     tokenizer.save(str(folder / "tokenizer.json"))
     return add_modules(folder, "lasttoken")
+
+
+PAIR_TEMPLATE = (
+    "<|im_start|>system\nJudge.<|im_end|>\n<|im_start|>user\n"
+    "{% if messages[0].role != 'system' %}<system>: Search\n{% endif %}"
+    "{% for m in messages %}<{{ m.role }}>: {{ m.content }}{{ '' if loop.last else '\n' }}"
+    "{% endfor %}<|im_end|>\n<|im_start|>assistant\n\n"  # Jinja drops the last newline.
+)
+
+
+def save_reranker(folder, is_tied=True, is_classifier=False):
+    """Qwen3-Reranker, with n and y for no and yes, or its copy that has a `score` layer."""
+    from support.families.text import save_qwen
+
+    save_qwen(folder, "Qwen3", tie_word_embeddings=is_tied, pad_token_id=0)
+    (folder / "chat_template.jinja").write_text(PAIR_TEMPLATE)
+    if is_classifier:
+        torch.manual_seed(0)
+        kind = transformers.Qwen3ForSequenceClassification
+        kind.from_pretrained(folder, num_labels=1).save_pretrained(folder)
+    return folder

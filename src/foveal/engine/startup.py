@@ -31,6 +31,7 @@ from foveal.pooling_params import PoolingParams
 from foveal.prompts.multimodal.media import PromptMedia
 from foveal.prompts.pooling import PoolingPrompts
 from foveal.prompts.processor import PromptProcessor
+from foveal.prompts.reranker import RerankerPrompts
 from foveal.requests.builder import Adapters, RequestBuilder
 from foveal.requests.pooling import PoolingRules
 from foveal.requests.rules import Rules
@@ -254,7 +255,12 @@ def _request_builder(
     options, tokenizer, size = spec.options, spec.tokenizer, model.vocab_size
     prompts, pooling = PromptProcessor(tokenizer, media, size, length, spec.why_no_images), None
     if spec.pooling:
-        prompts = PoolingPrompts(tokenizer, media, size, length, spec.pooling)
+        parts = tokenizer, media, size, length, spec.pooling
+        if spec.pooling.is_cross_encoder and not spec.is_encoder:
+            prompts = RerankerPrompts(*parts)
+            prompts.choose_template(spec.pooling.is_chat or bool(options.chat_template))
+        else:
+            prompts = PoolingPrompts(*parts)
         pooling = PoolingRules(spec.pooling, model.hidden_size, spec.is_encoder)
         pooling.checked(PoolingParams())
     eos_ids = frozenset(id_ for id_ in spec.eos_ids if 0 <= id_ < size)

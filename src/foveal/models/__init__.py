@@ -13,11 +13,13 @@ ENTRY_POINTS = "foveal.models"
 # A family is imported when a checkpoint first needs it.
 _TEXT = "foveal.models.decoders.transformer"
 _BERT = "foveal.models.bert"
-# These are decoders that were saved without a head, to embed with.
+# These are decoders that were saved without a head, to embed or to score with.
 HEADLESS = {
     f"{name}Model": f"{_TEXT}:{name.upper()}" for name in ("Llama", "Mistral", "Qwen2", "Qwen3")
 }
 HEADLESS["Qwen3VLModel"] = "foveal.models.qwen_vl:QWEN3"
+RERANKER = "Qwen3ForSequenceClassification"
+HEADLESS[RERANKER] = "foveal.models.reranker:FAMILY"
 ENCODERS = {
     f"{name}{head}": f"{_BERT}:{family}{kind}"
     for name, family in (("Bert", "BERT"), ("Roberta", "ROBERTA"), ("XLMRoberta", "ROBERTA"))

@@ -89,9 +89,7 @@ class Encoder:
         self.inputs = {PLACES: TokenInput(1, self._places), LOOKAHEAD: TokenInput(1, later_rows)}
 
         if scores:
-            labels = len(config.section("id2label").values) or config.size("num_labels", 2)
-            if labels != 1:
-                raise ModelError(f"{config.origin}: a cross-encoder has one label, not {labels}")
+            require_one_label(config)
             scope, last = (
                 (weights / "classifier", ".out_proj") if is_roberta else (body / "pooler", "")
             )
@@ -138,6 +136,12 @@ class Encoder:
             types = chain(*(p.token_types or [0] * len(p.token_ids) for p in parts))
             places += np.fromiter(types, np.int32) * self.positions
         return places.astype(np.int32)[:, None]
+
+
+def require_one_label(config: Settings) -> None:
+    labels = len(config.section("id2label").values) or config.size("num_labels", 2)
+    if labels != 1:
+        raise ModelError(f"{config.origin}: a cross-encoder has one label, not {labels}")
 
 
 def _build(is_roberta: bool, scores: bool, config: Settings, weights: Weights) -> Model:

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 from foveal.errors import InputError, ModelError
 from foveal.hub.layout import MODULE_CONFIG, MODULES, read_modules
 from foveal.hub.settings import Settings
-from foveal.models import HEADLESS
+from foveal.models import HEADLESS, RERANKER
 from foveal.models.base import Family
 from foveal.models.dense import DenseConfig
 from foveal.options import EngineOptions
@@ -26,7 +26,7 @@ METHODS: dict[str, Method] = {
     **dict.fromkeys(("lasttoken", "pooling_mode_lasttoken"), "last"),
 }
 CONFIG_KEYS = ("pooling_type", "seq_pooling_type", "use_activation", "dimensions", "prompts")
-ORDER = re.compile(r"(Transformer )?(Pooling (Dense )*)?(Normalize )?")
+ORDER = re.compile(r"(Transformer )?((Pooling (Dense )*)?(Normalize )?|LogitScore )")
 UNBOUNDED = 1 << 30  # A tokenizer's config has a larger number where it means no limit.
 
 
@@ -36,6 +36,8 @@ class Pooling:
     is_cross_encoder: bool = False  # Such a model scores a pair of texts, and embeds nothing.
     use_activation: bool = True  # An embedding is normalized, and a score goes through a sigmoid.
     dense: Sequence[DenseConfig] = ()
+    # A decoder's score may be the logit of the last of these, less that of the one before.
+    score_tokens: Sequence[int | str] = ()
     dimensions: int | None = None
     max_length: int = UNBOUNDED
     lowers_case: bool = False
@@ -55,7 +57,8 @@ def read_pooling(
         raise ModelError("runner='generate' cannot be used: this model is an encoder")
     listed = [] if options.runner == "generate" else read_modules(folder)
     modules = {module.kind: folder / module.path for module in listed}
-    is_headless = not HEADLESS.keys().isdisjoint(map(str, config.get("architectures", [""])))
+    architectures = {*map(str, config.get("architectures", [""]))}
+    is_headless = not architectures.isdisjoint(HEADLESS)
     declared = open_gguf(folder).pooling if is_gguf(folder) else None
     is_implied = options.runner == "auto" and (modules or declared or is_headless or not is_decoder)
     if not (options.runner == "pooling" or is_implied):
@@ -65,10 +68,17 @@ def read_pooling(
 
     _require_known([module.kind for module in listed])
     pooling = Pooling("last" if is_decoder else "cls", max_length=_max_length(folder))
-    if family.task == "score":
+    if "LogitScore" in modules and architectures.isdisjoint([RERANKER, "Qwen3ForCausalLM"]):
+        raise ModelError(f"{MODULES}: the module LogitScore is supported only after Qwen3")
+    if family.task == "score" or RERANKER in architectures or "LogitScore" in modules:
         if "Dense" in modules:
             raise ModelError(f"{MODULES}: a cross-encoder with a Dense module is not supported")
-        pooling = replace(pooling, is_cross_encoder=True, use_activation=_squashes(folder, config))
+        tokens = _score_tokens(config, modules.get("LogitScore")) if is_decoder else []
+        # vLLM's way to name the tokens implies its sigmoid.
+        squashes = bool(config.values.get("classifier_from_token")) or _squashes(folder, config)
+        pooling = replace(
+            pooling, is_cross_encoder=True, use_activation=squashes, score_tokens=tokens
+        )
     elif "Pooling" in modules:
         method = _read_method(Settings.read(modules["Pooling"] / MODULE_CONFIG))
         dense = [DenseConfig.read(folder / each.path) for each in listed if each.kind == "Dense"]
@@ -84,7 +94,7 @@ def read_pooling(
 
 
 def _require_known(kinds: Sequence[str]) -> None:
-    if unknown := {*kinds} - {"Transformer", "Pooling", "Dense", "Normalize"}:
+    if unknown := {*kinds} - {"Transformer", "Pooling", "Dense", "Normalize", "LogitScore"}:
         raise ModelError(f"{MODULES}: the module {min(unknown)} is not supported")
     if not ORDER.fullmatch("".join(f"{kind} " for kind in kinds)):
         raise ModelError(f"{MODULES}: the order {', '.join(kinds)} is not supported")
@@ -98,6 +108,21 @@ def _read_method(config: Settings) -> Method:
     if len(names) != 1 or names[0] not in METHODS:
         raise ModelError(f"pooling by {' and '.join(names) or 'nothing'} is not supported")
     return METHODS[names[0]]
+
+
+def _score_tokens(config: Settings, module: Path | None) -> Sequence[int | str]:
+    """vLLM's `hf_overrides` name them, or else a LogitScore module does."""
+    if named := config.get("classifier_from_token", list[str]()):
+        config.require("method", "from_2_way_softmax")
+        if len(named) != 2:
+            raise ModelError('classifier_from_token must list two tokens, as in ["no", "yes"]')
+        return named
+    if not module:
+        return []
+    own = Settings.read(module / MODULE_CONFIG)
+    own.require_present("true_token_id")
+    keys = ("false_token_id", "true_token_id")
+    return [own.get(key, 0) for key in keys if own.values.get(key) is not None]
 
 
 def _max_length(folder: Path) -> int:
@@ -146,7 +171,10 @@ def _overridden(pooling: Pooling, config: object) -> Pooling:
             named = {name: checks.string(f"the prompt {name!r}", text) for name, text in given}
             changes[key] = {**pooling.prompts, **named}
         elif key.endswith("pooling_type"):
-            checks.one_of(key, value, ["CLS"] + ["MEAN", "LAST"] * (not pooling.is_cross_encoder))
+            is_fixed = pooling.is_cross_encoder
+            checks.one_of(
+                key, value, [pooling.method.upper()] if is_fixed else ["CLS", "MEAN", "LAST"]
+            )
             changes["method"] = value.lower()
         else:
             changes["use_activation"] = checks.boolean(key, value)

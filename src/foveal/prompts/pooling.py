@@ -121,7 +121,7 @@ class PoolingPrompts(PromptProcessor):
         add_special_tokens, keep = self._tokenization(tokenization_kwargs, add_special_tokens=True)
         checks.one_of("for a pair, add_special_tokens", add_special_tokens, [True])
         if keep is not None:
-            first, second = _longest_first(first, second, self._room(keep, len(self._pair) - 2))
+            first, second = longest_first(first, second, self._room(keep, len(self._pair) - 2))
         ids: list[int] = []
         types: list[int] = []
         own = iter((first, second))
@@ -243,7 +243,7 @@ def _common_end(*prompts: list[int]) -> int:
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
 
 
-def _longest_first(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
+def longest_first(first: list[int], second: list[int], room: int) -> tuple[list[int], list[int]]:
     """The shorter text keeps up to half of the room, and the longer one gets the rest."""
     shorter = min(len(first), len(second), room // 2)
     if len(first) <= len(second):

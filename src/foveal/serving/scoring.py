@@ -9,6 +9,7 @@ from foveal.errors import InputError
 from foveal.outputs import RequestOutput, ScoringOutput, ScoringRequestOutput
 from foveal.prompts.pooling import PoolingPrompts
 from foveal.prompts.processor import Prompt
+from foveal.prompts.reranker import RerankerPrompts
 from foveal.requests.pooling import cosine, vector_of
 from foveal.serving.pools import Pool, pool_of_chat
 from foveal.utils import checks
@@ -26,6 +27,7 @@ class Pairs:
         cache_salt: str = "",
         max_tokens_per_query: int = 0,
         max_tokens_per_doc: int = 0,
+        instruction: str = "",
     ) -> None:
         self._prompts, self._tokenization, self._salt = prompts, tokenization, cache_salt
         firsts, seconds = _listed("the queries", queries), _listed("the documents", documents)
@@ -35,7 +37,24 @@ class Pairs:
         self.pool: Pool = pool_of_chat([_message(each) for each in firsts + seconds])
         self.prepares: list[Callable[[], Prompt]]
         self.names = [f"document {place}" for place in range(len(seconds))]  # For their errors.
-        if prompts.pooling.is_cross_encoder:
+        if isinstance(prompts, RerankerPrompts):
+            if instruction:
+                prompts.require_instruction(instruction)
+            options = (
+                (max_tokens_per_query, max_tokens_per_doc),
+                instruction,
+                tokenization,
+                cache_salt,
+            )
+            self.prepares = [
+                partial(prompts.from_texts, query, document, *options)
+                for query, document in zip(cycle(firsts), seconds)
+            ]
+            self.names = [f"the query with {name}" for name in self.names]
+        elif instruction:
+            with checks.about("instruction"):
+                raise InputError("instruction is for a reranker that has a chat template")
+        elif prompts.pooling.is_cross_encoder:
             prompt = prompts.pooling.prompt
             halves = [cache(partial(self._half, prompt, q, max_tokens_per_query)) for q in firsts]
             self.prepares = [

@@ -11,6 +11,7 @@ from foveal.errors import ModelError
 from foveal.models.base import Decoder, Model
 from foveal.models.decoders.draft_head import DraftHead
 from foveal.models.dense import load_dense
+from foveal.models.reranker import token_score
 from foveal.utils.notices import warn_once
 from foveal.weights.adaptable import AdaptableLayers
 from foveal.weights.dry_run import find_roles
@@ -62,11 +63,14 @@ def load_model(
     remedy = memory.remedy + ("" if memory.quantized_weights else ", or quantization='w4a16'")
     loader = Loader(ops, plan, Quantizer(ops, plan.method, memory.quantized_weights))
     with budget.guard("the weights", remedy), loader.quantizer:
+        tensors = dict(checkpoint.unused)
         model = build(weights := Weights(checkpoint, loader, sharding, adaptable))
         if is_headless and spec.pooling:
-            is_dummy = options.load_format == "dummy"
-            layers = load_dense(spec.pooling.dense, weights, model.decoder.width, is_dummy)
-            model = replace(model, after_pooling=layers)
+            is_dummy, decoder = options.load_format == "dummy", model.decoder
+            layers = load_dense(spec.pooling.dense, weights, decoder.width, is_dummy)
+            if spec.score_ids:
+                layers.append(token_score(spec.score_ids, tensors, spec.config, decoder, loader))
+            model = replace(model, after_pooling=[*model.after_pooling, *layers])
         checkpoint.require_all_used()
         if spec.speculation.wants_head:
             # A head that nobody asked for is left out if it is not one that we can run.

@@ -167,6 +167,17 @@ class ModelSpec:
         """None for a model that is to generate."""
         return read_pooling(self.path, self.config, self.family, self.options)
 
+    @cached_property
+    def score_ids(self) -> list[int]:
+        """The ids of the tokens whose logits make a reranker's score, if any do."""
+        tokens = self.pooling.score_tokens if self.pooling else ()
+        ids = [
+            t if type(t) is int else self.tokenizer.convert_tokens_to_ids(str(t)) for t in tokens
+        ]
+        if not all(id_ is not None and 0 <= id_ < self.config.width("vocab_size") for id_ in ids):
+            raise ModelError(f"the score's tokens, {list(tokens)}, are not all in the vocabulary")
+        return ids
+
     @property
     def recipe(self) -> OcrRecipe | None:
         """The family's recipe for documents, if this checkpoint is one that it is for."""
@@ -364,7 +375,11 @@ class ModelSpec:
 
     def _check_options(self) -> None:
         """Reads every small file, too, so that a damaged one is found before the weights load."""
-        processor, pooling, _ = self.processor, self.pooling, self.sampling_defaults
+        processor, pooling, _ = (
+            self.processor,
+            self.pooling,
+            (self.sampling_defaults, self.score_ids),
+        )
         if pooling and self.options.speculation.method not in ("auto", "none"):
             raise InputError("speculative_config is for a model that generates")
         for name in ("mm_processor_kwargs", "media_io_kwargs", "max_image_tokens"):

@@ -29,7 +29,7 @@ class PoolingRunner(Runner):
             raise ModelError("this model cannot embed, since it has no last_hidden_state")
         super().__init__(ops, model, layout, config, embeddings)
         self._last_hidden_state, self._pooling = model.decoder.last_hidden_state, pooling
-        self._layers = [model.decoder.logits] if pooling.is_cross_encoder else model.after_pooling
+        self._layers = model.after_pooling or [model.decoder.logits] * pooling.is_cross_encoder
 
     def run(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         """Each chunk is reduced by itself, so its vector's bits do not depend on the others."""

@@ -70,6 +70,7 @@ class EmbeddingBody(PoolingBody, Conversation):
 class PairsBody(PoolingBody):
     max_tokens_per_query: Count = 0
     max_tokens_per_doc: Count = 0
+    instruction: str = ""
 
 
 class ScoreBody(PairsBody):

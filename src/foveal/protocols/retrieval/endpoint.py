@@ -128,8 +128,8 @@ class Scoring(Pooled):
     def _pair(self, body: PairsBody, queries: object, documents: object) -> None:
         prompts = self._served.client.pooling_prompts(embeds=False)
         self._use(body)
-        limits = body.max_tokens_per_query, body.max_tokens_per_doc
-        pairs = Pairs(prompts, queries, documents, body.tokenization, body.cache_salt, *limits)
+        own = body.max_tokens_per_query, body.max_tokens_per_doc, body.instruction
+        pairs = Pairs(prompts, queries, documents, body.tokenization, body.cache_salt, *own)
         self._pairs, self.pool = pairs, pairs.pool
         self.prepares = [
             partial(self._named, name, None, prepare)

@@ -63,17 +63,18 @@ def save(
     # PyTorch's own multi-head attention reads these without calling their layers.
     stacked = "in_proj_weight"
     uncalled = [f"{n.removesuffix(stacked)}out_proj.weight" for n in tensors if n.endswith(stacked)]
+    plain = [*uncalled, *tensors.keys() & {"score.weight"}]  # That is a reranker's output head.
     linear = [n for n, t in tensors.items() if n.endswith(".weight") and len(t.shape) == 2]
-    roles = _with_unused([name for name in linear if name not in uncalled], roles)
+    roles = _with_unused([name for name in linear if name not in plain], roles)
     plan = PrecisionPlan(method=method)
     methods = {name: own for name, role in roles.items() if (own := plan[role].method)}
     quantizer = Quantizer(ops, method, sum(math.prod(tensors[name].shape) for name in methods))
     matrices = {name: quantizer(name, tensors[name], own) for name, own in methods.items()}
     routers = [name for name, role in roles.items() if role is Role.ROUTER]
     if method == "bitsandbytes":
-        described = _describe_nf4(uncalled)
+        described = _describe_nf4(plain)
     else:
-        described = _describe_compressed(matrices, [*uncalled, *routers])
+        described = _describe_compressed(matrices, [*plain, *routers])
     copied, out = _other_files(source), out.resolve()
     draft = out.with_name(f".{out.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -149,8 +150,8 @@ def _copied(tensor: StoredTensor) -> Iterator[tuple[str, Array]]:
 # NF4, as transformers would save it.
 
 
-def _describe_nf4(uncalled: Sequence[str]) -> dict[str, object]:
-    skipped = [name.removesuffix(".weight") for name in uncalled]
+def _describe_nf4(plain: Sequence[str]) -> dict[str, object]:
+    skipped = [name.removesuffix(".weight") for name in plain]
     return {
         "quant_method": "bitsandbytes",
         "load_in_4bit": True,
