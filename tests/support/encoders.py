@@ -1,6 +1,7 @@
 """Small seeded models that embed or score, as sentence-transformers saves them."""
 
 import json
+import shutil
 
 import torch
 import transformers
@@ -22,7 +23,7 @@ POOLING_SWITCHES = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_token
 
 
 def save_encoder(folder, architecture="BertModel", **changes):
-    if architecture.startswith("Bert"):
+    if "Bert" in architecture:
         pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", *LETTERS]
         pieces += [f"##{letter}" for letter in LETTERS]
         tokenizer = transformers.BertTokenizer({piece: i for i, piece in enumerate(pieces)})
@@ -36,8 +37,43 @@ def save_encoder(folder, architecture="BertModel", **changes):
     for values in model.parameters():  # Biases start as zeros, and norms as ones.
         values.data += 0.1 * torch.randn_like(values) * (values.ndim == 1)
     model.save_pretrained(folder)
-    tokenizer.model_max_length = 128
+    tokenizer.model_max_length = model.config.max_position_embeddings - 2
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_nomic(folder, **changes):
+    """transformers saves the tensors under the names that Nomic's uploads have."""
+    rope = {"rope_type": "default", "rope_theta": 700.0}
+    save_encoder(folder, "NomicBertModel", rope_parameters=rope, layer_norm_eps=0.01, **changes)
+    return add_modules(folder, "mean", normalizes=False)
+
+
+def with_nomic_s_keys(source, folder, **changes):
+    """A copy whose config has only the names that Nomic's own code reads."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    config = json.loads((source / "config.json").read_text())
+    names = {
+        "n_embd": "hidden_size",
+        "n_inner": "intermediate_size",
+        "n_layer": "num_hidden_layers",
+        "n_head": "num_attention_heads",
+        "layer_norm_epsilon": "layer_norm_eps",
+        **{key: key for key in ("architectures", "model_type", "vocab_size", "type_vocab_size")},
+    }
+    off = ("causal", "prenorm", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias")
+    own = {ours: config[theirs] for ours, theirs in names.items()} | dict.fromkeys(off, False)
+    own |= {
+        "activation_function": "swiglu",
+        "n_positions": 8192,
+        "max_trained_positions": 2048,
+        "rotary_emb_base": config["rope_parameters"]["rope_theta"],
+        "rotary_emb_fraction": 1.0,
+        "rotary_emb_interleaved": False,
+        "rotary_emb_scale_base": None,
+        "rotary_scaling_factor": None,
+    }
+    write_json(folder / "config.json", own | changes)
     return folder
 
 

@@ -29,6 +29,9 @@ ENCODERS = {
         ("ForSequenceClassification", "_CROSS_ENCODER"),
     )
 }
+ENCODERS |= {
+    "NomicBertModel": "foveal.models.nomic:FAMILY",
+}
 BUILT_IN = {
     "Gemma2ForCausalLM": f"{_TEXT}:GEMMA2",
     "Gemma3ForCausalLM": f"{_TEXT}:GEMMA3",

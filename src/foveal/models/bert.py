@@ -14,6 +14,7 @@ from foveal.layers.block import CacheSpec, LayerCache
 from foveal.layers.mlp import MLP, read_activation
 from foveal.layers.norm import LayerNorm
 from foveal.models.base import Family, Model, TokenInput, Tokens, later_rows
+from foveal.models.rotary_encoder import read_heads
 from foveal.utils.arrays import Indices
 from foveal.weights.source import Heads, Weights
 
@@ -56,9 +57,7 @@ class Encoder:
         config.require("position_embedding_type", "absolute")
         config.require("is_decoder", False)
         self.width = width = config.width("hidden_size")
-        self.vocab_size, heads = config.width("vocab_size"), config.count("num_attention_heads")
-        if width % (2 * heads):
-            raise ModelError(f"{config.origin}: {heads} heads in a width of {width} cannot work")
+        self.vocab_size, shape = config.width("vocab_size"), read_heads(config)
         for pattern in UNUSED:
             weights.skip(pattern)
         is_bare = weights.checkpoint.has_prefix("embeddings.")
@@ -78,10 +77,9 @@ class Encoder:
         self.has_types = types > 1
         self.norm = LayerNorm(tables / "LayerNorm", width, epsilon)
 
-        shape, blocks = Heads(heads, heads, width // heads), body / "encoder.layer"
-        depth = config.count("num_hidden_layers")
+        blocks, depth = body / "encoder.layer", config.count("num_hidden_layers")
         self.layers = [Layer(config, blocks / i, shape, epsilon) for i in range(depth)]
-        own = blocks.own_heads(heads, heads)
+        own = blocks.own_heads(shape.query, shape.kv)
         self.cache_specs: list[LayerCache] = [CacheSpec(len(own.kv), shape.size, 0, own.most_kv)]
         self.flops_per_token = (
             2.0 * depth * width * (4 * width + 2 * config.width("intermediate_size"))
