@@ -1,15 +1,15 @@
 """Encoders with rotary positions, against sentence-transformers."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
 import torch
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from foveal import LLM, InputError, ModelError
 from foveal.cli import main
-from support import encoders
+from support import checkpoints, encoders
 
 # The longest crosses the kernels' partitions of keys.
 TEXTS = ["", "why?", "a dog barks at the cat, twice. é", *("the cat? " * n for n in (2, 3, 9, 40))]
@@ -17,6 +17,14 @@ TEXTS += ["".join(np.random.default_rng(0).choice([*"abcdefgh  "], 700))]
 LONG = {"max_position_embeddings": 1024}
 SAVERS = {
     "nomic": encoders.save_nomic,
+    "modernbert": encoders.save_modernbert,
+    "modernbert-biased": partial(
+        encoders.save_modernbert,
+        head="ForMaskedLM",
+        hidden_activation="silu",
+        global_attn_every_n_layers=2,
+        **dict.fromkeys(("attention_bias", "mlp_bias", "norm_bias"), True),
+    ),
 }
 every_family = pytest.mark.parametrize("name", SAVERS)
 
@@ -78,3 +86,31 @@ def test_nomic_s_own_config_is_read(saved, tmp_path):
     for key, value in {"moe_every_n_layers": 2, "rotary_emb_interleaved": True}.items():
         with pytest.raises(ModelError, match=key):
             loaded({key: value})
+
+
+def test_modernbert_s_first_configs_are_read(saved, tmp_path):
+    older = {"layer_types": None, "rope_parameters": None, "global_attn_every_n_layers": 2}
+    older |= {"global_rope_theta": 900, "local_rope_theta": 40}
+    checkpoints.copy_with(folder := saved("modernbert-biased"), tmp_path, config=older)
+    close(embed(LLM(tmp_path, dtype="float32")), reference(folder))
+
+
+@pytest.mark.parametrize(
+    ("method", "bias"), [pytest.param("cls", True, marks=pytest.mark.slow), ("mean", False)]
+)
+def test_a_modernbert_scores_pairs(tmp_path, method, bias):
+    head = {"classifier_pooling": method, "classifier_bias": bias}
+    folder = encoders.save_modernbert(tmp_path, "ForSequenceClassification", **LONG | head)
+    documents = TEXTS[1:]
+    theirs = CrossEncoder(str(folder), device="cpu").predict([("why?", d) for d in documents])
+    outputs = LLM(folder, dtype="float32").score("why?", documents, use_tqdm=False)
+    close([output.outputs.score for output in outputs], theirs)
+
+
+@pytest.mark.real
+def test_a_real_modernbert():
+    name = "ibm-granite/granite-embedding-small-english-r2"
+    exact = reference(name)
+    close(embed(LLM(name, dtype="float32")), exact)
+    usual = embed(LLM(name))
+    assert np.linalg.norm(usual - exact) <= np.linalg.norm(reference(name, torch.bfloat16) - exact)

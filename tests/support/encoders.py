@@ -49,6 +49,14 @@ def save_nomic(folder, **changes):
     return add_modules(folder, "mean", normalizes=False)
 
 
+def save_modernbert(folder, head="Model", **changes):
+    ids = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+    thetas = {"global_rope_theta": 900.0, "local_rope_theta": 40.0}
+    own = {"num_hidden_layers": 5, "local_attention": 10, "initializer_range": 0.3}
+    save_encoder(folder, f"ModernBert{head}", **ids | thetas | own | changes)
+    return folder if head == "ForSequenceClassification" else add_modules(folder, "mean")
+
+
 def with_nomic_s_keys(source, folder, **changes):
     """A copy whose config has only the names that Nomic's own code reads."""
     shutil.copytree(source, folder, dirs_exist_ok=True)

@@ -36,9 +36,10 @@ class RMSNorm:
 
 
 class LayerNorm:
-    def __init__(self, weights: Weights, width: int, epsilon: float) -> None:
+    def __init__(self, weights: Weights, width: int, epsilon: float, bias: bool = True) -> None:
         self.weight = weights.vector("weight", width)
-        self.bias = weights.vector("bias", width)
+        zeros = np.zeros(width, np.float32)
+        self.bias = weights.vector("bias", width) if bias else weights.ops.tensor(zeros)
         self.epsilon = epsilon
 
     def __call__(self, ops: Ops, x: Tensor, residual: Tensor | None = None) -> Tensor:

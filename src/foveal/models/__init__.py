@@ -30,6 +30,9 @@ ENCODERS = {
     )
 }
 ENCODERS |= {
+    "ModernBertForMaskedLM": "foveal.models.modernbert:FAMILY",
+    "ModernBertForSequenceClassification": "foveal.models.modernbert:CROSS_ENCODER",
+    "ModernBertModel": "foveal.models.modernbert:FAMILY",
     "NomicBertModel": "foveal.models.nomic:FAMILY",
 }
 BUILT_IN = {

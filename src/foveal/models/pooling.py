@@ -79,6 +79,9 @@ def read_pooling(
         pooling = replace(
             pooling, is_cross_encoder=True, use_activation=squashes, score_tokens=tokens
         )
+        if not is_decoder:
+            config.require("classifier_pooling", "cls", "mean")  # Only ModernBERT has this key.
+            pooling = replace(pooling, method=METHODS[config.get("classifier_pooling", "cls")])
     elif "Pooling" in modules:
         method = _read_method(Settings.read(modules["Pooling"] / MODULE_CONFIG))
         dense = [DenseConfig.read(folder / each.path) for each in listed if each.kind == "Dense"]
