@@ -16,6 +16,7 @@ TEXTS = ["", "why?", "a dog barks at the cat, twice. é", *("the cat? " * n for 
 TEXTS += ["".join(np.random.default_rng(0).choice([*"abcdefgh  "], 700))]
 LONG = {"max_position_embeddings": 1024}
 SAVERS = {
+    "gemma": encoders.save_embedding_gemma,
     "nomic": encoders.save_nomic,
     "modernbert": encoders.save_modernbert,
     "modernbert-biased": partial(
@@ -72,6 +73,11 @@ def test_the_features_below_the_models_apply(saved, name, tmp_path):
     close(embed(LLM(folder, dtype="float32", tensor_parallel_size=2)), reference(folder))
     assert main(["quantize", str(folder), str(tmp_path), "-q", "w8a16"]) == 0
     assert np.array_equal(embed(LLM(tmp_path)), embed(LLM(folder, quantization="w8a16")))
+
+
+def test_a_causal_gemma_is_not_taken_for_embedding_gemma(saved):
+    with pytest.raises(ModelError, match="needs use_bidirectional_attention"):
+        LLM(saved("gemma"), hf_overrides={"use_bidirectional_attention": False})
 
 
 def test_nomic_s_own_config_is_read(saved, tmp_path):

@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, processors
 
-from support.random_checkpoint import write_json
+from support.random_checkpoint import sentencepiece_tokenizer, write_json
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz.,?"
 SIZES = {
@@ -22,6 +22,15 @@ SIZES = {
 POOLING_SWITCHES = {"cls": "cls_token", "mean": "mean_tokens", "max": "max_tokens"}
 
 
+def _save_seeded(folder, kind, config):
+    torch.manual_seed(0)
+    model = kind(kind.config_class(**config))
+    for values in model.parameters():  # Biases start as zeros, and norms as ones.
+        values.data += 0.1 * torch.randn_like(values) * (values.ndim == 1)
+    model.save_pretrained(folder)
+    return model
+
+
 def save_encoder(folder, architecture="BertModel", **changes):
     if "Bert" in architecture:
         pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", *LETTERS]
@@ -32,11 +41,9 @@ def save_encoder(folder, architecture="BertModel", **changes):
         tokenizer = transformers.XLMRobertaTokenizer([(piece, -1.0) for piece in pieces])
         changes = {"type_vocab_size": 1} | changes
     kind = getattr(transformers, architecture)
-    torch.manual_seed(0)
-    model = kind(kind.config_class(vocab_size=len(pieces), **{"num_labels": 1} | SIZES | changes))
-    for values in model.parameters():  # Biases start as zeros, and norms as ones.
-        values.data += 0.1 * torch.randn_like(values) * (values.ndim == 1)
-    model.save_pretrained(folder)
+    model = _save_seeded(
+        folder, kind, {"vocab_size": len(pieces), "num_labels": 1} | SIZES | changes
+    )
     tokenizer.model_max_length = model.config.max_position_embeddings - 2
     tokenizer.save_pretrained(folder)
     return folder
@@ -55,6 +62,29 @@ def save_modernbert(folder, head="Model", **changes):
     own = {"num_hidden_layers": 5, "local_attention": 10, "initializer_range": 0.3}
     save_encoder(folder, f"ModernBert{head}", **ids | thetas | own | changes)
     return folder if head == "ForSequenceClassification" else add_modules(folder, "mean")
+
+
+def save_embedding_gemma(folder, **changes):
+    """It closes each text with EOS, and two Dense modules follow its mean."""
+    tokenizer = sentencepiece_tokenizer(["<pad>", "<eos>", "<bos>", "<unk>"], marks_start=False)
+    ends = [("<bos>", 2), ("<eos>", 1)]
+    tokenizer.post_processor = processors.TemplateProcessing("<bos> $A <eos>", None, ends)
+    names = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk")}
+    switches = {"add_bos_token": True, "add_eos_token": True}
+    transformers.GemmaTokenizer(tokenizer_object=tokenizer, **names, **switches).save_pretrained(
+        folder
+    )
+    own = {
+        "vocab_size": tokenizer.get_vocab_size(),
+        "num_hidden_layers": 6,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "query_pre_attn_scalar": 16,
+        "sliding_window": 10,
+        "use_bidirectional_attention": True,
+    }
+    _save_seeded(folder, transformers.Gemma3TextModel, SIZES | own | changes)
+    return add_modules(folder, "mean", dense=[(96, False, "Identity"), (60, False, "Identity")])
 
 
 def with_nomic_s_keys(source, folder, **changes):

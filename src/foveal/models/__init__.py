@@ -30,6 +30,7 @@ ENCODERS = {
     )
 }
 ENCODERS |= {
+    "Gemma3TextModel": "foveal.models.embedding_gemma:FAMILY",
     "ModernBertForMaskedLM": "foveal.models.modernbert:FAMILY",
     "ModernBertForSequenceClassification": "foveal.models.modernbert:CROSS_ENCODER",
     "ModernBertModel": "foveal.models.modernbert:FAMILY",
