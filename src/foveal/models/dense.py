@@ -25,7 +25,7 @@ ROUTES = ("module_input_name", "module_output_name")
 
 
 class DenseConfig(NamedTuple):
-    folder: Path
+    source: Path | str  # A folder of its own, or its name among the model's tensors.
     outputs: int
     has_bias: bool
     activation: str
@@ -57,14 +57,17 @@ class Dense(NamedTuple):
 def load_dense(
     configs: Sequence[DenseConfig], weights: Weights, width: int, is_dummy: bool
 ) -> list[Dense]:
-    """Each has a file of its own. Like an output head, none is quantized or adapted."""
-    layers = []
+    """Like an output head, none is quantized or adapted."""
+    layers, weights = [], replace(weights, adaptable=None)
     for config in configs:
         build = partial(_build, config, width)
-        file = config.folder / MODULE_WEIGHTS
-        own = dummy_checkpoint(build) if is_dummy else Checkpoint.of_safetensors([file])
-        layers.append(build(replace(weights, checkpoint=own, adaptable=None)))
-        own.require_all_used()
+        if isinstance(config.source, str):
+            layers.append(build(weights / config.source))
+        else:
+            file = config.source / MODULE_WEIGHTS
+            own = dummy_checkpoint(build) if is_dummy else Checkpoint.of_safetensors([file])
+            layers.append(build(replace(weights, checkpoint=own)))
+            own.require_all_used()
         width = config.outputs
     return layers
 

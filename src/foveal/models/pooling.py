@@ -14,7 +14,9 @@ from foveal.models.base import Family
 from foveal.models.dense import DenseConfig
 from foveal.options import EngineOptions
 from foveal.utils import checks
+from foveal.weights.gguf.header import Header
 from foveal.weights.gguf.model import is_gguf, open_gguf
+from foveal.weights.gguf.pooled import DENSE
 
 Method: TypeAlias = Literal["cls", "mean", "max", "last"]
 
@@ -90,6 +92,8 @@ def read_pooling(
         )
     elif declared:
         pooling = replace(pooling, method=METHODS[declared])
+    if is_gguf(folder) and "Gemma3TextModel" in architectures:
+        pooling = replace(pooling, dense=_stored_dense(open_gguf(folder).header))
     pooling = _overridden(_with_text_settings(pooling, folder), options.pooler_config)
     if is_decoder and pooling.method != "last":
         raise ModelError(f"a decoder can pool its last token, but not by {pooling.method}")
@@ -101,6 +105,16 @@ def _require_known(kinds: Sequence[str]) -> None:
         raise ModelError(f"{MODULES}: the module {min(unknown)} is not supported")
     if not ORDER.fullmatch("".join(f"{kind} " for kind in kinds)):
         raise ModelError(f"{MODULES}: the order {', '.join(kinds)} is not supported")
+
+
+def _stored_dense(header: Header) -> list[DenseConfig]:
+    """EmbeddingGemma's, which the converter keeps only if it is asked to."""
+    if not any(f"{name}.weight" in header.tensors for name in DENSE):
+        raise ModelError(
+            f"{header.path} lacks EmbeddingGemma's Dense modules, so its vectors would not be the "
+            "model's. Take a file that was converted with --sentence-transformers-dense-modules"
+        )
+    return [DenseConfig(n, header.shape(f"{n}.weight")[0], False, "Identity") for n in DENSE]
 
 
 def _read_method(config: Settings) -> Method:

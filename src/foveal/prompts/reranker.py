@@ -8,7 +8,7 @@ from foveal.errors import InputError, ModelError
 from foveal.prompts.length import require_bounded
 from foveal.prompts.pooling import PoolingPrompts, longest_first
 from foveal.prompts.processor import Prompt
-from foveal.prompts.template import ChatTemplate
+from foveal.prompts.template import RERANK, ChatTemplate
 from foveal.utils import checks
 from foveal.utils.notices import warn_once
 
@@ -25,12 +25,14 @@ class RerankerPrompts(PoolingPrompts):
 
     def choose_template(self, is_required: bool) -> None:
         """Many rerankers keep the chat template of their base model, which drops both roles."""
-        if self.tokenizer.chat_template:
-            self._template = self.tokenizer.template()
-        if not self._shows(QUERY, DOCUMENT):
+        own = self.tokenizer
+        for source in filter(None, (own.chat_template, own.templates.get(RERANK))):
+            self._template = own.template(source)
+            if self._shows(QUERY, DOCUMENT):
+                return
             if is_required:
                 raise ModelError("a reranker's chat template needs the roles query and document")
-            self._template = None
+        self._template = None
 
     def require_cut(self, keep: int) -> None:
         if keep != -1:

@@ -21,6 +21,7 @@ CUT_HERE = "\ufdd1\ufdee\ufdd6\ufde2"
 PROBE = "probe\nline"  # A template that prints a list would show the line break escaped.
 PROBE_WORD = "5830917264"  # No Jinja filter, such as `upper` or `tojson`, changes digits.
 DEFAULT = "default"
+RERANK = "rerank"  # The name of the template for a pair, in a GGUF file.
 
 
 def template_text(source: str) -> str:

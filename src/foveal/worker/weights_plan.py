@@ -19,6 +19,7 @@ from foveal.weights.checkpoint import Checkpoint
 from foveal.weights.dry_run import NoOps, dummy_checkpoint, find_roles
 from foveal.weights.gguf.header import Header, read_remote_header
 from foveal.weights.gguf.ollama import translated
+from foveal.weights.gguf.pooled import ENCODERS
 from foveal.weights.gguf.text_config import architecture_of
 from foveal.weights.gguf.views import loadable
 from foveal.weights.precision import NEVER_QUANTIZED, PrecisionPlan, Role
@@ -66,7 +67,7 @@ class Outline:
         checkpoint = Checkpoint(Path(), tensors := {t.name: loadable(t) for t in flat})
         checkpoint.skip("per_layer_token_embd.*")
         if headers:
-            own = headers[0].section(architecture_of(headers[0]))
+            own = headers[0].section(architecture_of(headers[0], ENCODERS))
             blocks = own.count("block_count")
             heads = range(blocks)[blocks - own.get("nextn_predict_layers", 0) :]
             for layer in heads[wants_head:]:

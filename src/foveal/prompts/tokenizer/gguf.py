@@ -1,15 +1,16 @@
 """Builds a tokenizer from a GGUF file's vocabulary, to give the ids that its original gives."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tokenizers
-from tokenizers import AddedToken, decoders, models, normalizers
+from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
-from foveal.prompts.template import DEFAULT
+from foveal.prompts.template import DEFAULT, RERANK
 from foveal.prompts.tokenizer import patterns
 from foveal.prompts.tokenizer.hf_files import framing, set_steps, split_by
 from foveal.weights.gguf.header import Header, Strings
@@ -20,6 +21,7 @@ NAMED = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 # By `tokenizer.ggml.pre`: the transformers class whose steps it has, or else its pattern.
 CLASSES = {
     **dict.fromkeys(("gpt-2", "smollm", "granite-docling", "refact"), "GPT2Tokenizer"),
+    "modern-bert": "GPT2Tokenizer",
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), "Qwen2Tokenizer"),
     "qwen35": "Qwen3_5Tokenizer",
 }
@@ -40,15 +42,21 @@ UNUSED_STEPS = ("remove_extra_whitespaces", "normalizer.lowercase", "normalizer.
 KEYS = (
     *("model", "pre", "tokens", "token_type", "scores", "merges", "suppress_tokens"),
     *("add_space_prefix", "metaspace.prepend_scheme", "normalizer.nfc", "clean_spaces"),
+    "token_type_count",
     *UNUSED_STEPS,
 )
 # Phi's other added tokens swallow the whitespace beside them, which the format cannot say.
 KEEP_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 REMEDY = "Name the original model as `tokenizer`"
+BERT_TOKENS = {
+    f"{name}_token": f"[{name.upper()}]" for name in ("unk", "cls", "sep", "pad", "mask")
+}
 
 
 def build_tokenizer(header: Header) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
     """Returns the tokenizer and its named tokens."""
+    if header.section("tokenizer.ggml").get("model", "") == "bert":
+        return _word_pieces(header.section("tokenizer.ggml")), BERT_TOKENS
     own = _read_keys(header)
     tokens = own.get("tokens", Strings(b"")).decoded()
     types, count = _for_each(own, "token_type", tokens), len(tokens)
@@ -59,7 +67,8 @@ def build_tokenizer(header: Header) -> tuple[tokenizers.Tokenizer, dict[str, str
     special = {*np.flatnonzero(np.isin(types, (UNKNOWN, CONTROL))).tolist()}
     special |= {*map(backend.token_to_id, SPECIAL)} - {None}
     added = sorted(special.union(np.flatnonzero(types == USER_DEFINED).tolist()))
-    is_phi = header.section("general").get("architecture", "") == "phi3"
+    architecture = header.section("general").get("architecture", "")
+    is_phi, is_bert = architecture == "phi3", architecture == "modern-bert"
     if is_phi and own.get("model", "") == "llama":  # It marks every start, even before a space.
         backend.pre_tokenizer = None
         steps = normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")
@@ -68,6 +77,7 @@ def build_tokenizer(header: Header) -> tuple[tokenizers.Tokenizer, dict[str, str
     def token(id_: int) -> AddedToken:
         left = is_phi and own.get("pre", "") == "dbrx"  # That is Phi-4, but not Phi-4-mini.
         right = left or (is_phi and tokens[id_] not in KEEP_SPACES)
+        left |= is_bert and tokens[id_] == "[MASK]"
         return AddedToken(
             tokens[id_], lstrip=left, rstrip=right, special=id_ in special, normalized=False
         )
@@ -76,13 +86,54 @@ def build_tokenizer(header: Header) -> tuple[tokenizers.Tokenizer, dict[str, str
     ids = {f"{theirs}_token": own.get(f"{name}_token_id", -1) for name, theirs in NAMED.items()}
     named = {name: tokens[id_] for name, id_ in ids.items() if 0 <= id_ < count}
     backend.post_processor = framing(backend, named, own)
+    if is_bert:
+        _frame_pairs(backend, own, named.get("bos_token", "[CLS]"), named.get("eos_token", "[SEP]"))
     return backend, named
 
 
 def read_templates(header: Header) -> dict[str, str]:
     named = {DEFAULT: header.metadata.get("tokenizer.chat_template")}
     named |= header.section("tokenizer.chat_template").values
-    return {name: text for name, text in named.items() if isinstance(text, str)}
+    templates = {name: text for name, text in named.items() if isinstance(text, str)}
+    if text := templates.get(RERANK):  # It is no Jinja, which drops a newline at the end.
+        text = text.replace("{query}", "{{ messages[-2].content }}")
+        templates[RERANK] = text.replace("{document}", "{{ messages[-1].content }}") + "\n"
+    return templates
+
+
+def _word_pieces(own: Settings) -> tokenizers.Tokenizer:
+    """BERT's tokenizer. The file marks the start of a word, where the original marks the rest."""
+    _require_known_keys(own)
+
+    def original(token: str) -> str:
+        is_whole = token.startswith("▁") or re.fullmatch(r"\[\w+\]", token)
+        return token.removeprefix("▁") if is_whole else f"##{token}"
+
+    tokens = own.get("tokens", Strings(b"")).decoded()
+    vocabulary = {original(token): id_ for id_, token in enumerate(tokens)}
+    if missing := {*BERT_TOKENS.values()} - vocabulary.keys():
+        raise ModelError(f"{own.origin}: the vocabulary lacks {min(missing)}. {REMEDY}")
+    backend = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
+    lowers = own.get("normalizer.lowercase", True)
+    strips = own.get("normalizer.strip_accents", lowers)
+    backend.normalizer = normalizers.BertNormalizer(lowercase=lowers, strip_accents=strips)
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    backend.add_special_tokens([*BERT_TOKENS.values()])
+    _frame_pairs(backend, own, "[CLS]", "[SEP]")
+    return backend
+
+
+def _frame_pairs(backend: tokenizers.Tokenizer, own: Settings, first: str, last: str) -> None:
+    """As BERT does: one token opens the input, and the other closes each text."""
+    ids = [(token, backend.token_to_id(token)) for token in (last, first)]
+    if any(id_ is None for _, id_ in ids):
+        raise ModelError(f"{own.origin}: the vocabulary lacks {first} or {last}. {REMEDY}")
+    backend.post_processor = processors.BertProcessing(*ids)
+
+
+def _require_known_keys(own: Settings) -> None:
+    named = (key for key in own.values if key.endswith(("_token", "_token_id", "_token_ids")))
+    own.require_only([*KEYS, *named])
 
 
 def _read_keys(header: Header) -> Settings:
@@ -97,12 +148,12 @@ def _read_keys(header: Header) -> Settings:
         for step in UNUSED_STEPS:
             own.require(step, False)
         own.require("metaspace.prepend_scheme", "never", "first", "always")
-        named = (key for key in own.values if key.endswith(("_token", "_token_id", "_token_ids")))
-        own.require_only([*KEYS, *named])
+        _require_known_keys(own)
     except ModelError as error:
         raise ModelError(f"{error}. {REMEDY}") from None
     is_gemma = header.section("general").get("architecture", "").startswith("gemma")
     usual = {
+        "normalizer.nfc": pre == "modern-bert",
         "add_bos_token": model != "gpt2" or pre.startswith(("llama", "tekken", "pixtral")),
         "add_space_prefix": not is_gemma and own.get("metaspace.prepend_scheme", "") != "never",
     }

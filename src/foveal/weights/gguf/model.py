@@ -18,6 +18,7 @@ from foveal.hub.settings import Settings
 from foveal.weights.gguf.blocks import TYPES
 from foveal.weights.gguf.header import Header, Strings, read_header
 from foveal.weights.gguf.ollama import translated
+from foveal.weights.gguf.pooled import ENCODERS, find_pooled, read_method
 from foveal.weights.gguf.text_config import Config, architecture_of, text_config
 from foveal.weights.gguf.text_tensors import text_tensors
 from foveal.weights.gguf.towers import TOWERS, Tower
@@ -30,8 +31,6 @@ SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-POOLING = (None, "mean", "cls", "lasttoken")  # By `pooling_type`, in sentence-transformers' names.
-RANK = 4  # The `pooling_type` of a reranker.
 # By `general.file_type`, the names of the mixes of types. Any other file goes by its usual type.
 MIXES = dict(enumerate(("Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M"), 11))
 MIXES |= {22: "IQ3_XS", 23: "IQ3_XXS", 27: "IQ3_M", 28: "IQ2_S", 29: "IQ2_M"}
@@ -72,11 +71,14 @@ class GgufModel:
             whole = _whole(self.files)
         header, inner_tower = translated(whole)
         self.header = header
-        self._architecture = architecture_of(header)
-        self.pooling = _pooling(header.section(self._architecture))
-        self._text = text_config(header)
+        self._architecture = architecture_of(header, ENCODERS)
+        self.pooling = read_method(header.section(self._architecture))
+        self._pooled = find_pooled(header, self._architecture)
+        self._text = self._pooled.config(header) if self._pooled else text_config(header)
         self._passed_over: list[str] = []  # Why each mmproj that might have served does not.
-        if inner_tower or self.manifest:
+        if self._pooled:
+            self.tower = None
+        elif inner_tower or self.manifest:
             listed = map(_read_mmproj, self.manifest.projectors if self.manifest else ())
             self.tower = next(iter(self._fitting([inner_tower] if inner_tower else listed)), None)
         else:
@@ -115,6 +117,8 @@ class GgufModel:
         return ". ".join([lack, *self._passed_over])
 
     def tensors(self) -> dict[str, Stored]:
+        if self._pooled:
+            return self._pooled.tensors(self.header, self._text)
         body = self.tower.body if self.tower else "model"
         tensors = text_tensors(self.header.tensors, self._architecture, self._text, body)
         return tensors | (self.tower.tensors() if self.tower else {})
@@ -124,6 +128,8 @@ class GgufModel:
         return self.header.section("tokenizer.ggml").get("tokens", Strings(b""))
 
     def _config(self) -> Config:
+        if self._pooled:
+            return self._text
         if self.tower:
             return self.tower.config(self._architecture)
         if not all(self._text["architectures"]):
@@ -195,13 +201,6 @@ _OPENED = WeakValueDictionary[object, GgufModel]()
 
 def _read_mmproj(path: Path) -> Header:
     return translated(read_header(path))[0]
-
-
-def _pooling(own: Settings) -> str | None:
-    if (kind := own.get("pooling_type", 0)) == RANK:
-        raise ModelError(f"{own.origin}: a reranker, whose pooling_type is rank, is not supported")
-    own.require("pooling_type", *range(len(POOLING)))
-    return POOLING[kind]
 
 
 def _title(header: Header) -> str:

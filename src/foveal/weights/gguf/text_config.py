@@ -5,7 +5,7 @@ default only if the converter leaves it out for that very value.
 """
 
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from foveal.errors import ModelError
@@ -86,13 +86,13 @@ class Decoder(NamedTuple):
     rope_tensors: tuple[str, ...] = ()  # Those that `adjust` reads into the config.
 
 
-def architecture_of(header: Header) -> str:
-    """Refuses a file that holds no decoder of ours."""
+def architecture_of(header: Header, encoders: Collection[str] = ()) -> str:
+    """Refuses a file that holds no decoder of ours, nor one of these encoders."""
     general = header.section("general")
     if (name := general.get("architecture", "")) == "clip":
         raise ModelError(f"{header.path} is an mmproj. Name the model's own file, which finds it")
-    if name not in DECODERS:
-        nearest = [*difflib.get_close_matches(name[:200], DECODERS, cutoff=0.7), "llama"][0]
+    if name not in (known := [*DECODERS, *encoders]):
+        nearest = [*difflib.get_close_matches(name[:200], known, cutoff=0.7), "llama"][0]
         problem = unsupported(f"the GGUF architecture {name[:200]!r}", nearest)
         raise ModelError(f"{header.path}: {problem}")
     general.require("type", "model")
