@@ -109,7 +109,10 @@ def churn(models: Sequence[str], loads: int, limit: int) -> list[str]:
             bodies = _bodies(model, "image" in card["input_modalities"])
             expected[model] = [(body, _answer(server, body)) for body in bodies]
 
-    with serving(models, f"--max-memory-bytes={limit}", *SMALL_PLANS) as server:
+    with (
+        ThreadPoolExecutor(len(models)) as pool,  # On an interrupt, the server's end stops these.
+        serving(models, f"--max-memory-bytes={limit}", *SMALL_PLANS) as server,
+    ):
         process = psutil.Process(server.process.pid)
         idle = process.memory_info().rss
 
@@ -121,8 +124,8 @@ def churn(models: Sequence[str], loads: int, limit: int) -> list[str]:
                 are_right.append(_answer(server, body) == right)
             return are_right
 
-        with ThreadPoolExecutor(len(models)) as pool:  # A failed request raises here.
-            seconds, results = timed(lambda: [*itertools.chain(*pool.map(client, models))])
+        # A failed request raises here.
+        seconds, results = timed(lambda: [*itertools.chain(*pool.map(client, models))])
         for model in models:
             server.read("/api/generate", {"model": model, "keep_alive": 0})
         left, peak = process.memory_info().rss - idle, peak_resident(process.pid)
