@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from foveal.errors import FovealError, InputError
 from foveal.hub import download as hub
@@ -25,8 +25,10 @@ from foveal.worker.weights_plan import Outline, machine_bytes
 
 logger = logging.getLogger("foveal")
 
-NO_MEDIA = dict.fromkeys(("mm_processor_kwargs", "media_io_kwargs", "max_image_tokens"))
-NO_DRAFTS = dict.fromkeys(("speculative_config",))
+NO_MEDIA: dict[str, Any] = dict.fromkeys(
+    ("mm_processor_kwargs", "media_io_kwargs", "max_image_tokens")
+)
+NO_DRAFTS: dict[str, Any] = {"speculative_config": None}
 
 
 @dataclass(eq=False)
