@@ -110,7 +110,8 @@ def lay_out(table: Element, layer: Layer, rules: Sequence[float]) -> None:
     # A top row with gaps or wide cells names groups of columns, whose own headings are under it.
     top, *rest = table.cells
     has_groups = not all(top) or any(span[0] == 0 for span in table.spans)
-    table.header_rows = 1 + (has_groups and len(rest) > 1 and not any(map(NUMERIC.match, rest[0])))
+    is_data = len(rest) < 2 or any(NUMERIC.match(cell) or len(cell) > 40 for cell in rest[0])
+    table.header_rows = 1 + (has_groups and not is_data)
 
 
 def _lines(layer: Layer, chosen: Array) -> list[list[Phrase]]:
