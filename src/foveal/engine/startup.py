@@ -110,10 +110,10 @@ def _open_engines(
         if evict and uses_host(options):
             config = _with_modest_context(config, options, capacity, claims)
         if not asked_kv_bytes(options):
-            for claim in claims:
-                claim.least_blocks = capacity.peak_blocks(config.length)
+            for planned in claims:
+                planned.least_blocks = least = capacity.peak_blocks(config.length)
                 if spec.is_encoder:  # It keeps nothing once a text is done.
-                    claim.most_blocks = min(config.blocks, claim.least_blocks * config.sequences)
+                    planned.most_blocks = min(config.blocks, least * config.sequences)
         if uses_host(options):
             HOST.make_room(sum(claim.owed_bytes for claim in claims), evict)
         _on_every_rank(replicas, Worker.open, config)

@@ -76,7 +76,8 @@ def locate(
     try:
         return _locate_on_hub(repository, revision, tag, wants_gguf, weights, layout, checks)
     except DownloadError as error:
-        known = {each.name for each in (*stores.stored_models(cache_dir), *names.SUGGESTIONS)}
+        known = {each.name for each in stores.stored_models(cache_dir)}
+        known |= {each.name for each in names.SUGGESTIONS}
         if name not in known and (hint := names.did_you_mean(asked, known)):
             error.args = (f"{error}{hint}",)
         raise

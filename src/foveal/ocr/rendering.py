@@ -123,9 +123,10 @@ def _tag(state: StateInline, is_silent: bool) -> bool:
     if not (found := TAG.match(state.src, state.pos, state.posMax)):
         return False
     if name := found["style"] or (found["table"] and "table"):
-        if (key := (name, state.src)) not in state.env:
-            state.env[key] = f"<{name}" in state.src and f"</{name}>" in state.src
-        if not state.env[key]:
+        is_paired = state.env.setdefault("paired tags", {})
+        if (key := (name, state.src)) not in is_paired:
+            is_paired[key] = f"<{name}" in state.src and f"</{name}>" in state.src
+        if not is_paired[key]:
             return False
     if not is_silent:
         state.push("html_inline", "", 0).content = found[0]
