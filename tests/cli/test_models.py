@@ -198,7 +198,7 @@ def test_a_modelfile_s_lines_are_honoured(home, gguf):
         ),
         ("InternVLChatModel", {"vision_config": {}}, "LlavaForConditionalGeneration"),
         ("ArcticForCausalLM", {"num_local_experts": 8}, "Qwen3MoeForCausalLM"),
-        ("NeoBertModel", {}, "BertModel"),
+        ("MPNetModel", {}, "BertModel"),
     ],
 )
 def test_an_unknown_architecture_is_refused_in_two_lines(hub, run, architecture, keys, nearest):

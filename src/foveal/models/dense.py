@@ -1,7 +1,7 @@
 """sentence-transformers' Dense modules: linear layers that follow the pooling."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -46,7 +46,8 @@ class DenseConfig(NamedTuple):
         return cls(folder, config.width("out_features"), config.get("bias", True), kind)
 
 
-class Dense(NamedTuple):
+@dataclass(frozen=True)
+class Dense:
     matrix: Matrix
     activation: str = "Identity"
 

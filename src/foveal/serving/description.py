@@ -65,6 +65,7 @@ def _described(spec: ModelSpec) -> Description:
     text = config.section("text_config").with_defaults(config.values)
     kind, capabilities = _abilities(spec, modalities := _modalities(spec))
     context = text.get("max_position_embeddings", text.get("max_target_positions", 0))
+    dense = spec.pooling.dense if spec.pooling else ()
     return Description(
         kind=kind,
         capabilities=capabilities,
@@ -75,7 +76,7 @@ def _described(spec: ModelSpec) -> Description:
         parameters=outline.checkpoint.parameters,
         quantization=_quantization(spec, outline.checkpoint),
         context=min(context, spec.pooling.max_length) if spec.pooling else context,
-        width=text.get("hidden_size", text.get("d_model", 0)),
+        width=dense[-1].outputs if dense else text.get("hidden_size", text.get("d_model", 0)),
         memory=(memory := outline.bytes_with(spec.options)),
         fits=memory <= machine_bytes(spec.options),
     )
