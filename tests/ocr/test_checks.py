@@ -211,6 +211,14 @@ def test_a_scan_s_skipped_cell_is_read_again_or_marked(table):
     assert model.rules == [Rules.FIRST, Rules.FULL_CELLS]
 
 
+def test_a_scan_s_lost_column_is_marked():
+    rows = [[f"PART{n}1171", f"R{n}117,R111", f"{n}1711", f"1{n}17111"] for n in range(10)]
+    texts = [(40 + 85 * c, 100 + 20 * r, text) for (r, c), text in np.ndenumerate(rows)]
+    scan, box = Drawing(drawn(texts).image), Box(0.09, 0.17, 0.95, 0.58)
+    assert read(scan, otsl(rows, box))[1] == []
+    assert "wrote less" in read(scan, otsl([row[:3] for row in rows], box))[1][0]
+
+
 def test_a_loop_that_counts_leaves_nothing(scan):
     boxes = [Box(0.1 * n, 0.38, 0.1 * n + 0.03, 0.4) for n in range(1, 9)]
     numbers = "".join(tag("text", box, n) for n, box in enumerate(boxes))

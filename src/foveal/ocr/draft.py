@@ -21,6 +21,7 @@ MARGIN = 0.075  # Headers and footers lie within so much of the edge.
 LOGO_MARGIN = 0.1  # A figure within so much of the top or the bottom is a logo.
 MOST_FURNITURE = 40  # In words. A longer header or footer is text.
 TOO_FEW, TOO_MANY = 0.82, 1.3  # An element's characters, over those that its ink suggests.
+TABLE_SHARE = 0.9  # A table's characters, over its glyphs.
 MOST_ALIKE = 4  # In an answer without an end, more elements of one wording are a loop.
 MOST_DOUBT = 0.12
 WRONG_CELLS = 0.08  # With a greater share, a table is laid out from the text layer.
@@ -208,6 +209,10 @@ class Draft:
             is_inside = element.box.grown(*SLACK).holds(self._ink.glyphs)
             if fault := self._fault_by_count(element.content, is_inside):
                 return fault
+            # Capitals and digits are narrow, so a lost column shows only in the glyphs' number.
+            signs = len("".join(element.content.split()))
+            if element.cells and signs < TABLE_SHARE * self._letters_in(element.box) - 8:
+                return LESS
             if element.cells and tables.lacks_cells(element, self._ink.phrases(element.box)):
                 return EMPTY_CELLS
         return UNSURE if element.doubt > MOST_DOUBT else None
