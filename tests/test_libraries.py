@@ -15,10 +15,12 @@ from foveal.media.videos import load_video
 from foveal.models.ocr_recipe import DOCTAGS, TRANSCRIPTION
 from foveal.ocr.model import Answer
 from foveal.ocr.pages import DocumentPage
+from foveal.speech.windows import Cutter
 from release import running
 from support import hub, media_files
 from support.helpers import picture, user
 from support.sound import recording
+from support.voices import melody, voice
 
 pytestmark = pytest.mark.slow  # On the latest versions, other tests cover all of this.
 
@@ -101,3 +103,7 @@ def test_mistral_s_tokenizer():
     path = importlib.resources.files("mistral_common") / "data/tekken_240911.json"
     tokenizer = TekkenTokenizer(path, None)
     assert tokenizer.decode(tokenizer.encode("Café ☕", False)) == "Café ☕"
+
+
+def test_the_voice_detector():
+    assert [len([*Cutter([each], 30).before()]) for each in (voice("train"), melody(5))] == [1, 0]

@@ -132,3 +132,15 @@ def test_after_kill_9_it_goes_on_to_the_same_result(tmp_path):
     assert main(command(output="unbroken")) == 0
     assert texts_in(tmp_path / "out") == texts_in(tmp_path / "unbroken")
     assert words_in(result.read_text()) == words_of(*parts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3-asr", "gemma4-audio"])
+def test_chat_models_that_hear_give_text_and_refuse_subtitles(family, name, tmp_path, capsys):
+    (tmp_path / "in" / "a.wav").write_bytes(encoded(voice("train")))
+    words = ["transcribe", str(family(name).folder), "in", "-o", "out", "--num-threads", "1"]
+    assert main([*words, "--format", "srt"]) == 1
+    assert "gives no times" in capsys.readouterr().err
+    assert main([*words, "--language", "de", "--prompt", "Foveal"]) == 0
+    text = texts_in(tmp_path / "out")["a.txt"]  # The weights are random.
+    assert text.strip() and "Not transcribed" not in text
