@@ -137,11 +137,12 @@ def times(server: Server, parts: list[Spoken], model: str, work: Path) -> None:
 
 
 def long(speech: Spoken, model: str, hours: int, spoken: int, work: Path) -> None:
-    piece = speech.samples[: spoken * SAMPLE_RATE]
-    piece = np.pad(piece, (0, TEN_MINUTES * SAMPLE_RATE - len(piece)))
-    print(heading("Minutes", "Seconds", "Times real time", "Peak memory (MiB)", "Words"))
-    for pieces in 1, 6 * hours:
-        path, peak = saved(work / f"{pieces}.wav", repeat(piece, pieces)), 0
+    """Only ten minutes that are all speech fill a batch, as any long recording does."""
+    print(heading("Minutes", "Spoken", "Seconds", "Times real time", "Peak memory (MiB)", "Words"))
+    for pieces, kept in dict.fromkeys([(1, TEN_MINUTES), (1, spoken), (6 * hours, spoken)]):
+        piece = speech.samples[: kept * SAMPLE_RATE]
+        piece = np.pad(piece, (0, TEN_MINUTES * SAMPLE_RATE - len(piece)))
+        path, peak = saved(work / f"{pieces}-{kept}.wav", repeat(piece, pieces)), 0
         command = [sys.executable, "-m", "foveal", "transcribe", model, path, "-o", work / "out"]
         start = time.perf_counter()
         with subprocess.Popen(command) as process:
@@ -149,9 +150,10 @@ def long(speech: Spoken, model: str, hours: int, spoken: int, work: Path) -> Non
                 peak = max(peak, peak_resident(process.pid))
                 time.sleep(0.1)
         seconds = time.perf_counter() - start
-        words = len((work / "out" / f"{pieces}.txt").read_text().split())
+        words = len((work / "out" / f"{path.stem}.txt").read_text().split())
         speed = pieces * TEN_MINUTES / seconds
-        print(row(10 * pieces, f"{seconds:.1f}", f"{speed:.0f}", peak >> 20, words))
+        share = f"{kept / TEN_MINUTES:.0%}"
+        print(row(10 * pieces, share, f"{seconds:.1f}", f"{speed:.0f}", peak >> 20, words))
 
 
 def main(
