@@ -23,6 +23,10 @@ Tokens = Sequence[Token]
 class Alignment:
     """Making it takes the words that match. Once all have theirs, `correct` takes the others."""
 
+    share: float  # Of the element's words, those that the layer has.
+    _theirs: Tokens
+    _blocks: list[tuple[int, int, int]]  # Equal stretches: our start, their start and the length.
+
     def __init__(self, element: Element, layer: Layer) -> None:
         self._element, self._layer = element, layer
         self._ours = tokens_of(element.text)
@@ -53,8 +57,8 @@ class Alignment:
 
     def _search(self, chosen: np.ndarray) -> None:
         theirs = self._theirs = self._layer.among(chosen & self._layer.is_open)
-        keys = ([token.key for token in tokens] for tokens in (self._ours, theirs))
-        blocks = SequenceMatcher(None, *keys, autojunk=False).get_matching_blocks()[:-1]
+        a, b = ([token.key for token in tokens] for tokens in (self._ours, theirs))
+        blocks = SequenceMatcher(None, a, b, autojunk=False).get_matching_blocks()[:-1]
         words = sum(token.text.isalnum() for token in self._ours)
         # A common word or a comma in a neighbour's line matches by chance.
         self._blocks = [

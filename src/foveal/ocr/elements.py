@@ -1,7 +1,7 @@
 """What a page is made of. A job's rows and the JSON format hold these fields."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from foveal.ocr.boxes import Box
@@ -30,7 +30,7 @@ class Element:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Element":
-        return cls(**fields | {"box": fields.get("box") and Box(*fields["box"])})
+        return replace(cls(**fields), box=fields.get("box") and Box(*fields["box"]))
 
     def to_json(self) -> dict[str, Any]:
         box = {"box": [round(side, 4) for side in self.box]} if self.box else {}

@@ -66,8 +66,9 @@ class Answer:
             blocks[-1].fault = self.cut
             return blocks if text else []
         elements = read_doctags(text, self._doubt, self.cut)
-        for each in elements if sheet else ():
-            each.box = each.box and each.box.placed_in(sheet.frame).common(WHOLE)
+        if sheet:
+            for each in elements:
+                each.box = each.box and each.box.placed_in(sheet.frame).common(WHOLE)
         return elements
 
     def _doubt(self, start: int, stop: int) -> float:

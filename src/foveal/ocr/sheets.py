@@ -21,7 +21,7 @@ class Tiling(NamedTuple):
     """How a model cuts up a page."""
 
     side: int
-    count: int  # Along the longer side.
+    tiles: int  # Along the longer side.
 
 
 class Sheet(NamedTuple):
@@ -34,7 +34,7 @@ def whole_page(page: Image.Image, tiling: Tiling | None) -> Sheet:
     if not tiling:
         return Sheet(page)
     side = tiling.side
-    counts = [max(1, math.ceil(tiling.count * n / max(page.size) - SPARE)) for n in page.size]
+    counts = [max(1, math.ceil(tiling.tiles * n / max(page.size) - SPARE)) for n in page.size]
     size = counts[0] * side, counts[1] * side
     image = resize(_whitened(page), size, Image.Resampling.LANCZOS).copy()
     paper = _paper(image)
@@ -65,7 +65,7 @@ def parts_of_page(
     parts = Image.new("RGB", (right - left, bottom - top), paper := _paper(page.crop(crop)))
     parts.paste(page.crop(crop), mask=mask.crop(crop))
 
-    long = tiling.side * tiling.count if tiling else max(page.size)
+    long = tiling.side * tiling.tiles if tiling else max(page.size)
     margin = round(MARGIN * long)
     size: Size = parts.width + 2 * margin, parts.height + 2 * margin
     if tiling:

@@ -29,6 +29,7 @@ from foveal.server.transport import (
 from foveal.serving.tasks import Tasks
 from foveal.speech.transcriber import WINDOWS_AT_ONCE, Sender, Transcriber
 from foveal.speech.transcript import Passage
+from foveal.speech.windows import Window
 from foveal.utils import checks
 
 T = TypeVar("T")
@@ -97,7 +98,7 @@ async def _passages(
     try:
         for limit in [*range(STEP_SECONDS, int(audio.seconds), STEP_SECONDS), math.inf]:
             with checks.naming("the file"):
-                windows = await _aside(tasks, partial(list, cutter.before(limit)))
+                windows = await _aside(tasks, partial(list[Window], cutter.before(limit)))
             started += (_aside(tasks, partial(transcriber.passages, [w], sender)) for w in windows)
             while started and (len(started) >= most or started[0].done() or limit == math.inf):
                 for passage in await started.popleft():

@@ -82,10 +82,11 @@ class Transcriber:
             self._prompt = recipe.prompt(self._language, asked.translate, hint)
         self._no_speech_id = tokenizer.convert_tokens_to_ids(recipe.no_speech_token or "")
         self._text_id = tokenizer.convert_tokens_to_ids(recipe.text_token or "")
+        most_tokens = round(TOKENS_A_SECOND * recipe.window_seconds)
+        sampling = {"seed": 0, "max_tokens": most_tokens, **(sampling or {})}
         self._params = partial(
             SamplingParams,
-            **{"seed": 0, "max_tokens": round(TOKENS_A_SECOND * recipe.window_seconds)}
-            | dict(sampling or {}),
+            **sampling,
             opening=recipe.opening and recipe.opening(spoken, asked.translate),
             logprobs=None if self._no_speech_id else 0,
             logprob_token_ids=self._no_speech_id and [self._no_speech_id],
@@ -159,8 +160,8 @@ class Transcriber:
     def _place(self, words: list[Word], window: Window, scores: Any, first: int) -> None:
         """A word ends where the next token begins, even if that is its own punctuation."""
         step = self._recipe.frame_seconds or 0
-        starts = token_starts(scores[:, :, : round(window.seconds / step)], first) * step
-        starts = [*starts.tolist(), window.seconds]
+        frames = token_starts(scores[:, :, : round(window.seconds / step)], first)
+        starts = [*(frames * step).tolist(), window.seconds]
         places = accumulate((len(word.tokens) for word in words), initial=0)
         for word, place in zip(words, places, strict=False):
             spoken = len(word.tokens)

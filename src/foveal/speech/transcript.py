@@ -4,7 +4,7 @@ import codecs
 import re
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 # Thai, Lao, Tibetan, Burmese, Khmer, Japanese and Chinese, which put no spaces between words.
@@ -36,7 +36,7 @@ class Passage:
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Passage":
         """Undoes `asdict`."""
-        return cls(**fields | {"words": [Word(**word) for word in fields["words"]]})
+        return replace(cls(**fields), words=[Word(**word) for word in fields["words"]])
 
     @property
     def text(self) -> str:

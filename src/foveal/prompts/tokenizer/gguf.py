@@ -125,10 +125,10 @@ def _word_pieces(own: Settings) -> tokenizers.Tokenizer:
 
 def _frame_pairs(backend: tokenizers.Tokenizer, own: Settings, first: str, last: str) -> None:
     """As BERT does: one token opens the input, and the other closes each text."""
-    ids = [(token, backend.token_to_id(token)) for token in (last, first)]
-    if any(id_ is None for _, id_ in ids):
+    first_id, last_id = backend.token_to_id(first), backend.token_to_id(last)
+    if first_id is None or last_id is None:
         raise ModelError(f"{own.origin}: the vocabulary lacks {first} or {last}. {REMEDY}")
-    backend.post_processor = processors.BertProcessing(*ids)
+    backend.post_processor = processors.BertProcessing((last, last_id), (first, first_id))
 
 
 def _require_known_keys(own: Settings) -> None:

@@ -44,7 +44,9 @@ class Reply:
     def _verbose(self) -> dict[str, Any]:
         translates = self._body.translates
         found = (segment for passage in self._passages for segment in segment_fields(passage))
-        segments = [{"id": number} | segment for number, segment in enumerate(found)]
+        segments: list[dict[str, Any]] = [
+            {"id": number} | segment for number, segment in enumerate(found)
+        ]
         words = [word for segment in segments for word in segment.pop("words")]
         return {
             "task": "translate" if translates else "transcribe",
