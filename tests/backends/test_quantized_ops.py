@@ -128,7 +128,7 @@ def test_mistaken_arguments_raise_instead_of_touching_memory():
     def matrix(inputs, input_block=0):
         codes = np.zeros(8 * inputs, np.uint8)
         return _kernels.Quantized(
-            codes, 4, 8, None, 1, False, [scales], [], None, None, inputs, input_block, True
+            codes, 4, 8, None, 1, False, [scales], [], None, None, inputs, input_block, True, None
         )
 
     with pytest.raises(ValueError, match="do not match"):

@@ -127,9 +127,9 @@ def test_a_pdf_is_sent_and_opened_once_for_all_its_pages(monkeypatch, tmp_path):
 def test_a_large_pdf_is_reopened_before_it_fills_the_memory(monkeypatch):
     monkeypatch.setattr(process_main, "KEPT_BYTES", len(data := files.pdf(*PAGES)) // 2)
     decode, documents = process_main.PdfDecoder(), []
-    decode(data, 144, True, None)
+    decode(data, True, None, None, 144)
     for number, look in enumerate(LOOKS):
-        assert decode(b"", 144, False, None, number)[1] == look.tobytes()
+        assert decode(b"", False, None, None, 144, number)[1] == look.tobytes()
         documents.append(decode.document)
     assert [number for number, each in enumerate(documents) if each is None] == [3, 7]
 

@@ -44,7 +44,9 @@ def test_every_format_and_a_stream_have_the_same_text(ask):
     for name, start in ("srt", "1\n00:00:01,"), ("vtt", "WEBVTT\n\n00:00:01."):
         cues = ask(response_format=name)
         assert cues.startswith(start)
-        lines = [line for line in cues.splitlines() if line[1:].islower()]
+        lines = [
+            line for cue in cues.split(" --> ")[1:] for line in cue.split("\n\n")[0].split("\n")[1:]
+        ]
         assert " ".join(lines) == reply.text
 
 

@@ -153,7 +153,7 @@ def only(wanted, change):
         ({"metadata": {"general.architecture": "clip"}}, "is an mmproj"),
         ({"metadata": {"llama.block_count": None}}, "llama: block_count is missing"),
         ({"metadata": {"llama.block_count": 10**9}}, "block_count is more than the file has"),
-        ({"metadata": {"llama.expert_count": 8}}, "expert_count=8 is not supported"),
+        ({"metadata": {"llama.expert_count": 8}}, "expert_used_count is missing"),
         ({"metadata": {"tokenizer.ggml.pre": "falcon"}}, "pre-tokenizer 'falcon'.*`tokenizer`"),
         ({"change": only(UP, lambda *_: None)}, "up_proj.weight is missing"),
         ({"change": only(UP, lambda data, kind: (data[1:], kind))}, f"{UP} has shape"),

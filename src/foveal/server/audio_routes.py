@@ -49,9 +49,10 @@ def add_audio(routes: ModelRoutes) -> None:
 async def _read_form(
     kind: type[TranscriptionBody], request: Request, limit: int
 ) -> TranscriptionBody:
+    pieces = body_pieces(request, limit)
     if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         raise APIError("the header Content-Type must be multipart/form-data", status=415)
-    parser = MultiPartParser(request.headers, body_pieces(request, limit), max_files=1)
+    parser = MultiPartParser(request.headers, pieces, max_files=1)
     try:
         form = await parser.parse()
     except MultiPartException as error:

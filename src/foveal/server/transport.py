@@ -99,12 +99,17 @@ def require_known_page(request: Request, origins: Collection[str]) -> None:
         raise APIError(f"the page {origin[:200]!r} is not in --allowed-origins", status=403)
 
 
-async def body_pieces(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
+def body_pieces(request: Request, limit: int) -> AsyncGenerator[bytes, None]:
+    """What the headers already rule out is refused at once."""
     if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise APIError("a compressed body (Content-Encoding) is not supported", status=415)
     too_large = APIError(f"the body is over {limit} bytes, the max_body_bytes", status=413)
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
+    return _pieces(request, limit, too_large)
+
+
+async def _pieces(request: Request, limit: int, too_large: APIError) -> AsyncGenerator[bytes, None]:
     size = 0
     try:
         async for piece in request.stream():
