@@ -84,7 +84,9 @@ struct Expert {
 struct Experts {
   Rows<const float> x, logits;
   Index per_token;
-  bool renormalizes;    // Whether the softmax is over the chosen experts alone.
+  bool renormalizes;  // Whether the chosen experts' weights add up to 1.
+  // If this is not null, sigmoids weigh the experts, and are ranked with it added.
+  const float* sigmoid_bias;
   const float* scales;  // A further factor for each expert's weight.
   Activation activation;
   std::span<const Expert> ups, downs;
@@ -138,7 +140,8 @@ struct SoftCap {
   Rows<float> out;
 };
 
-// out = clamp(activation(x) * factor * scale + residual). A factor of one column scales its row.
+// out = clamp(activation(x) * factor * scale + residual). In a factor that is narrower than x, each
+// column scales an equal run of features.
 struct Elementwise {
   Rows<const float> x;
   Activation activation;
@@ -221,11 +224,12 @@ struct Recurrence {
 
 inline constexpr Index kMaxTaps = 8;
 
-// out = silu(a depthwise convolution of each row with those before it)
+// out = a depthwise convolution of each row with those before it, and then perhaps silu.
 struct CausalConv : Recurrence {
   Rows<const float> x;
   Index taps;
   const float* weight;  // [tap][channel], from the oldest row's.
+  bool has_silu;
   Rows<float> out;
 };
 

@@ -7,23 +7,39 @@
 #include "kernels/linear.h"
 #include "kernels/quantized_linear.h"
 
-// Picks one row's experts, best first, and their weights. A tie goes to the lower number.
-inline void route(const Experts& op, const float* logits, std::int32_t* chosen, float* weights) {
-  const Index all = op.logits.width;
-  for (Index expert = 0; expert < all; ++expert) {
+// Picks the experts with the largest keys, best first. A tie goes to the lower number.
+inline void choose(const Experts& op, const float* keys, std::int32_t* chosen) {
+  for (Index expert = 0; expert < op.logits.width; ++expert) {
     Index place = std::min(expert, op.per_token);
-    for (; place > 0 && logits[expert] > logits[chosen[place - 1]]; --place) {
+    for (; place > 0 && keys[expert] > keys[chosen[place - 1]]; --place) {
       if (place < op.per_token) chosen[place] = chosen[place - 1];
     }
     if (place < op.per_token) chosen[place] = expert;
   }
+}
+
+inline void route_by_softmax(const Experts& op, const float* logits, std::int32_t* chosen,
+                             float* weights) {
+  choose(op, logits, chosen);
   const float peak = logits[chosen[0]];
   float total = 0;
-  for (Index i = 0; i < (op.renormalizes ? op.per_token : all); ++i) {
+  for (Index i = 0; i < (op.renormalizes ? op.per_token : op.logits.width); ++i) {
     total += std::exp(logits[op.renormalizes ? chosen[i] : i] - peak);
   }
   for (Index i = 0; i < op.per_token; ++i) {
     weights[i] = std::exp(logits[chosen[i]] - peak) / total * op.scales[chosen[i]];
+  }
+}
+
+inline void route_by_sigmoid(const Experts& op, const float* logits, float* keys,
+                             std::int32_t* chosen, float* weights) {
+  const auto share = [&](Index expert) { return 1 / (1 + std::exp(-logits[expert])); };
+  for (Index i = 0; i < op.logits.width; ++i) keys[i] = share(i) + op.sigmoid_bias[i];
+  choose(op, keys, chosen);
+  float total = 1e-6f;  // As in LFM2.
+  for (Index i = 0; i < op.per_token; ++i) total += share(chosen[i]);
+  for (Index i = 0; i < op.per_token; ++i) {
+    weights[i] = share(chosen[i]) / (op.renormalizes ? total : 1) * op.scales[chosen[i]];
   }
 }
 
@@ -42,10 +58,15 @@ struct Routes {
       : rows(all.size() * op.per_token), weights(rows.size()) {
     std::vector<std::int32_t> chosen(rows.size());
     std::vector<float> unsorted(rows.size());
-    pool.for_each_row_range(all, op.logits.width * op.per_token, [&](Range range, Scratch&) {
+    pool.for_each_row_range(all, op.logits.width * op.per_token, [&](Range range, Scratch& own) {
+      float* keys = own.take<float>(op.logits.width);
       for (Index row = range.begin; row < range.end; ++row) {
         const Index at = (row - all.begin) * op.per_token;
-        route(op, op.logits[row], &chosen[at], &unsorted[at]);
+        if (op.sigmoid_bias) {
+          route_by_sigmoid(op, op.logits[row], keys, &chosen[at], &unsorted[at]);
+        } else {
+          route_by_softmax(op, op.logits[row], &chosen[at], &unsorted[at]);
+        }
       }
     });
     std::vector<Index> next(op.logits.width);

@@ -1,4 +1,4 @@
-// Gated DeltaNet: a short causal convolution, and the delta rule. Both carry a state across steps.
+// A short causal convolution, and Gated DeltaNet's delta rule. Both carry a state across steps.
 //
 // A prompt and a decode step take the same recurrence, token by token, so no cut changes a bit. It
 // is fast enough for prompts, because a strip of a head's state stays in the first-level cache.
@@ -29,7 +29,7 @@ inline void convolve(const CausalConv& op, Range rows, Range channels) {
         const F32 weight = load_up_to(op.weight + tap * width + i, left);
         sum = fmadd(load_up_to(inputs[tap] + i, left), weight, sum);
       }
-      store_up_to(op.out[row] + i, left, activate<Activation::kSilu>(sum));
+      store_up_to(op.out[row] + i, left, op.has_silu ? activate<Activation::kSilu>(sum) : sum);
     }
     float* target = op.target(row);
     for (Index tap = 0; target && tap < kept; ++tap) {

@@ -51,14 +51,18 @@ inline void soft_cap(ThreadPool& pool, const SoftCap& op, Range rows) {
 
 template <Activation Kind>
 void elementwise_row(const Elementwise& op, Index row) {
-  const bool is_wide = op.factor.width > 1;
-  const float scale = op.factor.width == 1 ? op.factor[row][0] * op.scale : op.scale;
-  for (Index i = 0; i < op.x.width; i += kLanes) {
-    const Index left = op.x.width - i;
-    F32 y = activate<Kind>(load_up_to(op.x[row] + i, left)) * scale;
-    if (is_wide) y *= load_up_to(op.factor[row] + i, left);
-    if (op.residual.data) y += load_up_to(op.residual[row] + i, left);
-    store_up_to(op.out[row] + i, left, clamp(y, op.low, op.high));
+  const Index width = op.x.width;
+  const bool is_wide = op.factor.width == width, is_narrow = op.factor.data && !is_wide;
+  const Index run = is_narrow ? width / op.factor.width : width;
+  for (Index first = 0; first < width; first += run) {
+    const float scale = is_narrow ? op.factor[row][first / run] * op.scale : op.scale;
+    for (Index i = first; i < first + run; i += kLanes) {
+      const Index left = first + run - i;
+      F32 y = activate<Kind>(load_up_to(op.x[row] + i, left)) * scale;
+      if (is_wide) y *= load_up_to(op.factor[row] + i, left);
+      if (op.residual.data) y += load_up_to(op.residual[row] + i, left);
+      store_up_to(op.out[row] + i, left, clamp(y, op.low, op.high));
+    }
   }
 }
 

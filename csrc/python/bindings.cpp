@@ -251,8 +251,8 @@ NB_MODULE(_kernels, module) {
       .def("timed", [](const Device& d, Op op,
                        std::shared_ptr<OpProfile> profile) { return timed(op, d.pool(), profile); })
       .def("experts", &Device::experts, exact("x"), exact("logits"), "per_token"_a,
-           "renormalizes"_a, exact("scales"), "activation"_a, "ups"_a, "downs"_a, exact("inner"),
-           exact("residual").none(), exact("out"))
+           "renormalizes"_a, exact("sigmoid_bias").none(), exact("scales"), "activation"_a, "ups"_a,
+           "downs"_a, exact("inner"), exact("residual").none(), exact("out"))
       .def("norm", &Device::norm, exact("x"), exact("weight"), exact("bias").none(), "epsilon"_a,
            exact("residual").none(), exact("out"))
       .def("soft_cap", &Device::soft_cap, exact("x"), "cap"_a, exact("out"))
@@ -273,8 +273,8 @@ NB_MODULE(_kernels, module) {
            "window"_a, exact("lookahead").none(), exact("sinks").none(), exact("out"))
       .def("local_attention", &Device::local_attention, exact("q"), exact("k"), exact("v"),
            exact("relative_keys"), "head_dim"_a, "cap"_a, exact("out"))
-      .def("causal_conv", &Device::causal_conv, exact("x"), exact("weight"), exact("states"),
-           exact("sequences"), exact("slots"), exact("out"))
+      .def("causal_conv", &Device::causal_conv, exact("x"), exact("weight"), "has_silu"_a,
+           exact("states"), exact("sequences"), exact("slots"), exact("out"))
       .def("delta_rule", &Device::delta_rule, exact("q"), exact("k"), exact("v"), exact("a"),
            exact("b"), "key_dim"_a, exact("rates"), exact("dt_bias"), exact("states"),
            exact("sequences"), exact("slots"), exact("out"))

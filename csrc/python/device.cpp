@@ -138,12 +138,13 @@ Op Device::screened_linear(In x, const Screened& weight, Out out) const {
           extent(out), 2.0 * matrix.depth * matrix.panels * kPanel};
 }
 
-Op Device::experts(In x, In logits, Index per_token, bool renormalizes, Vector scales,
-                   Activation activation, std::shared_ptr<ExpertList> ups,
-                   std::shared_ptr<ExpertList> downs, Out inner, std::optional<In> residual,
-                   Out out) const {
+Op Device::experts(In x, In logits, Index per_token, bool renormalizes,
+                   std::optional<Vector> sigmoid_bias, Vector scales, Activation activation,
+                   std::shared_ptr<ExpertList> ups, std::shared_ptr<ExpertList> downs, Out inner,
+                   std::optional<In> residual, Out out) const {
   const Index count = extent(logits, 1);
   require(per_token > 0 && per_token <= count && extent(scales) == count &&
+              (!sigmoid_bias || extent(*sigmoid_bias) == count) &&
               std::ssize(ups->experts) == count && std::ssize(downs->experts) == count,
           "the logits do not match the experts");
   require(extent(x) == extent(out) && extent(logits) == extent(out) &&
@@ -161,6 +162,7 @@ Op Device::experts(In x, In logits, Index per_token, bool renormalizes, Vector s
                      rows_of(logits),
                      per_token,
                      renormalizes,
+                     sigmoid_bias ? sigmoid_bias->data() : nullptr,
                      scales.data(),
                      activation,
                      ups->experts,
@@ -171,9 +173,8 @@ Op Device::experts(In x, In logits, Index per_token, bool renormalizes, Vector s
                      kernels().integer_product,
                      kernels().int16.product};
   return {[device = *this, args,
-           held = std::tuple(x, logits, scales, ups, downs, inner, residual, out)](Range rows) {
-            device.kernels().experts(device.pool(), args, rows);
-          },
+           held = std::tuple(x, logits, sigmoid_bias, scales, ups, downs, inner, residual, out)](
+              Range rows) { device.kernels().experts(device.pool(), args, rows); },
           extent(out), 6.0 * per_token * ups->depth * downs->depth};
 }
 
@@ -206,16 +207,17 @@ Op Device::soft_cap(In x, float cap, Out out) const {
 
 Op Device::elementwise(In x, Activation activation, std::optional<In> factor, float scale,
                        std::optional<In> residual, float low, float high, Out out) const {
-  const bool is_column = factor && extent(*factor) == extent(x) && extent(*factor, 1) == 1;
   require(same_shape(x, out), "the output does not match the input");
-  const Elementwise args{rows_of(x),
-                         activation,
-                         is_column ? rows_of(*factor) : rows_like(factor, out),
-                         scale,
-                         rows_like(residual, out),
-                         low,
-                         high,
-                         rows_of(out)};
+  Rows<const float> factors{};
+  if (factor) {
+    require((extent(*factor) == extent(x) || extent(*factor) == 1) && extent(*factor, 1) > 0 &&
+                extent(x, 1) % extent(*factor, 1) == 0,
+            "the factor does not match the input");
+    factors = rows_of(*factor);
+    if (extent(*factor) == 1) factors.stride = 0;
+  }
+  const Elementwise args{rows_of(x), activation, factors,     scale, rows_like(residual, out),
+                         low,        high,       rows_of(out)};
   return {[device = *this, args, held = std::tuple(x, factor, residual, out)](Range rows) {
             device.kernels().elementwise(device.pool(), args, rows);
           },

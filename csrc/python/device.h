@@ -37,10 +37,10 @@ class Device {
             std::optional<In> residual, Out out) const;
   Op low_rank(In x, Indices ids, std::shared_ptr<Adapters> adapters, Out out) const;
   Op screened_linear(In x, const Screened& weight, Out out) const;
-  Op experts(In x, In logits, Index per_token, bool renormalizes, Vector scales,
-             Activation activation, std::shared_ptr<ExpertList> ups,
-             std::shared_ptr<ExpertList> downs, Out inner, std::optional<In> residual,
-             Out out) const;
+  Op experts(In x, In logits, Index per_token, bool renormalizes,
+             std::optional<Vector> sigmoid_bias, Vector scales, Activation activation,
+             std::shared_ptr<ExpertList> ups, std::shared_ptr<ExpertList> downs, Out inner,
+             std::optional<In> residual, Out out) const;
   Op norm(In x, Vector weight, std::optional<Vector> bias, float epsilon,
           std::optional<In> residual, Out out) const;
   Op soft_cap(In x, float cap, Out out) const;
@@ -58,7 +58,8 @@ class Device {
   // A row attends to itself and the rows before it, one for each row of `relative_keys`, which is
   // added to the key that many rows back.
   Op local_attention(In q, In k, In v, In relative_keys, Index head_dim, float cap, Out out) const;
-  Op causal_conv(In x, In weight, Out states, Table sequences, Table slots, Out out) const;
+  Op causal_conv(In x, In weight, bool has_silu, Out states, Table sequences, Table slots,
+                 Out out) const;
   Op delta_rule(In q, In k, In v, In a, In b, Index key_dim, Vector rates, Vector dt_bias,
                 Out states, Table sequences, Table slots, Out out) const;
   Op all_reduce(std::shared_ptr<MappedGroup> group, Out x) const;

@@ -200,7 +200,8 @@ Op Device::local_attention(In q, In k, In v, In relative_keys, Index head_dim, f
           extent(out), kFlopsPerMove * window * width};
 }
 
-Op Device::causal_conv(In x, In weight, Out states, Table sequences, Table slots, Out out) const {
+Op Device::causal_conv(In x, In weight, bool has_silu, Out states, Table sequences, Table slots,
+                       Out out) const {
   const Index taps = extent(weight), width = extent(x, 1);
   require(same_shape(x, out) && taps > 1 && taps <= kMaxTaps && extent(weight, 1) == width &&
               rows_of(weight).stride == width,
@@ -208,8 +209,8 @@ Op Device::causal_conv(In x, In weight, Out states, Table sequences, Table slots
   const RecurrenceArrays arrays{states, sequences, slots};
   arrays.require_fit(extent(x), (taps - 1) * width);
   return {[=, device = *this](Range rows) {
-            device.kernels().causal_conv(
-                device.pool(), {arrays.read(rows), rows_of(x), taps, weight.data(), rows_of(out)});
+            device.kernels().causal_conv(device.pool(), {arrays.read(rows), rows_of(x), taps,
+                                                         weight.data(), has_silu, rows_of(out)});
           },
           extent(out)};
 }

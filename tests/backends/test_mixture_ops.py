@@ -1,11 +1,14 @@
 """The ops of sparse, recurrent and two-way layers, against the reference back end."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from foveal.backends.backend import KVShape
 from foveal.backends.native import NativeOps, open_device
 from foveal.backends.ops import Paging, Routing, Scoring, StateShape
+from foveal.backends.torch import TorchOps
 from support.helpers import InMemory
 from support.ops import assert_matches, indices, normal, run
 
@@ -38,6 +41,17 @@ def test_experts(isa, rows, routing, activation):
     assert_matches(NativeOps(open_device(2), "float32"), mix, *arrays, tolerance=1e-4)
 
 
+def route_by_sigmoid(renormalizes, ops, x, logits):
+    routing = Routing(2, renormalizes, sigmoid_bias=ops.tensor(normal(5, scale=0.3, seed=3)))
+    return ops.experts(x, logits, load_experts(ops, 5), routing, "silu")
+
+
+@pytest.mark.parametrize("renormalizes", [False, True])
+def test_experts_that_sigmoids_weigh(isa, renormalizes):
+    mix, ops = partial(route_by_sigmoid, renormalizes), NativeOps(open_device(2), "float32")
+    assert_matches(ops, mix, normal(40, WIDTH), normal(40, 5), tolerance=1e-4)
+
+
 @pytest.mark.parametrize("threads", [1, 3, 16])
 def test_a_row_s_experts_give_the_same_bits_in_any_company(native, threads):
     def mix(ops, x, logits):
@@ -48,6 +62,23 @@ def test_a_row_s_experts_give_the_same_bits_in_any_company(native, threads):
     together = run(NativeOps(open_device(threads), native.precision), mix, x, logits)
     for row in (0, 8, 149):
         np.testing.assert_array_equal(run(native, mix, x[[row]], logits[[row]])[0], together[row])
+
+
+def scale_by_runs(ops, x, factor):
+    return ops.elementwise(x, factor=factor, residual=x)
+
+
+FACTOR_SHAPES = [(19, 3), (1, 3), (1, 57), (1, 1)]
+
+
+@pytest.mark.parametrize("shape", FACTOR_SHAPES)
+def test_a_factor_may_be_one_row_or_have_a_column_for_each_run(native, shape):
+    x, factor = normal(19, 57), normal(*shape, seed=1)
+    expected = x * factor.repeat(57 // shape[1], axis=1) + x
+    for ops in (native, TorchOps("float32")):
+        np.testing.assert_allclose(run(ops, scale_by_runs, x, factor), expected, 0, 1e-6)
+    with pytest.raises(ValueError, match="the factor does not match"):
+        run(native, scale_by_runs, x, normal(19, 2))
 
 
 @pytest.mark.parametrize("activation", ["none", "sigmoid", "silu", "gelu"])
@@ -137,7 +168,7 @@ def recur(ops, states, rows, parts):
     table = indices([[start, count, 0, 0] for start, count in zip(starts, counts, strict=False)])
     paging = Paging(states, ops.tensor(table), ops.tensor(slots))
     x, a, b = ops.split(ops.tensor(rows), [SHAPE.channels, 6, 6])
-    x = ops.causal_conv(x, ops.tensor(normal(4, SHAPE.channels, scale=0.2)), paging, 1)
+    x = ops.causal_conv(x, ops.tensor(normal(4, SHAPE.channels, scale=0.2)), True, paging, 1)
     q, k, v = ops.split(x, [24, 24, 6 * 35])
     gates = ops.tensor(np.abs(normal(6, scale=0.1))), ops.tensor(normal(6))
     return ops.delta_rule(q, k, v, a, b, *gates, paging, 1)

@@ -55,6 +55,7 @@ def experts(ops, make, rows):
     up, down = (ops.load_matrix([make(*shape)]) for shape in ((1536, 2048), (2048, 768)))
     stacked = ops.load_experts([up] * 128, [down] * 128, np.ones(128, np.float32))
     ops.experts(x := empty(rows, 2048), empty(rows, 128), stacked, Routing(8), "silu", x)
+    ops.experts(x, empty(rows, 128), stacked, Routing(8, sigmoid_bias=empty(128)), "silu")
 
 
 def each_kernel(ops, dtype):
@@ -70,7 +71,7 @@ def each_kernel(ops, dtype):
     sampling.sample(ops.gpu, empty(1, 152_064), [Draw(1)])
 
     states = pages(ops.new_states(StateShape(1, 4, 8192, 32, 128, 128), 2))
-    ops.causal_conv(empty(7, 8192), empty(4, 8192), states, 0)
+    ops.causal_conv(empty(7, 8192), empty(4, 8192), True, states, 0)
     q, gates, rates = empty(7, 2048, dtype=dtype), empty(7, 32), empty(32)
     ops.delta_rule(q, q, x, gates, gates, rates, rates, states, 0)
 

@@ -1,10 +1,21 @@
 """Experts, adapters and recurrent layers, against the reference."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
-from backends.test_mixture_ops import SHAPE, TOKENS, WIDTH, load_experts, recur
+from backends.test_mixture_ops import (
+    FACTOR_SHAPES,
+    SHAPE,
+    TOKENS,
+    WIDTH,
+    load_experts,
+    recur,
+    route_by_sigmoid,
+    scale_by_runs,
+)
 from foveal import ModelError
 from foveal.backends.backend import Update
 from foveal.backends.cuda import adapters
@@ -36,6 +47,16 @@ def test_experts(cuda, rows, routing, activation):
     logits = normal(rows, 5)
     logits[0] = 1  # A tie goes to the lower numbers.
     assert_near(cuda, mix, normal(rows, WIDTH, scale=2), logits, normal(rows, WIDTH, seed=1))
+
+
+@pytest.mark.parametrize("renormalizes", [False, True])
+def test_experts_that_sigmoids_weigh(cuda, renormalizes):
+    assert_near(cuda, partial(route_by_sigmoid, renormalizes), normal(9, WIDTH), normal(9, 5))
+
+
+@pytest.mark.parametrize("shape", FACTOR_SHAPES)
+def test_a_factor_may_be_one_row_or_have_a_column_for_each_run(cuda, shape):
+    assert_near(cuda, scale_by_runs, normal(19, 57), normal(*shape, seed=1))
 
 
 def test_experts_may_differ_in_their_formats(cuda, stand_in):

@@ -41,14 +41,14 @@ NULL_BLOCK = -1  # In a block table, this stands for a block that has fallen beh
 
 
 class StateShape(NamedTuple):
-    """What gated DeltaNet keeps: its convolution's latest inputs, and a matrix for each head."""
+    """What a recurrent layer keeps: its convolution's latest inputs, and any heads' matrices."""
 
     layers: int
     taps: int
     channels: int
-    heads: int
-    key_dim: int
-    value_dim: int
+    heads: int = 0
+    key_dim: int = 0
+    value_dim: int = 0
 
 
 class Paging(NamedTuple):
@@ -88,7 +88,9 @@ class Routing(NamedTuple):
     """A row goes to the experts with the largest logits, which a softmax then weighs."""
 
     per_token: int
-    renormalizes: bool = True  # Whether the softmax is over the chosen experts alone.
+    renormalizes: bool = True  # Whether the chosen experts' weights add up to 1.
+    # With this tensor, sigmoids take the softmax's place, and it is added to them for the choice.
+    sigmoid_bias: Any = None
 
 
 class GenericOps(Protocol[T, M_contra]):
@@ -130,7 +132,10 @@ class GenericOps(Protocol[T, M_contra]):
         residual: T | None = None,
         bounds: tuple[float, float] = UNBOUNDED,
     ) -> T:
-        """clamp(activation(x) * scale * factor + residual). The factor may be a single column."""
+        """clamp(activation(x) * scale * factor + residual).
+
+        The factor may be a single row. If it is narrower than `x`, each column scales a run.
+        """
 
     def rms_norm(self, x: T, weight: T, epsilon: float, residual: T | None = None) -> T:
         """norm(x) + residual. A weight that is narrower than `x` norms each head by itself."""
@@ -176,8 +181,8 @@ class GenericOps(Protocol[T, M_contra]):
     def store_kv(self, k: T, v: T, paging: Paging, layer: int) -> None:
         """Stores keys and values as `paged_attention` does, for later queries to attend to."""
 
-    def causal_conv(self, x: T, weight: T, paging: Paging, layer: int) -> T:
-        """silu of each channel's convolution. `weight` is [tap, channel], from the oldest row's."""
+    def causal_conv(self, x: T, weight: T, has_silu: bool, paging: Paging, layer: int) -> T:
+        """Convolves each channel. `weight` is [tap, channel], from the oldest row's."""
 
     def delta_rule(
         self, q: T, k: T, v: T, a: T, b: T, rates: T, dt_bias: T, paging: Paging, layer: int

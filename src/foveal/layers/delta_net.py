@@ -57,7 +57,7 @@ class GatedDeltaNet:
 
     def __call__(self, ops: Ops, x: Tensor, step: Step, residual: Tensor | None = None) -> Tensor:
         qkv, gate, a, b = ops.split(ops.linear(x, self.projection), self.widths)
-        qkv = ops.causal_conv(qkv, self.kernel, step.paging, self.layer)
+        qkv = ops.causal_conv(qkv, self.kernel, True, step.paging, self.layer)
         q, k, v = ops.split(qkv, self.qkv_widths)
         q, k = self.q_norm(ops, q), self.k_norm(ops, k)
         mixed = ops.delta_rule(q, k, v, a, b, self.rates, self.dt_bias, step.paging, self.layer)

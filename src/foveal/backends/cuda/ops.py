@@ -150,8 +150,10 @@ class CudaOps(TorchOps):
         x, logits = self._rounded(x), self.finished(logits)
         return experts(x, logits, routing, activation, self._optional(residual))
 
-    def causal_conv(self, x: Value, weight: Tensor, paging: Paging, layer: int) -> Tensor:
-        return recurrent.causal_conv(self.finished(x), weight, *paging.of_layer(layer))
+    def causal_conv(
+        self, x: Value, weight: Tensor, has_silu: bool, paging: Paging, layer: int
+    ) -> Tensor:
+        return recurrent.causal_conv(self.finished(x), weight, has_silu, *paging.of_layer(layer))
 
     def delta_rule(
         self,

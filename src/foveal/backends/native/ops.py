@@ -167,9 +167,10 @@ class NativeOps:
     ) -> Tensor:
         inner = self._new((len(x.array) * routing.per_token, experts.inner), np.float32)
         out, kind = self._rows_like(x), _kernels.Activation[activation]
-        inputs = x.array, logits.array, routing.per_token, routing.renormalizes, experts.scales
+        inputs = x.array, logits.array, routing.per_token, routing.renormalizes
+        bias, layers = _array(routing.sigmoid_bias), (experts.ups, experts.downs)
         op = self.device.experts(
-            *inputs, kind, experts.ups, experts.downs, inner.array, _array(residual), out.array
+            *inputs, bias, experts.scales, kind, *layers, inner.array, _array(residual), out.array
         )
         return self._launch(op, out)
 
@@ -243,10 +244,13 @@ class NativeOps:
     def store_kv(self, k: Tensor, v: Tensor, paging: Paging, layer: int) -> None:
         self._launch(self.device.store_kv(k.array, v.array, *_blocks(paging, layer)), k)
 
-    def causal_conv(self, x: Tensor, weight: Tensor, paging: Paging, layer: int) -> Tensor:
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, has_silu: bool, paging: Paging, layer: int
+    ) -> Tensor:
         (paging, layer), out = paging.of_layer(layer), self._rows_like(x)
         states = paging.cache.inputs[layer], paging.sequences.array, paging.block_ids.array
-        return self._launch(self.device.causal_conv(x.array, weight.array, *states, out.array), out)
+        op = self.device.causal_conv(x.array, weight.array, has_silu, *states, out.array)
+        return self._launch(op, out)
 
     def delta_rule(
         self,

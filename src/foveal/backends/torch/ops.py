@@ -191,10 +191,13 @@ class TorchOps:
         activation: Activation,
         residual: Tensor | None = None,
     ) -> Tensor:
-        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : routing.per_token]
-        weights = logits.softmax(dim=1).gather(1, chosen)
+        bias = routing.sigmoid_bias
+        shares = logits.softmax(dim=1) if bias is None else logits.sigmoid()
+        keys = logits if bias is None else shares + bias
+        chosen = keys.argsort(dim=1, descending=True, stable=True)[:, : routing.per_token]
+        weights = shares.gather(1, chosen)
         if routing.renormalizes:
-            weights /= weights.sum(dim=1, keepdim=True)
+            weights /= weights.sum(dim=1, keepdim=True) + (0 if bias is None else 1e-6)
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert in torch.unique(chosen).tolist():
             rows, places = torch.where(chosen == expert)
@@ -214,7 +217,9 @@ class TorchOps:
         bounds: tuple[float, float] = UNBOUNDED,
     ) -> Tensor:
         y = ACTIVATIONS[activation](x) * scale
-        return _plus(y if factor is None else y * factor, residual).clamp(*bounds)
+        if factor is not None:
+            y = (_heads(y, y.shape[1] // factor.shape[1]) * factor[:, :, None]).flatten(1)
+        return _plus(y, residual).clamp(*bounds)
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
@@ -279,8 +284,10 @@ class TorchOps:
                 new = slots[rows.start - rows.stop :]
                 cache[new] = _heads(x[rows], cache.shape[2]).to(self._dtype)
 
-    def causal_conv(self, x: Tensor, weight: Tensor, paging: Paging, layer: int) -> Tensor:
-        return recurrent.causal_conv(x, weight, paging, layer)
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, has_silu: bool, paging: Paging, layer: int
+    ) -> Tensor:
+        return recurrent.causal_conv(x, weight, has_silu, paging, layer)
 
     def delta_rule(
         self,

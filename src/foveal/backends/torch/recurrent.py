@@ -31,13 +31,14 @@ class States(NamedTuple):
         return cls(*parts)
 
 
-def causal_conv(x: Tensor, weight: Tensor, paging: Paging, layer: int) -> Tensor:
+def causal_conv(x: Tensor, weight: Tensor, has_silu: bool, paging: Paging, layer: int) -> Tensor:
     def step(earlier: Tensor, row: int) -> tuple[Tensor, Tensor]:
         window = torch.cat([earlier, x[row, None]])
-        return window[1:], functional.silu((window * weight).sum(dim=0))
+        return window[1:], (window * weight).sum(dim=0)
 
     paging, layer = paging.of_layer(layer)
-    return _scan(step, paging.cache.inputs[layer], paging)
+    out = _scan(step, paging.cache.inputs[layer], paging)
+    return functional.silu(out) if has_silu else out
 
 
 def delta_rule(

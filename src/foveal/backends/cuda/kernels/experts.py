@@ -21,6 +21,7 @@ def route(logits: Tensor, scales: Tensor, routing: Routing) -> tuple[Tensor, Ten
     choices, weights = scales.new_empty(shape, dtype=torch.int32), scales.new_empty(shape)
     _route[(len(logits),)](
         *strided(logits),
+        routing.sigmoid_bias,
         scales,
         choices,
         weights,
@@ -72,6 +73,7 @@ def combine(outputs: Tensor, weights: Tensor, residual: Tensor | None) -> Tensor
 def _route(
     logits: tl.tensor,
     logits_stride: tl.tensor,
+    sigmoid_bias: tl.tensor,
     scales: tl.tensor,
     choices: tl.tensor,
     weights: tl.tensor,
@@ -81,17 +83,24 @@ def _route(
 ) -> None:
     row, each = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(EXPERTS))
     values = tl.load(logits + row * logits_stride + each, each < EXPERTS, float("-inf"))
+    keys = values
+    if sigmoid_bias is not None:
+        keys = tl.sigmoid(values) + tl.load(sigmoid_bias + each, each < EXPERTS, 0.0)
     # A row of padding may hold NaN, and must still name experts that exist.
-    keys = tl.where(values == values, values, float("-inf"))
+    keys = tl.where(keys == keys, keys, float("-inf"))
     rank = tl.full(each.shape, CHOSEN, tl.int32)
     for place in range(CHOSEN):
         is_free = (each < EXPERTS) & (rank == CHOSEN)
         is_best = is_free & (keys == tl.max(tl.where(is_free, keys, float("-inf")), 0))
         rank = tl.where(each == tl.min(tl.where(is_best, each, EXPERTS), 0), place, rank)
-    is_chosen, shares = rank < CHOSEN, tl.exp(values - tl.max(keys, 0))
-    if RENORMALIZES:
-        shares = tl.where(is_chosen, shares, 0.0)
-    shares *= tl.load(scales + each, is_chosen, 0.0) / tl.sum(shares, 0)
+    is_chosen = rank < CHOSEN
+    if sigmoid_bias is None:
+        shares = tl.exp(values - tl.max(keys, 0))
+        total = tl.sum(tl.where(is_chosen, shares, 0.0) if RENORMALIZES else shares, 0)
+    else:
+        shares = tl.sigmoid(values)
+        total = tl.sum(tl.where(is_chosen, shares, 0.0), 0) + 1e-6 if RENORMALIZES else 1.0
+    shares *= tl.load(scales + each, is_chosen, 0.0) / total
     tl.store(choices + row * CHOSEN + rank, each, is_chosen)
     tl.store(weights + row * CHOSEN + rank, shares, is_chosen)
 

@@ -1,4 +1,4 @@
-"""Gated DeltaNet's convolution and delta rule. `Paging` says where states are read and saved."""
+"""A short convolution, and the gated delta rule. `Paging` says where states are read and saved."""
 
 import torch
 import triton
@@ -15,7 +15,7 @@ CHANNELS_AT_ONCE = tl.constexpr(1024)
 VALUES_AT_ONCE = tl.constexpr(16)
 
 
-def causal_conv(x: Tensor, weight: Tensor, paging: Paging, layer: int) -> Tensor:
+def causal_conv(x: Tensor, weight: Tensor, has_silu: bool, paging: Paging, layer: int) -> Tensor:
     out, (taps, channels) = x.new_empty(x.shape, dtype=torch.float32), weight.shape
     _causal_conv[len(x), triton.cdiv(channels, CHANNELS_AT_ONCE.value)](
         *strided(x),
@@ -27,6 +27,7 @@ def causal_conv(x: Tensor, weight: Tensor, paging: Paging, layer: int) -> Tensor
         out,
         TAPS=taps,
         CHANNELS=channels,
+        HAS_SILU=has_silu,
         **FUSED,
     )
     return out
@@ -75,6 +76,7 @@ def _causal_conv(
     out: tl.tensor,
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
+    HAS_SILU: tl.constexpr,
 ) -> None:
     entry, done = find_sequence(sequences, count, tl.program_id(0), 1)
     if done >= tl.load(entry + 1):
@@ -92,7 +94,9 @@ def _causal_conv(
         total += value * tl.load(weight + tap * CHANNELS + channel, live)
         if tap > 0 and target > 0:
             tl.store(states + (target + tap - 1) * CHANNELS + channel, value, live)
-    tl.store(out + row * CHANNELS + channel, total * tl.sigmoid(total), live)
+    if HAS_SILU:
+        total *= tl.sigmoid(total)
+    tl.store(out + row * CHANNELS + channel, total, live)
 
 
 @triton.jit

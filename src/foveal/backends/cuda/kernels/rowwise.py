@@ -65,14 +65,15 @@ def epilogue(
     rows = TILE_VALUES // 2 // columns
     _epilogue[triton.cdiv(len(out), rows), triton.cdiv(width, columns)](
         *strided(product),
-        *strided(factor),
+        factor,
+        0 if factor is None or len(factor) == 1 else factor.stride(0),
         *strided(residual),
         bias,
         out,
         len(out),
         float(scale),
         *((None, None) if bounds == UNBOUNDED else map(float, bounds)),
-        FACTOR_STEP=int(factor is not None and factor.shape[1] > 1),
+        FACTOR_RUN=1 if factor is None else width // factor.shape[1],
         WIDTH=width,
         ACTIVATION=activation,
         GATED=gated,
@@ -140,7 +141,7 @@ def _epilogue(
     scale: tl.tensor,
     least: tl.tensor,
     most: tl.tensor,
-    FACTOR_STEP: tl.constexpr,
+    FACTOR_RUN: tl.constexpr,
     WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -163,7 +164,7 @@ def _epilogue(
             up = _clamped(up, -SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
         y *= up
     if factor is not None:
-        y *= tl.load(factor + row * factor_stride + column * FACTOR_STEP, live, 0.0).to(tl.float32)
+        y *= tl.load(factor + row * factor_stride + column // FACTOR_RUN, live, 0.0).to(tl.float32)
     if residual is not None:
         y += tl.load(residual + row * residual_stride + column, live, 0.0).to(tl.float32)
     if least is not None:
