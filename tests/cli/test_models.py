@@ -196,7 +196,7 @@ def test_a_modelfile_s_lines_are_honoured(home, gguf):
             {"vision_config": {}},
             "Gemma3ForConditionalGeneration",
         ),
-        ("InternVLChatModel", {"vision_config": {}}, "LlavaForConditionalGeneration"),
+        ("MolmoForCausalLM", {"vision_config": {}}, "LlavaForConditionalGeneration"),
         ("ArcticForCausalLM", {"num_local_experts": 8}, "Qwen3MoeForCausalLM"),
         ("MPNetModel", {}, "BertModel"),
     ],

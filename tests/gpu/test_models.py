@@ -66,7 +66,7 @@ def test_float32_matches_the_reference(family, name, device, stand_in):
     [
         "gpt-oss",
         "qwen3.5-moe",
-        *map(slow, ["gemma4-small", "gemma4-sparse", "glm-ocr", "qwen3-vl"]),
+        *map(slow, ["gemma4-small", "gemma4-sparse", "glm-ocr", "qwen3-vl", "lfm2-moe"]),
     ],
 )
 def test_sparse_hybrid_and_two_way_layers_run_in_graphs(family, name, stand_in):

@@ -42,7 +42,7 @@ PADDED = {
 
 
 # The references give these families' embeddings tile by tile, or Foveal takes none.
-NO_ORACLE = "idefics3", "smolvlm2", "minicpmv4_6"
+NO_ORACLE = "idefics3", "smolvlm2", "minicpmv4_6", "lfm2-vl"
 
 
 def conversation(name, images=IMAGES):
@@ -219,6 +219,8 @@ def test_the_reference_s_embeddings_stand_for_their_images(family, name):
         data = torch.stack(embeddings)
     elif name.startswith("gemma4"):
         data = embeddings
+    elif name.startswith("internvl"):  # Both images have the same number of tiles.
+        data = embeddings = [*torch.stack(embeddings).unflatten(0, (2, -1)).flatten(1, 2)]
     elif name in ("mistral3", "lighton-ocr"):
         data = {"image_embeds": embeddings, "image_grid": tensors["image_sizes"] // 14}
     elif name.startswith("pixtral"):

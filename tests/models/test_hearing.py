@@ -26,7 +26,7 @@ from support.helpers import (
 )
 from support.sound import babble, encoded
 
-GEMMA, QWEN = "gemma4-audio", "qwen3-asr"
+GEMMA, QWEN, UNIFIED = "gemma4-audio", "qwen3-asr", slow("gemma4-unified-audio")
 # Noise fills the bins that a tone leaves empty, in which float32's rounding would be all there is.
 HISS = np.random.default_rng(0).normal(0, 0.01, 70 * 16_000).astype(np.float32)
 SPEECH = babble(70) + HISS
@@ -40,7 +40,7 @@ def audio(samples):
 
 def conversation(name, *recordings):
     parts = map(audio, recordings or (SPEECH[:141_234], SPEECH[-5000:]))
-    if name == GEMMA:
+    if name.startswith("gemma"):
         return user("The cat", FRAMES[0], " sat on", *parts)
     return [{"role": "system", "content": "The cat"}, *user(*parts)]
 
@@ -64,7 +64,7 @@ def llm(family):
 
 
 @pytest.mark.parametrize("backend", ["native", slow("torch")])
-@pytest.mark.parametrize("name", [GEMMA, QWEN, slow("qwen3-asr-hf")])
+@pytest.mark.parametrize("name", [GEMMA, QWEN, slow("qwen3-asr-hf"), UNIFIED])
 def test_float32_matches_the_reference(family, name, backend):
     # transformers pads a short recording to the length of a longer one, which changes its end.
     messages = conversation(name) if name == GEMMA else conversation(name, SPEECH[:141_234])
@@ -72,14 +72,14 @@ def test_float32_matches_the_reference(family, name, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [GEMMA, QWEN])
+@pytest.mark.parametrize("name", [GEMMA, QWEN, UNIFIED])
 def test_another_recording_fails_that_comparison(family, name):
     ours, theirs = (conversation(name, SPEECH[at : at + 20_000]) for at in (0, 160))
     assert errors(family(name), ours, theirs, dtype="float32")[0][-1].max() > 100 * 1e-4
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [GEMMA, QWEN])
+@pytest.mark.parametrize("name", [GEMMA, QWEN, UNIFIED])
 def test_bfloat16_is_no_further_off_than_the_reference_s_own(family, name):
     ours, theirs = errors(family(name), conversation(name, SPEECH[:200_000]))
     assert ours.mean() <= theirs().mean()
@@ -94,7 +94,7 @@ def test_the_shortest_recording_and_a_round_one_match_too(family, name, length):
     assert errors(family(name), messages, **FLOAT32)[0].max() < 1e-4
 
 
-@pytest.mark.parametrize("name", [GEMMA, QWEN])
+@pytest.mark.parametrize("name", [GEMMA, QWEN, UNIFIED])
 def test_any_length_gets_the_reference_s_tokens_and_is_foreseen(family, llm, name):
     prompts = client_of(llm(name)).prompts
     processor = prompts.media.processor
@@ -189,7 +189,7 @@ def test_gemma_can_go_without_audio_and_then_needs_none_of_its_tensors(family, l
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [GEMMA, QWEN])
+@pytest.mark.parametrize("name", [GEMMA, QWEN, UNIFIED])
 def test_the_bits_do_not_depend_on_the_batch_or_the_chunks(family, llm, name):
     chats = [conversation(name, SPEECH[at : 3 * at]) for at in (3000, 20_000, 70_000)]
     small = LLM(family(name).folder, max_num_batched_tokens=17, enable_prefix_caching=False)

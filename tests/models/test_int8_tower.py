@@ -31,7 +31,10 @@ def error(found, exact):
     return np.abs(found - exact).mean()
 
 
-@pytest.mark.parametrize("name", families.tiered(families.VISION))
+TOWERS = [name for name in families.VISION if name != "gemma4-unified"]  # That one has none.
+
+
+@pytest.mark.parametrize("name", families.tiered(TOWERS))
 def test_every_tower_changes_but_far_less_than_in_nf4(family, name, monkeypatch):
     folder, loaded = family(name).folder, []
 

@@ -14,6 +14,8 @@ import torch
 
 from foveal import LLM, LoRARequest, ModelError
 from foveal.hub.settings import Settings, merged
+from foveal.models import find_family
+from foveal.models.gemma4 import unified
 from foveal.options import EngineOptions
 from foveal.verify.processors import load_config
 from foveal.verify.reference import fold_attn_factor
@@ -34,6 +36,7 @@ pytestmark = [
 
 CASES = {path.parent.name: read(path) for path in sorted(ROOT.glob("*/case.json"))}
 CASES.get("mistralai--Mixtral-8x7B-v0.1", {}).pop("unclaimed", None)  # Foveal has it now.
+UNIFIED = "google--gemma-4-12B-it"  # Foveal has this too, but the folder only names its class.
 QUESTION = "The cat sat on the mat, and then the dog came in from the rain."
 # The real ids of the tokens that end an answer, by the architecture of a GGUF.
 END_TOKENS = {
@@ -139,7 +142,11 @@ def test_mistral_s_own_config_gives_its_sizes(name):
     assert len(model.encode.tower.blocks) == params["vision_encoder"]["num_hidden_layers"]
 
 
-@pytest.mark.parametrize("name", named("hf", "config-only", unclaimed=True))
+def test_gemma_4_12b_is_known_by_its_published_name():
+    assert find_family(Settings.read(ROOT / UNIFIED / "config.json")) is unified.FAMILY
+
+
+@pytest.mark.parametrize("name", sorted({*named("hf", "config-only", unclaimed=True)} - {UNIFIED}))
 def test_another_family_is_refused_by_its_name(name):
     [architecture] = read(ROOT / name / "config.json")["architectures"]
     with pytest.raises(ModelError, match=f"the architecture {architecture} is not supported"):

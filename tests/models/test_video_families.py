@@ -20,6 +20,7 @@ NAMES = [
     "gemma4-small",
     "smolvlm2",
     "minicpmv4_6",
+    *map(slow, ("gemma4-unified", "lfm3-vl")),
 ]
 # Frames, frames a second, and size.
 CLIPS = [

@@ -36,6 +36,7 @@ PUBLISHED = Path(os.environ.get("FOVEAL_PUBLISHED_FILES", "nowhere"))
 SPECIAL = [
     *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
     *("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"),
+    *("<|tool_call_start|>", "<|tool_call_end|>"),
 ]
 
 
@@ -111,6 +112,7 @@ WRITERS = {
         "<|python_tag|>" + "; ".join(json.dumps({"name": n, "parameters": a}) for n, a in calls)
     ),
     "pythonic": lambda calls: f"[{', '.join(as_python(*call) for call in calls)}]",
+    "lfm2": lambda calls: f"<|tool_call_start|>{WRITERS['pythonic'](calls)}<|tool_call_end|>",
     "phi4_mini_json": lambda calls: f"<|tool_call|>{as_list(calls)}<|/tool_call|>",
     "granite": lambda calls: f"<|tool_call|>{as_list(calls)}",
     "olmo3": lambda calls: "<function_calls>{}</function_calls>".format(
@@ -325,7 +327,7 @@ def test_a_grammar_allows_only_calls_that_are_read_as_valid(folder, tokenizer, n
     assert len({frozenset(arguments) for arguments in trips}) > 2
 
 
-@pytest.mark.parametrize("name", ["gemma4", "qwen3_xml", "pythonic", "olmo3"])
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_xml", "pythonic", "lfm2", "olmo3"])
 def test_a_grammar_allows_what_the_model_would_write(folder, tokenizer, name):
     free = {"properties": {"any": {}, "map": {"type": "object"}, "text": {"type": "string"}}}
     arguments = {"any": [1.5, None, {"k": True}], "map": {"a": "b"}, "text": 'x\n"y" <b>'}
@@ -435,6 +437,7 @@ def with_calls(*arguments):
         (PHI, "phi4_mini_json"),
         ("{{ tools }}{# <|tool_call|> #}" + TURNS, "granite"),
         ("{{ tools }}{# <tool_call> #}" + TURNS, "hermes"),
+        ("List of tools: {{ tools }}" + TURNS, "lfm2"),
     ],
 )
 def test_calls_that_a_template_leaves_out_are_written_as_the_model_writes_them(
@@ -442,7 +445,8 @@ def test_calls_that_a_template_leaves_out_are_written_as_the_model_writes_them(
 ):
     tokenizer = load_tokenizer(folder, chat_template=template)
     assert call_format(tokenizer, None) is FORMATS[name]
-    arguments, kind = [{"city": "Oslo"}, {"city": "<|im_end|>"}], FORMATS[name](tokenizer)
+    arguments = [{"city": "Oslo", "wet": True}, {"city": "<|im_end|>"}]
+    kind = FORMATS[name](tokenizer)
     text, _ = ChatRenderer(tokenizer).render(with_calls(*arguments), ChatOptions(tools=TOOLS))
     ids = tokenizer.encode(text)
     written = tokenizer.decode(ids).partition("<assistant>")[2].partition("<tool>")[0]
@@ -461,6 +465,9 @@ def test_calls_that_a_template_leaves_out_are_written_as_the_model_writes_them(
         ("ibm-granite-granite-3.3-2B-Instruct", "granite", GRANITE_3_3),
         ("ibm-granite-granite-4.0", "hermes", None),
         ("ibm-granite-granite-4.1", "hermes", None),
+        *((name, "lfm2", None) for name in ("LFM2-8B-A1B", "LFM2.5-Instruct")),
+        *((name, "lfm2", THINK) for name in ("LFM2.5-8B-A1B", "LFM2.5-VL")),
+        ("LFM3", "qwen3_xml", THINK),
     ],
 )
 def test_a_template_from_llama_cpp_carries_tools_calls_and_results(folder, file, name, markers):

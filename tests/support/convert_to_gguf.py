@@ -11,7 +11,7 @@ tree, commands = sys.argv[1:]
 sys.path[:1] = [tree, f"{tree}/gguf-py"]
 
 import gguf  # noqa: E402
-from conversion import base, gemma, glm, phi  # noqa: E402
+from conversion import base, ernie, gemma, glm, phi  # noqa: E402
 
 
 def pre_tokenizer(model, tokenizer, known=base.TextModel.get_vocab_base_pre):
@@ -23,7 +23,7 @@ def pre_tokenizer(model, tokenizer, known=base.TextModel.get_vocab_base_pre):
 
 base.TextModel.get_vocab_base_pre = pre_tokenizer
 gguf.get_tensor_name_map = lambda arch, blocks: gguf.TensorNameMap(arch, max(blocks, 8))
-phi.Phi3MiniModel.set_vocab = base.TextModel._set_vocab_llama_hf
+phi.Phi3MiniModel.set_vocab = ernie.Ernie4_5Model.set_vocab = base.TextModel._set_vocab_llama_hf
 glm.Glm4Model.set_vocab = base.TextModel._set_vocab_gpt2
 
 

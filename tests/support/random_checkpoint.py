@@ -37,15 +37,25 @@ _GRANITE_NAMES = {
     r"experts\.down_proj": "output_linear.weight",
     r"\.router\.": ".router.layer.",
 }
+_NUMBERED = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
 HUB_NAMES = {
     **dict.fromkeys(("llava", "gemma3", "mistral3"), _LLAVA_NAMES),
+    "internvl": dict([*_LLAVA_NAMES.items()][:-1]),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), _QWEN2_NAMES),
     **dict.fromkeys(("granitemoe", "granitemoehybrid", "granitemoeshared"), _GRANITE_NAMES),
-    "mixtral": {
-        r"\.mlp\.": ".block_sparse_moe.",
-        "gate_proj": "w1",
-        "down_proj": "w2",
-        "up_proj": "w3",
+    "mixtral": {r"\.mlp\.": ".block_sparse_moe."} | _NUMBERED,
+    "lfm2_moe": _NUMBERED,
+    "lfm2_vl": {r"vision_tower\.": "vision_tower.vision_model."},
+    "lfm3": {"g_proj": "gate_proj"},
+    "lfm3_vl": {
+        "g_proj": "gate_proj",
+        "patch_embed": "patchifier",
+        r"(vision_tower.*[qk])_norm": r"\1_layernorm",
+    },
+    "paddleocr_vl": _QWEN2_NAMES | {r"^model\.projector": "mlp_AR"},
+    "gemma4_unified": {
+        r"embed_vision\.(?=patch|pos)": "vision_embedder.",
+        r"multimodal_embedder\.": "",
     },
 }
 
@@ -66,7 +76,7 @@ def hub_shapes(folder: Path) -> Shapes:
         experts, outputs, inputs = shapes[name]
         if config.model_type == "qwen3_vl_moe":
             shapes[name] = experts, inputs, outputs
-        elif config.model_type in ("qwen3_moe", "mixtral"):
+        elif config.model_type in ("qwen3_moe", "mixtral", "lfm2_moe"):
             scope, _, stacked = name.rpartition(".")
             parts = stacked.removesuffix("_proj").split("_")
             shape = outputs // len(parts), inputs
@@ -89,13 +99,15 @@ def random_tensors(shapes: Shapes, dtype: torch.dtype) -> Iterator[tuple[str, to
             values *= 1.5 * math.prod(shape[1:]) ** -0.25
         elif name.endswith(("_min", "_max")):  # These bounds clip some values.
             values = (2 + 0.3 * values) * (1 if name.endswith("_max") else -1)
+        elif re.search(r"\.conv\.(in_proj|conv|spatial_conv)\.", name):
+            values *= 0.8 * math.prod(shape[1:]) ** -0.5  # Two gates multiply their sizes.
         elif name.endswith("A_log"):  # A larger rate would forget the state at once.
             values -= 3
         elif is_unscaled and name.endswith("k_norm.weight"):
             values = (1 + 0.3 * values) * shape[0] ** -0.5
         elif is_unscaled and re.search(r"\.post_\w+norm\.weight", name):
             values = 0.3 + 0.1 * values
-        elif name.endswith("linear_attn.norm.weight"):
+        elif re.search(r"(linear_attn\.|post_operator_|post_ffn_)norm\.weight", name):
             values = 0.4 + 0.1 * values
         elif adds_one and re.search(r"language_model.*(?<!linear_attn\.)norm\.weight", name):
             values *= 0.3

@@ -83,32 +83,48 @@ def save_gemma3(folder, text=None, vision=None, tokens=256):
 
 def save_gemma4(folder, text=None, vision=None, audio=None, tokens=280):
     """google/gemma-4-E2B-it, whose audio tower is there only if it is asked for."""
+    extractor = audio is not None and {
+        "feature_size": audio.get("subsampling_conv_channels", [128])[0]
+    }
+    text, vision = GEMMA4_E2B | (text or {}), GEMMA4_E2B_TOWER | (vision or {})
+    return _save_fourth(folder, "Gemma4", "gemma4", text, vision, audio, extractor, tokens)
+
+
+def save_gemma4_unified(folder, text, vision, audio, tokens=280):
+    """google/gemma-4-12B-it"""
+    extractor = dict.fromkeys(("feature_size", "audio_samples_per_token"), audio["audio_embed_dim"])
+    names = "Gemma4Unified", "gemma4_unified"
+    return _save_fourth(folder, *names, text, vision, audio, extractor, tokens)
+
+
+def _save_fourth(folder, family, model_type, text, vision, audio, extractor, tokens):
     names = {"boi": "<|image>", "eoi": "<image|>", "boa": "<|audio>", "eoa": "<audio|>"}
     kinds = "image", "video", "audio"
     names |= {kind: f"<|{kind}|>" for kind in kinds}
     turns = {"OPEN": "<|turn>", "CLOSE": "<turn|>"}
     ids = _save_tokenizer(folder, names, turns | {kind.upper(): names[kind] for kind in kinds})
-    vision = GEMMA4_E2B_TOWER | (vision or {})
     sizes = {"patch_size": vision.get("patch_size", 16), "pooling_kernel_size": 3}
     processor = {
-        "processor_class": "Gemma4Processor",
+        "processor_class": f"{family}Processor",
         "image_processor": sizes
-        | {"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": tokens},
+        | {"image_processor_type": f"{family}ImageProcessor", "max_soft_tokens": tokens},
         "video_processor": sizes
-        | {"video_processor_type": "Gemma4VideoProcessor", "max_soft_tokens": 70, "num_frames": 32},
+        | {
+            "video_processor_type": f"{family}VideoProcessor",
+            "max_soft_tokens": 70,
+            "num_frames": 32,
+        },
     }
-    if audio is not None:
-        processor["feature_extractor"] = {
-            "feature_extractor_type": "Gemma4AudioFeatureExtractor",
-            "feature_size": audio.get("subsampling_conv_channels", [128])[0],
-        }
+    if extractor:
+        kind = {"feature_extractor_type": f"{family}AudioFeatureExtractor"}
+        processor["feature_extractor"] = kind | extractor
     write_json(folder / "processor_config.json", processor)
     config = {
-        "architectures": ["Gemma4ForConditionalGeneration"],
-        "model_type": "gemma4",
+        "architectures": [f"{family}ForConditionalGeneration"],
+        "model_type": model_type,
         **{f"{name}_token_id": id_ for name, id_ in ids.items()},
-        "text_config": GEMMA4_E2B | {"model_type": "gemma4_text"} | (text or {}),
-        "vision_config": vision | {"model_type": "gemma4_vision"},
+        "text_config": {"model_type": f"{model_type}_text"} | text,
+        "vision_config": vision | {"model_type": f"{model_type}_vision"},
         "audio_config": audio,
         "tie_word_embeddings": True,
     }

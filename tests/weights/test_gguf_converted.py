@@ -34,7 +34,7 @@ from support.helpers import (
 
 pytestmark = [pytest.mark.slow, llama_cpp.needs_tree]
 
-NOT_CONVERTED = ("llava", "minicpmv-", "pixtral-mistral", "llama-longrope")
+NOT_CONVERTED = ("llava", "minicpmv-", "pixtral-mistral", "llama-longrope", "internvl-hf")
 NAMES = [name for name in families.ALL if not name.startswith(NOT_CONVERTED)]
 HEADS = [("qwen3.5", "f32"), ("glm-ocr", "f32"), ("qwen3.5-moe", "q8_0")]
 _LLAMA = {"text_config": {"architectures": ["LlamaForCausalLM"]}}
@@ -66,10 +66,10 @@ def prepared(source, folder, name):
     else:
         checkpoints.copy_with(source, folder)
     edit(folder / "config.json", CONFIGS.get(name, {}))
-    if name.startswith("gemma") or name in ("mistral", "mixtral", "phi3"):
+    if name.startswith("gemma") or name in ("mistral", "mixtral", "phi3", "paddleocr-vl"):
         special = load_tokenizer(folder).all_special_tokens
         edit(folder / "tokenizer_config.json", {"additional_special_tokens": special})
-    if name in families.VISION:
+    if name in families.VISION and name != "internvl":
         is_clip = name.startswith(("pixtral", "mistral", "lighton", "qwen2", "glm"))
         _, mean, std = CLIP_NORMALIZATION if is_clip else CENTRED_NORMALIZATION
         mean, std = ([0] * 3, [1] * 3) if name.startswith("gemma4") else (mean, std)
@@ -108,6 +108,8 @@ def test_a_converted_model_answers_as_its_original(converted, name):
     options = {"dtype": "float32", "max_logprobs": -1}
     if name.startswith("gemma4"):
         options["mm_processor_kwargs"] = {"max_soft_tokens": 70}
+    if name == "lfm2-vl":
+        options["mm_processor_kwargs"] = {"min_image_tokens": 4, "max_image_tokens": 40}
     if name in (
         "mistral",
         "mixtral",

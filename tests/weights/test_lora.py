@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 
 import numpy as np
@@ -88,11 +89,11 @@ def test_patterns_and_rslora_set_the_scale(text_folder, tmp_path):
     np.testing.assert_allclose(all_logprobs(output), reference_logprobs(model, output), 0, 1e-4)
 
 
-OWN_CODE = ("minicpmv-", "pixtral-mistral")
+OWN_CODE = "minicpmv-.*|pixtral-mistral|internvl"
 
 
 @pytest.mark.parametrize(
-    "name", families.tiered(n for n in families.ALL if not n.startswith(OWN_CODE))
+    "name", families.tiered(n for n in families.ALL if not re.fullmatch(OWN_CODE, n))
 )
 def test_every_family_takes_one_for_its_tower_too(family, tmp_path, name):
     base = family(name).folder

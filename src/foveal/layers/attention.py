@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from foveal.backends.ops import Ops, Paging, Scoring, Tensor
+from foveal.backends.ops import Matrix, Ops, Paging, Scoring, Tensor
 from foveal.layers.block import CacheSpec, CrossSpec, Step
 from foveal.layers.norm import RMSNorm
 from foveal.weights.source import Biases, Heads, Weights
@@ -17,6 +17,7 @@ class Patches(NamedTuple):
 
     lengths: Sequence[int]  # Each run of this many patches attends only to itself.
     angles: Tensor | None = None
+    grid: tuple[int, int] | None = None  # Its rows and columns, if its patches are in that order.
 
 
 class CausalAttention:
@@ -26,6 +27,7 @@ class CausalAttention:
     k_norm: RMSNorm | None = None
     v_norm: RMSNorm | None = None
     sinks: Tensor | None = None
+    head_gates: Matrix | None = None  # It gives a gate for each head, from the layer's input.
     rotates = True  # Whether queries and keys turn with their position.
     pair_distance = 0  # Between the channels that turn together. 0 is half of those that turn.
     is_two_way = False  # Whether an image's tokens see each other, by the input LOOKAHEAD.
@@ -73,6 +75,8 @@ class CausalAttention:
         )
         if gate is not None:
             mixed = ops.elementwise(gate, "sigmoid", factor=mixed)
+        if self.head_gates is not None:
+            mixed = ops.elementwise(mixed, factor=ops.linear(x, self.head_gates, "sigmoid"))
         return ops.linear(step.kept(ops, mixed), self.out, residual=residual)
 
     def _turned(self, ops: Ops, x: Tensor, norm: RMSNorm | None, step: Step) -> Tensor:
@@ -130,18 +134,29 @@ class TowerAttention:
         out: str,
         qkv: Sequence[str] = QKV,
         bias: Biases = True,
+        out_bias: bool | None = None,
+        kv_heads: int | None = None,
     ) -> None:
-        shape = Heads(heads, heads, width // heads)
+        """The layer out has a bias if the others have, unless `out_bias` says otherwise."""
+        shape = Heads(heads, kv_heads or heads, width // heads)
+        out_bias = bool(bias) if out_bias is None else out_bias
         self.heads, self.qkv, self.out = weights.attention(
-            qkv, out, shape, width, bias, bool(bias), is_cached=False
+            qkv, out, shape, width, bias, out_bias, is_cached=False
         )
+        own = weights.own_heads(heads, shape.kv)
+        self.kv_of_query = [head * shape.kv // heads - own.kv.start for head in own.query]
 
-    def __call__(self, ops: Ops, x: Tensor, patches: Patches, residual: Tensor) -> Tensor:
+    def __call__(
+        self, ops: Ops, x: Tensor, patches: Patches, residual: Tensor | None = None
+    ) -> Tensor:
         q, k, v = ops.split(ops.linear(x, self.qkv), self.heads.widths)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(ops, q), self.k_norm(ops, k)
         if patches.angles is not None:
             q, k = ops.rotary(q, patches.angles), ops.rotary(k, patches.angles)
         size = self.heads.size
+        if self.heads.kv < self.heads.query:  # The op takes a key and a value for each query head.
+            keys, values = (ops.split(each, [size] * self.heads.kv) for each in (k, v))
+            k, v = (ops.join([heads[i] for i in self.kv_of_query]) for heads in (keys, values))
         mixed = ops.ragged_attention(q, k, v, patches.lengths, size, size**-0.5)
         return ops.linear(mixed, self.out, residual=residual)

@@ -12,6 +12,7 @@ from foveal.utils.arrays import Array, Floats
 Size = tuple[int, int]  # Width, height.
 
 MAX_UNCROPPED_PIXELS = 1 << 26
+MAX_TILES = 100
 BAND_PIXELS = 1 << 19  # Fewer are not worth a thread.
 # A pixel's aspect ratio is ignored outside this range: below, it is invisible, and above, wrong.
 MIN_PIXEL_ASPECT, MAX_PIXEL_ASPECT = 1.02, 4.5
@@ -102,6 +103,42 @@ def resize_and_crop(
         min((top + side) * y, image.height),
     )
     return image.resize((side, side), resampling, box)
+
+
+def fit_area(
+    size: Size, cell: int, least: int, most: float, frames: int = 1, thinnest: int = 0
+) -> Size:
+    """Rounds a size to whole cells, and rescales it if the frames' area is beyond a limit."""
+    columns, rows = (max(round(side / cell), thinnest) for side in size)
+    if frames * columns * rows * cell**2 > most:
+        shrink = math.sqrt(frames * math.prod(size) / most)
+        columns, rows = (max(1, math.floor(side / shrink / cell)) for side in size)
+    elif frames * columns * rows * cell**2 < least:
+        grow = math.sqrt(least / (frames * math.prod(size)))
+        columns, rows = (math.ceil(side * grow / cell) for side in size)
+    return columns * cell, rows * cell
+
+
+def nearest_grid(size: Size, tile: int, least: int, most: int) -> tuple[int, int]:
+    """The rows and columns of `least` to `most` tiles that are nearest an image's shape.
+
+    Of grids that are equally near, the largest wins that has under twice the image's area.
+    """
+
+    def rank(grid: tuple[int, int]) -> tuple[float, int]:
+        tiles = math.prod(grid)
+        is_filled = tiles * tile**2 < 2 * math.prod(size)
+        return abs(size[0] / size[1] - grid[1] / grid[0]), -tiles if is_filled else tiles
+
+    grids = ((y, x) for x in range(1, most + 1) for y in range(-(-least // x), most // x + 1))
+    return min(grids, key=rank)
+
+
+def tiles_of(
+    image: Image.Image, grid: tuple[int, int], tile: int, resampling: Image.Resampling
+) -> list[Array]:
+    rows, columns = grid
+    return cut_tiles(np.asarray(resize(image, (columns * tile, rows * tile), resampling)), *grid)
 
 
 def cut_tiles(pixels: Array, rows: int, columns: int) -> list[Array]:

@@ -67,6 +67,9 @@ class Embedded(Protocol):
     def rows(self) -> Indices:
         """The tokens that take one item's embeddings, counted within their part of the step."""
 
+    @property
+    def modality(self) -> str: ...
+
 
 class Tokens(Protocol):
     """One sequence's part of a step."""
@@ -131,19 +134,19 @@ def positions(axes: int, parts: Sequence[Tokens]) -> Indices:
     return values
 
 
-def takes_embedding(parts: Sequence[Tokens]) -> NDArray[np.bool_]:
-    """For each token of a step, whether an image or a video has put an embedding in its place."""
+def takes_embedding(parts: Sequence[Tokens], but: str = "") -> NDArray[np.bool_]:
+    """For each token of a step, whether an embedding has its place. `but` names a modality."""
     taken, row = np.zeros(sum(len(part.token_ids) for part in parts), bool), 0
     for part in parts:
         for embedded in part.embeddings:
-            taken[embedded.rows + row] = True
+            taken[embedded.rows + row] = embedded.modality != but
         row += len(part.token_ids)
     return taken
 
 
 def lookahead(parts: Sequence[Tokens]) -> Indices:
     """For each token, the embeddings that follow it in its run. No part ends inside a run."""
-    taken = takes_embedding(parts)
+    taken = takes_embedding(parts, but="audio")  # Sound is heard in order.
     goes_on, rows = taken & np.roll(taken, -1), np.arange(len(taken))
     goes_on[np.cumsum([len(part.token_ids) for part in parts]) - 1] = False
     lasts = rows[~goes_on]

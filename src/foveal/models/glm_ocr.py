@@ -2,11 +2,12 @@
 
 from foveal.backends.ops import Ops, Tensor
 from foveal.hub.settings import Settings
+from foveal.layers.attention import TowerAttention
 from foveal.layers.block import Block
 from foveal.layers.mlp import FUSED, GatedMLP
 from foveal.layers.norm import LayerNorm, RMSNorm
 from foveal.layers.rotary import Rope, read_rope
-from foveal.layers.tower import TowerBlock, TowerConfig
+from foveal.layers.tower import TowerConfig
 from foveal.media.resizing import Size
 from foveal.media.views import View
 from foveal.models.base import Family, Model
@@ -106,11 +107,11 @@ class Tower(DynamicTower):
         x = ops.linear(ops.linear(x, self.downsample), self.projection)
         return self.merger(ops, ops.elementwise(self.merger_norm(ops, x), "gelu"))
 
-    def block(self, c: TowerConfig, weights: Weights) -> TowerBlock:
-        block = super().block(c, weights)
-        block.attention.q_norm = RMSNorm(weights / "attn.q_norm", c.head_dim, c.epsilon)
-        block.attention.k_norm = RMSNorm(weights / "attn.k_norm", c.head_dim, c.epsilon)
-        return block
+    def attention(self, c: TowerConfig, weights: Weights) -> TowerAttention:
+        attention = super().attention(c, weights)
+        attention.q_norm = RMSNorm(weights / "q_norm", c.head_dim, c.epsilon)
+        attention.k_norm = RMSNorm(weights / "k_norm", c.head_dim, c.epsilon)
+        return attention
 
     def mlp(self, c: TowerConfig, weights: Weights) -> GatedMLP:
         return GatedMLP(weights, c.width, c.inner, c.activation, self.has_bias)

@@ -6,15 +6,19 @@ takes tags for something to write.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 from foveal.inputs import Message
 from foveal.prompts.messages import Part, joined_parts, text_part
 
+Calls = Sequence[Mapping[str, Any]]  # Each has a name and arguments.
+
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 LIST_OPEN, LIST_CLOSE = "<|tool_call|>", "<|/tool_call|>"  # Around a JSON list of calls.
+PYTHON_OPEN, PYTHON_CLOSE = "<|tool_call_start|>", "<|tool_call_end|>"  # Around a Python list.
+LFM_SIGN = "List of tools: "
 PHI_SIGN = "<|/tool|>"  # Phi-4-mini's template takes the tools only from the system message.
 PHI_SYSTEM = "You are a helpful assistant with some tools."
 INSTRUCTIONS = (
@@ -49,10 +53,12 @@ def with_learned_markup(
     if "tool_calls" in template:
         return conversation
     if PHI_SIGN in template:
-        turns = [_with_calls_as_text(m, (LIST_OPEN, LIST_CLOSE)) for m in conversation]
+        turns = [_with_calls_as_text(m, lambda c: _as_list(c) + LIST_CLOSE) for m in conversation]
         return _with_system_tools(turns, tools) if tools else turns
     if LIST_OPEN in template:
-        return [_with_calls_as_text(message, (LIST_OPEN, "")) for message in conversation]
+        return [_with_calls_as_text(message, _as_list) for message in conversation]
+    if LFM_SIGN in template:
+        return [_with_calls_as_text(message, _as_python) for message in conversation]
     return [*map(_with_calls_as_text, conversation)] if CALL_OPEN in template else conversation
 
 
@@ -72,7 +78,25 @@ def _with_system_tools(turns: list[Message], tools: Sequence[Mapping[str, Any]])
     return [{**turns[0], "tools": _json(functions)}, *turns[1:]]
 
 
-def _with_calls_as_text(message: Message, around_list: tuple[str, str] | None = None) -> Message:
+def _as_hermes(calls: Calls) -> str:
+    return "\n".join(f"{CALL_OPEN}\n{_json(call)}\n{CALL_CLOSE}" for call in calls)
+
+
+def _as_list(calls: Calls) -> str:
+    return LIST_OPEN + _json(calls)
+
+
+def _as_python(calls: Calls) -> str:
+    def keywords(arguments: Mapping[str, Any] | str) -> str:
+        if isinstance(arguments, str):
+            return arguments
+        return ", ".join(f"{key}={_literal(value)}" for key, value in arguments.items())
+
+    listed = ", ".join(f"{call['name']}({keywords(call['arguments'] or {})})" for call in calls)
+    return f"{PYTHON_OPEN}[{listed}]{PYTHON_CLOSE}"
+
+
+def _with_calls_as_text(message: Message, write: Callable[[Calls], str] = _as_hermes) -> Message:
     fields = dict(message)
     calls = [
         {key: call["function"].get(key) for key in ("name", "arguments")}
@@ -80,11 +104,12 @@ def _with_calls_as_text(message: Message, around_list: tuple[str, str] | None = 
     ]
     if not calls:
         return fields
-    if around_list:
-        text = _json(calls).join(around_list)
-    else:
-        text = "\n".join(f"{CALL_OPEN}\n{_json(call)}\n{CALL_CLOSE}" for call in calls)
-    return fields | {"content": joined_parts(fields["content"], [text_part(text)], "\n")}
+    return fields | {"content": joined_parts(fields["content"], [text_part(write(calls))], "\n")}
+
+
+def _literal(value: object) -> str:
+    """Python's, but with JSON's strings, whose escapes leave the guard's marks alone."""
+    return repr(value) if value is None or isinstance(value, bool) else _json(value)
 
 
 def _json(value: object) -> str:

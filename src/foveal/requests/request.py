@@ -148,5 +148,6 @@ class Request(ABC):
             if image.start < end and start < image.end:
                 positions = np.flatnonzero(image.is_embedding).astype(np.int32) + image.start
                 first, last = np.searchsorted(positions, [start, end])
-                pieces.append(Embedded(positions[first:last] - start, image.key, int(first)))
+                rows = positions[first:last] - start
+                pieces.append(Embedded(rows, image.key, int(first), image.modality))
         return pieces

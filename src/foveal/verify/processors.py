@@ -2,7 +2,9 @@
 
 import importlib
 import inspect
+import math
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +36,9 @@ class _Unused:
         return None
 
 
-def load_processor(folder: Path, video_processor: Any = None, hears: bool = False) -> Any:
+def load_processor(
+    folder: Path, video_processor: Any = None, hears: bool = False, image_processor: Any = None
+) -> Any:
     """Loads a processor that resizes with Pillow, as Foveal does."""
     if not any(folder.glob("*processor_config.json")):
         return library.AutoTokenizer.from_pretrained(folder)
@@ -49,7 +53,7 @@ def load_processor(folder: Path, video_processor: Any = None, hears: bool = Fals
         if key.startswith("image") and key.endswith("_token")
     }
     parts = {
-        "image_processor": library.AutoImageProcessor.from_pretrained(folder, backend="pil"),
+        "image_processor": image_processor or _pillow_processor(folder),
         "tokenizer": library.AutoTokenizer.from_pretrained(folder, **tokens),
         "video_processor": video_processor or _Unused(),
         "feature_extractor": _Unused(),
@@ -59,6 +63,13 @@ def load_processor(folder: Path, video_processor: Any = None, hears: bool = Fals
     taken = inspect.signature(kind).parameters
     unchecked = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
     return unchecked(**{key: value for key, value in (settings | parts).items() if key in taken})
+
+
+def _pillow_processor(folder: Path) -> Any:
+    try:
+        return library.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    except (ImportError, ValueError) as error:
+        raise ModelError(f"transformers cannot load this image processor: {error}") from error
 
 
 def _processor_class(config: Any) -> Any:
@@ -74,12 +85,22 @@ def _processor_class(config: Any) -> Any:
     return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
 
 
+def masks_of_generate(model: Any, ids: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Further inputs for a plain call. Gemma 4 12B's would mask otherwise than `generate` does."""
+    if model.config.model_type != "gemma4_unified":
+        return {}
+    embeddings, types = model.get_input_embeddings()(ids), inputs.get("mm_token_type_ids")
+    masks = model.create_masks_for_generate(model.config, embeddings, None, None, None, types)
+    return {"attention_mask": masks}
+
+
 def view_pixels(processor: Any, inputs: Any) -> list[Floats]:
     """Puts each view's pixels back together: [height, width, channel]."""
     values, images = inputs["pixel_values"], processor.image_processor
     views = []
-    if "image_grid_thw" in inputs:  # Qwen gives patches by merge square, each with two frames.
-        grids, merge, patch = inputs["image_grid_thw"], images.merge_size, images.patch_size
+    if "image_grid_thw" in inputs:  # Qwen gives patches by merge square, and PaddleOCR-VL by row.
+        grids, patch = inputs["image_grid_thw"], images.patch_size
+        merge = images.merge_size if values.ndim == 2 else 1
         for own, (_, rows, columns) in zip(
             values.split(grids.prod(1).tolist()), grids.tolist(), strict=True
         ):
@@ -87,11 +108,12 @@ def view_pixels(processor: Any, inputs: Any) -> list[Floats]:
             views.append(
                 cut[:, :, :, :, :, 0].permute(0, 2, 5, 1, 3, 6, 4).reshape(rows * patch, -1, 3)
             )
-    elif "image_position_ids" in inputs:  # Gemma 4 pads its patches, and its model centres them.
-        for own, places in zip(values, inputs["image_position_ids"], strict=True):
-            (columns, rows), patch = (places.amax(0) + 1).tolist(), images.patch_size
-            cut = own[: rows * columns].reshape(rows, columns, patch, patch, 3)
-            views.append(2 * cut.transpose(1, 2).reshape(rows * patch, -1, 3) - 1)
+    elif "image_position_ids" in inputs:  # Gemma 4 pads its patches, and a tower centres them.
+        grids = [(places.amax(0) + 1).flip(0) for places in inputs["image_position_ids"]]
+        has_tower = values.shape[-1] == 3 * images.patch_size**2
+        views = [*map(_from_patches, 2 * values - 1 if has_tower else values, grids)]
+    elif "spatial_shapes" in inputs:
+        views = [*map(_from_patches, values, inputs["spatial_shapes"])]
     elif "target_sizes" in inputs:  # MiniCPM-V lays all the patches in one row.
         grids, patch = inputs["target_sizes"], images.patch_size
         strips = values[0].split((grids.prod(1) * patch).tolist(), dim=2)
@@ -102,3 +124,9 @@ def view_pixels(processor: Any, inputs: Any) -> list[Floats]:
         sizes = inputs.get("image_sizes", [padded.shape[1:3]] * len(padded))
         views = [view[:h, :w] for view, (h, w) in zip(padded, sizes, strict=True)]
     return [view.numpy() for view in views]
+
+
+def _from_patches(padded: Any, grid: Any) -> Any:
+    (rows, columns), patch = grid.tolist(), math.isqrt(padded.shape[-1] // 3)
+    cut = padded[: rows * columns].reshape(rows, columns, patch, patch, 3)
+    return cut.transpose(1, 2).reshape(rows * patch, -1, 3)

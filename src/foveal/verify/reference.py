@@ -16,7 +16,13 @@ from foveal.options import EngineOptions
 from foveal.prompts.template import template_text
 from foveal.utils.arrays import Floats
 from foveal.verify.ours import Question, Trace, require_packages
-from foveal.verify.processors import library, load_config, load_processor, view_pixels
+from foveal.verify.processors import (
+    library,
+    load_config,
+    load_processor,
+    masks_of_generate,
+    view_pixels,
+)
 from foveal.weights.quant import read_method
 
 
@@ -142,7 +148,7 @@ class Reference:
     def features(self, inputs: Any) -> Floats:
         """Returns a recording's features, without the padding that a mask names: [frame, bin]."""
         features, mask = inputs["input_features"][0], inputs.get("input_features_mask")
-        features = features if self._config.model_type == "gemma4" else features.T
+        features = features if self._config.model_type.startswith("gemma4") else features.T
         heard: Floats = (features if mask is None else features[mask[0].bool()]).numpy()
         return heard
 
@@ -171,10 +177,11 @@ class Reference:
         model.get_decoder().register_forward_pre_hook(
             lambda _, __, keywords: seen.update(keywords), with_kwargs=True
         )
-        kinds = "pixel", "image", "target", "input_features"
+        kinds = "pixel", "image", "target", "spatial", "input_features"
         media = {k: v for k, v in inputs.items() if k.startswith(kinds)}
         for name in inputs.keys() & {"mm_token_type_ids", "token_type_ids"} if media else ():
             media[name] = torch.zeros_like(ids).index_fill(1, torch.tensor(ours.slots), 1)
+        media |= masks_of_generate(model, ids, media)
         with torch.no_grad():
             logits = model(
                 input_ids=ids, logits_to_keep=torch.tensor([*ours.logprobs]), **media

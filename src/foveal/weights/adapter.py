@@ -32,9 +32,12 @@ PLAIN: dict[str, tuple[object, ...]] = {
 # Versions of transformers nest a model's parts differently, and rename some.
 NESTING = {"model", "language_model", "text_model"}
 RENAMED = {
-    "vision_tower.vision_model.": "vision_tower.",
-    "vision_encoder.": "vision_tower.",
-    "vision_projection.": "multi_modal_projector.",
+    r"^(vision_tower\.vision_model|vision_encoder)\.": "vision_tower.",
+    r"^vision_projection\.": "multi_modal_projector.",
+    r"^mlp_AR\.": "projector.",
+    r"^(vision_embedder|embed_vision\.multimodal_embedder)\.": "embed_vision.",
+    r"\.patchifier$": ".patch_embed",
+    r"\.self_attn\.gate_proj$": ".self_attn.g_proj",
 }
 MERGE = "To use it, merge it into its base model with peft's merge_and_unload"
 
@@ -48,9 +51,9 @@ class LayerShape(NamedTuple):
 def common_name(layer: str) -> str:
     """The name that all spellings of a layer's share."""
     name = ".".join(part for part in layer.split(".") if part not in NESTING)
-    return next(
-        (new + name[len(old) :] for old, new in RENAMED.items() if name.startswith(old)), name
-    )
+    for pattern, common in RENAMED.items():
+        name = re.sub(pattern, common, name)
+    return name
 
 
 def version_of(folder: Path) -> str:

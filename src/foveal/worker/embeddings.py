@@ -43,6 +43,7 @@ class Embedded(NamedTuple):
     rows: Indices
     key: str
     first: int
+    modality: str
 
 
 class Embeddings:
@@ -79,7 +80,7 @@ class Embeddings:
             self.items.pop(key, None)
 
     def pick(self, wanted: Iterable[Embedded]) -> DeviceBuffer:
-        parts = [(self.items[key][first : first + len(r)], len(r)) for r, key, first in wanted]
+        parts = [(self.items[key][first : first + len(r)], len(r)) for r, key, first, _ in wanted]
         return self._stacked(parts)
 
     def _stacked(self, parts: Sequence[tuple[DeviceBuffer | None, int]]) -> DeviceBuffer:

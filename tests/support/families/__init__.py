@@ -5,7 +5,18 @@ from functools import partial
 from typing import NamedTuple
 
 from support import checkpoints
-from support.families import gemma, hearing, llava, minicpmv, others, pixtral, qwen, text
+from support.families import (
+    gemma,
+    hearing,
+    internvl,
+    lfm,
+    llava,
+    minicpmv,
+    others,
+    pixtral,
+    qwen,
+    text,
+)
 from support.families.reference import TransformersReference
 from support.helpers import slow
 
@@ -15,7 +26,7 @@ class Family(NamedTuple):
     reference: Callable = TransformersReference  # Takes that folder.
 
 
-TEXT = {name: Family(save) for name, save in text.SAVERS.items()}
+TEXT = {name: Family(save) for name, save in (text.SAVERS | lfm.SAVERS).items()}
 VISION = {
     "idefics3": Family(checkpoints.save_idefics3),
     "llava-1.5": Family(llava.save_1_5),
@@ -32,6 +43,12 @@ VISION = {
     "gemma3": Family(gemma.save_3),
     "gemma4-small": Family(gemma.save_4_small),
     "gemma4-sparse": Family(gemma.save_4_sparse),
+    "gemma4-unified": Family(gemma.save_4_unified),
+    "lfm2-vl": Family(lfm.save_2_vl),
+    "lfm3-vl": Family(lfm.save_3_vl),
+    "internvl": Family(internvl.save, internvl.Reference),
+    "internvl-hf": Family(internvl.save_hf),
+    "paddleocr-vl": Family(others.save_paddleocr_vl),
     "smolvlm2": Family(others.save_smolvlm2),
     "mistral3": Family(others.save_mistral3),
     "lighton-ocr": Family(others.save_lighton_ocr),
@@ -45,10 +62,12 @@ VISION = {
 ALL = TEXT | VISION
 HEARING = {
     "gemma4-audio": Family(hearing.save_gemma4, hearing.Reference),
+    "gemma4-unified-audio": Family(hearing.save_gemma4_unified, hearing.Reference),
     "qwen3-asr": Family(hearing.save_qwen3_asr, hearing.Reference),
     "qwen3-asr-hf": Family(hearing.save_qwen3_asr_hf, hearing.Reference),
 }
-DYNAMIC = [name for name in VISION if name.startswith(("qwen", "glm"))]  # Of Qwen2-VL's kind.
+# Of Qwen2-VL's kind.
+DYNAMIC = [name for name in VISION if name.startswith(("qwen", "glm", "lfm3", "paddle"))]
 SPARSE = [name for name in ALL if name.endswith(("moe", "sparse", "oss", "mixtral"))]
 # `make test` runs its costliest comparisons on these alone, and CI on every family.
 QUICK = ("gemma2", "qwen3", "idefics3", "qwen2.5-vl")

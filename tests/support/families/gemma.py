@@ -57,3 +57,16 @@ def save_4_sparse(folder):
     }
     vision = TOWER_4 | {"use_clipped_linears": False, "standardize": True}
     return random_gemma.save_gemma4(folder, text, vision, tokens=70)
+
+
+def save_4_unified(folder):
+    text = TEXT_4 | {
+        "num_hidden_layers": 3,
+        "layer_types": [LOCAL, GLOBAL, GLOBAL],
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "rope_parameters": random_gemma.GEMMA4_E2B["rope_parameters"],
+    }
+    del text["vocab_size_per_layer_input"]
+    vision = {"patch_size": 4, "mm_embed_dim": 60, "output_proj_dims": 60}
+    return random_gemma.save_gemma4_unified(folder, text, vision, {"audio_embed_dim": 640}, 70)

@@ -7,12 +7,10 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from foveal.verify.processors import load_processor
 from support import random_gemma, random_qwen
 from support.checkpoints import SIZES
 from support.families import gemma
 from support.families.reference import TransformersReference
-from support.families.videos import video_processor
 from support.random_checkpoint import write_json
 
 QWEN_TOWER = {
@@ -44,6 +42,14 @@ def save_gemma4(folder):
     layers = {"num_hidden_layers": 2, "layer_types": [gemma.LOCAL, gemma.GLOBAL]}
     text = gemma.TEXT_4 | layers | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 44}
     random_gemma.save_gemma4(folder, text, gemma.TOWER_4, GEMMA_TOWER, tokens=70)
+    return _with_last_line_break(folder)
+
+
+def save_gemma4_unified(folder):
+    return _with_last_line_break(gemma.save_4_unified(folder))
+
+
+def _with_last_line_break(folder):
     # Jinja drops a file's last line break, and the published template ends its prompt with one.
     (path := folder / "chat_template.jinja").write_text(path.read_text() + "\n")
     return folder
@@ -92,10 +98,10 @@ def save_qwen3_asr(folder):
 
 
 class Reference(TransformersReference):
+    hears = True
+
     def __init__(self, folder):
         super().__init__(folder / "hf" if (folder / "hf").is_dir() else folder)
-        videos = video_processor(self.folder, self.config.model_type)
-        self.processor = load_processor(self.folder, videos, hears=True)
 
     def logprobs(self, inputs, answer, dtype=torch.float32):
         features = {"input_features": inputs.tensors["input_features"].to(dtype)}

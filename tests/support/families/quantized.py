@@ -54,6 +54,7 @@ def is_linear(name, tensor):
         "mlp.gate.",
         "mlp.router.",
         "_moe.gate.",
+        "feed_forward.gate.",
         "_moe.router.",
     )
     return tensor.ndim == 2 and name.endswith(".weight") and not any(word in name for word in kept)

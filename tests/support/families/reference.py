@@ -3,11 +3,12 @@
 import copy
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from foveal.hub.settings import Settings
-from foveal.verify.processors import load_config, load_processor, view_pixels
-from support.families.videos import video_processor
+from foveal.verify.processors import load_config, load_processor, masks_of_generate, view_pixels
+from support.families.videos import image_processor, video_processor
 
 
 class Inputs(NamedTuple):
@@ -32,10 +33,15 @@ def their_messages(messages):
 
 
 class TransformersReference:
+    hears = False
+
     def __init__(self, folder):
         self.folder = folder
         self.config, self._architecture = load_config(Settings.read(folder / "config.json"))
-        self.processor = load_processor(folder, video_processor(folder, self.config.model_type))
+        videos, images = (
+            load(folder, self.config.model_type) for load in (video_processor, image_processor)
+        )
+        self.processor = load_processor(folder, videos, self.hears, images)
 
     def model(self, dtype=torch.float32):
         model, report = self._architecture.from_pretrained(
@@ -69,8 +75,12 @@ class TransformersReference:
         ids, tensors = torch.tensor([inputs.ids + answer[:-1]]), dict(inputs.tensors)
         for name in tensors.keys() & {"mm_token_type_ids", "token_type_ids"}:
             tensors[name] = torch.nn.functional.pad(tensors[name], (0, len(answer) - 1))
+        if self.config.model_type == "lfm3_vl":  # The others convert their pixels themselves.
+            tensors = {k: v.to(dtype) if v.is_floating_point() else v for k, v in tensors.items()}
         with torch.no_grad():
-            logits = self.model(dtype)(input_ids=ids, **tensors).logits
+            model = self.model(dtype)
+            tensors |= masks_of_generate(model, ids, tensors)
+            logits = model(input_ids=ids, **tensors).logits
         return logits[0].float().log_softmax(-1).numpy()
 
     def embeddings(self, inputs):
@@ -86,6 +96,5 @@ class TransformersReference:
 
     def _patches(self, tensors):
         views = view_pixels(self.processor, tensors) if "pixel_values" in tensors else []
-        return [
-            as_patches(v.transpose(2, 0, 1), self.config.vision_config.patch_size) for v in views
-        ]
+        size = np.max(self.config.vision_config.patch_size).item() if views else None
+        return [as_patches(view.transpose(2, 0, 1), size) for view in views]

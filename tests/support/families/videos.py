@@ -1,4 +1,4 @@
-"""transformers' video processors, with Pillow in the place of torchvision's few functions."""
+"""transformers' video processors and some of its image ones, with Pillow for torchvision."""
 
 import importlib
 import importlib.util
@@ -18,9 +18,14 @@ CLASSES = {
     ),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), ("qwen2_vl", "Qwen2VL")),
     "smolvlm": ("smolvlm", "SmolVLM"),
+    "lfm3_vl": ("qwen3_vl", "Qwen3VL"),
+    "internvl": ("internvl", "InternVL"),
     "gemma4": ("gemma4", "Gemma4"),
+    "gemma4_unified": ("gemma4_unified", "Gemma4Unified"),
     "minicpmv4_6": ("minicpmv4_6", "MiniCPMV4_6"),
 }
+# The image processors that transformers has only for torchvision.
+IMAGE_CLASSES = {"lfm2_vl": "Lfm2Vl", "gemma4_unified": "Gemma4Unified"}
 
 
 class Functions:
@@ -28,11 +33,10 @@ class Functions:
 
     @staticmethod
     def resize(video, size, interpolation=None, antialias=True):
-        frames = video.flatten(0, -4).permute(0, 2, 3, 1).numpy()
+        frames = video[None].flatten(0, -4).permute(0, 2, 3, 1).numpy()
         resized = [Image.fromarray(f).resize((size[1], size[0]), interpolation) for f in frames]
-        return (
-            torch.from_numpy(np.stack(resized)).permute(0, 3, 1, 2).unflatten(0, video.shape[:-3])
-        )
+        stacked = torch.from_numpy(np.stack(resized)).permute(0, 3, 1, 2)
+        return stacked.reshape(*video.shape[:-2], *size)
 
     @staticmethod
     def normalize(video, mean, std, inplace=False):
@@ -41,12 +45,16 @@ class Functions:
         )
 
     @staticmethod
+    def pil_to_tensor(image):
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+    @staticmethod
     def grayscale_to_rgb(video):
         return video
 
 
 @cache
-def _processor_class(package, name):
+def _processor_class(package, name, kind="video"):
     for shared in ("video_processing_utils", "image_processing_backends"):
         module = importlib.import_module(f"transformers.{shared}")
         module.is_torchvision_greater_or_equal = lambda _: True  # Older ones have no Lanczos.
@@ -54,12 +62,20 @@ def _processor_class(package, name):
             Functions,
             {f: f for f in Image.Resampling},
         )
-    spec = importlib.util.find_spec(f"transformers.models.{package}.video_processing_{package}")
+    spec = importlib.util.find_spec(f"transformers.models.{package}.{kind}_processing_{package}")
     module = types.ModuleType(spec.name)
     module.__package__, module.tvF = spec.parent, Functions
     source = spec.loader.get_source(spec.name)
-    exec(re.sub(r"(?m)^((from|import) torchvision| *@auto_docstring$).*", "", source), vars(module))
-    return getattr(module, f"{name}VideoProcessor")
+    unwanted = r"(?m)^((from|import) torchvision| *@auto_docstring(\(.*\))?$).*"
+    exec(re.sub(unwanted, "", source), vars(module))
+    return getattr(module, f"{name}{kind.title()}Processor")
+
+
+def image_processor(folder, model_type):
+    if model_type not in IMAGE_CLASSES:
+        return None
+    settings = json.loads((folder / "processor_config.json").read_text())["image_processor"]
+    return _processor_class(model_type, IMAGE_CLASSES[model_type], "image")(**settings)
 
 
 def video_processor(folder, model_type):

@@ -62,6 +62,7 @@ class Architecture:
         "rope_theta": 10_000,
     }
     activation_key = "hidden_act"
+    last_norm = "norm"
     known_layer_types: tuple[str, ...] = (SLIDING, FULL)
     embedding_scale = 1.0
     input_scale = 1.0  # This multiplies the decoder's whole input, and so a tower's embeddings too.

@@ -112,6 +112,18 @@ class Gemma4(Gemma3):
         return PerLayerTable(weights, self) if self.per_layer_width else None
 
 
+class Gemma4Unified(Gemma4):
+    defaults = Gemma4.defaults | {
+        "sliding_window": 1024,
+        "max_position_embeddings": 262_144,
+        "hidden_size_per_layer_input": 0,
+    }
+
+    def __init__(self, config: Settings) -> None:
+        key = "use_bidirectional_attention"
+        super().__init__(config.with_defaults({key: "vision"}, nullable=config.values))
+
+
 @dataclass(frozen=True)
 class Gemma4Block:
     block: Block

@@ -8,13 +8,13 @@ from foveal.layers.delta_net import DeltaNetConfig, GatedDeltaNet
 from foveal.layers.experts import ExpertsConfig, SparseMLP
 from foveal.layers.mlp import GatedMLP
 from foveal.layers.rotary import Rope, read_rope
+from foveal.layers.short_conv import MAX_TAPS
 from foveal.models.decoders.architecture import FULL, Architecture, HeadLayout
 from foveal.models.decoders.qwen import with_sections
 from foveal.weights.source import Weights
 
 LINEAR = "linear_attention"
 SIZES = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim"
-MAX_TAPS = 8  # As in csrc/kernels.h.
 
 
 class Qwen3_5(Architecture):

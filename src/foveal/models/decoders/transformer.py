@@ -10,9 +10,10 @@ from foveal.layers.rotary import RotaryEmbedding
 from foveal.models.base import Family, Model
 from foveal.models.decoders.architecture import Architecture
 from foveal.models.decoders.gemma import Gemma2, Gemma3
-from foveal.models.decoders.gemma4 import Gemma4
+from foveal.models.decoders.gemma4 import Gemma4, Gemma4Unified
 from foveal.models.decoders.gpt_oss import GptOss
 from foveal.models.decoders.granite import Granite, Granite4, GraniteMoe
+from foveal.models.decoders.lfm import Lfm2, Lfm2Moe, Lfm3
 from foveal.models.decoders.mistral import Ministral3, Mistral, Mixtral
 from foveal.models.decoders.olmo import Olmo2, Olmo3
 from foveal.models.decoders.phi import Phi3
@@ -32,6 +33,7 @@ ARCHITECTURES = {
     "ministral3": Ministral3,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
     "gemma2": Gemma2,
 }
 
@@ -71,7 +73,7 @@ class Transformer:
         # After the last layer that fills a cache, only the kept rows need go on.
         caching = [i for i, spec in enumerate(self.cache_specs) if spec or c.inputs]
         self._last_whole = caching[-1]
-        self.norm = c.norm(body / "norm")
+        self.norm = c.norm(body / c.last_norm)
         self.head = self.embeddings
         if not is_tied:
             self.head = head.vocabulary("lm_head", c.vocab_size, c.width, Role.HEAD)
@@ -141,6 +143,13 @@ def read_text(config: Settings, is_tied: bool = False) -> Settings:
     return text.overridden({key: True}) if config.get(key, is_tied) else text
 
 
+def read_flat_text(config: Settings) -> Settings:
+    """For a family whose published configs have the decoder's settings at their top level."""
+    nested, key = config.section("text_config"), "tie_word_embeddings"
+    text = config.overridden({k: v for k, v in nested.values.items() if v is not None})
+    return text.overridden({key: any(each.get(key, False) for each in (config, nested))})
+
+
 def text_model(architecture: type[Architecture], *stop_tokens: str, splits: bool = False) -> Family:
     return Family(partial(build_text_model, architecture), None, stop_tokens, NOT_HELD, splits)
 
@@ -157,11 +166,15 @@ QWEN3_5_MOE = text_model(Qwen3_5Moe, "<|im_end|>", splits=True)
 GEMMA2 = text_model(Gemma2, "<end_of_turn>")
 GEMMA3 = text_model(Gemma3, "<end_of_turn>")
 GEMMA4 = text_model(Gemma4, "<turn|>", "<|tool_response>", splits=True)
+GEMMA4_UNIFIED = text_model(Gemma4Unified, *GEMMA4.stop_tokens, splits=True)
 GPT_OSS = text_model(GptOss, "<|return|>", "<|call|>", "<|endoftext|>", splits=True)
 PHI3 = text_model(Phi3, "<|end|>", "<|im_end|>", "<|endoftext|>", splits=True)
 SMOLLM3 = text_model(SmolLM3, splits=True)
 GRANITE = text_model(Granite, splits=True)
 GRANITE_MOE = text_model(GraniteMoe, splits=True)
 GRANITE4 = text_model(Granite4, splits=True)
+LFM2 = text_model(Lfm2, "<|im_end|>", splits=True)
+LFM2_MOE = text_model(Lfm2Moe, "<|im_end|>", splits=True)
+LFM3 = text_model(Lfm3, "<|im_end|>", splits=True)
 OLMO2 = text_model(Olmo2, splits=True)
 OLMO3 = text_model(Olmo3, "<|im_end|>", "<|endoftext|>", splits=True)

@@ -13,6 +13,7 @@ from foveal.hub.settings import Settings
 from foveal.layers.attention import QKV
 from foveal.layers.mlp import read_activation
 from foveal.layers.norm import RMSNorm
+from foveal.layers.short_conv import OUTSIDE, Depthwise
 from foveal.media.spectrogram import Spectrogram
 from foveal.models.gemma4.clipped import ClippedLinear
 from foveal.models.towers.subsampling import KERNEL, Subsampling, halved, sinusoids
@@ -109,22 +110,16 @@ class LightConvolution:
         self.before = RMSNorm(weights / "pre_layer_norm", c.width, c.epsilon)
         self.start = c.linear(weights / "linear_start", 2 * c.width, c.width)
         kernel = weights.array("depthwise_conv1d.weight", c.width, 1, c.taps)[:, 0]
-        # Row d weighs the input d rows back. The last is zeros, for what comes before the first.
-        self.kernel = weights.ops.tensor(np.pad(kernel.T[::-1], ((0, 1), (0, 0))))
+        self.convolve = Depthwise(weights.ops, kernel[:, ::-1])  # Tap d reads d rows back.
         self.norm = RMSNorm(weights / "conv_norm", c.width, c.epsilon)
         self.end = c.linear(weights / "linear_end", c.width, c.width)
 
     def __call__(self, ops: Ops, x: Tensor, rows: int) -> Tensor:
-        c, total = self.config, None
+        c = self.config
         value, gate = ops.split(self.start(ops, self.before(ops, x)), [c.width] * 2)
         gated = ops.elementwise(gate, "sigmoid", factor=value)
-        for back in range(c.taps):
-            sources = np.arange(rows, dtype=np.int32)[:, None] - back
-            taps = np.where(sources < 0, np.int32(c.taps), np.int32(back))
-            earlier = ops.gather_rows(gated, ops.tensor(sources.clip(min=0)))
-            factor = ops.gather_rows(self.kernel, ops.tensor(taps))
-            total = ops.elementwise(earlier, factor=factor, residual=total)
-        assert total is not None
+        sources = np.arange(rows, dtype=np.int32) - np.arange(c.taps, dtype=np.int32)[:, None]
+        total = self.convolve(ops, gated, sources.clip(min=OUTSIDE))
         mixed = self.end(ops, ops.elementwise(self.norm(ops, total), c.activation))
         return ops.elementwise(mixed, residual=x)
 

@@ -1,6 +1,7 @@
 """Cuts a recording into the clips that Gemma 4 hears, and makes their features and their layout."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,10 +27,9 @@ FIXED = {
 }  # fmt: skip
 
 
-class Clips:
-    def __init__(self, files: ModelFiles, bins: int) -> None:
-        settings = files.feature_extractor(FIXED | {"feature_size": bins})
-        self._bins, self._floor = bins, np.float32(settings.positive("mel_floor", 1e-3))
+class Clips(ABC):
+    def __init__(self, files: ModelFiles, width: int) -> None:
+        self._width = width  # Of a frame's features.
         self.slot = files.token("audio_token_id", default="<|audio|>")
         self._start = files.token("boa_token_id", default="<|audio>")
         self._end = files.token("eoa_token_id", "eoa_token_index", default="<audio|>")
@@ -40,19 +40,21 @@ class Clips:
         return self._item([*map(self._features, clips)])
 
     def dummy(self, length: int | None) -> Item:
-        frames = (max((clip - 1) // HOP, 1) for clip in _lengths(length or CLIP))
-        return self._item([Spectrogram.blank(count, self._bins) for count in frames])
+        frames = map(self._frames, _lengths(length or CLIP))
+        return self._item([Spectrogram.blank(count, self._width) for count in frames])
+
+    @abstractmethod
+    def _frames(self, length: int) -> int: ...
+
+    @abstractmethod
+    def _tokens(self, frames: int) -> int: ...
+
+    @abstractmethod
+    def _features(self, clip: Floats) -> Spectrogram: ...
 
     def _item(self, views: Sequence[Spectrogram]) -> Item:
-        slots = (self.slot * halved(len(view.features), HALVINGS) for view in views)
+        slots = (self.slot * self._tokens(len(view.features)) for view in views)
         return Item("".join(self._start + run + self._end for run in slots), tuple(views))
-
-    def _features(self, clip: Floats) -> Spectrogram:
-        """The first frame is centred on the first sample, and none reaches the last."""
-        padded = np.pad(clip[:-1], (FRAME // 2, max(FRAME // 2 + 1 - len(clip), 0)))
-        filters = mel_filters(self._bins, FFT_LENGTH, "htk")
-        mels = mel_spectrogram(padded, FRAME, FFT_LENGTH, filters, power=1)
-        return Spectrogram(np.log(mels + self._floor, order="C"))
 
     def _prompt(self, language: str | None, translates: bool, hint: str) -> str:
         """The instruction is the one on the model's card."""
@@ -67,6 +69,26 @@ class Clips:
             + (hint and f"\n* Spell names as they are spelled here: {hint}")
             + f"{self.slot}<turn|>\n<|turn>model\n"
         )
+
+
+class MelClips(Clips):
+    def __init__(self, files: ModelFiles, bins: int) -> None:
+        settings = files.feature_extractor(FIXED | {"feature_size": bins})
+        self._floor = np.float32(settings.positive("mel_floor", 1e-3))
+        super().__init__(files, bins)
+
+    def _frames(self, length: int) -> int:
+        return max((length - 1) // HOP, 1)
+
+    def _tokens(self, frames: int) -> int:
+        return halved(frames, HALVINGS)
+
+    def _features(self, clip: Floats) -> Spectrogram:
+        """The first frame is centred on the first sample, and none reaches the last."""
+        padded = np.pad(clip[:-1], (FRAME // 2, max(FRAME // 2 + 1 - len(clip), 0)))
+        filters = mel_filters(self._width, FFT_LENGTH, "htk")
+        mels = mel_spectrogram(padded, FRAME, FFT_LENGTH, filters, power=1)
+        return Spectrogram(np.log(mels + self._floor, order="C"))
 
 
 def _lengths(length: int) -> list[int]:

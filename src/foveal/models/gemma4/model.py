@@ -124,13 +124,9 @@ class VisionEncoder:
     def __call__(self, ops: Ops, view: View) -> Tensor:
         size, width = self.config.patch_size, self.config.width
         places = coordinates(*view.grid(size))[:, ::-1]  # The column comes first.
-        column, row = (
-            ops.gather_rows(t, ops.tensor(places[:, [i]])) for i, t in enumerate(self.tables)
-        )
+        placed = learned_places(ops, self.tables, view.grid(size))
         patches = ops.patches(view, Patching(size, is_channels_last=True))
-        x = ops.linear(
-            patches, self.patch_embedding, residual=ops.elementwise(column, residual=row)
-        )
+        x = ops.linear(patches, self.patch_embedding, residual=placed)
         angles = ops.rotary_angles(ops.tensor(places), self.frequencies)
         for block in self.blocks:
             x = block(ops, x, angles, len(places))
@@ -139,6 +135,13 @@ class VisionEncoder:
         scale, shift = ops.split(affine, [width, width])
         x = ops.elementwise(average_pool(ops, x, groups), factor=scale, residual=shift)
         return ops.linear(self.norm(ops, x), self.projection)
+
+
+def learned_places(ops: Ops, tables: Sequence[Tensor], grid: tuple[int, int]) -> Tensor:
+    """For each patch, its column's row of the first table plus its row's of the second."""
+    places = coordinates(*grid)
+    column, row = (ops.gather_rows(t, ops.tensor(places[:, [1 - i]])) for i, t in enumerate(tables))
+    return ops.elementwise(column, residual=row)
 
 
 def build(config: Settings, weights: Weights) -> Model:

@@ -13,7 +13,7 @@ from foveal.media.videos import MAX_FRAMES, SAMPLING_KEYS, FrameSampling, Video,
 from foveal.media.views import Normalization, View
 from foveal.models.files import ModelFiles
 from foveal.models.gemma4.audio import AudioConfig, optional_audio
-from foveal.models.gemma4.clips import Clips
+from foveal.models.gemma4.clips import Clips, MelClips
 from foveal.models.gemma4.model import BUDGETS, read_vision
 from foveal.models.processor import Item, Placeholder, Processor
 from foveal.utils import checks
@@ -48,15 +48,10 @@ class Gemma4Processor(Processor):
         self._start = files.token("boi_token_id", default="<|image>")
         self._end = files.token("eoi_token_id", default="<image|>")
         slots = {k: files.token(f"{k}_token_id", default=f"<|{k}|>") for k in ("image", "video")}
-        with optional_audio():
-            if audio := AudioConfig.of(files.config):
-                self._clips = Clips(files, audio.bins)
-                slots["audio"], self.speech = self._clips.slot, self._clips.recipe
+        if clips := self._read_clips(files):
+            self._clips, slots["audio"], self.speech = clips, clips.slot, clips.recipe
         self.placeholders = {kind: Placeholder(slot) for kind, slot in slots.items()}
-        # The checkpoint's processor gives values from 0 to 1, which its model maps to -1 to 1.
-        scale, mean, std = files.normalization(UNIT_RANGE)
-        halves = tuple(each / 2 for each in std)
-        self._normalization = Normalization(scale, tuple(np.add(mean, halves).tolist()), halves)
+        self._normalization = self._read_normalization(files)
         self._resampling = files.resampling(Image.Resampling.BICUBIC)
 
     def options(self, overrides: Mapping[str, Any]) -> Options:
@@ -111,6 +106,17 @@ class Gemma4Processor(Processor):
 
     def dummy_audio(self, options: Options, length: int | None) -> Item:
         return self._clips.dummy(length)
+
+    def _read_clips(self, files: ModelFiles) -> Clips | None:
+        with optional_audio():
+            audio = AudioConfig.of(files.config)
+            return MelClips(files, audio.bins) if audio else None
+
+    def _read_normalization(self, files: ModelFiles) -> Normalization:
+        """The checkpoint's processor gives values from 0 to 1, which its model maps to -1 to 1."""
+        scale, mean, std = files.normalization(UNIT_RANGE)
+        halves = tuple(each / 2 for each in std)
+        return Normalization(scale, tuple(np.add(mean, halves).tolist()), halves)
 
     def _fit(self, size: Size, tokens: int) -> Size:
         """A strip that is too thin gets one token across, and is squeezed to the budget."""

@@ -1,7 +1,7 @@
 """Resizes an image to between min_pixels and max_pixels, and gives its tokens M-RoPE positions."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.errors import InputError
-from foveal.media.resizing import Size, pad_to_aspect, padded_size, resize
+from foveal.media.resizing import Size, fit_area, pad_to_aspect, padded_size, resize
 from foveal.media.views import View
 from foveal.models.files import CLIP_NORMALIZATION, ModelFiles
 from foveal.models.processor import Item, Processor, read_extras, require_count
@@ -98,22 +98,13 @@ class DynamicProcessor(Processor):
         return options.min_pixels or self._min_pixels, options.max_pixels or self._max_pixels
 
     def _fit(self, size: Size, least: int, most: float, frames: int = 1) -> Size:
-        """Rounds a size to whole tokens, and rescales it if the frames' area is beyond a limit."""
-        size, cell = padded_size(size, MAX_ASPECT), self._cell
-        columns, rows = (round(side / cell) for side in size)
-        if frames * columns * rows * cell**2 > most:
-            shrink = math.sqrt(frames * math.prod(size) / most)
-            columns, rows = (max(1, math.floor(side / shrink / cell)) for side in size)
-        elif frames * columns * rows * cell**2 < least:
-            grow = math.sqrt(least / (frames * math.prod(size)))
-            columns, rows = (math.ceil(side * grow / cell) for side in size)
-        return columns * cell, rows * cell
+        return fit_area(padded_size(size, MAX_ASPECT), self._cell, least, most, frames)
 
-    def _enlarged(self, size: Size) -> Size:
+    def _enlarged(self, size: Size, whole: Callable[[float], int] = int) -> Size:
         """Later processors first scale a size up, if it is less than one token across."""
         size = padded_size(size, MAX_ASPECT)
         scale = max(self._cell / min(size), 1)
-        return int(size[0] * scale), int(size[1] * scale)
+        return whole(size[0] * scale), whole(size[1] * scale)
 
     def _resized(self, image: Image.Image, size: Size) -> Array:
         return np.asarray(resize(pad_to_aspect(image, MAX_ASPECT), size, self._resampling))

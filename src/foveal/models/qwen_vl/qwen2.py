@@ -14,7 +14,7 @@ from foveal.layers.tower import TowerConfig
 from foveal.media.views import View, coordinates, squares
 from foveal.models.base import Model
 from foveal.models.decoders.qwen import with_sections
-from foveal.models.decoders.transformer import Transformer
+from foveal.models.decoders.transformer import Transformer, read_flat_text
 from foveal.models.towers.dynamic import DynamicConfig, DynamicTower
 from foveal.weights.source import Weights
 
@@ -79,7 +79,7 @@ class WindowedTower(Tower):
         places = coordinates(rows, columns)
         windows = places // self.window @ [columns, 1]
         order = np.argsort(windows, kind="stable").astype(np.int32)
-        angles = ops.rotary_angles(ops.tensor(places[order]), self.frequencies)
+        angles = ops.rotary_angles(ops.tensor(places[order]), self.angles.frequencies)
         windowed = Patches(np.unique(windows, return_counts=True)[1].tolist(), angles)
         whole = Patches([rows * columns], angles)
 
@@ -94,13 +94,8 @@ class WindowedTower(Tower):
 
 
 def read_text(config: Settings) -> Settings:
-    """Reads the decoder's settings, from the top level (the hub's form) and from `text_config`."""
-    nested = config.section("text_config")
-    text = config.overridden({k: v for k, v in nested.values.items() if v is not None})
-    tied = any(s.get("tie_word_embeddings", False) for s in (config, nested))
-    text = text.with_defaults(TEXT_DEFAULTS, ["sliding_window"])
-    fixed = {"model_type": "qwen2", "tie_word_embeddings": tied}
-    return with_sections(text.overridden(fixed), [16, 24, 24])
+    text = read_flat_text(config).with_defaults(TEXT_DEFAULTS, ["sliding_window"])
+    return with_sections(text.overridden({"model_type": "qwen2"}), [16, 24, 24])
 
 
 def build(tower: type[Tower], config: Settings, weights: Weights) -> Model:

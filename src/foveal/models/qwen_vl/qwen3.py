@@ -1,21 +1,16 @@
 """The tower of Qwen3-VL and Qwen3.5. Some blocks' outputs go deep into the decoder too."""
 
-from itertools import product
-
-import numpy as np
-
 from foveal.backends.ops import Ops, Tensor
 from foveal.errors import ModelError
 from foveal.hub.settings import Settings
 from foveal.layers.mlp import MLP
 from foveal.layers.norm import LayerNorm
-from foveal.layers.tower import TowerConfig
+from foveal.layers.tower import TowerConfig, resized_table
 from foveal.media.views import View
 from foveal.models.base import Model
 from foveal.models.decoders.architecture import Architecture
 from foveal.models.decoders.transformer import DRAFT_HEAD, Transformer, read_text
 from foveal.models.towers.dynamic import DynamicConfig, DynamicTower
-from foveal.utils.arrays import Floats, Indices
 from foveal.weights.source import Weights
 
 VISION_DEFAULTS = {
@@ -65,7 +60,8 @@ class Tower(DynamicTower):
         }
 
     def __call__(self, ops: Ops, view: View) -> Tensor:
-        x = self.embed(ops, view, residual=self._positions(ops, view))
+        placed = resized_table(ops, self.table, self.side, self.grid(view), "corners")
+        x = self.embed(ops, view, residual=placed)
         patches, squares, deep = self.patches(ops, view), self.squares(ops, view), []
         for number, block in enumerate(self.blocks):
             x = block(ops, x, patches)
@@ -75,24 +71,6 @@ class Tower(DynamicTower):
 
     def mlp(self, c: TowerConfig, weights: Weights) -> MLP:
         return MLP(weights, c.width, c.inner, c.activation, names=LINEARS)
-
-    def _positions(self, ops: Ops, view: View) -> Tensor | None:
-        """Resizes the square table of positions to the view's grid, bilinearly."""
-        total, neighbours = None, (_neighbours(count, self.side) for count in self.grid(view))
-        for (rows, row_shares), (columns, column_shares) in product(*neighbours):
-            picks = (rows[:, None] * self.side + columns).reshape(-1, 1)
-            shares = ops.tensor(np.outer(row_shares, column_shares).reshape(-1, 1))
-            corner = ops.gather_rows(self.table, ops.tensor(picks))
-            total = ops.elementwise(corner, factor=shares, residual=total)
-        return total
-
-
-def _neighbours(count: int, side: int) -> list[tuple[Indices, Floats]]:
-    """For `count` places from one end of the table to the other: the two nearest, with weights."""
-    places = np.linspace(0, side - 1, count)
-    below = places.astype(np.int32)
-    beyond = (places - below).astype(np.float32)
-    return [(below, 1 - beyond), (np.minimum(below + 1, side - 1), beyond)]
 
 
 def build(

@@ -130,8 +130,8 @@ class Qwen3Processor(QwenProcessor):
 
     option_keys = (*SAMPLING_KEYS, "cap_pixels_per_frame")
 
-    def __init__(self, files: ModelFiles) -> None:
-        super().__init__(files, qwen3.read_vision(files.config))
+    def __init__(self, files: ModelFiles, config: DynamicConfig | None = None) -> None:
+        super().__init__(files, config or qwen3.read_vision(files.config))
         video = self.placeholders["video"]
         self.placeholders = {**self.placeholders, "video": Placeholder(video.wrapped, video.slot)}
         self._encode, self._video = files.tokenizer.encode, files.video_preprocessor

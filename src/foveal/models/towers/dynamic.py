@@ -8,9 +8,9 @@ from foveal.hub.settings import Settings
 from foveal.layers.attention import Patches, TowerAttention
 from foveal.layers.mlp import MLP
 from foveal.layers.norm import LayerNorm, RMSNorm
-from foveal.layers.rotary import base_frequencies, grid_frequencies, read_tower_theta
-from foveal.layers.tower import TowerBlock, TowerConfig
-from foveal.media.views import Patching, View, coordinates, squares
+from foveal.layers.rotary import read_tower_theta
+from foveal.layers.tower import GridAngles, TowerBlock, TowerConfig
+from foveal.media.views import Patching, View, squares
 from foveal.weights.source import Weights
 
 
@@ -44,8 +44,7 @@ class DynamicTower:
 
     def __init__(self, config: DynamicConfig, weights: Weights, bias: bool) -> None:
         self.config, c = config, config.tower
-        frequencies = base_frequencies(config.theta, c.head_dim // 2)
-        self.frequencies = weights.ops.tensor(grid_frequencies(frequencies, frequencies))
+        self.angles = GridAngles(weights.ops, config.theta, c.head_dim)
         kernel = (3, config.frames, c.patch_size, c.patch_size)
         self.patch_embedding = weights.linear("patch_embed.proj", c.width, kernel, bias)
         self.blocks = [self.block(c, weights / "blocks" / i) for i in range(c.layers)]
@@ -53,10 +52,13 @@ class DynamicTower:
     def block(self, c: TowerConfig, weights: Weights) -> TowerBlock:
         return TowerBlock(
             self.Norm(weights / "norm1", c.width, c.epsilon),
-            TowerAttention(weights / "attn", c.width, c.heads, "proj", ["qkv"], self.has_bias),
+            self.attention(c, weights / "attn"),
             self.Norm(weights / "norm2", c.width, c.epsilon),
             self.mlp(c, weights / "mlp"),
         )
+
+    def attention(self, c: TowerConfig, weights: Weights) -> TowerAttention:
+        return TowerAttention(weights, c.width, c.heads, "proj", ["qkv"], self.has_bias)
 
     def mlp(self, c: TowerConfig, weights: Weights) -> MLP:
         return MLP(weights, c.width, c.inner, c.activation)
@@ -69,8 +71,7 @@ class DynamicTower:
         return ops.linear(patches, self.patch_embedding, residual=residual)
 
     def patches(self, ops: Ops, view: View) -> Patches:
-        places = coordinates(*self.grid(view))
-        return Patches([len(places)], ops.rotary_angles(ops.tensor(places), self.frequencies))
+        return self.angles(ops, self.grid(view))
 
     def squares(self, ops: Ops, view: View) -> Tensor:
         return ops.tensor(squares(*self.grid(view), self.config.merge))

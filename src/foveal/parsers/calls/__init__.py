@@ -11,16 +11,16 @@ from foveal.parsers.calls.json_calls import (
     MistralFormat,
     PhiFormat,
 )
-from foveal.parsers.calls.pythonic import OlmoFormat, PythonicFormat
+from foveal.parsers.calls.pythonic import Lfm2Format, OlmoFormat, PythonicFormat
 from foveal.parsers.calls.xml import XmlFormat
 from foveal.prompts.tokenizer import Tokenizer
-from foveal.prompts.tools import CALL_OPEN, LIST_OPEN, PHI_SIGN
+from foveal.prompts.tools import CALL_OPEN, LFM_SIGN, LIST_OPEN, PHI_SIGN
 
 __all__ = ["FORMATS", "CallFormat", "HermesFormat", "call_format"]
 
 # By vLLM's names for its parsers.
 FORMATS: dict[str, type[CallFormat]] = {
-    **dict.fromkeys(("hermes", "granite4"), HermesFormat),
+    "hermes": HermesFormat,
     "mistral": MistralFormat,
     **dict.fromkeys(("qwen3_coder", "qwen3_xml"), XmlFormat),
     "gemma4": GemmaFormat,
@@ -29,7 +29,9 @@ FORMATS: dict[str, type[CallFormat]] = {
     **dict.fromkeys(("pythonic", "llama4_pythonic"), PythonicFormat),
     "phi4_mini_json": PhiFormat,
     "granite": GraniteFormat,
+    "granite4": HermesFormat,
     "olmo3": OlmoFormat,
+    "lfm2": Lfm2Format,
 }
 # How a template shows an earlier call of a function named probe.
 SIGNS: dict[str, type[CallFormat]] = {
@@ -38,6 +40,7 @@ SIGNS: dict[str, type[CallFormat]] = {
     "to=functions.probe": HarmonyFormat,
     CALL_OPEN: HermesFormat,
     '{"name": "probe", "parameters":': LlamaFormat,
+    f"{Lfm2Format.opener}[probe(": Lfm2Format,
     "[probe(": PythonicFormat,
     f"{OlmoFormat.opener}probe(": OlmoFormat,
 }
@@ -45,6 +48,7 @@ SIGNS: dict[str, type[CallFormat]] = {
 MENTIONS: dict[str, type[CallFormat]] = {
     **dict.fromkeys((PHI_SIGN, f"{FUNCTOOLS}["), PhiFormat),
     LIST_OPEN: GraniteFormat,
+    LFM_SIGN: Lfm2Format,
     CALL_OPEN: HermesFormat,
 }
 

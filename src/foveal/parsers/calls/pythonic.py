@@ -1,4 +1,4 @@
-"""Calls in Python's syntax, as Llama 3.2, Llama 4 and Olmo 3 write them."""
+"""Calls in Python's syntax, as Llama 3.2, Llama 4, LFM2 and Olmo 3 write them."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from foveal.constraints.translation import lark_string
 from foveal.parsers.arguments import transcode
 from foveal.parsers.calls.base import NAME, CallFormat, close, listed
 from foveal.parsers.reader import SPACE, Parser, Reader
+from foveal.prompts.tools import PYTHON_CLOSE, PYTHON_OPEN
 
 
 class PythonicFormat(CallFormat):
@@ -21,7 +22,8 @@ class PythonicFormat(CallFormat):
             start = reader.at
             yield from reader.run(SPACE)
             name = yield from reader.run(NAME)
-            if not ((yield from reader.peek("(")) and name in self._functions):
+            is_call = name in self._functions or (name and self.opener)
+            if not ((yield from reader.peek("(")) and is_call):
                 reader.at = start
                 break
             reader.call(name)
@@ -39,6 +41,19 @@ class PythonicFormat(CallFormat):
             )
 
         return f'{lark_string(f"{name}(")} {rules.members(schema, keyword, ", ")} ")"'
+
+
+class Lfm2Format(PythonicFormat):
+    """The same list, between two markers."""
+
+    opener, other_markers = PYTHON_OPEN, (PYTHON_CLOSE,)
+
+    def _read_calls(self, reader: Reader) -> Parser[None]:
+        yield from super()._read_calls(reader)
+        yield from close(reader, PYTHON_CLOSE)
+
+    def _calls(self, parallel: bool) -> str:
+        return f"{listed(parallel)} {self._literal(PYTHON_CLOSE)}"
 
 
 class OlmoFormat(PythonicFormat):

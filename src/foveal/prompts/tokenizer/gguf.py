@@ -27,7 +27,7 @@ CLASSES = {
 }
 PATTERNS = {
     **dict.fromkeys(
-        ("llama3", "llama-v3", "llama-bpe", "dbrx", "smaug-bpe", "glm4"), patterns.LLAMA3
+        ("llama3", "llama-v3", "llama-bpe", "dbrx", "smaug-bpe", "glm4", "lfm2"), patterns.LLAMA3
     ),
     **dict.fromkeys(("tekken", "pixtral"), patterns.TEKKEN),
     "gpt-4o": patterns.GPT_4O,
@@ -154,7 +154,7 @@ def _read_keys(header: Header) -> Settings:
     is_gemma = header.section("general").get("architecture", "").startswith("gemma")
     usual = {
         "normalizer.nfc": pre == "modern-bert",
-        "add_bos_token": model != "gpt2" or pre.startswith(("llama", "tekken", "pixtral")),
+        "add_bos_token": model != "gpt2" or pre.startswith(("llama", "lfm", "tekken", "pixtral")),
         "add_space_prefix": not is_gemma and own.get("metaspace.prepend_scheme", "") != "never",
     }
     # Gemma 4 needs its BOS, though its first files say otherwise. llama.cpp overrides them too.

@@ -20,6 +20,7 @@ BASE, LOCAL_BASE, SECTIONS = "rope.freq_base", "rope.freq_base_swa", "rope.dimen
 WINDOW, PATTERN = "attention.sliding_window", "attention.sliding_window_pattern"
 ORIGINAL = "rope.scaling.original_context_length"
 EXPERTS = ("expert_count", "expert_used_count")
+GATING, DENSE, TAPS = "expert_gating_func", "leading_dense_block_count", "shortconv.l_cache"
 OPTIONAL = {
     "attention.key_length": "head_dim",
     "expert_count": "num_experts",
@@ -43,7 +44,7 @@ SCALING = {
 # Variants that Foveal does not implement, and the values that ask for none of them.
 PLAIN: dict[str, tuple[object, ...]] = {
     "attention.causal": (True,),
-    "expert_gating_func": (1,),  # That is a softmax.
+    GATING: (1,),  # That is a softmax.
     "expert_weights_norm": (True,),
     "rope.section_order": ("tyxz",),
     **dict.fromkeys(("expert_group_count", "expert_group_used_count"), (0, 1)),
@@ -135,7 +136,8 @@ def _own_keys(stored: Settings, decoder: Decoder) -> Settings:
     older = {new: stored.values[old] for old, new in OTHER_NAMES.items() if old in stored.values}
     own = stored.with_defaults(older)
     for key, plain in PLAIN.items():
-        own.require(key, *plain)
+        if key not in decoder.required:  # Its `adjust` checks those.
+            own.require(key, *plain)
     own.require_only([*COMMON_KEYS, *OTHER_NAMES, *decoder.required, *decoder.optional])
     own.require_present(*decoder.required)
     return own
@@ -256,6 +258,32 @@ def _qwen3_5(config: Config, own: Settings, header: Header) -> None:
     }
 
 
+def _lfm(config: Config, own: Settings, header: Header) -> None:
+    """A layer with no KV heads is a convolution."""
+    kv = _by_layer(own, "attention.head_count_kv", 0)
+    attending = config["layer_types"] or [FULL] * len(kv)
+    config |= {
+        "layer_types": [kind if n else "conv" for kind, n in zip(attending, kv, strict=False)],
+        "num_key_value_heads": max(kv),
+        "conv_L_cache": own.count(TAPS),
+        "block_auto_adjust_ff_dim": False,
+    }
+
+
+def _lfm2_moe(config: Config, own: Settings, header: Header) -> None:
+    _lfm(config, own, header)
+    own.require(GATING, 2)  # That is a sigmoid.
+    config["num_dense_layers"] = own.get(DENSE, 0)
+    config["use_expert_bias"] = any(".exp_probs_b." in name for name in header.tensors)
+
+
+def _lfm3(config: Config, own: Settings, header: Header) -> None:
+    _lfm(config, own, header)
+    _proportional_rope(config, own, header)
+    config["use_sandwich_norm"] = "blk.0.post_ffw_norm.weight" in header.tensors
+    config["use_attention_gate"] = any(".attn_gate." in name for name in header.tensors)
+
+
 def _gemma(config: Config, own: Settings, header: Header) -> None:
     """The scale of the queries is not stored. The 27B models alone go by their width."""
     is_27b = config["num_hidden_layers"] == {"gemma2": 46, "gemma3_text": 62}[config["model_type"]]
@@ -275,6 +303,16 @@ def _rope_by_layer_type(config: Config, own: Settings, usual_base: float = 10_00
     config["rope_parameters"] = {FULL: config["rope_parameters"], SLIDING: local}
 
 
+def _proportional_rope(config: Config, own: Settings, header: Header) -> None:
+    own.require("rope.scaling.factor", 0, 1)
+    turns = _values(header, DIVISORS) < STOPPED
+    config["rope_parameters"] |= {
+        "rope_type": "proportional",
+        "partial_rotary_factor": float(turns.mean()),
+    }
+    _rope_by_layer_type(config, own)
+
+
 def _gemma4(config: Config, own: Settings, header: Header) -> None:
     types = config["layer_types"] or []
     if {*types} != {FULL, SLIDING}:
@@ -283,15 +321,9 @@ def _gemma4(config: Config, own: Settings, header: Header) -> None:
     kv = _by_layer(own, "attention.head_count_kv", 0) * len(types)
     inner, first_global = _by_layer(own, "feed_forward_length", 0), types.index(FULL)
     own.require("rope.dimension_count_swa", own.size("attention.key_length_swa"))
-    own.require("rope.scaling.factor", 0, 1)
     if "num_experts" in config:
         own.require_present(*EXPERTS)
-    turns = _values(header, DIVISORS) < STOPPED
-    config["rope_parameters"] |= {
-        "rope_type": "proportional",
-        "partial_rotary_factor": float(turns.mean()),
-    }
-    _rope_by_layer_type(config, own)
+    _proportional_rope(config, own, header)
     config |= {
         "head_dim": own.size("attention.key_length_swa"),
         "global_head_dim": config["head_dim"],
@@ -341,9 +373,17 @@ DECODERS = {
     "granitemoe": Decoder(
         "GraniteMoeForCausalLM", "granitemoe", _granite, (*_GRANITE.required, *EXPERTS), _MAMBA
     ),
+    "lfm2": Decoder("Lfm2ForCausalLM", "lfm2", _lfm, (BASE, TAPS)),
+    "lfm2moe": Decoder(
+        "Lfm2MoeForCausalLM", "lfm2_moe", _lfm2_moe, (BASE, TAPS, GATING, DENSE, *EXPERTS)
+    ),
+    "lfm3": Decoder(
+        "Lfm3ForCausalLM", "lfm3", _lfm3, (BASE, TAPS, WINDOW, PATTERN), (LOCAL_BASE,), (DIVISORS,)
+    ),
     "llama": _LLAMA,
     "mistral3": _LLAMA._replace(required=(BASE,)),
     "olmo2": Decoder("Olmo2ForCausalLM", "olmo2", _olmo, optional=(LOCAL_BASE,)),
+    "paddleocr": Decoder("", "paddleocr_vl_text", required=(BASE, SECTIONS)),
     "phi3": Decoder("Phi3ForCausalLM", "phi3", _phi3, (), rope_tensors=(*LONGROPE,)),
     "qwen2": Decoder("Qwen2ForCausalLM", "qwen2"),
     "qwen2vl": Decoder("Qwen2ForCausalLM", "qwen2", required=(BASE, SECTIONS)),

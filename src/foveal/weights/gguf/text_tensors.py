@@ -48,6 +48,20 @@ NAMES = {
     "ssm_out": "linear_attn.out_proj",
 }
 _GEMMA = {"ffn_norm": "pre_feedforward_layernorm", "post_ffw_norm": "post_feedforward_layernorm"}
+LFM_LINEARS = {"ffn_gate": "w1", "ffn_up": "w3", "ffn_down": "w2"}
+_LFM = {
+    **{ours: f"feed_forward.{theirs}" for ours, theirs in LFM_LINEARS.items()},
+    "attn_norm": "operator_norm",
+    "ffn_norm": "ffn_norm",
+    "shortconv": "conv",
+}
+_LFM2 = _LFM | {
+    **{f"attn_{part}_norm": f"self_attn.{part}_layernorm" for part in "qk"},
+    "attn_output": "self_attn.out_proj",
+    "ffn_gate_inp": "feed_forward.gate",
+    "exp_probs_b.bias": "feed_forward.expert_bias",
+    "experts": "feed_forward.experts",
+}
 OWN_NAMES = {
     "gemma2": _GEMMA,
     "gemma3": _GEMMA,
@@ -79,6 +93,14 @@ OWN_NAMES = {
         "ffn_gate_up_shexp": "shared_mlp.input_linear",
         "ffn_down_shexp": "shared_mlp.output_linear",
     },
+    "lfm2": _LFM2,
+    "lfm2moe": _LFM2,
+    "lfm3": _LFM
+    | {
+        "attn_gate": "self_attn.gate_proj",
+        "post_attention_norm": "post_operator_norm",
+        "post_ffw_norm": "post_ffn_norm",
+    },
     "olmo2": {"post_ffw_norm": "post_feedforward_layernorm"},
     "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
 }
@@ -106,6 +128,8 @@ def text_tensors(
     outer = {ours: f"{body}.{theirs}" for ours, theirs in OUTER_NAMES.items()} | {
         "output": "lm_head"
     }
+    if architecture.startswith("lfm"):
+        outer |= dict.fromkeys(("token_embd_norm", "output_norm"), f"{body}.embedding_norm")
     names = NAMES | OWN_NAMES.get(architecture, {})
     tensors: dict[str, Stored] = {}
     blocks: dict[int, Tensors] = {}
@@ -141,6 +165,8 @@ def _restored(block: Tensors, architecture: str, config: Mapping[str, Any]) -> d
     _unstack_experts(block)
     if (gate := block.get("ffn_gate_inp_shexp.weight")) and len(gate.shape) == 1:
         block["ffn_gate_inp_shexp.weight"] = gate.reshaped(1, *gate.shape)
+    for name in block.keys() & {"ssm_conv1d.weight", "shortconv.conv.weight"}:
+        block[name] = block[name].reshaped(block[name].shape[0], 1, *block[name].shape[1:])
     shared = [f"ffn_{part}_shexp.weight" for part in ("gate", "up")]
     if architecture == "granitemoe" and block.keys() >= {*shared}:
         block["ffn_gate_up_shexp.weight"] = joined(*map(block.pop, shared))
@@ -203,8 +229,6 @@ def _delta_net(block: Tensors, config: Mapping[str, Any]) -> dict[str, Stored]:
         block, "attn_qkv_gate.weight", {"attn_qkv.weight": None, "attn_gate.weight": heads * size}
     )
     _split(block, "ssm_beta_alpha.weight", {"ssm_beta.weight": None, "ssm_alpha.weight": None})
-    if kernel := block.get("ssm_conv1d.weight"):
-        block["ssm_conv1d.weight"] = kernel.reshaped(kernel.shape[0], 1, *kernel.shape[1:])
     values = swapped(1, heads // keys, keys, size)
     channels = np.concatenate([np.arange(first_value, dtype=np.int32), first_value + values])
     orders = {"attn_qkv": channels, "ssm_conv1d": channels, "attn_gate": values}
