@@ -167,7 +167,7 @@ class EngineOptions(Options):
     generation_config: str = option("auto", str, "auto, a folder with the file, or vllm for none")
     override_generation_config: dict[str, Any] | None = option(None, dict, "sampling defaults")
     skip_special_tokens: bool | None = option(
-        None, bool, "leave them out of answers (default: on, but for DocTags)"
+        None, bool, "leave them out of answers (default: on, but for Docling's)"
     )
     reasoning_parser: str | None = option(
         None,

@@ -42,7 +42,7 @@ PADDED = {
 
 
 # The references give these families' embeddings tile by tile, or Foveal takes none.
-NO_ORACLE = "idefics3", "smolvlm2", "minicpmv4_6", "lfm2-vl"
+NO_ORACLE = "idefics3", "smolvlm2", "minicpmv4_6", "lfm2-vl", "granite-docling"
 
 
 def conversation(name, images=IMAGES):

@@ -34,7 +34,14 @@ from support.helpers import (
 
 pytestmark = [pytest.mark.slow, llama_cpp.needs_tree]
 
-NOT_CONVERTED = ("llava", "minicpmv-", "pixtral-mistral", "llama-longrope", "internvl-hf")
+NOT_CONVERTED = (
+    "llava",
+    "minicpmv-",
+    "pixtral-mistral",
+    "llama-longrope",
+    "internvl-hf",
+    "granite-docling",
+)
 NAMES = [name for name in families.ALL if not name.startswith(NOT_CONVERTED)]
 HEADS = [("qwen3.5", "f32"), ("glm-ocr", "f32"), ("qwen3.5-moe", "q8_0")]
 _LLAMA = {"text_config": {"architectures": ["LlamaForCausalLM"]}}

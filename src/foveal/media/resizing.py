@@ -119,7 +119,9 @@ def fit_area(
     return columns * cell, rows * cell
 
 
-def nearest_grid(size: Size, tile: int, least: int, most: int) -> tuple[int, int]:
+def nearest_grid(
+    size: Size, tile: int, least: int, most: int, longest: int = MAX_TILES
+) -> tuple[int, int]:
     """The rows and columns of `least` to `most` tiles that are nearest an image's shape.
 
     Of grids that are equally near, the largest wins that has under twice the image's area.
@@ -131,7 +133,7 @@ def nearest_grid(size: Size, tile: int, least: int, most: int) -> tuple[int, int
         return abs(size[0] / size[1] - grid[1] / grid[0]), -tiles if is_filled else tiles
 
     grids = ((y, x) for x in range(1, most + 1) for y in range(-(-least // x), most // x + 1))
-    return min(grids, key=rank)
+    return min((grid for grid in grids if max(grid) <= longest), key=rank, default=(1, 1))
 
 
 def tiles_of(

@@ -46,6 +46,7 @@ BUILT_IN = {
     "Gemma4UnifiedForConditionalGeneration": "foveal.models.gemma4.unified:FAMILY",
     "GlmOcrForConditionalGeneration": "foveal.models.glm_ocr:FAMILY",
     "GptOssForCausalLM": f"{_TEXT}:GPT_OSS",
+    "GraniteDoclingForConditionalGeneration": "foveal.models.granite_docling:FAMILY",
     "GraniteForCausalLM": f"{_TEXT}:GRANITE",
     "GraniteMoeForCausalLM": f"{_TEXT}:GRANITE_MOE",
     "GraniteMoeHybridForCausalLM": f"{_TEXT}:GRANITE4",

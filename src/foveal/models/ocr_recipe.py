@@ -7,7 +7,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class OcrRecipe:
     prompt: str
-    output: Literal["markdown", "doctags"] = "markdown"
+    output: Literal["markdown", "doctags", "doclang"] = "markdown"
     dpi: int = 144  # A PDF's page is drawn at this resolution, and then resized as any image is.
     keeps_special_tokens: bool = False  # Whether its answers are made of them.
     # A family may have general models too. The recipe is then for those that have this token.
@@ -19,3 +19,4 @@ TRANSCRIPTION = OcrRecipe(
     "Write nothing but the page's own text."
 )
 DOCTAGS = OcrRecipe("Convert this page to docling.", "doctags", 200, True, "<doctag>")
+DOCLANG = OcrRecipe("<doclang>", "doclang", 144, keeps_special_tokens=True)

@@ -1,6 +1,6 @@
 """Rectangles on a page, in fractions of its width and height."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,15 @@ class Box(NamedTuple):
     top: float
     right: float
     bottom: float
+
+    @classmethod
+    def on_grid(cls, numbers: Sequence[str], grid: int) -> "Box | None":
+        """From the locations that a model wrote, which may be too few, too large or swapped."""
+        sides = [min(int(digits[:9]) / grid, 1) for digits in numbers]
+        if len(sides) < 4:
+            return None
+        (left, right), (top, bottom) = sorted(sides[0:3:2]), sorted(sides[1:4:2])
+        return cls(left, top, right, bottom)
 
     @classmethod
     def around(cls, boxes: Iterable[Iterable[float]]) -> "Box":

@@ -5,10 +5,11 @@ known tag, in a place where it makes sense, is read as one.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from foveal.ocr.boxes import Box
-from foveal.ocr.elements import FIGURES, Element
+from foveal.ocr.elements import FIGURES, Doubt, Element
+from foveal.ocr.otsl import CELLS, fill_table
 
 GRID = 500  # Locations run from 0 to this.
 LEAVES = """text paragraph title section_header_level_[1-9] caption footnote formula code list_item
@@ -28,12 +29,10 @@ END = (
     rf"</{{}}>(?=\s*(?:\Z|</?(?:{LEAF}|{GROUP})>|</?\w*\Z))|(?=<(?:{{}})><loc_\d+>|</doctag>\s*\Z)"
 )
 CAPTION = re.compile(rf"<(caption|footnote)>{LOCATIONS}.*?(?:</\1>|\Z)", re.S)
-CELL = re.compile(r"<(fcel|ecel|ched|rhed|srow|lcel|ucel|xcel|nl)>")
+CELL = re.compile(f"<({'|'.join(CELLS)})>")
 CUT_TAG = re.compile(r"</?\w*\Z")
 LANGUAGE = re.compile(r"<_([\w#+. -]*)_>")
 SPACED_NUMBER = re.compile(r"(?<![\w^_])(?<![\^_] )\d(?: [\d.])+")
-
-Doubt = Callable[[int, int], float]  # That of the answer's text between two offsets.
 
 
 def read_doctags(answer: str, doubt: Doubt, cut: str | None = None) -> list[Element]:
@@ -59,11 +58,10 @@ def _elements(
             ender = re.compile(END.format(name, name if holds_others else LEAF))
             end = ender.search(answer, place, stop)
             inside = place, end.start() if end else stop
-            first, *others = _element(name, _box(tag["locations"]), answer, inside, doubt)
+            box = Box.on_grid(re.findall(r"\d+", tag["locations"]), GRID)
+            first, *others = _element(name, box, answer, inside, doubt)
             first.fault = None if end else cut
-            # A table's caption is usually above it.
-            above = [e for e in others if e.box and first.box and e.box.top < first.box.top]
-            yield from (*above, first, *(each for each in others if each not in above))
+            yield from first.among(others)
             place = end.end() if end else stop
 
 
@@ -74,7 +72,7 @@ def _element(
     kind, text = name.rstrip("_0123456789"), answer[slice(*inside)]
     element = Element(LABELS.get(kind, kind), box, doubt=doubt(*inside))
     if element.label == "table":
-        _read_cells(element, CAPTION.sub("", text))
+        fill_table(element, _cells(CAPTION.sub("", text)))
         captions = CAPTION.finditer(answer, *inside)
         return [element, *(e for c in captions for e in _elements(answer, *c.span(), doubt, None))]
     if kind in FIGURES:
@@ -96,39 +94,6 @@ def _element(
     return [element]
 
 
-def _box(locations: str) -> Box | None:
-    sides = [min(int(digits[:9]) / GRID, 1) for digits in re.findall(r"\d+", locations)]
-    if len(sides) < 4:
-        return None
-    (left, right), (top, bottom) = sorted(sides[0:3:2]), sorted(sides[1:4:2])
-    return Box(left, top, right, bottom)
-
-
-def _read_cells(table: Element, otsl: str) -> None:
-    """In OTSL, `lcel`, `ucel` and `xcel` continue the cell to their left, above them, or both."""
-    before, *pieces = CELL.split(otsl)
-    rows: list[list[tuple[str, str]]] = [[("fcel", before.strip())] if before.strip() else []]
-    for kind, text in zip(pieces[::2], map(str.strip, pieces[1::2]), strict=True):
-        rows += [[]] * (kind == "nl")
-        if kind != "nl" or text:
-            rows[-1].append(("fcel" if text and kind not in ("ched", "rhed") else kind, text))
-    rows = [row for row in rows if row]
-    width = max(map(len, rows), default=0)
-    rows = [row + [("ecel", "")] * (width - len(row)) for row in rows]
-    table.cells = [[text for _, text in row] for row in rows]
-    kinds = [[kind for kind, _ in row] for row in rows]
-    while table.header_rows < len(rows) and "ched" in kinds[table.header_rows]:
-        table.header_rows += 1
-    for r, c in ((r, c) for r in range(len(rows)) for c in range(width)):
-        if kinds[r][c] in ("lcel", "ucel", "xcel"):
-            continue
-        down = across = 1
-        while kinds[r][c + across : c + across + 1] == ["lcel"]:
-            across += 1
-        while r + down < len(rows) and kinds[r + down][c] == "ucel":
-            if set(kinds[r + down][c + 1 : c + across]) - {"lcel", "ucel", "xcel"}:
-                break
-            down += 1
-        if down * across > 1:
-            table.spans.append([r, c, down, across])
-            table.set_cell((r, c, down, across), table.cells[r][c])
+def _cells(otsl: str) -> list[tuple[str, str]]:
+    before, *pieces = map(str.strip, CELL.split(otsl))
+    return [("fcel", before)] * bool(before) + [*zip(pieces[::2], pieces[1::2], strict=True)]

@@ -1,6 +1,7 @@
 """What a page is made of. A job's rows and the JSON format hold these fields."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +12,8 @@ FIGURES = ("picture", "chart")
 # A formula within text, such as $_{2}$. Dollars around anything else are dollars.
 INLINE_FORMULA = re.compile(r"\$(?=[^$\n]*(?:[_^] ?\{|\\[a-zA-Z]))[^$\s](?:[^$\n]*[^$\s\\])?\$")
 STORED = ("text", "level", "language", "cells", "header_rows", "spans", "figure")
+
+Doubt = Callable[[int, int], float]  # That of an answer's text between two offsets.
 
 
 @dataclass(eq=False)
@@ -43,6 +46,11 @@ class Element:
     def content(self) -> str:
         """All its text, with a merged cell's only once."""
         return " ".join([self.text, *(self.cells[r][c] for r, c, _, _ in self.places())]).strip()
+
+    def among(self, held: list["Element"]) -> list["Element"]:
+        """It and those that it holds, in reading order. A table's caption is usually above it."""
+        above = [each for each in held if each.box and self.box and each.box.top < self.box.top]
+        return [*above, self, *(each for each in held if each not in above)]
 
     def places(self) -> list[tuple[int, int, int, int]]:
         """Each cell's row and column, and the rows and columns that it takes."""

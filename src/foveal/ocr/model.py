@@ -12,6 +12,7 @@ from typing import Any
 from foveal.errors import InputError
 from foveal.models.ocr_recipe import TRANSCRIPTION, OcrRecipe
 from foveal.ocr.boxes import WHOLE
+from foveal.ocr.doclang import read_doclang
 from foveal.ocr.doctags import read_doctags
 from foveal.ocr.elements import Element
 from foveal.ocr.sheets import Sheet, Tiling
@@ -33,10 +34,15 @@ MOST_TILES = 4  # Along a side, as the model was trained.
 UNSURE = math.log(0.5)
 FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.S)
 REPEATS = re.compile(r"(.{1,2000}?)\1{3,}", re.S)
+READERS = {"doctags": read_doctags, "doclang": read_doclang}
+DOCLANG_PICTURE = '<picture><label value="'  # This is one token.
 
 
 class Rules(Enum):
-    """The DocTags that an answer must not have. Any other model samples on a later try."""
+    """The DocTags that an answer must not have.
+
+    On a later try, DocLang must have no picture, and any other model samples.
+    """
 
     # granite-docling may close a table right after its box. Where it cannot, it reads the cells.
     FIRST = ("></otsl>",)
@@ -65,7 +71,7 @@ class Answer:
             blocks = [Element("markdown", None, block, doubt=doubt) for block in text.split("\n\n")]
             blocks[-1].fault = self.cut
             return blocks if text else []
-        elements = read_doctags(text, self._doubt, self.cut)
+        elements = READERS[recipe.output](text, self._doubt, self.cut)
         if sheet:
             for each in elements:
                 each.box = each.box and each.box.placed_in(sheet.frame).common(WHOLE)
@@ -97,11 +103,13 @@ class Model:
         thinks = self._served.client.builder.rules.grammars.thinking
         fields["max_tokens"] = asked if thinks else min(asked, most_tokens)
         fields |= {"logprobs": True, "repetition_detection": LOOP, "messages": []}
+        if self.recipe.keeps_special_tokens:
+            fields["skip_special_tokens"] = False
         if self.recipe.output == "doctags":
             fields["bad_words"] = [*rules.value]
-            fields["skip_special_tokens"] = False
         elif rules is not Rules.FIRST:
-            fields |= OTHER_SAMPLING
+            is_doclang = self.recipe.output == "doclang"
+            fields |= {"bad_words": [DOCLANG_PICTURE]} if is_doclang else OTHER_SAMPLING
         if self.tiling:
             size = {"width": sheet.image.width, "height": sheet.image.height}
             fields["mm_processor_kwargs"] = {"size": size}

@@ -48,6 +48,7 @@ VISION = {
     "lfm3-vl": Family(lfm.save_3_vl),
     "internvl": Family(internvl.save, internvl.Reference),
     "internvl-hf": Family(internvl.save_hf),
+    "granite-docling": Family(others.save_granite_docling),
     "paddleocr-vl": Family(others.save_paddleocr_vl),
     "smolvlm2": Family(others.save_smolvlm2),
     "mistral3": Family(others.save_mistral3),

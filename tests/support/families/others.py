@@ -1,10 +1,11 @@
-"""SmolVLM2, Mistral 3, LightOnOCR, GLM-OCR, PaddleOCR-VL and MiniCPM-V 4.6."""
+"""SmolVLM2, Mistral 3, MiniCPM-V 4.6, and the families that only read documents."""
 
 import torch
 
 from support import checkpoints, random_models
 from support.checkpoints import SIZES, copy_with
 from support.families.qwen import HYBRID
+from support.families.text import GRANITE, UNLISTED_HEADS
 from support.random_checkpoint import (
     byte_level_tokenizer,
     save_tokenizer,
@@ -137,6 +138,37 @@ def save_glm_ocr(folder):
         **{f"{name}_token_id": tokenizer.token_to_id(token) for name, token in names.items()},
         "text_config": SIZES | {"rope_parameters": rope},
         "vision_config": vision | {"out_hidden_size": SIZES["hidden_size"]},
+    }
+    return save_model(folder, config, torch.bfloat16)
+
+
+def save_granite_docling(folder):
+    places = [f"<row_{y}_col_{x}>" for y in range(1, 13) for x in range(1, 13) if x * y <= 12]
+    marks = ["<fake_token_around_image>", "<image>", "<global-img>"]
+    tokenizer = byte_level_tokenizer([*CHATML_TOKENS, *marks, *places])
+    save_tokenizer(folder, tokenizer, tokenizer_class="TokenizersBackend", eos_token="<|im_end|>")
+    (folder / "chat_template.jinja").write_text(chatml("<image>"))
+    images = CLIP_COLOURS | {
+        "image_processor_type": "GraniteDoclingImageProcessor",
+        "size": {"height": 56, "width": 56},
+        "max_patches": 6,
+        "dense_max_patches": 12,
+        "dense_min_aspect": 1.2,
+        "dense_max_aspect": 2.5,
+        "dense_max_scale": 0.75,
+    }
+    processor = {"processor_class": "GraniteDoclingProcessor", "image_seq_len": 4}
+    write_json(folder / "processor_config.json", processor | {"image_processor": images})
+    ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    vision = {"image_size": 56, "out_hidden_size": 96, "deepstack_visual_indexes": [0, 2]}
+    config = {
+        "architectures": ["GraniteDoclingForConditionalGeneration"],
+        "model_type": "granite_docling",
+        "image_token_id": tokenizer.token_to_id("<image>"),
+        "pad_token_id": 0,
+        "density_router_hidden_size": 8,
+        "text_config": UNLISTED_HEADS | GRANITE | ids | {"num_hidden_layers": 3},
+        "vision_config": TOWER | vision,
     }
     return save_model(folder, config, torch.bfloat16)
 

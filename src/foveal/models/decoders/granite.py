@@ -13,15 +13,34 @@ from foveal.weights.source import Weights
 class Granite(Architecture):
     def __init__(self, config: Settings) -> None:
         super().__init__(config)
+        config = self.settings
         # The residual stream is kept divided by the branches' multiplier, so that they add to it
         # as Llama's do. Only norms read it, and with this epsilon they give what they would have.
         branches = config.positive("residual_multiplier", 1)
+        self.stream_scale = 1 / branches
         self.input_scale = config.positive("embedding_multiplier", 1) / branches
         self.epsilon /= branches**2
         self.logit_scale = 1 / config.positive("logits_scaling", 1)
 
     def score_scale(self) -> float:
         return self.settings.positive("attention_multiplier", 1)
+
+
+class GraniteDocling(Granite):
+    defaults = Granite.defaults | {
+        "vocab_size": 133_800,
+        "hidden_size": 1024,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": 32_768,
+        "rms_norm_eps": 1e-5,
+        "embedding_multiplier": 12,
+        "logits_scaling": 4,
+        "residual_multiplier": 0.263,
+        "attention_multiplier": 1 / 64,
+    }
 
 
 class GraniteMoe(Granite):
