@@ -307,7 +307,7 @@ def test_a_grammar_allows_only_calls_that_are_read_as_valid(folder, tokenizer, n
         grammar=kind.grammar(FUNCTIONS, False, None, disable_any_whitespace=True)
     )
     params = SamplingParams(
-        n=24,
+        n=64,
         seed=0,
         temperature=2,
         max_tokens=600,

@@ -5,6 +5,7 @@ import gc
 import logging
 import math
 import threading
+import time
 import weakref
 from contextlib import AsyncExitStack
 
@@ -81,6 +82,11 @@ async def until(condition):
         await asyncio.sleep(0.002)
 
 
+async def turn_is_over(models):
+    """A turn lasts as long as the load did, so a later model's could otherwise end sooner."""
+    await until(lambda: any(time.monotonic() > on.turn_end for on in models.loaded().values()))
+
+
 def test_the_idle_model_that_was_used_longest_ago_makes_room(serving):
     async def test(models):
         found = []
@@ -105,6 +111,7 @@ def test_a_busy_model_finishes_first_and_takes_no_new_request_meanwhile(serving)
         async with AsyncExitStack() as first, AsyncExitStack() as second:
             await first.enter_async_context(models.hold("a"))
             [load] = models.loaded().values()
+            await turn_is_over(models)
             await second.enter_async_context(models.hold("b"))
             third = asyncio.create_task(ask(models, "c"))
             await until(lambda: load.is_draining)
@@ -138,7 +145,9 @@ def test_a_client_that_reads_nothing_cannot_keep_another_model_out(serving, monk
             async with models.hold(name):
                 await asyncio.Event().wait()
 
-        first, second = (asyncio.create_task(stall(name)) for name in "ab")
+        first = asyncio.create_task(stall("a"))
+        await turn_is_over(models)
+        second = asyncio.create_task(stall("b"))
         await until(lambda: loaded(models) == "ab")
         await ask(models, "c")
         assert first.cancelled() and not second.done()

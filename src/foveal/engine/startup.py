@@ -69,8 +69,7 @@ def open_engines(spec: ModelSpec, evict: Evict | None = None) -> list[Engine]:
             # No model is unloaded for one that will be refused all the same.
             if size <= system.available_memory() - HOST.withheld_bytes(evict):
                 HOST.make_room(size, evict)
-        with logging_progress(spec):
-            return _open_engines(spec, draft_spec, evict)
+        return _open_engines(spec, draft_spec, evict)
 
 
 def _open_engines(
@@ -79,7 +78,7 @@ def _open_engines(
     options, start = spec.options, time.monotonic()
     folder = _prefix_folder(spec)
     owed = HOST.withheld_bytes(evict) if uses_host(options) else 0
-    with launched(Worker, options, requested_threads(options)) as replicas:
+    with logging_progress(spec), launched(Worker, options, requested_threads(options)) as replicas:
         loaded = _on_every_rank(replicas, Worker.load, spec.for_ranks(), owed)
         # One rank's share of a head may be damaged.
         model = loaded[0]._replace(has_draft_head=all(each.has_draft_head for each in loaded))

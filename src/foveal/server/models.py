@@ -223,8 +223,8 @@ class Models:
         return sum(load.entry.gpu_share for load in [*self._loads.values()] if load.has_memory)
 
     async def _evict(self, among: Callable[[Load], object]) -> bool:
-        """Unloads the idle model that was used longest ago. If all are busy, the one that came
-        first takes no new requests, until it or another is idle."""
+        """Unloads the idle model that was used longest ago. If all are busy, the one whose turn
+        ends first takes no new requests, until it or another is idle."""
         if not (others := [on for on in self._loads.values() if on.has_memory and among(on)]):
             return False
         first, worked = min(others, key=lambda load: load.turn_end), time.monotonic()

@@ -41,7 +41,7 @@ class VideoFile:
         self._source = source
         self._deadline = time.monotonic() + limits.VIDEO_DECODE_SECONDS.value
         with self._stream() as stream:
-            limits.require_size(stream.width, stream.height)
+            limits.require_size(stream.codec_context.width, stream.codec_context.height)
             most = limits.FILE_FRAMES.value
             found = ((p.pts, p.is_keyframe, p.is_discard) for p in self._packets(stream) if p.size)
             packets = list(islice(found, most + 1))
@@ -171,7 +171,8 @@ class VideoFile:
             stream.codec_context.options = bounded
             stream.codec_context.thread_type = "AUTO"
             stream.codec_context.thread_count = min(system.usable_cores(), MAX_THREADS)
-            has_size = stream.width > 0  # The decoder reports a refused size only as a width of 0.
+            # The decoder reports a refused size only as a width of 0.
+            has_size = stream.codec_context.width > 0
             try:
                 yield stream
             except av.FFmpegError as error:
