@@ -60,8 +60,9 @@ class ShortBytes : public FractionCodes {
  public:
   static constexpr Index kUnitBytes = 2 * kLineBytes;
 
-  explicit ShortBytes(const QuantizedMatrix& w)
-      : shift_(U32{} + std::max(0, 7 - w.bits)), zero_(U8{} + std::uint8_t(w.zero << shift_[0])) {
+  explicit ShortBytes(const QuantizedMatrix& w) : shift_(U32{} + std::max(0, 7 - w.bits)) {
+    const auto zero = std::uint8_t(w.zero << shift_[0]);
+    zero_ = U8{} + zero;
     reach = 128 >> shift_[0];
   }
 

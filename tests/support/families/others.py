@@ -160,6 +160,8 @@ def save_granite_docling(folder):
     processor = {"processor_class": "GraniteDoclingProcessor", "image_seq_len": 4}
     write_json(folder / "processor_config.json", processor | {"image_processor": images})
     ids = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
+    # Granite's usual scales would leave an image too little effect on the logits.
+    decoder = {"num_hidden_layers": 3, "residual_multiplier": 0.5, "logits_scaling": 2.0}
     vision = {"image_size": 56, "out_hidden_size": 96, "deepstack_visual_indexes": [0, 2]}
     config = {
         "architectures": ["GraniteDoclingForConditionalGeneration"],
@@ -167,7 +169,7 @@ def save_granite_docling(folder):
         "image_token_id": tokenizer.token_to_id("<image>"),
         "pad_token_id": 0,
         "density_router_hidden_size": 8,
-        "text_config": UNLISTED_HEADS | GRANITE | ids | {"num_hidden_layers": 3},
+        "text_config": UNLISTED_HEADS | GRANITE | ids | decoder,
         "vision_config": TOWER | vision,
     }
     return save_model(folder, config, torch.bfloat16)
