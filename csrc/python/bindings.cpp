@@ -282,11 +282,13 @@ NB_MODULE(_kernels, module) {
       .def("all_gather", &Device::all_gather, "group"_a, exact("x"), "widths"_a, exact("out"))
       .def("pin",
            [](const Device& d, const std::vector<std::vector<int>>& sets) { d.pool().pin(sets); })
-      .def("time_tasks",
-           [](const Device& d) {
-             const Turn turn;
-             return std::exchange(d.pool().task_times, std::vector<std::vector<float>>{});
-           })
+      .def(
+          "time_tasks",
+          [](const Device& d) {
+            const Turn turn;
+            return std::exchange(d.pool().task_times, std::vector<std::vector<float>>{});
+          },
+          Unlocked())
       .def_prop_ro("progress", [](const Device& d) { return d.pool().progress(); })
       .def_prop_ro("scratch_bytes", [](const Device& d) { return d.pool().scratch_bytes(); })
       .def_prop_ro("planned_scratch_bytes",
